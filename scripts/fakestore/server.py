@@ -1,0 +1,400 @@
+"""The HTTP side: routes, preconditions, ranges, faults and counters."""
+
+import base64
+import gzip
+import json
+import random
+import re
+import sys
+import threading
+import time
+from collections import Counter, deque
+from dataclasses import asdict, dataclass, replace
+from datetime import UTC, datetime
+from email.utils import formatdate
+from http import HTTPStatus
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from typing import NamedTuple, Self
+from urllib.parse import parse_qsl, quote, unquote, urlsplit
+
+from scripts.fakestore.storage import Blob, Storage
+
+BLOCK = 1 << 20
+LOG_LENGTH = 100_000
+JSON_API = re.compile(r"(?:/download)?/storage/v1/b/([^/]+)(?:/(o|storageLayout)(?:/(.*))?)?/?")
+REASONS = {
+    401: "required",
+    403: "forbidden",
+    404: "notFound",
+    412: "conditionNotMet",
+    416: "requestedRangeNotSatisfiable",
+    429: "rateLimitExceeded",
+}
+
+
+@dataclass(frozen=True)
+class Settings:
+    latency_ms: float = 0.0  # The wait before every reply.
+    stream_mbps: float = 0.0  # MB/s for each reply; 0 is no cap.
+    page_size: int = 1000  # The most entries in a page of a listing.
+    token: str = ""  # If set, the bearer token that every request needs.
+    deny_listing: bool = False  # Only objects can be read, as with the role legacyObjectReader.
+
+    match: str = ""  # The faults below hit only keys and listed prefixes that this regex finds.
+    fail: float = 0.0  # The share of replies that are a 503.
+    cut: float = 0.0  # The share of downloads that are cut off half way.
+    status: int = 0  # If set, the status of every reply.
+    ignore_range: bool = False  # Send the whole object, with a 200.
+    stall: bool = False  # Answer nothing until this is switched off.
+    stall_body: bool = False  # Pause downloads half way until this is switched off.
+
+
+class Request(NamedTuple):
+    kind: str  # "read", "stat", "list" or "bucket".
+    key: str  # For a listing, its prefix.
+    range: str | None  # The Range header.
+    bucket: str
+
+
+class Refusal(Exception):
+    def __init__(self, status: int, message: str = "") -> None:
+        self.status = status
+        self.message = message or HTTPStatus(status).phrase
+
+
+class Server(ThreadingHTTPServer):
+    """Serves from a thread when used as a context manager. Keywords are `Settings`."""
+
+    request_queue_size = 1024
+
+    def __init__(self, root: Path | None = None, port: int = 0, **settings: object) -> None:
+        super().__init__(("127.0.0.1", port), Handler)
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.storage = Storage(root)
+        self.settings = Settings()
+        self.dice = random.Random(0)
+        self.changed = threading.Condition()
+        self._counts: Counter[str] = Counter()
+        self._log: deque[Request] = deque(maxlen=LOG_LENGTH)
+        self._lock = threading.Lock()
+        self.set(**settings)
+
+    def __enter__(self) -> Self:
+        threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.reset()
+        self.shutdown()
+        self.server_close()
+
+    def set(self, **changes: object) -> None:
+        """Change settings. Values may be text, as they are in a URL."""
+        with self.changed:
+            for name, value in changes.items():
+                kind = type(getattr(self.settings, name))
+                if kind is bool:
+                    value = str(value).lower() in ("1", "true")
+                self.settings = replace(self.settings, **{name: kind(value)})
+            self.changed.notify_all()
+
+    def reset(self) -> None:
+        """Restore every default, which releases stalled requests."""
+        self.set(**asdict(Settings()))
+
+    def stats(self) -> Counter[str]:
+        """Counts since the last call: requests, reads, stats, lists, bytes, failed, cut, tokens."""
+        with self._lock:
+            counts, self._counts = self._counts, Counter()
+        return counts
+
+    def log(self) -> list[Request]:
+        """The requests that arrived since the last call, answered or not."""
+        with self._lock:
+            requests = list(self._log)
+            self._log.clear()
+        return requests
+
+    def count(self, **amounts: int) -> None:
+        with self._lock:
+            self._counts.update(amounts)
+
+    def record(self, request: Request) -> None:
+        with self._lock:
+            self._counts["requests"] += 1
+            self._log.append(request)
+
+    def describe(self, bucket: str, blob: Blob) -> dict[str, str]:
+        when = datetime.fromtimestamp(blob.updated, UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
+        link = f"{self.url}/download/storage/v1/b/{bucket}/o/{quote(blob.name, safe='')}"
+        resource = {
+            "kind": "storage#object",
+            "bucket": bucket,
+            "name": blob.name,
+            "size": str(blob.size),
+            "generation": str(blob.generation),
+            "metageneration": "1",
+            "etag": str(blob.generation),
+            "updated": when,
+            "timeCreated": when,
+            "contentType": "application/octet-stream",
+            "mediaLink": f"{link}?alt=media",
+        }
+        if blob.encoding:
+            resource["contentEncoding"] = blob.encoding
+        return resource
+
+    def handle_error(self, request: object, client_address: object) -> None:
+        # Clients hang up on reads that they no longer need.
+        if not isinstance(sys.exception(), ConnectionError):
+            super().handle_error(request, client_address)  # type: ignore[arg-type]
+
+
+class Handler(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+    server: Server
+    settings: Settings  # As they apply to the current request.
+
+    def log_message(self, format: str, *args: object) -> None:
+        """`Server.log` replaces this."""
+
+    def do_GET(self) -> None:
+        url = urlsplit(self.path)
+        query = dict(parse_qsl(url.query, keep_blank_values=True))
+        try:
+            if url.path.startswith("/_"):
+                self.control(url.path, query)
+            else:
+                self.serve(self.parse(url.path, query), query)
+        except Refusal as refusal:
+            self.refuse(refusal)
+
+    do_HEAD = do_GET
+
+    def do_POST(self) -> None:
+        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        if self.path != "/token":
+            self.refuse(Refusal(405))
+        elif "assertion" not in dict(parse_qsl(body.decode())):
+            self.reply(400, {"error": "invalid_grant"})
+        else:
+            self.server.count(tokens=1)
+            token = self.server.settings.token or "unchecked"
+            self.reply(200, {"access_token": token, "token_type": "Bearer", "expires_in": 3600})
+
+    def control(self, path: str, query: dict[str, str]) -> None:
+        if path == "/_stats":
+            self.reply(200, self.server.stats())
+        elif path == "/_log":
+            self.reply(200, [request._asdict() for request in self.server.log()])
+        elif path == "/_set":
+            try:
+                self.server.set(**query)
+            except (AttributeError, ValueError) as error:
+                raise Refusal(400, str(error)) from error
+            self.reply(200, asdict(self.server.settings))
+        else:
+            raise Refusal(404)
+
+    def parse(self, path: str, query: dict[str, str]) -> Request:
+        span = self.headers.get("Range")
+        if api := JSON_API.fullmatch(path):
+            bucket, collection, name = api.groups()
+            if collection != "o":
+                return Request("bucket", "", None, bucket)
+            if not name:
+                return Request("list", query.get("prefix", ""), None, bucket)
+            if query.get("alt") != "media":
+                return Request("stat", unquote(name), None, bucket)
+        else:
+            bucket, _, name = path[1:].partition("/")
+        return Request("read", unquote(name), span, bucket)
+
+    def serve(self, request: Request, query: dict[str, str]) -> None:
+        self.server.record(request)
+        self.inject_faults(request)
+        if not self.server.storage.has_bucket(request.bucket):
+            raise Refusal(404, "The specified bucket does not exist.")
+        self.authorize(request)
+        if request.kind == "bucket":
+            name = request.bucket
+            self.reply(200, {"kind": "storage#bucket", "name": name, "bucket": name})
+        elif request.kind == "list":
+            self.list_objects(request, query)
+        else:
+            self.get_object(request, query)
+
+    def inject_faults(self, request: Request) -> None:
+        time.sleep(self.server.settings.latency_ms / 1000)
+        self.settings = self.server.settings
+        if not re.search(self.settings.match, request.key):
+            self.settings = Settings(stream_mbps=self.settings.stream_mbps)
+        if self.settings.stall:
+            self.wait_until_off("stall")
+        if self.settings.status:
+            self.server.count(failed=1)
+            raise Refusal(self.settings.status)
+        if self.server.dice.random() < self.settings.fail:
+            self.server.count(failed=1)
+            raise Refusal(503)
+
+    def wait_until_off(self, setting: str) -> None:
+        with self.server.changed:
+            self.server.changed.wait_for(lambda: not getattr(self.server.settings, setting))
+
+    def authorize(self, request: Request) -> None:
+        settings = self.server.settings
+        action = {"list": "objects.list", "bucket": "buckets.get"}.get(request.kind, "objects.get")
+        lacks = f"does not have storage.{action} access to the Google Cloud Storage resource."
+        given = self.headers.get("Authorization")
+        if settings.token and given != f"Bearer {settings.token}":
+            raise Refusal(401, "Invalid Credentials" if given else f"Anonymous caller {lacks}")
+        if settings.deny_listing and request.kind in ("list", "bucket"):
+            raise Refusal(403, f"The caller {lacks}")
+
+    def list_objects(self, request: Request, query: dict[str, str]) -> None:
+        self.server.count(lists=1)
+        storage, bucket, prefix = self.server.storage, request.bucket, request.key
+        if query.get("delimiter", "") not in ("", "/"):
+            raise Refusal(400, "The only delimiter is /.")
+        fold = bool(query.get("delimiter"))
+        resume = base64.urlsafe_b64decode(query.get("pageToken", "")).decode()
+        size = self.server.settings.page_size
+        size = min(int(query.get("maxResults") or 0) or size, size)
+        start = max(query.get("startOffset", ""), resume)
+        names = storage.names(bucket, prefix, start, size + 1, fold=fold)
+        if end := query.get("endOffset"):
+            names = [name for name in names if name < end]
+        items, prefixes = [], []
+        for name in names[:size]:
+            if fold and name.endswith("/") and name != prefix:
+                prefixes.append(name)
+                if query.get("includeTrailingDelimiter", "").lower() != "true":
+                    continue
+            if blob := storage.get(bucket, name):
+                items.append(self.server.describe(bucket, blob))
+        body: dict[str, object] = {"kind": "storage#objects"}
+        if items:
+            body["items"] = items
+        if prefixes:
+            body["prefixes"] = prefixes
+        if len(names) > size:
+            body["nextPageToken"] = base64.urlsafe_b64encode(names[size].encode()).decode()
+        self.reply(200, body)
+
+    def get_object(self, request: Request, query: dict[str, str]) -> None:
+        blob = self.server.storage.get(request.bucket, request.key)
+        if blob is None or query.get("generation") not in (None, "", str(blob.generation)):
+            raise Refusal(404, f"No such object: {request.bucket}/{request.key}")
+        if self.unmodified(blob, query):
+            self.send_response(304)
+            self.send_header("ETag", f'"{blob.generation}"')
+            self.end_headers()
+        elif request.kind == "stat":
+            self.server.count(stats=1)
+            self.reply(200, self.server.describe(request.bucket, blob))
+        elif blob.encoding == "gzip" and "gzip" not in self.headers.get("Accept-Encoding", ""):
+            self.send_transcoded(blob)
+        else:
+            self.send_stored(blob, None if self.settings.ignore_range else request.range)
+
+    def unmodified(self, blob: Blob, query: dict[str, str]) -> bool:
+        """Whether the client has this generation already. Refuses if it demands another."""
+        generation = str(blob.generation)
+        for wanted in query.get("ifGenerationMatch"), self.headers.get("If-Match"):
+            if wanted and wanted.strip('"') not in (generation, "*"):
+                raise Refusal(412, "At least one of the pre-conditions you specified did not hold.")
+        held = self.headers.get("If-None-Match", "").removeprefix("W/").strip('"')
+        return held in (generation, "*") or query.get("ifGenerationNotMatch") == generation
+
+    def send_stored(self, blob: Blob, span: str | None) -> None:
+        start, stop = 0, blob.size
+        if ranged := re.fullmatch(r"bytes=(\d+)-(\d*)|bytes=-(\d+)", span or ""):
+            low, high, suffix = ranged.groups()
+            start = int(low) if low else max(0, blob.size - int(suffix))
+            stop = min(blob.size, int(high) + 1) if high else blob.size
+            if start >= stop:
+                raise Refusal(416, "The requested range cannot be satisfied.")
+        self.send_response(206 if ranged else 200)
+        if ranged:
+            self.send_header("Content-Range", f"bytes {start}-{stop - 1}/{blob.size}")
+        if blob.encoding:
+            self.send_header("Content-Encoding", blob.encoding)
+        self.send_header("Content-Length", str(stop - start))
+        self.send_header("Accept-Ranges", "bytes")
+        self.send_header("ETag", f'"{blob.generation}"')
+        self.end_object_headers(blob)
+        if self.command == "HEAD":
+            return
+        self.server.count(reads=1)
+        middle = (start + stop) // 2
+        if self.cuts_off():
+            self.stream(blob, start, middle)
+        elif self.settings.stall_body:
+            self.stream(blob, start, middle)
+            self.wait_until_off("stall_body")
+            self.stream(blob, middle, stop)
+        else:
+            self.stream(blob, start, stop)
+
+    def send_transcoded(self, blob: Blob) -> None:
+        """GCS's decompressive transcoding: the whole object, with no length, whatever the Range."""
+        self.send_response(200)
+        self.send_header("Transfer-Encoding", "chunked")
+        self.send_header("Warning", "214 UploadServer gunzipped")
+        self.send_header("ETag", f'W/"{blob.generation}"')
+        self.end_object_headers(blob)
+        if self.command == "HEAD":
+            return
+        with blob.open() as file:
+            data = gzip.decompress(file.read())
+        self.server.count(reads=1, bytes=len(data))
+        body = (b"%x\r\n%b\r\n" % (len(data), data) if data else b"") + b"0\r\n\r\n"
+        self.wfile.write(body[: len(body) // 2] if self.cuts_off() else body)
+
+    def end_object_headers(self, blob: Blob) -> None:
+        self.send_header("Content-Type", "application/octet-stream")
+        self.send_header("Last-Modified", formatdate(blob.updated, usegmt=True))
+        self.send_header("x-goog-generation", str(blob.generation))
+        self.send_header("x-goog-metageneration", "1")
+        self.send_header("x-goog-stored-content-length", str(blob.size))
+        self.send_header("x-goog-stored-content-encoding", blob.encoding or "identity")
+        self.end_headers()
+
+    def cuts_off(self) -> bool:
+        if self.server.dice.random() >= self.settings.cut:
+            return False
+        self.server.count(cut=1)
+        self.close_connection = True
+        return True
+
+    def stream(self, blob: Blob, start: int, stop: int) -> None:
+        rate = self.settings.stream_mbps * 1e6
+        began = time.monotonic()
+        with blob.open() as file:
+            for offset in range(start, stop, BLOCK):
+                length = min(BLOCK, stop - offset)
+                if rate:
+                    time.sleep(max(0, began + (offset + length - start) / rate - time.monotonic()))
+                self.server.count(bytes=length)
+                if isinstance(blob.content, bytes):
+                    self.connection.sendall(memoryview(blob.content)[offset : offset + length])
+                else:
+                    self.connection.sendfile(file, offset, length)
+
+    def refuse(self, refusal: Refusal) -> None:
+        status, message = refusal.status, refusal.message
+        reason = REASONS.get(status, "backendError" if status >= 500 else "invalid")
+        errors = [{"message": message, "domain": "global", "reason": reason}]
+        self.reply(status, {"error": {"code": status, "message": message, "errors": errors}})
+
+    def reply(self, status: int, body: object) -> None:
+        data = json.dumps(body).encode()
+        self.send_response(status)
+        self.send_header("Content-Type", "application/json")
+        self.send_header("Content-Length", str(len(data)))
+        self.end_headers()
+        if self.command != "HEAD":
+            self.wfile.write(data)
