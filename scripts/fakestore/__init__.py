@@ -9,10 +9,13 @@ speaks enough of the JSON API for gcsfs (STORAGE_EMULATOR_HOST), gcsfuse and Ten
     GET /_stats                 counts since the last call, as JSON
     GET /_log                   the requests since the last call, as JSON
     GET /_set?fail=0.1&cut=0.1  change any field of `Settings` while it runs
+    GET /_reset                 restore the default settings
+    PUT /_object?bucket=&name=  hold an object in memory, under any name; also encoding=, updated=
+    DELETE /_object?...         drop it
     POST /token                 an OAuth endpoint that grants the `token` setting to anyone
 
-In process, `with Server() as server:` serves from a thread, and `server.storage.put` adds objects
-that no file system could hold.
+In process, `with Server() as server:` serves from a thread. Do not read a mount of it from the same
+process: page faults and NumPy's seeks wait for the mount while they hold the GIL.
 """
 
 from scripts.fakestore.server import Request, Server, Settings

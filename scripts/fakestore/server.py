@@ -184,11 +184,31 @@ class Handler(BaseHTTPRequestHandler):
             token = self.server.settings.token or "unchecked"
             self.reply(200, {"access_token": token, "token_type": "Bearer", "expires_in": 3600})
 
+    def do_PUT(self) -> None:
+        """Changes made behind the clients' backs: no latency, faults or counts."""
+        data = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        url = urlsplit(self.path)
+        query = dict(parse_qsl(url.query))
+        storage = self.server.storage
+        if url.path != "/_object":
+            return self.refuse(Refusal(405))
+        bucket, name = query["bucket"], query["name"]
+        if self.command == "DELETE":
+            return self.reply(200 if storage.delete(bucket, name) else 404, {})
+        updated = float(query["updated"]) if "updated" in query else None
+        blob = storage.put(bucket, name, data, encoding=query.get("encoding"), updated=updated)
+        return self.reply(200, self.server.describe(bucket, blob))
+
+    do_DELETE = do_PUT
+
     def control(self, path: str, query: dict[str, str]) -> None:
         if path == "/_stats":
             self.reply(200, self.server.stats())
         elif path == "/_log":
             self.reply(200, [request._asdict() for request in self.server.log()])
+        elif path == "/_reset":
+            self.server.reset()
+            self.reply(200, asdict(self.server.settings))
         elif path == "/_set":
             try:
                 self.server.set(**query)

@@ -79,12 +79,14 @@ class Storage:
             held.blobs[name] = blob
             return blob
 
-    def delete(self, bucket: str, name: str) -> None:
-        """Remove an object that `put` stored. Files on disk are never touched."""
+    def delete(self, bucket: str, name: str) -> bool:
+        """Remove an object if `put` stored it. Files on disk are never touched."""
         with self._lock:
-            held = self._buckets[bucket]
-            del held.blobs[name]
+            held = self._buckets.get(bucket)
+            if held is None or held.blobs.pop(name, None) is None:
+                return False
             del held.names[bisect_left(held.names, name)]
+            return True
 
     def get(self, bucket: str, name: str) -> Blob | None:
         if (held := self._buckets.get(bucket)) and (blob := held.blobs.get(name)):

@@ -1,0 +1,1 @@
+"""Servers, mounts and sample data for the tests."""
