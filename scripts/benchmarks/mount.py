@@ -1,0 +1,202 @@
+"""The basic mount: a zarr array, a large object, and a folder of small files."""
+
+import subprocess
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tensorstore as ts
+
+from scripts.benchmarks.harness import OURS, Bench, Bucket, Run, case, speed
+from scripts.benchmarks.peers import tensorstore_peers
+from scripts.benchmarks.report import Figure, Row
+from scripts.benchmarks.servers import Mount, Store, arrayfs, gcsfuse
+from scripts.benchmarks.timing import Reading, checksum, checksum_parts, timed
+
+MIB, GIB = 1 << 20, 1 << 30
+SHAPE, CHUNKS = (512, 1024, 1024), (64, 128, 128)
+# Off the chunk grid on both axes: the most chunks that a patch of this size can touch.
+PATCH, PATCH_VIEW = np.s_[200, 100:200, 100:200], "slice=200,100:200,100:200"
+PATCH_CHUNKS = ("3/0/0", "3/0/1", "3/1/0", "3/1/1")
+# Room for metadata when judging bytes fetched. One more chunk would be 17 times this.
+METADATA_BYTES = 64 << 10
+FILES, FILES_READ, FILE_BYTES, THREADS = 5000, 1000, 4096, 32
+
+
+def build_zarr(folder: Path) -> dict[str, Any]:
+    random = np.random.default_rng(0)
+    volume = random.integers(0, 256, SHAPE, np.uint16)
+    # Noise in the low byte over flat blocks in the high byte stores at about 580 MB.
+    blocks = volume.reshape(-1, 2, SHAPE[2] // 32, 32)
+    blocks += random.integers(0, 16, (len(blocks), 1, SHAPE[2] // 32, 1), np.uint16) << 8
+    blosc = {"cname": "lz4", "clevel": 5, "shuffle": "shuffle", "typesize": 2}
+    spec = {
+        "driver": "zarr3",
+        "kvstore": {"driver": "file", "path": f"{folder}/vol.zarr/"},
+        "metadata": {
+            "shape": SHAPE,
+            "data_type": "uint16",
+            "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": CHUNKS}},
+            "codecs": [
+                {"name": "bytes", "configuration": {"endian": "little"}},
+                {"name": "blosc", "configuration": blosc},
+            ],
+        },
+    }
+    ts.open(spec, create=True).result().write(volume).result()
+    sizes = [file.stat().st_size for file in folder.glob("vol.zarr/c/*/*/*")]
+    return {"all": checksum(volume), "patch": checksum(volume[PATCH].copy()), "stored": sum(sizes)}
+
+
+def build_object(folder: Path) -> dict[str, Any]:
+    data = np.random.default_rng(1).bytes(GIB)
+    (folder / "big.bin").write_bytes(data)
+    return {"all": checksum(data)}
+
+
+def build_files(folder: Path) -> dict[str, Any]:
+    random = np.random.default_rng(2)
+    files = {f"files/{number:05}.bin": random.bytes(FILE_BYTES) for number in range(FILES)}
+    (folder / "files").mkdir()
+    for name, data in files.items():
+        (folder / name).write_bytes(data)
+    picked = random.choice(list(files), FILES_READ, replace=False).tolist()
+    return {"names": picked, "picked": checksum_parts(files[name] for name in picked)}
+
+
+def zarr_bucket(bench: Bench) -> Bucket:
+    return bench.bucket("zarr-1", build_zarr)
+
+
+def object_bucket(bench: Bench) -> Bucket:
+    return bench.bucket("object-1", build_object)
+
+
+def files_bucket(bench: Bench) -> Bucket:
+    return bench.bucket("files-1", build_files)
+
+
+def read_fromfile(name: str, root: Path) -> Reading:
+    seconds, array = timed(lambda: np.fromfile(root / name, np.uint16))
+    return Reading(seconds, checksum(array))
+
+
+def read_small_npy(name: str, root: Path) -> Reading:
+    seconds, array = timed(lambda: np.load(root / name), touch=64 * MIB)
+    return Reading(seconds, checksum(array))
+
+
+def read_dd(name: str, root: Path) -> Reading:
+    """dd keeps nothing, so the checksum is that of no bytes."""
+    command = ["dd", f"if={root / name}", "of=/dev/null", "bs=1M", "status=none"]
+    seconds, _ = timed(lambda: subprocess.run(command, check=True))
+    return Reading(seconds, checksum(b""))
+
+
+def read_blocks(name: str, root: Path) -> Reading:
+    with (root / name).open("rb") as file:
+        seconds, found = timed(lambda: checksum_parts(iter(partial(file.read, MIB), b"")), touch=0)
+    return Reading(seconds, found)
+
+
+def read_files(names: list[str], root: Path) -> Reading:
+    with ThreadPoolExecutor(THREADS) as pool:
+        paths = [root / name for name in names]
+        seconds, files = timed(lambda: list(pool.map(Path.read_bytes, paths)), touch=64 * MIB)
+    return Reading(seconds, checksum_parts(files))
+
+
+read_zarr = partial(read_fromfile, "vol.zarr@/data.raw")
+read_object = partial(read_blocks, "big.bin")
+
+
+@case
+def zarr(bench: Bench) -> Iterator[Row]:
+    """The 1 GiB zarr through numpy.fromfile, beside TensorStore."""
+    bucket = zarr_bucket(bench)
+    expected = bucket.facts["all"]
+    ours = partial(bench.cold, bucket, read_zarr, expected)
+    peers = tensorstore_peers(bench, bucket, "zarr3", "vol.zarr", expected)
+    yield bench.race("1 GiB zarr, `numpy.fromfile`", GIB, ours, peers, at_least=0.8)
+
+
+@case
+def dd(bench: Bench) -> Iterator[Row]:
+    """The 1 GiB object through dd, beside gcsfuse at its fast setting."""
+    bucket = object_bucket(bench)
+
+    def through(mounter: Callable[[Store, str], AbstractContextManager[Mount]]) -> Run:
+        with mounter(bench.store, bucket.name) as mount:
+            run = bench.measure(partial(read_dd, "big.bin", mount.path), checksum(b""), mount)
+            # Keeping the bytes would slow dd down, so a second read of this mount checks them.
+            bench.measure(partial(read_object, mount.path), bucket.facts["all"])
+            return run
+
+    ours, peers = partial(through, arrayfs), {"gcsfuse, fast setting": partial(through, gcsfuse)}
+    yield bench.race("1 GiB object, `dd bs=1M`", GIB, ours, peers, at_least=1.0)
+
+
+@case
+def zarr_128m(bench: Bench) -> Iterator[Row]:
+    """The 1 GiB zarr with --memory 128M: bytes fetched and peak RSS."""
+    bucket = zarr_bucket(bench)
+    runs = bench.repeat(lambda: bench.cold(bucket, read_zarr, bucket.facts["all"], "--memory=128M"))
+    work = "1 GiB zarr, `--memory 128M`"
+    yield Row(f"{work}: speed", "every byte right", "met", speed(OURS, GIB, runs))
+    yield fetched_once(work, runs, bucket.facts["stored"], "each chunk once")
+    rss = Figure([run.peak_rss / MIB for run in runs], "MiB")
+    yield Row.limit(f"{work}: peak RSS", rss, "under 128 + 200 MiB", under=128 + 200)
+
+
+@case
+def patch(bench: Bench) -> Iterator[Row]:
+    """One 100 by 100 patch of the zarr: bytes fetched and requests."""
+    bucket = zarr_bucket(bench)
+    reader = partial(read_small_npy, f"vol.zarr@/{PATCH_VIEW}/data.npy")
+    runs = bench.repeat(lambda: bench.cold(bucket, reader, bucket.facts["patch"]))
+    stored = sum((bucket.path / "vol.zarr/c" / key).stat().st_size for key in PATCH_CHUNKS)
+    work = "100×100 patch"
+    yield fetched_once(work, runs, stored, f"only its {len(PATCH_CHUNKS)} chunks")
+    yield Row.limit(f"{work}: requests", requests(runs), "15 at most", under=16)
+
+
+@case
+def small_files(bench: Bench) -> Iterator[Row]:
+    """1,000 random files of a 5,000-file folder from 32 threads: requests."""
+    bucket = files_bucket(bench)
+    reader = partial(read_files, bucket.facts["names"])
+    runs = bench.repeat(lambda: bench.cold(bucket, reader, bucket.facts["picked"]))
+    work = f"{FILES_READ:,} of {FILES:,} files, {THREADS} threads"
+    yield Row.limit(work, requests(runs), "under 1,150", under=1150)
+
+
+@case
+def faults(bench: Bench) -> Iterator[Row]:
+    """The zarr, the object and the small files, with 10% of replies 503 and 10% cut off."""
+    volume, big, files = zarr_bucket(bench), object_bucket(bench), files_bucket(bench)
+    picked = partial(read_files, files.facts["names"])
+    for work, size, bucket, reader, expected in [
+        ("1 GiB zarr", GIB, volume, read_zarr, volume.facts["all"]),
+        ("1 GiB object", GIB, big, read_object, big.facts["all"]),
+        (f"{FILES_READ:,} files", FILES_READ * FILE_BYTES, files, picked, files.facts["picked"]),
+    ]:
+        with bench.store.faulty(fail=0.1, cut=0.1):
+            runs = bench.repeat(partial(bench.cold, bucket, reader, expected))
+        # A wrong byte would have failed the case by now.
+        figure = speed(OURS, size, runs)
+        yield Row(f"10% 503, 10% cut off: {work}", "every byte right", "met", figure)
+
+
+def requests(runs: list[Run]) -> Figure:
+    return Figure([run.counts["requests"] for run in runs], "requests")
+
+
+def fetched_once(work: str, runs: list[Run], stored: int, target: str) -> Row:
+    # A right result needs each chunk at least once, so the total shows that none came twice.
+    fetched = Figure([run.counts["bytes"] / 1e6 for run in runs], "MB", digits=1)
+    under = (stored + METADATA_BYTES) / 1e6
+    return Row.limit(f"{work}: fetched", fetched, f"{target}: {stored / 1e6:.1f} MB", under=under)

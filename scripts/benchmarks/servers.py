@@ -1,0 +1,167 @@
+"""The processes that a run reads through: the fake store, and mounts of it."""
+
+import json
+import os
+import select
+import shlex
+import subprocess
+import sys
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO
+from urllib.request import urlopen
+
+from scripts.benchmarks.timing import Failed, proc_bytes
+
+LATENCY_MS = 30
+STREAM_MBPS = 100
+START_TIMEOUT = 30
+STOP_TIMEOUT = 10
+
+
+@dataclass(frozen=True)
+class Store:
+    url: str
+
+    @contextmanager
+    def faulty(self, *, fail: float, cut: float) -> Iterator[None]:
+        """Make these shares of replies a 503, or end half way."""
+        self._get(f"_set?fail={fail}&cut={cut}")
+        try:
+            yield
+        finally:
+            self._get("_set?fail=0&cut=0")
+
+    def take_counts(self) -> Counter[str]:
+        """Counts since the last call. Waits for quiet, so that late prefetch is counted too."""
+        total: Counter[str] = Counter()
+        deadline = time.monotonic() + START_TIMEOUT
+        while time.monotonic() < deadline:
+            total.update(self._get("_stats"))
+            time.sleep(0.25)
+            late = self._get("_stats")
+            if not any(late.values()):
+                return total
+            total.update(late)
+        raise Failed(f"the store was still busy {START_TIMEOUT} s after the last read")
+
+    def _get(self, path: str) -> dict[str, int]:
+        with urlopen(f"{self.url}/{path}", timeout=STOP_TIMEOUT) as reply:
+            return dict(json.load(reply))
+
+
+@dataclass(frozen=True)
+class Mount:
+    path: Path
+    pid: int
+
+    def cpu_seconds(self) -> float:
+        fields = Path(f"/proc/{self.pid}/stat").read_text().rpartition(")")[2].split()
+        user, system = fields[11:13]
+        return (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
+
+    def peak_rss(self) -> int:
+        return proc_bytes(f"/proc/{self.pid}/status", "VmHWM")
+
+
+@contextmanager
+def serve(root: Path) -> Iterator[Store]:
+    """Serve each folder of `root` as a bucket."""
+    command = [sys.executable, "-P", "-m", "scripts.fakestore", str(root), "--port", "0"]
+    command += ["--latency-ms", str(LATENCY_MS), "--stream-mbps", str(STREAM_MBPS)]
+    with _running(command, stdout=subprocess.PIPE) as process:
+        assert process.stdout is not None
+        ready, _, _ = select.select([process.stdout], [], [], START_TIMEOUT)
+        if not ready or not (url := process.stdout.readline().decode().strip()):
+            raise Failed("the fake store did not start")
+        yield Store(url)
+
+
+@contextmanager
+def arrayfs(store: Store, bucket: str, *flags: str) -> Iterator[Mount]:
+    program = shlex.split(os.environ.get("ARRAYFS", "")) or [
+        str(Path(sys.executable).with_name("arrayfs"))
+    ]
+    command = [*program, "mount", "--foreground", "--anonymous", "--endpoint", store.url]
+    with _mounted([*command, *flags, f"gs://{bucket}"]) as mount:
+        yield mount
+
+
+@contextmanager
+def gcsfuse(store: Store, bucket: str, *, fast: bool = True) -> Iterator[Mount]:
+    """gcsfuse with its defaults, or with parallel downloads into an empty file cache."""
+    command = [
+        os.environ.get("GCSFUSE", "gcsfuse"),
+        "--foreground",
+        "--anonymous-access",
+        "--implicit-dirs",
+        "--enable-hns=false",
+        # Without a machine type, it asks the metadata server for one.
+        "--machine-type=none",
+        f"--custom-endpoint={store.url}/storage/v1/",
+    ]
+    with tempfile.TemporaryDirectory(prefix="gcsfuse-cache-") as cache:
+        if fast:
+            command += [
+                f"--cache-dir={cache}",
+                "--file-cache-max-size-mb=-1",
+                "--file-cache-enable-parallel-downloads",
+                "--file-cache-cache-file-for-range-read",
+                "--file-cache-download-chunk-size-mb=16",
+            ]
+        with _mounted([*command, bucket]) as mount:
+            yield mount
+
+
+@contextmanager
+def _mounted(command: Sequence[str]) -> Iterator[Mount]:
+    path = Path(tempfile.mkdtemp(prefix="arrayfs-bench-mount-")).resolve()
+    try:
+        with (
+            tempfile.TemporaryFile() as log,
+            _running([*command, str(path)], stdout=log, stderr=log) as process,
+        ):
+            try:
+                deadline = time.monotonic() + START_TIMEOUT
+                while not _is_mounted(path):
+                    if process.poll() is not None or time.monotonic() > deadline:
+                        raise Failed(f"{command[0]} did not mount")
+                    time.sleep(0.02)
+                yield Mount(path, process.pid)
+            except Failed:
+                log.seek(0)
+                tail = log.read().decode(errors="replace").splitlines()[-20:]
+                print(f"The log of {command[0]} ends:", *tail, sep="\n  ", file=sys.stderr)
+                raise
+            finally:
+                if _is_mounted(path):
+                    subprocess.run(["fusermount3", "-uz", path], timeout=STOP_TIMEOUT)
+    finally:
+        path.rmdir()
+
+
+def _is_mounted(path: Path) -> bool:
+    # Unlike a stat, this cannot hang on a broken mount.
+    return f"/{path.name} " in Path("/proc/self/mounts").read_text()
+
+
+@contextmanager
+def _running(
+    command: Sequence[str], stdout: int | IO[bytes], stderr: IO[bytes] | None = None
+) -> Iterator[subprocess.Popen[bytes]]:
+    # setpriv keeps the process id, and has the kernel end the child if the harness is killed.
+    command = ["setpriv", "--pdeathsig", "KILL", *command]
+    with subprocess.Popen(command, stdout=stdout, stderr=stderr) as process:
+        try:
+            yield process
+        finally:
+            process.terminate()
+            try:
+                process.wait(STOP_TIMEOUT)
+            except subprocess.TimeoutExpired:
+                process.kill()
