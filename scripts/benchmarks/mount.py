@@ -15,7 +15,7 @@ from scripts.benchmarks.harness import OURS, Bench, Bucket, Run, case, speed
 from scripts.benchmarks.peers import tensorstore_peers
 from scripts.benchmarks.report import Figure, Row
 from scripts.benchmarks.servers import Mount, Store, arrayfs, gcsfuse
-from scripts.benchmarks.timing import Reading, checksum, checksum_parts, timed
+from scripts.benchmarks.timing import Failed, Reading, checksum, checksum_parts, timed
 
 MIB, GIB = 1 << 20, 1 << 30
 SHAPE, CHUNKS = (512, 1024, 1024), (64, 128, 128)
@@ -197,6 +197,8 @@ def requests(runs: list[Run]) -> Figure:
 
 def fetched_once(work: str, runs: list[Run], stored: int, target: str) -> Row:
     # A right result needs each chunk at least once, so the total shows that none came twice.
+    if min(run.counts["bytes"] for run in runs) < stored:
+        raise Failed("the store sent less than the chunks hold, so a run was not cold")
     fetched = Figure([run.counts["bytes"] / 1e6 for run in runs], "MB", digits=1)
     under = (stored + METADATA_BYTES) / 1e6
     return Row.limit(f"{work}: fetched", fetched, f"{target}: {stored / 1e6:.1f} MB", under=under)
