@@ -152,10 +152,13 @@ def test_a_service_account_gets_the_required_token(gcs):
 
 
 def test_emulator(emulator):
-    emulator.put_all({"a/b": noise(99), "a/c": b"gone"})
-    emulator.delete("a/c")
-    assert client(emulator).find(emulator.bucket) == [f"{emulator.bucket}/a/b"]
-    assert client(emulator).cat_file(f"{emulator.bucket}/a/b", 5, 9) == noise(99)[5:9]
+    objects = {"a/b": noise(100_000), "a/empty": b"", "a/b c+%20é#?": b"line\r\n\n"}
+    emulator.put_all(objects | {"a/gone": b"0"})
+    emulator.delete("a/gone")
+    fs, top = client(emulator), emulator.bucket
+    assert fs.find(top) == sorted(f"{top}/{key}" for key in objects)
+    assert {key: fs.cat_file(f"{top}/{key}") for key in objects} == objects
+    assert fs.cat_file(f"{top}/a/b", 5, 9) == objects["a/b"][5:9]
 
 
 def test_s3_refuses_unsigned_reads_of_private_objects(s3):

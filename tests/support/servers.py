@@ -236,8 +236,15 @@ class EmulatedGcs(Bucket):
         self._call("POST", "/storage/v1/b", body, "application/json")
 
     def put(self, key, data):
-        query = urlencode({"uploadType": "media", "name": key})
-        self._call("POST", f"/upload/storage/v1/b/{self.bucket}/o?{query}", data)
+        # Multipart, because the emulator's plain upload fails on an empty body.
+        boundary = uuid.uuid4().hex
+        head = (
+            f"--{boundary}\r\nContent-Type: application/json\r\n\r\n{json.dumps({'name': key})}\r\n"
+            f"--{boundary}\r\nContent-Type: application/octet-stream\r\n\r\n"
+        )
+        body = head.encode() + data + f"\r\n--{boundary}--".encode()
+        path = f"/upload/storage/v1/b/{self.bucket}/o?uploadType=multipart"
+        self._call("POST", path, body, f"multipart/related; boundary={boundary}")
 
     def delete(self, key):
         self._call("DELETE", f"/storage/v1/b/{self.bucket}/o/{quote(key, safe='')}")

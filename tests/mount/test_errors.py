@@ -1,0 +1,141 @@
+"""Damaged data and bad paths: the errno, and the sentence from `arrayfs why`."""
+
+import errno
+import os
+import time
+
+import numpy as np
+import pytest
+
+from tests.support.mounts import eventually_read, raises_errno, wait_for
+from tests.support.samples import assert_holds, chunk_grid, ramp, with_metadata, zarr_objects
+
+VALUES = ramp((8, 8))
+GOOD = zarr_objects(VALUES, (4, 4))
+RAW = zarr_objects(VALUES, (4, 4), compressors=None)
+SHARDED = zarr_objects(VALUES, (2, 2), shards=(4, 4))
+LITTLE_ENDIAN = {"name": "bytes", "configuration": {"endian": "little"}}
+LARGE = ramp((20, 512, 1024))  # Past the 16 MiB that are resolved in open.
+
+BAD_CHUNKS = {
+    "cut": GOOD | {"c/1/0": GOOD["c/1/0"][:-9]},
+    "junk": GOOD | {"c/1/0": b"junk" * 9},
+    "hollow": GOOD | {"c/1/0": b""},
+    "short": RAW | {"c/1/0": RAW["c/1/0"][:-2]},
+    "index": SHARDED | {"c/1/0": SHARDED["c/1/0"][:-4] + b"\0\0\0\0"},
+}
+BAD_METADATA = {
+    "cut-json": (errno.EIO, GOOD | {"zarr.json": GOOD["zarr.json"][:40]}),
+    "not-an-object": (errno.EIO, GOOD | {"zarr.json": b"[]"}),
+    "negative-shape": (errno.EIO, with_metadata(GOOD, shape=[-8, 8])),
+    "zero-chunks": (errno.EIO, with_metadata(GOOD, **chunk_grid(0, 4))),
+    "extension": (errno.EIO, with_metadata(GOOD, novelty={"name": "novelty"})),
+    "codec": (errno.EIO, with_metadata(GOOD, codecs=[LITTLE_ENDIAN, {"name": "squash"}])),
+    "vast-chunks": (errno.EFBIG, with_metadata(GOOD, **chunk_grid(1 << 24, 1 << 24))),
+    "vast-rank": (errno.EFBIG, with_metadata(GOOD, shape=[1] * 999, **chunk_grid(*[1] * 999))),
+    "vast-shape": (errno.EFBIG, with_metadata(GOOD, shape=[1 << 40, 1 << 40])),
+}
+
+
+@pytest.fixture(scope="module")
+def mnt(module_gcs, module_mount):
+    module_gcs.put("notes.txt", b"text")
+    module_gcs.put_all(GOOD, "good")
+    for name, objects in BAD_CHUNKS.items():
+        module_gcs.put_all(objects, name)
+    for name, (_, objects) in BAD_METADATA.items():
+        module_gcs.put_all(objects, name)
+    (module_gcs.root / "vast-json").mkdir()
+    with open(module_gcs.root / "vast-json/zarr.json", "wb") as sparse:
+        sparse.truncate(8 << 30)
+    return module_mount(module_gcs, "--ttl", "1")
+
+
+@pytest.mark.parametrize("name", BAD_CHUNKS)
+def test_a_damaged_chunk_fails_the_reads_that_touch_it_and_no_others(mnt, name):
+    inside = mnt / f"{name}@"
+    with raises_errno(errno.EIO):
+        (inside / "data.npy").read_bytes()
+    with pytest.raises((OSError, ValueError)):
+        np.load(inside / "data.npy")
+    # In open, because fromfile does not raise on a failed read.
+    with raises_errno(errno.EIO):
+        np.fromfile(inside / "data.raw", "uint16")
+    assert_holds(inside / "slice=:4", VALUES[:4])
+
+
+@pytest.mark.parametrize("name", BAD_METADATA)
+def test_bad_metadata(mnt, name):
+    number, objects = BAD_METADATA[name]
+    with raises_errno(number):
+        (mnt / f"{name}@/data.raw").read_bytes()
+    assert (mnt / name / "zarr.json").read_bytes() == objects["zarr.json"]
+
+
+def test_oversized_metadata_is_refused_without_fetching_it(mnt, module_gcs):
+    module_gcs.stats()
+    with raises_errno(errno.EFBIG):
+        os.listdir(mnt / "vast-json@")
+    assert module_gcs.stats()["bytes"] < 256 << 20
+
+
+def test_a_large_raw_file_refuses_open_after_a_failed_read_until_mended(mnt, module_gcs):
+    objects = zarr_objects(LARGE, (4, 512, 512))
+    module_gcs.put_all(objects | {"c/3/0/1": b"junk"}, "large")
+    path = mnt / "large@/data.raw"
+    wait_for(path.exists, "the new array")
+    with open(path, "rb") as file, raises_errno(errno.EIO):
+        file.read()
+    with raises_errno(errno.EIO):
+        path.open("rb")
+    assert "large/c/3/0/1" in mnt.why(path)
+    # The refusal outlasts the TTL, because its cause does.
+    time.sleep(1.2)
+    with raises_errno(errno.EIO):
+        path.open("rb")
+
+    module_gcs.put("large/c/3/0/1", objects["c/3/0/1"])
+    assert eventually_read(path) == LARGE.tobytes()
+    mnt.why(path, status=0)
+
+
+@pytest.mark.parametrize(
+    ("path", "words"),
+    [
+        ("absent.txt", ["absent.txt"]),
+        ("notes.txt@", ["notes.txt", "format"]),
+        ("good@/slice=99/data.npy", ["99", "8"]),
+        ("good@/cast=float99", ["float99"]),
+        ("codec@/data.npy", ["codec/zarr.json", "squash"]),
+        ("junk@/data.raw", ["junk/c/1/0", "zstd"]),
+    ],
+)
+def test_why_names_the_object_and_the_cause(mnt, path, words):
+    said = mnt.why(path).replace(str(mnt), "")
+    assert all(word in said for word in words), said
+
+
+@pytest.mark.parametrize("path", ["notes.txt", "good@/slice=0/data.npy"])
+def test_why_exits_0_if_nothing_is_wrong(mnt, path):
+    assert mnt.why(path, status=0).strip()
+
+
+def test_why_takes_a_relative_path(mnt, arrayfs):
+    result = arrayfs("why", "../junk@/data.raw", cwd=mnt / "good", check=False)
+    assert result.returncode == 1
+    assert "junk/c/1/0" in result.stdout + result.stderr
+
+
+def test_a_failure_is_logged_and_listed_for_the_mount_point(mnt):
+    with raises_errno(errno.EIO):
+        (mnt / "cut@/data.npy").read_bytes()
+    assert "cut/c/1/0" in mnt.why("cut@/data.npy")
+    assert "cut/c/1/0" in mnt.why(status=None)
+    assert "cut/c/1/0" in mnt.log()
+
+
+def test_why_outside_any_mount_says_so(arrayfs, tmp_path):
+    result = arrayfs("why", tmp_path / "absent", check=False)
+    assert result.returncode != 0
+    assert "mount" in (result.stdout + result.stderr).replace(str(tmp_path), "")
+    assert "Traceback" not in result.stderr
