@@ -1,0 +1,1 @@
+"""The storage engine. It knows nothing of FUSE."""

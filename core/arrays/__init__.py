@@ -1,0 +1,1 @@
+"""The array interface, and the formats that store arrays."""

@@ -1,0 +1,330 @@
+"""Reading any array that is stored as a grid of chunks: plan, fetch, decode, assemble.
+
+A format says where a chunk is and how to decode it. The rest is here.
+"""
+
+import dataclasses
+import itertools
+import math
+from abc import abstractmethod
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple, TypeAlias
+
+from numpy.typing import NDArray
+
+from arrayfs.core import limits
+from arrayfs.core.arrays import regions
+from arrayfs.core.arrays.array import Array, Axis, Cost
+from arrayfs.core.arrays.dtypes import DType
+from arrayfs.core.arrays.layout import Layout
+from arrayfs.core.arrays.regions import Grid, Region
+from arrayfs.core.bucket.folder import Folder
+from arrayfs.core.bucket.objects import merge_ranges
+from arrayfs.core.cache.buffers import Bytes
+from arrayfs.core.errors import Changed, Damaged, TooLarge, naming
+from arrayfs.core.limits import KiB, MiB, human_size
+from arrayfs.core.stores.backend import ObjectInfo, Span
+from arrayfs.core.stores.store import Fetched
+from arrayfs.core.tasks import current_purpose, for_each
+
+Cell: TypeAlias = tuple[int, ...]
+
+_CONCURRENT_FETCHES = 96
+_RANGE_BLOCK = 64 * KiB  # Ranges of uncompressed chunks are whole blocks, to be of use again.
+_RANGE_BYTES = 4 * MiB  # Larger uncompressed chunks are fetched as several ranges at once.
+_REREADS = 3
+
+
+class Location(NamedTuple):
+    """Where a chunk is stored: a whole object, or a `part` of the `pinned` version of one."""
+
+    name: str
+    part: range | None = None
+    pinned: ObjectInfo | None = None
+
+
+@dataclass(slots=True)
+class _Need:
+    """What one read wants of one chunk."""
+
+    cell: Cell
+    inside: Region
+    out: NDArray[Any]
+    location: Location = Location("")  # noqa: RUF009 - it is immutable
+    ranged: range | None = None
+    """The bytes to fetch of an uncompressed chunk, if not all."""
+
+
+class ChunkedArray(Array):
+    """The chunk grid is that of `axes`, and starts at index 0."""
+
+    stored_limit: int
+    """The most bytes that a stored chunk can have. A format may raise it."""
+
+    def __init__(
+        self,
+        folder: Folder,
+        format: str,
+        axes: Sequence[Axis],
+        dtype: DType,
+        attributes: Mapping[str, Any],
+        fill: NDArray[Any] | None,
+        uncompressed: Layout | None = None,
+    ) -> None:
+        """With no `fill`, an absent chunk is damage. `uncompressed` chunks are read by range."""
+        self.chunk_shape = tuple(axis.grid.size for axis in axes)
+        self.chunk_bytes = math.prod(self.chunk_shape) * dtype.itemsize
+        if uncompressed:
+            cell = uncompressed.contiguous_cell(_RANGE_BYTES)
+            axes = [dataclasses.replace(a, grid=Grid(n)) for a, n in zip(axes, cell, strict=True)]
+        elif self.chunk_bytes > limits.CHUNK_BYTES:
+            raise TooLarge(
+                f"{folder.locate()}: a decoded chunk of {human_size(self.chunk_bytes)} is over "
+                f"the limit of {human_size(limits.CHUNK_BYTES)}"
+            )
+        super().__init__(folder.engine, folder.locate(), format, axes, dtype, attributes)
+        self.folder = folder
+        self.stored_limit = 2 * self.chunk_bytes + MiB
+        self._fill = fill
+        self._uncompressed = uncompressed
+        self._largest_stored = 0
+        self._token = object()  # Stands for the array in cache keys without keeping it alive.
+
+    @abstractmethod
+    async def locate(self, cells: Sequence[Cell]) -> Sequence[Location | None]:
+        """Where each chunk would be; None if an index says that it is absent."""
+
+    @abstractmethod
+    def decode(self, data: Bytes, cell: Cell) -> NDArray[Any]:
+        """The chunk, at least as far as it lies within the array. Runs in a thread."""
+
+    def decode_part(self, data: Bytes, cell: Cell, inside: Region) -> NDArray[Any]:
+        """`inside` of the chunk, for a format that can skip the rest."""
+        return self.decode(data, cell)[regions.as_index(inside)]
+
+    async def fetch(self, name: str) -> Fetched | None:
+        """A chunk that is a whole object."""
+        return await self.folder.read(name, limit=self.stored_limit)
+
+    async def describe(self) -> dict[str, Any]:
+        return await super().describe() | {"chunks": list(self.chunk_shape)}
+
+    def cost(self, region: Region) -> Cost:
+        chunks = math.prod(grid.count(axis) for grid, axis in zip(self.grids, region, strict=True))
+        return Cost(chunks, chunks * math.prod(g.size for g in self.grids) * self.dtype.itemsize)
+
+    async def read(self, region: Region, out: NDArray[Any]) -> None:
+        for rereads in range(_REREADS, -1, -1):
+            try:
+                return await self._read(region, out)
+            except Changed:  # A shard was replaced between its index and its chunks.
+                if not rereads:
+                    raise
+        return None
+
+    async def _read(self, region: Region, out: NDArray[Any]) -> None:
+        needs, ready = [], []
+        for need in self._needs(region, out):
+            if decoded := self.engine.cache.get(("decoded", self._token, need.cell)):
+                self._check_version(need, decoded.version)
+                ready.append((need.out, decoded.chunk[regions.as_index(need.inside)]))
+            else:
+                needs.append(need)
+        located = []
+        for need, location in zip(needs, await self.locate([n.cell for n in needs]), strict=True):
+            if location:
+                need.location = location
+                located.append(need)
+            else:
+                ready.append((need.out, self._absent(need)))
+        if ready:
+            await self._copy(ready)
+        # Cached chunks go first, before fetching the others can evict them.
+        batches = sorted(self._batches(located), key=lambda batch: not self._is_cached(batch))
+        await for_each(self._read_batch, batches, _CONCURRENT_FETCHES)
+
+    def _needs(self, region: Region, out: NDArray[Any]) -> list[_Need]:
+        cuts = []
+        for indices, size, grid in zip(region, self.chunk_shape, self.grids, strict=True):
+            cut = []
+            for cell, at in Grid(size).split(indices):
+                first = indices[at.start] - cell * size
+                inside = range(first, first + (at.stop - at.start) * indices.step, indices.step)
+                for _, sub in grid.split(inside):
+                    cut.append(
+                        (cell, inside[sub], range(at.start + sub.start, at.start + sub.stop))
+                    )
+            cuts.append(cut)
+        return [
+            _Need(
+                tuple(cell for cell, _, _ in picks),
+                tuple(inside for _, inside, _ in picks),
+                out[regions.as_index(tuple(at for _, _, at in picks))],
+            )
+            for picks in itertools.product(*cuts)
+        ]
+
+    def _batches(self, needs: Sequence[_Need]) -> list[list[_Need]]:
+        """Group `needs` by the request that will serve them."""
+        batches: list[list[_Need]] = []
+        sharded: defaultdict[tuple[str, ObjectInfo], list[_Need]] = defaultdict(list)
+        for need in needs:
+            need.ranged = self._range_to_fetch(need)
+            if need.location.pinned:
+                sharded[need.location.name, need.location.pinned].append(need)
+            else:
+                batches.append([need])
+        for together in sharded.values():
+            runs = merge_ranges([_stored_range(need) for need in together])
+            batches += [[together[index] for index in run] for run in runs]
+        return batches
+
+    def _range_to_fetch(self, need: _Need) -> range | None:
+        layout, location = self._uncompressed, need.location
+        if not layout or self.folder.is_cached(*location):
+            return None
+        if location.part is not None and len(location.part) != layout.size:
+            return None  # Decoding it whole gives the error.
+        span = layout.span(need.inside)
+        start = span.start - span.start % _RANGE_BLOCK
+        stop = min(layout.size, span.stop + -span.stop % _RANGE_BLOCK)
+        worthwhile = layout.size > _RANGE_BYTES or 2 * (stop - start) <= layout.size
+        return range(start, stop) if worthwhile else None
+
+    def _is_cached(self, batch: Sequence[_Need]) -> bool:
+        return all(
+            self.folder.is_cached(need.location.name, _stored_part(need), need.location.pinned)
+            for need in batch
+        )
+
+    async def _read_batch(self, batch: Sequence[_Need]) -> None:
+        name = batch[0].location.name
+        try:
+            if self._is_cached(batch):
+                await self._assemble(batch, *await self._fetch_batch(batch))
+                return
+            guess = self._largest_stored or self.chunk_bytes
+            size = sum(guess if (p := _stored_part(need)) is None else len(p) for need in batch)
+            async with self.engine.reserve_fetch(size):
+                await self._assemble(batch, *await self._fetch_batch(batch))
+        except (Changed, Damaged):
+            self.folder.forget(name)
+            raise
+
+    async def _fetch_batch(self, batch: Sequence[_Need]) -> tuple[Sequence[Bytes] | None, str]:
+        """The stored bytes of each need, or None for an absent object; and their version."""
+        need = batch[0]
+        name, _, pinned = need.location
+        if pinned:
+            parts = [_stored_range(each) for each in batch]
+            return await self.folder.read_parts(name, parts, pinned), pinned.generation
+        if need.ranged and self._uncompressed:
+            span = Span(need.ranged.start, need.ranged.stop)
+            fetched = await self.folder.read(name, span, limit=limits.CHUNK_BYTES)
+            if fetched and fetched.info.size != self._uncompressed.size:
+                # Damaged, or stored with a content encoding, which a range past its end hides.
+                need.ranged = None
+                return await self._fetch_batch(batch)
+        else:
+            try:
+                fetched = await self.fetch(name)
+            except TooLarge as error:
+                raise Damaged(f"{error}, for a chunk of {human_size(self.chunk_bytes)}") from error
+            self._largest_stored = max(self._largest_stored, len(fetched.data) if fetched else 0)
+        return ([fetched.data], fetched.info.generation) if fetched else (None, "absent")
+
+    async def _assemble(
+        self, batch: Sequence[_Need], stored: Sequence[Bytes] | None, version: str
+    ) -> None:
+        for need in batch:
+            self._check_version(need, version)
+        if stored is None:
+            await self._copy([(need.out, self._absent(need)) for need in batch])
+            return
+        direct = []
+        for need, data in zip(batch, stored, strict=True):
+            if self._is_worth_keeping(need):
+                decoded = await self.engine.cached(
+                    ("decoded", self._token, need.cell),
+                    partial(self._decode_whole, need, data, version),
+                    lambda _: self.chunk_bytes,
+                )
+                await self._copy([(need.out, decoded.chunk[regions.as_index(need.inside)])])
+            else:
+                direct.append((need, data))
+        if direct:
+            size = max(self.chunk_bytes * (not self._uncompressed), sum(len(d) for _, d in direct))
+            await self.engine.compute(partial(self._decode_into, direct), size)
+
+    def _is_worth_keeping(self, need: _Need) -> bool:
+        """Small reads tend to come back to a chunk. A stream takes all it needs in one visit."""
+        return (
+            not (current_purpose().streaming or self._uncompressed)
+            and self.chunk_bytes <= self.engine.budget // 2
+            and self._is_partial(need)
+        )
+
+    def _is_partial(self, need: _Need) -> bool:
+        return any(
+            len(inside) < min(extent, size - cell * extent)
+            for inside, cell, extent, size in zip(
+                need.inside, need.cell, self.chunk_shape, self.shape, strict=True
+            )
+        )
+
+    async def _decode_whole(self, need: _Need, data: Bytes, version: str) -> "_Decoded":
+        with naming(self._describe_chunk(need)):
+            decode = partial(self.decode, data, need.cell)
+            return _Decoded(await self.engine.compute(decode, self.chunk_bytes), version)
+
+    def _decode_into(self, pairs: Sequence[tuple[_Need, Bytes]]) -> None:
+        for need, data in pairs:
+            with naming(self._describe_chunk(need)):
+                if need.ranged and self._uncompressed:
+                    need.out[...] = self._uncompressed.view(data, need.inside, need.ranged.start)
+                else:
+                    need.out[...] = self.decode_part(data, need.cell, need.inside)
+
+    async def _copy(self, pairs: Sequence[tuple[NDArray[Any], NDArray[Any]]]) -> None:
+        def copy() -> None:
+            for out, values in pairs:
+                out[...] = values
+
+        await self.engine.compute(copy, sum(out.nbytes for out, _ in pairs) // 8)
+
+    def _absent(self, need: _Need) -> NDArray[Any]:
+        if self._fill is None:
+            raise Damaged(f"{self.folder.locate(need.location.name)}: chunk {need.cell} is missing")
+        return self._fill
+
+    def _check_version(self, need: _Need, version: str) -> None:
+        """A file that takes a chunk in several reads must get the same version each time."""
+        file = current_purpose().file
+        if file is not None and self._is_partial(need):
+            key = (file, self._token, need.cell)
+            if self.engine.first_version(key, version) != version:
+                raise Changed(f"{self.name}: chunk {need.cell} changed while it was being read")
+
+    def _describe_chunk(self, need: _Need) -> str:
+        name = self.folder.locate(need.location.name)
+        return f"{name}, chunk {need.cell}" if need.location.pinned else name
+
+
+class _Decoded(NamedTuple):
+    chunk: NDArray[Any]
+    version: str
+
+
+def _stored_part(need: _Need) -> range | None:
+    """The bytes to fetch of the object; None for all."""
+    part, ranged = need.location.part, need.ranged
+    if part is None or ranged is None:
+        return ranged or part
+    return part[ranged.start : ranged.stop]
+
+
+def _stored_range(need: _Need) -> range:
+    return _stored_part(need) or range(0)

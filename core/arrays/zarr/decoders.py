@@ -1,0 +1,90 @@
+"""From the stored bytes of a chunk to its elements."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from arrayfs.core import compression
+from arrayfs.core.arrays import regions
+from arrayfs.core.arrays.dtypes import DType, little_endian
+from arrayfs.core.arrays.layout import Layout
+from arrayfs.core.arrays.regions import Region
+from arrayfs.core.arrays.zarr.codecs import Codec, Pipeline
+from arrayfs.core.cache.buffers import Bytes, bytes_of
+from arrayfs.core.errors import Damaged
+
+
+class Decoder(ABC):
+    """Decodes chunks of one shape. Its axes are the array's, however the chunk is transposed."""
+
+    shape: tuple[int, ...]
+    stored_size: int
+    """At most."""
+    fixed: bool = False
+    """Whether every stored chunk has exactly that size."""
+    uncompressed: Layout | None = None
+
+    @abstractmethod
+    def decode(self, data: Bytes) -> NDArray[Any]: ...
+
+    def decode_part(self, data: Bytes, inside: Region) -> NDArray[Any]:
+        return self.decode(data)[regions.as_index(inside)]
+
+
+class DenseDecoder(Decoder):
+    """Elements one after another, then any codecs on those bytes."""
+
+    def __init__(self, layout: Layout, codecs: Sequence[Codec]) -> None:
+        self._layout = layout
+        self._pipeline = Pipeline(codecs, layout.size)
+        self._only_blosc = [codec.name for codec in codecs] == ["blosc"]
+        self.shape = layout.shape
+        self.stored_size = self._pipeline.stored_size
+        self.fixed = self._pipeline.fixed
+        self.uncompressed = None if codecs else layout
+
+    def decode(self, data: Bytes) -> NDArray[Any]:
+        return self._layout.view(self._pipeline.decode(data), regions.whole(self.shape))
+
+    def decode_part(self, data: Bytes, inside: Region) -> NDArray[Any]:
+        layout = self._layout
+        if self._only_blosc and data:
+            part = compression.unblosc_part(data, layout.size, layout.span(inside))
+            if part:
+                return layout.view(part[1], inside, part[0])
+        return super().decode_part(data, inside)
+
+
+class FilterDecoder(Decoder):
+    """A v3 codec from array to array. It sees the elements with their axes in `order`."""
+
+    def __init__(
+        self, codec: Codec, inner: Decoder, shape: Sequence[int], dtype: DType, order: Sequence[int]
+    ) -> None:
+        self._inner = inner
+        self._order = order
+        self._outer = DenseDecoder(Layout.dense(shape, dtype, order), [codec])
+        self.shape = tuple(shape)
+        self.stored_size = inner.stored_size
+        self.fixed = inner.fixed
+
+    def decode(self, data: Bytes) -> NDArray[Any]:
+        encoded = self._inner.decode(data)
+        if encoded.shape == self.shape:
+            encoded = encoded.transpose(self._order)
+        flat = np.ascontiguousarray(encoded, little_endian(encoded.dtype))
+        return self._outer.decode(bytes_of(flat))
+
+
+def swap_bytes(width: int) -> Codec:
+    """Big-endian storage, for the types that NumPy cannot mark so."""
+
+    def decode(data: Bytes, limit: int) -> Bytes:
+        if len(data) % width:
+            raise Damaged(f"wrong size: {len(data)} bytes are no whole number of elements")
+        return bytes_of(np.frombuffer(data, f"u{width}").byteswap())
+
+    return Codec("bytes", decode, lambda size: size)

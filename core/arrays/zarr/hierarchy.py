@@ -1,0 +1,60 @@
+"""Recognising a folder as a zarr array or group."""
+
+from functools import partial
+
+from arrayfs.core.arrays.group import Group
+from arrayfs.core.arrays.zarr import v2, v3
+from arrayfs.core.arrays.zarr.array import ZarrArray
+from arrayfs.core.bucket.folder import Folder
+from arrayfs.core.content import Content, FolderFormat
+from arrayfs.core.errors import Damaged, Denied, naming
+from arrayfs.core.metadata import read_json
+from arrayfs.core.tasks import gather
+
+
+async def open_zarr(folder: Folder) -> Content | None:
+    """Consolidated metadata is not used: it may be stale, and each node has its own."""
+    denied = None
+    for marker, open_node in _NODES.items():
+        try:
+            if await folder.has(marker) and (content := await open_node(folder)):
+                return content
+        except Denied as error:
+            denied = denied or error  # A missing marker looks so to those who may not list.
+    if denied:
+        raise denied
+    return None
+
+
+async def _open_v3(folder: Folder) -> Content | None:
+    document = await read_json(folder, "zarr.json")
+    if document is None:
+        return None
+    with naming(folder.locate("zarr.json")):
+        if document.get("node_type") != "array":
+            return Group(folder, "zarr3", v3.parse_group(document), open_zarr)
+        metadata = v3.parse_array(document)
+    return ZarrArray(folder, metadata)
+
+
+async def _open_v2_array(folder: Folder) -> Content | None:
+    document, attributes = await gather(partial(read_json, folder), [".zarray", ".zattrs"])
+    if document is None:
+        return None
+    with naming(folder.locate(".zarray")):
+        metadata = v2.parse_array(document, attributes or {})
+    return ZarrArray(folder, metadata)
+
+
+async def _open_v2_group(folder: Folder) -> Content | None:
+    document, attributes = await gather(partial(read_json, folder), [".zgroup", ".zattrs"])
+    if document is None:
+        return None
+    if document.get("zarr_format") != 2:
+        raise Damaged(f"{folder.locate('.zgroup')}: zarr_format is not 2")
+    return Group(folder, "zarr2", attributes or {}, open_zarr)
+
+
+_NODES = {"zarr.json": _open_v3, ".zarray": _open_v2_array, ".zgroup": _open_v2_group}
+
+ZARR = FolderFormat(open_zarr, tuple(_NODES))

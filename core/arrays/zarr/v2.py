@@ -1,0 +1,56 @@
+"""Zarr v2 metadata: `.zarray`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from arrayfs.core.arrays.layout import Layout
+from arrayfs.core.arrays.zarr.array import ZarrMetadata
+from arrayfs.core.arrays.zarr.codecs import make_codec
+from arrayfs.core.arrays.zarr.datatypes import fill_value, v2_dtype
+from arrayfs.core.arrays.zarr.decoders import DenseDecoder
+from arrayfs.core.errors import Damaged, brief
+from arrayfs.core.metadata import expect, expect_shape
+
+
+def parse_array(document: Mapping[str, Any], attributes: Mapping[str, Any]) -> ZarrMetadata:
+    """Unknown keys are ignored, as the specification asks."""
+    if document.get("zarr_format") != 2:
+        raise Damaged(f"zarr_format is {brief(document.get('zarr_format'))}, not 2")
+    shape = expect_shape(document.get("shape"), "shape")
+    chunks = expect_shape(document.get("chunks"), "chunks", rank=len(shape))
+    if any(size and not chunk for size, chunk in zip(shape, chunks, strict=True)):
+        raise Damaged(f"chunks {list(chunks)} holds a 0")
+    dtype = v2_dtype(document.get("dtype"))
+    order = document.get("order")
+    if order not in ("C", "F"):
+        raise Damaged(f'order must be "C" or "F", not {brief(order)}')
+    separator = document.get("dimension_separator") or "."
+    if separator not in (".", "/"):
+        raise Damaged(f'dimension_separator must be "." or "/", not {brief(separator)}')
+    if "compressor" not in document:
+        raise Damaged("compressor is missing")
+    specs = list(expect(document.get("filters") or [], list, "filters"))
+    if document["compressor"] is not None:
+        specs.append(document["compressor"])
+    codecs = []
+    for spec in specs:
+        settings = {"elementsize": 4, **expect(spec, dict, "a codec")}  # numcodecs' default.
+        codecs.append(make_codec(expect(settings.get("id"), str, "a codec's id"), settings, dtype))
+    axes = range(len(shape))
+    layout = Layout.dense([max(1, n) for n in chunks], dtype, axes if order == "C" else axes[::-1])
+    return ZarrMetadata(
+        format="zarr2",
+        shape=shape,
+        fill=fill_value(document.get("fill_value"), dtype),
+        decoder=DenseDecoder(layout, codecs),
+        key=lambda cell: separator.join(map(str, cell)) or "0",
+        labels=_labels(attributes.get("_ARRAY_DIMENSIONS"), len(shape)),
+        attributes=attributes,
+    )
+
+
+def _labels(names: object, rank: int) -> list[str]:
+    """xarray's convention. It is only an attribute, so one that does not fit is no damage."""
+    if isinstance(names, list) and len(names) == rank:
+        return [name if isinstance(name, str) else "" for name in names]
+    return [""] * rank

@@ -1,0 +1,1 @@
+"""A store as folders and files, cached."""

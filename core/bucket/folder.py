@@ -1,0 +1,66 @@
+"""What a format sees of its storage."""
+
+from abc import ABC, abstractmethod
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import aclosing
+
+from arrayfs.core.bucket.catalog import Entry
+from arrayfs.core.cache.buffers import Bytes
+from arrayfs.core.engine import Engine
+from arrayfs.core.files.file import File
+from arrayfs.core.limits import KiB
+from arrayfs.core.stores.backend import WHOLE, ObjectInfo, Span
+from arrayfs.core.stores.store import Fetched
+
+
+class Folder(ABC):
+    """Named objects, cached, and none staler than the moment at which the folder was opened.
+
+    A name may hold slashes. One that leads out of the source raises Damaged.
+    """
+
+    engine: Engine
+
+    @abstractmethod
+    def locate(self, name: str = "") -> str:
+        """The full name of `name`, or of this folder, for a message."""
+
+    @abstractmethod
+    def child(self, name: str) -> "Folder":
+        """The folder `name`, whether or not anything is in it."""
+
+    @abstractmethod
+    def entries(self) -> AsyncGenerator[Entry]:
+        """What lies directly in this folder. May raise CannotList."""
+
+    @abstractmethod
+    async def has(self, name: str) -> bool:
+        """Whether the object `name` exists. Cheap when asked of several names in one folder."""
+
+    @abstractmethod
+    async def file(self, name: str) -> File | None:
+        """The object at its present version, with reading ahead; None if there is none."""
+
+    @abstractmethod
+    async def read(self, name: str, span: Span = WHOLE, *, limit: int) -> Fetched | None:
+        """What exists of `span`; None if there is no such object. TooLarge past `limit` bytes."""
+
+    @abstractmethod
+    async def read_parts(
+        self, name: str, parts: Sequence[range], pinned: ObjectInfo, gap: int = KiB
+    ) -> list[Bytes]:
+        """Ranges within the `pinned` version, or Changed. Those up to `gap` apart are merged."""
+
+    async def exists(self) -> bool:
+        """Whether this folder is there at all. May raise CannotList."""
+        async with aclosing(self.entries()) as entries:
+            return await anext(entries, None) is not None
+
+    def is_cached(
+        self, name: str, part: range | None = None, pinned: ObjectInfo | None = None
+    ) -> bool:
+        """Whether `read`, or with `pinned` `read_parts`, would make no request."""
+        return False
+
+    def forget(self, name: str) -> None:  # noqa: B027 - optional
+        """Distrust what is cached of `name`, which has changed or is damaged."""

@@ -1,0 +1,57 @@
+"""One version of an object, or a section of it, as a file."""
+
+from contextlib import AbstractAsyncContextManager
+
+from arrayfs.core.cache.buffers import Bytes
+from arrayfs.core.engine import Engine
+from arrayfs.core.files.file import File
+from arrayfs.core.files.paged import PagedFile, Plan
+from arrayfs.core.files.streams import Stream
+from arrayfs.core.limits import KiB, MiB
+from arrayfs.core.stores.backend import ObjectInfo, Span
+from arrayfs.core.stores.store import Store
+
+_RANDOM_BYTES = 128 * KiB
+_SMALL_FILE_BYTES = 1 * MiB
+_PART_BYTES = 4 * MiB  # Long enough that a request spends more time on bytes than on waiting.
+
+
+class ObjectFile(PagedFile):
+    """The stored bytes, also of an object with a `Content-Encoding`. Reads raise Changed."""
+
+    def __init__(
+        self, engine: Engine, store: Store, key: str, info: ObjectInfo, part: range | None = None
+    ) -> None:
+        self._part = range(info.size) if part is None else part
+        super().__init__(engine, store.locate(key), len(self._part))
+        self.info = info
+        self._store = store
+        self._key = key
+        self._opened_before = False
+
+    async def prepare(self) -> None:
+        # Opens are not capped by the kernel as reads are. Later, the page cache has the file.
+        if self.size <= _SMALL_FILE_BYTES and not self._opened_before:
+            await self.load_whole()
+            self._opened_before = True
+
+    def section(self, start: int, stop: int) -> File:
+        return ObjectFile(self._engine, self._store, self._key, self.info, self._part[start:stop])
+
+    def plan(self, wanted: range, free: range, stream: Stream, share: int) -> Plan:
+        if stream.is_sequential:
+            length = max(_RANDOM_BYTES, min(_PART_BYTES, max(MiB, stream.window // 8), share // 8))
+            start = wanted.start
+        else:
+            length = MiB if stream.consumed >= _RANDOM_BYTES else _RANDOM_BYTES
+            start = max(free.start, wanted.start - wanted.start % _RANDOM_BYTES)
+        stop = max(start + length, min(wanted.stop, start + _PART_BYTES))
+        return Plan(range(start, min(stop, free.stop)))
+
+    def reserve(self, size: int) -> AbstractAsyncContextManager[None]:
+        return self._engine.reserve_fetch(size)
+
+    async def load(self, span: range) -> Bytes:
+        part = self._part[span.start : span.stop]
+        stored = await self._store.read(self._key, Span(part.start, part.stop), pinned=self.info)
+        return stored.data

@@ -1,0 +1,1 @@
+"""Memory under one budget: buffers, admission, and the cache."""

@@ -1,0 +1,1 @@
+"""Content as files of well-known formats."""

@@ -1,0 +1,138 @@
+"""`data.raw`: an array's elements in C order. Most other encodings are a header and this.
+
+One row crosses many chunks, so a sequential reader needs a whole slab of chunks at once. If the
+slab fits in its share of memory, each chunk is fetched and decoded once. If not, the slab is made
+in bands from the cached stored chunks: each is decoded several times, but still fetched once.
+A random read touches only the chunks that it needs.
+"""
+
+import functools
+import math
+from contextlib import suppress
+
+import numpy as np
+
+from arrayfs.core import limits
+from arrayfs.core.arrays import regions
+from arrayfs.core.arrays.array import Array, Cost
+from arrayfs.core.arrays.regions import Region
+from arrayfs.core.cache.buffers import Bytes, allocate
+from arrayfs.core.content import Encoding
+from arrayfs.core.errors import Damaged, Denied, TooLarge
+from arrayfs.core.files.file import File
+from arrayfs.core.files.paged import PagedFile, Plan
+from arrayfs.core.files.streams import GROWTH, Stream
+from arrayfs.core.limits import KiB, MiB, human_size
+from arrayfs.core.tasks import for_each
+
+_RESOLVED_BYTES = 16 * MiB
+_SMALL_BYTES = 1 * MiB
+_PIECE_BYTES = 8 * MiB  # Slabs smaller than this are taken several at a time.
+_REQUEST_BYTES = 256 * KiB  # What a request weighs, beside bytes to decode.
+
+
+class ArrayFile(PagedFile):
+    derived = True
+
+    def __init__(self, array: Array, *, bare: bool = False) -> None:
+        """A `bare` file is read by tools that miss errors, so a small one is made in `open`."""
+        self._width = array.dtype.itemsize
+        size = math.prod(array.shape) * self._width
+        if size > limits.FILE_BYTES - MiB:
+            raise TooLarge(
+                f"{array.name}: {human_size(size)} is over the limit of 8 EiB for a file; "
+                "take a slice first"
+            )
+        super().__init__(array.engine, array.name, size)
+        self.hides_errors = bare
+        self._array = array
+        self._rows = [math.prod(array.shape[axis + 1 :]) for axis in range(len(array.shape))]
+
+    async def prepare(self) -> None:
+        if self.hides_errors:
+            if self.size <= _RESOLVED_BYTES:
+                await self.load_whole()
+        elif self.size <= _SMALL_BYTES and self._cost(range(self.size)).decoded <= 64 * MiB:
+            # Opens are not capped by the kernel as reads are.
+            with suppress(Damaged, Denied, TooLarge):  # The rest may be readable.
+                await self.load_whole()
+
+    async def load(self, span: range) -> Bytes:
+        self._cost(span).check(self.name)
+        elements = self._elements(span)
+        buffer = allocate(len(elements) * self._width)
+        jobs, offset = [], 0
+        for box in self._boxes(span):
+            jobs.append((box, np.ndarray(regions.shape_of(box), self._array.dtype, buffer, offset)))
+            offset += regions.count(box) * self._width
+        await for_each(lambda job: self._array.read(*job), jobs, len(jobs))
+        skip = span.start - elements.start * self._width
+        return buffer.data[skip : skip + len(span)]
+
+    def plan(self, wanted: range, free: range, stream: Stream, share: int) -> Plan:
+        exact = Plan(range(wanted.start, min(wanted.stop, free.stop)))
+        if not stream.is_sequential or not self._rows:
+            return exact
+        slab = self._slab_bytes()
+        banded = slab > share // 2
+        size = (
+            share // 4
+            if banded
+            else min(max(slab, min(_PIECE_BYTES, stream.window // 4)), share // 2)
+        )
+        # A stream has earned a multiple of the work that it has needed so far.
+        behind = range(max(0, stream.position - stream.consumed), stream.position)
+        allowance = GROWTH * _weight(self._cost(behind))
+        while True:
+            span = self._aligned_span(wanted.start // self._width, max(1, size // self._width))
+            cost = self._cost(span)
+            if (cost.is_allowed() and _weight(cost) <= allowance) or size <= 4 * KiB:
+                return Plan(span, alone=banded and len(span) > share // 16)
+            size = min(size, len(span)) // 2
+
+    def _slab_bytes(self) -> int:
+        """The size of the shortest stretch of the file that shares no chunk with the rest."""
+        for axis, row in zip(self._array.axes, self._rows, strict=True):
+            if min(axis.grid.size, axis.size) > 1:
+                return min(axis.grid.size, axis.size) * row * self._width
+        return self._width
+
+    def _aligned_span(self, element: int, most: int) -> range:
+        """A box of at most `most` elements around `element`, cut where chunks end if it can be."""
+        number = next(number for number, row in enumerate(self._rows) if row <= most)
+        axis, row = self._array.axes[number], self._rows[number]
+        outer, index = divmod(element // row, axis.size)
+        cell = axis.grid.cell(index)
+        start, stop = max(0, axis.grid.start(cell)), min(axis.size, axis.grid.start(cell + 1))
+        fitting = most // row
+        if stop - start <= fitting:
+            stop = min(
+                axis.size, stop + (fitting - (stop - start)) // axis.grid.size * axis.grid.size
+            )
+        else:
+            band = -((start - stop) // -((start - stop) // fitting))
+            start += (index - start) // band * band
+            stop = min(stop, start + band)
+        first = outer * axis.size
+        return range((first + start) * row * self._width, (first + stop) * row * self._width)
+
+    def _elements(self, span: range) -> range:
+        return range(span.start // self._width, -(-span.stop // self._width))
+
+    def _boxes(self, span: range) -> list[Region]:
+        elements = self._elements(span)
+        return list(regions.c_order_boxes(self._array.shape, elements.start, elements.stop))
+
+    def _cost(self, span: range) -> Cost:
+        return functools.reduce(Cost.plus, map(self._array.cost, self._boxes(span)), Cost())
+
+
+def _weight(cost: Cost) -> int:
+    return cost.decoded + cost.chunks * _REQUEST_BYTES
+
+
+async def encode_raw(array: Array) -> File:
+    return ArrayFile(array, bare=True)
+
+
+RAW = Encoding("data.raw", Array, encode_raw, listed=True)

@@ -1,0 +1,130 @@
+"""What all reads of a process share: the memory budget, worker threads and background tasks.
+
+Memory is admitted in layers. A piece of a file may wait for a view's scratch space, that for the
+view below it, that for a fetch, and that for a decode, but never the other way round. Each layer
+has a gate of its own, so waiting cannot form a cycle.
+"""
+
+import logging
+import math
+import os
+from collections import OrderedDict
+from collections.abc import AsyncIterator, Awaitable, Callable, Hashable
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from contextvars import Context
+from typing import TypeVar
+
+import trio
+
+from arrayfs.core.cache.flights import Flights
+from arrayfs.core.cache.gate import Gate
+from arrayfs.core.cache.memory import MemoryCache
+from arrayfs.core.errors import ArrayfsError
+from arrayfs.core.limits import KiB
+from arrayfs.core.tasks import task_group
+
+T = TypeVar("T")
+log = logging.getLogger(__name__)
+
+_INLINE_BYTES = 32 * KiB  # Work on less than this is quicker than a hop to a thread.
+_STREAM_IDLE_SECONDS = 5
+_REMEMBERED_VERSIONS = 50_000
+
+
+class Engine:
+    def __init__(self, budget: int, nursery: trio.Nursery) -> None:
+        self.budget = budget
+        self.cache = MemoryCache(budget)
+        self.flights = Flights()
+        self._fetching = Gate(budget // 4)
+        self._pieces = Gate(budget * 5 // 8, budget // 2)
+        self._scratch: dict[int, Gate] = {}
+        self._decoding = Gate(budget // 8)
+        cores = len(os.sched_getaffinity(0))
+        self._threads = Gate(cores + 1, cores)
+        self._no_thread_limit = trio.CapacityLimiter(math.inf)
+        self._nursery = nursery
+        self._streams: OrderedDict[int, float] = OrderedDict()
+        self._versions: OrderedDict[Hashable, str] = OrderedDict()
+
+    def reserve_piece(self, size: int) -> AbstractAsyncContextManager[None]:
+        """Room for a piece of a file while it is being made."""
+        return self._reserve(self._pieces, size)
+
+    def reserve_scratch(self, size: int, depth: int) -> AbstractAsyncContextManager[None]:
+        """Room for a view to read into, from an array of that `depth`."""
+        if depth not in self._scratch:
+            self._scratch[depth] = Gate(max(1, self.budget // 8 >> depth // 2))
+        return self._reserve(self._scratch[depth], size)
+
+    def reserve_fetch(self, size: int) -> AbstractAsyncContextManager[None]:
+        """Room for stored bytes, from the start of their fetch to the end of their use."""
+        return self._reserve(self._fetching, size)
+
+    @asynccontextmanager
+    async def _reserve(self, gate: Gate, size: int) -> AsyncIterator[None]:
+        async with gate.hold(size):
+            with self.cache.charge(size):
+                yield
+
+    async def compute(self, work: Callable[[], T], size: int) -> T:
+        """Run `work`, which needs about `size` bytes while it runs, off the event loop."""
+        if size < _INLINE_BYTES:
+            await trio.lowlevel.checkpoint()
+            return work()
+        async with self._threads.hold(), self._reserve(self._decoding, size):
+            return await trio.to_thread.run_sync(work, limiter=self._no_thread_limit)
+
+    async def cached(
+        self, key: Hashable, load: Callable[[], Awaitable[T]], size: Callable[[T], int]
+    ) -> T:
+        """The value under `key`, loaded once however many ask. The key must name its version."""
+
+        async def load_and_keep() -> T:
+            value = await load()
+            self.cache.put(key, value, size(value))
+            return value
+
+        kept: T | None = self.cache.get(key)
+        return kept if kept is not None else await self.flights.share(key, load_and_keep)
+
+    def start_background(self, work: Callable[[], Awaitable[object]]) -> None:
+        """Run `work` that nobody waits for. Whoever needs its result meets its error again."""
+
+        async def guarded() -> None:
+            try:
+                await work()
+            except ArrayfsError as error:
+                log.debug("reading ahead failed: %s", error)
+            except Exception:
+                log.exception("reading ahead failed")
+
+        Context().run(self._nursery.start_soon, guarded)
+
+    def stream_share(self, stream: object) -> int:
+        """Count `stream` as active, and give the bytes that it may hold ahead of its reader."""
+        now = trio.current_time()
+        self._streams[id(stream)] = now
+        self._streams.move_to_end(id(stream))
+        while next(iter(self._streams.values())) < now - _STREAM_IDLE_SECONDS:
+            self._streams.popitem(last=False)
+        return self.budget // 2 // len(self._streams)
+
+    def end_stream(self, stream: object) -> None:
+        self._streams.pop(id(stream), None)
+
+    def first_version(self, key: Hashable, version: str) -> str:
+        """The version first seen under `key`. Kept outside the cache, which may turn over."""
+        first = self._versions.setdefault(key, version)
+        self._versions.move_to_end(key)
+        if len(self._versions) > _REMEMBERED_VERSIONS:
+            self._versions.popitem(last=False)
+        return first
+
+
+@asynccontextmanager
+async def open_engine(budget: int) -> AsyncIterator[Engine]:
+    """An engine within `budget` bytes. Leaving cancels its background work."""
+    async with task_group() as nursery:
+        yield Engine(budget, nursery)
+        nursery.cancel_scope.cancel()

@@ -1,0 +1,59 @@
+"""What can go wrong, in the engine's words. Each message names the object and the cause."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+class ArrayfsError(Exception):
+    """Base of every error that arrayfs raises on purpose."""
+
+
+class NotFound(ArrayfsError):
+    """The store says that there is no such thing. Only this makes a chunk its fill value."""
+
+
+class BadRequest(ArrayfsError):
+    """A view, source or setting that makes no sense."""
+
+
+class Damaged(ArrayfsError):
+    """Stored data that breaks its format's rules, or needs a feature that we lack."""
+
+
+class StoreFailed(ArrayfsError):
+    """The store keeps failing, or its answer cannot be used."""
+
+
+class Denied(ArrayfsError):
+    """The store refused, or there are no credentials to show it."""
+
+
+class CannotList(Denied):
+    """The store serves objects but no listings."""
+
+
+class TimedOut(ArrayfsError):
+    """A request went without progress for the whole timeout."""
+
+
+class Changed(ArrayfsError):
+    """The object is no longer at the generation that a read was pinned to."""
+
+
+class TooLarge(ArrayfsError):
+    """Past one of the limits in `limits.py`."""
+
+
+@contextmanager
+def naming(subject: str) -> Iterator[None]:
+    """Name `subject` in the errors of parsing or decoding code, which sees only bytes."""
+    try:
+        yield
+    except (Damaged, TooLarge) as error:
+        raise type(error)(f"{subject}: {error}") from error
+
+
+def brief(value: object, length: int = 80) -> str:
+    """`value` quoted for a message: stored data can be huge, or hold control characters."""
+    text = repr(value)
+    return text if len(text) <= length else text[: length - 3] + "..."

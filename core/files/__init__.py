@@ -1,0 +1,1 @@
+"""Things with a size and bytes, and reading ahead in them."""

@@ -1,0 +1,228 @@
+"""A file that is loaded in pieces, which are cached, shared, and fetched ahead of its readers."""
+
+import bisect
+from abc import abstractmethod
+from contextlib import AbstractAsyncContextManager
+from functools import partial
+from typing import NamedTuple
+
+import trio
+
+from arrayfs.core.cache.buffers import Bytes
+from arrayfs.core.engine import Engine
+from arrayfs.core.errors import Damaged, Denied
+from arrayfs.core.files.file import File
+from arrayfs.core.files.streams import Piece, Stream, Streams
+from arrayfs.core.limits import KiB, MiB
+from arrayfs.core.tasks import Purpose, current_purpose, for_purpose, gather
+
+_STRAGGLER_BYTES = 1 * MiB  # How far behind a stream a late read may still arrive.
+_FILE_OVERHEAD = 4 * KiB  # A cached piece keeps its file alive.
+_AVOID_SECONDS = 10
+
+
+class Plan(NamedTuple):
+    span: range
+    alone: bool = False
+    """Loading it beside other pieces would evict what they share, so it waits its turn."""
+
+
+class PagedFile(File):
+    """A subclass says which piece to load for a read, and how. Pieces never overlap."""
+
+    derived = False
+    """Whether pieces are made from cached data, so that a large one is dropped once it is read."""
+
+    def __init__(self, engine: Engine, name: str, size: int) -> None:
+        self.name = name
+        self.size = size
+        self._engine = engine
+        self._token = object()
+        self._pieces: list[Piece] = []
+        self._streams: Streams | None = None
+        self._readers = 0
+        self._reading_ahead: set[trio.CancelScope] = set()
+        self._avoided = (range(0), 0.0)
+
+    @abstractmethod
+    def plan(self, wanted: range, free: range, stream: Stream, share: int) -> Plan:
+        """The piece to load for `wanted`. It must hold at least the first byte.
+
+        No piece lies in `free`; those that the plan overlaps are dropped. `share` is the memory
+        that the stream may hold.
+        """
+
+    @abstractmethod
+    async def load(self, span: range) -> Bytes:
+        """The bytes of any `span`."""
+
+    def reserve(self, size: int) -> AbstractAsyncContextManager[None]:
+        """Held during `load`, which therefore must not read another file that reserves alike."""
+        return self._engine.reserve_piece(size)
+
+    async def prepare(self) -> None:
+        """Work to do when a reader opens the file."""
+
+    async def load_whole(self) -> None:
+        if self.size:
+            piece = self._find(0)
+            whole = range(self.size)
+            await self._data(piece if piece and piece.span == whole else self._add(whole, False))
+
+    async def open(self) -> File:
+        await self.prepare()
+        self._readers += 1
+        return self
+
+    def close(self) -> None:
+        self._readers -= 1
+        if not self._readers:
+            for scope in self._reading_ahead:
+                scope.cancel()
+            if self._streams:
+                self._streams.end_all()
+                self._streams = None
+
+    async def read(self, offset: int, size: int) -> Bytes:
+        wanted = range(offset, min(offset + size, self.size))
+        if not wanted:
+            return b""
+        self._streams = self._streams or Streams(self._end_stream)
+        stream = self._streams.follow(wanted)
+        needs: list[tuple[Piece, range]] = []
+        while wanted:
+            piece = self._find(wanted.start) or self._piece_for(wanted, stream)
+            needs.append((piece, wanted[: piece.span.stop - wanted.start]))
+            wanted = wanted[piece.span.stop - wanted.start :]
+        if stream.is_sequential and stream.position >= stream.next_review:
+            self._review(stream, piece)
+        if len(needs) == 1:
+            return await self._serve(needs[0])
+        return b"".join(await gather(self._serve, needs))
+
+    async def _serve(self, need: tuple[Piece, range]) -> Bytes:
+        piece, wanted = need
+        try:
+            data = await self._data(piece)
+        except (Damaged, Denied):
+            if piece.span == wanted or not self.derived:
+                raise
+            # The fault may lie outside what was asked for.
+            self._avoided = (piece.span, trio.current_time() + _AVOID_SECONDS)
+            return await self._data(self._add(wanted, False))
+        return memoryview(data)[wanted.start - piece.span.start : wanted.stop - piece.span.start]
+
+    def _piece_for(self, wanted: range, stream: Stream) -> Piece:
+        if self._is_avoided(wanted.start):
+            return self._add(wanted, False)
+        return self._add(self._plan(wanted, stream).span, stream.is_sequential)
+
+    def _plan(self, wanted: range, stream: Stream) -> Plan:
+        after = bisect.bisect_right(self._pieces, wanted.start, key=_start)
+        free = range(
+            self._pieces[after - 1].span.stop if after else 0,
+            self._pieces[after].span.start if after < len(self._pieces) else self.size,
+        )
+        share = self._engine.stream_share(stream) if stream.is_sequential else 0
+        return self.plan(wanted, free, stream, share)
+
+    def _is_avoided(self, offset: int) -> bool:
+        span, until = self._avoided
+        return offset in span and trio.current_time() < until
+
+    def _review(self, stream: Stream, current: Piece) -> None:
+        """Let go of what the stream has passed, and start on what it will need."""
+        stream.next_review = stream.position + min(stream.consumed // 4, MiB)
+        held = stream.held
+        while held and held[0].span.stop + _STRAGGLER_BYTES < stream.position:
+            self._release(held.popleft())
+        if not held or (current not in held and current.span.stop >= held[-1].span.stop):
+            self._hold(stream, current)
+        share = self._engine.stream_share(stream)
+        horizon = min(self.size, stream.position + stream.window)
+        while (offset := held[-1].span.stop) < horizon and not self._is_avoided(offset):
+            if piece := self._find(offset):
+                plan = Plan(piece.span)
+            else:
+                plan = self._plan(range(offset, offset + 1), stream)
+            busy = len(held) > 1 or self._engine.cache.get(held[0]) is None
+            if plan.span.stop - current.span.start > share or (plan.alone and busy):
+                return
+            if piece is None:
+                piece = self._add(plan.span, True)
+                scope = trio.CancelScope()
+                self._reading_ahead.add(scope)
+                self._engine.start_background(partial(self._load_ahead, piece, scope))
+            self._hold(stream, piece)
+
+    async def _load_ahead(self, piece: Piece, scope: trio.CancelScope) -> None:
+        try:
+            with scope:
+                await self._data(piece)
+        finally:
+            self._reading_ahead.discard(scope)
+
+    def _hold(self, stream: Stream, piece: Piece) -> None:
+        piece.holders += 1
+        stream.held.append(piece)
+
+    def _release(self, piece: Piece) -> None:
+        piece.holders -= 1
+        if piece.holders:
+            return
+        if self.derived and piece.streaming and len(piece.span) > _STRAGGLER_BYTES:
+            self._engine.cache.drop(piece)  # The page cache has it, and its buffer is hot.
+        else:
+            self._engine.cache.demote(piece)
+
+    def _end_stream(self, stream: Stream) -> None:
+        while stream.held:
+            self._release(stream.held.popleft())
+        self._engine.end_stream(stream)
+
+    async def _data(self, piece: Piece) -> Bytes:
+        data: Bytes | None = self._engine.cache.get(piece)
+        if data is not None:
+            return data
+        return await self._engine.flights.share(piece, partial(self._load, piece))
+
+    async def _load(self, piece: Piece) -> Bytes:
+        whole = len(piece.span) == self.size
+        streaming = piece.streaming or current_purpose().streaming
+        try:
+            with for_purpose(Purpose(streaming, None if whole else self._token)):
+                async with self.reserve(len(piece.span)):
+                    data = await self.load(piece.span)
+        except BaseException:
+            self._remove(piece)
+            raise
+        if self._find(piece.span.start) is piece:
+            self._engine.cache.put(
+                piece,
+                data,
+                len(data) + _FILE_OVERHEAD,
+                awaited=piece.holders > 0,
+                on_drop=partial(self._remove, piece),
+            )
+        return data
+
+    def _find(self, offset: int) -> Piece | None:
+        index = bisect.bisect_right(self._pieces, offset, key=_start) - 1
+        return self._pieces[index] if index >= 0 and offset in self._pieces[index].span else None
+
+    def _add(self, span: range, streaming: bool) -> Piece:
+        first = bisect.bisect_right(self._pieces, span.start, key=lambda piece: piece.span.stop)
+        last = bisect.bisect_left(self._pieces, span.stop, key=_start)
+        piece, overlapped = Piece(span, streaming), self._pieces[first:last]
+        self._pieces[first:last] = [piece]
+        for old in overlapped:
+            self._engine.cache.drop(old)
+        return piece
+
+    def _remove(self, piece: Piece) -> None:
+        if self._find(piece.span.start) is piece:
+            del self._pieces[bisect.bisect_left(self._pieces, piece.span.start, key=_start)]
+
+
+def _start(piece: Piece) -> int:
+    return piece.span.start

@@ -1,0 +1,94 @@
+"""Telling the sequential readers of a file from the random ones.
+
+Streams belong to the file, not to a handle: threads share the handle of a mapping, and readers
+who share the page cache each send only a part of the reads.
+"""
+
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from arrayfs.core.limits import KiB, MiB
+
+GROWTH = 8
+"""A stream may have this many times as much fetched for it as it has read."""
+
+_SEQUENTIAL_BYTES = 256 * KiB  # More than a touch of a mapping makes the kernel read.
+_SEQUENTIAL_READS = 2
+_WIDEST_WINDOW = 256 * MiB
+_TOLERATED_SEEK = 2 * MiB
+_CANDIDATES = 128
+_STREAMS = 64
+
+
+@dataclass(slots=True, eq=False)
+class Piece:
+    """A stretch of a file that is cached or being loaded."""
+
+    span: range
+    streaming: bool
+    holders: int = 0
+
+
+@dataclass(slots=True, eq=False)
+class Stream:
+    position: int
+    """The end of the furthest read."""
+    consumed: int = 0
+    """Before the present read."""
+    reads: int = 0
+    held: deque[Piece] = field(default_factory=deque)
+    """The pieces that it is in or has yet to reach, in order."""
+    next_review: int = 0
+    """The position at which to think again about reading ahead."""
+    _latest: int = 0
+
+    @property
+    def is_sequential(self) -> bool:
+        return self.consumed >= _SEQUENTIAL_BYTES and self.reads > _SEQUENTIAL_READS
+
+    @property
+    def window(self) -> int:
+        """How far ahead it has earned to read."""
+        return min(self.consumed * GROWTH, _WIDEST_WINDOW)
+
+    def advance(self, wanted: range) -> None:
+        self.consumed += self._latest
+        self._latest = max(0, min(len(wanted), wanted.stop - self.position))
+        self.position = max(self.position, wanted.stop)
+        self.reads += 1
+
+
+class Streams:
+    def __init__(self, on_end: Callable[[Stream], None]) -> None:
+        self._on_end = on_end
+        self._candidates: dict[int, Stream] = {}
+        self._sequential: list[Stream] = []
+
+    def follow(self, wanted: range) -> Stream:
+        """The stream that this read continues, or a new one."""
+        stream = self._candidates.pop(wanted.start, None) or self._take_sequential(wanted.start)
+        stream = stream or Stream(wanted.start)
+        stream.advance(wanted)
+        if stream.is_sequential:
+            self._sequential.append(stream)
+            if len(self._sequential) > _STREAMS:
+                self._on_end(self._sequential.pop(0))
+        else:
+            # Only an exact continuation counts, or random reads would often pass for a stream.
+            self._candidates[stream.position] = stream
+            if len(self._candidates) > _CANDIDATES:
+                del self._candidates[next(iter(self._candidates))]
+        return stream
+
+    def _take_sequential(self, offset: int) -> Stream | None:
+        nearest = min(self._sequential, key=lambda s: abs(s.position - offset), default=None)
+        if nearest is None or abs(nearest.position - offset) > _TOLERATED_SEEK:
+            return None
+        self._sequential.remove(nearest)
+        return nearest
+
+    def end_all(self) -> None:
+        self._candidates.clear()
+        while self._sequential:
+            self._on_end(self._sequential.pop())

@@ -1,0 +1,28 @@
+"""The limits past which work is refused. docs/limits.md explains each."""
+
+KiB = 1 << 10
+MiB = 1 << 20
+GiB = 1 << 30
+
+METADATA_BYTES = 64 * MiB
+RANK = 32
+ELEMENT_BYTES = 16 * MiB
+CHUNK_BYTES = 2 * GiB
+CODECS = 16
+SHARD_NESTING = 8
+SHARD_INDEX_BYTES = 256 * MiB
+VIEW_DEPTH = 64
+READ_CHUNKS = 100_000
+READ_BYTES = 32 * GiB
+SORTED_BLOCK_BYTES = 32 * MiB
+SKIPPED_BYTES = 1 * GiB
+FILE_BYTES = (1 << 63) - 1
+NAME_BYTES = 255
+
+
+def human_size(size: float) -> str:
+    for unit in ("bytes", "KiB", "MiB", "GiB", "TiB", "PiB"):
+        if size < 1024:
+            return f"{size:.4g} {unit}"
+        size /= 1024
+    return f"{size:.4g} EiB"

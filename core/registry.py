@@ -1,0 +1,70 @@
+"""Every format, verb and encoding. A new one is a module, and a line here."""
+
+from typing import Any
+
+from arrayfs.core.arrays.zarr.hierarchy import ZARR
+from arrayfs.core.bucket.folder import Folder
+from arrayfs.core.content import Content, Encoding, FileFormat, FolderFormat, Verb
+from arrayfs.core.encodings.npy import NPY
+from arrayfs.core.encodings.raw import RAW
+from arrayfs.core.errors import Denied
+from arrayfs.core.files.file import File
+from arrayfs.core.views.cast import CAST
+from arrayfs.core.views.downsample import DOWNSAMPLE
+from arrayfs.core.views.slicing import SLICE
+
+INFO = "info.json"
+
+# Formats are tried in order.
+FOLDER_FORMATS: list[FolderFormat] = [
+    ZARR,
+]
+FILE_FORMATS: list[FileFormat] = []
+VERBS: list[Verb[Any]] = [
+    SLICE,
+    CAST,
+    DOWNSAMPLE,
+]
+ENCODINGS: list[Encoding[Any]] = [
+    NPY,
+    RAW,
+]
+
+
+def folder_markers() -> list[str]:
+    return [marker for format in FOLDER_FORMATS for marker in format.markers]
+
+
+async def open_folder(folder: Folder) -> Content | None:
+    """What `folder` holds; None if it is of no known format."""
+    denied = None
+    for format in FOLDER_FORMATS:
+        try:
+            if content := await format.open(folder):
+                return content
+        except Denied as error:
+            denied = denied or error  # A missing marker looks so to those who may not list.
+    if denied:
+        raise denied
+    return None
+
+
+async def open_file(folder: Folder, name: str, file: File) -> Content | None:
+    """What `file`, which is `name` in `folder`, holds; None if it is of no known format."""
+    for format in FILE_FORMATS:
+        if content := await format.open(folder, name, file):
+            return content
+    return None
+
+
+def verbs_for(content: Content) -> dict[str, Verb[Any]]:
+    return {verb.name: verb for verb in VERBS if isinstance(content, verb.applies_to)}
+
+
+def encodings_for(content: Content) -> dict[str, Encoding[Any]]:
+    return {each.name: each for each in ENCODINGS if isinstance(content, each.applies_to)}
+
+
+def own_names(content: Content) -> set[str]:
+    """The names in the folder of `content` that its members must make way for."""
+    return {*encodings_for(content), *([INFO] if content.kind else [])}

@@ -1,0 +1,152 @@
+"""What a kind of store implements: single, blocking attempts. `Store` adds everything else."""
+
+import threading
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from typing import NamedTuple
+
+
+@dataclass(frozen=True, slots=True)
+class ObjectInfo:
+    size: int
+    generation: str
+    """Opaque; it changes when the object does. Empty if the store does not say."""
+    mtime_ns: int
+    unpacked: bool = False
+    """The object is stored with `Content-Encoding: gzip`, and `size` is that of its content."""
+
+
+class Span(NamedTuple):
+    """Bytes of an object, as in a slice: `Span(-n)` is the last n. It may reach past the end."""
+
+    start: int = 0
+    stop: int | None = None
+
+    def within(self, size: int) -> range:
+        return range(size)[self.start : self.stop]
+
+
+WHOLE = Span()
+
+
+@dataclass(frozen=True, slots=True)
+class Listing:
+    """One page of what lies directly under a prefix. Pages follow each other in key order."""
+
+    objects: dict[str, ObjectInfo]
+    """By the rest of the key, after the prefix."""
+    folders: list[str]
+    """Likewise, without the closing slash."""
+    cursor: object | None
+    """Where the next page starts; None on the last."""
+
+
+@dataclass(frozen=True, slots=True)
+class Download:
+    """An answer to a read. It may cover more than was asked for, if ranges are ignored."""
+
+    size: int | None
+    """Of the whole object; None if only reading to the end will tell."""
+    generation: str
+    mtime_ns: int
+    offset: int
+    """Where in the object `readinto` starts."""
+    readinto: Callable[[memoryview], int]
+    """Gives 0 only at a clean end."""
+    gzipped: bool = False
+    """The object is stored with `Content-Encoding: gzip`, and these are the stored bytes."""
+
+
+class Transient(Exception):
+    """A failure that another attempt may not meet."""
+
+
+class Unchanged(Exception):
+    """The object is still at the generation that the caller has."""
+
+
+class Attempt:
+    """Links a blocking call in a thread to the task that may give up on it."""
+
+    def __init__(self, timeout: float) -> None:
+        self.timeout = timeout
+        self.last_progress: float | None = None
+        self.abandoned = False
+        self._lock = threading.Lock()
+        self._interrupt: Callable[[], None] | None = None
+
+    def progress(self) -> None:
+        self.last_progress = time.monotonic()
+
+    @contextmanager
+    def interruptible(self, interrupt: Callable[[], None]) -> Iterator[None]:
+        """Have `interrupt` called, from another thread, if the attempt is abandoned meanwhile."""
+        with self._lock:
+            if self.abandoned:
+                raise Transient("abandoned")
+            self._interrupt = interrupt
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._interrupt = None
+
+    def abandon(self) -> None:
+        with self._lock:
+            self.abandoned = True
+            if self._interrupt:
+                self._interrupt()
+
+
+class Backend(ABC):
+    """Methods run in worker threads, many at once. They raise `Transient` or an `ArrayfsError`.
+
+    Keys are relative to the source. A prefix is empty or ends in a slash.
+    """
+
+    url: str
+    """Names the source in messages, so it holds no secret."""
+    remote = True
+    """Whether a request is slow enough that listing a folder can beat asking for each name."""
+    lists = True
+    """Whether this kind of store has listings at all."""
+
+    @abstractmethod
+    def stat(self, key: str, attempt: Attempt) -> ObjectInfo:
+        """Raise NotFound if there is no such object."""
+
+    @abstractmethod
+    def download(
+        self, key: str, span: Span, pinned: str, unless: str, attempt: Attempt
+    ) -> AbstractContextManager[Download]:
+        """Start a read. `pinned` and `unless` are generations, or empty.
+
+        A backend that can tell raises Changed if the object is not at `pinned`, and Unchanged if
+        it is at `unless`. `Store` checks both against the answer anyway.
+        """
+
+    @abstractmethod
+    def list(self, prefix: str, stem: str, cursor: object, limit: int, attempt: Attempt) -> Listing:
+        """Up to `limit` names under `prefix` that start with `stem`, or raise CannotList."""
+
+    def is_folder(self, prefix: str, attempt: Attempt) -> bool:
+        """Whether anything lies under `prefix`."""
+        cursor = None
+        while True:
+            page = self.list(prefix, "", cursor, 1, attempt)
+            if page.objects or page.folders or page.cursor is None:
+                return bool(page.objects or page.folders)
+            cursor = page.cursor
+
+    def check(self, attempt: Attempt) -> None:  # noqa: B027 - optional
+        """Raise if the source is unusable in a way that listing it would not show."""
+
+    def close(self) -> None:  # noqa: B027 - optional
+        """Let go of connections."""
+
+    def locate(self, key: str) -> str:
+        """The name of `key` in a message."""
+        return f"{self.url.rstrip('/')}/{key}" if key else self.url

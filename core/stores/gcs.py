@@ -1,0 +1,189 @@
+"""Google Cloud Storage through its JSON API, with the credentials that gcsfs finds."""
+
+import json
+import os
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from typing import Any
+from urllib.parse import quote, urlencode
+
+from arrayfs.core.errors import CannotList, Denied, NotFound, StoreFailed
+from arrayfs.core.stores.backend import (
+    Attempt,
+    Backend,
+    Download,
+    Listing,
+    ObjectInfo,
+    Span,
+    Transient,
+)
+from arrayfs.core.stores.http_client import HttpClient, Reply
+from arrayfs.core.stores.http_objects import (
+    DOCUMENT_BYTES,
+    as_download,
+    iso_time_ns,
+    range_header,
+    refusal,
+)
+
+_DEFAULT_ENDPOINT = "https://storage.googleapis.com"
+_LISTED_FIELDS = "items(name,size,generation,updated),prefixes,nextPageToken"
+
+
+class GcsBackend(Backend):
+    def __init__(
+        self, bucket: str, root: str, endpoint: str | None, anonymous: bool, key_file: str | None
+    ) -> None:
+        self.url = f"gs://{bucket}/{root}".rstrip("/")
+        self._bucket = bucket
+        self._root = root
+        endpoint = endpoint or os.environ.get("STORAGE_EMULATOR_HOST") or _DEFAULT_ENDPOINT
+        if "://" not in endpoint:
+            endpoint = f"http://{endpoint}"
+        self._endpoint = endpoint.rstrip("/").removesuffix("/storage/v1")
+        self._objects = f"/storage/v1/b/{quote(bucket, safe='')}/o"
+        self._login = None if anonymous else _Login(self.url, key_file)
+        self._client = HttpClient()
+
+    def stat(self, key: str, attempt: Attempt) -> ObjectInfo:
+        with self._get(self._object(key), {}, {}, key, attempt) as reply:
+            return self._describe(self._document(reply, key), key)
+
+    @contextmanager
+    def download(
+        self, key: str, span: Span, pinned: str, unless: str, attempt: Attempt
+    ) -> Iterator[Download]:
+        query = {"alt": "media", "ifGenerationMatch": pinned, "ifGenerationNotMatch": unless}
+        # Unless we accept gzip, GCS unpacks an object stored so, and ignores the range.
+        headers = {"Accept-Encoding": "gzip", **range_header(span)}
+        with self._get("/download" + self._object(key), query, headers, key, attempt) as reply:
+            generation = reply.headers.get("x-goog-generation", "")
+            yield as_download(
+                reply, self.locate(key), generation, lambda: self.stat(key, attempt).size
+            )
+
+    def list(self, prefix: str, stem: str, cursor: object, limit: int, attempt: Attempt) -> Listing:
+        query = {
+            "prefix": self._root + prefix + stem,
+            "delimiter": "/",
+            "maxResults": str(limit),
+            "pageToken": str(cursor or ""),
+            "fields": _LISTED_FIELDS,
+            "prettyPrint": "false",
+        }
+        try:
+            with self._get(self._objects, query, {}, prefix + stem, attempt) as reply:
+                page = self._document(reply, prefix)
+        except NotFound as error:
+            raise self._no_bucket() from error
+        except _Forbidden as error:
+            raise CannotList(str(error)) from error
+        skip = len(self._root + prefix)
+        return Listing(
+            {item["name"][skip:]: self._describe(item, prefix) for item in page.get("items") or ()},
+            [folder[skip:-1] for folder in page.get("prefixes") or () if len(folder) > skip],
+            page.get("nextPageToken") or None,
+        )
+
+    def close(self) -> None:
+        self._client.close()
+
+    def _object(self, key: str) -> str:
+        return f"{self._objects}/{quote(self._root + key, safe='', errors='surrogateescape')}"
+
+    @contextmanager
+    def _get(
+        self,
+        path: str,
+        query: Mapping[str, str],
+        headers: dict[str, str],
+        key: str,
+        attempt: Attempt,
+    ) -> Iterator[Reply]:
+        if self._login:
+            self._login.sign(headers)
+        given = {name: value for name, value in query.items() if value}
+        url = (
+            f"{self._endpoint}{path}?{urlencode(given, errors='surrogateescape', quote_via=quote)}"
+        )
+        with self._client.request("GET", url, headers, attempt) as reply:
+            if reply.status not in (200, 206, 416):
+                raise self._refusal(reply, key)
+            yield reply
+
+    def _refusal(self, reply: Reply, key: str) -> Exception:
+        detail = reply.read(4096).decode(errors="replace")
+        with suppress(ValueError, LookupError, TypeError):
+            detail = str(json.loads(detail)["error"]["message"])
+        if reply.status == 404 and "bucket does not exist" in detail:
+            return self._no_bucket()
+        error = refusal(reply, self.locate(key), detail)
+        return _Forbidden(str(error)) if isinstance(error, Denied) else error
+
+    def _no_bucket(self) -> StoreFailed:
+        # Not NotFound: the chunks of a deleted bucket must not read as fill values.
+        return StoreFailed(f"gs://{self._bucket}: no such bucket")
+
+    def _document(self, reply: Reply, key: str) -> dict[str, Any]:
+        try:
+            return dict(json.loads(reply.read(DOCUMENT_BYTES)))
+        except (ValueError, TypeError) as error:
+            raise self._not_gcs(key) from error
+
+    def _describe(self, item: Mapping[str, Any], key: str) -> ObjectInfo:
+        try:
+            size, generation = int(item["size"]), str(item.get("generation", ""))
+        except (KeyError, ValueError, TypeError) as error:
+            raise self._not_gcs(key) from error
+        return ObjectInfo(size, generation, iso_time_ns(item.get("updated")))
+
+    def _not_gcs(self, key: str) -> StoreFailed:
+        return StoreFailed(f"{self.locate(key)}: the endpoint does not answer as GCS does")
+
+
+class _Forbidden(Denied):
+    """Refused by the server, as opposed to having no credentials to send."""
+
+
+class _Login:
+    """Finds credentials at the first request, so that the search runs under its deadline."""
+
+    def __init__(self, subject: str, key_file: str | None) -> None:
+        self._subject = subject
+        self._key_file = key_file
+        self._lock = threading.Lock()
+        self._credentials: Any = None
+
+    def sign(self, headers: dict[str, str]) -> None:
+        from google.auth.exceptions import TransportError
+
+        with self._lock:
+            self._credentials = self._credentials or self._find()
+        try:
+            self._credentials.apply(headers)
+        except TransportError as error:
+            raise Transient("cannot reach the server that issues access tokens") from error
+        except Exception as error:
+            raise Denied(f"{self._subject}: the credentials were refused: {error}") from error
+        if token := headers.pop("authorization", None):
+            headers["Authorization"] = token
+
+    def _find(self) -> Any:
+        from gcsfs.credentials import GoogleCredentials
+
+        # gcsfs would take a missing file's name for a token, and send it to Google.
+        if self._key_file and not os.path.isfile(self._key_file):
+            raise Denied(f"{self._subject}: no credentials file {self._key_file}")
+        try:
+            # A named method, because the default one ends by going anonymous without a word.
+            return GoogleCredentials("", "read_only", self._key_file or "google_default")
+        except Exception as error:
+            if self._key_file:
+                problem = f"{self._key_file} holds no Google credentials"
+            else:
+                problem = (
+                    "no credentials found: run `gcloud auth application-default login`, "
+                    "give --credentials FILE, or use --anonymous for a public bucket"
+                )
+            raise Denied(f"{self._subject}: {problem}") from error

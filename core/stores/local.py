@@ -1,0 +1,133 @@
+"""A folder on this machine."""
+
+import errno
+import os
+import stat
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import NamedTuple
+
+from arrayfs.core.errors import CannotList, Changed, Denied, NotFound, StoreFailed
+from arrayfs.core.stores.backend import (
+    Attempt,
+    Backend,
+    Download,
+    Listing,
+    ObjectInfo,
+    Span,
+    Transient,
+)
+
+_ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP)
+
+
+class _Cursor(NamedTuple):
+    """Holds the sorted folder, so that it is read once and not once a page."""
+
+    names: Sequence[str]
+    position: int
+
+
+class LocalBackend(Backend):
+    """Shows regular files and folders. Links are followed; if `confined`, only within the root."""
+
+    remote = False
+
+    def __init__(self, root: str, confined: bool = False) -> None:
+        self.url = self.root = os.path.realpath(root)
+        self._confined = confined
+
+    def check(self, attempt: Attempt) -> None:
+        if not os.path.isdir(self.root):
+            problem = "not a folder" if os.path.exists(self.root) else "no such folder"
+            raise StoreFailed(f"{self.root}: {problem}")
+
+    def stat(self, key: str, attempt: Attempt) -> ObjectInfo:
+        with self._open(key, os.O_PATH, attempt) as descriptor:
+            return self._describe(os.fstat(descriptor), key)
+
+    def is_folder(self, prefix: str, attempt: Attempt) -> bool:
+        try:
+            with self._open(prefix, os.O_PATH | os.O_DIRECTORY, attempt):
+                return True
+        except NotFound:
+            return False
+
+    @contextmanager
+    def download(
+        self, key: str, span: Span, pinned: str, unless: str, attempt: Attempt
+    ) -> Iterator[Download]:
+        # Without O_NONBLOCK, opening a named pipe would wait for a writer.
+        with self._open(key, os.O_RDONLY | os.O_NONBLOCK, attempt) as descriptor:
+            info = self._describe(os.fstat(descriptor), key)
+            start = os.lseek(descriptor, span.within(info.size).start, os.SEEK_SET)
+
+            def readinto(buffer: memoryview) -> int:
+                count = os.readv(descriptor, [buffer])
+                if self._describe(os.fstat(descriptor), key) != info:
+                    raise Changed if pinned else Transient("the file keeps changing")
+                return count
+
+            yield Download(info.size, info.generation, info.mtime_ns, start, readinto)
+
+    def list(self, prefix: str, stem: str, cursor: object, limit: int, attempt: Attempt) -> Listing:
+        names, first = cursor if isinstance(cursor, _Cursor) else (self._scan(prefix, attempt), 0)
+        if stem and not first:
+            names = [name for name in names if name.startswith(stem)]
+        objects, folders = {}, []
+        for name in names[first : first + limit]:
+            # Left out: what has gone since the scan, bad links, and devices and pipes.
+            with suppress(NotFound, Denied):
+                if not name.endswith("/"):
+                    objects[name] = self.stat(prefix + name, attempt)
+                elif self.is_folder(prefix + name, attempt):
+                    folders.append(name[:-1])
+            attempt.progress()
+        more = first + limit < len(names)
+        return Listing(objects, folders, _Cursor(names, first + limit) if more else None)
+
+    def _scan(self, prefix: str, attempt: Attempt) -> Sequence[str]:
+        try:
+            with self._open(prefix, os.O_RDONLY | os.O_DIRECTORY, attempt) as descriptor:
+                return sorted(entry.name + "/" * _is_dir(entry) for entry in os.scandir(descriptor))
+        except NotFound:
+            return []
+        except Denied as error:
+            raise CannotList(str(error)) from error
+
+    @contextmanager
+    def _open(self, key: str, flags: int, attempt: Attempt) -> Iterator[int]:
+        try:
+            descriptor = os.open(f"{self.root}/{key}", flags)
+            try:
+                if self._confined:
+                    self._check_inside(descriptor, key)
+                yield descriptor
+            finally:
+                os.close(descriptor)
+        except OSError as error:
+            if error.errno in _ABSENT:
+                self.check(attempt)  # The chunks of a vanished source are not fill values.
+                raise NotFound(f"{self.locate(key)}: no such object") from error
+            kind = Denied if isinstance(error, PermissionError) else StoreFailed
+            raise kind(f"{self.locate(key)}: {error.strerror}") from error
+
+    def _check_inside(self, descriptor: int, key: str) -> None:
+        # Asking about the open descriptor leaves no moment in which to swap a link.
+        path = os.readlink(f"/proc/self/fd/{descriptor}")
+        if os.path.commonpath([path, self.root]) != self.root:
+            raise Denied(f"{self.locate(key)}: a link that leads out of the source")
+
+    def _describe(self, status: os.stat_result, key: str) -> ObjectInfo:
+        if not stat.S_ISREG(status.st_mode):
+            raise NotFound(f"{self.locate(key)}: no regular file")
+        # Inode numbers are reused at once and mtime can be set, so ctime is needed too.
+        generation = f"{status.st_ino}-{status.st_size}-{status.st_mtime_ns}-{status.st_ctime_ns}"
+        return ObjectInfo(status.st_size, generation, status.st_mtime_ns)
+
+
+def _is_dir(entry: os.DirEntry[str]) -> bool:
+    try:
+        return entry.is_dir()
+    except OSError:
+        return False

@@ -1,0 +1,118 @@
+"""From the URL of a source to its backend."""
+
+import os
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from urllib.parse import unquote, urlsplit
+
+from arrayfs.core.errors import BadRequest
+from arrayfs.core.stores.backend import Backend
+from arrayfs.core.stores.gcs import GcsBackend
+from arrayfs.core.stores.local import LocalBackend
+from arrayfs.core.stores.s3 import S3Backend
+from arrayfs.core.stores.web import WebBackend
+
+_SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://")
+
+
+@dataclass(frozen=True)
+class Access:
+    """How to reach a source."""
+
+    anonymous: bool = False
+    endpoint: str | None = None
+    credentials: str | None = None
+    confined: bool = False
+    """Others read through us, so links may not lead out of a local source."""
+
+
+def scheme_of(source: str) -> str:
+    """Empty for a plain path."""
+    return found[1].lower() if (found := _SCHEME.match(source)) else ""
+
+
+def local_path(source: str) -> str | None:
+    """The path that `source` names, if it is on this machine."""
+    match scheme_of(source):
+        case "":
+            return source
+        case "file":
+            host, slash, path = source[len("file://") :].partition("/")
+            if host not in ("", "localhost"):
+                raise BadRequest(f"{source}: write file:///path, with three slashes")
+            return unquote(slash + path)
+    return None
+
+
+def split_location(location: str) -> tuple[str, list[str]]:
+    """A source and the names below it, cut before the first `@` name or else the last name."""
+    path, query = local_path(location), ""
+    is_web = scheme_of(location) in ("http", "https")
+    if path is not None:
+        root, path = "", os.path.abspath(path)
+    else:
+        scheme, _, rest = location.partition("://")
+        if is_web:
+            rest, mark, query = rest.partition("?")
+            query = mark + query
+        host, _, path = rest.partition("/")
+        root = f"{scheme}://{host}"
+    names = [name for name in path.split("/") if name]
+    cut = next((at for at, name in enumerate(names) if name.endswith("@")), max(0, len(names) - 1))
+    below = [unquote(name) for name in names[cut:]] if is_web else names[cut:]
+    return f"{root}/{'/'.join(names[:cut])}{query}", below
+
+
+def open_backend(source: str, access: Access) -> Backend:
+    """No request is made yet."""
+    if (path := local_path(source)) is not None:
+        return LocalBackend(path, access.confined)
+    scheme = scheme_of(source)
+    if scheme not in _REMOTE:
+        known = ", ".join(f"{name}://" for name in [*_REMOTE, "file"])
+        raise BadRequest(f"{scheme}:// is no known kind of source; use {known} or a path")
+    if access.endpoint:
+        _check_web_address(access.endpoint, "the endpoint")
+    return _REMOTE[scheme](source, access)
+
+
+def _check_web_address(url: str, role: str) -> None:
+    try:
+        parts = urlsplit(url)
+        usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        usable = False
+    if not usable:
+        raise BadRequest(f"{role} must look like http://host[:port] or https://host[:port]")
+
+
+def _bucket_and_root(source: str) -> tuple[str, str]:
+    bucket, _, root = source.partition("://")[2].partition("/")
+    if not bucket:
+        raise BadRequest(f"{source}: the bucket's name is missing")
+    root = root.strip("/")
+    return bucket, root and root + "/"
+
+
+def _gcs(source: str, access: Access) -> Backend:
+    bucket, root = _bucket_and_root(source)
+    return GcsBackend(bucket, root, access.endpoint, access.anonymous, access.credentials)
+
+
+def _s3(source: str, access: Access) -> Backend:
+    bucket, root = _bucket_and_root(source)
+    return S3Backend(bucket, root, access.endpoint, access.anonymous, access.credentials)
+
+
+def _web(source: str, access: Access) -> Backend:
+    _check_web_address(source, "a web source")
+    return WebBackend(source)
+
+
+_REMOTE: dict[str, Callable[[str, Access], Backend]] = {
+    "gs": _gcs,
+    "s3": _s3,
+    "http": _web,
+    "https": _web,
+}

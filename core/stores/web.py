@@ -1,0 +1,127 @@
+"""A plain web server. It has no listings, so folders are known only by signs."""
+
+import re
+import time
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from urllib.parse import quote, urlsplit
+
+from arrayfs.core import limits
+from arrayfs.core.errors import CannotList, NotFound, TooLarge
+from arrayfs.core.limits import MiB, human_size
+from arrayfs.core.stores.backend import Attempt, Backend, Download, Listing, ObjectInfo, Span
+from arrayfs.core.stores.http_client import HttpClient, Reply, basic_login
+from arrayfs.core.stores.http_objects import (
+    as_download,
+    content_length,
+    header_time_ns,
+    range_header,
+    refusal,
+)
+
+_CLOCK_ETAG = re.compile(r'"[0-9a-f]{8}-[0-9a-f]+"')  # nginx: the time in seconds, and the size.
+
+
+class WebBackend(Backend):
+    lists = False
+
+    def __init__(self, url: str) -> None:
+        parts = urlsplit(url)
+        host = parts.netloc.rpartition("@")[2]
+        self.url = f"{parts.scheme}://{host}{quote(parts.path, safe='/%:@!$&()*+,;=').rstrip('/')}"
+        self._query = f"?{parts.query}" if parts.query else ""
+        self._headers = {"Authorization": basic_login(parts)} if parts.username else {}
+        self._client = HttpClient()
+
+    def stat(self, key: str, attempt: Attempt) -> ObjectInfo:
+        info, settled = self._describe(key, attempt)
+        if not settled:
+            # Once its second is over, any further change shows in the object's time.
+            attempt.progress()
+            time.sleep(1)
+            info, _ = self._describe(key, attempt)
+        return info
+
+    @contextmanager
+    def download(
+        self, key: str, span: Span, pinned: str, unless: str, attempt: Attempt
+    ) -> Iterator[Download]:
+        # `pinned` is checked on the answer: servers differ on If-Match with weak tags.
+        headers = range_header(span)
+        if unless.endswith('"'):
+            headers["If-None-Match"] = unless
+        with self._request("GET", key, headers, attempt) as reply:
+            self._check_file(reply, key, (200, 206, 416))
+            yield as_download(
+                reply, self.locate(key), _generation(reply), lambda: self.stat(key, attempt).size
+            )
+
+    def list(self, prefix: str, stem: str, cursor: object, limit: int, attempt: Attempt) -> Listing:
+        raise CannotList(f"{self.locate(prefix)}: a web server has no listings; ask for a name")
+
+    def is_folder(self, prefix: str, attempt: Attempt) -> bool:
+        """Servers that know folders redirect `name` to `name/`."""
+        with self._request("HEAD", prefix.rstrip("/"), {}, attempt) as reply:
+            if reply.status in (408, 429) or (reply.status >= 500 and reply.status != 501):
+                raise refusal(reply, self.locate(prefix))
+            return _is_folder(reply)
+
+    def check(self, attempt: Attempt) -> None:
+        # Many servers answer 403 or 404 for a folder whose files they do serve.
+        with self._request("HEAD", "", {}, attempt) as reply:
+            if reply.status == 401 or (reply.status >= 500 and reply.status != 501):
+                raise refusal(reply, self.url)
+
+    def close(self) -> None:
+        self._client.close()
+
+    def _describe(self, key: str, attempt: Attempt) -> tuple[ObjectInfo, bool]:
+        """The object, and whether its generation is sure to change if it does."""
+        with self._request("HEAD", key, {}, attempt) as reply:
+            if reply.status not in (403, 405, 501) or _is_folder(reply):
+                self._check_file(reply, key, (200,))
+                if (size := content_length(reply)) is not None:
+                    return _info(reply, size)
+        with self._request("GET", key, range_header(Span(0, 1)), attempt) as reply:
+            self._check_file(reply, key, (200, 206, 416))
+            size = as_download(reply, self.locate(key), "", lambda: 0).size
+            return _info(reply, self._measure(reply, key, attempt) if size is None else size)
+
+    def _measure(self, reply: Reply, key: str, attempt: Attempt) -> int:
+        size, scratch = 0, memoryview(bytearray(MiB))
+        while count := reply.readinto(scratch):
+            size += count
+            attempt.progress()
+            if size > limits.SKIPPED_BYTES:
+                raise TooLarge(
+                    f"{self.locate(key)}: the server gives no size, and the object is over the "
+                    f"limit of {human_size(limits.SKIPPED_BYTES)} for measuring it"
+                )
+        return size
+
+    def _request(
+        self, method: str, key: str, headers: dict[str, str], attempt: Attempt
+    ) -> AbstractContextManager[Reply]:
+        url = f"{self.url}/{quote(key, errors='surrogateescape')}{self._query}"
+        return self._client.request(method, url, {**self._headers, **headers}, attempt)
+
+    def _check_file(self, reply: Reply, key: str, statuses: tuple[int, ...]) -> None:
+        if _is_folder(reply):
+            raise NotFound(f"{self.locate(key)}: a folder, not an object")
+        if reply.status not in statuses:
+            raise refusal(reply, self.locate(key))
+
+
+def _is_folder(reply: Reply) -> bool:
+    return urlsplit(reply.url).path.endswith("/")
+
+
+def _generation(reply: Reply) -> str:
+    return str(reply.headers.get("ETag") or reply.headers.get("Last-Modified") or "")
+
+
+def _info(reply: Reply, size: int) -> tuple[ObjectInfo, bool]:
+    modified, etag = header_time_ns(reply), reply.headers.get("ETag")
+    by_clock = not etag or _CLOCK_ETAG.fullmatch(etag)
+    just_written = modified and modified == header_time_ns(reply, "Date")
+    return ObjectInfo(size, _generation(reply), modified), not (by_clock and just_written)

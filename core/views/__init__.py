@@ -1,0 +1,1 @@
+"""Lazy views, and the verbs that name them in a path."""

@@ -1,0 +1,76 @@
+"""`cast=`: another element type. Floats saturate into integers; all else is `astype`."""
+
+import re
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+from arrayfs.core import limits
+from arrayfs.core.arrays.array import Array
+from arrayfs.core.arrays.dtypes import ML_DTYPES, DType, is_ml, kind_of, widened
+from arrayfs.core.content import Verb
+from arrayfs.core.errors import BadRequest, Damaged, brief
+from arrayfs.core.views.elementwise import Elementwise
+
+_TYPE_NAME = re.compile(r"[<|=]?[A-Za-z_][A-Za-z0-9_]*(\[[0-9]*[A-Za-z]+\])?")
+
+
+def parse_dtype(name: str) -> DType:
+    if name in ML_DTYPES:
+        return ML_DTYPES[name]
+    try:
+        dtype = np.dtype(name) if _TYPE_NAME.fullmatch(name) else None
+    except (TypeError, ValueError):
+        dtype = None
+    if dtype is None:
+        raise BadRequest(f"{brief(name)} is no little-endian NumPy or ml_dtypes type")
+    unitless = dtype.kind in "Mm" and np.datetime_data(dtype)[0] == "generic"
+    if dtype.kind not in "biufcMmSU" or unitless or not 0 < dtype.itemsize <= limits.ELEMENT_BYTES:
+        raise BadRequest(f"{brief(name)} is no type of a fixed size and unit")
+    return dtype
+
+
+def cast(array: Array, dtype: DType) -> Array:
+    if dtype == array.dtype:
+        return array
+    if not np.can_cast(widened(array.dtype), widened(dtype), "unsafe"):
+        raise BadRequest(f"{array.dtype} cannot be cast to {dtype}")
+    return Elementwise(array, dtype, convert)
+
+
+def convert(values: NDArray[Any], out: NDArray[Any]) -> None:
+    source, target = kind_of(values.dtype), kind_of(out.dtype)
+    if source == "c" and target in "iufMm":
+        values, source = values.real, "f"
+    with np.errstate(all="ignore"):
+        if is_ml(values.dtype):  # Exact, and ml_dtypes lacks some direct casts.
+            values = values.astype(widened(values.dtype))
+        if source == "f" and target in "iu":
+            values = _saturate(values, out.dtype)
+        try:
+            if is_ml(out.dtype) and source not in "biufc":
+                values = values.astype(widened(out.dtype))
+            np.copyto(out, values, casting="unsafe")
+        except (ValueError, TypeError, OverflowError, RuntimeError) as error:
+            raise Damaged(f"a value cannot be cast to {out.dtype}: {error}") from error
+
+
+def _saturate(values: NDArray[Any], dtype: DType) -> NDArray[Any]:
+    bounds = ml_dtypes.iinfo(dtype)
+    floats = np.atleast_1d(values).astype(np.promote_types(values.dtype, np.float32), copy=False)
+    # The largest integer may be no float, but the power of two after it is.
+    beyond = floats.dtype.type(int(bounds.max) + 1)
+    clipped = np.clip(floats, int(bounds.min), np.nextafter(beyond, 0))
+    clipped[np.isnan(clipped)] = 0
+    result: NDArray[Any] = clipped.astype(widened(dtype))
+    result[floats >= beyond] = int(bounds.max)
+    return result.reshape(values.shape)
+
+
+async def cast_view(array: Array, arguments: str) -> Array:
+    return cast(array, parse_dtype(arguments.strip()))
+
+
+CAST = Verb("cast", Array, "cast=float32", cast_view)

@@ -1,0 +1,67 @@
+"""Views that change each element on its own."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from numpy.typing import NDArray
+
+from arrayfs.core.arrays import regions
+from arrayfs.core.arrays.array import Array, Cost, View
+from arrayfs.core.arrays.dtypes import DType
+from arrayfs.core.arrays.regions import Grid, Region
+from arrayfs.core.cache.buffers import allocate_array
+from arrayfs.core.errors import naming
+from arrayfs.core.limits import KiB, MiB
+from arrayfs.core.tasks import for_each
+
+TILE_BYTES = 4 * MiB
+CONCURRENT_TILES = 64
+_STEP_ELEMENTS = 256 * KiB  # Keeps a function's temporaries small, and in the processor's cache.
+
+
+async def read_tile(base: Array, region: Region, use: Callable[[NDArray[Any]], None]) -> None:
+    """Read `region` into scratch memory and `use` it in a thread."""
+    size = regions.count(region) * base.dtype.itemsize
+    async with base.engine.reserve_scratch(size, base.depth):
+        values = allocate_array(regions.shape_of(region), base.dtype)
+        await base.read(region, values)
+        await base.engine.compute(lambda: use(values), min(size, 4 * TILE_BYTES))
+
+
+def largest_tile_bytes(array: Array) -> int:
+    """A tile that cuts a chunk has it decoded again, so only a huge chunk is cut."""
+    return max(TILE_BYTES, array.engine.budget // 4)
+
+
+class Elementwise(View):
+    """`convert(values, out)` fills `out`, of the same shape, and runs in threads."""
+
+    def __init__(
+        self, base: Array, dtype: DType, convert: Callable[[NDArray[Any], NDArray[Any]], None]
+    ) -> None:
+        super().__init__(base, base.axes, dtype)
+        self.depth = base.depth + 1
+        self._convert = convert
+
+    def cost(self, region: Region) -> Cost:
+        return self.base.cost(region)
+
+    async def read(self, region: Region, out: NDArray[Any]) -> None:
+        async def read(tile: Region) -> None:
+            part = regions.select(region, tile)
+            await read_tile(self.base, part, partial(convert, out[regions.as_index(tile)]))
+
+        def convert(target: NDArray[Any], values: NDArray[Any]) -> None:
+            grids = [Grid(1)] * values.ndim
+            with naming(self.name):
+                for step in regions.tiles(
+                    regions.whole(values.shape), grids, _STEP_ELEMENTS, _STEP_ELEMENTS
+                ):
+                    self._convert(values[regions.as_index(step)], target[regions.as_index(step)])
+
+        width = self.base.dtype.itemsize
+        tiles = regions.tiles(
+            region, self.grids, TILE_BYTES // width, largest_tile_bytes(self) // width
+        )
+        await for_each(read, tiles, CONCURRENT_TILES)

@@ -1,0 +1,190 @@
+"""How a block of elements becomes one, by TensorStore's rules.
+
+Blocks arrive as an array in which each axis is split in two: which block, and where within it.
+So the odd axes are those to reduce.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+from arrayfs.core.arrays.dtypes import DType, kind_of, widened
+
+_SLICED_FACTOR = 16  # Up to this, adding slices beats NumPy's reduction over a short axis.
+
+
+class Reducer(ABC):
+    kinds: str
+    """The NumPy kinds of element that it works on."""
+
+    def __init__(self, dtype: DType, block_size: int) -> None:
+        self.dtype = dtype
+        self._working = widened(dtype)
+
+    @abstractmethod
+    def reduce(self, blocks: NDArray[Any]) -> NDArray[Any]:
+        """One value a block."""
+
+
+class Accumulator(Reducer):
+    """A reducer that can take a block in parts, and so never needs all of it at once."""
+
+    combine: np.ufunc
+
+    @abstractmethod
+    def partial(self, blocks: NDArray[Any]) -> NDArray[Any]:
+        """What these parts add to their blocks; parts are merged with `combine`."""
+
+    @abstractmethod
+    def start(self, shape: tuple[int, ...]) -> NDArray[Any]:
+        """The state of blocks of which nothing is seen yet."""
+
+    @abstractmethod
+    def finish(self, state: NDArray[Any], count: Any) -> NDArray[Any]:
+        """`count` is the number of elements in each block, or in all alike."""
+
+    def reduce(self, blocks: NDArray[Any]) -> NDArray[Any]:
+        return self.finish(self.partial(blocks), math.prod(blocks.shape[1::2]))
+
+    def _fold(self, blocks: NDArray[Any], dtype: DType) -> NDArray[Any]:
+        """Combine over the odd axes, the slowest first, where the work is on long runs."""
+        if blocks.dtype == self.dtype != self._working:
+            blocks = blocks.astype(self._working)
+        for axis in range(1, blocks.ndim // 2 + 1):
+            parts = np.moveaxis(blocks, axis, 0)
+            if len(parts) == 1:
+                blocks = parts[0]
+            elif len(parts) > _SLICED_FACTOR:
+                blocks = self.combine.reduce(parts, 0, dtype=dtype)
+            else:
+                blocks = self.combine(parts[0], parts[1], dtype=dtype)
+                for part in parts[2:]:
+                    self.combine(blocks, part, out=blocks)
+        return blocks.astype(dtype, copy=False)
+
+
+class Mean(Accumulator):
+    kinds = "biufc"
+    combine = np.add
+
+    def __init__(self, dtype: DType, block_size: int) -> None:
+        super().__init__(dtype, block_size)
+        kind = kind_of(dtype)
+        bits = 8 * dtype.itemsize + block_size.bit_length()
+        self._exact = kind in "biu"
+        # Sums that could overflow 64 bits are kept as two: of the high and of the low halves.
+        self._halves = self._exact and bits > 62
+        if not self._exact:
+            self._sum = np.promote_types(self._working, np.float64 if block_size > 512 else "f4")
+        else:
+            self._sum = np.dtype(np.int32 if bits <= 30 else np.int64)
+
+    def start(self, shape: tuple[int, ...]) -> NDArray[Any]:
+        return np.zeros(
+            (*shape, 2) if self._halves else shape, object if self._halves else self._sum
+        )
+
+    def partial(self, blocks: NDArray[Any]) -> NDArray[Any]:
+        if not self._halves:
+            return self._fold(blocks, self._sum)
+        wide = blocks if blocks.dtype.itemsize == 8 else blocks.astype(np.int64)
+        halves = [(wide >> 32).astype(np.int64), (wide & 0xFFFFFFFF).astype(np.int64)]
+        return np.stack([self._fold(half, self._sum) for half in halves], axis=-1)
+
+    def finish(self, state: NDArray[Any], count: Any) -> NDArray[Any]:
+        if not self._exact:
+            return np.asarray(state / np.asarray(count, state.real.dtype)).astype(self.dtype)
+        if self._halves:
+            high, low = state[..., 0], state[..., 1]
+            rest = (high % count << 32) + low
+            quotient, remainder = (high // count << 32) + rest // count, rest % count
+        else:
+            quotient = state // count
+            remainder = state - quotient * count
+        # Halves go to the even neighbour. For bool, that is the majority with ties false.
+        rounded = quotient + (2 * remainder + (quotient & 1) > count)
+        return np.asarray(rounded).astype(self._working).astype(self.dtype, copy=False)
+
+
+class _Extreme(Accumulator):
+    """NaN is skipped, so a block of nothing else gives the value that the search starts from."""
+
+    kinds = "biufMm"
+    _is_min: bool
+
+    def _first(self) -> NDArray[Any]:
+        kind = self._working.kind
+        if kind == "f":
+            value: object = math.inf if self._is_min else -math.inf
+        elif kind in "iu":
+            bounds = ml_dtypes.iinfo(self.dtype)
+            value = int(bounds.max if self._is_min else bounds.min)
+        else:
+            value = self._is_min if kind == "b" else "NaT"
+        return np.array(value, self._working)
+
+    def start(self, shape: tuple[int, ...]) -> NDArray[Any]:
+        return np.full(shape, self._first())
+
+    def partial(self, blocks: NDArray[Any]) -> NDArray[Any]:
+        return self._fold(blocks, self._working)
+
+    def finish(self, state: NDArray[Any], count: Any) -> NDArray[Any]:
+        return np.asarray(self.combine(state, self._first())).astype(self.dtype, copy=False)
+
+
+class Min(_Extreme):
+    combine = np.fmin
+    _is_min = True
+
+
+class Max(_Extreme):
+    combine = np.fmax
+    _is_min = False
+
+
+class _Sorting(Reducer):
+    def reduce(self, blocks: NDArray[Any]) -> NDArray[Any]:
+        rank = blocks.ndim // 2
+        grouped = blocks.transpose([*range(0, 2 * rank, 2), *range(1, 2 * rank, 2)])
+        rows = grouped.astype(self._working, order="C").reshape(math.prod(blocks.shape[::2]), -1)
+        rows.sort(axis=1)
+        return self._choose(rows).reshape(blocks.shape[::2]).astype(self.dtype, copy=False)
+
+    @abstractmethod
+    def _choose(self, rows: NDArray[Any]) -> NDArray[Any]:
+        """One element of each sorted row."""
+
+
+class Median(_Sorting):
+    kinds = "biufMm"
+
+    def _choose(self, rows: NDArray[Any]) -> NDArray[Any]:
+        return rows[:, (rows.shape[1] - 1) // 2]
+
+
+class Mode(_Sorting):
+    kinds = "biufcMmSU"
+
+    def _choose(self, rows: NDArray[Any]) -> NDArray[Any]:
+        positions = np.arange(rows.shape[1], dtype=np.min_scalar_type(rows.shape[1]))
+        run_starts = np.zeros(rows.shape, positions.dtype)
+        np.multiply(rows[:, 1:] != rows[:, :-1], positions[1:], out=run_starts[:, 1:])
+        np.maximum.accumulate(run_starts, axis=1, out=run_starts)
+        # The first of the longest runs ends first, so the smallest value wins a tie.
+        ends = (positions - run_starts).argmax(axis=1)
+        chosen: NDArray[Any] = rows[np.arange(len(rows)), ends]
+        return chosen
+
+
+REDUCERS: dict[str, type[Reducer]] = {
+    "mean": Mean,
+    "median": Median,
+    "mode": Mode,
+    "min": Min,
+    "max": Max,
+}

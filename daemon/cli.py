@@ -1,0 +1,153 @@
+"""The `arrayfs` command. Each subcommand imports what it needs, so that `--help` is quick."""
+
+import logging
+import sys
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from typing import Any, TypeVar
+
+import click
+
+from arrayfs import __version__
+from arrayfs.core.errors import ArrayfsError
+from arrayfs.daemon import logs
+from arrayfs.daemon.settings import OPTIONS, Settings, parse_settings, split_mount_options
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def _examples(*lines: str) -> str:
+    return "\b\nExamples:\n" + "\n".join(f"  {line}" for line in lines)
+
+
+def _with_settings(mounting: bool) -> Callable[[F], F]:
+    def decorate(command: F) -> F:
+        for name, option in reversed(OPTIONS.items()):
+            if mounting or not option.mount_only:
+                flag = "--" + name.replace("_", "-")
+                kind: dict[str, Any] = {"metavar": option.metavar, "is_flag": not option.metavar}
+                command = click.option(flag, help=option.help, **kind)(command)
+        return command
+
+    return decorate
+
+
+def _settings(flags: Mapping[str, str | bool | None], options: Sequence[str] = ()) -> Settings:
+    given = {name: str(value) for name, value in flags.items() if value not in (None, False)}
+    return parse_settings(split_mount_options(options) | given)
+
+
+def _run(command: Callable[..., Awaitable[None]], *arguments: object) -> None:
+    import trio
+
+    logs.log_to_stderr(logging.WARNING, "arrayfs: %(message)s")
+    trio.run(command, *arguments)
+    sys.stdout.flush()
+
+
+@click.group(
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+    epilog=_examples(
+        "arrayfs demo",
+        "arrayfs mount gs://lab-data ~/data",
+        "ls ~/data/brain.zarr@",
+        "cp ~/data/brain.zarr@/slice=100:164/downsample=1,4,4/cast=float32/data.npy .",
+        "arrayfs unmount ~/data",
+    ),
+)
+@click.version_option(__version__, message="arrayfs %(version)s")
+def cli() -> None:
+    """Mount a bucket, and read the arrays inside it as plain files.
+
+    Add @ to a name to look inside it. There, a folder named verb=arguments is a lazy view.
+    """
+
+
+@cli.command(
+    epilog=_examples(
+        "arrayfs mount gs://bucket/prefix /mnt/b",
+        "arrayfs mount s3://open-data /mnt/b --anonymous --memory 4G",
+        "arrayfs mount /data/archive /mnt/b -o ttl=0,allow_other",
+    )
+)
+@click.argument("source")
+@click.argument("mountpoint")
+@_with_settings(mounting=True)
+@click.option("-o", "options", multiple=True, metavar="A,B=C", help="The same, as mount options.")
+def mount(source: str, mountpoint: str, options: Sequence[str], **flags: str | bool) -> None:
+    """Mount SOURCE, read-only, and return when it is usable.
+
+    SOURCE is gs://bucket[/prefix], s3://bucket[/prefix], http(s)://host/path, file:///path or a
+    plain path.
+    """
+    from arrayfs.daemon import launch
+
+    launch.mount(source, mountpoint, _settings(flags, options))
+
+
+@cli.command(epilog=_examples("arrayfs unmount /mnt/b"))
+@click.argument("mountpoint")
+@click.option("--lazy", is_flag=True, help="Detach it now, and end it when its last user leaves.")
+def unmount(mountpoint: str, lazy: bool) -> None:
+    """End a mount."""
+    from arrayfs.daemon import mounts
+
+    mounts.unmount(mountpoint, lazy)
+
+
+@cli.command(epilog=_examples("arrayfs why /mnt/b/vol.zarr@/data.npy", "arrayfs why /mnt/b"))
+@click.argument("path")
+def why(path: str) -> None:
+    """Say why PATH cannot be opened, or why its last read failed.
+
+    For a mount point, list the recent failures. Exits with 1 if something is wrong.
+    """
+    from arrayfs.daemon.why import explain
+
+    sys.exit(explain(path))
+
+
+@cli.command(epilog=_examples("arrayfs ls gs://bucket", "arrayfs ls -l gs://bucket/vol.zarr@"))
+@click.argument("path")
+@click.option("-l", "--long", is_flag=True, help="Show sizes and times.")
+@_with_settings(mounting=False)
+def ls(path: str, long: bool, **flags: str | bool) -> None:
+    """List SOURCE/path without a mount."""
+    from arrayfs.daemon.browse import list_folder
+
+    _run(list_folder, path, _settings(flags), long)
+
+
+@cli.command(epilog=_examples("arrayfs info gs://bucket/vol.zarr@/downsample=1,4,4"))
+@click.argument("path")
+@_with_settings(mounting=False)
+def info(path: str, **flags: str | bool) -> None:
+    """Describe SOURCE/path, as JSON, without a mount."""
+    from arrayfs.daemon.browse import show_info
+
+    _run(show_info, path, _settings(flags))
+
+
+@cli.command(epilog=_examples("arrayfs cat gs://bucket/vol.zarr@/slice=5/data.npy > plane.npy"))
+@click.argument("paths", metavar="PATH...", nargs=-1, required=True)
+@_with_settings(mounting=False)
+def cat(paths: Sequence[str], **flags: str | bool) -> None:
+    """Write SOURCE/path to standard output without a mount."""
+    from arrayfs.daemon.browse import print_files
+
+    _run(print_files, paths, _settings(flags))
+
+
+@cli.command(epilog=_examples("arrayfs demo", "arrayfs demo ~/try-arrayfs"))
+@click.argument("folder", required=False)
+def demo(folder: str | None) -> None:
+    """Build a sample bucket in FOLDER, mount it, and read from it."""
+    from arrayfs.daemon.demo import run_demo
+
+    run_demo(folder)
+
+
+def main() -> None:
+    try:
+        cli(prog_name="arrayfs")
+    except (ArrayfsError, OSError) as error:
+        sys.exit(f"arrayfs: {logs.printable(str(error))}")

@@ -1,0 +1,113 @@
+"""Starting a mount: checks that need no engine, and going into the background."""
+
+import faulthandler
+import logging
+import os
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from arrayfs.core.errors import ArrayfsError, BadRequest
+from arrayfs.daemon import logs, mounts
+from arrayfs.daemon.settings import Settings
+
+log = logging.getLogger(__name__)
+
+
+def mount(source: str, mountpoint: str, settings: Settings) -> None:
+    """Return once the mount is usable; with `foreground`, once it has ended."""
+    mountpoint = _check_mountpoint(mountpoint)
+    _check_fuse(settings)
+    if settings.foreground:
+        logs.log_to_stderr(logging.INFO)
+        if settings.log_file:
+            logs.log_to_file(settings.log_file)
+        _serve(source, mountpoint, settings, lambda: None)
+        return
+    # Forking comes before the engine is imported, so there are no threads yet.
+    sys.stdout.flush()
+    reading, writing = os.pipe()
+    if child := os.fork():
+        os.close(writing)
+        with open(reading, "rb") as pipe:
+            verdict = pipe.read().decode(errors="replace")
+        if verdict != "\n":
+            os.waitpid(child, 0)
+            raise BadRequest(verdict or f"the process for {mountpoint} ended before it had mounted")
+        return
+    os.close(reading)
+    try:
+        _serve_in_background(source, mountpoint, settings, writing)
+    finally:
+        os._exit(0)
+
+
+def _serve_in_background(source: str, mountpoint: str, settings: Settings, pipe: int) -> None:
+    log_file = settings.log_file or logs.default_log_file(mountpoint)
+    waited_for = True
+
+    def detach() -> None:
+        nonlocal waited_for
+        os.setsid()
+        os.chdir("/")
+        null = os.open(os.devnull, os.O_RDWR)
+        os.dup2(null, 0)
+        os.dup2(null, 1)
+        os.dup2(os.open(log_file, os.O_WRONLY | os.O_APPEND), 2)
+        faulthandler.enable(2)
+        waited_for = False
+        with suppress(OSError):
+            os.write(pipe, b"\n")
+        os.close(pipe)
+
+    try:
+        logs.log_to_file(log_file)
+        _serve(source, mountpoint, settings, detach)
+    except Exception as error:
+        expected = isinstance(error, ArrayfsError)
+        if logging.getLogger().handlers:
+            log.error("%s", error, exc_info=not expected)
+        if waited_for:
+            sentence = str(error) if expected else f"{error!r}; see {log_file}"
+            os.write(pipe, sentence.encode(errors="backslashreplace"))
+
+
+def _serve(source: str, mountpoint: str, settings: Settings, ready: Callable[[], None]) -> None:
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # NumPy would start threads we never use.
+    try:
+        import pyfuse3  # noqa: F401
+    except ImportError as error:
+        raise BadRequest(f"FUSE is missing: install the package fuse3 ({error})") from error
+    from arrayfs.daemon.serve import serve
+
+    serve(source, mountpoint, settings, ready)
+
+
+def _check_mountpoint(path: str) -> str:
+    if existing := mounts.mounted_at(path):
+        raise BadRequest(f"{path} is already a mount of {existing.source}; unmount it first")
+    if not os.path.isdir(path):
+        problem = "is not a folder" if os.path.exists(path) else "does not exist"
+        raise BadRequest(f"the mount point {path} {problem}")
+    if os.getuid() and not os.access(path, os.W_OK):
+        raise BadRequest(f"no permission to mount on {path}: it must be writable by you")
+    return os.path.realpath(path)
+
+
+def _check_fuse(settings: Settings) -> None:
+    if not os.path.exists("/dev/fuse"):
+        raise BadRequest(
+            "FUSE is missing: there is no /dev/fuse. Run `modprobe fuse`, or give a container "
+            "`--device /dev/fuse --cap-add SYS_ADMIN`"
+        )
+    if not os.access("/dev/fuse", os.R_OK | os.W_OK):
+        raise BadRequest("no permission to use FUSE: /dev/fuse must be readable and writable")
+    if not os.getuid():
+        return
+    if not mounts.fusermount():
+        raise BadRequest("FUSE is missing: install the package fuse3, which has fusermount3")
+    with suppress(OSError):
+        lines = Path("/etc/fuse.conf").read_text(errors="replace").splitlines()
+        if settings.allow_other and "user_allow_other" not in map(str.strip, lines):
+            raise BadRequest("--allow-other needs the line user_allow_other in /etc/fuse.conf")

@@ -1,0 +1,59 @@
+"""Where the log goes, and keeping stored names from acting on a terminal."""
+
+import logging
+import logging.handlers
+import os
+import re
+from io import TextIOWrapper
+from pathlib import Path
+from urllib.parse import quote
+
+from arrayfs.core.errors import BadRequest
+from arrayfs.core.limits import MiB
+
+_UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """`text` on one line, with control characters spelt out."""
+    return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+class _Formatter(logging.Formatter):
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        return printable(super().formatMessage(record))
+
+
+class _PrivateFile(logging.handlers.RotatingFileHandler):
+    def _open(self) -> TextIOWrapper:
+        def opener(path: str, flags: int) -> int:
+            return os.open(path, flags, 0o600)
+
+        return open(self.baseFilename, "a", encoding="utf-8", opener=opener)
+
+
+def default_log_file(mountpoint: str) -> str:
+    state = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
+    name = quote(os.fsencode(mountpoint.strip("/").replace("/", "-")))[-200:]
+    return os.path.abspath(f"{state}/arrayfs/{name}.log")
+
+
+def log_to_stderr(level: int, format: str = "%(asctime)s %(levelname)s %(message)s") -> None:
+    _install(logging.StreamHandler(), level, format)
+
+
+def log_to_file(path: str) -> None:
+    try:
+        Path(path).parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        handler = _PrivateFile(path, maxBytes=10 * MiB, backupCount=1)
+    except OSError as error:
+        raise BadRequest(
+            f"cannot write the log {path}: {error.strerror}; name another with --log-file"
+        ) from error
+    _install(handler, logging.INFO, "%(asctime)s %(levelname)s %(message)s")
+
+
+def _install(handler: logging.Handler, level: int, format: str) -> None:
+    handler.setFormatter(_Formatter(format))
+    logging.getLogger().addHandler(handler)
+    logging.getLogger("arrayfs").setLevel(level)

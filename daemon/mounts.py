@@ -1,0 +1,82 @@
+"""Finding and ending arrayfs mounts without touching them: a stuck mount hangs whatever does."""
+
+import os
+import re
+import shutil
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+
+from arrayfs.core.errors import BadRequest
+
+SUBTYPE = "arrayfs"
+_LINKS = 40
+
+
+@dataclass(frozen=True)
+class Mount:
+    point: str
+    source: str
+    device: str
+    """`major:minor`, which is unique among the mounts that exist."""
+    owner: int
+    root: str
+    """The folder of the file system that is mounted here: `/` unless this is a bind mount."""
+
+
+def list_mounts() -> dict[str, Mount]:
+    mounts: dict[str, Mount] = {}
+    for line in Path("/proc/self/mountinfo").read_bytes().splitlines():
+        before, after = ([_unescape(f) for f in half.split(b" ")] for half in line.split(b" - ", 1))
+        mounts.pop(before[4], None)  # A later mount hides an earlier one.
+        if after[0] == f"fuse.{SUBTYPE}" and (owner := re.search(r"user_id=(\d+)", after[2])):
+            mounts[before[4]] = Mount(before[4], after[1], before[2], int(owner[1]), before[3])
+    return mounts
+
+
+def locate(path: str) -> tuple[Mount, list[str]] | None:
+    """The mount that `path` lies in, and the names that lead to it from the mount's root."""
+    mounts = list_mounts()
+    pending = (path if os.path.isabs(path) else f"{os.getcwd()}/{path}").split("/")
+    here, links = "/", 0
+    while pending:
+        here = os.path.normpath(os.path.join(here, pending.pop(0)))
+        if not _holding(mounts, here) and links < _LINKS and os.path.islink(here):
+            pending[:0] = os.path.join(os.path.dirname(here), os.readlink(here)).split("/")
+            here, links = "/", links + 1
+    if mount := _holding(mounts, here):
+        below = f"{mount.root}/{here.removeprefix(mount.point)}"
+        return mount, [name for name in below.split("/") if name]
+    return None
+
+
+def mounted_at(path: str) -> Mount | None:
+    found = locate(path)
+    return found[0] if found and "/" + "/".join(found[1]) == found[0].root else None
+
+
+def fusermount() -> str | None:
+    return shutil.which("fusermount3") or shutil.which("fusermount3", path=os.defpath)
+
+
+def unmount(path: str, lazy: bool = False) -> None:
+    mount = mounted_at(path)
+    if mount is None:
+        raise BadRequest(f"{path} is not an arrayfs mount")
+    if program := fusermount():
+        command = [program, "-uz" if lazy else "-u", "--", mount.point]
+    else:
+        command = ["umount", *(["--lazy"] if lazy else []), "--", mount.point]
+    result = subprocess.run(command, capture_output=True, text=True, errors="replace", cwd="/")
+    if result.returncode and "busy" in result.stderr:
+        raise BadRequest(f"{path} is busy: close its files and leave its folders, or add --lazy")
+    if result.returncode:
+        raise BadRequest(f"cannot unmount {path}: {result.stderr.strip()}")
+
+
+def _holding(mounts: dict[str, Mount], path: str) -> Mount | None:
+    return next((mounts[str(up)] for up in (path, *Path(path).parents) if str(up) in mounts), None)
+
+
+def _unescape(field: bytes) -> str:
+    return os.fsdecode(re.sub(rb"\\([0-7]{3})", lambda code: bytes([int(code[1], 8)]), field))

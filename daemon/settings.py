@@ -1,0 +1,208 @@
+"""The settings of a mount. Each field is a flag and a mount option of the same name."""
+
+import dataclasses
+import math
+import os
+import re
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from arrayfs.core.errors import BadRequest
+from arrayfs.core.limits import GiB, MiB
+
+_SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*(?:([KMGT])i?)?B?", re.IGNORECASE)
+_LEAST_MEMORY = 16 * MiB
+_TRUTH = {"": True, "true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+# What mount(8) and fstab pass along. We are always nosuid and nodev, and rw does not allow writes.
+_GENERIC_OPTIONS = re.compile(
+    r"r[ow]|defaults|_netdev|nofail|users?|a?sync|(no)?(suid|dev|exec|auto|user|(rel|dir)?atime)|x-.*"
+)
+
+
+def parse_size(text: str) -> int:
+    """`512M`, `1.5G`, `4GiB` or plain bytes, in powers of 1024."""
+    found = _SIZE.fullmatch(text.strip())
+    if not found:
+        raise ValueError("write a size such as 512M or 4G")
+    return int(float(found[1]) * 1024 ** " KMGT".index((found[2] or " ").upper()))
+
+
+def _memory(text: str) -> int:
+    if (size := parse_size(text)) < _LEAST_MEMORY:
+        raise ValueError("at least 16M is needed")
+    return size
+
+
+def _seconds(text: str) -> float:
+    try:
+        seconds = float(text)
+    except ValueError:
+        seconds = math.nan
+    if not 0 <= seconds <= 1e9:
+        raise ValueError("write a number of seconds, 0 or more")
+    return seconds
+
+
+def _positive_seconds(text: str) -> float:
+    if not (seconds := _seconds(text)):
+        raise ValueError("it must be more than 0")
+    return seconds
+
+
+def _identity(text: str) -> int:
+    if not re.fullmatch("[0-9]+", text) or int(text) >= (1 << 32) - 1:
+        raise ValueError("write a numeric id")
+    return int(text)
+
+
+def _umask(text: str) -> int:
+    if not re.fullmatch("0?[0-7]{1,3}", text):
+        raise ValueError("write it in octal, such as 027")
+    return int(text, 8)
+
+
+def _path(text: str) -> str:
+    if not text:
+        raise ValueError("a file name is missing")
+    return os.path.abspath(os.path.expanduser(text))
+
+
+def _switch(text: str) -> bool:
+    if text.lower() not in _TRUTH:
+        raise ValueError("write true or false, or no value")
+    return _TRUTH[text.lower()]
+
+
+def default_memory() -> int:
+    """2G, or a quarter of what the machine or our cgroup has if that is less."""
+    available = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    with suppress(OSError):
+        for line in Path("/proc/self/cgroup").read_text().splitlines():
+            _, controllers, group = line.split(":", 2)
+            name = "memory.limit_in_bytes" if controllers else "memory.max"
+            for level in (Path(group), *Path(group).parents):
+                with suppress(OSError, ValueError):
+                    available.append(
+                        int(Path(f"/sys/fs/cgroup/{controllers}{level}", name).read_text())
+                    )
+    return max(_LEAST_MEMORY, min(2 * GiB, min(available) // 4))
+
+
+def _current_umask() -> int:
+    os.umask(umask := os.umask(0o022))
+    return umask
+
+
+@dataclass(frozen=True)
+class Option:
+    help: str
+    parse: Callable[[str], object] = _switch
+    metavar: str | None = None
+    """None for a switch."""
+    mount_only: bool = True
+
+
+def _about(*arguments: Any, **keywords: Any) -> dict[str, Option]:
+    return {"option": Option(*arguments, **keywords)}
+
+
+@dataclass(frozen=True)
+class Settings:
+    foreground: bool = field(default=False, metadata=_about("Stay attached and log to stderr."))
+    anonymous: bool = field(
+        default=False, metadata=_about("Look for no credentials at all.", mount_only=False)
+    )
+    credentials: str | None = field(
+        default=None,
+        metadata=_about("A Google key file or an AWS credentials file.", _path, "FILE", False),
+    )
+    endpoint: str | None = field(
+        default=None,
+        metadata=_about(
+            "Another server than the provider's. Also from STORAGE_EMULATOR_HOST or "
+            "AWS_ENDPOINT_URL.",
+            str,
+            "URL",
+            False,
+        ),
+    )
+    memory: int = field(
+        default_factory=default_memory,
+        metadata=_about(
+            "One budget for all caches, prefetch and buffers. [default: 2G, or less on a small "
+            "machine]",
+            _memory,
+            "SIZE",
+            False,
+        ),
+    )
+    ttl: float = field(
+        default=60,
+        metadata=_about(
+            "How stale a name, size or array may be; 0 checks at every open. [default: 60]",
+            _seconds,
+            "SECONDS",
+        ),
+    )
+    timeout: float = field(
+        default=60,
+        metadata=_about(
+            "How long a request may go without progress, retries included. [default: 60]",
+            _positive_seconds,
+            "SECONDS",
+            False,
+        ),
+    )
+    allow_other: bool = field(
+        default=False, metadata=_about("Let other users in, as far as the modes allow.")
+    )
+    uid: int = field(
+        default_factory=os.getuid, metadata=_about("The owner of every file.", _identity, "ID")
+    )
+    gid: int = field(
+        default_factory=os.getgid, metadata=_about("The group of every file.", _identity, "ID")
+    )
+    umask: int = field(
+        default_factory=_current_umask,
+        metadata=_about("Permissions that files do not have.", _umask, "OCTAL"),
+    )
+    list_views: bool = field(
+        default=False, metadata=_about("Show @ folders in listings, for file dialogs.")
+    )
+    log_file: str | None = field(
+        default=None,
+        metadata=_about("Where to log. [default: in ~/.local/state/arrayfs]", _path, "FILE"),
+    )
+
+
+OPTIONS: dict[str, Option] = {
+    each.name: each.metadata["option"] for each in dataclasses.fields(Settings)
+}
+
+
+def split_mount_options(lists: Iterable[str]) -> dict[str, str]:
+    """From `memory=4G,allow_other` to values by the name of their setting."""
+    values = {}
+    for item in filter(None, ",".join(lists).split(",")):
+        name, _, value = item.strip().partition("=")
+        if not _GENERIC_OPTIONS.fullmatch(name):
+            values[name.replace("-", "_")] = value
+    return values
+
+
+def parse_settings(values: Mapping[str, str]) -> Settings:
+    parsed: dict[str, Any] = {}
+    for name, text in values.items():
+        if name not in OPTIONS:
+            raise BadRequest(f"unknown option {name}; the options are {', '.join(OPTIONS)}")
+        try:
+            parsed[name] = OPTIONS[name].parse(text)
+        except (ValueError, OverflowError) as error:
+            raise BadRequest(f"bad {name.replace('_', '-')} {text!r}: {error}") from error
+    settings = Settings(**parsed)
+    if settings.anonymous and settings.credentials:
+        raise BadRequest("anonymous and credentials exclude each other")
+    return settings

@@ -1,0 +1,26 @@
+"""From settings to a tree of nodes, for a mount and for the commands that need none."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from arrayfs.core.connect import open_bucket
+from arrayfs.core.stores.sources import Access, open_backend
+from arrayfs.daemon.settings import Settings
+from arrayfs.fusefs.plain import Tree
+
+
+@asynccontextmanager
+async def open_tree(source: str, settings: Settings) -> AsyncIterator[Tree]:
+    access = Access(
+        anonymous=settings.anonymous,
+        endpoint=settings.endpoint,
+        credentials=settings.credentials,
+        confined=settings.allow_other,
+    )
+    async with open_bucket(
+        open_backend(source, access),
+        memory=settings.memory,
+        ttl=settings.ttl,
+        timeout=settings.timeout,
+    ) as bucket:
+        yield Tree(bucket, settings.list_views)

@@ -1,0 +1,1 @@
+"""Paths to nodes, and nodes to the kernel. Only `operations` imports pyfuse3."""

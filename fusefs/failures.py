@@ -1,0 +1,79 @@
+"""Errors as numbers for the kernel, and as sentences for the log and `arrayfs why`."""
+
+import errno
+import logging
+import time
+from collections import OrderedDict
+from dataclasses import dataclass
+
+from arrayfs.core import errors
+
+log = logging.getLogger(__name__)
+
+_ERRNOS: dict[type[Exception], int] = {
+    errors.NotFound: errno.ENOENT,
+    errors.BadRequest: errno.EINVAL,
+    errors.Denied: errno.EACCES,
+    errors.TimedOut: errno.ETIMEDOUT,
+    errors.Changed: errno.ESTALE,
+    errors.TooLarge: errno.EFBIG,
+}
+_REMEMBERED = 1000
+_RECENT = 20
+_REPEAT_SECONDS = 10
+
+
+def errno_of(error: Exception) -> int:
+    return next((code for kind, code in _ERRNOS.items() if isinstance(error, kind)), errno.EIO)
+
+
+def sentence_of(error: Exception) -> str:
+    if isinstance(error, errors.ArrayfsError):
+        return str(error)
+    return f"internal error, with details in the log: {type(error).__name__}: {error}"
+
+
+@dataclass(frozen=True)
+class Failure:
+    path: str
+    """Below the mount point."""
+    errno: int
+    sentence: str
+    time: float
+    span: range | None
+    """Of a failed read."""
+
+
+class Failures:
+    """The last failure of each path. It keeps no exception, whose frames would hold buffers."""
+
+    def __init__(self) -> None:
+        self.unresolved: OrderedDict[str, Failure] = OrderedDict()
+        """Files whose last open or read failed."""
+        self._recent: OrderedDict[tuple[str, str], Failure] = OrderedDict()
+
+    def record(
+        self, path: str, error: Exception, *, of_file: bool = False, span: range | None = None
+    ) -> Failure:
+        failure = Failure(path, errno_of(error), sentence_of(error), time.time(), span)
+        if of_file:
+            self.unresolved.pop(path, None)
+            self.unresolved[path] = failure
+            if len(self.unresolved) > _REMEMBERED:
+                self.unresolved.popitem(last=False)
+        # The kernel repeats a failed read, and programs look for missing names all the time.
+        last = self._recent.get((path, failure.sentence))
+        if failure.errno != errno.ENOENT and not (
+            last and failure.time < last.time + _REPEAT_SECONDS
+        ):
+            unexpected = None if isinstance(error, errors.ArrayfsError) else error
+            code = errno.errorcode[failure.errno]
+            log.error("%s on /%s: %s", code, path, failure.sentence, exc_info=unexpected)
+            self._recent.pop((path, failure.sentence), None)
+            self._recent[path, failure.sentence] = failure
+            if len(self._recent) > _RECENT:
+                self._recent.popitem(last=False)
+        return failure
+
+    def recent(self) -> list[Failure]:
+        return list(self._recent.values())

@@ -1,0 +1,81 @@
+"""Opening and reading files, with what must be remembered about their failures."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import trio
+
+from arrayfs.core.cache.buffers import Bytes
+from arrayfs.core.errors import Changed, Damaged, Denied, NotFound, StoreFailed
+from arrayfs.core.files.file import File
+from arrayfs.fusefs.failures import Failure, Failures
+from arrayfs.fusefs.nodes import FileNode
+
+_KERNEL_RETRY_SECONDS = 0.5
+
+
+class Failed(Exception):
+    """An error that is on record already."""
+
+    def __init__(self, failure: Failure) -> None:
+        self.errno = failure.errno
+
+
+@dataclass(slots=True)
+class Handle:
+    path: str
+    node: FileNode
+    failures: Failures
+    on_change: Callable[[], None]
+    _file: File | None = None
+    _refused: list[tuple[Failure, float]] | None = None
+
+    async def open(self) -> None:
+        earlier = self.failures.unresolved.get(self.path)
+        span = earlier.span if earlier else None
+        try:
+            self._file = await self.node.file().open()
+            if span and self._file.hides_errors:
+                await self._file.read(span.start, len(span))
+                span = None
+        except Exception as error:
+            self.close()
+            raise Failed(self._record(error, span)) from error
+        if earlier and not span:
+            self.failures.unresolved.pop(self.path, None)
+
+    async def read(self, offset: int, size: int) -> Bytes:
+        assert self._file is not None
+        for failure, until in self._refused or ():
+            if failure.span and offset in failure.span and trio.current_time() < until:
+                raise Failed(failure)
+        try:
+            data = await self._file.read(offset, size)
+            # The kernel would take a short reply for the end of the file, or pad it with zeros.
+            if len(data) < min(size, self._file.size - offset):
+                raise StoreFailed(f"{self._file.name}: a read at byte {offset} came back short")
+        except Exception as error:
+            failure = self._record(error, range(offset, offset + size))
+            # The kernel tries again at once, a page at a time. That is how the pages beside a
+            # damaged chunk get read, but after a timeout it would only multiply the wait.
+            if not isinstance(error, Damaged | Denied):
+                until = trio.current_time() + _KERNEL_RETRY_SECONDS
+                self._refused = [*(self._refused or ())[-15:], (failure, until)]
+            raise Failed(failure) from error
+        earlier = self.failures.unresolved.get(self.path)
+        if earlier and earlier.span and offset <= earlier.span.start < offset + size:
+            del self.failures.unresolved[self.path]
+        return data
+
+    def close(self) -> None:
+        if self._file:
+            self._file.close()
+            self._file = None
+
+    def _record(self, error: Exception, span: range | None) -> Failure:
+        if isinstance(error, Changed):
+            self.node.expire()
+            self.on_change()
+        elif isinstance(error, NotFound):  # The name exists; it is its data that is gone.
+            error = Damaged(str(error))
+        return self.failures.record(self.path, error, of_file=True, span=span)

@@ -1,0 +1,127 @@
+"""Inode numbers: one for each directory path, and one for each version of a file.
+
+A file's inode never changes its bytes, so the kernel may keep its pages for good, and nothing has
+to be invalidated, which can deadlock against a pending read.
+"""
+
+import itertools
+from collections import OrderedDict
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import trio
+
+from arrayfs.core.errors import NotFound
+from arrayfs.fusefs.nodes import Directory, FileNode, Node
+
+ROOT = 1
+_KEPT_FILES = 40_000
+_KEPT_DIRECTORIES = 20_000
+
+
+@dataclass(slots=True, eq=False)
+class Inode:
+    number: int
+    parent: "Inode | None"
+    name: str
+    node: Node | None
+    """None for a directory that has yet to be opened, or to be opened again."""
+    lookups: int = 0
+    """How many references the kernel holds."""
+
+    @property
+    def path(self) -> str:
+        names, inode = [], self
+        while inode.parent:
+            names.append(inode.name)
+            inode = inode.parent
+        return "/".join(reversed(names))
+
+
+class Inodes:
+    """The kernel forgets nothing until memory is short, so we ask it to, past a cap."""
+
+    def __init__(self, root: Directory, evict: Callable[[Inode], None]) -> None:
+        self._evict = evict
+        self._numbers = itertools.count(ROOT + 1)
+        self._by_number = {ROOT: Inode(ROOT, None, "", root)}
+        self._by_name: dict[tuple[int, str], Inode] = {}
+        # Apart, so that a walk over many files does not evict somebody's working directory.
+        self._files: OrderedDict[Inode, None] = OrderedDict()
+        self._directories: OrderedDict[Inode, None] = OrderedDict()
+
+    def __getitem__(self, number: int) -> Inode:
+        return self._by_number[number]
+
+    async def lookup(self, parent: Inode, name: str) -> Inode:
+        """Counts as a reference."""
+        known = self._by_name.get((parent.number, name))
+        if known and known.node and known.node.expires > trio.current_time():
+            inode = known
+        else:
+            inode = self.assign(parent, name, await (await self.directory(parent)).lookup(name))
+        self.reference(inode)
+        return inode
+
+    async def directory(self, inode: Inode) -> Directory:
+        """The node of a directory, opened again if it has expired."""
+        node = inode.node
+        stale = (
+            isinstance(node, Directory) and node.holds_state and node.expires <= trio.current_time()
+        )
+        if inode.parent and (node is None or stale):
+            node = await (await self.directory(inode.parent)).lookup(inode.name)
+        if not isinstance(node, Directory):
+            raise NotFound(f"{inode.path} is not a folder")
+        inode.node = node
+        return node
+
+    def assign(self, parent: Inode, name: str, node: Node | None) -> Inode:
+        """The inode for `node`. It is kept only once `reference` is called."""
+        known = self._by_name.get((parent.number, name))
+        if known is None:
+            return Inode(next(self._numbers), parent, name, node)
+        old = known.node
+        if old and node and old.expires > node.expires:
+            return known  # A listing may be older than the last lookup.
+        if isinstance(old, FileNode) and isinstance(node, FileNode):
+            if old.version == node.version:
+                known.node = old if old.derived else node
+                return known
+        elif not isinstance(old, FileNode) and not isinstance(node, FileNode):
+            known.node = node or (old if isinstance(old, Directory) and old.holds_state else None)
+            return known
+        return Inode(next(self._numbers), parent, name, node)
+
+    def reference(self, inode: Inode) -> None:
+        if inode.parent is None:
+            return
+        inode.lookups += 1
+        self._by_number[inode.number] = inode
+        replaced = self._by_name.get((inode.parent.number, inode.name), inode)
+        if replaced is not inode:
+            self._queue_of(replaced).pop(replaced, None)
+        self._by_name[inode.parent.number, inode.name] = inode
+        queue = self._queue_of(inode)
+        queue[inode] = None
+        queue.move_to_end(inode)
+        if len(queue) > (_KEPT_FILES if queue is self._files else _KEPT_DIRECTORIES):
+            self._evict(queue.popitem(last=False)[0])
+        above: Inode | None = inode.parent
+        while above in self._directories and above:
+            self._directories.move_to_end(above)
+            above = above.parent
+
+    def forget(self, number: int, count: int) -> None:
+        inode = self._by_number.get(number)
+        if inode is None or inode.parent is None:
+            return
+        inode.lookups -= count
+        if inode.lookups <= 0:
+            del self._by_number[number]
+            self._queue_of(inode).pop(inode, None)
+            if self._by_name.get((inode.parent.number, inode.name)) is inode:
+                del self._by_name[inode.parent.number, inode.name]
+
+    def _queue_of(self, inode: Inode) -> OrderedDict[Inode, None]:
+        return self._files if isinstance(inode.node, FileNode) else self._directories

@@ -1,0 +1,177 @@
+"""What is behind an `@`: the same grammar of names for every kind of content.
+
+A name is, in this order: `info.json`, an encoding, a `verb=arguments` view, or an escaped member.
+"""
+
+import math
+import time
+from collections.abc import AsyncGenerator, Hashable
+from contextlib import aclosing, suppress
+from dataclasses import dataclass, field
+
+from arrayfs.core import limits, names, registry
+from arrayfs.core.bucket.bucket import Bucket
+from arrayfs.core.cache.buffers import Bytes
+from arrayfs.core.content import Content, Item
+from arrayfs.core.errors import BadRequest, NotFound, TooLarge, brief
+from arrayfs.core.files.file import File
+from arrayfs.core.metadata import dump_json
+from arrayfs.core.registry import INFO
+from arrayfs.fusefs.nodes import Directory, FileNode, Node
+
+
+@dataclass(eq=False)
+class Opening:
+    """One look inside something. An array has no one version, so this stands in for it."""
+
+    bucket: Bucket
+    key: str
+    expires: float
+    mtime_ns: int = field(default_factory=time.time_ns)
+    """Chunks change without the metadata, so any older time would mislead make and rsync."""
+
+
+class DerivedNode(FileNode):
+    __slots__ = ("_file", "_opening")
+    derived = True
+
+    def __init__(self, opening: Opening, file: File) -> None:
+        self._opening = opening
+        self._file = file
+
+    @property
+    def expires(self) -> float:
+        return self._opening.expires
+
+    @property
+    def mtime_ns(self) -> int:
+        return self._opening.mtime_ns
+
+    @property
+    def size(self) -> int:
+        return self._file.size
+
+    @property
+    def version(self) -> Hashable:
+        return self._opening
+
+    def file(self) -> File:
+        return self._file
+
+    def expire(self) -> None:
+        self._opening.expires = -math.inf
+        self._opening.bucket.forget(self._opening.key)
+
+
+class InsideDirectory(Directory):
+    __slots__ = ("_opening", "_views", "content")
+    holds_state = True
+
+    def __init__(self, opening: Opening, content: Content, views: int = 0) -> None:
+        self.content = content
+        self._opening = opening
+        self._views = views
+
+    @property
+    def expires(self) -> float:
+        return self._opening.expires
+
+    @property
+    def mtime_ns(self) -> int:
+        return self._opening.mtime_ns
+
+    async def lookup(self, name: str) -> Node:
+        content = self.content
+        if name == INFO and content.kind:
+            return self._node(await _InfoFile.of(self._opening.bucket, content))
+        if encoding := registry.encodings_for(content).get(name):
+            return self._node(await encoding.encode(content))
+        if "=" in name:
+            return await self._view(name)
+        if member := await self._member(name):
+            return self._node(member)
+        raise NotFound(f"{content.name}: nothing called {brief(name)} in this {self._kind}")
+
+    async def entries(self) -> AsyncGenerator[tuple[str, Node | None]]:
+        encodings = registry.encodings_for(self.content)
+        for name in [name for name, encoding in encodings.items() if encoding.listed]:
+            with suppress(TooLarge, BadRequest):  # Asking for it by name tells why.
+                yield name, await self.lookup(name)
+        if self.content.kind:
+            yield INFO, await self.lookup(INFO)
+        reserved = registry.own_names(self.content)
+        async with aclosing(self.content.members()) as members:
+            async for member in members:
+                node = self._node(member.file) if member.file else None
+                yield names.escape(member.name, reserved), node
+
+    @property
+    def _kind(self) -> str:
+        return self.content.kind or "folder"
+
+    def _node(self, item: Item) -> Node:
+        if isinstance(item, File):
+            return DerivedNode(self._opening, item)
+        return InsideDirectory(self._opening, item, self._views)
+
+    async def _view(self, name: str) -> Node:
+        word, _, arguments = name.partition("=")
+        verbs = registry.verbs_for(self.content)
+        if word not in verbs:
+            known = f"; its views are {', '.join(verbs)}" if verbs else ""
+            raise NotFound(f"{self.content.name}: this {self._kind} has no view {word}{known}")
+        if self._views >= limits.VIEW_DEPTH:
+            raise TooLarge(
+                f"{self.content.name}: more views in a row than the limit of {limits.VIEW_DEPTH}"
+            )
+        try:
+            view = await verbs[word].apply(self.content, arguments)
+        except BadRequest as error:
+            raise BadRequest(
+                f"{self.content.name}: bad view {name}: {error} (it is written {verbs[word].usage})"
+            ) from error
+        return InsideDirectory(self._opening, view, self._views + 1)
+
+    async def _member(self, component: str) -> "Item | None":
+        reserved = registry.own_names(self.content)
+        if (name := names.unescape(component)) is not None:
+            return await self.content.member(name)
+        async with aclosing(self.content.members()) as members:
+            async for member in members:
+                if names.escape(member.name, reserved) == component:
+                    return await self.content.member(member.name)
+        return None
+
+
+class _InfoFile(File):
+    """Its text lives in the cache and is made again at need: attributes can be large."""
+
+    def __init__(self, bucket: Bucket, content: Content) -> None:
+        self.name = content.name
+        self._engine = bucket.engine
+        self._content = content
+        self._token = object()
+
+    @classmethod
+    async def of(cls, bucket: Bucket, content: Content) -> File:
+        file = cls(bucket, content)
+        file.size = len(await file._text())
+        return file
+
+    async def read(self, offset: int, size: int) -> Bytes:
+        return memoryview(await self._text())[offset : offset + size]
+
+    async def _text(self) -> bytes:
+        return await self._engine.cached(self._token, self._describe, len)
+
+    async def _describe(self) -> bytes:
+        content = self._content
+        return dump_json(
+            {
+                "kind": content.kind,
+                "format": content.format,
+                **await content.describe(),
+                "files": sorted(registry.own_names(content)),
+                "views": list(registry.verbs_for(content)),
+            }
+        )

@@ -1,0 +1,47 @@
+"""The state of one open directory."""
+
+from collections import deque
+from collections.abc import AsyncGenerator, Awaitable, Callable
+
+from arrayfs.fusefs.nodes import Directory, Node
+
+_Entry = tuple[str, Node | None]
+
+
+class Listing:
+    """Entries by position, in bounded memory. Going back further than one reply starts again."""
+
+    def __init__(self, directory: Callable[[], Awaitable[Directory]]) -> None:
+        self._directory = directory
+        self._source: AsyncGenerator[_Entry] | None = None
+        self._kept: deque[_Entry] = deque()
+        self._first = 0
+
+    async def seek(self, position: int) -> None:
+        """The kernel has taken everything before `position`; it may ask for the rest again."""
+        if position < self._first or (position == 0 and self._kept):
+            await self.close()
+        while self._first < position and await self.at(self._first):
+            self._kept.popleft()
+            self._first += 1
+
+    async def at(self, position: int) -> _Entry | None:
+        """None past the end."""
+        try:
+            if self._source is None:
+                self._source = (await self._directory()).entries()
+            while position >= self._first + len(self._kept):
+                entry = await anext(self._source, None)
+                if entry is None:
+                    return None
+                self._kept.append(entry)
+        except Exception:
+            await self.close()  # A generator that has raised would next look like the end.
+            raise
+        return self._kept[position - self._first]
+
+    async def close(self) -> None:
+        source, self._source, self._first = self._source, None, 0
+        self._kept.clear()
+        if source:
+            await source.aclose()

@@ -1,0 +1,191 @@
+"""The pyfuse3 handlers. They only translate: any exception but FUSEError would end the mount."""
+
+import errno
+import hashlib
+import itertools
+import os
+import stat
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import pyfuse3
+import trio
+from pyfuse3 import FileHandleT, FileNameT, FlagT, InodeT, ModeT, RequestContext
+
+from arrayfs.core.limits import NAME_BYTES
+from arrayfs.fusefs.failures import Failures
+from arrayfs.fusefs.handles import Failed, Handle
+from arrayfs.fusefs.inodes import Inode, Inodes
+from arrayfs.fusefs.listing import Listing
+from arrayfs.fusefs.nodes import Directory, FileNode
+
+_FOREVER = 10 * 365 * 86400
+_BLOCK = 4096  # Python sizes its read buffer by it, so a larger one would widen small reads.
+_DOTS = (b".", b"..")
+
+
+@dataclass(frozen=True)
+class Owner:
+    uid: int
+    gid: int
+    umask: int
+
+
+class Operations(pyfuse3.Operations):
+    supports_dot_lookup = False
+
+    def __init__(self, root: Directory, failures: Failures, owner: Owner) -> None:
+        super().__init__()
+        self._root = root
+        self._failures = failures
+        self._owner = owner
+        self._inodes = Inodes(root, _drop_name)
+        self._handle_numbers = itertools.count(1)
+        self._files: dict[int, Handle] = {}
+        self._listings: dict[int, tuple[Inode, Listing]] = {}
+
+    async def lookup(
+        self, parent_inode: InodeT, name: FileNameT, ctx: RequestContext
+    ) -> pyfuse3.EntryAttributes:
+        if len(name) > NAME_BYTES:
+            raise pyfuse3.FUSEError(errno.ENAMETOOLONG)
+        parent, text = self._inode(parent_inode), _decode(name)
+        try:
+            return self._entry(await self._inodes.lookup(parent, text))
+        except Exception as error:
+            raise self._refusal(f"{parent.path}/{text}".lstrip("/"), error) from None
+
+    async def forget(self, inode_list: Sequence[tuple[InodeT, int]]) -> None:
+        for number, count in inode_list:
+            self._inodes.forget(number, count)
+
+    async def getattr(self, inode: InodeT, ctx: RequestContext) -> pyfuse3.EntryAttributes:
+        found = self._inode(inode)
+        attributes = self._attributes(found)
+        if isinstance(found.node, FileNode) and found.node.derived:
+            # Its inode may be renewed between a stat and an open, which `cp` would take for a
+            # replaced file. So the number that programs see comes from the path.
+            digest = hashlib.blake2b(_encode(found.path), digest_size=8).digest()
+            attributes.st_ino = InodeT(int.from_bytes(digest) >> 1 | 1 << 62)
+        return attributes
+
+    async def opendir(self, inode: InodeT, ctx: RequestContext) -> FileHandleT:
+        found, number = self._inode(inode), next(self._handle_numbers)
+        self._listings[number] = found, Listing(partial(self._inodes.directory, found))
+        return FileHandleT(number)
+
+    async def readdir(self, fh: FileHandleT, start_id: int, token: pyfuse3.ReaddirToken) -> None:
+        directory, listing = self._listings[fh]
+        position = start_id
+        try:
+            await listing.seek(max(0, position - len(_DOTS)))
+            await listing.at(max(0, position - len(_DOTS)))
+            for dot, inode in list(zip(_DOTS, (directory, directory.parent), strict=True))[
+                position:
+            ]:
+                attributes = self._attributes(inode or directory)
+                if not pyfuse3.readdir_reply(token, FileNameT(dot), attributes, position + 1):
+                    return
+                position += 1
+            while entry := await listing.at(position - len(_DOTS)):
+                child = self._inodes.assign(directory, *entry)
+                name = FileNameT(_encode(entry[0]))
+                if not pyfuse3.readdir_reply(token, name, self._entry(child), position + 1):
+                    return
+                self._inodes.reference(child)
+                position += 1
+        except Exception as error:
+            # An error would discard entries that are counted already; the next call meets it.
+            if position == start_id:
+                raise self._refusal(directory.path, error) from None
+
+    async def releasedir(self, fh: FileHandleT) -> None:
+        await self._listings.pop(fh)[1].close()
+
+    async def open(self, inode: InodeT, flags: FlagT, ctx: RequestContext) -> pyfuse3.FileInfo:
+        found = self._inode(inode)
+        if flags & (os.O_WRONLY | os.O_RDWR | os.O_TRUNC):
+            raise pyfuse3.FUSEError(errno.EROFS)
+        if not isinstance(found.node, FileNode):
+            raise pyfuse3.FUSEError(errno.EISDIR)
+        handle = Handle(found.path, found.node, self._failures, partial(_drop_name, found))
+        try:
+            await handle.open()
+        except Failed as failed:
+            raise pyfuse3.FUSEError(failed.errno) from None
+        number = next(self._handle_numbers)
+        self._files[number] = handle
+        return pyfuse3.FileInfo(FileHandleT(number), keep_cache=True)
+
+    async def read(self, fh: FileHandleT, off: int, size: int) -> bytes:
+        try:
+            return await self._files[fh].read(off, size)  # type: ignore[return-value]
+        except Failed as failed:
+            raise pyfuse3.FUSEError(failed.errno) from None
+
+    async def release(self, fh: FileHandleT) -> None:
+        handle = self._files.pop(fh)
+        try:
+            handle.close()
+        except Exception as error:
+            raise self._refusal(handle.path, error) from None
+
+    async def statfs(self, ctx: RequestContext) -> pyfuse3.StatvfsData:
+        """A store has no capacity to report, and is not asked."""
+        answer = pyfuse3.StatvfsData()
+        answer.f_bsize = answer.f_frsize = _BLOCK
+        answer.f_blocks = answer.f_bfree = answer.f_bavail = (1 << 50) // _BLOCK
+        answer.f_files = answer.f_ffree = answer.f_favail = 1 << 40
+        answer.f_namemax = NAME_BYTES
+        return answer
+
+    def _inode(self, number: int) -> Inode:
+        try:
+            return self._inodes[number]
+        except KeyError:
+            raise pyfuse3.FUSEError(errno.ESTALE) from None
+
+    def _refusal(self, path: str, error: Exception) -> pyfuse3.FUSEError:
+        return pyfuse3.FUSEError(self._failures.record(path, error).errno)
+
+    def _entry(self, inode: Inode) -> pyfuse3.EntryAttributes:
+        attributes, node = self._attributes(inode), inode.node
+        left = node.expires - trio.current_time() if node else 0
+        attributes.entry_timeout = max(0, min(left, _FOREVER))
+        if isinstance(node, FileNode) and node.derived:
+            attributes.attr_timeout = 0  # So that `stat` goes to `getattr`.
+        return attributes
+
+    def _attributes(self, inode: Inode) -> pyfuse3.EntryAttributes:
+        attributes, node, owner = pyfuse3.EntryAttributes(), inode.node, self._owner
+        attributes.st_ino = InodeT(inode.number)
+        attributes.attr_timeout = _FOREVER
+        attributes.st_uid, attributes.st_gid = owner.uid, owner.gid
+        attributes.st_blksize = _BLOCK
+        attributes.st_nlink = 1  # For a directory this tells `find` that the count is unknown.
+        if isinstance(node, FileNode):
+            attributes.st_mode = ModeT(stat.S_IFREG | 0o666 & ~owner.umask)
+            attributes.st_size = node.size
+            attributes.st_blocks = -(-node.size // 512)  # With 0, `tar -S` archives zeros.
+            time = node.mtime_ns
+        else:
+            attributes.st_mode = ModeT(stat.S_IFDIR | 0o777 & ~owner.umask)
+            time = self._root.mtime_ns
+        attributes.st_atime_ns = attributes.st_mtime_ns = attributes.st_ctime_ns = time
+        return attributes
+
+
+def _drop_name(inode: Inode) -> None:
+    if inode.parent:
+        name = FileNameT(_encode(inode.name))
+        pyfuse3.invalidate_entry_async(InodeT(inode.parent.number), name, ignore_enoent=True)
+
+
+# Keys are UTF-8 whatever the locale.
+def _decode(name: bytes) -> str:
+    return name.decode(errors="surrogateescape")
+
+
+def _encode(name: str) -> bytes:
+    return name.encode(errors="surrogateescape")

@@ -1,0 +1,157 @@
+"""The bucket as it is, and the `@` that leads from it to the inside of things."""
+
+import math
+import time
+from collections.abc import AsyncGenerator, Hashable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+import trio
+
+from arrayfs.core import names, registry
+from arrayfs.core.bucket.bucket import Bucket
+from arrayfs.core.bucket.catalog import Entry
+from arrayfs.core.errors import Damaged, Denied, NotFound, TooLarge
+from arrayfs.core.files.file import File
+from arrayfs.core.stores.backend import ObjectInfo
+from arrayfs.core.tasks import gather
+from arrayfs.fusefs.inside import InsideDirectory, Opening
+from arrayfs.fusefs.nodes import Directory, FileNode, Node
+
+
+@dataclass(frozen=True)
+class Tree:
+    bucket: Bucket
+    list_views: bool = False
+    started_ns: int = field(default_factory=time.time_ns)
+    """The time of every folder, since a store keeps none."""
+
+    def root(self) -> "PlainDirectory":
+        return PlainDirectory(self, "", math.inf)
+
+
+class ObjectNode(FileNode):
+    __slots__ = ("_bucket", "_expires", "_file", "_info", "_key")
+
+    def __init__(self, bucket: Bucket, key: str, info: ObjectInfo, expires: float) -> None:
+        self._bucket = bucket
+        self._key = key
+        self._info = info
+        self._file: File | None = None
+        self._expires = expires
+
+    @property
+    def expires(self) -> float:
+        return self._expires
+
+    @property
+    def mtime_ns(self) -> int:
+        return self._info.mtime_ns
+
+    @property
+    def size(self) -> int:
+        return self._info.size
+
+    @property
+    def version(self) -> Hashable:
+        # With no generation to compare, only a fresh look can be trusted.
+        return self._info if self._info.generation else (self._info, self._expires)
+
+    def file(self) -> File:
+        # Kept, so that a small file that the page cache has is not fetched at every open.
+        self._file = self._file or self._bucket.file(self._key, self._info)
+        return self._file
+
+    def expire(self) -> None:
+        self._expires = -math.inf
+        self._bucket.forget(self._key)
+
+
+class PlainDirectory(Directory):
+    __slots__ = ("_bucket", "_expires", "_prefix", "_tree")
+
+    def __init__(self, tree: Tree, prefix: str, expires: float) -> None:
+        self._tree = tree
+        self._bucket = tree.bucket
+        self._prefix = prefix
+        self._expires = expires
+
+    @property
+    def expires(self) -> float:
+        return self._expires
+
+    @property
+    def mtime_ns(self) -> int:
+        return self._tree.started_ns
+
+    async def lookup(self, name: str) -> Node:
+        since = trio.current_time() - self._bucket.ttl
+        if entry := await self._entry(name, since):
+            return self._node(entry)
+        if not name.endswith("@"):
+            raise NotFound(f"{self._locate(name)}: no such file or folder")
+        # Each @ after the first steps over a real name that ends in one.
+        outers, stem = [], name
+        while stem.endswith("@") and (entry := await self._entry(stem := stem[:-1], since)):
+            outers.append(entry)
+        for outer in reversed(outers):
+            if inside := await self._inside(outer):
+                return inside
+        if not outers:
+            raise NotFound(f"{self._locate(stem)}: no such file or folder")
+        raise NotFound(f"{self._locate(outers[-1].name)}: not of any format that arrayfs knows")
+
+    async def entries(self) -> AsyncGenerator[tuple[str, Node | None]]:
+        since = trio.current_time() - self._bucket.ttl
+        async for page in self._bucket.catalog.entries(self._prefix, since):
+            for entry in page:
+                yield entry.name, self._node(entry)
+            if self._tree.list_views:
+                for name in await self._views_of(page, since):
+                    yield name, None
+
+    async def _entry(self, name: str, since: float) -> Entry | None:
+        if not name:
+            return Entry("", None, trio.current_time())  # A bare @ enters this folder itself.
+        if not name.endswith("@"):
+            return await self._bucket.lookup(self._prefix, name, since)
+        with suppress(Denied):  # A missing name looks so to those who may not list.
+            return await self._bucket.lookup(self._prefix, name, since)
+        return None
+
+    def _node(self, entry: Entry) -> Node:
+        key, expires = self._prefix + entry.name, entry.seen + self._bucket.ttl
+        if entry.info is None:
+            return PlainDirectory(self._tree, key + "/", expires)
+        return ObjectNode(self._bucket, key, entry.info, expires)
+
+    async def _inside(self, entry: Entry) -> InsideDirectory | None:
+        # Counting from when the name was seen keeps the ages of caches from adding up.
+        key, here = self._prefix + entry.name, self._bucket.folder(self._prefix, entry.seen)
+        if entry.info is None:
+            content = await registry.open_folder(here.child(entry.name))
+        else:
+            content = await registry.open_file(here, entry.name, self._bucket.file(key, entry.info))
+        opening = Opening(self._bucket, key, entry.seen + self._bucket.ttl)
+        return InsideDirectory(opening, content) if content else None
+
+    async def _views_of(self, page: Sequence[Entry], since: float) -> list[str]:
+        async def view_name(entry: Entry) -> str | None:
+            try:
+                if not await self._inside(entry):
+                    return None
+            except (Damaged, TooLarge):
+                pass  # Entering it tells why.
+            except Denied:
+                return None
+            name = entry.name + "@"
+            while await self._entry(name, since):
+                name += "@"
+            return name if names.is_usable(name) else None
+
+        suffixes = tuple(suffix for each in registry.FILE_FORMATS for suffix in each.suffixes)
+        likely = [e for e in page if e.info is None or e.name.lower().endswith(suffixes)]
+        return [name for name in dict.fromkeys(await gather(view_name, likely)) if name]
+
+    def _locate(self, name: str) -> str:
+        return self._bucket.store.locate((self._prefix + name).rstrip("/"))
