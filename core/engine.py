@@ -6,11 +6,9 @@ has a gate of its own, so waiting cannot form a cycle.
 """
 
 import logging
-import math
-import os
 from collections import OrderedDict
 from collections.abc import AsyncIterator, Awaitable, Callable, Hashable
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, closing
 from contextvars import Context
 from typing import TypeVar
 
@@ -20,29 +18,29 @@ from arrayfs.core.cache.flights import Flights
 from arrayfs.core.cache.gate import Gate
 from arrayfs.core.cache.memory import MemoryCache
 from arrayfs.core.errors import ArrayfsError
-from arrayfs.core.limits import KiB
-from arrayfs.core.tasks import task_group
+from arrayfs.core.limits import KiB, MiB
+from arrayfs.core.tasks import current_purpose, task_group
+from arrayfs.core.workers import Workers
 
 T = TypeVar("T")
 log = logging.getLogger(__name__)
 
 _INLINE_BYTES = 32 * KiB  # Work on less than this is quicker than a hop to a thread.
+_UNCHARGED_BYTES = 16 * MiB  # Small jobs are bounded by the number of threads alone.
 _STREAM_IDLE_SECONDS = 5
 _REMEMBERED_VERSIONS = 50_000
 
 
 class Engine:
-    def __init__(self, budget: int, nursery: trio.Nursery) -> None:
+    def __init__(self, budget: int, nursery: trio.Nursery, workers: Workers) -> None:
         self.budget = budget
         self.cache = MemoryCache(budget)
         self.flights = Flights()
-        self._fetching = Gate(budget // 4)
+        self.fetching = Gate(budget // 4)
         self._pieces = Gate(budget * 5 // 8, budget // 2)
         self._scratch: dict[int, Gate] = {}
         self._decoding = Gate(budget // 8)
-        cores = len(os.sched_getaffinity(0))
-        self._threads = Gate(cores + 1, cores)
-        self._no_thread_limit = trio.CapacityLimiter(math.inf)
+        self._workers = workers
         self._nursery = nursery
         self._streams: OrderedDict[int, float] = OrderedDict()
         self._versions: OrderedDict[Hashable, str] = OrderedDict()
@@ -58,8 +56,8 @@ class Engine:
         return self._reserve(self._scratch[depth], size)
 
     def reserve_fetch(self, size: int) -> AbstractAsyncContextManager[None]:
-        """Room for stored bytes, from the start of their fetch to the end of their use."""
-        return self._reserve(self._fetching, size)
+        """Room for stored bytes while they are fetched."""
+        return self._reserve(self.fetching, size)
 
     @asynccontextmanager
     async def _reserve(self, gate: Gate, size: int) -> AsyncIterator[None]:
@@ -72,8 +70,11 @@ class Engine:
         if size < _INLINE_BYTES:
             await trio.lowlevel.checkpoint()
             return work()
-        async with self._threads.hold(), self._reserve(self._decoding, size):
-            return await trio.to_thread.run_sync(work, limiter=self._no_thread_limit)
+        rank = current_purpose().started
+        if size * self._workers.count <= _UNCHARGED_BYTES:
+            return await self._workers.run(work, rank)
+        async with self._reserve(self._decoding, size):
+            return await self._workers.run(work, rank)
 
     async def cached(
         self, key: Hashable, load: Callable[[], Awaitable[T]], size: Callable[[T], int]
@@ -125,6 +126,7 @@ class Engine:
 @asynccontextmanager
 async def open_engine(budget: int) -> AsyncIterator[Engine]:
     """An engine within `budget` bytes. Leaving cancels its background work."""
-    async with task_group() as nursery:
-        yield Engine(budget, nursery)
-        nursery.cancel_scope.cancel()
+    with closing(Workers()) as workers:
+        async with task_group() as nursery:
+            yield Engine(budget, nursery, workers)
+            nursery.cancel_scope.cancel()

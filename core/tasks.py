@@ -28,6 +28,8 @@ class Purpose:
     """Bulk work for a sequential reader: it yields to other reads and keeps nothing decoded."""
     file: Hashable | None = None
     """The file being put together in several reads, which must not mix versions of a chunk."""
+    started: float = 0
+    """When streaming work began. The oldest is decoded first, as its reader needs it first."""
 
 
 _purpose = ContextVar("purpose", default=Purpose())  # noqa: B039 - it is immutable

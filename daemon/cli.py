@@ -24,7 +24,9 @@ def _with_settings(mounting: bool) -> Callable[[F], F]:
         for name, option in reversed(OPTIONS.items()):
             if mounting or not option.mount_only:
                 flag = "--" + name.replace("_", "-")
-                kind: dict[str, Any] = {"metavar": option.metavar, "is_flag": not option.metavar}
+                kind: dict[str, Any] = {"metavar": option.metavar}
+                if not option.metavar:
+                    kind["is_flag"] = True
                 command = click.option(flag, help=option.help, **kind)(command)
         return command
 

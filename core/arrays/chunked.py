@@ -56,6 +56,8 @@ class _Need:
     location: Location = Location("")  # noqa: RUF009 - it is immutable
     ranged: range | None = None
     """The bytes to fetch of an uncompressed chunk, if not all."""
+    keep: bool = False
+    """Whether to cache the decoded chunk."""
 
 
 class ChunkedArray(Array):
@@ -140,6 +142,8 @@ class ChunkedArray(Array):
                 located.append(need)
             else:
                 ready.append((need.out, self._absent(need)))
+        for need in self._worth_keeping(located):
+            need.keep = True
         if ready:
             await self._copy(ready)
         # Cached chunks go first, before fetching the others can evict them.
@@ -208,8 +212,11 @@ class ChunkedArray(Array):
                 return
             guess = self._largest_stored or self.chunk_bytes
             size = sum(guess if (p := _stored_part(need)) is None else len(p) for need in batch)
-            async with self.engine.reserve_fetch(size):
-                await self._assemble(batch, *await self._fetch_batch(batch))
+            # The gate stays shut until the bytes are used, but by then the cache counts them.
+            async with self.engine.fetching.hold(size):
+                with self.engine.cache.charge(size):
+                    stored, version = await self._fetch_batch(batch)
+                await self._assemble(batch, stored, version)
         except (Changed, Damaged):
             self.folder.forget(name)
             raise
@@ -246,7 +253,7 @@ class ChunkedArray(Array):
             return
         direct = []
         for need, data in zip(batch, stored, strict=True):
-            if self._is_worth_keeping(need):
+            if need.keep:
                 decoded = await self.engine.cached(
                     ("decoded", self._token, need.cell),
                     partial(self._decode_whole, need, data, version),
@@ -259,13 +266,13 @@ class ChunkedArray(Array):
             size = max(self.chunk_bytes * (not self._uncompressed), sum(len(d) for _, d in direct))
             await self.engine.compute(partial(self._decode_into, direct), size)
 
-    def _is_worth_keeping(self, need: _Need) -> bool:
+    def _worth_keeping(self, needs: Sequence[_Need]) -> Sequence[_Need]:
         """Small reads tend to come back to a chunk. A stream takes all it needs in one visit."""
-        return (
-            not (current_purpose().streaming or self._uncompressed)
-            and self.chunk_bytes <= self.engine.budget // 2
-            and self._is_partial(need)
-        )
+        if current_purpose().streaming or self._uncompressed:
+            return ()
+        partly_read = [need for need in needs if self._is_partial(need)]
+        room = self.engine.budget // (2 if len(needs) == 1 else 8)
+        return partly_read if len(partly_read) * self.chunk_bytes <= room else ()
 
     def _is_partial(self, need: _Need) -> bool:
         return any(

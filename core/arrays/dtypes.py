@@ -1,22 +1,33 @@
 """Element types: NumPy's and ml_dtypes', always little-endian once decoded."""
 
+import re
 from typing import Any, TypeAlias
 
-import ml_dtypes
 import numpy as np
 
 DType: TypeAlias = np.dtype[Any]
 
-ML_DTYPES: dict[str, DType] = {
-    name: np.dtype(getattr(ml_dtypes, name))
-    for name in ml_dtypes.__all__
-    if name.startswith(("bfloat", "float", "int", "uint"))
-}
-_ML_TYPES = {dtype.type for dtype in ML_DTYPES.values()}
+_ML_NAME = re.compile(r"bfloat16|float[468]_[a-z0-9]+|u?int[124]")
+
+
+def ml_dtype(name: str) -> DType | None:
+    """The ml_dtypes type called `name`, if there is one."""
+    if not _ML_NAME.fullmatch(name):
+        return None
+    import ml_dtypes  # It takes over a second, and most arrays do not need it.
+
+    kind = getattr(ml_dtypes, name, None)
+    return np.dtype(kind) if kind else None
 
 
 def is_ml(dtype: DType) -> bool:
-    return dtype.type in _ML_TYPES
+    return bool(dtype.type.__module__ == "ml_dtypes")
+
+
+def integer_bounds(dtype: DType) -> tuple[int, int]:
+    bits = int(dtype.name[-1]) if is_ml(dtype) else 8 * dtype.itemsize
+    least = 0 if kind_of(dtype) == "u" else -(1 << bits - 1)
+    return least, least + (1 << bits) - 1
 
 
 def widened(dtype: DType) -> DType:

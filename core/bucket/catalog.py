@@ -160,23 +160,23 @@ class Catalog:
             pass
         except Denied as error:
             denied = error  # What a store says of a missing key, to those who may not list.
-        if blind and await self._seems_a_folder(prefix, name, now):
+        if blind and await self._seems_a_folder(key, now, presume=not denied):
             return Entry(name, None, now)
         if denied:
             raise denied
         return None
 
-    async def _seems_a_folder(self, prefix: str, name: str, now: float) -> bool:
-        with suppress(CannotList):
-            if await self._store.is_folder(f"{prefix}{name}/"):
+    async def _seems_a_folder(self, key: str, now: float, presume: bool) -> bool:
+        try:
+            if await self._store.is_folder(key + "/"):
                 return True
-        if await self.is_marked(f"{prefix}{name}/", now):
-            return True
-        if "." in name or name.endswith("@"):
-            return False
-        # Nested chunk keys leave no sign. Hiding them would make other readers see fill values.
-        ancestors = ["", *(prefix[: at + 1] for at, char in enumerate(prefix) if char == "/")]
-        return any(await gather(lambda above: self.is_marked(above, now - self._ttl), ancestors))
+        except CannotList:
+            # The server cannot tell. A false folder is harmless, but hiding a real one would
+            # make other readers take its chunks for fill values.
+            name = key.rpartition("/")[2]
+            if presume and "." not in name and not name.endswith("@"):
+                return True
+        return not key.endswith("@") and await self.is_marked(key + "/", now)
 
     async def is_marked(self, prefix: str, since: float) -> bool:
         """Whether a file that marks some format lies directly under `prefix`."""

@@ -43,7 +43,7 @@ class ObjectFile(PagedFile):
             length = max(_RANDOM_BYTES, min(_PART_BYTES, max(MiB, stream.window // 8), share // 8))
             start = wanted.start
         else:
-            length = MiB if stream.consumed >= _RANDOM_BYTES else _RANDOM_BYTES
+            length = MiB if stream.reads > 1 and stream.consumed > _RANDOM_BYTES else _RANDOM_BYTES
             start = max(free.start, wanted.start - wanted.start % _RANDOM_BYTES)
         stop = max(start + length, min(wanted.stop, start + _PART_BYTES))
         return Plan(range(start, min(stop, free.stop)))

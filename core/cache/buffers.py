@@ -60,17 +60,19 @@ class _Pool:
         return buffer
 
     def shrink(self, idle_bytes: int) -> None:
+        if len(self._idle) * _BLOCK <= idle_bytes:
+            return
         with self._lock:
-            self._collect()
             surplus = len(self._idle) - idle_bytes // _BLOCK
             for number, block in sorted(self._idle)[-surplus:] if surplus > 0 else ():
                 self._segments[number].memory.madvise(mmap.MADV_DONTNEED, block * _BLOCK, _BLOCK)
                 self._idle.remove((number, block))
 
     def gap_bytes(self) -> int:
-        with self._lock:
-            self._collect()
-            return self._busy_blocks * _BLOCK - self._taken_pages * _PAGE
+        if self._returned:
+            with self._lock:
+                self._collect()
+        return self._busy_blocks * _BLOCK - self._taken_pages * _PAGE
 
     def _find(self, count: int) -> tuple[int, int]:
         for number, segment in enumerate(self._segments):

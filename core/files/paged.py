@@ -189,8 +189,10 @@ class PagedFile(File):
     async def _load(self, piece: Piece) -> Bytes:
         whole = len(piece.span) == self.size
         streaming = piece.streaming or current_purpose().streaming
+        started = trio.current_time() if streaming else 0
+        purpose = Purpose(streaming, None if whole else self._token, started)
         try:
-            with for_purpose(Purpose(streaming, None if whole else self._token)):
+            with for_purpose(purpose):
                 async with self.reserve(len(piece.span)):
                     data = await self.load(piece.span)
         except BaseException:

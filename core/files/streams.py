@@ -13,8 +13,9 @@ from arrayfs.core.limits import KiB, MiB
 GROWTH = 8
 """A stream may have this many times as much fetched for it as it has read."""
 
-_SEQUENTIAL_BYTES = 256 * KiB  # More than a touch of a mapping makes the kernel read.
-_SEQUENTIAL_READS = 2
+_SEQUENTIAL_BYTES = 384 * KiB  # More than touching a mapping, or two, makes the kernel read.
+_SEQUENTIAL_READS = 3
+_OPENING_BYTES = 512 * KiB  # Whoever asks for this much at once wants the whole file.
 _WIDEST_WINDOW = 256 * MiB
 _TOLERATED_SEEK = 2 * MiB
 _CANDIDATES = 128
@@ -35,17 +36,12 @@ class Stream:
     position: int
     """The end of the furthest read."""
     consumed: int = 0
-    """Before the present read."""
     reads: int = 0
+    is_sequential: bool = False
     held: deque[Piece] = field(default_factory=deque)
     """The pieces that it is in or has yet to reach, in order."""
     next_review: int = 0
     """The position at which to think again about reading ahead."""
-    _latest: int = 0
-
-    @property
-    def is_sequential(self) -> bool:
-        return self.consumed >= _SEQUENTIAL_BYTES and self.reads > _SEQUENTIAL_READS
 
     @property
     def window(self) -> int:
@@ -53,10 +49,12 @@ class Stream:
         return min(self.consumed * GROWTH, _WIDEST_WINDOW)
 
     def advance(self, wanted: range) -> None:
-        self.consumed += self._latest
-        self._latest = max(0, min(len(wanted), wanted.stop - self.position))
+        self.consumed += max(0, min(len(wanted), wanted.stop - self.position))
         self.position = max(self.position, wanted.stop)
         self.reads += 1
+        steady = self.reads >= _SEQUENTIAL_READS and self.consumed >= _SEQUENTIAL_BYTES
+        from_the_start = self.consumed == self.position >= _OPENING_BYTES
+        self.is_sequential |= steady or from_the_start
 
 
 class Streams:

@@ -3,7 +3,7 @@
 import re
 import time
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from urllib.parse import quote, urlsplit
 
 from arrayfs.core import limits
@@ -32,6 +32,7 @@ class WebBackend(Backend):
         self._query = f"?{parts.query}" if parts.query else ""
         self._headers = {"Authorization": basic_login(parts)} if parts.username else {}
         self._client = HttpClient()
+        self._knows_folders = False
 
     def stat(self, key: str, attempt: Attempt) -> ObjectInfo:
         info, settled = self._describe(key, attempt)
@@ -64,13 +65,20 @@ class WebBackend(Backend):
         with self._request("HEAD", prefix.rstrip("/"), {}, attempt) as reply:
             if reply.status in (408, 429) or (reply.status >= 500 and reply.status != 501):
                 raise refusal(reply, self.locate(prefix))
-            return _is_folder(reply)
+            if _is_folder(reply):
+                return True
+        if not self._knows_folders:
+            raise CannotList(f"{self.locate(prefix)}: the server does not show folders")
+        return False
 
     def check(self, attempt: Attempt) -> None:
         # Many servers answer 403 or 404 for a folder whose files they do serve.
         with self._request("HEAD", "", {}, attempt) as reply:
             if reply.status == 401 or (reply.status >= 500 and reply.status != 501):
                 raise refusal(reply, self.url)
+            self._knows_folders = (
+                reply.status == 200 and reply.headers.get_content_subtype() == "html"
+            )
 
     def close(self) -> None:
         self._client.close()
@@ -99,11 +107,21 @@ class WebBackend(Backend):
                 )
         return size
 
+    @contextmanager
     def _request(
         self, method: str, key: str, headers: dict[str, str], attempt: Attempt
-    ) -> AbstractContextManager[Reply]:
+    ) -> Iterator[Reply]:
         url = f"{self.url}/{quote(key, errors='surrogateescape')}{self._query}"
-        return self._client.request(method, url, {**self._headers, **headers}, attempt)
+        headers = {**self._headers, **headers}
+        with self._client.request(method, url, headers, attempt) as reply:
+            if reply.headers.get("x-goog-stored-content-encoding") != "gzip":
+                yield reply
+                return
+        # Asked of every server, gzip would have some compress on the fly and drop ranges.
+        with self._client.request(
+            method, url, headers | {"Accept-Encoding": "gzip"}, attempt
+        ) as reply:
+            yield reply
 
     def _check_file(self, reply: Reply, key: str, statuses: tuple[int, ...]) -> None:
         if _is_folder(reply):

@@ -3,13 +3,12 @@
 import re
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
 from arrayfs.core import limits
 from arrayfs.core.arrays.array import Array
-from arrayfs.core.arrays.dtypes import ML_DTYPES, DType, is_ml, kind_of, widened
+from arrayfs.core.arrays.dtypes import DType, integer_bounds, is_ml, kind_of, ml_dtype, widened
 from arrayfs.core.content import Verb
 from arrayfs.core.errors import BadRequest, Damaged, brief
 from arrayfs.core.views.elementwise import Elementwise
@@ -18,8 +17,8 @@ _TYPE_NAME = re.compile(r"[<|=]?[A-Za-z_][A-Za-z0-9_]*(\[[0-9]*[A-Za-z]+\])?")
 
 
 def parse_dtype(name: str) -> DType:
-    if name in ML_DTYPES:
-        return ML_DTYPES[name]
+    if (extended := ml_dtype(name)) is not None:
+        return extended
     try:
         dtype = np.dtype(name) if _TYPE_NAME.fullmatch(name) else None
     except (TypeError, ValueError):
@@ -58,14 +57,14 @@ def convert(values: NDArray[Any], out: NDArray[Any]) -> None:
 
 
 def _saturate(values: NDArray[Any], dtype: DType) -> NDArray[Any]:
-    bounds = ml_dtypes.iinfo(dtype)
+    least, most = integer_bounds(dtype)
     floats = np.atleast_1d(values).astype(np.promote_types(values.dtype, np.float32), copy=False)
     # The largest integer may be no float, but the power of two after it is.
-    beyond = floats.dtype.type(int(bounds.max) + 1)
-    clipped = np.clip(floats, int(bounds.min), np.nextafter(beyond, 0))
+    beyond = floats.dtype.type(most + 1)
+    clipped = np.clip(floats, least, np.nextafter(beyond, 0))
     clipped[np.isnan(clipped)] = 0
     result: NDArray[Any] = clipped.astype(widened(dtype))
-    result[floats >= beyond] = int(bounds.max)
+    result[floats >= beyond] = most
     return result.reshape(values.shape)
 
 

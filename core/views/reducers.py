@@ -8,11 +8,10 @@ import math
 from abc import ABC, abstractmethod
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from arrayfs.core.arrays.dtypes import DType, kind_of, widened
+from arrayfs.core.arrays.dtypes import DType, integer_bounds, kind_of, widened
 
 _SLICED_FACTOR = 16  # Up to this, adding slices beats NumPy's reduction over a short axis.
 
@@ -121,8 +120,8 @@ class _Extreme(Accumulator):
         if kind == "f":
             value: object = math.inf if self._is_min else -math.inf
         elif kind in "iu":
-            bounds = ml_dtypes.iinfo(self.dtype)
-            value = int(bounds.max if self._is_min else bounds.min)
+            least, most = integer_bounds(self.dtype)
+            value = most if self._is_min else least
         else:
             value = self._is_min if kind == "b" else "NaT"
         return np.array(value, self._working)

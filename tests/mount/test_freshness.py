@@ -24,7 +24,12 @@ def live(request, module_gcs, module_mount, tmp_path_factory):
 def assert_old_or_stale(file, old):
     for offset in reversed(range(0, len(old), MiB)):
         try:
-            assert os.pread(file.fileno(), MiB, offset) == old[offset : offset + MiB]
+            # The kernel gives the pages that it has, and the error at the read after that.
+            stop = min(len(old), offset + MiB)
+            while offset < stop:
+                data = os.pread(file.fileno(), stop - offset, offset)
+                assert data and data == old[offset : offset + len(data)]
+                offset += len(data)
         except OSError as error:
             assert error.errno == errno.ESTALE
 

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from arrayfs.core import limits
-from arrayfs.core.arrays.dtypes import ML_DTYPES, DType, is_ml, kind_of, little_endian
+from arrayfs.core.arrays.dtypes import DType, is_ml, kind_of, little_endian, ml_dtype
 from arrayfs.core.errors import Damaged, TooLarge, brief
 from arrayfs.core.limits import human_size
 from arrayfs.core.metadata import expect, expect_shape
@@ -26,8 +26,8 @@ _DEEPEST_STRUCTURE = 16
 
 def v2_dtype(spec: object, depth: int = 0) -> DType:
     """The type as stored, so of either byte order."""
-    if isinstance(spec, str) and spec in ML_DTYPES:
-        return ML_DTYPES[spec]
+    if isinstance(spec, str) and (extended := ml_dtype(spec)) is not None:
+        return extended
     if isinstance(spec, str) and _V2_TYPE.fullmatch(spec):
         return _build(spec, spec)
     if not isinstance(spec, list) or depth > _DEEPEST_STRUCTURE:
@@ -50,8 +50,8 @@ def v3_dtype(spec: object, depth: int = 0) -> DType:
         name = spec.get("name")
         settings = expect(spec.get("configuration", {}), dict, "the data type's configuration")
     name = expect(name, str, "data_type")
-    if name in ML_DTYPES:
-        return ML_DTYPES[name]
+    if (extended := ml_dtype(name)) is not None:
+        return extended
     if _V3_TYPE.fullmatch(name):
         return np.dtype(name)
     if (raw := re.fullmatch(r"r(\d{1,10})", name)) and int(raw[1]) % 8 == 0:

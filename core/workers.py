@@ -1,0 +1,64 @@
+"""Threads for work that needs the processor.
+
+They take jobs straight from a queue. With `trio.to_thread`, a thread would idle between two jobs
+until the event loop had woken the next task.
+"""
+
+import itertools
+import math
+import os
+import queue
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any, TypeVar
+
+import outcome
+import trio
+
+T = TypeVar("T")
+
+
+class Workers:
+    def __init__(self) -> None:
+        # At least two, so that one long job never holds up all the short ones.
+        self.count = max(2, len(os.sched_getaffinity(0)))
+        self._jobs: queue.PriorityQueue[tuple[float, int, Callable[[], None] | None]]
+        self._jobs = queue.PriorityQueue()
+        self._order = itertools.count()
+        self._started = 0
+
+    async def run(self, work: Callable[[], T], rank: float) -> T:
+        """The lowest `rank` goes first. Cancelling waits for a job that has started."""
+        task, token = trio.lowlevel.current_task(), trio.lowlevel.current_trio_token()
+        unclaimed = [work]
+
+        def job() -> None:
+            with suppress(IndexError, trio.RunFinishedError):
+                result = outcome.capture(unclaimed.pop())
+                token.run_sync_soon(partial(trio.lowlevel.reschedule, task, result))
+
+        def abort(_: Any) -> trio.lowlevel.Abort:
+            try:
+                unclaimed.pop()
+            except IndexError:
+                return trio.lowlevel.Abort.FAILED
+            return trio.lowlevel.Abort.SUCCEEDED
+
+        await trio.lowlevel.checkpoint_if_cancelled()
+        self._jobs.put((rank, next(self._order), job))
+        if self._started < self.count:
+            self._started += 1
+            threading.Thread(target=self._serve, name="arrayfs worker", daemon=True).start()
+        value: T = await trio.lowlevel.wait_task_rescheduled(abort)
+        return value
+
+    def close(self) -> None:
+        for _ in range(self._started):
+            self._jobs.put((math.inf, next(self._order), None))
+
+    def _serve(self) -> None:
+        while job := self._jobs.get()[2]:
+            job()
+            del job  # It holds buffers, which should not wait for the next job to be freed.
