@@ -1,0 +1,50 @@
+"""The mount's tree without a mount, for tests that need no kernel."""
+
+import io
+import json
+from contextlib import asynccontextmanager, closing
+
+import numpy as np
+
+from arrayfs.core.connect import open_bucket
+from arrayfs.core.stores.local import LocalBackend
+from arrayfs.core.stores.memory import MemoryBackend
+from arrayfs.fusefs.nodes import walk
+from arrayfs.fusefs.plain import Tree
+
+
+class Paths:
+    def __init__(self, bucket):
+        self.bucket = bucket
+        self.root = Tree(bucket).root()
+
+    async def node(self, path):
+        return await walk(self.root, [name for name in path.split("/") if name])
+
+    async def list(self, path=""):
+        return [name async for name, _ in (await self.node(path)).entries()]
+
+    async def read(self, path, step=128 << 10):
+        """The whole file, in reads of the kernel's size."""
+        with closing(await (await self.node(path)).file().open()) as file:
+            data = bytearray()
+            while part := await file.read(len(data), step):
+                data += part
+        return bytes(data)
+
+    async def load(self, path):
+        return np.load(io.BytesIO(await self.read(f"{path}/data.npy")))
+
+    async def info(self, path):
+        return json.loads(await self.read(f"{path}/info.json"))
+
+
+@asynccontextmanager
+async def open_paths(source, memory=256 << 20, ttl=60, timeout=20):
+    """`source` is a dict of objects, a local folder or a backend."""
+    if isinstance(source, dict):
+        source = MemoryBackend(source)
+    elif not hasattr(source, "download"):
+        source = LocalBackend(str(source))
+    async with open_bucket(source, memory=memory, ttl=ttl, timeout=timeout) as bucket:
+        yield Paths(bucket)
