@@ -139,7 +139,8 @@ class PagedFile(File):
         if not held or (current not in held and current.span.stop >= held[-1].span.stop):
             self._hold(stream, current)
         share = self._engine.stream_share(stream)
-        horizon = min(self.size, stream.position + stream.window)
+        horizon = max(stream.position + stream.window, current.span.stop + stream.is_eager)
+        horizon = min(horizon, self.size)
         while (offset := held[-1].span.stop) < horizon and not self._is_avoided(offset):
             if piece := self._find(offset):
                 plan = Plan(piece.span)

@@ -38,6 +38,8 @@ class Stream:
     consumed: int = 0
     reads: int = 0
     is_sequential: bool = False
+    is_eager: bool = False
+    """It began the file with a large read, so it keeps a piece ahead however large that is."""
     held: deque[Piece] = field(default_factory=deque)
     """The pieces that it is in or has yet to reach, in order."""
     next_review: int = 0
@@ -53,8 +55,8 @@ class Stream:
         self.position = max(self.position, wanted.stop)
         self.reads += 1
         steady = self.reads >= _SEQUENTIAL_READS and self.consumed >= _SEQUENTIAL_BYTES
-        from_the_start = self.consumed == self.position >= _OPENING_BYTES
-        self.is_sequential |= steady or from_the_start
+        self.is_eager |= wanted.start < _SEQUENTIAL_BYTES and len(wanted) >= _OPENING_BYTES
+        self.is_sequential |= steady or self.is_eager
 
 
 class Streams:

@@ -1,4 +1,4 @@
-"""Pooled HTTP requests on `http.client`, which receives a body straight into our buffer."""
+"""HTTP requests over pooled connections: TLS, proxies and redirects."""
 
 import base64
 import functools
@@ -10,59 +10,24 @@ import urllib.request
 from collections import defaultdict, deque
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from urllib.parse import SplitResult, unquote, urljoin, urlsplit
+from urllib.parse import SplitResult, quote, unquote, urljoin, urlsplit
 
 from arrayfs import __version__
 from arrayfs.core.errors import StoreFailed
-from arrayfs.core.limits import KiB
 from arrayfs.core.stores.backend import Attempt, Transient
+from arrayfs.core.stores.http_reply import NETWORK_ERRORS, describe
+from arrayfs.core.stores.http_reply import Reply as Reply
 
 _IDLE_SECONDS = 15  # Older connections may have been dropped on the way without a word.
 _REDIRECTS = 10
-_DRAINED_BYTES = 64 * KiB
-_FIRST_SLICE = 16 * KiB
-_SLICE_SECONDS = 0.05
-_NETWORK_ERRORS = (OSError, http.client.HTTPException)
-
-
-class Reply:
-    """A response whose network failures are `Transient`."""
-
-    def __init__(self, response: http.client.HTTPResponse, url: str) -> None:
-        self._response = response
-        self.status = response.status
-        self.reason = response.reason
-        self.headers = response.headers
-        self.url = url
-        """After redirects."""
-        self._slice = _FIRST_SLICE
-
-    def readinto(self, buffer: memoryview) -> int:
-        began = time.monotonic()
-        try:
-            count = self._response.readinto(buffer[: self._slice])
-        except _NETWORK_ERRORS as error:
-            raise Transient(f"the reply was cut off ({_describe(error)})") from error
-        # A call returns only when its slice is full, and a slow reply must still show progress.
-        rate = count / max(time.monotonic() - began, 1e-6)
-        self._slice = max(_FIRST_SLICE, min(int(rate * _SLICE_SECONDS), self._slice * 16))
-        if not count and self._response.length:
-            raise Transient("the reply was cut off")
-        return count
-
-    def read(self, limit: int) -> bytes:
-        """The body, or its first `limit` bytes."""
-        body, scratch = bytearray(), memoryview(bytearray(_DRAINED_BYTES))
-        while len(body) < limit and (count := self.readinto(scratch)):
-            body += scratch[:count]
-        return bytes(body[:limit])
+_URL_MARKS = "%/:?=&@!$'()*+,;~[]"
 
 
 class HttpClient:
     """Safe for many threads. It honours the usual proxy and certificate variables."""
 
     def __init__(self) -> None:
-        self._idle: defaultdict[tuple[str, str], deque[tuple[http.client.HTTPConnection, float]]]
+        self._idle: defaultdict[tuple[str, str], deque[tuple[socket.socket, float]]]
         self._idle = defaultdict(deque)
         self._proxies: dict[tuple[str, str], SplitResult | None] = {}
 
@@ -76,14 +41,14 @@ class HttpClient:
         *,
         follow: bool = True,
     ) -> Iterator[Reply]:
-        headers = {"User-Agent": f"arrayfs/{__version__}", **headers}
+        headers = {"User-Agent": f"arrayfs/{__version__}", "Accept-Encoding": "identity", **headers}
         for _ in range(_REDIRECTS):
             with self._exchange(method, url, headers, attempt) as reply:
                 target = reply.headers.get("Location")
                 if not (follow and target and reply.status in (301, 302, 303, 307, 308)):
                     yield reply
                     return
-            target = urljoin(url, target)
+            target = urljoin(url, quote(target, _URL_MARKS, "latin-1"))
             if urlsplit(target)[:2] != urlsplit(url)[:2]:
                 headers.pop("Authorization", None)
             url = target
@@ -105,27 +70,22 @@ class HttpClient:
         if parts.scheme == "http" and (proxy := self._proxy(parts)):
             target, headers = url, {**headers, **_proxy_login(proxy)}
         connection = self._reuse(origin) or self._connect(parts, attempt)
-        response, reusable = None, False
+        reusable = False
         try:
-            with attempt.interruptible(functools.partial(_hang_up, connection.sock)):
+            with attempt.interruptible(functools.partial(_hang_up, connection)):
+                host = parts.netloc.rpartition("@")[2]
+                reply = Reply(connection, method, target, {"Host": host, **headers}, url)
                 try:
-                    connection.request(method, target, headers=headers)
-                    response = connection.getresponse()
-                except _NETWORK_ERRORS as error:
-                    raise Transient(_describe(error)) from error
-                try:
-                    yield Reply(response, url)
+                    yield reply
                 finally:
-                    reusable = _drain(response)
+                    reusable = reply.finish()
         finally:
             if reusable and not attempt.abandoned:
                 self._idle[origin].append((connection, time.monotonic()))
             else:
                 connection.close()
-                if response:
-                    response.close()
 
-    def _reuse(self, origin: tuple[str, str]) -> http.client.HTTPConnection | None:
+    def _reuse(self, origin: tuple[str, str]) -> socket.socket | None:
         with suppress(IndexError):
             while True:
                 connection, since = self._idle[origin].pop()
@@ -134,7 +94,7 @@ class HttpClient:
                 connection.close()
         return None
 
-    def _connect(self, url: SplitResult, attempt: Attempt) -> http.client.HTTPConnection:
+    def _connect(self, url: SplitResult, attempt: Attempt) -> socket.socket:
         if url.scheme not in ("http", "https") or not url.hostname:
             raise StoreFailed(f"the server redirects to a {url.scheme}: address")
         proxy = self._proxy(url)
@@ -153,10 +113,11 @@ class HttpClient:
             connection.connect()
         except ssl.SSLCertVerificationError as error:
             raise StoreFailed(f"{url.hostname}: bad certificate: {error.verify_message}") from error
-        except _NETWORK_ERRORS as error:
+        except NETWORK_ERRORS as error:
             connection.close()
-            raise Transient(f"cannot connect to {host}: {_describe(error)}") from error
-        return connection
+            raise Transient(f"cannot connect to {host}: {describe(error)}") from error
+        connected: socket.socket = connection.sock
+        return connected
 
     def _proxy(self, url: SplitResult) -> SplitResult | None:
         origin = (url.scheme, url.netloc)
@@ -184,22 +145,7 @@ def _tls_context() -> ssl.SSLContext:
     return ssl.create_default_context()
 
 
-def _drain(response: http.client.HTTPResponse) -> bool:
-    """Read what little is left of `response`, and tell whether its connection can serve again."""
-    if response.will_close:
-        return False
-    if not response.isclosed() and response.length is not None:
-        with suppress(*_NETWORK_ERRORS):
-            if response.length <= _DRAINED_BYTES:
-                response.read()
-    return response.isclosed() and not response.length
-
-
 def _hang_up(connected: socket.socket) -> None:
     # The plain socket's method: that of a TLS socket would tear down state that is in use.
     with suppress(OSError):
         socket.socket.shutdown(connected, socket.SHUT_RDWR)
-
-
-def _describe(error: Exception) -> str:
-    return getattr(error, "strerror", None) or str(error) or type(error).__name__

@@ -61,8 +61,7 @@ def as_download(
 
 
 def content_length(reply: Reply) -> int | None:
-    length = reply.headers.get("Content-Length", "").strip()
-    return int(length) if length.isdecimal() and "Transfer-Encoding" not in reply.headers else None
+    return reply.length
 
 
 def header_time_ns(reply: Reply, header: str = "Last-Modified") -> int:

@@ -76,8 +76,8 @@ class WebBackend(Backend):
         with self._request("HEAD", "", {}, attempt) as reply:
             if reply.status == 401 or (reply.status >= 500 and reply.status != 501):
                 raise refusal(reply, self.url)
-            self._knows_folders = (
-                reply.status == 200 and reply.headers.get_content_subtype() == "html"
+            self._knows_folders = reply.status == 200 and "html" in reply.headers.get(
+                "Content-Type", ""
             )
 
     def close(self) -> None:

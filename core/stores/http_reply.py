@@ -1,0 +1,159 @@
+"""One HTTP/1.1 exchange on a connected socket.
+
+httptools parses it: `http.client` spends twice as long on the headers as all the rest of a request
+takes. A body of stated length bypasses the parser, and goes straight into the caller's buffer.
+"""
+
+import http.client
+import re
+import socket
+from collections.abc import Mapping
+from typing import Any
+
+import httptools
+
+from arrayfs.core.errors import StoreFailed
+from arrayfs.core.limits import KiB
+from arrayfs.core.stores.backend import Transient
+
+NETWORK_ERRORS = (
+    OSError,
+    http.client.HTTPException,
+    httptools.HttpParserError,
+    httptools.HttpParserUpgrade,
+)
+_HEAD_BYTES = 256 * KiB
+_DRAINED_BYTES = 64 * KiB
+_END_OF_HEAD = re.compile(rb"\r?\n\r?\n")
+_LINE_BREAK = re.compile(r"[\r\n\0]")
+
+
+class Headers(dict[str, str]):
+    """Names are kept in lower case, and found in any."""
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return super().get(name.lower(), default)
+
+    def __getitem__(self, name: str) -> str:
+        return super().__getitem__(name.lower())
+
+    def __contains__(self, name: object) -> bool:
+        return super().__contains__(str(name).lower())
+
+
+class _Parsed:
+    """What httptools reports to."""
+
+    def __init__(self) -> None:
+        self.reason = ""
+        self.headers: dict[str, str] = {}
+        self.body = bytearray()
+        self.complete = False
+
+    def on_status(self, reason: bytes) -> None:
+        self.reason = reason.decode("latin-1")
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        self.headers[name.decode("latin-1").lower()] = value.decode("latin-1").strip()
+
+    def on_body(self, body: bytes) -> None:
+        self.body += body
+
+    def on_message_complete(self) -> None:
+        self.complete = True
+
+
+class Reply:
+    """Sends a request and reads the head of its reply. Network failures are `Transient`."""
+
+    def __init__(
+        self,
+        connected: socket.socket,
+        method: str,
+        target: str,
+        headers: Mapping[str, str],
+        url: str,
+    ) -> None:
+        self.url = url
+        """After redirects."""
+        self._socket = connected
+        lines = [f"{method} {target} HTTP/1.1", *(f"{k}: {v}" for k, v in headers.items())]
+        if _LINE_BREAK.search("".join(lines)):
+            raise StoreFailed("the server or a setting gave a header with a line break in it")
+        try:
+            connected.sendall("\r\n".join([*lines, "", ""]).encode("latin-1", "replace"))
+            rest = self._read_head(b"")
+            while self.status < 200:
+                rest = self._read_head(rest)
+            self.headers = Headers(self._parsed.headers)
+            self._chunked = "chunked" in self.headers.get("transfer-encoding", "").lower()
+            stated = None if self._chunked else self.headers.get("content-length")
+            self.length = None if stated is None else int(stated)
+            """Of the body, even if this is the reply to a HEAD."""
+            self._left = 0 if method == "HEAD" or self.status in (204, 304) else self.length
+            if self._left is None and self._chunked:
+                self._parser.feed_data(rest)
+            else:
+                self._parsed.body += rest
+        except NETWORK_ERRORS as error:
+            raise Transient(describe(error)) from error
+
+    def _read_head(self, data: bytes) -> bytes:
+        while not (end := _END_OF_HEAD.search(data)):
+            more = self._socket.recv(16 * KiB)
+            if not more or len(data) > _HEAD_BYTES:
+                raise Transient("the server sent no HTTP reply")
+            data += more
+        self._parsed = _Parsed()
+        self._parser = httptools.HttpResponseParser(self._parsed)
+        self._parser.feed_data(data[: end.end()])
+        self.status = self._parser.get_status_code()
+        self.reason = self._parsed.reason
+        closes = "close" in self._parsed.headers.get("connection", "").lower()
+        self._keeps_alive = self._parser.get_http_version() == "1.1" and not closes
+        return data[end.end() :]
+
+    def readinto(self, buffer: memoryview) -> int:
+        """Whatever has arrived. 0 only at the proper end of the body."""
+        if self._left is not None:
+            buffer = buffer[: self._left]
+        waiting = self._parsed.body
+        try:
+            while self._chunked and buffer and not (waiting or self._parsed.complete):
+                if not (more := self._socket.recv(256 * KiB)):
+                    raise Transient("the reply was cut off")
+                self._parser.feed_data(more)
+            if waiting or self._chunked or not buffer:
+                count = min(len(waiting), len(buffer))
+                buffer[:count] = waiting[:count]
+                del waiting[:count]
+            else:
+                count = self._socket.recv_into(buffer)
+        except NETWORK_ERRORS as error:
+            raise Transient(f"the reply was cut off ({describe(error)})") from error
+        if self._left:
+            if buffer and not count:
+                raise Transient("the reply was cut off")
+            self._left -= count
+        return count
+
+    def read(self, limit: int) -> bytes:
+        """The body, or its first `limit` bytes."""
+        body, scratch = bytearray(), memoryview(bytearray(_DRAINED_BYTES))
+        while len(body) < limit and (count := self.readinto(scratch)):
+            body += scratch[:count]
+        return bytes(body[:limit])
+
+    def finish(self) -> bool:
+        """Read what little is left, and tell whether the connection can serve again."""
+        if self._keeps_alive and self._left and self._left <= _DRAINED_BYTES:
+            try:
+                self.read(_DRAINED_BYTES)
+            except Transient:
+                return False
+        ended = self._left == 0 or (self._chunked and self._parsed.complete)
+        return self._keeps_alive and ended and not self._parsed.body
+
+
+def describe(error: Exception) -> str:
+    return getattr(error, "strerror", None) or str(error) or type(error).__name__
