@@ -6,10 +6,11 @@ from arrayfs.core.cache.buffers import Bytes
 from arrayfs.core.engine import Engine
 from arrayfs.core.files.file import File
 from arrayfs.core.files.paged import PagedFile, Plan
-from arrayfs.core.files.streams import Stream
+from arrayfs.core.files.streams import Piece, Stream
 from arrayfs.core.limits import KiB, MiB
 from arrayfs.core.stores.backend import ObjectInfo, Span
 from arrayfs.core.stores.store import Store
+from arrayfs.core.tasks import gather
 
 _RANDOM_BYTES = 128 * KiB
 _SMALL_FILE_BYTES = 1 * MiB
@@ -37,6 +38,19 @@ class ObjectFile(PagedFile):
 
     def section(self, start: int, stop: int) -> File:
         return ObjectFile(self._engine, self._store, self._key, self.info, self._part[start:stop])
+
+    async def read_planned(self, offset: int, size: int, *, keep: bool = True) -> Bytes:
+        wanted = range(offset, min(offset + size, self.size))
+        if wanted and not keep and not self._find(offset):
+            async with self.reserve(len(wanted)):
+                return await self.load(wanted)
+        needs: list[tuple[Piece, range]] = []
+        while wanted:
+            piece = self._find(wanted.start) or self._piece_for(wanted, Stream(wanted.start))
+            needs.append((piece, wanted[: piece.span.stop - wanted.start]))
+            wanted = wanted[piece.span.stop - wanted.start :]
+        parts = await gather(self._serve, needs)
+        return parts[0] if len(parts) == 1 else b"".join(parts)
 
     def plan(self, wanted: range, free: range, stream: Stream, share: int) -> Plan:
         if stream.is_sequential:

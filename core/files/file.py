@@ -23,6 +23,13 @@ class File(ABC):
     async def read(self, offset: int, size: int) -> Bytes:
         """Exactly `size` bytes, unless the file ends first."""
 
+    async def read_planned(self, offset: int, size: int, *, keep: bool = True) -> Bytes:
+        """`read` for a caller who knows what it needs: nothing is read ahead.
+
+        Without `keep` the bytes will not be wanted again, so they need not be cached.
+        """
+        return await self.read(offset, size)
+
     async def open(self) -> "File":
         """Announce a reader, who reads from the result and then closes it."""
         return self

@@ -1,0 +1,98 @@
+"""An array over the uncompressed bytes of a file, read by range."""
+
+import itertools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from arrayfs.core.arrays import regions
+from arrayfs.core.arrays.array import Array, Axis, Cost
+from arrayfs.core.arrays.dtypes import little_endian
+from arrayfs.core.arrays.layout import Layout
+from arrayfs.core.arrays.regions import Grid, Region
+from arrayfs.core.engine import Engine
+from arrayfs.core.errors import Damaged
+from arrayfs.core.files.file import File
+from arrayfs.core.limits import KiB, MiB
+from arrayfs.core.tasks import current_purpose, for_each
+
+_RANGE_BYTES = 4 * MiB
+_GAP_BYTES = 256 * KiB  # Skipping less than this is not worth another request.
+_CONCURRENT_RANGES = 64
+
+
+class StridedArray(Array):
+    """Element 0 is at byte 0 of `file`: give it a `section`. Strides may overlap, or be 0."""
+
+    depth = 1
+
+    def __init__(
+        self,
+        engine: Engine,
+        name: str,
+        format: str,
+        file: File,
+        layout: Layout,
+        attributes: Mapping[str, Any] | None = None,
+    ) -> None:
+        """Raises Damaged if `layout` reaches outside `file`."""
+        if any(number < 0 for number in (*layout.shape, *layout.strides)):
+            raise Damaged(f"{name}: a size or a stride is negative")
+        needed = layout.span(regions.whole(layout.shape)).stop if all(layout.shape) else 0
+        if needed > file.size:
+            raise Damaged(f"{name}: truncated: it needs {needed} bytes and has {file.size}")
+        cell = layout.contiguous_cell(_RANGE_BYTES)
+        axes = [Axis(size, Grid(max(1, n))) for size, n in zip(layout.shape, cell, strict=True)]
+        super().__init__(engine, name, format, axes, little_endian(layout.dtype), attributes or {})
+        self.file = file
+        self.layout = layout
+
+    def cost(self, region: Region) -> Cost:
+        if not regions.count(region):
+            return Cost()
+        extents, size = self._tile(region)
+        count = math.prod(-(-len(axis) // n) for axis, n in zip(region, extents, strict=True))
+        return Cost(count, count * size)
+
+    async def read(self, region: Region, out: NDArray[Any]) -> None:
+        async def read_tile(positions: Region) -> None:
+            await self._read_range(
+                regions.select(region, positions), out[regions.as_index(positions)]
+            )
+
+        await for_each(read_tile, _tiles(region, self._tile(region)[0]), _CONCURRENT_RANGES)
+
+    def _tile(self, region: Region) -> tuple[list[int], int]:
+        """How many indices of each axis one range should serve, and its size in bytes."""
+        steps = [axis.step * n for axis, n in zip(region, self.layout.strides, strict=True)]
+        extents, size = [1] * len(region), self.dtype.itemsize
+        for axis in sorted(range(len(region)), key=steps.__getitem__):
+            step = steps[axis]
+            if step - size > _GAP_BYTES:
+                break
+            fitting = 1 + max(0, _RANGE_BYTES - size) // step if step else len(region[axis])
+            extents[axis] = min(len(region[axis]), fitting)
+            size += (extents[axis] - 1) * step
+        return extents, size
+
+    async def _read_range(self, region: Region, out: NDArray[Any]) -> None:
+        span = self.layout.span(region)
+        # A stream that uses every byte of a range will not come back to it.
+        keep = not current_purpose().streaming or out.nbytes != len(span)
+        async with self.engine.reserve_scratch(len(span), 0):
+            data = await self.file.read_planned(span.start, len(span), keep=keep)
+            values = self.layout.view(data, region, span.start)
+            await self.engine.compute(partial(np.copyto, out, values), out.nbytes // 8)
+
+
+def _tiles(region: Region, extents: Sequence[int]) -> Iterator[Region]:
+    return itertools.product(
+        *(
+            [range(len(axis))[start : start + extent] for start in range(0, len(axis), extent)]
+            for axis, extent in zip(region, extents, strict=True)
+        )
+    )

@@ -1,0 +1,17 @@
+"""A store in memory that records what is fetched from it."""
+
+from arrayfs.core.stores.memory import MemoryBackend
+
+
+class CountingBackend(MemoryBackend):
+    def __init__(self, objects):
+        super().__init__(objects)
+        self.sizes = {key: len(data) for key, data in objects.items()}
+        self.downloads = []  # (key, bytes); an absent key gives 0 bytes.
+
+    def download(self, key, span, *rest):
+        self.downloads.append((key, len(span.within(self.sizes.get(key, 0)))))
+        return super().download(key, span, *rest)
+
+    def fetched(self):
+        return sum(size for _, size in self.downloads)
