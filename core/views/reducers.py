@@ -53,14 +53,15 @@ class Accumulator(Reducer):
         """Combine over the odd axes, the slowest first, where the work is on long runs."""
         if blocks.dtype == self.dtype != self._working:
             blocks = blocks.astype(self._working)
+        kind = dtype.type  # A ufunc refuses a dtype with a time unit.
         for axis in range(1, blocks.ndim // 2 + 1):
             parts = np.moveaxis(blocks, axis, 0)
             if len(parts) == 1:
                 blocks = parts[0]
             elif len(parts) > _SLICED_FACTOR:
-                blocks = self.combine.reduce(parts, 0, dtype=dtype)
+                blocks = self.combine.reduce(parts, 0, dtype=kind)
             else:
-                blocks = self.combine(parts[0], parts[1], dtype=dtype)
+                blocks = self.combine(parts[0], parts[1], dtype=kind)
                 for part in parts[2:]:
                     self.combine(blocks, part, out=blocks)
         return blocks.astype(dtype, copy=False)
