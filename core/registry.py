@@ -9,6 +9,8 @@ from arrayfs.core.encodings.npy import NPY
 from arrayfs.core.encodings.raw import RAW
 from arrayfs.core.errors import Denied
 from arrayfs.core.files.file import File
+from arrayfs.core.verify.arrays import ARRAY_VERIFIER, MEMBERS_VERIFIER
+from arrayfs.core.verify.audit import Verifier
 from arrayfs.core.views.cast import CAST
 from arrayfs.core.views.downsample import DOWNSAMPLE
 from arrayfs.core.views.slicing import SLICE
@@ -28,6 +30,11 @@ VERBS: list[Verb[Any]] = [
 ENCODINGS: list[Encoding[Any]] = [
     NPY,
     RAW,
+]
+# The first that applies is used.
+VERIFIERS: list[Verifier[Any]] = [
+    ARRAY_VERIFIER,
+    MEMBERS_VERIFIER,
 ]
 
 

@@ -20,7 +20,9 @@ from arrayfs.fusefs.nodes import Directory, FileNode, Node, walk
 
 
 @asynccontextmanager
-async def _open(location: str, settings: Settings) -> AsyncIterator[tuple[Directory, list[str]]]:
+async def open_location(
+    location: str, settings: Settings
+) -> AsyncIterator[tuple[Directory, list[str]]]:
     source, names = split_location(location)
     async with open_tree(source, settings) as tree:
         await tree.bucket.store.check()
@@ -28,7 +30,7 @@ async def _open(location: str, settings: Settings) -> AsyncIterator[tuple[Direct
 
 
 async def list_folder(location: str, settings: Settings, long: bool) -> None:
-    async with _open(location, settings) as (root, names):
+    async with open_location(location, settings) as (root, names):
         node = await walk(root, names)
         if not isinstance(node, Directory):
             _print_entry(names[-1], node, long)
@@ -48,13 +50,22 @@ def _print_entry(name: str, node: Node | None, long: bool) -> None:
     sys.stdout.buffer.write(line.encode(errors="surrogateescape") + b"\n")
 
 
-async def show_info(location: str, settings: Settings) -> None:
-    """The `@` may be left out. What is of no known format is described as it is stored."""
-    async with _open(location, settings) as (root, names):
+async def enter(root: Directory, names: Sequence[str]) -> Node:
+    """The inside of what `names` lead to, if it has one, so that the `@` may be left out."""
+    try:
         node = await walk(root, names)
-        if not isinstance(node, InsideDirectory):
-            with suppress(NotFound):
-                node = await walk(root, [*names[:-1], "".join(names[-1:]) + "@"])
+    except NotFound:
+        node = None  # The prefix of a TensorFlow checkpoint has an inside, but is no object.
+    if not isinstance(node, InsideDirectory):
+        with suppress(NotFound):
+            return await walk(root, [*names[:-1], "".join(names[-1:]) + "@"])
+    return node or await walk(root, names)
+
+
+async def show_info(location: str, settings: Settings) -> None:
+    """What is of no known format is described as it is stored."""
+    async with open_location(location, settings) as (root, names):
+        node = await enter(root, names)
         if isinstance(node, InsideDirectory) and node.content.kind:
             await _copy_out(await node.lookup(INFO), INFO)
         elif isinstance(node, FileNode):
@@ -67,7 +78,7 @@ async def show_info(location: str, settings: Settings) -> None:
 
 async def print_files(locations: Sequence[str], settings: Settings) -> None:
     for location in locations:
-        async with _open(location, settings) as (root, names):
+        async with open_location(location, settings) as (root, names):
             await _copy_out(await walk(root, names), names[-1] if names else "the source")
 
 

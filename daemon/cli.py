@@ -139,6 +139,23 @@ def cat(paths: Sequence[str], **flags: str | bool) -> None:
     _run(print_files, paths, _settings(flags))
 
 
+@cli.command(
+    epilog=_examples(
+        "arrayfs verify gs://bucket/model.safetensors", "arrayfs verify vol.zarr@/slice=0:64"
+    )
+)
+@click.argument("path")
+@_with_settings(mounting=False)
+def verify(path: str, **flags: str | bool) -> None:
+    """Read SOURCE/path through, check every stored checksum, and print SHA-256 digests.
+
+    Lists each damaged part, and then exits with 1.
+    """
+    from arrayfs.daemon.verify import verify_location
+
+    _run(verify_location, path, _settings(flags))
+
+
 @cli.command(epilog=_examples("arrayfs demo", "arrayfs demo ~/try-arrayfs"))
 @click.argument("folder", required=False)
 def demo(folder: str | None) -> None:

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import google_crc32c
 import numcodecs
 import numpy as np
 
@@ -15,6 +14,7 @@ from arrayfs.core import compression, limits
 from arrayfs.core.arrays.dtypes import DType
 from arrayfs.core.arrays.zarr.datatypes import v2_dtype
 from arrayfs.core.cache.buffers import Bytes, bytes_of
+from arrayfs.core.checksums import crc32c
 from arrayfs.core.errors import Damaged, TooLarge, brief
 from arrayfs.core.limits import KiB, human_size
 from arrayfs.core.metadata import expect
@@ -96,7 +96,7 @@ def _crc32c(name: str, settings: Settings, dtype: DType) -> Codec:
     def decode(data: Bytes, limit: int) -> Bytes:
         data = memoryview(data)
         stored, body = (data[:4], data[4:]) if at_start else (data[-4:], data[:-4])
-        if google_crc32c.value(np.frombuffer(body, np.uint8)).to_bytes(4, "little") != stored:
+        if crc32c(body).to_bytes(4, "little") != stored:
             raise Damaged("the crc32c checksum does not match")
         return body
 

@@ -1,0 +1,1 @@
+"""Reading content through, to find all that is damaged in it."""

@@ -1,0 +1,86 @@
+"""Verifying an array, and any folder of members."""
+
+import hashlib
+import math
+from collections.abc import Callable
+from contextlib import aclosing
+from functools import partial
+
+from arrayfs.core.arrays import regions
+from arrayfs.core.arrays.array import Array
+from arrayfs.core.arrays.regions import Region
+from arrayfs.core.cache.buffers import Bytes
+from arrayfs.core.content import Content
+from arrayfs.core.encodings.raw import ArrayFile
+from arrayfs.core.errors import Damaged, TooLarge
+from arrayfs.core.limits import MiB
+from arrayfs.core.tasks import Purpose, for_each, for_purpose
+from arrayfs.core.verify.audit import Audit, Verifier, combine, read_through
+from arrayfs.core.views.elementwise import largest_tile_bytes, read_tile
+
+_CONCURRENT_CELLS = 32
+
+
+async def hash_array(
+    array: Array, audit: Audit, also: Callable[[Bytes], None] = lambda data: None
+) -> str | None:
+    """The SHA-256 of `data.raw`, whose bytes `also` sees too. The caller has expected them."""
+    file, digest, done = ArrayFile(array), hashlib.sha256(), 0
+
+    def update(data: Bytes) -> None:
+        digest.update(data)
+        also(data)
+
+    try:
+        async with aclosing(read_through(file)) as blocks:
+            async for data in blocks:
+                await array.engine.compute(partial(update, data), min(len(data), MiB))
+                done += len(data)
+                audit.advance(len(data))
+    except Damaged as error:
+        audit.damaged(str(error))
+        await _find_all_damage(array, audit, done, file.size)
+        return None
+    except TooLarge as error:
+        audit.damaged(str(error))
+        return None
+    return digest.hexdigest()
+
+
+async def _find_all_damage(array: Array, audit: Audit, done: int, size: int) -> None:
+    """Read what follows the `done` bytes a chunk at a time, so that no fault hides another."""
+    width = array.dtype.itemsize
+
+    async def check(cell: Region) -> None:
+        with audit.part():
+            await read_tile(array, cell, lambda values: None)
+        audit.advance(regions.count(cell) * width)
+
+    with for_purpose(Purpose(streaming=True)):
+        for box in regions.c_order_boxes(array.shape, done // width, size // width):
+            tiles = regions.tiles(box, array.grids, 1, largest_tile_bytes(array) // width)
+            await for_each(check, map(partial(regions.select, box), tiles), _CONCURRENT_CELLS)
+
+
+async def verify_array(array: Array, audit: Audit, name: str) -> str | None:
+    audit.expect(math.prod(array.shape) * array.dtype.itemsize)
+    digest = await hash_array(array, audit)
+    if digest and name:
+        audit.hashed(name, digest)
+    return digest
+
+
+async def verify_members(content: Content, audit: Audit, name: str) -> str | None:
+    digests = {}
+    async with aclosing(content.members()) as members:
+        async for member in members:
+            with audit.part():
+                item = await content.member(member.name)
+                path = f"{name}/{member.name}" if name else member.name
+                if isinstance(item, Content) and (digest := await audit.verify(item, path)):
+                    digests[member.name] = digest
+    return combine(digests)
+
+
+ARRAY_VERIFIER = Verifier(Array, verify_array)
+MEMBERS_VERIFIER = Verifier(Content, verify_members)

@@ -1,0 +1,86 @@
+"""What a verifier is, and what it reports to. A new one is a line in `registry.VERIFIERS`."""
+
+import hashlib
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator, Mapping
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from typing import Any, Generic
+
+from arrayfs.core.cache.buffers import Bytes
+from arrayfs.core.content import C, Content
+from arrayfs.core.errors import Damaged, TooLarge
+from arrayfs.core.files.file import File
+from arrayfs.core.limits import KiB, MiB
+
+
+class Audit:
+    """The findings of one run. A subclass may show them as they come."""
+
+    def __init__(self, verifiers: "list[Verifier[Any]]") -> None:
+        self.total = 0
+        self.done = 0
+        """Progress, in bytes."""
+        self.checksums = 0
+        """How many stored checksums matched, beside those that every read checks."""
+        self.faults: dict[str, None] = {}
+        self.digests: dict[str, str] = {}
+        self.skipped: dict[str, str] = {}
+        self._verifiers = verifiers
+
+    async def verify(self, content: Content, name: str = "") -> str | None:
+        """The SHA-256 of `content`; None if some of it is damaged. A member has a `name`."""
+        verifier = next(each for each in self._verifiers if isinstance(content, each.applies_to))
+        faults = len(self.faults)
+        with self.part():
+            digest = await verifier.run(content, self, name)
+            return digest if len(self.faults) == faults else None
+        return None
+
+    @contextmanager
+    def part(self) -> Iterator[None]:
+        """Damage met within is recorded, and the run goes on. A failing store ends it."""
+        try:
+            yield
+        except (Damaged, TooLarge) as error:
+            self.damaged(str(error))
+
+    def damaged(self, message: str) -> None:
+        self.faults[message] = None
+
+    def hashed(self, name: str, digest: str) -> None:
+        self.digests[name] = digest
+
+    def skip(self, name: str, reason: str) -> None:
+        self.skipped[name] = reason
+
+    def expect(self, size: int) -> None:
+        self.total += size
+
+    def advance(self, size: int) -> None:
+        self.done += size
+
+
+@dataclass(frozen=True)
+class Verifier(Generic[C]):
+    """`run(content, audit, name)` reads it all, and gives its SHA-256 unless it met damage."""
+
+    applies_to: type[C]
+    run: Callable[[C, Audit, str], Awaitable[str | None]]
+
+
+async def read_through(file: File, start: int = 0) -> AsyncGenerator[Bytes]:
+    """The file from `start`, in reads that earn it reading ahead."""
+    with closing(await file.open()) as opened:
+        offset = start
+        while data := await opened.read(offset, 512 * KiB if offset - start < 2 * MiB else 4 * MiB):
+            offset += len(data)
+            yield data
+
+
+def combine(digests: Mapping[str, str]) -> str:
+    """One SHA-256 for named parts: that of their `DIGEST  NAME` lines, sorted by name."""
+    whole = hashlib.sha256()
+    for name in sorted(digests):
+        line = f"{digests[name]}  {name}".replace("\\", "\\\\").replace("\n", "\\n")
+        whole.update(line.encode(errors="surrogatepass") + b"\n")
+    return whole.hexdigest()

@@ -1,0 +1,77 @@
+"""`verify`: digests on standard output, as they come, and a progress bar on a terminal."""
+
+import sys
+
+from rich.console import Console
+from rich.progress import (
+    BarColumn,
+    DownloadColumn,
+    Progress,
+    TimeRemainingColumn,
+    TransferSpeedColumn,
+)
+
+from arrayfs.core import registry
+from arrayfs.core.errors import BadRequest, Damaged
+from arrayfs.core.limits import human_size
+from arrayfs.core.verify.audit import Audit
+from arrayfs.daemon import logs
+from arrayfs.daemon.browse import enter, open_location
+from arrayfs.daemon.settings import Settings
+from arrayfs.fusefs.inside import InsideDirectory
+
+
+class _ShownAudit(Audit):
+    def __init__(self, progress: Progress) -> None:
+        super().__init__(registry.VERIFIERS)
+        self._progress = progress
+        self._bar = progress.add_task("", total=None)
+
+    def damaged(self, message: str) -> None:
+        if message not in self.faults:
+            _say(f"DAMAGED  {message}")
+        super().damaged(message)
+
+    def hashed(self, name: str, digest: str) -> None:
+        _say(f"{digest}  {name}")
+
+    def skip(self, name: str, reason: str) -> None:
+        super().skip(name, reason)
+        _say(f"SKIPPED  {name}: {reason}")
+
+    def advance(self, size: int) -> None:
+        super().advance(size)
+        self._progress.update(self._bar, total=self.total, completed=self.done)
+
+
+def _say(line: str) -> None:
+    print(logs.printable(line))
+
+
+async def verify_location(location: str, settings: Settings) -> None:
+    progress = Progress(
+        BarColumn(),
+        DownloadColumn(binary_units=True),
+        TransferSpeedColumn(),
+        TimeRemainingColumn(),
+        console=Console(stderr=True, soft_wrap=True),
+        transient=True,
+        redirect_stdout=sys.stdout.isatty(),
+        disable=not sys.stderr.isatty(),
+    )
+    async with open_location(location, settings) as (root, names):
+        try:
+            node = await enter(root, names)
+        except Damaged as error:
+            _say(f"DAMAGED  {error}")
+            raise Damaged("it is too damaged to be opened") from error
+        if not isinstance(node, InsideDirectory):
+            raise BadRequest(f"{'/'.join(names) or location}: not of any format that arrayfs knows")
+        with progress:
+            audit = _ShownAudit(progress)
+            digest = await audit.verify(node.content)
+    if count := len(audit.faults):
+        raise Damaged(f"{node.content.name}: {count:,} damaged part{'s' * (count > 1)}")
+    _say(f"{digest}  {node.content.name}")
+    matched = f"; stored checksums matched: {audit.checksums:,}" if audit.checksums else ""
+    print(f"No damage found in {human_size(audit.done)}{matched}", file=sys.stderr)
