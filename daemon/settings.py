@@ -5,35 +5,17 @@ import math
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
+from arrayfs.core.budget import default_memory, parse_memory
 from arrayfs.core.errors import BadRequest
-from arrayfs.core.limits import GiB, MiB
 
-_SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*(?:([KMGT])i?)?B?", re.IGNORECASE)
-_LEAST_MEMORY = 16 * MiB
 _TRUTH = {"": True, "true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 # What mount(8) and fstab pass along. We are always nosuid and nodev, and rw does not allow writes.
 _GENERIC_OPTIONS = re.compile(
     r"r[ow]|defaults|_netdev|nofail|users?|a?sync|(no)?(suid|dev|exec|auto|user|(rel|dir)?atime)|x-.*"
 )
-
-
-def parse_size(text: str) -> int:
-    """`512M`, `1.5G`, `4GiB` or plain bytes, in powers of 1024."""
-    found = _SIZE.fullmatch(text.strip())
-    if not found:
-        raise ValueError("write a size such as 512M or 4G")
-    return int(float(found[1]) * 1024 ** " KMGT".index((found[2] or " ").upper()))
-
-
-def _memory(text: str) -> int:
-    if (size := parse_size(text)) < _LEAST_MEMORY:
-        raise ValueError("at least 16M is needed")
-    return size
 
 
 def _seconds(text: str) -> float:
@@ -74,21 +56,6 @@ def _switch(text: str) -> bool:
     if text.lower() not in _TRUTH:
         raise ValueError("write true or false, or no value")
     return _TRUTH[text.lower()]
-
-
-def default_memory() -> int:
-    """2G, or a quarter of what the machine or our cgroup has if that is less."""
-    available = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
-    with suppress(OSError):
-        for line in Path("/proc/self/cgroup").read_text().splitlines():
-            _, controllers, group = line.split(":", 2)
-            name = "memory.limit_in_bytes" if controllers else "memory.max"
-            for level in (Path(group), *Path(group).parents):
-                with suppress(OSError, ValueError):
-                    available.append(
-                        int(Path(f"/sys/fs/cgroup/{controllers}{level}", name).read_text())
-                    )
-    return max(_LEAST_MEMORY, min(2 * GiB, min(available) // 4))
 
 
 def _current_umask() -> int:
@@ -134,7 +101,7 @@ class Settings:
         metadata=_about(
             "One budget for all caches, prefetch and buffers. [default: 2G, or less on a small "
             "machine]",
-            _memory,
+            parse_memory,
             "SIZE",
             False,
         ),

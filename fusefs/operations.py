@@ -116,7 +116,9 @@ class Operations(pyfuse3.Operations):
             raise pyfuse3.FUSEError(failed.errno) from None
         number = next(self._handle_numbers)
         self._files[number] = handle
-        return pyfuse3.FileInfo(FileHandleT(number), keep_cache=True)
+        # Through the page cache, the kernel would end a stream at its size of 0.
+        direct = found.node.file().is_stream
+        return pyfuse3.FileInfo(FileHandleT(number), direct_io=direct, keep_cache=not direct)
 
     async def read(self, fh: FileHandleT, off: int, size: int) -> bytes:
         try:

@@ -6,6 +6,7 @@ cancelled read cannot write into another read's data.
 """
 
 import mmap
+import os
 import threading
 import weakref
 from collections import deque
@@ -104,6 +105,12 @@ class _Pool:
 
 
 _pool = _Pool()
+# Another thread may hold the lock at a fork, and would not be there to release it.
+os.register_at_fork(
+    before=_pool._lock.acquire,
+    after_in_parent=_pool._lock.release,
+    after_in_child=_pool._lock.release,
+)
 
 
 def allocate(size: int) -> NDArray[np.uint8]:

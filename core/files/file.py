@@ -18,6 +18,8 @@ class File(ABC):
     size: int
     hides_errors = False
     """Whether its usual readers take a failed read for the end, as `numpy.fromfile` does."""
+    is_stream = False
+    """Its `size` is 0, and it ends where a read gives nothing. Any read may come back short."""
 
     @abstractmethod
     async def read(self, offset: int, size: int) -> Bytes:
