@@ -25,6 +25,7 @@ from arrayfs.daemon.settings import Settings
 from arrayfs.daemon.source import open_tree
 from arrayfs.fusefs.diagnosis import diagnose
 from arrayfs.fusefs.failures import Failures
+from arrayfs.fusefs.handshake import shake_hands
 from arrayfs.fusefs.nodes import Directory
 from arrayfs.fusefs.operations import Operations, Owner
 
@@ -56,6 +57,7 @@ async def _serve(
             trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT, signal.SIGHUP) as signals,
             _mounted(operations, url, mountpoint, settings) as mount,
         ):
+            await shake_hands()
             async with task_group() as nursery:
                 nursery.start_soon(_answer_kernel, nursery.cancel_scope)
                 await nursery.start(serve_control, mount, commands, public)

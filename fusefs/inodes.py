@@ -15,6 +15,7 @@ from arrayfs.core.errors import NotFound
 from arrayfs.fusefs.nodes import Directory, FileNode, Node
 
 ROOT = 1
+_SWEEP_SECONDS = 30
 _KEPT_FILES = 40_000
 _KEPT_DIRECTORIES = 20_000
 
@@ -43,6 +44,7 @@ class Inodes:
 
     def __init__(self, root: Directory, evict: Callable[[Inode], None]) -> None:
         self._evict = evict
+        self._next_sweep = 0.0
         self._numbers = itertools.count(ROOT + 1)
         self._by_number = {ROOT: Inode(ROOT, None, "", root)}
         self._by_name: dict[tuple[int, str], Inode] = {}
@@ -55,8 +57,11 @@ class Inodes:
 
     async def lookup(self, parent: Inode, name: str) -> Inode:
         """Counts as a reference."""
+        now = trio.current_time()
+        if now > self._next_sweep:
+            self._sweep(now)
         known = self._by_name.get((parent.number, name))
-        if known and known.node and known.node.expires > trio.current_time():
+        if known and known.node and known.node.expires > now:
             inode = known
         else:
             inode = self.assign(parent, name, await (await self.directory(parent)).lookup(name))
@@ -66,10 +71,7 @@ class Inodes:
     async def directory(self, inode: Inode) -> Directory:
         """The node of a directory, opened again if it has expired."""
         node = inode.node
-        stale = (
-            isinstance(node, Directory) and node.holds_state and node.expires <= trio.current_time()
-        )
-        if inode.parent and (node is None or stale):
+        if inode.parent and (node is None or _is_stale(node, trio.current_time())):
             node = await (await self.directory(inode.parent)).lookup(inode.name)
         if not isinstance(node, Directory):
             raise NotFound(f"{inode.path} is not a folder")
@@ -123,5 +125,21 @@ class Inodes:
             if self._by_name.get((inode.parent.number, inode.name)) is inode:
                 del self._by_name[inode.parent.number, inode.name]
 
+    def _sweep(self, now: float) -> None:
+        """Let go of what has expired behind an `@`: its metadata is outside the memory budget."""
+        self._next_sweep = now + _SWEEP_SECONDS
+        for inode in self._directories:
+            if _is_stale(inode.node, now):
+                inode.node = None
+        for inode in list(self._files):
+            node = inode.node
+            if isinstance(node, FileNode) and node.derived and node.expires <= now:
+                del self._files[inode]
+                self._evict(inode)
+
     def _queue_of(self, inode: Inode) -> OrderedDict[Inode, None]:
         return self._files if isinstance(inode.node, FileNode) else self._directories
+
+
+def _is_stale(node: Node | None, now: float) -> bool:
+    return isinstance(node, Directory) and node.holds_state and node.expires <= now

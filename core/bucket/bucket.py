@@ -54,7 +54,7 @@ class Bucket:
 
     def file(self, key: str, info: ObjectInfo) -> ObjectFile:
         """The same object for the same version, so that all its readers share their fetches."""
-        file = self._files.get((key, info))
+        file = self._files.get((key, info)) if info.generation else None
         if file is None:
             file = self._files[key, info] = ObjectFile(self.engine, self.store, key, info)
         return file

@@ -1,7 +1,7 @@
 """Names: what is a file and what a folder, answered from listing pages wherever possible.
 
-The kernel runs the lookups of one folder one at a time, so a lookup must rarely wait for the
-store. Every answer carries the time at which it was asked for, and callers say how old it may be.
+A folder that sees several misses is listed ahead, so that reading many of its files costs one
+request each. An answer carries the time when it was asked for; callers say how old it may be.
 
 A folder wins over a file of the same name. The key `a/` sorts after `a` and may come a page later,
 so a page settles the names whose `name/` it spans, and hands later files on to the next.
@@ -32,6 +32,7 @@ _ENTRY_BYTES = 450
 _NAMES_PER_LOOKUP = 16
 _MISSES_BEFORE_LISTING = 3
 _PAGES_PER_MISS = 2
+_LISTING_WAIT_SECONDS = 0.25  # For pages under way, before a lookup asks for itself.
 _REMEMBERED_FOLDERS = 4096
 
 
@@ -70,8 +71,14 @@ class _FolderState:
     misses: int = 0
     pages_ahead: int = 0
     ahead: _Start | None = field(default_factory=_Start)
-    listing_ahead: bool = False
+    next_page: trio.Event | None = None
+    """While the folder is being listed ahead."""
     unlistable: bool = False
+
+    def announce_page(self, more: bool) -> None:
+        if self.next_page is not None:
+            self.next_page.set()
+        self.next_page = trio.Event() if more else None
 
 
 class Catalog:
@@ -89,7 +96,12 @@ class Catalog:
             return None
         page = self._settling_page(prefix, name, since)
         if page is None:
-            self._count_miss(prefix)
+            state = self._count_miss(prefix)
+            with trio.move_on_after(_LISTING_WAIT_SECONDS):
+                while state.next_page is not None and not page:
+                    await state.next_page.wait()
+                    page = self._settling_page(prefix, name, since)
+        if page is None:
             page = await self._engine.flights.share(
                 ("lookup", self, prefix, name), lambda: self._ask(prefix, name), since
             )
@@ -239,14 +251,17 @@ class Catalog:
     def _keep(self, key: tuple[object, ...], page: _Page) -> None:
         self._engine.cache.put(key, page, sum(_ENTRY_BYTES + len(name) for name in page.entries))
 
-    def _count_miss(self, prefix: str) -> None:
+    def _count_miss(self, prefix: str) -> _FolderState:
         """Each miss earns a few pages, so listing never costs far more than the misses did."""
         state = self._state(prefix)
         state.misses += 1
-        worthwhile = self._ttl and self._store.backend.remote and not state.unlistable
-        if worthwhile and state.misses >= _MISSES_BEFORE_LISTING and not state.listing_ahead:
-            state.listing_ahead = True
+        worthwhile = (
+            self._ttl and self._store.backend.remote and not state.unlistable and state.ahead
+        )
+        if worthwhile and state.misses >= _MISSES_BEFORE_LISTING and state.next_page is None:
+            state.next_page = trio.Event()
             self._engine.start_background(lambda: self._list_ahead(prefix, state))
+        return state
 
     async def _list_ahead(self, prefix: str, state: _FolderState) -> None:
         try:
@@ -254,8 +269,9 @@ class Catalog:
                 state.pages_ahead += 1
                 since = trio.current_time() - self._ttl / 2
                 state.ahead = (await self._page(prefix, state.ahead, since)).next
+                state.announce_page(more=True)
         finally:
-            state.listing_ahead = False
+            state.announce_page(more=False)
 
     def _state(self, prefix: str) -> _FolderState:
         now = trio.current_time()

@@ -42,7 +42,7 @@ class ObjectFile(PagedFile):
     async def read_planned(self, offset: int, size: int, *, keep: bool = True) -> Bytes:
         wanted = range(offset, min(offset + size, self.size))
         if wanted and not keep and not self._find(offset):
-            async with self.reserve(len(wanted)):
+            async with self.reserve(wanted):
                 return await self.load(wanted)
         needs: list[tuple[Piece, range]] = []
         while wanted:
@@ -62,8 +62,8 @@ class ObjectFile(PagedFile):
         stop = max(start + length, min(wanted.stop, start + _PART_BYTES))
         return Plan(range(start, min(stop, free.stop)))
 
-    def reserve(self, size: int) -> AbstractAsyncContextManager[None]:
-        return self._engine.reserve_fetch(size)
+    def reserve(self, span: range) -> AbstractAsyncContextManager[None]:
+        return self._engine.reserve_fetch(len(span))
 
     async def load(self, span: range) -> Bytes:
         part = self._part[span.start : span.stop]

@@ -8,7 +8,7 @@ A random read touches only the chunks that it needs.
 
 import functools
 import math
-from contextlib import suppress
+from contextlib import AbstractAsyncContextManager, suppress
 
 import numpy as np
 
@@ -28,6 +28,7 @@ from arrayfs.core.tasks import for_each
 _RESOLVED_BYTES = 16 * MiB
 _SMALL_BYTES = 1 * MiB
 _PIECE_BYTES = 8 * MiB  # Slabs smaller than this are taken several at a time.
+_PLAN_BYTES = 1 * KiB  # What the plan of a read holds for each chunk.
 _REQUEST_BYTES = 256 * KiB  # What a request weighs, beside bytes to decode.
 
 
@@ -57,8 +58,12 @@ class ArrayFile(PagedFile):
             with suppress(Damaged, Denied, TooLarge):  # The rest may be readable.
                 await self.load_whole()
 
+    def reserve(self, span: range) -> AbstractAsyncContextManager[None]:
+        cost = self._cost(span)
+        cost.check(self.name)
+        return self._engine.reserve_piece(len(span) + cost.chunks * _PLAN_BYTES)
+
     async def load(self, span: range) -> Bytes:
-        self._cost(span).check(self.name)
         elements = self._elements(span)
         buffer = allocate(len(elements) * self._width)
         jobs, offset = [], 0
@@ -73,6 +78,8 @@ class ArrayFile(PagedFile):
         exact = Plan(range(wanted.start, min(wanted.stop, free.stop)))
         if not stream.is_sequential or not self._rows:
             return exact
+        # Or too much work would pass for many small pieces, each within the limit.
+        self._cost(wanted).check(self.name)
         slab = self._slab_bytes()
         banded = slab > share // 2
         size = (

@@ -10,7 +10,7 @@ import trio
 
 from arrayfs.core.cache.buffers import Bytes
 from arrayfs.core.engine import Engine
-from arrayfs.core.errors import Damaged, Denied
+from arrayfs.core.errors import Damaged, Denied, TooLarge
 from arrayfs.core.files.file import File
 from arrayfs.core.files.streams import Piece, Stream, Streams
 from arrayfs.core.limits import KiB, MiB
@@ -56,9 +56,9 @@ class PagedFile(File):
     async def load(self, span: range) -> Bytes:
         """The bytes of any `span`."""
 
-    def reserve(self, size: int) -> AbstractAsyncContextManager[None]:
+    def reserve(self, span: range) -> AbstractAsyncContextManager[None]:
         """Held during `load`, which therefore must not read another file that reserves alike."""
-        return self._engine.reserve_piece(size)
+        return self._engine.reserve_piece(len(span))
 
     async def prepare(self) -> None:
         """Work to do when a reader opens the file."""
@@ -145,7 +145,10 @@ class PagedFile(File):
             if piece := self._find(offset):
                 plan = Plan(piece.span)
             else:
-                plan = self._plan(range(offset, offset + 1), stream)
+                try:
+                    plan = self._plan(range(offset, offset + 1), stream)
+                except TooLarge:
+                    return
             busy = len(held) > 1 or self._engine.cache.get(held[0]) is None
             if plan.span.stop - current.span.start > share or (plan.alone and busy):
                 return
@@ -194,7 +197,7 @@ class PagedFile(File):
         purpose = Purpose(streaming, None if whole else self._token, started)
         try:
             with for_purpose(purpose):
-                async with self.reserve(len(piece.span)):
+                async with self.reserve(piece.span):
                     data = await self.load(piece.span)
         except BaseException:
             self._remove(piece)

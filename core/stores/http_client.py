@@ -3,6 +3,7 @@
 import base64
 import functools
 import http.client
+import select
 import socket
 import ssl
 import time
@@ -89,7 +90,7 @@ class HttpClient:
         with suppress(IndexError):
             while True:
                 connection, since = self._idle[origin].pop()
-                if time.monotonic() - since < _IDLE_SECONDS:
+                if time.monotonic() - since < _IDLE_SECONDS and not _was_closed(connection):
                     return connection
                 connection.close()
         return None
@@ -143,6 +144,13 @@ def _proxy_login(proxy: SplitResult) -> dict[str, str]:
 @functools.cache
 def _tls_context() -> ssl.SSLContext:
     return ssl.create_default_context()
+
+
+def _was_closed(idle: socket.socket) -> bool:
+    """Servers drop idle connections, and each such one would use up a retry."""
+    poll = select.poll()
+    poll.register(idle, select.POLLIN)
+    return bool(poll.poll(0))
 
 
 def _hang_up(connected: socket.socket) -> None:

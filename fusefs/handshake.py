@@ -1,0 +1,65 @@
+"""Two settings of the kernel's FUSE handshake that pyfuse3 does not offer.
+
+By default the kernel sends one lookup at a time for a folder and 12 buffered reads for a mount, so
+a few slow requests hold up everything behind them. Both are settled in the reply to its first
+message. We let libfuse write that reply to a socket, amend it, and pass it on.
+"""
+
+import os
+import socket
+import stat
+import struct
+from contextlib import suppress
+
+import pyfuse3
+import trio
+
+from arrayfs.core.limits import MiB
+from arrayfs.core.tasks import task_group
+
+_FUSE_DEVICE = os.makedev(10, 229)
+_PARALLEL_DIROPS = 1 << 18
+_BACKGROUND_READS = 1024  # For other users than root, the kernel caps it at max_user_bgreq.
+# From <linux/fuse.h>: `flags` of fuse_init_in, and of fuse_init_out with the two fields after it.
+_OFFERED, _OFFERED_AT = struct.Struct("I"), 52
+_CHOSEN, _CHOSEN_AT = struct.Struct("IHH"), 28
+
+
+async def shake_hands() -> None:
+    """Call once, between `pyfuse3.init` and `pyfuse3.main`."""
+    session = _session_descriptor()
+    if session is None:
+        return
+    kernel = os.dup(session)
+    ours, libfuses = trio.socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+    try:
+        request = os.read(kernel, 2 * MiB)
+        os.dup2(libfuses.fileno(), session, inheritable=False)
+        await ours.send(request)
+        async with task_group() as nursery:
+            nursery.start_soon(pyfuse3.main)
+            reply = bytearray(await ours.recv(4096))
+            nursery.cancel_scope.cancel()
+        if len(reply) >= _CHOSEN_AT + _CHOSEN.size:  # A shorter one is a refusal.
+            (offered,) = _OFFERED.unpack_from(request, _OFFERED_AT)
+            flags = _CHOSEN.unpack_from(reply, _CHOSEN_AT)[0] | offered & _PARALLEL_DIROPS
+            _CHOSEN.pack_into(
+                reply, _CHOSEN_AT, flags, _BACKGROUND_READS, _BACKGROUND_READS * 3 // 4
+            )
+        os.write(kernel, reply)
+    finally:
+        os.dup2(kernel, session, inheritable=False)
+        os.close(kernel)
+        ours.close()
+        libfuses.close()
+
+
+def _session_descriptor() -> int | None:
+    """None unless it is beyond doubt; the kernel's defaults then stand."""
+    found = []
+    for descriptor in map(int, os.listdir("/proc/self/fd")):
+        with suppress(OSError):
+            status = os.fstat(descriptor)
+            if stat.S_ISCHR(status.st_mode) and status.st_rdev == _FUSE_DEVICE:
+                found.append(descriptor)
+    return found[0] if len(found) == 1 else None

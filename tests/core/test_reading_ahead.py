@@ -1,0 +1,160 @@
+"""Prefetch, the cache and admission, seen through the requests that they cause."""
+
+import random
+import threading
+
+import numpy as np
+import pytest
+import trio
+import trio.testing
+
+from arrayfs.core.cache import buffers
+from arrayfs.core.cache.gate import Gate
+from arrayfs.core.stores.memory import MemoryBackend
+from arrayfs.core.tasks import Purpose, for_each, for_purpose
+from tests.support.inprocess import open_paths
+from tests.support.samples import noise, ramp, zarr_objects
+
+KiB, MiB = 1 << 10, 1 << 20
+DATA = noise(64 * MiB)
+
+
+class Recording(MemoryBackend):
+    def __init__(self, objects):
+        super().__init__(objects)
+        self.log = []
+        self.open = threading.Event()
+        self.open.set()
+
+    def download(self, key, span, *arguments):
+        self.log.append((key, span))
+        self.open.wait(20)
+        return super().download(key, span, *arguments)
+
+    def bytes_asked(self):
+        return sum(span.stop - span.start for _, span in self.log)
+
+
+async def read_on(file, start, stop, expected=DATA):
+    for offset in range(start, stop, 128 * KiB):
+        assert await file.read(offset, 128 * KiB) == expected[offset : offset + 128 * KiB]
+
+
+async def settle(backend):
+    """Wait for the requests that are under way."""
+    seen = None
+    while seen != len(backend.log):
+        seen = len(backend.log)
+        await trio.sleep(0.1)
+
+
+async def test_prefetch_grows_with_sequential_reading_only():
+    backend = Recording({"file": DATA})
+    async with open_paths(backend, memory=1 << 30) as paths:
+        file = await (await paths.node("file")).file().open()
+        for offset in range(63 * MiB, 50 * MiB, -MiB):
+            await read_on(file, offset, offset + 1)
+        assert backend.bytes_asked() == 13 * 128 * KiB
+        backend.log.clear()
+        await read_on(file, 0, MiB)
+        await settle(backend)
+        assert 4 * MiB < backend.bytes_asked() < 12 * MiB
+        await read_on(file, MiB, 5 * MiB)
+        await settle(backend)
+        assert 30 * MiB < backend.bytes_asked() < 50 * MiB
+
+
+async def test_interleaved_streams_are_each_followed_and_nothing_is_fetched_twice():
+    backend = Recording({"file": DATA})
+    async with open_paths(backend) as paths:
+        file = await (await paths.node("file")).file().open()
+        for step in range(0, 8 * MiB, 128 * KiB):
+            for start in range(0, len(DATA), 8 * MiB):
+                await read_on(file, start + step, start + step + 1)
+    assert backend.bytes_asked() == len(DATA)
+    assert len(backend.log) < 100  # Of 512 reads.
+
+
+async def test_random_touches_of_an_array_start_no_slab():
+    values = ramp((64, 512, 512))
+    backend = Recording(zarr_objects(values, (32, 32, 512)))
+    async with open_paths(backend) as paths:
+        file = await (await paths.node("@/data.raw")).file().open()
+        for plane in 40, 3, 50, 20:
+            await read_on(file, plane * 512 * KiB, plane * 512 * KiB + 1, values.tobytes())
+        await settle(backend)
+    assert sorted(key for key, _ in backend.log if key.startswith("c/")) == [
+        f"c/{z}/{y}/0" for z in range(2) for y in range(4)
+    ]
+
+
+async def test_a_reader_takes_over_the_fetch_of_one_who_left():
+    backend = Recording({"file": DATA})
+    async with open_paths(backend) as paths, trio.open_nursery() as nursery:
+        file, first = (await paths.node("file")).file(), trio.CancelScope()
+
+        async def leave():
+            with first:
+                await file.read(0, 100)
+
+        backend.open.clear()
+        nursery.start_soon(leave)
+        await settle(backend)
+        nursery.start_soon(read_on, file, 0, 1)
+        await settle(backend)
+        assert len(backend.log) == 1
+        first.cancel()
+        await settle(backend)
+        backend.open.set()
+    assert len(backend.log) == 2
+
+
+@pytest.mark.parametrize("seed", range(3))
+async def test_many_readers_in_little_memory(seed):
+    rng, values = random.Random(seed), ramp((40, 500, 600))
+    objects = zarr_objects(values, (16, 128, 128), shards=(32, 256, 256)) | {"file": DATA}
+    contents = {"file": DATA, "@/data.raw": values.tobytes()}
+    contents["@/cast=int32/slice=::-1/data.raw"] = values[::-1].astype("int32").tobytes()
+    async with open_paths(objects, memory=16 * MiB) as paths:
+        files = {path: (await paths.node(path)).file() for path in contents}
+        cache = paths.bucket.engine.cache
+
+        async def reader(_):
+            path = rng.choice(list(files))
+            file = await files[path].open()
+            start = rng.randrange(file.size)
+            with trio.move_on_after(rng.choice([0.02, 60])):
+                await read_on(file, start, start + rng.choice([1, 3 * MiB]), contents[path])
+            file.close()
+            assert cache.used <= 2 * cache.budget
+
+        await for_each(reader, range(40), 12)
+
+
+async def test_streaming_work_leaves_room_and_waits_its_turn():
+    gate, entered, leave = Gate(4), [], trio.Event()
+
+    async def enter(name, streaming):
+        with for_purpose(Purpose(streaming)):
+            async with gate.hold():
+                entered.append(name)
+                await leave.wait()
+
+    async with trio.open_nursery() as nursery:
+        for name in "s1", "s2", "s3", "s4", "d1", "d2":
+            nursery.start_soon(enter, name, name[0] == "s")
+            await trio.testing.wait_all_tasks_blocked()
+        assert entered == ["s1", "s2", "s3", "d1"]
+        leave.set()
+    assert sorted(entered[4:]) == ["d2", "s4"]
+
+
+def test_a_buffer_is_not_reused_while_any_view_of_it_lives():
+    first = buffers.allocate_array((512, 512), np.dtype("uint32"))
+    first[...] = 7
+    view = buffers.bytes_of(first)[100:200]
+    del first
+    for _ in range(8):
+        buffers.allocate(MiB)[:] = 0
+    buffers.release_idle(keep=0)
+    assert bytes(view) == np.full(25, 7, "uint32").tobytes()
