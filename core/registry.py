@@ -13,7 +13,9 @@ from arrayfs.core.verify.arrays import ARRAY_VERIFIER, MEMBERS_VERIFIER
 from arrayfs.core.verify.audit import Verifier
 from arrayfs.core.views.cast import CAST
 from arrayfs.core.views.downsample import DOWNSAMPLE
-from arrayfs.core.views.slicing import SLICE
+from arrayfs.core.views.rearranging import BROADCAST, SHARD, TAKE, TRANSPOSE
+from arrayfs.core.views.slicing import BOX, SLICE
+from arrayfs.core.views.window import WINDOW
 
 INFO = "info.json"
 
@@ -24,8 +26,14 @@ FOLDER_FORMATS: list[FolderFormat] = [
 FILE_FORMATS: list[FileFormat] = []
 VERBS: list[Verb[Any]] = [
     SLICE,
+    BOX,
+    TAKE,
+    TRANSPOSE,
+    BROADCAST,
+    SHARD,
     CAST,
     DOWNSAMPLE,
+    WINDOW,
 ]
 ENCODINGS: list[Encoding[Any]] = [
     NPY,

@@ -1,7 +1,4 @@
-"""What is behind an `@`: the same grammar of names for every kind of content.
-
-A name is, in this order: `info.json`, an encoding, a `verb=arguments` view, or an escaped member.
-"""
+"""What is behind an `@`, as nodes: `info.json`, and the names of `core.paths`."""
 
 import math
 import time
@@ -9,11 +6,11 @@ from collections.abc import AsyncGenerator, Hashable
 from contextlib import aclosing, suppress
 from dataclasses import dataclass, field
 
-from arrayfs.core import limits, names, registry
+from arrayfs.core import names, paths, registry
 from arrayfs.core.bucket.bucket import Bucket
 from arrayfs.core.cache.buffers import Bytes
 from arrayfs.core.content import Content, Item
-from arrayfs.core.errors import BadRequest, NotFound, TooLarge, brief
+from arrayfs.core.errors import BadRequest, TooLarge
 from arrayfs.core.files.file import File
 from arrayfs.core.metadata import dump_json
 from arrayfs.core.registry import INFO
@@ -84,13 +81,7 @@ class InsideDirectory(Directory):
         content = self.content
         if name == INFO and content.kind:
             return self._node(await _InfoFile.of(self._opening.bucket, content))
-        if encoding := registry.encodings_for(content).get(name):
-            return self._node(await encoding.encode(content))
-        if "=" in name:
-            return await self._view(name)
-        if member := await self._member(name):
-            return self._node(member)
-        raise NotFound(f"{content.name}: nothing called {brief(name)} in this {self._kind}")
+        return self._node(*await paths.lookup(content, name, self._views))
 
     async def entries(self) -> AsyncGenerator[tuple[str, Node | None]]:
         encodings = registry.encodings_for(self.content)
@@ -105,42 +96,10 @@ class InsideDirectory(Directory):
                 node = self._node(member.file) if member.file else None
                 yield names.escape(member.name, reserved), node
 
-    @property
-    def _kind(self) -> str:
-        return self.content.kind or "folder"
-
-    def _node(self, item: Item) -> Node:
+    def _node(self, item: Item, views: int = 0) -> Node:
         if isinstance(item, File):
             return DerivedNode(self._opening, item)
-        return InsideDirectory(self._opening, item, self._views)
-
-    async def _view(self, name: str) -> Node:
-        word, _, arguments = name.partition("=")
-        verbs = registry.verbs_for(self.content)
-        if word not in verbs:
-            known = f"; its views are {', '.join(verbs)}" if verbs else ""
-            raise NotFound(f"{self.content.name}: this {self._kind} has no view {word}{known}")
-        if self._views >= limits.VIEW_DEPTH:
-            raise TooLarge(
-                f"{self.content.name}: more views in a row than the limit of {limits.VIEW_DEPTH}"
-            )
-        try:
-            view = await verbs[word].apply(self.content, arguments)
-        except BadRequest as error:
-            raise BadRequest(
-                f"{self.content.name}: bad view {name}: {error} (it is written {verbs[word].usage})"
-            ) from error
-        return InsideDirectory(self._opening, view, self._views + 1)
-
-    async def _member(self, component: str) -> "Item | None":
-        reserved = registry.own_names(self.content)
-        if (name := names.unescape(component)) is not None:
-            return await self.content.member(name)
-        async with aclosing(self.content.members()) as members:
-            async for member in members:
-                if names.escape(member.name, reserved) == component:
-                    return await self.content.member(member.name)
-        return None
+        return InsideDirectory(self._opening, item, views)
 
 
 class _InfoFile(File):

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 import trio
 
-from arrayfs.core import names, registry
+from arrayfs.core import names, paths, registry
 from arrayfs.core.bucket.bucket import Bucket
 from arrayfs.core.bucket.catalog import Entry
 from arrayfs.core.errors import Damaged, Denied, NotFound, TooLarge
@@ -90,16 +90,13 @@ class PlainDirectory(Directory):
             return self._node(entry)
         if not name.endswith("@"):
             raise NotFound(f"{self._locate(name)}: no such file or folder")
-        # Each @ after the first steps over a real name that ends in one.
-        outers, stem = [], name
-        while stem.endswith("@") and (entry := await self._entry(stem := stem[:-1], since)):
-            outers.append(entry)
-        for outer in reversed(outers):
+        outers = await paths.outers(name, lambda stem: self._entry(stem, since))
+        for outer in outers:
             if inside := await self._inside(outer):
                 return inside
         if not outers:
-            raise NotFound(f"{self._locate(stem)}: no such file or folder")
-        raise NotFound(f"{self._locate(outers[-1].name)}: not of any format that arrayfs knows")
+            raise NotFound(f"{self._locate(name[:-1])}: no such file or folder")
+        raise NotFound(f"{self._locate(outers[0].name)}: not of any format that arrayfs knows")
 
     async def entries(self) -> AsyncGenerator[tuple[str, Node | None]]:
         since = trio.current_time() - self._bucket.ttl

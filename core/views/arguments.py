@@ -1,10 +1,13 @@
 """Parsing what follows the `=` of a view."""
 
 import re
+from urllib.parse import unquote
 
+from arrayfs.core.arrays.array import Array
 from arrayfs.core.errors import BadRequest, brief
 
-_INTEGER = re.compile(r"[+-]?[0-9]+")
+_INTEGER = re.compile(r"[+-]?[0-9]{1,255}")
+_NUMBER = re.compile(r"[+-]?([0-9]+(\.[0-9]*)?|\.[0-9]+)([eE][+-]?[0-9]+)?")
 
 
 def split_arguments(arguments: str) -> list[str]:
@@ -18,3 +21,33 @@ def parse_integer(text: str, what: str) -> int:
     if not _INTEGER.fullmatch(text):
         raise BadRequest(f"{what} must be a whole number, not {brief(text)}")
     return int(text)
+
+
+def parse_number(text: str, what: str) -> float:
+    if not _NUMBER.fullmatch(text):
+        raise BadRequest(f"{what} must be a number, not {brief(text)}")
+    return float(text)
+
+
+def parse_index(text: str, array: Array, axis: int) -> int:
+    """An index of `axis`, which may be counted from the end."""
+    index, size = parse_integer(text, "an index"), array.shape[axis]
+    if not -size <= index < size:
+        raise BadRequest(f"index {index} is out of bounds for axis {axis} of size {size}")
+    return index % size
+
+
+def parse_axis(text: str, array: Array) -> int:
+    """An axis by its position, which may be counted from the end, or by its label."""
+    rank, labels = len(array.axes), [axis.label for axis in array.axes]
+    if _INTEGER.fullmatch(text):
+        if not -rank <= int(text) < rank:
+            raise BadRequest(f"there is no axis {text} in an array of {rank} axes")
+        return int(text) % rank
+    label = text if text in labels else unquote(text)
+    if not label or label not in labels:
+        known = f"the labels are {brief(labels)}" if any(labels) else "the array has no labels"
+        raise BadRequest(f"no axis is labelled {brief(label)}; {known}")
+    if labels.count(label) > 1:
+        raise BadRequest(f"several axes are labelled {brief(label)}; give a position")
+    return labels.index(label)

@@ -31,6 +31,7 @@ from arrayfs.core.views.elementwise import (
     TILE_BYTES,
     largest_tile_bytes,
     read_tile,
+    tiles_of,
 )
 from arrayfs.core.views.indexed import Pick, reindex
 from arrayfs.core.views.reducers import REDUCERS, Accumulator, Reducer
@@ -191,14 +192,11 @@ class Downsampled(View):
             with np.errstate(all="ignore"):
                 return reducer.finish(state, functools.reduce(np.multiply.outer, counts))
 
-        width = self.dtype.itemsize
-        most = largest_tile_bytes(self) // width
         async with self.engine.reserve_scratch(
             _STATE_BYTES * math.prod(spanned), self.base.depth + 1
         ):
             state = reducer.start(spanned)
-            tiles = regions.tiles(inputs, self.base.grids, TILE_BYTES // width, most)
-            await for_each(read, tiles, CONCURRENT_TILES)
+            await for_each(read, tiles_of(self.base, inputs), CONCURRENT_TILES)
             return await self.engine.compute(finish, state.nbytes)
 
     def _equal_blocks(

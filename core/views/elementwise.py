@@ -1,6 +1,6 @@
 """Views that change each element on its own."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -20,18 +20,27 @@ CONCURRENT_TILES = 64
 _STEP_ELEMENTS = 256 * KiB  # Keeps a function's temporaries small, and in the processor's cache.
 
 
-async def read_tile(base: Array, region: Region, use: Callable[[NDArray[Any]], None]) -> None:
-    """Read `region` into scratch memory and `use` it in a thread."""
+async def read_tile(
+    base: Array, region: Region, use: Callable[[NDArray[Any]], None], written: int = 0
+) -> None:
+    """Read `region` into scratch memory and `use` it in a thread, which writes so many bytes."""
     size = regions.count(region) * base.dtype.itemsize
     async with base.engine.reserve_scratch(size, base.depth):
         values = allocate_array(regions.shape_of(region), base.dtype)
         await base.read(region, values)
-        await base.engine.compute(lambda: use(values), min(size, 4 * TILE_BYTES))
+        await base.engine.compute(lambda: use(values), min(max(size, written), 4 * TILE_BYTES))
 
 
 def largest_tile_bytes(array: Array) -> int:
     """A tile that cuts a chunk has it decoded again, so only a huge chunk is cut."""
     return max(TILE_BYTES, array.engine.budget // 4)
+
+
+def tiles_of(array: Array, region: Region) -> Iterator[Region]:
+    """The positions in `region` of the tiles in which it is best read."""
+    width = array.dtype.itemsize
+    most = largest_tile_bytes(array) // width
+    return regions.tiles(region, array.grids, TILE_BYTES // width, most)
 
 
 class Elementwise(View):
@@ -60,8 +69,4 @@ class Elementwise(View):
                 ):
                     self._convert(values[regions.as_index(step)], target[regions.as_index(step)])
 
-        width = self.base.dtype.itemsize
-        tiles = regions.tiles(
-            region, self.grids, TILE_BYTES // width, largest_tile_bytes(self) // width
-        )
-        await for_each(read, tiles, CONCURRENT_TILES)
+        await for_each(read, tiles_of(self.base, region), CONCURRENT_TILES)

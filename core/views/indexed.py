@@ -1,22 +1,27 @@
 """Views that only move elements about. Any stack of them folds into one."""
 
 import dataclasses
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
 from numpy.typing import NDArray
 
 from arrayfs.core.arrays.array import Array, Axis, Cost, View
 from arrayfs.core.arrays.regions import Grid, Region
+from arrayfs.core.views.scattered import Indices, read_scattered, scattered_cost
 
 
 class Pick(NamedTuple):
-    """An axis of the result: `indices` of the `source` axis, or with no source, a new axis."""
+    """An axis of the result: `indices` of the `source` axis.
+
+    With no source it is a new axis, of that length and `label`, along which all else repeats.
+    """
 
     source: int | None
-    indices: range
+    indices: Indices
     origin: int = 0
+    label: str = ""
 
 
 class Indexed(View):
@@ -27,78 +32,109 @@ class Indexed(View):
         super().__init__(base, axes, base.dtype)
         self.picks = tuple(picks)
         self.fixed = fixed
+        self._new = [number for number, pick in enumerate(picks) if pick.source is None]
+        kept = {pick.source: number for number, pick in enumerate(picks) if pick.source is not None}
+        self._kept = [kept[source] for source in sorted(kept)]
+        listed = any(isinstance(picks[number].indices, tuple) for number in self._kept)
+        if listed or any(self.shape[number] > 1 for number in self._new):
+            self.depth = base.depth + 1
 
     def cost(self, region: Region) -> Cost:
-        return self.base.cost(self._base_region(region))
+        return scattered_cost(self.base, self._wanted(region))
 
     async def read(self, region: Region, out: NDArray[Any]) -> None:
-        # Turn `out` the way the base lies, so that it reads straight into place.
-        turned = out[
-            (
-                *(
-                    0 if source is None else _direction(indices)
-                    for source, indices, _ in self.picks
-                ),
-                ...,
-            )
+        # Turn `out` the way the base lies, behind one axis for each that repeats.
+        flips = [
+            0 if source is None and len(wanted) == 1 else _direction(_compose(indices, wanted))
+            for (source, indices, *_), wanted in zip(self.picks, region, strict=True)
         ]
-        sources = [pick.source for pick in self.picks if pick.source is not None]
-        turned = np.expand_dims(turned.transpose(np.argsort(sources)), sorted(self.fixed))
-        await self.base.read(self._base_region(region), turned)
+        order = self._new + self._kept
+        turned = out.transpose(order)[(*(flips[number] for number in order), ...)]
+        repeats = turned.ndim - len(self._kept)
+        index: list[slice | None] = [slice(None)] * turned.ndim
+        for axis in sorted(self.fixed):
+            index.insert(repeats + axis, None)
+        await read_scattered(self.base, self._wanted(region), turned[(*index, ...)])
 
-    def _base_region(self, region: Region) -> Region:
-        found = {axis: range(index, index + 1) for axis, index in self.fixed.items()}
-        for (source, indices, _), wanted in zip(self.picks, region, strict=True):
-            if source is not None:
-                found[source] = _tidy(_compose(indices, wanted)[_direction(indices)])
-        return tuple(found[axis] for axis in range(len(found)))
+    def _wanted(self, region: Region) -> list[Indices]:
+        """The indices on each axis of the base. Ranges ascend."""
+        found: dict[int, Indices] = {axis: range(at, at + 1) for axis, at in self.fixed.items()}
+        for pick, wanted in zip(self.picks, region, strict=True):
+            if pick.source is not None:
+                indices = _compose(pick.indices, wanted)
+                found[pick.source] = _tidy(indices[_direction(indices)])
+        return [found[axis] for axis in range(len(found))]
+
+
+def whole_axes(array: Array) -> list[Pick]:
+    """The picks that change nothing."""
+    return [Pick(number, range(axis.size), axis.origin) for number, axis in enumerate(array.axes)]
 
 
 def reindex(array: Array, picks: Sequence[Pick], fixed: Mapping[int, int]) -> Array:
     """`picks` as the axes of a new array. Each other axis of `array` has a `fixed` index."""
+    picks = [pick._replace(indices=_tidy(pick.indices)) for pick in picks]
     axes = [_picked_axis(array, pick) for pick in picks]
     if not isinstance(array, Indexed):
         return Indexed(array, picks, fixed, axes)
     folded_fixed = dict(array.fixed)
     for axis, index in fixed.items():
-        source, indices, _ = array.picks[axis]
-        if source is not None:
-            folded_fixed[source] = indices[index]
+        if (inner := array.picks[axis]).source is not None:
+            folded_fixed[inner.source] = inner.indices[index]
     folded = []
-    for pick in picks:
+    for number, pick in enumerate(picks):
         if pick.source is not None:
-            source, indices, _ = array.picks[pick.source]
-            pick = Pick(source, _compose(indices, pick.indices), pick.origin)
+            inner = array.picks[pick.source]
+            pick = pick._replace(source=inner.source, indices=_compose(inner.indices, pick.indices))
+        if pick.source is not None:
+            grid = _picked_grid(array.base.grids[pick.source], pick.indices)
+            axes[number] = dataclasses.replace(axes[number], grid=grid)
         folded.append(pick)
     return Indexed(array.base, folded, folded_fixed, axes)
 
 
 def _picked_axis(array: Array, pick: Pick) -> Axis:
-    indices = _tidy(pick.indices)
     if pick.source is None:
-        return Axis(len(indices), Grid(1), pick.origin)
-    axis, stride = array.axes[pick.source], abs(indices.step)
-    within = (indices.start + axis.grid.phase) % axis.grid.size
-    to_boundary = axis.grid.size - within if indices.step > 0 else within + 1
-    size = -(-axis.grid.size // stride)
+        return Axis(len(pick.indices), Grid(1), pick.origin, pick.label)
+    axis, indices = array.axes[pick.source], pick.indices
+    evenly = isinstance(indices, range) and axis.spacing and axis.spacing * abs(indices.step)
     return dataclasses.replace(
         axis,
         size=len(indices),
-        grid=Grid(size, (-to_boundary // stride) % size),
+        grid=_picked_grid(axis.grid, indices),
         origin=pick.origin,
-        spacing=axis.spacing and axis.spacing * stride,
+        spacing=evenly or None,
+        unit=axis.unit if isinstance(indices, range) else "",
     )
 
 
-def _compose(indices: range, positions: range) -> range:
+def _picked_grid(grid: Grid, indices: Indices) -> Grid:
+    if isinstance(indices, tuple):  # If any share a chunk, all are best read together.
+        return Grid(1 if len(set(map(grid.cell, indices))) == len(indices) else len(indices))
+    stride = abs(indices.step)
+    within = (indices.start + grid.phase) % grid.size
+    to_boundary = grid.size - within if indices.step > 0 else within + 1
+    size = -(-grid.size // stride)
+    return Grid(size, (-to_boundary // stride) % size)
+
+
+def _compose(indices: Indices, positions: Indices) -> Indices:
+    if isinstance(indices, tuple) or isinstance(positions, tuple):
+        return _tidy(tuple(indices[position] for position in positions))
     start, step = indices.start + positions.start * indices.step, indices.step * positions.step
     return _tidy(range(start, start + len(positions) * step, step))
 
 
-def _tidy(indices: range) -> range:
-    """A step means nothing without two indices, and could be any size."""
-    return indices if len(indices) > 1 else range(indices.start, indices.start + len(indices))
+def _tidy(indices: Indices) -> Indices:
+    """A range if it can be one. A step means nothing without two indices, and could be any size."""
+    if len(indices) < 2:
+        return range(indices[0], indices[0] + 1) if indices else range(0)
+    if isinstance(indices, tuple):
+        step = indices[1] - indices[0]
+        if step and all(after - before == step for before, after in itertools.pairwise(indices)):
+            return range(indices[0], indices[-1] + step, step)
+    return indices
 
 
-def _direction(indices: range) -> slice:
-    return slice(None, None, -1 if indices.step < 0 else 1)
+def _direction(indices: Indices) -> slice:
+    return slice(None, None, -1 if isinstance(indices, range) and indices.step < 0 else 1)

@@ -106,6 +106,19 @@ async def test_chains_match_the_model(memory):
             await check_view(random, folder, model, f"seed {seed}: {source.values.dtype} {names}")
 
 
+async def test_any_stack_of_index_views_is_one_transform(memory):
+    async with open_paths({}, memory) as paths:
+        for seed in range(150 * ROUNDS):
+            random = np.random.default_rng([memory, seed, 3])
+            source = view_model.random_model(random, ["float64"], elements=1000)
+            source.values.flat = range(source.values.size)
+            names, model = view_model.random_chain(random, source, 8, view_model.INDEX_STEPS)
+            stored = Strict(paths.bucket.engine, source, random)
+            folder = await enter(paths, stored, names)
+            assert not names or folder.content.base is stored
+            await check_view(random, folder, model, f"seed {seed}: {names}")
+
+
 async def test_chains_over_stored_chunks_match_the_model(memory):
     for seed in range(12 * ROUNDS):
         random = np.random.default_rng([memory, seed, 1])

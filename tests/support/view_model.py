@@ -11,6 +11,7 @@ from fractions import Fraction
 
 import ml_dtypes
 import numpy as np
+import tensorstore as ts
 
 INTEGERS = [f"{u}int{bits}" for u in ("", "u") for bits in (4, 8, 16, 32, 64)]
 FLOATS = ["float16", "float32", "float64", "bfloat16", "float8_e4m3fn", "float8_e5m2"]
@@ -187,13 +188,114 @@ def downsample_step(random, model):
     return name, downsampled(model, factors, method)
 
 
-STEPS = [slice_step, cast_step, downsample_step, downsample_step]
+def _random_axis(random, model):
+    """An axis, and one of its three names."""
+    axis = int(random.integers(model.values.ndim))
+    return axis, _name_of(random, model, axis)
 
 
-def random_chain(random, model, longest=5):
+def _name_of(random, model, axis):
+    return pick(random, [str(axis), str(axis - model.values.ndim), model.labels[axis] or str(axis)])
+
+
+def _along(model, axis, values):
+    origin = tuple(0 if number == axis else low for number, low in enumerate(model.origin))
+    return replace(model, values=values, origin=origin)
+
+
+def label_step(random, model):
+    labelled = [axis for axis, label in enumerate(model.labels) if label]
+    if not labelled:
+        return None
+    index, items = [slice(None)] * model.values.ndim, []
+    for axis in random.permutation(labelled)[: random.integers(1, 3)]:
+        text, index[axis] = _random_index(random, model.values.shape[axis])
+        items.append(f"{model.labels[axis]}={text}")
+    labels = tuple(name for name, at in zip(model.labels, index, strict=True) if type(at) is slice)
+    values = model.values[(*index, ...)]
+    result = replace(model, values=values, origin=(0,) * values.ndim, labels=labels)
+    return "slice=" + ",".join(items), result
+
+
+def box_step(random, model):
+    """TensorStore indexes by coordinates, so it picks from the numbers of the elements."""
+    if not (model.values.ndim and model.values.size):
+        return None
+    index, items = [], []
+    for low, size in zip(model.origin, model.values.shape, strict=True):
+        first, last = sorted((low + random.integers(size, size=2)).tolist())
+        choices = [(first, last + 1), (None, last + 1), (first, None), (None, None)]
+        choices += [(first, last + 1, 2), (last, first - 1, -1), (None, None, -3), (first,)]
+        parts = pick(random, choices)
+        index.append(slice(*parts) if parts[1:] else first)
+        items.append(":".join("" if part is None else str(part) for part in parts))
+    numbers = np.arange(model.values.size).reshape(model.values.shape)
+    found = ts.array(numbers)[ts.d[:].translate_to[model.origin]][tuple(index)]
+    labels = tuple(name for name, at in zip(model.labels, index, strict=True) if type(at) is slice)
+    values = model.values.ravel()[found.read().result(), ...]
+    return "box=" + ",".join(items), Model(values, found.origin, labels, model.error)
+
+
+def take_step(random, model):
+    if not (model.values.ndim and model.values.size):
+        return None
+    axis, name = _random_axis(random, model)
+    size = model.values.shape[axis]
+    indices = random.integers(-size, size, random.integers(1, 9)).tolist()
+    result = _along(model, axis, np.take(model.values, indices, axis))
+    return "take=" + ",".join([name, *map(str, indices)]), result
+
+
+def transpose_step(random, model):
+    order = random.permutation(model.values.ndim).tolist()
+    origin, labels = (tuple(each[axis] for axis in order) for each in (model.origin, model.labels))
+    names = [_name_of(random, model, axis) for axis in order]
+    result = Model(model.values.transpose(order), origin, labels, model.error)
+    return "transpose=" + ",".join(names), result
+
+
+def broadcast_step(random, model):
+    if model.values.ndim > 4 or model.values.size > 300:
+        return None
+    old = model.values.shape
+    shape = [int(random.integers(1, 5)) if size == 1 else size for size in old]
+    origin = tuple(low * (a == b) for low, a, b in zip(model.origin, old, shape, strict=True))
+    new = random.integers(1, 4, random.integers(not old, 3)).tolist()
+    values = np.broadcast_to(model.values, new + shape)
+    result = Model(values, (0,) * len(new) + origin, ("",) * len(new) + model.labels, model.error)
+    return "broadcast=" + ",".join(map(str, values.shape)), result
+
+
+def shard_step(random, model):
+    if not model.values.ndim:
+        return None
+    (axis, name), parts = _random_axis(random, model), int(random.integers(1, 5))
+    part = int(random.integers(parts))
+    result = _along(model, axis, np.array_split(model.values, parts, axis)[part])
+    return f"shard={part},{parts}" + (f",{name}" if axis else ""), result
+
+
+def window_step(random, model):
+    if model.error or kind(model.values.dtype) not in "bif":
+        return None
+    low, high = pick(random, [(0, 255), (-100, 100.5), (4, -3), (0, 1), (-1e19, 2e19)])
+    levels = [(float(v) - low) / (high - low) * 255 for v in plain(model.values).ravel().tolist()]
+    levels = [0 if math.isnan(level) else round(min(max(level, 0), 255)) for level in levels]
+    values = np.array(levels, "uint8").reshape(model.values.shape)
+    return f"window={low},{high}", replace(model, values=values)
+
+
+INDEX_STEPS = [
+    *[slice_step, label_step, box_step, take_step, take_step],
+    *[transpose_step, broadcast_step, shard_step],
+]
+STEPS = [*INDEX_STEPS, window_step, *[cast_step] * 2, *[downsample_step] * 4]
+
+
+def random_chain(random, model, longest=5, steps=STEPS):
     names = []
     for _ in range(random.integers(1, longest + 1)):
-        if step := pick(random, STEPS)(random, model):
+        if step := pick(random, steps)(random, model):
             names.append(step[0])
             model = step[1]
     return names, model
