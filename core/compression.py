@@ -81,6 +81,17 @@ def unzstd(data: Bytes, limit: int) -> Bytes:
     return _stream("zstd", zstd.ZstdDecompressor, data, limit)
 
 
+def unbrotli(data: Bytes, limit: int) -> Bytes:
+    import cramjam
+
+    out = allocate(limit)
+    try:
+        size = cramjam.brotli.decompress_into(data, out.data)
+    except cramjam.DecompressionError as error:
+        raise Damaged(f"the brotli data is damaged, truncated or too long: {error}") from error
+    return out[:size].tobytes()
+
+
 def unlz4(data: Bytes, limit: int) -> Bytes:
     """numcodecs' form: a 4-byte length, then one bare block."""
     if len(data) <= 4:

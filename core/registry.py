@@ -2,6 +2,10 @@
 
 from typing import Any
 
+from arrayfs.core.arrays.multiscale import SCALE
+from arrayfs.core.arrays.n5.container import N5
+from arrayfs.core.arrays.numpy_files import NPY_FILE, NPZ_FILE
+from arrayfs.core.arrays.precomputed.volume import PRECOMPUTED
 from arrayfs.core.arrays.zarr.hierarchy import ZARR
 from arrayfs.core.bucket.folder import Folder
 from arrayfs.core.content import Content, Encoding, FileFormat, FolderFormat, Verb
@@ -22,8 +26,13 @@ INFO = "info.json"
 # Formats are tried in order.
 FOLDER_FORMATS: list[FolderFormat] = [
     ZARR,
+    PRECOMPUTED,
+    N5,
 ]
-FILE_FORMATS: list[FileFormat] = []
+FILE_FORMATS: list[FileFormat] = [
+    NPY_FILE,
+    NPZ_FILE,
+]
 VERBS: list[Verb[Any]] = [
     SLICE,
     BOX,
@@ -34,6 +43,7 @@ VERBS: list[Verb[Any]] = [
     CAST,
     DOWNSAMPLE,
     WINDOW,
+    SCALE,
 ]
 ENCODINGS: list[Encoding[Any]] = [
     NPY,

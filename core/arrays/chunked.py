@@ -65,6 +65,8 @@ class ChunkedArray(Array):
 
     stored_limit: int
     """The most bytes that a stored chunk can have. A format may raise it."""
+    working_bytes: int
+    """The memory that decoding a chunk takes. A format may raise it."""
 
     def __init__(
         self,
@@ -90,6 +92,7 @@ class ChunkedArray(Array):
         super().__init__(folder.engine, folder.locate(), format, axes, dtype, attributes)
         self.folder = folder
         self.stored_limit = 2 * self.chunk_bytes + MiB
+        self.working_bytes = self.chunk_bytes
         self._fill = fill
         self._uncompressed = uncompressed
         self._largest_stored = 0
@@ -110,6 +113,17 @@ class ChunkedArray(Array):
     async def fetch(self, name: str) -> Fetched | None:
         """A chunk that is a whole object."""
         return await self.folder.read(name, limit=self.stored_limit)
+
+    def forget(self, name: str) -> None:
+        """Distrust what `fetch` has cached for a chunk."""
+        self.folder.forget(name)
+
+    def extent(self, cell: Cell) -> tuple[int, ...]:
+        """The shape of the part of a chunk that lies within the array."""
+        return tuple(
+            min(extent, size - index * extent)
+            for index, extent, size in zip(cell, self.chunk_shape, self.shape, strict=True)
+        )
 
     async def describe(self) -> dict[str, Any]:
         return await super().describe() | {"chunks": list(self.chunk_shape)}
@@ -218,7 +232,7 @@ class ChunkedArray(Array):
                     stored, version = await self._fetch_batch(batch)
                 await self._assemble(batch, stored, version)
         except (Changed, Damaged):
-            self.folder.forget(name)
+            self.forget(name)
             raise
 
     async def _fetch_batch(self, batch: Sequence[_Need]) -> tuple[Sequence[Bytes] | None, str]:
@@ -263,7 +277,9 @@ class ChunkedArray(Array):
             else:
                 direct.append((need, data))
         if direct:
-            size = max(self.chunk_bytes * (not self._uncompressed), sum(len(d) for _, d in direct))
+            size = max(
+                self.working_bytes * (not self._uncompressed), sum(len(d) for _, d in direct)
+            )
             await self.engine.compute(partial(self._decode_into, direct), size)
 
     def _worth_keeping(self, needs: Sequence[_Need]) -> Sequence[_Need]:
@@ -275,17 +291,12 @@ class ChunkedArray(Array):
         return partly_read if len(partly_read) * self.chunk_bytes <= room else ()
 
     def _is_partial(self, need: _Need) -> bool:
-        return any(
-            len(inside) < min(extent, size - cell * extent)
-            for inside, cell, extent, size in zip(
-                need.inside, need.cell, self.chunk_shape, self.shape, strict=True
-            )
-        )
+        return regions.shape_of(need.inside) != self.extent(need.cell)
 
     async def _decode_whole(self, need: _Need, data: Bytes, version: str) -> "_Decoded":
         with naming(self._describe_chunk(need)):
             decode = partial(self.decode, data, need.cell)
-            return _Decoded(await self.engine.compute(decode, self.chunk_bytes), version)
+            return _Decoded(await self.engine.compute(decode, self.working_bytes), version)
 
     def _decode_into(self, pairs: Sequence[tuple[_Need, Bytes]]) -> None:
         for need, data in pairs:

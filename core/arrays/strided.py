@@ -6,12 +6,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
 from arrayfs.core.arrays import regions
 from arrayfs.core.arrays.array import Array, Axis, Cost
-from arrayfs.core.arrays.dtypes import little_endian
+from arrayfs.core.arrays.dtypes import little_endian, widened
 from arrayfs.core.arrays.layout import Layout
 from arrayfs.core.arrays.regions import Grid, Region
 from arrayfs.core.engine import Engine
@@ -26,7 +25,7 @@ _CONCURRENT_RANGES = 64
 
 
 class StridedArray(Array):
-    """Element 0 is at byte 0 of `file`: give it a `section`. Strides may overlap, or be 0."""
+    """Element 0 is at byte `offset` of `file`. Strides may overlap, or be 0."""
 
     depth = 1
 
@@ -38,16 +37,20 @@ class StridedArray(Array):
         file: File,
         layout: Layout,
         attributes: Mapping[str, Any] | None = None,
+        offset: int = 0,
     ) -> None:
         """Raises Damaged if `layout` reaches outside `file`."""
         if any(number < 0 for number in (*layout.shape, *layout.strides)):
             raise Damaged(f"{name}: a size or a stride is negative")
         needed = layout.span(regions.whole(layout.shape)).stop if all(layout.shape) else 0
-        if needed > file.size:
-            raise Damaged(f"{name}: truncated: it needs {needed} bytes and has {file.size}")
+        if needed > (size := file.size - offset):
+            raise Damaged(f"{name}: truncated: it needs {needed} bytes and has {size}")
         cell = layout.contiguous_cell(_RANGE_BYTES)
         axes = [Axis(size, Grid(max(1, n))) for size, n in zip(layout.shape, cell, strict=True)]
-        super().__init__(engine, name, format, axes, little_endian(layout.dtype), attributes or {})
+        # Widening packs a structure, whose padding would otherwise show stale memory.
+        dtype = little_endian(widened(layout.dtype) if layout.dtype.names else layout.dtype)
+        super().__init__(engine, name, format, axes, dtype, attributes or {})
+        self.offset = offset
         self.file = file
         self.layout = layout
 
@@ -69,7 +72,7 @@ class StridedArray(Array):
     def _tile(self, region: Region) -> tuple[list[int], int]:
         """How many indices of each axis one range should serve, and its size in bytes."""
         steps = [axis.step * n for axis, n in zip(region, self.layout.strides, strict=True)]
-        extents, size = [1] * len(region), self.dtype.itemsize
+        extents, size = [1] * len(region), self.layout.dtype.itemsize
         for axis in sorted(range(len(region)), key=steps.__getitem__):
             step = steps[axis]
             if step - size > _GAP_BYTES:
@@ -84,9 +87,9 @@ class StridedArray(Array):
         # A stream that uses every byte of a range will not come back to it.
         keep = not current_purpose().streaming or out.nbytes != len(span)
         async with self.engine.reserve_scratch(len(span), 0):
-            data = await self.file.read_planned(span.start, len(span), keep=keep)
+            data = await self.file.read_planned(self.offset + span.start, len(span), keep=keep)
             values = self.layout.view(data, region, span.start)
-            await self.engine.compute(partial(np.copyto, out, values), out.nbytes // 8)
+            await self.engine.compute(partial(out.__setitem__, ..., values), out.nbytes // 8)
 
 
 def _tiles(region: Region, extents: Sequence[int]) -> Iterator[Region]:

@@ -9,7 +9,7 @@ import pytest
 from arrayfs.core.arrays import regions, strided
 from arrayfs.core.arrays.layout import Layout
 from arrayfs.core.errors import Damaged
-from tests.formats.counting import CountingBackend
+from tests.formats.stores import CountingBackend
 from tests.support.inprocess import open_paths
 from tests.support.samples import noise
 

@@ -9,7 +9,7 @@ import pytest
 
 from arrayfs.core.archives.zip import open_zip
 from arrayfs.core.errors import Damaged, TooLarge
-from tests.formats.counting import CountingBackend
+from tests.formats.stores import CountingBackend
 from tests.support.inprocess import open_paths
 from tests.support.samples import noise, ramp
 

@@ -1,4 +1,4 @@
-"""The zarr samples of the corpus through a mount, where the corpus is present."""
+"""The array samples of the corpus through a mount, where the corpus is present."""
 
 import errno
 import hashlib
@@ -11,6 +11,8 @@ import pytest
 from tests.support import corpus
 from tests.support.mounts import raises_errno
 from tests.support.samples import info
+
+SAMPLES = corpus.samples("arrays/*", "public/*")
 
 
 @pytest.fixture(scope="module")
@@ -26,12 +28,19 @@ def stored_dtype(described):
     return np.dtype([tuple(field) for field in described])
 
 
-@corpus.each(corpus.zarr_samples())
+@corpus.each(SAMPLES)
 def test_a_sample_reads_right(mnt, sample):
     for array in sample.expect["arrays"]:
         inside = mnt / sample.name / f"{array['path']}@"
+        if "scale" in array:
+            inside /= f"scale={array['scale']}"
         raw = (inside / "data.raw").read_bytes()
-        assert hashlib.sha256(raw).hexdigest() == array["sha256"], array["path"]
+        if sample.expect.get("lossy"):
+            expected = np.load(sample.path / "expected.npy").astype(int)
+            np.testing.assert_allclose(np.load(inside / "data.npy"), expected, atol=2)
+        else:
+            assert hashlib.sha256(raw).hexdigest() == array["sha256"], array["path"]
+        assert info(inside)["origin"] == array.get("origin", [0] * len(array["shape"]))
         assert info(inside)["shape"] == array["shape"]
         dtype = stored_dtype(array["dtype"])
         loaded = np.load(io.BytesIO((inside / "data.npy").read_bytes()))
@@ -41,11 +50,12 @@ def test_a_sample_reads_right(mnt, sample):
 
 
 def is_group(sample):
-    has_metadata = any((sample.path / "data" / name).exists() for name in (".zgroup", "zarr.json"))
+    markers = ".zgroup", "zarr.json", "attributes.json"
+    has_metadata = any((sample.path / "data" / name).exists() for name in markers)
     return has_metadata and sample.expect["arrays"][0]["path"] != "data"
 
 
-@corpus.each([sample for sample in corpus.zarr_samples() if is_group(sample)])
+@corpus.each([sample for sample in SAMPLES if is_group(sample)])
 def test_walking_a_group_finds_its_arrays(mnt, sample):
     inside = mnt / sample.name / "data@"
     found = {
@@ -55,7 +65,7 @@ def test_walking_a_group_finds_its_arrays(mnt, sample):
     assert found.items() >= {(array["path"], array["sha256"]) for array in sample.expect["arrays"]}
 
 
-@corpus.each(corpus.damaged_zarr_samples())
+@corpus.each(corpus.samples("damaged/array-*"))
 def test_a_damaged_sample_is_refused_with_its_cause(mnt, sample):
     path = mnt / sample.name / "data@/data.npy"
     with raises_errno(errno.EIO):

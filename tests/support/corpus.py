@@ -21,9 +21,6 @@ class Sample:
     path: Path
     expect: dict
 
-    def is_zarr(self):
-        return any(file.name in ("zarr.json", ".zarray") for file in self.path.rglob("*"))
-
 
 def samples(*patterns):
     files = sorted(file for pattern in patterns for file in ROOT.glob(f"{pattern}/expect.json"))
@@ -31,14 +28,6 @@ def samples(*patterns):
         Sample(str(file.parent.relative_to(ROOT)), file.parent, json.loads(file.read_text()))
         for file in files
     ]
-
-
-def zarr_samples():
-    return [sample for sample in samples("arrays/*", "public/*") if sample.is_zarr()]
-
-
-def damaged_zarr_samples():
-    return [sample for sample in samples("damaged/array-*") if sample.is_zarr()]
 
 
 def each(chosen):

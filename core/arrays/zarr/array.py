@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from arrayfs.core import limits
 from arrayfs.core.arrays.array import Axis
+from arrayfs.core.arrays.axes import annotate, with_quantities
 from arrayfs.core.arrays.chunked import Cell, ChunkedArray, Location
 from arrayfs.core.arrays.regions import Grid, Region
 from arrayfs.core.arrays.zarr.decoders import Decoder
@@ -36,6 +37,8 @@ class ZarrMetadata:
     key: Callable[[Cell], str]
     labels: Sequence[str]
     attributes: Mapping[str, Any]
+    units: Sequence[object] = ()
+    """Of the coordinates along each axis, if other arrays tell."""
 
 
 class ZarrArray(ChunkedArray):
@@ -49,12 +52,9 @@ class ZarrArray(ChunkedArray):
             self._shards.append(decoder)
             decoder = decoder.inner
         self._decoder = decoder
-        axes = [
-            Axis(size, Grid(chunk), label=label)
-            for size, chunk, label in zip(
-                metadata.shape, decoder.shape, metadata.labels, strict=True
-            )
-        ]
+        axes = [Axis(size, Grid(n)) for size, n in zip(metadata.shape, decoder.shape, strict=True)]
+        axes = annotate(axes, list(metadata.labels), None, list(metadata.units))
+        axes = with_quantities(axes, metadata.attributes.get("dimension_units"))
         fill = metadata.fill
         super().__init__(
             folder,

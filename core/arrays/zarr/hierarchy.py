@@ -3,8 +3,10 @@
 from functools import partial
 
 from arrayfs.core.arrays.group import Group
+from arrayfs.core.arrays.pyramids import open_multiscales
 from arrayfs.core.arrays.zarr import v2, v3
-from arrayfs.core.arrays.zarr.array import ZarrArray
+from arrayfs.core.arrays.zarr.array import ZarrArray, ZarrMetadata
+from arrayfs.core.arrays.zarr.coordinates import with_coordinate_units
 from arrayfs.core.bucket.folder import Folder
 from arrayfs.core.content import Content, FolderFormat
 from arrayfs.core.errors import Damaged, Denied, naming
@@ -14,11 +16,23 @@ from arrayfs.core.tasks import gather
 
 async def open_zarr(folder: Folder) -> Content | None:
     """Consolidated metadata is not used: it may be stale, and each node has its own."""
+    node = await _read_node(folder)
+    if isinstance(node, ZarrMetadata):
+        return ZarrArray(folder, await with_coordinate_units(folder, node))
+    return node and await open_multiscales(node, _open_level)
+
+
+async def _open_level(folder: Folder) -> ZarrArray | None:
+    node = await _read_node(folder)
+    return ZarrArray(folder, node) if isinstance(node, ZarrMetadata) else None
+
+
+async def _read_node(folder: Folder) -> ZarrMetadata | Group | None:
     denied = None
-    for marker, open_node in _NODES.items():
+    for marker, read in _NODES.items():
         try:
-            if await folder.has(marker) and (content := await open_node(folder)):
-                return content
+            if await folder.has(marker) and (node := await read(folder)):
+                return node
         except Denied as error:
             denied = denied or error  # A missing marker looks so to those who may not list.
     if denied:
@@ -26,27 +40,25 @@ async def open_zarr(folder: Folder) -> Content | None:
     return None
 
 
-async def _open_v3(folder: Folder) -> Content | None:
+async def _read_v3(folder: Folder) -> ZarrMetadata | Group | None:
     document = await read_json(folder, "zarr.json")
     if document is None:
         return None
     with naming(folder.locate("zarr.json")):
         if document.get("node_type") != "array":
             return Group(folder, "zarr3", v3.parse_group(document), open_zarr)
-        metadata = v3.parse_array(document)
-    return ZarrArray(folder, metadata)
+        return v3.parse_array(document)
 
 
-async def _open_v2_array(folder: Folder) -> Content | None:
+async def _read_v2_array(folder: Folder) -> ZarrMetadata | None:
     document, attributes = await gather(partial(read_json, folder), [".zarray", ".zattrs"])
     if document is None:
         return None
     with naming(folder.locate(".zarray")):
-        metadata = v2.parse_array(document, attributes or {})
-    return ZarrArray(folder, metadata)
+        return v2.parse_array(document, attributes or {})
 
 
-async def _open_v2_group(folder: Folder) -> Content | None:
+async def _read_v2_group(folder: Folder) -> Group | None:
     document, attributes = await gather(partial(read_json, folder), [".zgroup", ".zattrs"])
     if document is None:
         return None
@@ -55,6 +67,6 @@ async def _open_v2_group(folder: Folder) -> Content | None:
     return Group(folder, "zarr2", attributes or {}, open_zarr)
 
 
-_NODES = {"zarr.json": _open_v3, ".zarray": _open_v2_array, ".zgroup": _open_v2_group}
+_NODES = {"zarr.json": _read_v3, ".zarray": _read_v2_array, ".zgroup": _read_v2_group}
 
 ZARR = FolderFormat(open_zarr, tuple(_NODES))

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from arrayfs.core.arrays.axes import per_axis
 from arrayfs.core.arrays.layout import Layout
 from arrayfs.core.arrays.zarr.array import ZarrMetadata
 from arrayfs.core.arrays.zarr.codecs import make_codec
@@ -44,13 +45,17 @@ def parse_array(document: Mapping[str, Any], attributes: Mapping[str, Any]) -> Z
         fill=fill_value(document.get("fill_value"), dtype),
         decoder=DenseDecoder(layout, codecs),
         key=lambda cell: separator.join(map(str, cell)) or "0",
-        labels=_labels(attributes.get("_ARRAY_DIMENSIONS"), len(shape)),
+        labels=_labels(document, attributes, len(shape)),
         attributes=attributes,
     )
 
 
-def _labels(names: object, rank: int) -> list[str]:
-    """xarray's convention. It is only an attribute, so one that does not fit is no damage."""
-    if isinstance(names, list) and len(names) == rank:
-        return [name if isinstance(name, str) else "" for name in names]
-    return [""] * rank
+def _labels(document: Mapping[str, Any], attributes: Mapping[str, Any], rank: int) -> list[str]:
+    """xarray's convention, or netCDF's. One that does not fit is no damage."""
+    names = per_axis(attributes.get("_ARRAY_DIMENSIONS"), rank)
+    for holder in document, attributes:
+        netcdf = holder.get("_nczarr_array") or holder.get("_NCZARR_ARRAY")
+        if isinstance(netcdf, dict) and not any(names):
+            paths = per_axis(netcdf.get("dimension_references") or netcdf.get("dimrefs"), rank)
+            names = [isinstance(path, str) and path.rpartition("/")[2] for path in paths]
+    return [name if isinstance(name, str) else "" for name in names]

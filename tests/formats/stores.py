@@ -1,6 +1,7 @@
-"""A store in memory that records what is fetched from it."""
+"""Stores in memory, for the tests of formats."""
 
 from arrayfs.core.stores.memory import MemoryBackend
+from tests.support.inprocess import open_paths
 
 
 class CountingBackend(MemoryBackend):
@@ -15,3 +16,12 @@ class CountingBackend(MemoryBackend):
 
     def fetched(self):
         return sum(size for _, size in self.downloads)
+
+
+def under(prefix, objects):
+    return {f"{prefix}/{key}": data for key, data in objects.items()}
+
+
+async def load(objects, path="@"):
+    async with open_paths(objects) as paths:
+        return await paths.load(path)

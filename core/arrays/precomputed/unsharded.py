@@ -1,0 +1,71 @@
+"""A scale with one object for each chunk, named by its bounds.
+
+On a disk, cloud-volume compresses chunks under a suffix that `info` does not mention. Missing one
+would read as zeros, so a chunk is absent only once its other names have been tried.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from contextlib import aclosing, suppress
+from functools import partial
+
+from arrayfs.core import compression
+from arrayfs.core.arrays.chunked import Cell, Location
+from arrayfs.core.arrays.precomputed.chunks import Scale
+from arrayfs.core.errors import Denied, naming
+from arrayfs.core.stores.store import Fetched
+
+_USUAL_SUFFIX = "gz"
+_SUFFIXES = {
+    _USUAL_SUFFIX: compression.gunzip,
+    "br": compression.unbrotli,
+    "zstd": compression.unzstd,
+    "xz": compression.unlzma,
+    "bz2": compression.unbz2,
+}
+_SURVEYED_NAMES = 500  # Within one page of a listing.
+
+
+class UnshardedScale(Scale):
+    async def locate(self, cells: Sequence[Cell]) -> Sequence[Location | None]:
+        return [Location(self._name_of(cell)) for cell in cells]
+
+    def _name_of(self, cell: Cell) -> str:
+        bounds = []
+        for axis, index, extent in zip(self.axes[:3], cell, self.extent(cell), strict=False):
+            start = axis.origin + axis.grid.start(index)
+            bounds.append(f"{start}-{start + extent}")
+        return "_".join(bounds)
+
+    async def fetch(self, name: str) -> Fetched | None:
+        if fetched := await super().fetch(name) or await self._unpack(name, _USUAL_SUFFIX):
+            return fetched
+        rare = await self.engine.cached(("suffixes", self._token), self._survey, len)
+        for suffix in rare:
+            if fetched := await self._unpack(name, suffix):
+                return fetched
+        return None
+
+    def forget(self, name: str) -> None:
+        for stored in name, *(f"{name}.{suffix}" for suffix in _SUFFIXES):
+            self.folder.forget(stored)
+
+    async def _unpack(self, name: str, suffix: str) -> Fetched | None:
+        name = f"{name}.{suffix}"
+        fetched = await super().fetch(name)
+        # An upload may have labelled a `.gz` file with its encoding, which is undone by now.
+        if fetched is None or (fetched.info.unpacked and suffix == _USUAL_SUFFIX):
+            return fetched
+        unpack = partial(_SUFFIXES[suffix], fetched.data, self.stored_limit)
+        with naming(self.folder.locate(name)):
+            data = await self.engine.compute(unpack, self.chunk_bytes)
+        return dataclasses.replace(fetched, data=data)
+
+    async def _survey(self) -> list[str]:
+        """The rare suffixes in use. Trying them all would cost six requests an absent chunk."""
+        seen: list[str] = []
+        with suppress(Denied):
+            async with aclosing(self.folder.entries()) as entries:
+                while len(seen) < _SURVEYED_NAMES and (entry := await anext(entries, None)):
+                    seen.append(entry.name.rpartition(".")[2])
+        return [suffix for suffix in _SUFFIXES if suffix in seen and suffix != _USUAL_SUFFIX]
