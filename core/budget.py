@@ -9,6 +9,8 @@ from arrayfs.core.limits import GiB, MiB
 
 _SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*(?:([KMGT])i?)?B?", re.IGNORECASE)
 _LEAST_MEMORY = 16 * MiB
+_LEAST_CACHE_SIZE = 2 * MiB
+DEFAULT_CACHE_SIZE = 10 * GiB
 
 
 def parse_size(text: str) -> int:
@@ -22,6 +24,12 @@ def parse_size(text: str) -> int:
 def parse_memory(text: str) -> int:
     if (size := parse_size(text)) < _LEAST_MEMORY:
         raise ValueError("at least 16M is needed")
+    return size
+
+
+def parse_cache_size(text: str) -> int:
+    if not _LEAST_CACHE_SIZE <= (size := parse_size(text)) < 1 << 62:
+        raise ValueError("at least 2M is needed" if size < GiB else "no disk is that large")
     return size
 
 

@@ -20,6 +20,7 @@ SORTED_BLOCK_BYTES = 32 * MiB
 SKIPPED_BYTES = 1 * GiB
 FILE_BYTES = (1 << 63) - 1
 NAME_BYTES = 255
+TRACE_STEPS = 100_000
 
 
 def human_size(size: float) -> str:

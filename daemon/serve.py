@@ -36,7 +36,7 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 
 
 def serve(source: str, mountpoint: str, settings: Settings, ready: Callable[[], None]) -> None:
-    _check_apart(source, mountpoint)
+    _check_apart(source, mountpoint, settings.cache_dir)
     _tune_malloc()
     gc.freeze()
     trio.run(_serve, source, mountpoint, settings, ready)
@@ -102,8 +102,10 @@ def _mounted(
         pyfuse3.close()
 
 
-def _check_apart(source: str, mountpoint: str) -> None:
+def _check_apart(source: str, mountpoint: str, cache_dir: str | None) -> None:
     """A mount that could reach itself would wait for itself."""
+    if cache_dir and Path(os.path.realpath(cache_dir)).is_relative_to(mountpoint):
+        raise BadRequest(f"the cache {cache_dir} is inside the mount point {mountpoint}")
     if (path := local_path(source)) is None:
         return
     root = Path(os.path.realpath(path))

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from arrayfs.core.budget import default_memory, parse_memory
+from arrayfs.core.budget import DEFAULT_CACHE_SIZE, default_memory, parse_cache_size, parse_memory
 from arrayfs.core.errors import BadRequest
 
 _TRUTH = {"": True, "true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
@@ -104,6 +104,16 @@ class Settings:
             parse_memory,
             "SIZE",
             False,
+        ),
+    )
+    cache_dir: str | None = field(
+        default=None,
+        metadata=_about("Keep what is fetched in this folder, across runs.", _path, "DIR", False),
+    )
+    cache_size: int = field(
+        default=DEFAULT_CACHE_SIZE,
+        metadata=_about(
+            "The most that the disk cache holds. [default: 10G]", parse_cache_size, "SIZE", False
         ),
     )
     ttl: float = field(

@@ -22,5 +22,7 @@ async def open_tree(source: str, settings: Settings) -> AsyncIterator[Tree]:
         memory=settings.memory,
         ttl=settings.ttl,
         timeout=settings.timeout,
+        cache_dir=settings.cache_dir,
+        cache_size=settings.cache_size,
     ) as bucket:
         yield Tree(bucket, settings.list_views)

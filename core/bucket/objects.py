@@ -65,7 +65,7 @@ class Objects:
     ) -> Fetched | None:
         try:
             unless = old.info.generation if old else ""
-            fetched = await self._store.read(key, span, unless=unless, limit=limit)
+            fetched = await self._store.read(key, span, unless=unless, limit=limit, since=since)
         except Unchanged:
             return old
         except NotFound:

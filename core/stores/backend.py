@@ -109,6 +109,8 @@ class Backend(ABC):
 
     url: str
     """Names the source in messages, so it holds no secret."""
+    realm = ""
+    """What tells this source from another of the same `url`. It may hold a secret."""
     remote = True
     """Whether a request is slow enough that listing a folder can beat asking for each name."""
     lists = True

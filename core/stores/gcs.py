@@ -41,7 +41,7 @@ class GcsBackend(Backend):
         endpoint = endpoint or os.environ.get("STORAGE_EMULATOR_HOST") or _DEFAULT_ENDPOINT
         if "://" not in endpoint:
             endpoint = f"http://{endpoint}"
-        self._endpoint = endpoint.rstrip("/").removesuffix("/storage/v1")
+        self.realm = self._endpoint = endpoint.rstrip("/").removesuffix("/storage/v1")
         self._objects = f"/storage/v1/b/{quote(bucket, safe='')}/o"
         self._login = None if anonymous else _Login(self.url, key_file)
         self._client = HttpClient()

@@ -46,6 +46,7 @@ class S3Backend(Backend):
         self._endpoint = (
             endpoint or environment("AWS_ENDPOINT_URL_S3") or environment("AWS_ENDPOINT_URL")
         )
+        self.realm = self._endpoint or ""
         self._region = environment("AWS_REGION") or environment("AWS_DEFAULT_REGION") or "us-east-1"
         self._login = None if anonymous else _Login(self.url, key_file)
         self._client = HttpClient()

@@ -1,5 +1,6 @@
 """A store as the engine uses it: asynchronous, retried, and checked against what was asked."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeVar
@@ -40,6 +41,7 @@ class Store:
         self.backend = backend
         self.locate = backend.locate
         self.retrier = Retrier(timeout)
+        self.fetched_bytes = 0
 
     async def stat(self, key: str) -> ObjectInfo:
         return await self._run(key, lambda attempt: self.backend.stat(key, attempt))
@@ -65,14 +67,18 @@ class Store:
         pinned: ObjectInfo | None = None,
         unless: str = "",
         limit: int = limits.FILE_BYTES,
+        since: float = math.inf,
     ) -> Fetched:
         """All of `span` that exists, from one version of the object.
 
         Raises Changed if that version would not be `pinned`, Unchanged if its generation would be
-        `unless`, and TooLarge, before fetching, if there are more than `limit` bytes.
+        `unless`, and TooLarge, before fetching, if there are more than `limit` bytes. A cache
+        may answer with a version that the store confirmed at `since` or later.
         """
         transfer = _Transfer(self.backend, key, span, pinned, unless, limit)
-        return await self._run(key, transfer.attempt)
+        fetched = await self._run(key, transfer.attempt)
+        self.fetched_bytes += len(fetched.data)
+        return fetched
 
     async def _run(self, key: str, call: Callable[[Attempt], T]) -> T:
         return await self.retrier.run(self.locate(key), call)

@@ -30,6 +30,7 @@ class WebBackend(Backend):
         host = parts.netloc.rpartition("@")[2]
         self.url = f"{parts.scheme}://{host}{quote(parts.path, safe='/%:@!$&()*+,;=').rstrip('/')}"
         self._query = f"?{parts.query}" if parts.query else ""
+        self.realm = f"{parts.username or ''}{self._query}"
         self._headers = {"Authorization": basic_login(parts)} if parts.username else {}
         self._client = HttpClient()
         self._knows_folders = False

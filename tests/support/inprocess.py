@@ -40,11 +40,11 @@ class Paths:
 
 
 @asynccontextmanager
-async def open_paths(source, memory=256 << 20, ttl=60, timeout=20):
+async def open_paths(source, memory=256 << 20, ttl=60, timeout=20, **options):
     """`source` is a dict of objects, a local folder or a backend."""
     if isinstance(source, dict):
         source = MemoryBackend(source)
     elif not hasattr(source, "download"):
         source = LocalBackend(str(source))
-    async with open_bucket(source, memory=memory, ttl=ttl, timeout=timeout) as bucket:
+    async with open_bucket(source, memory=memory, ttl=ttl, timeout=timeout, **options) as bucket:
         yield Paths(bucket)
