@@ -4,13 +4,23 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from arrayfs.core.arrays.array import Array as Array
+    from arrayfs.core.arrays.computed import map_chunks as map_chunks
+    from arrayfs.core.content import Verb as Verb
     from arrayfs.core.errors import ArrayfsError as ArrayfsError
+    from arrayfs.core.errors import BadRequest as BadRequest
+    from arrayfs.core.lazy import computed as computed
 
 __version__ = "0.1.0"
 
 # Each is imported at first use, so that the command starts without NumPy.
 _MODULES = {
+    "Array": "arrayfs.core.arrays.array",
     "ArrayfsError": "arrayfs.core.errors",
+    "BadRequest": "arrayfs.core.errors",
+    "Verb": "arrayfs.core.content",
+    "computed": "arrayfs.core.lazy",
+    "map_chunks": "arrayfs.core.arrays.computed",
 }
 __all__ = list(_MODULES)
 

@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from contextlib import aclosing
 from typing import NamedTuple, TypeVar
 
-from arrayfs.core import limits, names, registry
+from arrayfs.core import limits, names, plugins, registry
 from arrayfs.core.content import Content, Item
 from arrayfs.core.errors import BadRequest, NotFound, TooLarge, brief
 
@@ -55,6 +55,8 @@ async def _view(content: Content, name: str, views: int) -> Content:
     word, _, arguments = name.partition("=")
     verbs = registry.verbs_for(content)
     if word not in verbs:
+        if word in plugins.broken:
+            raise NotFound(f"{content.name}: there is no view {word}: {plugins.broken[word]}")
         known = f"; its views are {', '.join(verbs)}" if verbs else ""
         raise NotFound(f"{content.name}: this {_kind(content)} has no view {word}{known}")
     if views >= limits.VIEW_DEPTH:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from arrayfs.core import plugins
 from arrayfs.core.arrays.multiscale import SCALE
 from arrayfs.core.arrays.n5.container import N5
 from arrayfs.core.arrays.numpy_files import NPY_FILE, NPZ_FILE
@@ -10,7 +11,12 @@ from arrayfs.core.arrays.zarr.hierarchy import ZARR
 from arrayfs.core.bucket.folder import Folder
 from arrayfs.core.content import Content, Encoding, FileFormat, FolderFormat, Verb
 from arrayfs.core.encodings.npy import NPY
+from arrayfs.core.encodings.nrrd import NRRD
+from arrayfs.core.encodings.png import PNG
 from arrayfs.core.encodings.raw import RAW
+from arrayfs.core.encodings.table import CSV
+from arrayfs.core.encodings.tiff import TIFF
+from arrayfs.core.encodings.zarr_store import ZARR_ARRAY, ZARR_DATASET
 from arrayfs.core.errors import Denied
 from arrayfs.core.files.file import File
 from arrayfs.core.verify.arrays import ARRAY_VERIFIER, MEMBERS_VERIFIER
@@ -18,6 +24,7 @@ from arrayfs.core.verify.audit import Verifier
 from arrayfs.core.views.cast import CAST
 from arrayfs.core.views.downsample import DOWNSAMPLE
 from arrayfs.core.views.rearranging import BROADCAST, SHARD, TAKE, TRANSPOSE
+from arrayfs.core.views.saved import SAVED_VIEW
 from arrayfs.core.views.slicing import BOX, SLICE
 from arrayfs.core.views.window import WINDOW
 
@@ -30,6 +37,7 @@ FOLDER_FORMATS: list[FolderFormat] = [
     N5,
 ]
 FILE_FORMATS: list[FileFormat] = [
+    SAVED_VIEW,
     NPY_FILE,
     NPZ_FILE,
 ]
@@ -48,6 +56,12 @@ VERBS: list[Verb[Any]] = [
 ENCODINGS: list[Encoding[Any]] = [
     NPY,
     RAW,
+    TIFF,
+    NRRD,
+    PNG,
+    CSV,
+    ZARR_ARRAY,
+    ZARR_DATASET,
 ]
 # The first that applies is used.
 VERIFIERS: list[Verifier[Any]] = [
@@ -83,7 +97,12 @@ async def open_file(folder: Folder, name: str, file: File) -> Content | None:
 
 
 def verbs_for(content: Content) -> dict[str, Verb[Any]]:
-    return {verb.name: verb for verb in VERBS if isinstance(content, verb.applies_to)}
+    """The first of a name wins, so no plugin changes what a built-in verb means."""
+    verbs: dict[str, Verb[Any]] = {}
+    for verb in [*VERBS, *plugins.installed_verbs()]:
+        if isinstance(content, verb.applies_to):
+            verbs.setdefault(verb.name, verb)
+    return verbs
 
 
 def encodings_for(content: Content) -> dict[str, Encoding[Any]]:

@@ -13,6 +13,9 @@ from arrayfs.core.errors import BadRequest
 from arrayfs.core.views.arguments import parse_number, split_arguments
 from arrayfs.core.views.elementwise import Elementwise
 
+# By the CF conventions these tell how to read the values, which the levels no longer are.
+_OF_THE_VALUES = {"scale_factor", "add_offset", "missing_value", "_FillValue", "units"}
+
 
 def window(array: Array, low: float, high: float) -> Array:
     if kind_of(array.dtype) not in "biuf":
@@ -30,7 +33,9 @@ def window(array: Array, low: float, high: float) -> Array:
             np.minimum(levels, 255, out=levels)
             out[...] = np.rint(levels, out=levels)
 
-    return Elementwise(array, np.dtype(np.uint8), convert)
+    view = Elementwise(array, np.dtype(np.uint8), convert)
+    view.attributes = {k: v for k, v in array.attributes.items() if k not in _OF_THE_VALUES}
+    return view
 
 
 async def window_view(array: Array, arguments: str) -> Array:

@@ -1,7 +1,6 @@
 """Random chains of views over random arrays, against a simple model and TensorStore."""
 
 import json
-import math
 import os
 from contextlib import closing
 
@@ -15,8 +14,6 @@ from arrayfs.core.arrays.regions import Grid
 from arrayfs.core.encodings import raw
 from arrayfs.core.files import streams
 from arrayfs.core.views import downsample, elementwise
-from arrayfs.fusefs.inside import InsideDirectory, Opening
-from arrayfs.fusefs.nodes import walk
 from tests.support import view_model
 from tests.support.inprocess import open_paths
 from tests.support.samples import zarr_objects
@@ -62,7 +59,8 @@ def memory(request, monkeypatch):
 
 
 async def enter(paths, array, names):
-    return await walk(InsideDirectory(Opening(paths.bucket, "", math.inf), array), names)
+    paths.enter(array)
+    return await paths.node("/".join(names))
 
 
 async def check_view(random, folder, model, note):

@@ -2,6 +2,7 @@
 
 import io
 import json
+import math
 from contextlib import asynccontextmanager, closing
 
 import numpy as np
@@ -9,6 +10,7 @@ import numpy as np
 from arrayfs.core.connect import open_bucket
 from arrayfs.core.stores.local import LocalBackend
 from arrayfs.core.stores.memory import MemoryBackend
+from arrayfs.fusefs.inside import InsideDirectory, Opening
 from arrayfs.fusefs.nodes import walk
 from arrayfs.fusefs.plain import Tree
 
@@ -17,6 +19,10 @@ class Paths:
     def __init__(self, bucket):
         self.bucket = bucket
         self.root = Tree(bucket).root()
+
+    def enter(self, content):
+        """Make `content`, which need not be stored anywhere, the root."""
+        self.root = InsideDirectory(Opening(self.bucket, "", math.inf), content)
 
     async def node(self, path):
         return await walk(self.root, [name for name in path.split("/") if name])
