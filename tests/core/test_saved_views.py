@@ -8,16 +8,13 @@ import pytest
 
 from arrayfs.core import limits
 from arrayfs.core.errors import Damaged, TooLarge
+from tests.formats.stores import under
 from tests.support import view_model
 from tests.support.inprocess import open_paths
 from tests.support.samples import ramp, zarr_group_objects, zarr_objects
 
 DAYS = ramp((11, 4, 6))
 assert_equal = functools.partial(np.testing.assert_array_equal, strict=True)
-
-
-def under(prefix, objects):
-    return {f"{prefix}/{key}": data for key, data in objects.items()}
 
 
 @functools.cache
