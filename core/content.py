@@ -86,3 +86,5 @@ class FileFormat:
     open: Callable[[Folder, str, File], Awaitable[Content | None]]
     suffixes: tuple[str, ...] = ()
     """Only a listing goes by names: it cannot look into every file to show its `@`."""
+    implied_suffix: str = ""
+    """Where there is no NAME, `NAME@` enters the file whose name is NAME and this."""

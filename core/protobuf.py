@@ -26,7 +26,7 @@ def fields(data: Bytes) -> Iterator[tuple[int, int, int | memoryview]]:
 
 def signed(value: int) -> int:
     """The value of an int64 or int32 field."""
-    return value - (1 << 64) if value >> 63 else value
+    return value - (1 << 64) if value >= 1 << 63 else value
 
 
 class Message:

@@ -9,18 +9,26 @@ from arrayfs.core.arrays.numpy_files import NPY_FILE, NPZ_FILE
 from arrayfs.core.arrays.precomputed.volume import PRECOMPUTED
 from arrayfs.core.arrays.zarr.hierarchy import ZARR
 from arrayfs.core.bucket.folder import Folder
+from arrayfs.core.checkpoints.recognise import (
+    CHECKPOINT_FILE,
+    CHECKPOINT_FOLDER,
+    NAMED_CHECKPOINT_FILE,
+)
+from arrayfs.core.checkpoints.views import CAST_TENSORS, OMIT_TENSORS, SELECT_TENSORS
 from arrayfs.core.content import Content, Encoding, FileFormat, FolderFormat, Verb
 from arrayfs.core.encodings.npy import NPY
 from arrayfs.core.encodings.nrrd import NRRD
 from arrayfs.core.encodings.png import PNG
 from arrayfs.core.encodings.raw import RAW
 from arrayfs.core.encodings.table import CSV
+from arrayfs.core.encodings.tensors import ARRAY_SAFETENSORS, BINTENSORS, SAFETENSORS
 from arrayfs.core.encodings.tiff import TIFF
 from arrayfs.core.encodings.zarr_store import ZARR_ARRAY, ZARR_DATASET
 from arrayfs.core.errors import Denied
 from arrayfs.core.files.file import File
 from arrayfs.core.verify.arrays import ARRAY_VERIFIER, MEMBERS_VERIFIER
 from arrayfs.core.verify.audit import Verifier
+from arrayfs.core.verify.checkpoints import CHECKPOINT_VERIFIER
 from arrayfs.core.views.cast import CAST
 from arrayfs.core.views.downsample import DOWNSAMPLE
 from arrayfs.core.views.rearranging import BROADCAST, SHARD, TAKE, TRANSPOSE
@@ -35,11 +43,14 @@ FOLDER_FORMATS: list[FolderFormat] = [
     ZARR,
     PRECOMPUTED,
     N5,
+    CHECKPOINT_FOLDER,  # Last: it takes any folder of arrays for a T5X checkpoint.
 ]
 FILE_FORMATS: list[FileFormat] = [
     SAVED_VIEW,
+    CHECKPOINT_FILE,
     NPY_FILE,
     NPZ_FILE,
+    NAMED_CHECKPOINT_FILE,  # Last: content counts before names.
 ]
 VERBS: list[Verb[Any]] = [
     SLICE,
@@ -52,6 +63,9 @@ VERBS: list[Verb[Any]] = [
     DOWNSAMPLE,
     WINDOW,
     SCALE,
+    SELECT_TENSORS,
+    OMIT_TENSORS,
+    CAST_TENSORS,
 ]
 ENCODINGS: list[Encoding[Any]] = [
     NPY,
@@ -62,10 +76,14 @@ ENCODINGS: list[Encoding[Any]] = [
     CSV,
     ZARR_ARRAY,
     ZARR_DATASET,
+    ARRAY_SAFETENSORS,
+    SAFETENSORS,
+    BINTENSORS,
 ]
 # The first that applies is used.
 VERIFIERS: list[Verifier[Any]] = [
     ARRAY_VERIFIER,
+    CHECKPOINT_VERIFIER,
     MEMBERS_VERIFIER,
 ]
 

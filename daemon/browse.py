@@ -7,6 +7,7 @@ from contextlib import aclosing, asynccontextmanager, closing, suppress
 
 import trio
 
+from arrayfs.core.checkpoints.checkpoint import Checkpoint
 from arrayfs.core.errors import BadRequest, NotFound
 from arrayfs.core.limits import MiB
 from arrayfs.core.metadata import dump_json
@@ -15,6 +16,7 @@ from arrayfs.core.stores.sources import split_location
 from arrayfs.daemon import logs
 from arrayfs.daemon.settings import Settings
 from arrayfs.daemon.source import open_tree
+from arrayfs.daemon.tables import checkpoint_table
 from arrayfs.fusefs.inside import InsideDirectory
 from arrayfs.fusefs.nodes import Directory, FileNode, Node, walk
 
@@ -62,11 +64,14 @@ async def enter(root: Directory, names: Sequence[str]) -> Node:
     return node or await walk(root, names)
 
 
-async def show_info(location: str, settings: Settings) -> None:
+async def show_info(location: str, settings: Settings, as_json: bool) -> None:
     """What is of no known format is described as it is stored."""
     async with open_location(location, settings) as (root, names):
         node = await enter(root, names)
-        if isinstance(node, InsideDirectory) and node.content.kind:
+        content = node.content if isinstance(node, InsideDirectory) else None
+        if isinstance(content, Checkpoint) and not as_json:
+            print(*checkpoint_table(content), sep="\n")
+        elif isinstance(node, InsideDirectory) and node.content.kind:
             await _copy_out(await node.lookup(INFO), INFO)
         elif isinstance(node, FileNode):
             modified = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(node.mtime_ns // 10**9))

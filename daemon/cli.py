@@ -78,8 +78,8 @@ def cli() -> None:
 def mount(source: str, mountpoint: str, options: Sequence[str], **flags: str | bool) -> None:
     """Mount SOURCE, read-only, and return when it is usable.
 
-    SOURCE is gs://bucket[/prefix], s3://bucket[/prefix], http(s)://host/path, file:///path or a
-    plain path.
+    SOURCE is gs://bucket[/prefix], s3://bucket[/prefix], http(s)://host/path,
+    hf://org/repo[@revision], file:///path or a plain path.
     """
     from arrayfs.daemon import launch
 
@@ -121,12 +121,13 @@ def ls(path: str, long: bool, **flags: str | bool) -> None:
 
 @cli.command(epilog=_examples("arrayfs info gs://bucket/vol.zarr@/downsample=1,4,4"))
 @click.argument("path")
+@click.option("--json", "as_json", is_flag=True, help="Describe a checkpoint as JSON too.")
 @_with_settings(mounting=False)
-def info(path: str, **flags: str | bool) -> None:
-    """Describe SOURCE/path, as JSON, without a mount."""
+def info(path: str, as_json: bool, **flags: str | bool) -> None:
+    """Describe SOURCE/path without a mount: a checkpoint as a table, all else as JSON."""
     from arrayfs.daemon.browse import show_info
 
-    _run(show_info, path, _settings(flags))
+    _run(show_info, path, _settings(flags), as_json)
 
 
 @cli.command(epilog=_examples("arrayfs cat gs://bucket/vol.zarr@/slice=5/data.npy > plane.npy"))

@@ -95,6 +95,11 @@ class PlainDirectory(Directory):
             if inside := await self._inside(outer):
                 return inside
         if not outers:
+            for suffix in filter(None, (each.implied_suffix for each in registry.FILE_FORMATS)):
+                with suppress(Denied):
+                    entry = await self._entry(name[:-1] + suffix, since)
+                if entry and entry.info and (inside := await self._inside(entry)):
+                    return inside
             raise NotFound(f"{self._locate(name[:-1])}: no such file or folder")
         raise NotFound(f"{self._locate(outers[0].name)}: not of any format that arrayfs knows")
 

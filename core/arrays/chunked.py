@@ -125,6 +125,10 @@ class ChunkedArray(Array):
             for index, extent, size in zip(cell, self.chunk_shape, self.shape, strict=True)
         )
 
+    def require_every_chunk(self) -> None:
+        """For a writer that is known to store them all: an absent chunk is then damage."""
+        self._fill = None
+
     async def describe(self) -> dict[str, Any]:
         return await super().describe() | {"chunks": list(self.chunk_shape)}
 

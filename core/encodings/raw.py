@@ -63,6 +63,10 @@ class ArrayFile(PagedFile):
         cost.check(self.name)
         return self._engine.reserve_piece(len(span) + cost.chunks * _PLAN_BYTES)
 
+    def check(self, span: range) -> None:
+        """Refuse too much work, for a caller of `load` who does not `reserve`."""
+        self._cost(span).check(self.name)
+
     async def load(self, span: range) -> Bytes:
         elements = self._elements(span)
         buffer = allocate(len(elements) * self._width)

@@ -9,6 +9,7 @@ from urllib.parse import unquote, urlsplit
 from arrayfs.core.errors import BadRequest
 from arrayfs.core.stores.backend import Backend
 from arrayfs.core.stores.gcs import GcsBackend
+from arrayfs.core.stores.hub import HubBackend, split_repository
 from arrayfs.core.stores.local import LocalBackend
 from arrayfs.core.stores.s3 import S3Backend
 from arrayfs.core.stores.web import WebBackend
@@ -51,6 +52,8 @@ def split_location(location: str) -> tuple[str, list[str]]:
     is_web = scheme_of(location) in ("http", "https")
     if path is not None:
         root, path = "", os.path.abspath(path)
+    elif scheme_of(location) == "hf":
+        root, path = split_repository(location)
     else:
         scheme, _, rest = location.partition("://")
         if is_web:
@@ -105,6 +108,12 @@ def _s3(source: str, access: Access) -> Backend:
     return S3Backend(bucket, root, access.endpoint, access.anonymous, access.credentials)
 
 
+def _hub(source: str, access: Access) -> Backend:
+    if endpoint := access.endpoint or os.getenv("HF_ENDPOINT"):
+        _check_web_address(endpoint, "HF_ENDPOINT")
+    return HubBackend(source, endpoint, access.anonymous, access.credentials)
+
+
 def _web(source: str, access: Access) -> Backend:
     _check_web_address(source, "a web source")
     return WebBackend(source)
@@ -115,4 +124,5 @@ _REMOTE: dict[str, Callable[[str, Access], Backend]] = {
     "s3": _s3,
     "http": _web,
     "https": _web,
+    "hf": _hub,
 }

@@ -1,0 +1,1 @@
+"""Model checkpoints, as folders of tensors."""

@@ -1,0 +1,255 @@
+"""A Hugging Face repository at one commit, which the first request fixes.
+
+Nothing in a commit changes, so it is every object's generation, and listings are kept.
+"""
+
+import bisect
+import dataclasses
+import json
+import os
+import re
+import threading
+import time
+from collections import OrderedDict
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple, TypeAlias
+from urllib.parse import quote, unquote, urljoin, urlsplit
+
+from arrayfs.core.errors import BadRequest, Denied, NotFound, StoreFailed
+from arrayfs.core.stores.backend import (
+    Attempt,
+    Backend,
+    Download,
+    Listing,
+    ObjectInfo,
+    Span,
+    Transient,
+)
+from arrayfs.core.stores.http_client import HttpClient, Reply
+from arrayfs.core.stores.http_objects import (
+    DOCUMENT_BYTES,
+    as_download,
+    iso_time_ns,
+    range_header,
+    refusal,
+)
+
+_SOURCE = re.compile(
+    r"(?P<repo>(?i:hf)://(?:(?P<kind>models|datasets|spaces)/)?(?P<id>[\w.-]+/[\w.-]+)"
+    r"(?:@(?P<revision>refs/(?:pr|convert)/[^/@]+|[^/@]+))?)(?P<rest>(?:@?/.*|@)?)",
+    re.DOTALL | re.ASCII,
+)
+_NEXT_PAGE = re.compile(r'<([^>]+)>;\s*rel="next"')
+_KEPT_FOLDERS = 64
+_KEPT_LINKS = 1024
+_LINK_SECONDS = 300  # Signed links last for an hour or so.
+_MOST_PAGES = 1000
+
+_Entries: TypeAlias = list[tuple[str, int]]
+
+
+def split_repository(source: str) -> tuple[str, str]:
+    """`hf://org/repo[@revision]`, and what follows it."""
+    found = _parse(source)
+    return found["repo"], found["rest"]
+
+
+def _parse(source: str) -> re.Match[str]:
+    if found := _SOURCE.fullmatch(source):
+        return found
+    raise BadRequest(f"{source}: write hf://org/repo[@revision], or hf://datasets/org/repo")
+
+
+class _Commit(NamedTuple):
+    sha: str
+    mtime_ns: int
+
+
+class HubBackend(Backend):
+    def __init__(
+        self, source: str, endpoint: str | None, anonymous: bool, token_file: str | None
+    ) -> None:
+        found = _parse(source)
+        root = found["rest"].strip("/")
+        kind = found["kind"] or "models"
+        self.url = source.rstrip("/")
+        self._repo = found["repo"]
+        self._root = root and root + "/"
+        self._revision = unquote(found["revision"] or "main")
+        self._endpoint = (endpoint or "https://huggingface.co").rstrip("/")
+        self._api = f"{self._endpoint}/api/{kind}/{found['id']}"
+        self._files = f"{self._endpoint}/{'' if kind == 'models' else kind + '/'}{found['id']}"
+        token = None if anonymous else _find_token(token_file)
+        self._login = {"Authorization": f"Bearer {token}"} if token else {}
+        self._client = HttpClient()
+        self._lock = threading.Lock()
+        self._pinned: _Commit | None = None
+        self._folders: OrderedDict[str, _Entries] = OrderedDict()
+        self._links: OrderedDict[str, tuple[str, float]] = OrderedDict()
+
+    def check(self, attempt: Attempt) -> None:
+        self._commit(attempt)
+
+    def stat(self, key: str, attempt: Attempt) -> ObjectInfo:
+        folder, slash, name = key.rpartition("/")
+        entries = self._folder(folder + slash, attempt)
+        at = bisect.bisect_left(entries, (name,))
+        if at == len(entries) or entries[at][0] != name:
+            raise NotFound(f"{self.locate(key)}: no such object")
+        return ObjectInfo(entries[at][1], *self._commit(attempt))
+
+    def list(self, prefix: str, stem: str, cursor: object, limit: int, attempt: Attempt) -> Listing:
+        entries, commit = self._folder(prefix, attempt), self._commit(attempt)
+        start = cursor if isinstance(cursor, int) else bisect.bisect_left(entries, (stem,))
+        page = [entry for entry in entries[start : start + limit + 1] if entry[0].startswith(stem)]
+        return Listing(
+            {name: ObjectInfo(size, *commit) for name, size in page[:limit] if name[-1] != "/"},
+            [name[:-1] for name, _ in page[:limit] if name[-1] == "/"],
+            start + limit if len(page) > limit else None,
+        )
+
+    @contextmanager
+    def download(
+        self, key: str, span: Span, pinned: str, unless: str, attempt: Attempt
+    ) -> Iterator[Download]:
+        commit = self._commit(attempt)
+        resolver = f"{self._files}/resolve/{commit.sha}/{_quoted(self._root + key)}"
+        # The hub redirects to a CDN, and rations its redirects, so each serves many ranges.
+        link, expires = self._links.get(key, (resolver, 0))
+        url = link if time.monotonic() < expires else resolver
+        with self._get(url, range_header(span), attempt) as reply:
+            if reply.status in (200, 206, 416):
+                if reply.url != url:
+                    self._keep(self._links, key, (reply.url, time.monotonic() + _LINK_SECONDS))
+                download = as_download(
+                    reply, self.locate(key), commit.sha, lambda: self.stat(key, attempt).size
+                )
+                yield dataclasses.replace(download, mtime_ns=commit.mtime_ns)
+                return
+            if url != resolver:
+                with self._lock:
+                    self._links.pop(key, None)
+                raise Transient(f"its download link answered HTTP {reply.status}")
+            error = self._refusal(reply, key)
+            if isinstance(error, NotFound) and reply.headers.get("X-Error-Code") != "EntryNotFound":
+                self.stat(key, attempt)  # Only a file that the commit lacks may be a fill value.
+                raise StoreFailed(f"{self.locate(key)}: the hub lists it, but does not serve it")
+            raise error
+
+    def close(self) -> None:
+        self._client.close()
+
+    def _commit(self, attempt: Attempt) -> _Commit:
+        if self._pinned is None:
+            url = f"{self._api}/revision/{quote(self._revision, safe='')}"
+            with self._get(url, {}, attempt) as reply:
+                if reply.status == 404:
+                    raise self._gone(reply)
+                described = self._document(reply, "")
+            sha = described.get("sha") if isinstance(described, dict) else None
+            if not isinstance(sha, str) or not re.fullmatch("[0-9a-f]{40,64}", sha):
+                raise self._not_the_hub()
+            with self._lock:  # Of requests that race, one decides for all.
+                modified = iso_time_ns(str(described.get("lastModified")))
+                self._pinned = self._pinned or _Commit(sha, modified)
+        return self._pinned
+
+    def _folder(self, prefix: str, attempt: Attempt) -> _Entries:
+        """Names in key order, those of folders with a closing slash, and their sizes."""
+        if (kept := self._folders.get(prefix)) is not None:
+            return kept
+        path = _quoted(f"/{self._root}{prefix}".rstrip("/"))
+        url, entries = f"{self._api}/tree/{self._commit(attempt).sha}{path}", list[Any]()
+        for _ in range(_MOST_PAGES):
+            with self._get(url, {}, attempt) as reply:
+                if reply.status == 404 and reply.headers.get("X-Error-Code") == "EntryNotFound":
+                    break
+                if reply.status == 404:
+                    raise self._gone(reply)
+                entries += self._entries(self._document(reply, prefix))
+                following = _NEXT_PAGE.search(reply.headers.get("Link", ""))
+            attempt.progress()
+            if not following:
+                break
+            url = urljoin(url, following[1])
+        else:
+            raise StoreFailed(f"{self.locate(prefix)}: its listing has over {_MOST_PAGES} pages")
+        entries.sort()
+        self._keep(self._folders, prefix, entries, _KEPT_FOLDERS)
+        return entries
+
+    def _entries(self, page: Any) -> _Entries:
+        try:
+            return [
+                (name + "/", 0) if item["type"] == "directory" else (name, int(item["size"]))
+                for item in page
+                if (name := item["path"].rpartition("/")[2])
+            ]
+        except (KeyError, TypeError, ValueError, AttributeError) as error:
+            raise self._not_the_hub() from error
+
+    def _keep(
+        self, kept: OrderedDict[str, Any], key: str, value: object, most: int = _KEPT_LINKS
+    ) -> None:
+        with self._lock:
+            kept[key] = value
+            if len(kept) > most:
+                kept.popitem(last=False)
+
+    def _get(
+        self, url: str, headers: Mapping[str, str], attempt: Attempt
+    ) -> AbstractContextManager[Reply]:
+        at_home = urlsplit(url)[:2] == urlsplit(self._endpoint)[:2]
+        return self._client.request(
+            "GET", url, {**headers, **(self._login if at_home else {})}, attempt
+        )
+
+    def _document(self, reply: Reply, key: str) -> Any:
+        if reply.status != 200:
+            raise self._refusal(reply, key)
+        try:
+            return json.loads(reply.read(DOCUMENT_BYTES))
+        except (ValueError, RecursionError) as error:
+            raise self._not_the_hub() from error
+
+    def _refusal(self, reply: Reply, key: str) -> Exception:
+        error = refusal(reply, self.locate(key), reply.headers.get("X-Error-Message", ""))
+        if isinstance(error, Denied):
+            advice = "the token has no access" if self._login else "set HF_TOKEN"
+            return Denied(
+                f"{error}; there is no such repository, or it is private or gated: {advice}"
+            )
+        return error
+
+    def _gone(self, reply: Reply) -> StoreFailed:
+        # Not NotFound: the chunks of a deleted repository must not read as fill values.
+        what = (
+            "revision" if reply.headers.get("X-Error-Code") == "RevisionNotFound" else "repository"
+        )
+        return StoreFailed(f"{self._repo}: no such {what}")
+
+    def _not_the_hub(self) -> StoreFailed:
+        return StoreFailed(f"{self._repo}: the endpoint does not answer as Hugging Face does")
+
+
+def _quoted(path: str) -> str:
+    return quote(path, errors="surrogateescape")
+
+
+def _find_token(named_file: str | None) -> str | None:
+    """Where Hugging Face's own tools look."""
+    token = "" if named_file else os.getenv("HF_TOKEN") or os.getenv("HUGGING_FACE_HUB_TOKEN")
+    if not token:
+        home = os.getenv("HF_HOME") or f"{os.getenv('XDG_CACHE_HOME') or '~/.cache'}/huggingface"
+        path = os.path.expanduser(named_file or os.getenv("HF_TOKEN_PATH") or f"{home}/token")
+        try:
+            token = Path(path).read_text(errors="replace")
+        except OSError as error:
+            if named_file:
+                raise Denied(f"cannot read the token in {named_file}: {error.strerror}") from error
+            return None
+    if not re.fullmatch(r"[!-~]*", token := token.strip()):
+        raise Denied("the Hugging Face token holds spaces or other characters that no token has")
+    return token

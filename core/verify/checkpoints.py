@@ -1,0 +1,87 @@
+"""Verifying a checkpoint: a digest of each tensor, and the checksums that ranged reads skip."""
+
+from collections import deque
+from contextlib import aclosing
+from functools import partial
+
+from arrayfs.core.cache.buffers import Bytes
+from arrayfs.core.cache.gate import Gate
+from arrayfs.core.checkpoints.checkpoint import Checkpoint
+from arrayfs.core.checkpoints.tensor import Checksum, Flaw, Tensor
+from arrayfs.core.limits import MiB
+from arrayfs.core.tasks import for_each
+from arrayfs.core.verify.arrays import hash_array
+from arrayfs.core.verify.audit import Audit, Verifier, combine, read_through
+
+_CONCURRENT_TENSORS = 32
+_CONCURRENT_BYTES = 64 * MiB  # A larger tensor keeps the store busy alone.
+
+
+class _Run:
+    def __init__(self, checkpoint: Checkpoint, audit: Audit, name: str) -> None:
+        self._engine = checkpoint.engine
+        self._audit = audit
+        self._prefix = name and name + "/"
+        self._gate = Gate(_CONCURRENT_BYTES)
+        tensors = sorted(checkpoint.tensors, key=lambda tensor: tensor.name)
+        self._tensors = [tensor for tensor in tensors if tensor.flaw in (None, Flaw.PACKED)]
+        self._unread = [tensor for tensor in tensors if tensor.flaw not in (None, Flaw.PACKED)]
+        self._untold = deque(tensor.name for tensor in self._tensors)
+        self._digests: dict[str, str | None] = {}
+        every = [*checkpoint.checksums, *(each for t in tensors for each in t.checksums)]
+        folded = {each.subject for each in every if each.of_data}
+        # Tensors may share their storage, and so its checksum.
+        self._apart = {each.subject: each for each in every if each.subject not in folded}
+
+    async def run(self) -> str:
+        audit = self._audit
+        audit.expect(sum(tensor.size for tensor in self._tensors))
+        audit.expect(sum(checksum.size for checksum in self._apart.values()))
+        await for_each(self._hash, self._tensors, _CONCURRENT_TENSORS)
+        await for_each(self._check, list(self._apart.values()), _CONCURRENT_TENSORS)
+        for tensor in self._unread:
+            if tensor.flaw is Flaw.DAMAGED:
+                audit.damaged(tensor.reason)
+            else:
+                audit.skip(self._prefix + tensor.name, tensor.reason)
+        return combine({name: digest for name, digest in self._digests.items() if digest})
+
+    async def _hash(self, tensor: Tensor) -> None:
+        checksum = next((each for each in tensor.checksums if each.of_data), None)
+        running, digest = 0, None
+
+        def also(data: Bytes) -> None:
+            nonlocal running
+            running = checksum.algorithm.update(data, running) if checksum else 0
+
+        async with self._gate.hold(tensor.size):
+            with self._audit.part():
+                found = await hash_array(await tensor.open(), self._audit, also)
+                if found and checksum:
+                    checksum.check(running)
+                    self._audit.checksums += 1
+                digest = found
+        self._digests[tensor.name] = digest
+        while self._untold and self._untold[0] in self._digests:  # In order, whoever ends first.
+            name = self._untold.popleft()
+            if told := self._digests[name]:
+                self._audit.hashed(self._prefix + name, told)
+
+    async def _check(self, checksum: Checksum) -> None:
+        running = 0
+        async with self._gate.hold(checksum.size):
+            with self._audit.part():
+                async with aclosing(read_through(await checksum.open())) as blocks:
+                    async for data in blocks:
+                        update = partial(checksum.algorithm.update, data, running)
+                        running = await self._engine.compute(update, len(data) // 8)
+                        self._audit.advance(len(data))
+                checksum.check(running)
+                self._audit.checksums += 1
+
+
+async def verify_checkpoint(checkpoint: Checkpoint, audit: Audit, name: str) -> str:
+    return await _Run(checkpoint, audit, name).run()
+
+
+CHECKPOINT_VERIFIER = Verifier(Checkpoint, verify_checkpoint)

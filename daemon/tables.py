@@ -1,0 +1,48 @@
+"""`arrayfs info` of a checkpoint. Plain text, since there may be many thousands of rows."""
+
+import unicodedata
+from collections.abc import Iterator
+
+from arrayfs.core.checkpoints.checkpoint import Checkpoint
+from arrayfs.core.checkpoints.tensor import Flaw
+from arrayfs.core.errors import brief
+from arrayfs.core.limits import human_size
+from arrayfs.daemon.logs import printable
+
+_WIDEST_COLUMN = 100  # One long name must not push every row apart.
+_SHOWN_METADATA = 20
+
+
+def checkpoint_table(checkpoint: Checkpoint) -> Iterator[str]:
+    tensors = sorted(checkpoint.tensors, key=lambda tensor: tensor.name)
+    counted = [tensor for tensor in tensors if tensor.flaw in (None, Flaw.PACKED)]
+    rows = [("name", "dtype", "shape", "parameters", "bytes")]
+    rows += [
+        (printable(t.name), t.dtype, str(list(t.shape)), f"{t.elements:,}", f"{t.size:,}")
+        for t in counted
+    ]
+    parameters, size = sum(t.elements for t in counted), sum(t.size for t in counted)
+    total = f"{len(counted):,} tensor{'s' * (len(counted) != 1)}"
+    rows.append((total, "", "", f"{parameters:,}", f"{size:,}"))
+    widths = [min(_WIDEST_COLUMN, max(map(_width, column))) for column in zip(*rows, strict=True)]
+
+    yield printable(f"{checkpoint.name}: {checkpoint.format} checkpoint, {human_size(size)}")
+    for key, value in list(checkpoint.metadata.items())[:_SHOWN_METADATA]:
+        yield printable(f"  {key}: {brief(value)}")
+    if len(checkpoint.metadata) > _SHOWN_METADATA:
+        yield f"  and {len(checkpoint.metadata) - _SHOWN_METADATA:,} more; see --json"
+    yield ""
+    for row in rows:
+        padding = [" " * (width - _width(cell)) for cell, width in zip(row, widths, strict=True)]
+        left = [cell + spaces for cell, spaces in zip(row[:3], padding[:3], strict=True)]
+        right = [spaces + cell for cell, spaces in zip(row[3:], padding[3:], strict=True)]
+        yield "  ".join(left + right)
+    if flawed := [tensor for tensor in tensors if tensor.flaw]:
+        yield "\nNot shown as arrays:"
+        yield from (f"  {printable(tensor.reason)}" for tensor in flawed)
+
+
+def _width(text: str) -> int:
+    if text.isascii():
+        return len(text)
+    return sum(1 + (unicodedata.east_asian_width(each) in "WF") for each in text)
