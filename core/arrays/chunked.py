@@ -110,6 +110,10 @@ class ChunkedArray(Array):
         """`inside` of the chunk, for a format that can skip the rest."""
         return self.decode(data, cell)[regions.as_index(inside)]
 
+    def decode_into(self, data: Bytes, cell: Cell, inside: Region, out: NDArray[Any]) -> None:
+        """`decode_part`, for a format that can write straight into place."""
+        out[...] = self.decode_part(data, cell, inside)
+
     async def fetch(self, name: str) -> Fetched | None:
         """A chunk that is a whole object."""
         return await self.folder.read(name, limit=self.stored_limit)
@@ -308,7 +312,7 @@ class ChunkedArray(Array):
                 if need.ranged and self._uncompressed:
                     need.out[...] = self._uncompressed.view(data, need.inside, need.ranged.start)
                 else:
-                    need.out[...] = self.decode_part(data, need.cell, need.inside)
+                    self.decode_into(data, need.cell, need.inside, need.out)
 
     async def _copy(self, pairs: Sequence[tuple[NDArray[Any], NDArray[Any]]]) -> None:
         def copy() -> None:

@@ -15,7 +15,9 @@ import pytest
 import tensorstore as ts
 from PIL import Image
 
+from arrayfs.core.arrays import regions
 from arrayfs.core.errors import BadRequest, Damaged, NotFound, TooLarge
+from arrayfs.core.tasks import Purpose, for_purpose
 from tests.formats.stores import CountingBackend, load, under
 from tests.support.inprocess import open_paths
 from tests.support.samples import assert_holds, ramp
@@ -111,6 +113,7 @@ async def test_jpeg(channels):
     ("shape", "chunk", "block"),
     [
         ((70, 19, 9, 1), [64, 16, 8], [8, 8, 8]),
+        ((70, 64, 48, 1), [64, 64, 48], [4, 8, 16]),
         ((21, 10, 7, 3), [11, 9, 5], [3, 5, 2]),
         ((5, 4, 3, 2), [4, 4, 4], [1, 1, 1]),
         ((5, 4, 3, 1), [4, 4, 4], [8, 8, 8]),
@@ -119,7 +122,16 @@ async def test_jpeg(channels):
 async def test_compressed_segmentation(dtype, shape, chunk, block):
     values = labels(shape, dtype, 5000)
     objects = volume(values, chunk_size=chunk, **SEGMENTATION, **{BLOCK: block})
-    np.testing.assert_array_equal(await load(objects), values, strict=True)
+    chance = random.Random(0)
+    async with open_paths(objects) as paths:
+        np.testing.assert_array_equal(await paths.load("@"), values, strict=True)
+        array = (await paths.node("@")).content
+        for _ in range(15):
+            region = tuple(range(chance.randrange(n), n, chance.choice([1, 2, 11])) for n in shape)
+            out = np.empty(regions.shape_of(region), dtype, chance.choice("CF"))
+            with for_purpose(Purpose(streaming=True)):  # It decodes only the blocks that it needs.
+                await array.read(region, out)
+            np.testing.assert_array_equal(out, values[regions.as_index(region)])
 
 
 async def test_segmentation_with_32_bit_indices_and_a_shared_table():

@@ -10,23 +10,26 @@ import numpy as np
 from numpy.typing import NDArray
 
 from arrayfs.core import limits
+from arrayfs.core.arrays import regions
 from arrayfs.core.arrays.array import Axis
 from arrayfs.core.arrays.chunked import Cell, ChunkedArray
 from arrayfs.core.arrays.dtypes import DType
 from arrayfs.core.arrays.precomputed import images, segmentation
 from arrayfs.core.arrays.regions import Region
 from arrayfs.core.bucket.folder import Folder
-from arrayfs.core.cache.buffers import Bytes
+from arrayfs.core.cache.buffers import Bytes, allocate_array
 from arrayfs.core.errors import Damaged, TooLarge, brief
 from arrayfs.core.limits import MiB, human_size
 from arrayfs.core.metadata import expect, expect_shape
 
 Shape = tuple[int, ...]
+DecodeInto = Callable[[Bytes, Shape, Region, NDArray[Any]], None]
+"""Fills its last argument with a region of a chunk of that shape."""
 
 
 @dataclass(frozen=True)
 class ChunkDecoder:
-    decode: Callable[[Bytes, Shape, DType], NDArray[Any]]
+    decode_into: DecodeInto
     stored_size: int = 0
     """At most, if that can be far more than the chunk."""
     working_size: int = 0
@@ -57,28 +60,33 @@ class Scale(ChunkedArray):
         await super().read(region, out)
 
     def decode(self, data: Bytes, cell: Cell) -> NDArray[Any]:
+        out = allocate_array(self.extent(cell), self.dtype)
+        self.decode_into(data, cell, regions.whole(out.shape), out)
+        return out
+
+    def decode_into(self, data: Bytes, cell: Cell, inside: Region, out: NDArray[Any]) -> None:
         if not data:
             raise Damaged("the chunk is empty")
-        return self._decoder.decode(data, self.extent(cell), self.dtype)
+        self._decoder.decode_into(data, self.extent(cell), inside, out)
 
 
 def chunk_decoder(scale: Mapping[str, Any], dtype: DType, chunk: Shape) -> ChunkDecoder:
     encoding = expect(scale.get("encoding"), str, "encoding").lower()
     size, channels = math.prod(chunk) * dtype.itemsize, chunk[3]
     if encoding == "raw":
-        return ChunkDecoder(_decode_raw)
+        return ChunkDecoder(_whole(_decode_raw))
     if encoding == "jpeg":
         fits = dtype == np.uint8 and channels in (1, 3)
-        decoder = ChunkDecoder(images.decode_jpeg, 4 * size)
+        decoder = ChunkDecoder(_whole(images.decode_jpeg), 4 * size)
     elif encoding == "png":
         fits = dtype in (np.uint8, np.uint16) and channels <= 4
-        decoder = ChunkDecoder(images.decode_png, working_size=4 * size)
+        decoder = ChunkDecoder(_whole(images.decode_png), working_size=4 * size)
     elif encoding == "compressed_segmentation":
         fits = dtype in (np.uint32, np.uint64)
         decoder = _segmentation_decoder(scale, dtype, chunk)
     else:
         refusal = f"the encoding {brief(encoding)} is not one that arrayfs knows"
-        return ChunkDecoder(_decode_raw, refusal=refusal)
+        return ChunkDecoder(_whole(_decode_raw), refusal=refusal)
     if not fits:
         raise Damaged(f"the encoding {encoding} cannot hold {channels} channels of {dtype}")
     return decoder
@@ -94,7 +102,18 @@ def _segmentation_decoder(scale: Mapping[str, Any], dtype: DType, chunk: Shape) 
             f"{human_size(limits.CHUNK_BYTES)}"
         )
     # At worst each voxel has a table entry, a 32-bit index and a block header of its own.
-    return ChunkDecoder(partial(segmentation.decode, block), size + 12 * padded, size + 16 * padded)
+    return ChunkDecoder(
+        partial(segmentation.decode_into, block), size + 12 * padded, size + 16 * padded
+    )
+
+
+def _whole(decode: Callable[[Bytes, Shape, DType], NDArray[Any]]) -> DecodeInto:
+    """For an encoding that cannot skip any of a chunk."""
+
+    def decode_into(data: Bytes, shape: Shape, inside: Region, out: NDArray[Any]) -> None:
+        out[...] = decode(data, shape, out.dtype)[regions.as_index(inside)]
+
+    return decode_into
 
 
 def _decode_raw(data: Bytes, shape: Shape, dtype: DType) -> NDArray[Any]:

@@ -1,6 +1,7 @@
 """compressed_segmentation: each block of a chunk is a table of labels and packed indices into it.
 
 All blocks of one bit width are unpacked at once, so NumPy does the work and releases the GIL.
+Labels are many times wider than indices, so they are looked up last, once these are in order.
 """
 
 import math
@@ -11,62 +12,92 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from arrayfs.core.arrays.dtypes import DType
+from arrayfs.core.arrays import regions
+from arrayfs.core.arrays.regions import Region
 from arrayfs.core.cache.buffers import Bytes, allocate_array
 from arrayfs.core.errors import Damaged
 
 _WIDTHS = {0, 1, 2, 4, 8, 16, 32}
+_BAND_VOXELS = 32 * 1024  # With their labels, they stay in the processor's cache.
 
 
-def decode(block: Sequence[int], data: Bytes, shape: tuple[int, ...], dtype: DType) -> NDArray[Any]:
+def decode_into(
+    block: Sequence[int], data: Bytes, shape: Sequence[int], inside: Region, out: NDArray[Any]
+) -> None:
+    """Fill `out` with `inside` of a chunk of `shape`. Blocks outside it are not unpacked."""
     *extent, channels = shape
     if len(data) % 4 or len(data) < 4 * channels:
         raise Damaged(f"truncated: {len(data)} bytes are not the words of a segmentation chunk")
     words = np.frombuffer(data, "<u4")
-    out = allocate_array((channels, *extent), dtype)
-    for channel, start in enumerate(words[:channels].tolist()):
-        _decode_channel(words[start:], block, out[channel])
-    return out.transpose(1, 2, 3, 0)
+    grid = [-(-size // side) for size, side in zip(extent, block, strict=True)]
+    touched, within = [], []
+    for wanted, side in zip(inside[:3], block, strict=True):
+        touched.append(range(wanted[0] // side, wanted[-1] // side + 1))
+        skipped = touched[-1].start * side
+        within.append(range(wanted.start - skipped, wanted.stop - skipped, wanted.step))
+    for position, channel in enumerate(inside[3]):
+        own = words[words[channel] :]
+        if len(own) < 2 * math.prod(grid):
+            raise Damaged("truncated: it cannot hold the headers of its segmentation blocks")
+        headers = own[: 2 * math.prod(grid)].reshape(*grid[::-1], 2).transpose(2, 1, 0, 3)
+        places = _label_places(own, headers[regions.as_index(tuple(touched))], block, out.itemsize)
+        # A table starts at any word, so each word starts a label, and wide ones overlap.
+        count = len(own) - out.itemsize // 4 + 1
+        labels = np.ndarray(count, out.dtype, own, strides=(4,)).copy()
+        _look_up(labels, places, tuple(within), out[..., position])
 
 
-def _decode_channel(words: NDArray[np.uint32], block: Sequence[int], out: NDArray[Any]) -> None:
-    grid = [-(-size // side) for size, side in zip(out.shape, block, strict=True)]
-    count, label_words = math.prod(grid), out.itemsize // 4
-    if len(words) < 2 * count:
-        raise Damaged(f"truncated: it cannot hold the headers of {count} segmentation blocks")
-    first, offsets = words[: 2 * count].reshape(count, 2).T
+def _label_places(
+    words: NDArray[Any], headers: NDArray[Any], block: Sequence[int], label_bytes: int
+) -> NDArray[Any]:
+    """The word at which each voxel's label starts. Each axis is split into block and voxel."""
+    first, offsets = headers.reshape(-1, 2).T
+    tables, step = first & 0xFFFFFF, label_bytes // 4
     indices = _unpack(words, first >> 24, offsets, math.prod(block))
-    # A table starts at any word, so there is a label for each word, overlapping if they are wide.
-    labels = np.ndarray(len(words) - label_words + 1, out.dtype, words, strides=(4,)).copy()
-    places = np.multiply(
-        indices, label_words, dtype=np.uint32 if indices.itemsize < 4 else np.int64
-    )
-    places += (first & 0xFFFFFF)[:, None]
-    places = places.reshape(*grid[::-1], *block[::-1]).transpose(2, 5, 1, 4, 0, 3)
-    padded = [cells * side for cells, side in zip(grid, block, strict=True)]
-    places = places.reshape(padded)[tuple(map(slice, out.shape))]
-    if places.max() >= len(labels):
+    if (tables + step * (indices.max(axis=1).astype(np.int64) + 1)).max() > len(words):
         raise Damaged("truncated or damaged: a segmentation label lies past the chunk's end")
-    labels.take(places, out=out, mode="clip")
+    places = allocate_array(indices.shape, np.dtype("u2" if len(words) <= 1 << 16 else "u4"))
+    np.multiply(indices, step, out=places, dtype=places.dtype, casting="unsafe")
+    places += tables.astype(places.dtype)[:, None]
+    return places.reshape(*headers.shape[:3], *block[::-1]).transpose(0, 5, 1, 4, 2, 3)
+
+
+def _look_up(labels: NDArray[Any], places: NDArray[Any], within: Region, out: NDArray[Any]) -> None:
+    side, layer = places.shape[1], places[0].size
+    thickness = max(1, _BAND_VOXELS // layer)
+    ordered = allocate_array((thickness, *places.shape[1:]), np.dtype(np.intp))
+    shape = (thickness * side, math.prod(places.shape[2:4]), math.prod(places.shape[4:]))
+    found = allocate_array((thickness * layer,), labels.dtype)
+    for number, at in regions.Grid(thickness * side).split(within[0]):
+        band = places[number * thickness :][:thickness]
+        ordered[: len(band)] = band
+        rows, skipped = within[0][at], number * thickness * side
+        rows = range(rows.start - skipped, rows.stop - skipped, rows.step)
+        wanted = ordered.reshape(shape)[regions.as_index((rows, *within[1:]))]
+        # The places were checked, and with "raise" NumPy would make a copy.
+        out[at] = labels.take(wanted, out=found[: wanted.size].reshape(wanted.shape), mode="clip")
 
 
 def _unpack(
-    words: NDArray[np.uint32], widths: NDArray[Any], offsets: NDArray[np.uint32], voxels: int
+    words: NDArray[Any], widths: NDArray[Any], offsets: NDArray[Any], voxels: int
 ) -> NDArray[Any]:
     """The indices, a row for each block."""
     present = np.flatnonzero(np.bincount(widths)).tolist()
     if unknown := set(present) - _WIDTHS:
         raise Damaged(f"a segmentation block has indices of {min(unknown)} bits")
-    indices = np.zeros((len(widths), voxels), f"u{max(1, present[-1] // 8)}")
-    for width in filter(None, present):
+    indices = allocate_array((len(widths), voxels), np.dtype(f"u{max(1, present[-1] // 8)}"))
+    for width in present:
         chosen, length = np.flatnonzero(widths == width), -(-width * voxels // 32)
+        if not width:
+            indices[chosen] = 0
+            continue
         starts = offsets[chosen]
         if int(starts.max()) + length > len(words):
             raise Damaged("truncated or damaged: a segmentation block lies past the chunk's end")
         runs = np.ndarray((len(words) - length + 1, length), words.dtype, words, strides=(4, 4))
         packed = runs[starts].view(f"<u{max(1, width // 8)}")
         if width < 8:
-            packed = _byte_table(width).take(packed).view(np.uint8)
+            packed = _byte_table(width).take(packed, mode="clip").view(np.uint8)
         indices[chosen] = packed[:, :voxels]
     return indices
 

@@ -13,6 +13,7 @@ from arrayfs.core.arrays.array import Axis
 from arrayfs.core.arrays.chunked import Cell, Location
 from arrayfs.core.arrays.dtypes import DType
 from arrayfs.core.arrays.precomputed.chunks import ChunkDecoder, Scale
+from arrayfs.core.arrays.regions import Region
 from arrayfs.core.bucket.folder import Folder
 from arrayfs.core.cache.buffers import Bytes
 from arrayfs.core.errors import Changed, Damaged, TooLarge, brief, naming
@@ -131,10 +132,10 @@ class ShardedScale(Scale):
         super().__init__(folder, axes, dtype, info, decoder)
         self._sharding = sharding
 
-    def decode(self, data: Bytes, cell: Cell) -> NDArray[Any]:
+    def decode_into(self, data: Bytes, cell: Cell, inside: Region, out: NDArray[Any]) -> None:
         if self._sharding.gzipped_data:
             data = compression.gunzip(data, self.stored_limit)
-        return super().decode(data, cell)
+        super().decode_into(data, cell, inside, out)
 
     async def locate(self, cells: Sequence[Cell]) -> Sequence[Location | None]:
         ids = [self._sharding.chunk_id(cell) for cell in cells]
