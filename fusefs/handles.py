@@ -1,6 +1,7 @@
 """Opening and reading files, with what must be remembered about their failures."""
 
-from collections.abc import Callable
+import mmap
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import trio
@@ -27,8 +28,11 @@ class Handle:
     node: FileNode
     failures: Failures
     on_change: Callable[[], None]
+    direct: bool = False
+    """Its reads come straight from the caller, so none is the kernel's own reading ahead."""
     _file: File | None = None
-    _refused: list[tuple[Failure, float]] | None = None
+    _damaged: Sequence[range] = ()
+    _refused: Sequence[tuple[Failure, float]] = ()
 
     async def open(self) -> None:
         earlier = self.failures.unresolved.get(self.path)
@@ -46,7 +50,7 @@ class Handle:
 
     async def read(self, offset: int, size: int) -> Bytes:
         assert self._file is not None
-        for failure, until in self._refused or ():
+        for failure, until in self._refused:
             if failure.span and offset in failure.span and trio.current_time() < until:
                 raise Failed(failure)
         try:
@@ -55,12 +59,18 @@ class Handle:
             if len(data) < min(size, self._file.size - offset):
                 raise StoreFailed(f"{self._file.name}: a read at byte {offset} came back short")
         except Exception as error:
-            failure = self._record(error, range(offset, offset + size))
+            span = range(offset, offset + size)
             # The kernel tries again at once, a page at a time. That is how the pages beside a
             # damaged chunk get read, but after a timeout it would only multiply the wait.
-            if not isinstance(error, Damaged | Denied):
+            if isinstance(error, Damaged | Denied):
+                # A reader has met the error only once that second try has failed too.
+                again = any(offset in earlier for earlier in self._damaged)
+                failure = self._record(error, span, again or self.direct or size <= mmap.PAGESIZE)
+                self._damaged = [*self._damaged[-15:], span]
+            else:
+                failure = self._record(error, span)
                 until = trio.current_time() + _KERNEL_RETRY_SECONDS
-                self._refused = [*(self._refused or ())[-15:], (failure, until)]
+                self._refused = [*self._refused[-15:], (failure, until)]
             raise Failed(failure) from error
         earlier = self.failures.unresolved.get(self.path)
         if earlier and earlier.span and offset <= earlier.span.start < offset + size:
@@ -72,10 +82,10 @@ class Handle:
             self._file.close()
             self._file = None
 
-    def _record(self, error: Exception, span: range | None) -> Failure:
+    def _record(self, error: Exception, span: range | None, met: bool = True) -> Failure:
         if isinstance(error, Changed):
             self.node.expire()
             self.on_change()
         elif isinstance(error, NotFound):  # The name exists; it is its data that is gone.
             error = Damaged(str(error))
-        return self.failures.record(self.path, error, of_file=True, span=span)
+        return self.failures.record(self.path, error, of_file=met, span=span)

@@ -109,15 +109,18 @@ class Operations(pyfuse3.Operations):
             raise pyfuse3.FUSEError(errno.EROFS)
         if not isinstance(found.node, FileNode):
             raise pyfuse3.FUSEError(errno.EISDIR)
-        handle = Handle(found.path, found.node, self._failures, partial(_drop_name, found))
+        # Through the page cache, the kernel would end a stream at its size of 0.
+        direct = found.node.file().is_stream
+        uncached = direct or bool(flags & os.O_DIRECT)
+        handle = Handle(
+            found.path, found.node, self._failures, partial(_drop_name, found), uncached
+        )
         try:
             await handle.open()
         except Failed as failed:
             raise pyfuse3.FUSEError(failed.errno) from None
         number = next(self._handle_numbers)
         self._files[number] = handle
-        # Through the page cache, the kernel would end a stream at its size of 0.
-        direct = found.node.file().is_stream
         return pyfuse3.FileInfo(FileHandleT(number), direct_io=direct, keep_cache=not direct)
 
     async def read(self, fh: FileHandleT, off: int, size: int) -> bytes:

@@ -36,6 +36,10 @@ _CONCURRENT_FETCHES = 96
 _RANGE_BLOCK = 64 * KiB  # Ranges of uncompressed chunks are whole blocks, to be of use again.
 _RANGE_BYTES = 4 * MiB  # Larger uncompressed chunks are fetched as several ranges at once.
 _REREADS = 3
+_TILE_CHUNKS = 1024
+_TILES = 4
+PLANNED_CHUNKS = _TILE_CHUNKS * _TILES
+"""How many chunks one read has planned at a time."""
 
 
 class Location(NamedTuple):
@@ -95,7 +99,6 @@ class ChunkedArray(Array):
         self.working_bytes = self.chunk_bytes
         self._fill = fill
         self._uncompressed = uncompressed
-        self._largest_stored = 0
         self._token = object()  # Stands for the array in cache keys without keeping it alive.
 
     @abstractmethod
@@ -141,6 +144,19 @@ class ChunkedArray(Array):
         return Cost(chunks, chunks * math.prod(g.size for g in self.grids) * self.dtype.itemsize)
 
     async def read(self, region: Region, out: NDArray[Any]) -> None:
+        """Planned a tile at a time, since planning holds memory and the event loop."""
+
+        async def read_tile(tile: Region) -> None:
+            await self._read_tile(regions.select(region, tile), out[regions.as_index(tile)])
+
+        chunks = self.cost(region).chunks
+        if chunks <= _TILE_CHUNKS:
+            await self._read_tile(region, out)
+        else:
+            elements = out.size * _TILE_CHUNKS // chunks
+            await for_each(read_tile, regions.tiles(region, self.grids, elements, out.size), _TILES)
+
+    async def _read_tile(self, region: Region, out: NDArray[Any]) -> None:
         for rereads in range(_REREADS, -1, -1):
             try:
                 return await self._read(region, out)
@@ -232,7 +248,7 @@ class ChunkedArray(Array):
             if self._is_cached(batch):
                 await self._assemble(batch, *await self._fetch_batch(batch))
                 return
-            guess = self._largest_stored or self.chunk_bytes
+            guess = self.chunk_bytes  # One chunk says nothing of how well the next compresses.
             size = sum(guess if (p := _stored_part(need)) is None else len(p) for need in batch)
             # The gate stays shut until the bytes are used, but by then the cache counts them.
             async with self.engine.fetching.hold(size):
@@ -262,7 +278,6 @@ class ChunkedArray(Array):
                 fetched = await self.fetch(name)
             except TooLarge as error:
                 raise Damaged(f"{error}, for a chunk of {human_size(self.chunk_bytes)}") from error
-            self._largest_stored = max(self._largest_stored, len(fetched.data) if fetched else 0)
         return ([fetched.data], fetched.info.generation) if fetched else (None, "absent")
 
     async def _assemble(

@@ -240,7 +240,7 @@ class Catalog:
             elif name + "/" > start.after:
                 entries[name] = found[name]
         following = None if listing.cursor is None else _Start(last, listing.cursor, carried)
-        page = _Page(start.after, last, entries, now, following)
+        page = _Page(start.after, last, entries, now - listing.age, following)
         self._keep(("page", self, prefix, start.after), page)
         starts = self._state(prefix).page_starts
         starts[bisect.bisect_left(starts, start.after) : bisect.bisect_left(starts, last)] = [

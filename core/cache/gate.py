@@ -8,26 +8,30 @@ import trio
 
 from arrayfs.core.tasks import current_purpose
 
+_SMALL, _BULKY, _STREAMING = range(3)
+
 
 class Gate:
     """A weighted semaphore on which streaming work waits behind all other work.
 
-    Streaming work may fill only part of it, so a stalled prefetch never shuts out a small read.
-    A request for more than there is gets in alone, rather than never.
+    Streaming and bulky work may fill only part of it, so when they stall they never shut out a
+    small read. A request for more than that part gets in alone, rather than never.
     """
 
-    def __init__(self, capacity: int, streaming_capacity: int | None = None) -> None:
+    def __init__(self, capacity: int, bulk_capacity: int | None = None) -> None:
         self.capacity = capacity
-        self._limits = (capacity, streaming_capacity or max(1, capacity * 3 // 4))
-        self._queues: tuple[deque[tuple[int, trio.Event]], ...] = (deque(), deque())
-        self._held = [0, 0]
+        self._bulk_capacity = bulk_capacity or max(1, capacity * 3 // 4)
+        self._small = max(1, (capacity - self._bulk_capacity) // 8)
+        self._queues: list[deque[tuple[int, trio.Event]]] = [deque(), deque(), deque()]
+        self._held = [0, 0, 0]
 
     @asynccontextmanager
     async def hold(self, amount: int = 1) -> AsyncIterator[None]:
-        lane = int(current_purpose().streaming)
-        # Counting an outsize request as a full lane leaves the rest open to the other lane.
-        amount = min(amount, self._limits[1])
-        if not self._queues[0] and not self._queues[lane] and self._fits(lane, amount):
+        lane = _SMALL if amount <= self._small else _BULKY
+        if current_purpose().streaming:
+            lane = _STREAMING
+        amount = min(amount, self._bulk_capacity)
+        if not any(self._queues[: lane + 1]) and self._fits(lane, amount):
             self._held[lane] += amount
         else:
             await self._wait(lane, amount)
@@ -51,9 +55,9 @@ class Gate:
             raise
 
     def _fits(self, lane: int, amount: int) -> bool:
-        return (
-            sum(self._held) + amount <= self.capacity
-            and self._held[lane] + amount <= self._limits[lane]
+        bulk = self._held[_BULKY] + self._held[_STREAMING]
+        return self._held[_SMALL] + bulk + amount <= self.capacity and (
+            lane == _SMALL or bulk + amount <= self._bulk_capacity
         )
 
     def _admit(self) -> None:

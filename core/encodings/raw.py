@@ -15,6 +15,7 @@ import numpy as np
 from arrayfs.core import limits
 from arrayfs.core.arrays import regions
 from arrayfs.core.arrays.array import Array, Cost
+from arrayfs.core.arrays.chunked import PLANNED_CHUNKS
 from arrayfs.core.arrays.regions import Region
 from arrayfs.core.cache.buffers import Bytes, allocate
 from arrayfs.core.content import Encoding
@@ -61,7 +62,9 @@ class ArrayFile(PagedFile):
     def reserve(self, span: range) -> AbstractAsyncContextManager[None]:
         cost = self._cost(span)
         cost.check(self.name)
-        return self._engine.reserve_piece(len(span) + cost.chunks * _PLAN_BYTES)
+        return self._engine.reserve_piece(
+            len(span) + min(cost.chunks, PLANNED_CHUNKS) * _PLAN_BYTES
+        )
 
     def check(self, span: range) -> None:
         """Refuse too much work, for a caller of `load` who does not `reserve`."""

@@ -2,7 +2,8 @@
 
 import bisect
 from abc import abstractmethod
-from contextlib import AbstractAsyncContextManager
+from contextlib import AbstractAsyncContextManager, suppress
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -10,7 +11,7 @@ import trio
 
 from arrayfs.core.cache.buffers import Bytes
 from arrayfs.core.engine import Engine
-from arrayfs.core.errors import Damaged, Denied, TooLarge
+from arrayfs.core.errors import Changed, Damaged, Denied, TooLarge
 from arrayfs.core.files.file import File
 from arrayfs.core.files.streams import Piece, Stream, Streams
 from arrayfs.core.limits import KiB, MiB
@@ -191,14 +192,12 @@ class PagedFile(File):
         return await self._engine.flights.share(piece, partial(self._load, piece))
 
     async def _load(self, piece: Piece) -> Bytes:
-        whole = len(piece.span) == self.size
         streaming = piece.streaming or current_purpose().streaming
         started = trio.current_time() if streaming else 0
-        purpose = Purpose(streaming, None if whole else self._token, started)
         try:
-            with for_purpose(purpose):
+            with for_purpose(Purpose(streaming, self._token, started)):
                 async with self.reserve(piece.span):
-                    data = await self.load(piece.span)
+                    data = await self._load_settled(piece.span)
         except BaseException:
             self._remove(piece)
             raise
@@ -211,6 +210,15 @@ class PagedFile(File):
                 on_drop=partial(self._remove, piece),
             )
         return data
+
+    async def _load_settled(self, span: range) -> Bytes:
+        """A file that is made in one piece can start again if a chunk changes under it."""
+        if not self.derived or len(span) < self.size:
+            return await self.load(span)
+        with for_purpose(replace(current_purpose(), file=object())), suppress(Changed):
+            return await self.load(span)
+        with for_purpose(replace(current_purpose(), file=object())):
+            return await self.load(span)
 
     def _find(self, offset: int) -> Piece | None:
         index = bisect.bisect_right(self._pieces, offset, key=_start) - 1

@@ -42,6 +42,8 @@ class Listing:
     """Likewise, without the closing slash."""
     cursor: object | None
     """Where the next page starts; None on the last."""
+    age: float = 0
+    """Seconds since the names were read, if that was before this page was asked for."""
 
 
 @dataclass(frozen=True, slots=True)

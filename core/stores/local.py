@@ -3,6 +3,7 @@
 import errno
 import os
 import stat
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import NamedTuple
@@ -26,6 +27,7 @@ class _Cursor(NamedTuple):
 
     names: Sequence[str]
     position: int
+    scanned: float
 
 
 class LocalBackend(Backend):
@@ -71,7 +73,10 @@ class LocalBackend(Backend):
             yield Download(info.size, info.generation, info.mtime_ns, start, readinto)
 
     def list(self, prefix: str, stem: str, cursor: object, limit: int, attempt: Attempt) -> Listing:
-        names, first = cursor if isinstance(cursor, _Cursor) else (self._scan(prefix, attempt), 0)
+        now = time.monotonic()
+        if not isinstance(cursor, _Cursor):
+            cursor = _Cursor(self._scan(prefix, attempt), 0, now)
+        names, first, scanned = cursor
         if stem and not first:
             names = [name for name in names if name.startswith(stem)]
         objects, folders = {}, []
@@ -83,8 +88,8 @@ class LocalBackend(Backend):
                 elif self.is_folder(prefix + name, attempt):
                     folders.append(name[:-1])
             attempt.progress()
-        more = first + limit < len(names)
-        return Listing(objects, folders, _Cursor(names, first + limit) if more else None)
+        following = _Cursor(names, first + limit, scanned) if first + limit < len(names) else None
+        return Listing(objects, folders, following, now - scanned)
 
     def _scan(self, prefix: str, attempt: Attempt) -> Sequence[str]:
         try:

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 _REQUESTS = 128
+_WIDESPREAD = 8
 _FIRST_PAUSE = 0.02
 _LONGEST_PAUSE = 2.0
 _REISSUE_AFTER = 15.0
@@ -27,9 +28,9 @@ _REISSUE_AFTER = 15.0
 class Retrier:
     """Runs the requests of one store.
 
-    The kernel queues lookups and reads where we cannot see them, so behind a dead store each
-    would wait a whole timeout in turn. Once one request has, and nothing else got through, later
-    ones get only a short time, until any succeeds or another timeout has passed.
+    Work queues for memory and for request slots, so behind a dead store each batch would wait a
+    whole timeout in turn. Once one request has, and nothing else got through, those that follow at
+    once get only a short time, until any succeeds or the queue has drained.
     """
 
     def __init__(self, timeout: float) -> None:
@@ -38,18 +39,35 @@ class Retrier:
         """For how long a store that answers, but with failures, is tried again."""
         self._slots = Gate(_REQUESTS)
         self._last_answer = -math.inf
-        self._down_until = -math.inf
+        self._running = 0
+        self._down_since = self._hurry_until = -math.inf
 
     async def run(self, subject: str, call: Callable[[Attempt], T]) -> T:
         """The result of the first attempt at `call` that does not fail transiently."""
         async with self._slots.hold():
-            return await self._retry(subject, call)
+            self._running += 1
+            try:
+                return await self._retry(subject, call)
+            finally:
+                self._running -= 1
+
+    @property
+    def _short_timeout(self) -> float:
+        return min(self.timeout, max(0.25, self.timeout / 30))
+
+    def _note_giving_up(self, hurried: bool, silent: bool) -> None:
+        now = time.monotonic()
+        # One object that keeps failing says nothing of the others.
+        widespread = silent or self._running >= _WIDESPREAD
+        if not hurried and widespread and self._last_answer < now - self.timeout / 2:
+            self._down_since = now
+        if now < self._down_since + self.timeout:
+            self._hurry_until = now + self._short_timeout
 
     async def _retry(self, subject: str, call: Callable[[Attempt], T]) -> T:
         progressed = time.monotonic()
-        patience = self.timeout
-        if progressed < self._down_until:
-            patience = min(self.timeout, max(0.25, self.timeout / 30))
+        hurried = progressed < self._hurry_until
+        patience = self._short_timeout if hurried else self.timeout
         pause = _FIRST_PAUSE
         failure: Transient | None = None
         # One silent attempt is made again early: its connection may be dead, not the store.
@@ -69,11 +87,13 @@ class Retrier:
             left = progressed + patience - time.monotonic()
             await trio.sleep(max(0, min(left, random.uniform(0, pause))))
             pause = min(pause * 2, _LONGEST_PAUSE)
-        if patience == self.timeout and self._last_answer < progressed + patience / 2:
-            self._down_until = time.monotonic() + self.timeout
+        self._note_giving_up(hurried, silent=not failure)
         if failure:
             raise StoreFailed(f"{subject}: the store keeps failing: {failure}") from failure
-        raise TimedOut(f"{subject}: timed out: no answer from the store for {self.timeout:g} s")
+        waited = f"{patience:g} s"
+        if patience < self.timeout:
+            waited += f", after none to another request for {self.timeout:g} s"
+        raise TimedOut(f"{subject}: timed out: no answer from the store for {waited}")
 
     async def _attempt(
         self, call: Callable[[Attempt], T], attempt: Attempt, first_wait: float, silence: float
@@ -102,5 +122,6 @@ class Retrier:
             raise trio.TooSlowError
         result = outcomes.pop()
         if not isinstance(getattr(result, "error", None), Transient):
-            self._last_answer, self._down_until = time.monotonic(), -math.inf
+            self._last_answer = time.monotonic()
+            self._down_since = self._hurry_until = -math.inf
         return result.unwrap()

@@ -19,6 +19,7 @@ from arrayfs.core.stores.http_objects import (
     refusal,
 )
 
+_GENERATED_INDEX = re.compile(rb"<title>(Index of|Directory listing for) /")
 _CLOCK_ETAG = re.compile(r'"[0-9a-f]{8}-[0-9a-f]+"')  # nginx: the time in seconds, and the size.
 
 
@@ -74,12 +75,11 @@ class WebBackend(Backend):
 
     def check(self, attempt: Attempt) -> None:
         # Many servers answer 403 or 404 for a folder whose files they do serve.
-        with self._request("HEAD", "", {}, attempt) as reply:
+        with self._request("GET", "", {}, attempt) as reply:
             if reply.status == 401 or (reply.status >= 500 and reply.status != 501):
                 raise refusal(reply, self.url)
-            self._knows_folders = reply.status == 200 and "html" in reply.headers.get(
-                "Content-Type", ""
-            )
+            # A static host has a front page too, but answers 404 for its other folders.
+            self._knows_folders = bool(_GENERATED_INDEX.search(reply.read(4096)))
 
     def close(self) -> None:
         self._client.close()

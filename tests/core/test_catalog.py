@@ -3,6 +3,7 @@
 import random
 
 import pytest
+import trio
 
 from arrayfs.core import names
 from arrayfs.core.errors import NotFound
@@ -53,6 +54,19 @@ async def test_lookup_and_listing_agree_with_the_keys(seed):
                 model(keys, prefix).items()
             )
             assert await look_up(paths, prefix) == model(keys, prefix)
+
+
+async def test_a_slow_local_listing_does_not_pass_for_fresh(tmp_path):
+    for number in range(2500):
+        (tmp_path / f"{number:04}").touch()
+    async with open_paths(tmp_path, ttl=0.5) as paths:
+        entries = paths.root.entries()
+        await anext(entries)
+        (tmp_path / "late").touch()
+        await trio.sleep(0.6)
+        assert len([entry async for entry in entries]) == 2499
+        assert (await paths.node("late")).size == 0
+        assert "late" in await paths.list()
 
 
 def test_every_member_name_gets_a_path_of_its_own():

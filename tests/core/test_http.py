@@ -16,6 +16,7 @@ from arrayfs.core.stores import http_client
 from arrayfs.core.stores.backend import Span
 from arrayfs.core.stores.sources import Access, open_backend
 from arrayfs.core.stores.store import Store
+from tests.support.inprocess import open_paths
 
 HANG_UP = object()
 
@@ -130,6 +131,26 @@ async def test_a_login_is_sent_to_its_own_server_only_and_shown_nowhere():
     assert "Authorization: Basic" in seen[0] and "/key?token=secret" in seen[0]
     assert "Authorization" not in seen_elsewhere[0] and "/a%20b" in seen_elsewhere[0]
     assert "secret" not in str(failure.value)
+
+
+async def test_one_failing_object_does_not_hurry_the_others():
+    reply = [head(500, "Content-Length: 0")]
+    with scripted(reply) as (url, _), closing(open_backend(url, Access())) as backend:
+        store = Store(backend, 1.5)
+        with pytest.raises(StoreFailed):
+            await store.read("bad")
+        reply[:] = [0.4, *OK]
+        assert (await store.read("good")).data == b"abcdef"
+
+
+@pytest.mark.parametrize(("title", "knows"), [("Index of /", True), ("Our lab", False)])
+async def test_only_a_generated_index_proves_that_a_server_shows_folders(title, knows):
+    page = f"<html><title>{title}</title>".encode()
+    front = [head(200, "Content-Type: text/html", f"Content-Length: {len(page)}"), page]
+    with scripted(front, [head(404, "Content-Length: 0")]) as (url, _):
+        async with open_paths(open_backend(url, Access())) as paths:
+            await paths.bucket.check()
+            assert (await paths.bucket.lookup("", "c", 0) is None) == knows
 
 
 async def test_a_proxy_is_used(monkeypatch):

@@ -149,6 +149,22 @@ async def test_streaming_work_leaves_room_and_waits_its_turn():
     assert sorted(entered[4:]) == ["d2", "s4"]
 
 
+async def test_stalled_bulky_work_does_not_shut_out_a_small_read():
+    gate = Gate(1000)
+
+    async def stall():
+        async with gate.hold(200):
+            await trio.sleep_forever()
+
+    async with trio.open_nursery() as nursery:
+        for _ in range(9):
+            nursery.start_soon(stall)
+        await trio.testing.wait_all_tasks_blocked()
+        with trio.fail_after(5):
+            async with gate.hold(10):
+                nursery.cancel_scope.cancel()
+
+
 def test_a_buffer_is_not_reused_while_any_view_of_it_lives():
     first = buffers.allocate_array((512, 512), np.dtype("uint32"))
     first[...] = 7

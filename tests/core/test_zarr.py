@@ -27,6 +27,11 @@ BYTE_CODECS = [
 ]
 
 
+TINY_CHUNKS = chunk_grid(100, 100) | {
+    "codecs": [{"name": "sharding_indexed", "configuration": {"chunk_shape": [2, 2]}}]
+}
+
+
 def transpose(rng, rank):
     return {"name": "transpose", "configuration": {"order": rng.sample(range(rank), rank)}}
 
@@ -201,6 +206,21 @@ async def test_one_file_never_has_two_versions_of_a_chunk():
         backend.put("c/0/0", (values + 1).tobytes())
         with pytest.raises(Changed):
             await file.read(10 << 20, 100)
+
+
+async def test_a_small_file_never_has_two_versions_of_a_chunk():
+    values = ramp((8, 1024, 512))
+    backend = MemoryBackend(zarr_objects(values, values.shape, compressors=None))
+    async with open_paths(backend) as paths:
+        paths.root = await paths.node("@")
+        assert await paths.read("slice=0:4/data.raw") == values[:4].tobytes()
+        backend.put("c/0/0/0", (values + 1).tobytes())
+        assert await paths.read("data.raw") == (values + 1).tobytes()
+
+
+async def test_a_read_of_more_chunks_than_are_planned_at_once():
+    values = ramp((150, 130))
+    await assert_reads(tensorstore_objects(values, "zarr3", TINY_CHUNKS), values)
 
 
 @pytest.mark.parametrize("codec", ["zlib", "gzip", "bz2", "lzma", "zstd", "lz4", "blosc"])

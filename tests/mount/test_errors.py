@@ -139,3 +139,14 @@ def test_why_outside_any_mount_says_so(arrayfs, tmp_path):
     assert result.returncode != 0
     assert "mount" in (result.stdout + result.stderr).replace(str(tmp_path), "")
     assert "Traceback" not in result.stderr
+
+
+def test_damage_that_only_the_kernel_read_ahead_into_is_no_failure(local, mount):
+    values = ramp((20, 1024, 512))
+    local.put_all(zarr_objects(values, (10, 1024, 512)) | {"c/1/0/0": b"damaged"}, "half")
+    mnt = mount(local)
+    path = mnt / "half@/data.raw"
+    for _ in range(2):
+        with open(path, "rb", buffering=0) as file:
+            assert b"".join(file.read(1 << 16) for _ in range(160)) == values[:10].tobytes()
+    mnt.why(path, status=0)
