@@ -10,6 +10,9 @@ if TYPE_CHECKING:
     from arrayfs.core.errors import ArrayfsError as ArrayfsError
     from arrayfs.core.errors import BadRequest as BadRequest
     from arrayfs.core.lazy import computed as computed
+    from arrayfs.core.records.python.loader import Loader as Loader
+    from arrayfs.core.records.python.reader import DatasetReader as DatasetReader
+    from arrayfs.core.records.python.writer import DatasetWriter as DatasetWriter
 
 __version__ = "0.1.0"
 
@@ -18,6 +21,9 @@ _MODULES = {
     "Array": "arrayfs.core.arrays.array",
     "ArrayfsError": "arrayfs.core.errors",
     "BadRequest": "arrayfs.core.errors",
+    "DatasetReader": "arrayfs.core.records.python.reader",
+    "DatasetWriter": "arrayfs.core.records.python.writer",
+    "Loader": "arrayfs.core.records.python.loader",
     "Verb": "arrayfs.core.content",
     "computed": "arrayfs.core.lazy",
     "map_chunks": "arrayfs.core.arrays.computed",

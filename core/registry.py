@@ -26,6 +26,14 @@ from arrayfs.core.encodings.tiff import TIFF
 from arrayfs.core.encodings.zarr_store import ZARR_ARRAY, ZARR_DATASET
 from arrayfs.core.errors import Denied
 from arrayfs.core.files.file import File
+from arrayfs.core.records.formats.granular import GRANULAR
+from arrayfs.core.records.formats.lone_bag import LONE_BAG
+from arrayfs.core.records.formats.shard_files import SHARD_FILES
+from arrayfs.core.records.formats.tfrecord import TFRECORD
+from arrayfs.core.records.jsonl import JSONL_ENCODINGS
+from arrayfs.core.records.tar import TAR_ENCODINGS
+from arrayfs.core.records.verify import RECORDS_VERIFIER
+from arrayfs.core.records.views import RECORD_VERBS
 from arrayfs.core.verify.arrays import ARRAY_VERIFIER, MEMBERS_VERIFIER
 from arrayfs.core.verify.audit import Verifier
 from arrayfs.core.verify.checkpoints import CHECKPOINT_VERIFIER
@@ -43,14 +51,18 @@ FOLDER_FORMATS: list[FolderFormat] = [
     ZARR,
     PRECOMPUTED,
     N5,
-    CHECKPOINT_FOLDER,  # Last: it takes any folder of arrays for a T5X checkpoint.
+    GRANULAR,
+    CHECKPOINT_FOLDER,  # Late: it takes any folder of arrays for a T5X checkpoint.
+    SHARD_FILES,  # Last: any folder may hold such files.
 ]
 FILE_FORMATS: list[FileFormat] = [
     SAVED_VIEW,
     CHECKPOINT_FILE,
     NPY_FILE,
     NPZ_FILE,
-    NAMED_CHECKPOINT_FILE,  # Last: content counts before names.
+    TFRECORD,
+    NAMED_CHECKPOINT_FILE,  # Late: content counts before names.
+    LONE_BAG,  # Last: it has no magic number.
 ]
 VERBS: list[Verb[Any]] = [
     SLICE,
@@ -66,6 +78,7 @@ VERBS: list[Verb[Any]] = [
     SELECT_TENSORS,
     OMIT_TENSORS,
     CAST_TENSORS,
+    *RECORD_VERBS,
 ]
 ENCODINGS: list[Encoding[Any]] = [
     NPY,
@@ -79,11 +92,14 @@ ENCODINGS: list[Encoding[Any]] = [
     ARRAY_SAFETENSORS,
     SAFETENSORS,
     BINTENSORS,
+    *TAR_ENCODINGS,
+    *JSONL_ENCODINGS,
 ]
 # The first that applies is used.
 VERIFIERS: list[Verifier[Any]] = [
     ARRAY_VERIFIER,
     CHECKPOINT_VERIFIER,
+    RECORDS_VERIFIER,
     MEMBERS_VERIFIER,
 ]
 

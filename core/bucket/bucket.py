@@ -76,6 +76,7 @@ class Bucket:
 class BucketFolder(Folder):
     def __init__(self, bucket: Bucket, prefix: str, since: float) -> None:
         self.engine = bucket.engine
+        self.is_remote = bucket.store.backend.remote
         self.bucket = bucket
         self.prefix = prefix
         self.since = since

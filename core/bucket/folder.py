@@ -20,6 +20,8 @@ class Folder(ABC):
     """
 
     engine: Engine
+    is_remote = True
+    """Whether a request is slow enough that fetching more than is wanted can pay."""
 
     @abstractmethod
     def locate(self, name: str = "") -> str:

@@ -1,0 +1,1 @@
+"""Record datasets: formats, views, the tree of folders, streams, and the Python classes."""

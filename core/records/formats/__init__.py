@@ -1,0 +1,1 @@
+"""Granular, bagz and TFRecord, each as a `Dataset`."""

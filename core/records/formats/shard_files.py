@@ -1,0 +1,100 @@
+"""A folder of TFRecord or bagz shards as one dataset: its files end to end, in name order."""
+
+import logging
+import re
+from collections import Counter
+from contextlib import aclosing
+
+from arrayfs.core import limits
+from arrayfs.core.bucket.folder import Folder
+from arrayfs.core.content import Content, FolderFormat
+from arrayfs.core.errors import CannotList, Changed, TooLarge
+from arrayfs.core.files.file import File
+from arrayfs.core.records.dataset import Dataset, Joined
+from arrayfs.core.records.formats import lone_bag, tfrecord
+from arrayfs.core.records.records import Records
+from arrayfs.core.tasks import gather
+
+log = logging.getLogger(__name__)
+
+_NUMBERED = re.compile(r"(.*)-[0-9]+-of-([0-9]+)(.*)", re.DOTALL)
+_BAG = re.compile(r"(?!limits\.).*(\.bagz|-[0-9]+-of-[0-9]+\.bag)", re.DOTALL)
+_NOT_DATA = re.compile(r"[._].*|.*\.tfevents\..*|.*\.(json|txt|md|csv|ya?ml)", re.DOTALL)
+_GLANCED_NAMES = 1000
+_SNIFFED_FILES = 3
+
+
+async def _names(folder: Folder, most: int) -> list[str]:
+    """Of the files among the first `most` entries."""
+    found, seen = [], 0
+    async with aclosing(folder.entries()) as entries:
+        async for entry in entries:
+            if entry.info and not _NOT_DATA.fullmatch(entry.name):
+                found.append(entry.name)
+            if (seen := seen + 1) >= most:
+                break
+    return found
+
+
+async def _all_names(folder: Folder) -> list[str]:
+    if len(names := await _names(folder, 4 * limits.SHARDS)) > limits.SHARDS:
+        raise TooLarge(f"{folder.locate()}: more shards than the limit of {limits.SHARDS:,}")
+    return sorted(names)
+
+
+async def _file(folder: Folder, name: str) -> File:
+    if file := await folder.file(name):
+        return file
+    raise Changed(f"{folder.locate(name)}: deleted while its folder was being opened")
+
+
+def _series(name: str) -> tuple[str, ...] | None:
+    return found.groups() if (found := _NUMBERED.fullmatch(name)) else None
+
+
+async def _open_bags(folder: Folder) -> tuple[Dataset, list[str]]:
+    async def open_one(name: str) -> Dataset:
+        return await lone_bag.open_bag(folder, name, await _file(folder, name))
+
+    names = list(filter(_BAG.fullmatch, await _all_names(folder)))
+    return Joined(folder.locate(), await gather(open_one, names)), names
+
+
+async def _is_tfrecord(folder: Folder, name: str) -> bool:
+    return bool(tfrecord.NAME.fullmatch(name) or await tfrecord.sniff(await _file(folder, name)))
+
+
+async def _open_tfrecords(folder: Folder) -> tuple[Dataset, list[str]]:
+    names = await _all_names(folder)
+    verdicts = await gather(lambda name: _is_tfrecord(folder, name), names)
+    known = {name for name, verdict in zip(names, verdicts, strict=True) if verdict}
+    # A shard that is empty or damaged is known by its fellows.
+    series = {_series(name) for name in known} - {None}
+    names = [name for name in names if name in known or _series(name) in series]
+    files = dict(zip(names, await gather(lambda name: _file(folder, name), names), strict=True))
+    return await tfrecord.open_tfrecords(folder, folder.locate(), files), names
+
+
+async def open_shard_files(folder: Folder) -> Content | None:
+    try:
+        first = await _names(folder, _GLANCED_NAMES)
+    except CannotList:
+        return None
+    first.sort(key=lambda name: (not tfrecord.NAME.fullmatch(name), not _series(name)))
+    if any(map(_BAG.fullmatch, first)):
+        dataset, names = await _open_bags(folder)
+    elif any(await gather(lambda name: _is_tfrecord(folder, name), first[:_SNIFFED_FILES])):
+        dataset, names = await _open_tfrecords(folder)
+    else:
+        return None
+    for series, count in Counter(map(_series, names)).items():
+        if series and count < int(series[1]):
+            warning = (
+                f"{folder.locate(series[0])}: only {count} of {int(series[1])} shards are there"
+            )
+            dataset.warnings.append(warning)
+            log.warning("%s", warning)
+    return Records(dataset)
+
+
+SHARD_FILES = FolderFormat(open_shard_files, ())

@@ -1,0 +1,1 @@
+"""The reader, the writer and the loader that `import arrayfs` gives."""

@@ -1,0 +1,90 @@
+"""Where values lie, and which ranges are fetched to get them."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+from arrayfs.core.bucket.folder import Folder
+from arrayfs.core.bucket.object_file import ObjectFile
+from arrayfs.core.cache.buffers import Bytes
+from arrayfs.core.files.file import File
+from arrayfs.core.limits import KiB, MiB
+
+_PAGE = 32 * KiB  # It arrives as soon as a single entry would, and holds 4,096 of them.
+_PART = 4 * MiB
+
+
+class Volume(ABC):
+    """One version of a run of bytes, read by known ranges. What is read stays in the cache."""
+
+    name: str
+    size: int
+    file: File | None = None
+    """The same bytes with reading ahead, for a value too large to hold."""
+
+    @abstractmethod
+    async def read(self, spans: Sequence[range], *, bulk: bool = False) -> list[Bytes]:
+        """Spans within `size`. `bulk` says that most of what lies around them will be wanted."""
+
+
+class ObjectVolume(Volume):
+    file: ObjectFile
+
+    def __init__(self, folder: Folder, name: str, file: File, *, paged: bool = False) -> None:
+        """`file` is `name` in `folder`. A `paged` one has many small things, as an index does."""
+        assert isinstance(file, ObjectFile)
+        self.name = file.name
+        self.size = file.size
+        self.file = file
+        self._folder = folder
+        self._key = name
+        self._paged = paged
+
+    @classmethod
+    async def open(cls, folder: Folder, name: str) -> "ObjectVolume | None":
+        file = await folder.file(name)
+        return cls(folder, name, file) if file else None
+
+    def paged(self) -> "ObjectVolume":
+        return ObjectVolume(self._folder, self._key, self.file, paged=True)
+
+    async def read(self, spans: Sequence[range], *, bulk: bool = False) -> list[Bytes]:
+        covers = [self._cover(span, bulk and self._folder.is_remote) for span in spans]
+        parts = list(dict.fromkeys(part for cover in covers for part in cover))
+        missing = [len(part) for part in parts if not self._is_cached(part)]
+        # Joining neighbours wastes at most a quarter again of what is wanted.
+        gap = min(missing, default=0) // 4
+        if missing:
+            async with self._folder.engine.reserve_fetch(sum(missing)):
+                fetched = await self._folder.read_parts(self._key, parts, self.file.info, gap)
+        else:
+            fetched = await self._folder.read_parts(self._key, parts, self.file.info, gap)
+        found = {part: memoryview(data) for part, data in zip(parts, fetched, strict=True)}
+        results: list[Bytes] = []
+        for span, cover in zip(spans, covers, strict=True):
+            pieces = [
+                found[part][max(0, span.start - part.start) : span.stop - part.start]
+                for part in cover
+            ]
+            results.append(pieces[0] if len(pieces) == 1 else b"".join(pieces))
+        return results
+
+    def _cover(self, span: range, bulk: bool) -> list[range]:
+        """The ranges to fetch, or to find in the cache, for `span`."""
+        if not span:
+            return []
+        if self._paged and len(span) <= _PAGE:
+            return self._blocks(span, _PAGE)
+        if len(span) > _PART:
+            return [span[at : at + _PART] for at in range(0, len(span), _PART)]
+        if self._folder.is_remote:
+            parts = self._blocks(span, _PART)
+            if bulk or all(map(self._is_cached, parts)):
+                return parts
+        return [span]
+
+    def _blocks(self, span: range, size: int) -> list[range]:
+        starts = range(span.start - span.start % size, span.stop, size)
+        return [range(start, min(start + size, self.size)) for start in starts]
+
+    def _is_cached(self, part: range) -> bool:
+        return self._folder.is_cached(self._key, part, self.file.info)
