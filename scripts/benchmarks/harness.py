@@ -84,7 +84,7 @@ class Bench:
             return self.measure(partial(reader, mount.path), expected, mount)
 
     def repeat(self, ours: Callable[[], Run]) -> list[Run]:
-        return self._take_turns({OURS: ours})[OURS]
+        return self.take_turns({OURS: ours})[OURS]
 
     def race(
         self,
@@ -95,11 +95,11 @@ class Bench:
         at_least: float,
     ) -> Row:
         """Compare our speed over `size` bytes with that of the fastest of `peers`."""
-        runs = self._take_turns({OURS: ours, **(peers if self.with_peers else {})})
+        runs = self.take_turns({OURS: ours, **(peers if self.with_peers else {})})
         figures = [speed(name, size, its_runs) for name, its_runs in runs.items()]
         return Row.against_peers(work, figures[0], figures[1:], at_least)
 
-    def _take_turns(self, contenders: Mapping[str, Callable[[], Run]]) -> dict[str, list[Run]]:
+    def take_turns(self, contenders: Mapping[str, Callable[[], Run]]) -> dict[str, list[Run]]:
         runs: dict[str, list[Run]] = {name: [] for name in contenders}
         names = list(contenders)
         for turn in range(self.runs):
