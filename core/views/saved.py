@@ -5,6 +5,7 @@ count against one limit, so that no small file can stand for unbounded work.
 """
 
 import difflib
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -28,6 +29,7 @@ _SUFFIX = ".view.json"
 _FORMAT = "view"
 _VERSION = 1
 _OPTIONS = {"path": (), "stack": ("axis", "label"), "concatenate": ("axis",)}
+_WHOLE = re.compile(r"(-?[0-9]{1,9})(\.0)?")
 _ALWAYS = ("version", "description")
 
 
@@ -58,7 +60,8 @@ async def open_saved_view(folder: Folder, name: str, file: File) -> Content | No
                 raise TooLarge(f"it is over the limit of {human_size(limits.SAVED_VIEW_BYTES)}")
             parse = partial(parse_json, await file.read(0, file.size))
             document = await folder.engine.compute(parse, file.size)
-            content = await _build(folder, name, document, allowance)
+            given = {key: value for key, value in document.items() if value is not None}
+            content = await _build(folder, name, given, allowance)
             if isinstance(content, Array) and content.depth > 2 * limits.VIEW_DEPTH:
                 raise TooLarge(f"more views in a row than the limit of {limits.VIEW_DEPTH}")
             return content
@@ -90,17 +93,24 @@ async def _build(
     parts = [await open_part(paths[0]), *await gather(open_part, paths[1:])]
     axis, location = document.get("axis", 0), folder.locate(name)
     if operation == "concatenate":
-        text = axis if isinstance(axis, str) else str(expect(axis, int, "axis"))
+        text = axis if isinstance(axis, str) else str(_whole(axis, "axis"))
         return Concatenated(location, _FORMAT, parts, parse_axis(text, parts[0]))
-    rank = len(parts[0].shape) + 1
-    if not -rank <= expect(axis, int, "axis") < rank:
+    rank, axis = len(parts[0].shape) + 1, _whole(axis, "axis")
+    if not -rank <= axis < rank:
         raise Damaged(f"there is no axis {brief(axis)} in a stack of {rank} axes")
     label = expect(document.get("label", ""), str, "label")
     return stack(location, _FORMAT, parts, axis % rank, label)
 
 
+def _whole(value: object, what: str) -> int:
+    """People also write 1.0 and "1"."""
+    if isinstance(value, str | float) and (found := _WHOLE.fullmatch(str(value))):
+        return int(found[1])
+    return expect(value, int, what)
+
+
 def _operation(document: dict[str, Any]) -> str:
-    if (version := expect(document.get("version", _VERSION), int, "version")) != _VERSION:
+    if (version := _whole(document.get("version", _VERSION), "version")) != _VERSION:
         raise Damaged(f"its version is {brief(version)}, and this arrayfs reads only {_VERSION}")
     operations = [key for key in _OPTIONS if key in document]
     known = [*_ALWAYS, *_OPTIONS, *_OPTIONS[operations[0] if operations else "stack"]]

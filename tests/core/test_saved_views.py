@@ -43,6 +43,7 @@ def source(**views):
         ({"path": "odd@@/slice=0"}, DAYS[1, 0]),
         ({"path": "group@/a"}, DAYS[2]),
         ({"stack": "days/*.zarr"}, DAYS),
+        ({"version": "1", "stack": "days/*.zarr", "axis": 0.0, "label": None}, DAYS),
         ({"stack": "d*/1*.zarr@/slice=x=2", "axis": -1}, DAYS[[1, 10], :, 2].T),
         ({"stack": ["days/5.zarr@/slice=1,1", "group@/a/slice=0,0"]}, DAYS[[5, 2], [1, 0], [1, 0]]),
         ({"concatenate": ["days/*.zarr@"], "axis": "x"}, np.concatenate(DAYS, 1)),
