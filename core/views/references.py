@@ -9,7 +9,7 @@ from contextlib import aclosing
 from dataclasses import dataclass
 from functools import partial
 
-from arrayfs.core import limits, paths, registry
+from arrayfs.core import limits
 from arrayfs.core.bucket.folder import Folder
 from arrayfs.core.content import Content
 from arrayfs.core.errors import CannotList, Damaged, Denied, NotFound, TooLarge, brief
@@ -50,6 +50,8 @@ def _components(path: str) -> list[str]:
 
 async def resolve(folder: Folder, path: str) -> Content:
     """The `@` may be left out of a path that would end with it."""
+    from arrayfs.core import paths  # It needs the registry, which holds saved views.
+
     name, *rest = _components(path) or ["@"]
     while not name.endswith("@") or await _stored(folder, name):
         if not rest:
@@ -77,6 +79,8 @@ async def _stored(folder: Folder, name: str) -> File | Folder | None:
 
 
 async def _inside(folder: Folder, name: str) -> Content:
+    from arrayfs.core import paths, registry
+
     async def find(stem: str) -> tuple[str, File | Folder] | None:
         return (stem, stored) if (stored := await _stored(folder, stem)) else None
 
