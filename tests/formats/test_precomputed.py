@@ -181,6 +181,19 @@ async def test_a_patch_of_a_huge_volume_fetches_only_its_indexes_and_chunks():
         assert len(backend.downloads) == 5
 
 
+async def test_a_sweep_takes_small_chunks_a_minishard_at_a_time():
+    values = ramp((32, 16, 16, 1))
+    backend = CountingBackend(volume(values, sharding=sharding(3, 3, 0)))
+    async with open_paths(backend) as paths:
+        array, out = (await paths.node("@")).content, np.empty_like(values)
+        for x in range(0, 32, 8):
+            with for_purpose(Purpose(streaming=True)):
+                await array.read((range(x, x + 8), *regions.whole(out.shape[1:])), out[x : x + 8])
+    np.testing.assert_array_equal(out, values)
+    assert len(backend.downloads) == 2 + 2 * 8
+    assert backend.fetched() == sum(backend.sizes.values())
+
+
 async def test_a_shard_replaced_between_reads_is_read_afresh():
     backend = CountingBackend(volume(CUBE, sharding=sharding(shard=0)))
     async with open_paths(backend) as paths:

@@ -1,5 +1,6 @@
 """A scale whose chunks lie in shards: behind a shard index, then a minishard index."""
 
+import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from functools import lru_cache, partial
@@ -17,10 +18,10 @@ from arrayfs.core.arrays.regions import Region
 from arrayfs.core.bucket.folder import Folder
 from arrayfs.core.cache.buffers import Bytes
 from arrayfs.core.errors import Changed, Damaged, TooLarge, brief, naming
-from arrayfs.core.limits import human_size
+from arrayfs.core.limits import KiB, human_size
 from arrayfs.core.metadata import expect
 from arrayfs.core.stores.backend import ObjectInfo, Span
-from arrayfs.core.tasks import for_each
+from arrayfs.core.tasks import current_purpose, for_each
 
 _TYPE = "neuroglancer_uint64_sharded_v1"
 _ID_BITS = 64
@@ -29,6 +30,8 @@ _PAGE_ENTRIES = 256  # A shard index can be huge, so it is read 4 KiB at a time.
 _ROW_BYTES = 24
 _INDEX_GROWTH = 16  # A guess at what unpacking and parsing a minishard index takes.
 _CONCURRENT_INDEXES = 64
+_SMALL_CHUNK = 32 * KiB  # Its request costs more than its bytes.
+_SWEEP_GROWTH = 8
 
 
 class Sharding:
@@ -144,10 +147,12 @@ class ShardedScale(Scale):
             name, minishard = self._sharding.place(chunk_id)
             pages[name, minishard // _PAGE_ENTRIES].setdefault(minishard, []).append(chunk_id)
         found: dict[int, Location] = {}
+        section = math.prod(axis.grid.count(range(axis.size)) for axis in self.axes[1:])
+        sweeping = current_purpose().streaming and len({cell[1:] for cell in cells}) == section
 
         async def search(page: tuple[str, int]) -> None:
             try:
-                await self._search(*page, pages[page], found)
+                await self._search(*page, pages[page], found, sweeping)
             except (Changed, Damaged):
                 self.folder.forget(page[0])
                 raise
@@ -156,7 +161,12 @@ class ShardedScale(Scale):
         return [found.get(chunk_id) for chunk_id in ids]
 
     async def _search(
-        self, name: str, page: int, wanted: Mapping[int, list[int]], found: dict[int, Location]
+        self,
+        name: str,
+        page: int,
+        wanted: Mapping[int, list[int]],
+        found: dict[int, Location],
+        sweeping: bool,
     ) -> None:
         """Add to `found` the chunks that are `wanted`, by minishard, of a page of a shard index."""
         index_size, first = self._sharding.index_size, page * _PAGE_ENTRIES
@@ -188,8 +198,26 @@ class ShardedScale(Scale):
                     with naming(f"{subject}, chunk {chunk_id}"):
                         part = self._part(*entry, pinned, 2 * self.stored_limit)
                     found[chunk_id] = Location(name, part, pinned)
+            if sweeping:
+                await self._fetch_together(name, pinned, minishard, len(wanted[number]))
 
         await for_each(search_minishard, list(wanted), _CONCURRENT_INDEXES)
+
+    async def _fetch_together(
+        self, name: str, pinned: ObjectInfo, minishard: _Minishard, wanted: int
+    ) -> None:
+        """Cache a minishard of small chunks, for a reader who is going through the whole volume.
+
+        Neighbours in x alternate in a shard, so a slab would otherwise make a request a chunk.
+        """
+        if not 1 < len(minishard.ids) <= _SWEEP_GROWTH * wanted:
+            return
+        starts = [start + self._sharding.index_size for start in minishard.starts.tolist()]
+        parts = [range(at, at + n) for at, n in zip(starts, minishard.sizes.tolist(), strict=True)]
+        size = sum(minishard.sizes.tolist())
+        if size <= _SMALL_CHUNK * len(parts) and all(p and p.stop <= pinned.size for p in parts):
+            async with self.engine.reserve_fetch(size):
+                await self.folder.read_parts(name, parts, pinned)
 
     def _part(self, start: int, size: int, shard: ObjectInfo, most: int) -> range:
         start += self._sharding.index_size
