@@ -5,7 +5,7 @@ from typing import Any
 from arrayfs.core import plugins
 from arrayfs.core.arrays.multiscale import SCALE
 from arrayfs.core.arrays.n5.container import N5
-from arrayfs.core.arrays.numpy_files import NPY_FILE, NPZ_FILE
+from arrayfs.core.arrays.numpy_files import NAMED_NUMPY_FILE, NUMPY_FILE
 from arrayfs.core.arrays.precomputed.volume import PRECOMPUTED
 from arrayfs.core.arrays.zarr.hierarchy import ZARR
 from arrayfs.core.bucket.folder import Folder
@@ -58,10 +58,10 @@ FOLDER_FORMATS: list[FolderFormat] = [
 FILE_FORMATS: list[FileFormat] = [
     SAVED_VIEW,
     CHECKPOINT_FILE,
-    NPY_FILE,
-    NPZ_FILE,
+    NUMPY_FILE,
     TFRECORD,
     NAMED_CHECKPOINT_FILE,  # Late: content counts before names.
+    NAMED_NUMPY_FILE,
     LONE_BAG,  # Last: it has no magic number.
 ]
 VERBS: list[Verb[Any]] = [

@@ -34,10 +34,17 @@ _FIRST_ZIP_NAME = struct.Struct("<26xH2x")
 _CHECKED_BYTES = 1 * MiB
 
 
-async def _open_npy(folder: Folder, name: str, file: File) -> Content | None:
-    if not name.lower().endswith(_NPY) and await file.read_planned(0, len(_MAGIC)) != _MAGIC:
-        return None
-    return await _open_array(folder.engine, file.name, "npy", file)
+async def _open_by_content(folder: Folder, name: str, file: File) -> Content | None:
+    head = bytes(await file.read_planned(0, 4 * KiB))
+    if head.startswith(_MAGIC):
+        return await _open_array(folder.engine, file.name, "npy", file)
+    return await _open_npz(folder.engine, file) if _first_member_is_an_array(head) else None
+
+
+async def _open_by_name(folder: Folder, name: str, file: File) -> Content | None:
+    if name.lower().endswith(_NPY):
+        return await _open_array(folder.engine, file.name, "npy", file)
+    return await _open_npz(folder.engine, file) if name.lower().endswith(_NPZ) else None
 
 
 async def _open_array(engine: Engine, name: str, format: str, file: File) -> Array:
@@ -109,19 +116,16 @@ def _dtype(descr: Any) -> DType:
     return dtype
 
 
-async def _open_npz(folder: Folder, name: str, file: File) -> Content | None:
-    if not name.lower().endswith(_NPZ) and not await _starts_with_an_array(file):
-        return None
-    archive = await open_zip(folder.engine, file)
+async def _open_npz(engine: Engine, file: File) -> Content:
+    archive = await open_zip(engine, file)
     # As in NumPy, a member that is called `a` wins over `a.npy`.
     paths = {stored.removesuffix(_NPY): stored for stored in archive.members}
     paths |= {stored: stored for stored in archive.members if not stored.endswith(_NPY)}
-    return _NpzGroup(folder.engine, file.name, archive, paths)
+    return _NpzGroup(engine, file.name, archive, paths)
 
 
-async def _starts_with_an_array(file: File) -> bool:
+def _first_member_is_an_array(head: bytes) -> bool:
     """Looking at the first member costs no request, where the zip directory would."""
-    head = bytes(await file.read_planned(0, 4 * KiB))
     if not head.startswith(ZIP_MAGIC) or len(head) < _FIRST_ZIP_NAME.size:
         return False
     (length,) = _FIRST_ZIP_NAME.unpack_from(head)
@@ -198,5 +202,5 @@ class _Member(File):
         return self._file
 
 
-NPY_FILE = FileFormat(_open_npy, (_NPY,))
-NPZ_FILE = FileFormat(_open_npz, (_NPZ,))
+NUMPY_FILE = FileFormat(_open_by_content)
+NAMED_NUMPY_FILE = FileFormat(_open_by_name, (_NPY, _NPZ))

@@ -131,8 +131,9 @@ async def test_every_folder_of_a_container_is_a_group():
         assert (await paths.info("a.n5@/bare/deep"))["attributes"] == {"note": "hi"}
         for path in "a.n5@/bare/deep", "c.n5@/x":
             np.testing.assert_array_equal(await paths.load(path), CUBE)
-        with pytest.raises(NotFound):
-            await paths.node("b@")
+        for path in "b@", "a.n5@/absent.n5":
+            with pytest.raises(NotFound):
+                await paths.node(path)
 
 
 XYZ, NM = ["x", "y", "z"], ["4 nm", "4 nm", "40 nm"]

@@ -54,6 +54,12 @@ async def test_npy_is_known_by_its_content(version):
         assert_same(await paths.load("fortran@/slice=1:,::2"), ARRAYS["fortran"][1:, ::2])
 
 
+async def test_content_counts_before_the_name():
+    async with open_paths({"a.npy": npz({"x": CUBE}), "b.npz": npy(CUBE)}) as paths:
+        assert_same(await paths.load("a.npy@/x"), CUBE)
+        assert_same(await paths.load("b.npz@"), CUBE)
+
+
 async def test_a_structure_loses_its_padding():
     values = np.zeros(3, RECORD)
     values["é漢"], values["at"], values["in"]["a"] = [1, 2, 3], ramp((3, 2)), [-1, 0, 300]
@@ -109,7 +115,7 @@ def header(descr="'<u2'", shape="(3,)"):
     ("name", "data", "cause"),
     [
         ("a.npy", b"", "empty"),
-        ("a.npy", b"version https://git-lfs", "does not start"),
+        ("a.npy", b"1, 2, 3, 4, 5, 6", "does not start"),
         ("a.npy", npy(CUBE)[:50], "ends within its header"),
         ("a.npy", npy(CUBE)[:-1], "needs 120 bytes and has 119"),
         ("a.npy", npy(np.array([None])), "pickle"),

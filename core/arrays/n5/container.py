@@ -14,7 +14,7 @@ from arrayfs.core.arrays.pyramids import open_multiscales, open_pyramid
 from arrayfs.core.arrays.regions import Grid
 from arrayfs.core.bucket.folder import Folder
 from arrayfs.core.content import Content, FolderFormat
-from arrayfs.core.errors import Damaged, brief, naming
+from arrayfs.core.errors import CannotList, Damaged, brief, naming
 from arrayfs.core.metadata import expect, expect_shape, read_json
 
 _ATTRIBUTES = "attributes.json"
@@ -36,9 +36,7 @@ _COMPRESSIONS: dict[str, Decompress] = {
 async def open_n5(folder: Folder) -> Content | None:
     attributes = await read_json(folder, _ATTRIBUTES) if await folder.has(_ATTRIBUTES) else None
     if attributes is None:
-        # A group needs no attributes, so only its name can show a container that has none.
-        is_container = folder.locate().endswith(".n5")
-        return Group(folder, "n5", {}, open_n5) if is_container else None
+        return Group(folder, "n5", {}, open_n5) if await _is_bare_container(folder) else None
     if _is_dataset(attributes):
         return _dataset(folder, attributes)
     group = Group(folder, "n5", attributes, open_n5)
@@ -51,6 +49,14 @@ async def open_n5(folder: Folder) -> Content | None:
 
     keys = [f"s{number}" for number in range(len(factors))]
     return await open_pyramid(group, keys, _open_dataset, annotate_level)
+
+
+async def _is_bare_container(folder: Folder) -> bool:
+    """A group needs no attributes, so only its name can show a container that has none."""
+    try:
+        return folder.locate().endswith(".n5") and await folder.exists()
+    except CannotList:
+        return False
 
 
 async def _open_dataset(folder: Folder) -> Array | None:

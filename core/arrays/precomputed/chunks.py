@@ -49,7 +49,7 @@ class Scale(ChunkedArray):
         info: Mapping[str, Any],
         decoder: ChunkDecoder,
     ) -> None:
-        super().__init__(folder, "neuroglancer_precomputed", axes, dtype, info, np.zeros((), dtype))
+        super().__init__(folder, "precomputed", axes, dtype, info, np.zeros((), dtype))
         self.stored_limit = max(self.stored_limit, decoder.stored_size + MiB)
         self.working_bytes = max(self.working_bytes, decoder.working_size)
         self._decoder = decoder
