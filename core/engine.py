@@ -14,6 +14,7 @@ from typing import TypeVar
 
 import trio
 
+from arrayfs.core import trace
 from arrayfs.core.cache.flights import Flights
 from arrayfs.core.cache.gate import Gate
 from arrayfs.core.cache.memory import MemoryCache
@@ -33,17 +34,22 @@ _REMEMBERED_VERSIONS = 50_000
 
 class Engine:
     def __init__(self, budget: int, nursery: trio.Nursery, workers: Workers) -> None:
-        self.budget = budget
         self.cache = MemoryCache(budget)
         self.flights = Flights()
-        self.fetching = Gate(budget // 4)
-        self._pieces = Gate(budget * 5 // 8, budget // 2)
-        self._scratch: dict[int, Gate] = {}
-        self._decoding = Gate(budget // 8)
+        self.resize(budget)
         self._workers = workers
         self._nursery = nursery
         self._streams: OrderedDict[int, float] = OrderedDict()
         self._versions: OrderedDict[Hashable, str] = OrderedDict()
+
+    def resize(self, budget: int) -> None:
+        """Work that was admitted under the old budget finishes under the old gates."""
+        self.budget = budget
+        self.cache.resize(budget)
+        self.fetching = Gate(budget // 4)
+        self._pieces = Gate(budget * 5 // 8, budget // 2)
+        self._scratch: dict[int, Gate] = {}
+        self._decoding = Gate(budget // 8)
 
     def reserve_piece(self, size: int) -> AbstractAsyncContextManager[None]:
         """Room for a piece of a file while it is being made."""
@@ -67,6 +73,8 @@ class Engine:
 
     async def compute(self, work: Callable[[], T], size: int) -> T:
         """Run `work`, which needs about `size` bytes while it runs, off the event loop."""
+        if trace.recorder:
+            work = trace.marked("decode", work)
         if size < _INLINE_BYTES:
             await trio.lowlevel.checkpoint()
             return work()

@@ -42,6 +42,7 @@ VALUE_BYTES = 1 * GiB
 VALUE_NESTING = 100
 SIZED_VALUES = 2_000_000
 SIZED_BYTES = 4 * GiB
+TRACE_SECONDS = 3600
 
 
 def human_size(size: float) -> str:

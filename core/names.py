@@ -12,6 +12,11 @@ _SHORTENED = re.compile(r".*%~[0-9a-f]{16}", re.DOTALL)
 _EMPTY = "%FF"  # No text is written so in UTF-8.
 
 
+def lies_in(key: str, folder: str) -> bool:
+    """Whether `key` is `folder` or below it. The root is the empty name."""
+    return not folder or key == folder or key.startswith(folder + "/")
+
+
 def is_usable(name: str) -> bool:
     """Whether `name` can be one component of a path."""
     if name in ("", ".", "..") or "/" in name or "\0" in name:

@@ -1,21 +1,23 @@
 """Recording the steps of reads, in the Chrome trace format that Perfetto opens.
 
-A step is marked where a read waits, fetches or computes, so a cache hit meets none. While nothing
-is recorded, marking one is a comparison.
+Steps are marked where a read waits, fetches or computes. While nothing is recorded, marking one
+reads no clock and keeps nothing.
 """
 
 import heapq
 import os
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any
+from typing import Any, TypeVar
 
 import trio
 
 from arrayfs.core import limits
 from arrayfs.core.errors import BadRequest
+
+T = TypeVar("T")
 
 _NOTHING = nullcontext()
 
@@ -77,6 +79,16 @@ recorder: Recorder | None = None
 
 def step(name: str, **details: object) -> AbstractContextManager[None]:
     return recorder.step(name, details) if recorder else _NOTHING
+
+
+def marked(name: str, work: Callable[[], T]) -> Callable[[], T]:
+    """`work` as a step, in whichever thread it will run."""
+
+    def run() -> T:
+        with step(name):
+            return work()
+
+    return run
 
 
 @contextmanager

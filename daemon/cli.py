@@ -11,6 +11,7 @@ from arrayfs import __version__
 from arrayfs.core.errors import ArrayfsError
 from arrayfs.daemon import logs
 from arrayfs.daemon.settings import OPTIONS, Settings, parse_settings, split_mount_options
+from arrayfs.daemon.urls import hide_from_process_list
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -157,6 +158,147 @@ def verify(path: str, **flags: str | bool) -> None:
     _run(verify_location, path, _settings(flags))
 
 
+@cli.command(
+    epilog=_examples(
+        "arrayfs warm /mnt/b/vol.zarr@/slice=0:64",
+        "arrayfs warm gs://bucket/model.safetensors --cache-dir ~/.cache/arrayfs",
+    )
+)
+@click.argument("path")
+@_with_settings(mounting=False)
+def warm(path: str, **flags: str | bool) -> None:
+    """Fetch what a file, a folder or a view needs into the cache.
+
+    PATH lies in a mount, or is SOURCE/path with --cache-dir.
+    """
+    from arrayfs.daemon import caching
+
+    caching.warm(path, _settings(flags))
+
+
+@cli.command(epilog=_examples("arrayfs refresh /mnt/b/vol.zarr", "arrayfs refresh /mnt/b"))
+@click.argument("path")
+@_with_settings(mounting=False)
+def refresh(path: str, **flags: str | bool) -> None:
+    """Drop what is known of PATH and of all below it, in memory and on disk.
+
+    PATH lies in a mount, or is SOURCE/path with --cache-dir.
+    """
+    from arrayfs.daemon import caching
+
+    caching.refresh(path, _settings(flags))
+
+
+@cli.command(
+    epilog=_examples("arrayfs cache", "arrayfs cache --clear --cache-dir /var/cache/arrayfs")
+)
+@click.option("--cache-dir", metavar="DIR", help="[default: those of the running mounts]")
+@click.option("--clear", is_flag=True, help="Empty it. Mounts that use it go on working.")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+def cache(cache_dir: str | None, clear: bool, as_json: bool) -> None:
+    """Show or clear the disk cache."""
+    from arrayfs.daemon.caching import show_cache
+
+    show_cache(cache_dir, clear, as_json)
+
+
+@cli.command(epilog=_examples("arrayfs status --watch", "arrayfs status /mnt/b --json"))
+@click.argument("mountpoint", required=False)
+@click.option("--json", "as_json", is_flag=True, help="Print JSON; with --watch, a line each time.")
+@click.option("--watch", is_flag=True, help="Print it again every second.")
+def status(mountpoint: str | None, as_json: bool, watch: bool) -> None:
+    """Show mounts, throughput, hit rates, memory, requests and recent errors."""
+    from arrayfs.daemon.status import show_status
+
+    show_status(mountpoint, as_json, watch)
+
+
+@cli.command(epilog=_examples("arrayfs trace /mnt/b --seconds 10 -o slow.json"))
+@click.argument("mountpoint")
+@click.option("--seconds", type=float, default=10, show_default=True, help="How long to record.")
+@click.option(
+    "-o",
+    "--output",
+    default="arrayfs-trace.json",
+    show_default=True,
+    metavar="FILE",
+    help="Where to write it; - is standard output.",
+)
+def trace(mountpoint: str, seconds: float, output: str) -> None:
+    """Record the steps of a mount's reads, for Perfetto or chrome://tracing."""
+    from arrayfs.daemon.tracing import write_trace
+
+    write_trace(mountpoint, seconds, output)
+
+
+@cli.command(
+    epilog=_examples("arrayfs doctor", "arrayfs doctor gs://bucket --cache-dir /ssd/cache")
+)
+@click.argument("source", required=False)
+@click.option("--config", metavar="FILE", help="Check this configuration of the daemon too.")
+@click.option("--allow-other", is_flag=True, help="Check that other users can be let in.")
+@_with_settings(mounting=False)
+def doctor(source: str | None, config: str | None, **flags: str | bool) -> None:
+    """Check FUSE, credentials and the cache folder, and say how to mend each.
+
+    With SOURCE, also try to reach it. Exits with 1 if there is a problem.
+    """
+    from arrayfs.daemon.doctor import examine
+
+    sys.exit(examine(source, config, _settings(flags)))
+
+
+@cli.command(epilog=_examples("arrayfs daemon --config /etc/arrayfs/arrayfs.toml"))
+@click.option(
+    "--config",
+    "path",
+    metavar="FILE",
+    help="[default: arrayfs/arrayfs.toml in /etc for root, else in ~/.config]",
+)
+@click.option("--check", is_flag=True, help="Only say whether the configuration is valid.")
+def daemon(path: str | None, check: bool) -> None:
+    """Keep the configured mounts up. SIGHUP reloads the configuration; SIGTERM ends it."""
+    from arrayfs.daemon import config, supervisor
+
+    path = path or config.default_path()
+    if check:
+        print(logs.printable(f"{path} is valid; mounts: {len(config.load(path).mounts)}"))
+    else:
+        supervisor.run_daemon(path)
+
+
+@cli.group(epilog=_examples("arrayfs service install"))
+def service() -> None:
+    """Set arrayfs up as a systemd service, and for fstab."""
+
+
+@service.command(epilog=_examples("sudo arrayfs service install", "arrayfs service install --user"))
+@click.option("--user", is_flag=True, help="Install a unit and a configuration for yourself.")
+@click.option("--root", metavar="DIR", help="Write below DIR, for an image or a package.")
+def install(user: bool, root: str | None) -> None:
+    """Put the systemd units, the mount helper and an example configuration in place."""
+    from arrayfs.daemon import install
+
+    install.install(user, root)
+
+
+@cli.command("mount-helper", hidden=True)
+@click.argument("source")
+@click.argument("mountpoint")
+@click.option("-o", "options", multiple=True)
+@click.option("-s", "sloppy", is_flag=True)
+@click.option("-f", "fake", is_flag=True)
+@click.option("-n", "-v", is_flag=True, expose_value=False)
+@click.option("-t", expose_value=False)
+def mount_helper(
+    source: str, mountpoint: str, options: Sequence[str], sloppy: bool, fake: bool
+) -> None:
+    """Mount on behalf of mount(8)."""
+    from arrayfs.daemon import mount_helper
+
+    mount_helper.mount(source, mountpoint, options, sloppy, fake)
+
+
 @cli.command(epilog=_examples("arrayfs demo", "arrayfs demo ~/try-arrayfs"))
 @click.argument("folder", required=False)
 def demo(folder: str | None) -> None:
@@ -167,7 +309,11 @@ def demo(folder: str | None) -> None:
 
 
 def main() -> None:
+    hide_from_process_list()
+    words = sys.argv[1:]
+    if words[2:3] == ["-o"] and "/" in words[0]:  # As mount.fuse3 calls us: SOURCE DIR -o OPTIONS.
+        words.insert(0, "mount-helper")
     try:
-        cli(prog_name="arrayfs")
+        cli(words, prog_name="arrayfs")
     except (ArrayfsError, OSError) as error:
         sys.exit(f"arrayfs: {logs.printable(str(error))}")

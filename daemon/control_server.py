@@ -1,69 +1,97 @@
-"""The mount's end of the control socket."""
+"""The answering end of a control socket."""
 
 import errno
 import json
 import logging
-import os
 import socket
+from collections import Counter
 from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 import trio
 
+from arrayfs.core.errors import ArrayfsError
 from arrayfs.core.limits import KiB
 from arrayfs.core.tasks import task_group
-from arrayfs.daemon.control import PROTOCOL, address_of, peer_uid
-from arrayfs.daemon.mounts import Mount
+from arrayfs.daemon.access import Caller
+from arrayfs.daemon.control import PROTOCOL
 
 log = logging.getLogger(__name__)
 
-Command: TypeAlias = Callable[[dict[str, Any]], Awaitable[dict[str, Any]]]
-
 _REQUEST_BYTES = 64 * KiB
 _REQUEST_SECONDS = 5
+_REPLY_SECONDS = 30
+_CALLS_PER_USER = 32
 
 
-async def serve_control(
-    mount: Mount,
-    commands: Mapping[str, Command],
-    public: bool,
-    task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED,
-) -> None:
-    """Answer the mounter and root; if the mount is `public`, everybody."""
+@dataclass(frozen=True)
+class Call:
+    request: dict[str, Any]
+    caller: Caller
+    progress: dict[str, Any] = field(default_factory=dict)
+    """What a command puts here is sent to the caller while it works."""
 
-    async def answer(stream: trio.SocketStream) -> None:
-        try:
-            with trio.fail_after(_REQUEST_SECONDS):
-                request = await _receive(stream)
-            if not public and peer_uid(stream.socket) not in (0, os.getuid()):
-                reply = {"refused": "only the user who mounted it may ask"}
-            elif request.get("protocol") != PROTOCOL or request.get("command") not in commands:
-                reply = {"refused": "it is served by another version of arrayfs"}
-            else:
-                async with task_group() as nursery:
-                    nursery.start_soon(_keep_alive, stream)
-                    reply = await commands[request["command"]](request)
-                    nursery.cancel_scope.cancel()
-            with trio.fail_after(_REQUEST_SECONDS):
-                await stream.send_all(json.dumps(reply).encode())
-        except Exception as error:  # No caller may end the mount.
-            log.debug("a control request failed: %r", error)
 
-    with trio.socket.socket(socket.AF_UNIX) as listening:
+Command: TypeAlias = Callable[[Call], Awaitable[dict[str, Any]]]
+
+
+async def listen(address: str) -> trio.socket.SocketType:
+    """Waits while the name is taken: the last mount with a device number may still be ending."""
+    listening = trio.socket.socket(socket.AF_UNIX)
+    try:
         while True:
             try:
-                await listening.bind(address_of(mount))
-                break
+                await listening.bind(address)
+                listening.listen()
+                return listening
             except OSError as error:
                 if error.errno != errno.EADDRINUSE:
                     raise
-            # The last mount with this device number may still be ending. We serve meanwhile.
-            task_status.started()
-            task_status = trio.TASK_STATUS_IGNORED
-            await trio.sleep(0.1)
-        listening.listen()
-        task_status.started()
-        await trio.serve_listeners(answer, [trio.SocketListener(listening)])
+            await trio.sleep(0.05)
+    except BaseException:
+        listening.close()
+        raise
+
+
+async def serve_control(
+    listening: trio.socket.SocketType,
+    commands: Mapping[str, Command],
+    objection: Callable[[Call], str | None] = lambda _: None,
+) -> None:
+    """Answer every call that meets no `objection`. A caller who hangs up cancels the command."""
+    calls: Counter[int] = Counter()
+
+    async def reply_to(call: Call, stream: trio.SocketStream) -> dict[str, Any]:
+        if call.request.get("protocol") != PROTOCOL or call.request.get("command") not in commands:
+            return {"refused": "it is served by another version of arrayfs"}
+        if reason := objection(call):
+            return {"refused": reason}
+        sending = trio.Lock()
+        async with task_group() as nursery:
+            nursery.start_soon(_keep_alive, stream, call, sending)
+            try:
+                reply = await commands[call.request["command"]](call)
+            except ArrayfsError as error:
+                reply = {"failed": str(error)}
+            async with sending:
+                nursery.cancel_scope.cancel()
+        return reply
+
+    async def answer(stream: trio.SocketStream) -> None:
+        caller = Caller.of(stream.socket)
+        calls[caller.uid] += 1
+        try:
+            if calls[caller.uid] <= _CALLS_PER_USER:
+                with trio.fail_after(_REQUEST_SECONDS):
+                    request = await _receive(stream)
+                await _send(stream, await reply_to(Call(request, caller), stream))
+        except Exception as error:  # No caller may end the mount.
+            log.debug("a control request failed: %r", error)
+        finally:
+            calls[caller.uid] -= 1
+
+    await trio.serve_listeners(answer, [trio.SocketListener(listening)])
 
 
 async def _receive(stream: trio.SocketStream) -> dict[str, Any]:
@@ -75,7 +103,13 @@ async def _receive(stream: trio.SocketStream) -> dict[str, Any]:
     return dict(json.loads(line))
 
 
-async def _keep_alive(stream: trio.SocketStream) -> None:
+async def _send(stream: trio.SocketStream, message: dict[str, Any]) -> None:
+    with trio.fail_after(_REPLY_SECONDS):
+        await stream.send_all(json.dumps(message).encode() + b"\n")
+
+
+async def _keep_alive(stream: trio.SocketStream, call: Call, sending: trio.Lock) -> None:
     while True:
-        await trio.sleep(2)
-        await stream.send_all(b"\n")
+        await trio.sleep(0.25)
+        async with sending:
+            await _send(stream, {"progress": call.progress})

@@ -2,10 +2,12 @@
 
 import faulthandler
 import logging
+import math
 import os
 import sys
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from arrayfs.core.errors import ArrayfsError, BadRequest
@@ -15,15 +17,17 @@ from arrayfs.daemon.settings import Settings
 log = logging.getLogger(__name__)
 
 
-def mount(source: str, mountpoint: str, settings: Settings) -> None:
+def mount(source: str, mountpoint: str, settings: Settings, patience: float = math.inf) -> None:
     """Return once the mount is usable; with `foreground`, once it has ended."""
-    mountpoint = _check_mountpoint(mountpoint)
-    _check_fuse(settings)
+    mounts.clear_if_dead(mountpoint)
+    mountpoint = check_mountpoint(mountpoint)
+    check_fuse(settings)
+    serve = partial(_serve, source, mountpoint, settings, patience)
     if settings.foreground:
-        logs.log_to_stderr(logging.INFO)
+        logs.log_as_service()
         if settings.log_file:
             logs.log_to_file(settings.log_file)
-        _serve(source, mountpoint, settings, lambda: None)
+        serve(lambda: None)
         return
     # Forking comes before the engine is imported, so there are no threads yet.
     sys.stdout.flush()
@@ -38,13 +42,14 @@ def mount(source: str, mountpoint: str, settings: Settings) -> None:
         return
     os.close(reading)
     try:
-        _serve_in_background(source, mountpoint, settings, writing)
+        _serve_in_background(serve, settings.log_file or logs.default_log_file(mountpoint), writing)
     finally:
         os._exit(0)
 
 
-def _serve_in_background(source: str, mountpoint: str, settings: Settings, pipe: int) -> None:
-    log_file = settings.log_file or logs.default_log_file(mountpoint)
+def _serve_in_background(
+    serve: Callable[[Callable[[], None]], None], log_file: str, pipe: int
+) -> None:
     waited_for = True
 
     def detach() -> None:
@@ -63,7 +68,7 @@ def _serve_in_background(source: str, mountpoint: str, settings: Settings, pipe:
 
     try:
         logs.log_to_file(log_file)
-        _serve(source, mountpoint, settings, detach)
+        serve(detach)
     except Exception as error:
         expected = isinstance(error, ArrayfsError)
         if logging.getLogger().handlers:
@@ -73,18 +78,24 @@ def _serve_in_background(source: str, mountpoint: str, settings: Settings, pipe:
             os.write(pipe, sentence.encode(errors="backslashreplace"))
 
 
-def _serve(source: str, mountpoint: str, settings: Settings, ready: Callable[[], None]) -> None:
+def _serve(
+    source: str, mountpoint: str, settings: Settings, patience: float, ready: Callable[[], None]
+) -> None:
+    prepare_engine()
+    from arrayfs.daemon.serve import Host, serve
+
+    serve(source, mountpoint, settings, Host(ready, patience))
+
+
+def prepare_engine() -> None:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # NumPy would start threads we never use.
     try:
         import pyfuse3  # noqa: F401
     except ImportError as error:
         raise BadRequest(f"FUSE is missing: install the package fuse3 ({error})") from error
-    from arrayfs.daemon.serve import serve
-
-    serve(source, mountpoint, settings, ready)
 
 
-def _check_mountpoint(path: str) -> str:
+def check_mountpoint(path: str) -> str:
     if existing := mounts.mounted_at(path):
         raise BadRequest(f"{path} is already a mount of {existing.source}; unmount it first")
     if not os.path.isdir(path):
@@ -95,7 +106,7 @@ def _check_mountpoint(path: str) -> str:
     return os.path.realpath(path)
 
 
-def _check_fuse(settings: Settings) -> None:
+def check_fuse(settings: Settings) -> None:
     if not os.path.exists("/dev/fuse"):
         raise BadRequest(
             "FUSE is missing: there is no /dev/fuse. Run `modprobe fuse`, or give a container "
@@ -107,7 +118,13 @@ def _check_fuse(settings: Settings) -> None:
         return
     if not mounts.fusermount():
         raise BadRequest("FUSE is missing: install the package fuse3, which has fusermount3")
-    with suppress(OSError):
+    if settings.allow_other and not others_may_be_allowed():
+        raise BadRequest("--allow-other needs the line user_allow_other in /etc/fuse.conf")
+
+
+def others_may_be_allowed() -> bool:
+    try:
         lines = Path("/etc/fuse.conf").read_text(errors="replace").splitlines()
-        if settings.allow_other and "user_allow_other" not in map(str.strip, lines):
-            raise BadRequest("--allow-other needs the line user_allow_other in /etc/fuse.conf")
+    except OSError as error:  # One that we cannot read is for fusermount3 to judge.
+        return not os.getuid() or not isinstance(error, FileNotFoundError)
+    return not os.getuid() or "user_allow_other" in map(str.strip, lines)

@@ -12,6 +12,7 @@ from arrayfs.core.errors import BadRequest
 from arrayfs.core.limits import MiB
 
 _UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
+_PRIORITIES = {logging.CRITICAL: 2, logging.ERROR: 3, logging.WARNING: 4, logging.DEBUG: 7}
 
 
 def printable(text: str) -> str:
@@ -22,6 +23,14 @@ def printable(text: str) -> str:
 class _Formatter(logging.Formatter):
     def formatMessage(self, record: logging.LogRecord) -> str:
         return printable(super().formatMessage(record))
+
+
+class _JournalFormatter(_Formatter):
+    """The journal adds the time, and takes the priority from the start of each line."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        priority = _PRIORITIES.get(record.levelno, 6)
+        return "\n".join(f"<{priority}>{line}" for line in super().format(record).split("\n"))
 
 
 class _PrivateFile(logging.handlers.RotatingFileHandler):
@@ -38,8 +47,18 @@ def default_log_file(mountpoint: str) -> str:
     return os.path.abspath(f"{state}/arrayfs/{name}.log")
 
 
-def log_to_stderr(level: int, format: str = "%(asctime)s %(levelname)s %(message)s") -> None:
+def log_to_stderr(level: int, format: str) -> None:
     _install(logging.StreamHandler(), level, format)
+
+
+def log_as_service(subject: str = "") -> None:
+    """Log to stderr, in the journal's way if that is where it leads."""
+    message = f"{subject.replace('%', '%%')}: %(message)s" if subject else "%(message)s"
+    stderr = os.fstat(2)
+    if os.environ.get("JOURNAL_STREAM") == f"{stderr.st_dev}:{stderr.st_ino}":
+        _install(logging.StreamHandler(), logging.INFO, message, _JournalFormatter)
+    else:
+        log_to_stderr(logging.INFO, f"%(asctime)s %(levelname)s {message}")
 
 
 def log_to_file(path: str) -> None:
@@ -53,7 +72,9 @@ def log_to_file(path: str) -> None:
     _install(handler, logging.INFO, "%(asctime)s %(levelname)s %(message)s")
 
 
-def _install(handler: logging.Handler, level: int, format: str) -> None:
-    handler.setFormatter(_Formatter(format))
+def _install(
+    handler: logging.Handler, level: int, format: str, kind: type[_Formatter] = _Formatter
+) -> None:
+    handler.setFormatter(kind(format))
     logging.getLogger().addHandler(handler)
     logging.getLogger("arrayfs").setLevel(level)

@@ -1,13 +1,17 @@
 """Finding and ending arrayfs mounts without touching them: a stuck mount hangs whatever does."""
 
+import errno
 import os
 import re
 import shutil
+import socket
 import subprocess
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from arrayfs.core.errors import BadRequest
+from arrayfs.daemon.settings import Settings
 
 SUBTYPE = "arrayfs"
 _LINKS = 40
@@ -22,6 +26,11 @@ class Mount:
     owner: int
     root: str
     """The folder of the file system that is mounted here: `/` unless this is a bind mount."""
+
+    @property
+    def address(self) -> str:
+        """Of its control socket."""
+        return f"\0arrayfs/{self.device}"
 
 
 def list_mounts() -> dict[str, Mount]:
@@ -53,6 +62,41 @@ def locate(path: str) -> tuple[Mount, list[str]] | None:
 def mounted_at(path: str) -> Mount | None:
     found = locate(path)
     return found[0] if found and "/" + "/".join(found[1]) == found[0].root else None
+
+
+def containing(path: str) -> tuple[Mount, list[str]]:
+    """`locate`, for a path that must lie in a mount."""
+    if found := locate(path):
+        return found
+    raise BadRequest(f"{path} is not in an arrayfs mount")
+
+
+def resolve(path: str) -> str:
+    """The real path of a mount point, whether or not it is mounted."""
+    return mount.point if (mount := mounted_at(path)) else os.path.realpath(path)
+
+
+def options_for(settings: Settings) -> list[str]:
+    return ["ro", "nosuid", "nodev", "default_permissions", *["allow_other"] * settings.allow_other]
+
+
+def is_dead(mount: Mount) -> bool:
+    """Whether its process has gone. Only a mount that nobody listens for is touched."""
+    with suppress(OSError), socket.socket(socket.AF_UNIX) as connection:
+        connection.setblocking(False)
+        if connection.connect_ex(mount.address) != errno.ECONNREFUSED:
+            return False
+    try:
+        os.statvfs(mount.point)
+    except OSError as error:
+        return error.errno in (errno.ENOTCONN, errno.ECONNABORTED)
+    return False
+
+
+def clear_if_dead(path: str) -> None:
+    """Unmount what a killed process of ours has left at `path`."""
+    while (mount := mounted_at(path)) and os.getuid() in (0, mount.owner) and is_dead(mount):
+        unmount(path, lazy=True)
 
 
 def fusermount() -> str | None:

@@ -1,103 +1,146 @@
 """The life of a mount's process: connect, mount, serve until unmounted or signalled."""
 
 import ctypes
-import errno
 import gc
 import logging
+import math
 import os
 import signal
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+import threading
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import pyfuse3
 import trio
 
-from arrayfs.core.errors import BadRequest
+from arrayfs.core.errors import ArrayfsError, BadRequest, TimedOut
 from arrayfs.core.limits import MiB, human_size
 from arrayfs.core.stores.sources import local_path
 from arrayfs.core.tasks import task_group
-from arrayfs.daemon import mounts
-from arrayfs.daemon.control_server import serve_control
+from arrayfs.daemon import metrics, mounts
+from arrayfs.daemon.control_server import listen, serve_control
+from arrayfs.daemon.service import Service
 from arrayfs.daemon.settings import Settings
 from arrayfs.daemon.source import open_tree
-from arrayfs.fusefs.diagnosis import diagnose
 from arrayfs.fusefs.failures import Failures
 from arrayfs.fusefs.handshake import shake_hands
-from arrayfs.fusefs.nodes import Directory
 from arrayfs.fusefs.operations import Operations, Owner
 
 log = logging.getLogger(__name__)
 
 _HANDLERS = 4096  # So many that requests stuck on the store leave room for cache hits.
+_ENDING_SECONDS = 5
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 
 
-def serve(source: str, mountpoint: str, settings: Settings, ready: Callable[[], None]) -> None:
+class Host:
+    """Whoever started this process: a command that waits for `ready`, or else the daemon."""
+
+    checks_source = True
+    control: trio.socket.SocketType | None = None
+    """The control socket, if `attach` has made it."""
+
+    def __init__(self, ready: Callable[[], None], patience: float = math.inf) -> None:
+        """The source must answer within `patience`."""
+        self.ready = ready
+        self.patience = patience
+
+    async def attach(self, url: str, mountpoint: str) -> str:
+        """What to give libfuse as its mount point."""
+        return mountpoint
+
+    async def attend(self, service: Service) -> None:
+        """Runs while the mount is served, and ends it by returning."""
+        await trio.sleep_forever()
+
+
+def serve(source: str, mountpoint: str, settings: Settings, host: Host) -> None:
     _check_apart(source, mountpoint, settings.cache_dir)
     _tune_malloc()
     gc.freeze()
-    trio.run(_serve, source, mountpoint, settings, ready)
+    trio.run(_serve, source, mountpoint, settings, host)
 
 
-async def _serve(
-    source: str, mountpoint: str, settings: Settings, ready: Callable[[], None]
-) -> None:
+async def _serve(source: str, mountpoint: str, settings: Settings, host: Host) -> None:
     async with open_tree(source, settings) as tree:
         url = tree.bucket.store.locate("")
-        if not await tree.bucket.check():
-            log.warning("%s is empty", url)
-        root, failures = tree.root(), Failures()
-        operations = Operations(root, failures, Owner(settings.uid, settings.gid, settings.umask))
-        commands = {"why": partial(_why, root, failures)}
-        public = settings.allow_other and not settings.umask & 0o555
-        with (
-            trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT, signal.SIGHUP) as signals,
-            _mounted(operations, url, mountpoint, settings) as mount,
-        ):
+        with trio.move_on_after(host.patience) as checking:
+            if host.checks_source and not await tree.bucket.check():
+                log.warning("%s is empty", url)
+        if checking.cancelled_caught:
+            raise TimedOut(f"{url}: timed out: no answer from the store for {host.patience:g} s")
+        failures, owner = Failures(), Owner(settings.uid, settings.gid, settings.umask)
+        operations = Operations(tree.root(), failures, owner)
+        with ExitStack() as stack:
+            scraped = settings.metrics and stack.enter_context(metrics.listen(settings.metrics))
+            target = await host.attach(url, mountpoint)
+            signals = stack.enter_context(
+                trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+            )
+            stack.enter_context(_mounted(operations, url, target, settings))
+            mount = mounts.list_mounts()[mountpoint]
             await shake_hands()
+            service = Service(mount, settings, tree, operations, failures)
             async with task_group() as nursery:
-                nursery.start_soon(_answer_kernel, nursery.cancel_scope)
-                await nursery.start(serve_control, mount, commands, public)
+
+                async def ending_with(work: Callable[[], Awaitable[object]]) -> None:
+                    await work()
+                    nursery.cancel_scope.cancel()
+
+                nursery.start_soon(ending_with, partial(pyfuse3.main, max_tasks=_HANDLERS))
+                nursery.start_soon(service.sample_rates)
+                await nursery.start(_answer_callers, service, host.control)
+                if scraped:
+                    nursery.start_soon(
+                        metrics.serve, scraped, lambda: {mountpoint: {"up": 1, **service.figures()}}
+                    )
                 log.info("mounted %s on %s with %s", url, mountpoint, human_size(settings.memory))
-                ready()
+                host.ready()
+                nursery.start_soon(ending_with, partial(host.attend, service))
                 log.info("ending on %s", signal.Signals(await anext(signals)).name)
+                _end_soon(mount)
                 nursery.cancel_scope.cancel()
     log.info("unmounted %s", mountpoint)
 
 
-async def _answer_kernel(serving: trio.CancelScope) -> None:
-    await pyfuse3.main(max_tasks=_HANDLERS)
-    serving.cancel()
+async def _answer_callers(
+    service: Service, listening: trio.socket.SocketType | None, task_status: trio.TaskStatus[None]
+) -> None:
+    address = service.mount.address
+    with trio.move_on_after(0.2):
+        listening = listening or await listen(address)
+    task_status.started()  # If the name is taken, we serve the kernel meanwhile.
+    with listening or await listen(address) as ours:
+        await serve_control(ours, service.commands, service.objection)
 
 
-async def _why(root: Directory, failures: Failures, request: dict[str, Any]) -> dict[str, Any]:
-    if request["names"]:
-        return {"sentence": await diagnose(root, failures, request["names"])}
-    recent = [
-        {"time": f.time, "path": f.path, "errno": errno.errorcode[f.errno], "sentence": f.sentence}
-        for f in failures.recent()
-    ]
-    return {"recent": recent}
+def _end_soon(mount: mounts.Mount) -> None:
+    """A decoder cannot be cancelled, nor a call to a disk that hangs."""
+
+    def end() -> None:
+        log.warning("some work does not stop; ending without it")
+        with suppress(ArrayfsError):
+            if mounts.list_mounts().get(mount.point) == mount:
+                mounts.unmount(mount.point, lazy=True)
+        os._exit(0)
+
+    timer = threading.Timer(_ENDING_SECONDS, end)
+    timer.daemon = True
+    timer.start()
 
 
 @contextmanager
-def _mounted(
-    operations: Operations, url: str, mountpoint: str, settings: Settings
-) -> Iterator[mounts.Mount]:
+def _mounted(operations: Operations, url: str, target: str, settings: Settings) -> Iterator[None]:
     name = url.replace("\\", "\\\\").replace(",", "\\,")
-    options = {"ro", "nosuid", "nodev", "default_permissions"}
-    options |= {f"fsname={name}", f"subtype={mounts.SUBTYPE}"}
-    if settings.allow_other:
-        options.add("allow_other")
+    options = {*mounts.options_for(settings), f"fsname={name}", f"subtype={mounts.SUBTYPE}"}
     try:
-        pyfuse3.init(operations, mountpoint, options)
+        pyfuse3.init(operations, target, options)
     except RuntimeError as error:
-        raise BadRequest(f"FUSE refused to mount on {mountpoint}") from error
+        raise BadRequest(f"FUSE refused to mount on {target}") from error
     try:
-        yield mounts.list_mounts()[mountpoint]
+        yield
     finally:
         pyfuse3.close()
 

@@ -14,7 +14,8 @@ from arrayfs.core.errors import BadRequest
 _TRUTH = {"": True, "true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 # What mount(8) and fstab pass along. We are always nosuid and nodev, and rw does not allow writes.
 _GENERIC_OPTIONS = re.compile(
-    r"r[ow]|defaults|_netdev|nofail|users?|a?sync|(no)?(suid|dev|exec|auto|user|(rel|dir)?atime)|x-.*"
+    r"r[ow]|defaults|_netdev|nofail|users?|a?sync|comment|[xX]-.*"
+    r"|(no)?(suid|dev|exec|auto|user|(rel|dir|strict)?atime)"
 )
 
 
@@ -50,6 +51,13 @@ def _path(text: str) -> str:
     if not text:
         raise ValueError("a file name is missing")
     return os.path.abspath(os.path.expanduser(text))
+
+
+def _address(text: str) -> tuple[str, int]:
+    host, _, port = text.rpartition(":")
+    if not re.fullmatch("[0-9]{1,5}", port) or not 0 < int(port) < 1 << 16:
+        raise ValueError("write a port, or HOST:PORT")
+    return host.strip("[]") or "127.0.0.1", int(port)
 
 
 def _switch(text: str) -> bool:
@@ -148,6 +156,12 @@ class Settings:
     )
     list_views: bool = field(
         default=False, metadata=_about("Show @ folders in listings, for file dialogs.")
+    )
+    metrics: tuple[str, int] | None = field(
+        default=None,
+        metadata=_about(
+            "Serve Prometheus metrics, on loopback unless a host is named.", _address, "[HOST:]PORT"
+        ),
     )
     log_file: str | None = field(
         default=None,

@@ -4,21 +4,15 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 from arrayfs.core.connect import open_bucket
-from arrayfs.core.stores.sources import Access, open_backend
+from arrayfs.daemon.backends import backend_for
 from arrayfs.daemon.settings import Settings
 from arrayfs.fusefs.plain import Tree
 
 
 @asynccontextmanager
 async def open_tree(source: str, settings: Settings) -> AsyncIterator[Tree]:
-    access = Access(
-        anonymous=settings.anonymous,
-        endpoint=settings.endpoint,
-        credentials=settings.credentials,
-        confined=settings.allow_other,
-    )
     async with open_bucket(
-        open_backend(source, access),
+        backend_for(source, settings),
         memory=settings.memory,
         ttl=settings.ttl,
         timeout=settings.timeout,

@@ -2,14 +2,7 @@
 
 import sys
 
-from rich.console import Console
-from rich.progress import (
-    BarColumn,
-    DownloadColumn,
-    Progress,
-    TimeRemainingColumn,
-    TransferSpeedColumn,
-)
+from rich.progress import Progress
 
 from arrayfs.core import registry
 from arrayfs.core.errors import BadRequest, Damaged
@@ -17,6 +10,7 @@ from arrayfs.core.limits import human_size
 from arrayfs.core.verify.audit import Audit
 from arrayfs.daemon import logs
 from arrayfs.daemon.browse import enter, open_location
+from arrayfs.daemon.progress import byte_progress
 from arrayfs.daemon.settings import Settings
 from arrayfs.fusefs.inside import InsideDirectory
 
@@ -49,16 +43,7 @@ def _say(line: str) -> None:
 
 
 async def verify_location(location: str, settings: Settings) -> None:
-    progress = Progress(
-        BarColumn(),
-        DownloadColumn(binary_units=True),
-        TransferSpeedColumn(),
-        TimeRemainingColumn(),
-        console=Console(stderr=True, soft_wrap=True),
-        transient=True,
-        redirect_stdout=sys.stdout.isatty(),
-        disable=not sys.stderr.isatty(),
-    )
+    progress = byte_progress()
     async with open_location(location, settings) as (root, names):
         try:
             node = await enter(root, names)

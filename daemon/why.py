@@ -1,26 +1,26 @@
 """`arrayfs why`: the sentence behind an error number."""
 
 import time
+from typing import Any
 
-from arrayfs.core.errors import BadRequest
 from arrayfs.daemon import control, mounts
 from arrayfs.daemon.logs import printable
 
 
 def explain(path: str) -> bool:
     """Print what is wrong with `path`, and tell whether anything is."""
-    found = mounts.locate(path)
-    if found is None:
-        raise BadRequest(f"{path} is not in an arrayfs mount")
-    mount, names = found
+    mount, names = mounts.containing(path)
     reply = control.ask(mount, {"command": "why", "names": names})
     if names:
         print(printable(reply["sentence"] or f"{path}: nothing is wrong"))
         return bool(reply["sentence"])
     for failure in reply["recent"]:
-        when = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(failure["time"]))
-        where = f"{mount.point}/{failure['path']}"
-        print(printable(f"{when}  {failure['errno']}  {where}: {failure['sentence']}"))
+        print(printable(describe_failure(mount.point, failure)))
     if not reply["recent"]:
         print(printable(f"{mount.point}: nothing has failed"))
     return bool(reply["recent"])
+
+
+def describe_failure(mountpoint: str, failure: dict[str, Any]) -> str:
+    when = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(failure["time"]))
+    return f"{when}  {failure['errno']}  {mountpoint}/{failure['path']}: {failure['sentence']}"

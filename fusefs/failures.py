@@ -50,6 +50,7 @@ class Failures:
     def __init__(self) -> None:
         self.unresolved: OrderedDict[str, Failure] = OrderedDict()
         """Files whose last open or read failed."""
+        self.count = 0
         self._recent: OrderedDict[tuple[str, str], Failure] = OrderedDict()
 
     def record(
@@ -61,6 +62,7 @@ class Failures:
             self.unresolved[path] = failure
             if len(self.unresolved) > _REMEMBERED:
                 self.unresolved.popitem(last=False)
+        self.count += failure.errno != errno.ENOENT
         # The kernel repeats a failed read, and programs look for missing names all the time.
         last = self._recent.get((path, failure.sentence))
         if failure.errno != errno.ENOENT and not (

@@ -125,6 +125,16 @@ class Inodes:
             if self._by_name.get((inode.parent.number, inode.name)) is inode:
                 del self._by_name[inode.parent.number, inode.name]
 
+    def expire(self, concerned: Callable[[str], bool]) -> list[Inode]:
+        """Have the `concerned` paths looked up anew. Each file will get another inode."""
+        found = [(name, inode) for name, inode in self._by_name.items() if concerned(inode.path)]
+        for name, inode in found:
+            if isinstance(inode.node, FileNode):
+                del self._by_name[name]
+            else:
+                inode.node = None
+        return [inode for _, inode in found]
+
     def _sweep(self, now: float) -> None:
         """Let go of what has expired behind an `@`: its metadata is outside the memory budget."""
         self._next_sweep = now + _SWEEP_SECONDS

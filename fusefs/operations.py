@@ -6,6 +6,7 @@ import itertools
 import os
 import stat
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
@@ -13,12 +14,15 @@ import pyfuse3
 import trio
 from pyfuse3 import FileHandleT, FileNameT, FlagT, InodeT, ModeT, RequestContext
 
+from arrayfs.core import trace
+from arrayfs.core.errors import NotFound
 from arrayfs.core.limits import NAME_BYTES
 from arrayfs.fusefs.failures import Failures
 from arrayfs.fusefs.handles import Failed, Handle
 from arrayfs.fusefs.inodes import Inode, Inodes
 from arrayfs.fusefs.listing import Listing
 from arrayfs.fusefs.nodes import Directory, FileNode
+from arrayfs.fusefs.refreshing import depends_on
 
 _FOREVER = 10 * 365 * 86400
 _BLOCK = 4096  # Python sizes its read buffer by it, so a larger one would widen small reads.
@@ -37,6 +41,7 @@ class Operations(pyfuse3.Operations):
 
     def __init__(self, root: Directory, failures: Failures, owner: Owner) -> None:
         super().__init__()
+        self.reads = self.read_bytes = 0
         self._root = root
         self._failures = failures
         self._owner = owner
@@ -116,7 +121,8 @@ class Operations(pyfuse3.Operations):
             found.path, found.node, self._failures, partial(_drop_name, found), uncached
         )
         try:
-            await handle.open()
+            with trace.step("open", path=handle.path):
+                await handle.open()
         except Failed as failed:
             raise pyfuse3.FUSEError(failed.errno) from None
         number = next(self._handle_numbers)
@@ -124,10 +130,18 @@ class Operations(pyfuse3.Operations):
         return pyfuse3.FileInfo(FileHandleT(number), direct_io=direct, keep_cache=not direct)
 
     async def read(self, fh: FileHandleT, off: int, size: int) -> bytes:
+        handle = self._files[fh]
         try:
-            return await self._files[fh].read(off, size)  # type: ignore[return-value]
+            if trace.recorder:
+                with trace.step("read", path=handle.path, offset=off, size=size):
+                    data = await handle.read(off, size)
+            else:
+                data = await handle.read(off, size)
         except Failed as failed:
             raise pyfuse3.FUSEError(failed.errno) from None
+        self.reads += 1
+        self.read_bytes += len(data)
+        return data  # type: ignore[return-value]
 
     async def release(self, fh: FileHandleT) -> None:
         handle = self._files.pop(fh)
@@ -144,6 +158,19 @@ class Operations(pyfuse3.Operations):
         answer.f_files = answer.f_ffree = answer.f_favail = 1 << 40
         answer.f_namemax = NAME_BYTES
         return answer
+
+    async def refresh(self, names: Sequence[str]) -> None:
+        """When this returns, the kernel knows no file that `names` stand for."""
+        expired = self._inodes.expire(lambda path: depends_on(path, names))
+        stale = [inode for inode in expired if inode.node]
+        # Taking a folder's name away breaks `getcwd` within it, so only a folder that is gone.
+        for inode in expired:
+            if inode.node is None and inode.path == "/".join(names):
+                try:
+                    await self._inodes.directory(inode)
+                except NotFound:
+                    stale.append(inode)
+        await trio.to_thread.run_sync(_drop_names_now, stale, abandon_on_cancel=True)
 
     def _inode(self, number: int) -> Inode:
         try:
@@ -185,6 +212,15 @@ def _drop_name(inode: Inode) -> None:
     if inode.parent:
         name = FileNameT(_encode(inode.name))
         pyfuse3.invalidate_entry_async(InodeT(inode.parent.number), name, ignore_enoent=True)
+
+
+def _drop_names_now(inodes: Sequence[Inode]) -> None:
+    for inode in inodes:
+        if inode.parent:
+            with suppress(OSError):
+                pyfuse3.invalidate_entry(
+                    InodeT(inode.parent.number), FileNameT(_encode(inode.name))
+                )
 
 
 # Keys are UTF-8 whatever the locale.

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from numpy.typing import NDArray
 
-from arrayfs.core import limits
+from arrayfs.core import limits, trace
 from arrayfs.core.arrays import regions
 from arrayfs.core.arrays.array import Array, Axis, Cost
 from arrayfs.core.arrays.dtypes import DType
@@ -115,7 +115,9 @@ class ChunkedArray(Array):
 
     def decode_into(self, data: Bytes, cell: Cell, inside: Region, out: NDArray[Any]) -> None:
         """`decode_part`, for a format that can write straight into place."""
-        out[...] = self.decode_part(data, cell, inside)
+        values = self.decode_part(data, cell, inside)
+        with trace.step("assemble"):
+            out[...] = values
 
     async def fetch(self, name: str) -> Fetched | None:
         """A chunk that is a whole object."""
@@ -331,8 +333,9 @@ class ChunkedArray(Array):
 
     async def _copy(self, pairs: Sequence[tuple[NDArray[Any], NDArray[Any]]]) -> None:
         def copy() -> None:
-            for out, values in pairs:
-                out[...] = values
+            with trace.step("assemble"):
+                for out, values in pairs:
+                    out[...] = values
 
         await self.engine.compute(copy, sum(out.nbytes for out, _ in pairs) // 8)
 

@@ -4,6 +4,7 @@ import math
 import posixpath
 from collections import OrderedDict
 from collections.abc import AsyncGenerator, Sequence
+from typing import Any
 from weakref import WeakValueDictionary
 
 import trio
@@ -17,6 +18,7 @@ from arrayfs.core.engine import Engine
 from arrayfs.core.errors import CannotList, Damaged, brief
 from arrayfs.core.files.file import File
 from arrayfs.core.limits import KiB
+from arrayfs.core.names import lies_in
 from arrayfs.core.stores.backend import WHOLE, ObjectInfo, Span
 from arrayfs.core.stores.store import Fetched, Store
 
@@ -68,6 +70,22 @@ class Bucket:
         self._changed.move_to_end(key)
         if len(self._changed) > _REMEMBERED_CHANGES:
             self._changed.popitem(last=False)
+
+    def drop(self, key: str) -> None:
+        """Let go of `key`, of all below it, and of the listings above it."""
+
+        def concerned(slot: Any) -> bool:
+            # The catalog and the objects both keep things under (kind, themselves, key or prefix).
+            if type(slot) is not tuple or len(slot) < 3:
+                return False
+            ours = slot[1] is self.catalog or slot[1] is self.objects
+            place = slot[2].rstrip("/") if ours else ""
+            return ours and (lies_in(place, key) or lies_in(key, place))
+
+        self.forget(key)
+        self.engine.cache.drop_where(concerned)
+        for version in [version for version in self._files if lies_in(version[0], key)]:
+            self._files.pop(version, None)
 
     def trusted_since(self, key: str, since: float) -> float:
         return max(since, self._changed.get(key, -math.inf))

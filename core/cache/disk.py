@@ -8,6 +8,7 @@ has heard so recently enough. Whatever goes wrong with the disk, the read goes t
 import hashlib
 import logging
 import math
+import sqlite3
 from collections import OrderedDict
 from collections.abc import Callable
 from contextlib import suppress
@@ -19,7 +20,7 @@ import trio
 from arrayfs.core import limits, trace
 from arrayfs.core.cache.disk_extents import Address, Extents, Found, Version
 from arrayfs.core.cache.gate import Gate
-from arrayfs.core.errors import Changed, NotFound
+from arrayfs.core.errors import Changed, NotFound, StoreFailed
 from arrayfs.core.stores.backend import WHOLE, Backend, ObjectInfo, Span, Unchanged
 from arrayfs.core.stores.store import Fetched, Store
 
@@ -81,9 +82,15 @@ class DiskCachedStore(Store):
 
     async def drop(self, key: str) -> None:
         """Remove the object `key` and all below it. Unlike a read, this fails with the disk."""
-        await trio.to_thread.run_sync(
-            partial(self.extents.drop, self._address(key), below=True), abandon_on_cancel=True
-        )
+        try:
+            drop = partial(self.extents.drop, self._address(key), below=True)
+            await trio.to_thread.run_sync(drop, abandon_on_cancel=True)
+        except (OSError, sqlite3.Error) as error:
+            raise StoreFailed(f"cannot change the disk cache: {error}") from error
+
+    def is_resting(self) -> bool:
+        """Whether the disk has failed so recently that it is not being used."""
+        return trio.current_time() < max(self._resting_until.values())
 
     async def resize(self, capacity: int) -> None:
         self.extents.capacity = capacity

@@ -65,6 +65,8 @@ class Extents:
         self.index = Index(directory)
         self.capacity = capacity
         self.damaged = 0
+        self.used = 0
+        """By all processes, when this one last wrote."""
         self._uses: dict[int, float] = {}
 
     def read(self, address: Address, span: Span, generation: str, limit: int) -> Found | None:
@@ -102,7 +104,6 @@ class Extents:
         """Note which extents were used, and evict down to the capacity."""
         with self.index.open(writing=True) as index:
             self._make_room(index, 0)
-            index.execute("UPDATE totals SET capacity = ?", [self.capacity])
 
     def drop(self, address: Address, *, below: bool = False) -> None:
         """Remove an object, and with `below` also all in the folder of that name."""
@@ -115,14 +116,6 @@ class Extents:
                 with self.index.open(writing=True) as index:
                     rows = index.execute(query, [low, high, address.realm]).fetchall()
                     self._remove(index, [extent for (extent,) in rows])
-
-    def usage(self) -> dict[str, Any]:
-        with self.index.open() as index:
-            used, capacity = index.execute("SELECT charged, capacity FROM totals").fetchone()
-            objects = index.execute(
-                "SELECT count(*) FROM (SELECT DISTINCT name, realm FROM extents)"
-            ).fetchone()[0]
-        return {"used_bytes": used, "size_bytes": capacity, "objects": objects}
 
     def _read_extent(
         self, extent: int, held: range, sums: bytes, identity: bytes, start: int, out: memoryview
@@ -204,7 +197,9 @@ class Extents:
                 "UPDATE extents SET used = ? WHERE id = ?",
                 [(when, extent) for extent, when in uses.copy().items()],
             )
-        used = index.execute("SELECT charged FROM totals").fetchone()[0]
+        used, capacity = index.execute("SELECT charged, capacity FROM totals").fetchone()
+        if capacity != self.capacity:
+            index.execute("UPDATE totals SET capacity = ?", [self.capacity])
         excess, evicted = used + size + _RESERVED_BYTES - self.capacity, []
         if excess > 0:
             for extent, charged in index.execute("SELECT id, charged FROM extents ORDER BY used"):
@@ -212,6 +207,7 @@ class Extents:
                 if (excess := excess - charged) <= 0:
                     break
             self._remove(index, evicted)
+        self.used = max(0, excess + self.capacity - _RESERVED_BYTES)
 
     def _remove(self, index: sqlite3.Connection, extents: Iterable[int]) -> None:
         for extent in extents:

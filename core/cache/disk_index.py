@@ -17,6 +17,7 @@ import stat
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from typing import Any
 
 from arrayfs.core.errors import BadRequest
 
@@ -109,6 +110,14 @@ class Index:
 
     def path_of(self, extent: int) -> str:
         return f"{self.folder}/{extent % _SUBFOLDERS:02x}/{extent}"
+
+    def usage(self) -> dict[str, Any]:
+        with self.open() as index:
+            used, capacity = index.execute("SELECT charged, capacity FROM totals").fetchone()
+            objects = index.execute(
+                "SELECT count(*) FROM (SELECT DISTINCT name, realm FROM extents)"
+            ).fetchone()[0]
+        return {"used_bytes": used, "size_bytes": capacity, "objects": objects}
 
     def clear(self) -> None:
         with self._lock:

@@ -6,6 +6,8 @@ from typing import Any, TypeVar
 
 import trio
 
+from arrayfs.core import trace
+
 T = TypeVar("T")
 
 
@@ -24,7 +26,8 @@ class Flight:
 
     async def wait(self) -> bool:
         """Whether `value` is there. A failure of the load is raised here too."""
-        await self.ended.wait()
+        with trace.step("wait", on="another's load"):
+            await self.ended.wait()
         if self.error:
             raise self.error
         return self.succeeded

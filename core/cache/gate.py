@@ -6,6 +6,7 @@ from contextlib import asynccontextmanager
 
 import trio
 
+from arrayfs.core import trace
 from arrayfs.core.tasks import current_purpose
 
 _SMALL, _BULKY, _STREAMING = range(3)
@@ -45,7 +46,8 @@ class Gate:
         admitted = trio.Event()
         self._queues[lane].append((amount, admitted))
         try:
-            await admitted.wait()
+            with trace.step("wait", on="its turn"):
+                await admitted.wait()
         except BaseException:
             if admitted.is_set():
                 self._held[lane] -= amount

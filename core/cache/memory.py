@@ -28,6 +28,7 @@ class MemoryCache:
     def __init__(self, budget: int) -> None:
         self.budget = budget
         self.used = 0
+        self.hits = self.misses = 0
         self._ordinary: OrderedDict[Hashable, _Entry] = OrderedDict()
         self._awaited: OrderedDict[Hashable, _Entry] = OrderedDict()
         self._awaited_bytes = 0
@@ -37,7 +38,9 @@ class MemoryCache:
         for tier in (self._ordinary, self._awaited):
             if (entry := tier.get(key)) is not None:
                 tier.move_to_end(key)
+                self.hits += 1
                 return entry.value
+        self.misses += 1
         return None
 
     def put(
@@ -73,6 +76,14 @@ class MemoryCache:
             self.used -= entry.size
             if entry.on_drop:
                 entry.on_drop()
+
+    def drop_where(self, condition: Callable[[Any], bool]) -> None:
+        for key in list(filter(condition, [*self._ordinary, *self._awaited])):
+            self.drop(key)
+
+    def resize(self, budget: int) -> None:
+        self.budget = budget
+        self._make_room()
 
     @contextmanager
     def charge(self, size: int) -> Iterator[None]:

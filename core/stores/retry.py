@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 import trio
 
+from arrayfs.core import trace
 from arrayfs.core.cache.gate import Gate
 from arrayfs.core.errors import StoreFailed, TimedOut
 from arrayfs.core.stores.backend import Attempt, Transient
@@ -37,19 +38,20 @@ class Retrier:
         self.timeout = timeout
         self.failure_timeout = timeout
         """For how long a store that answers, but with failures, is tried again."""
+        self.requests = self.retries = self.in_flight = 0
         self._slots = Gate(_REQUESTS)
         self._last_answer = -math.inf
-        self._running = 0
         self._down_since = self._hurry_until = -math.inf
 
     async def run(self, subject: str, call: Callable[[Attempt], T]) -> T:
         """The result of the first attempt at `call` that does not fail transiently."""
         async with self._slots.hold():
-            self._running += 1
+            self.in_flight += 1
             try:
-                return await self._retry(subject, call)
+                with trace.step("fetch", object=subject):
+                    return await self._retry(subject, call)
             finally:
-                self._running -= 1
+                self.in_flight -= 1
 
     @property
     def _short_timeout(self) -> float:
@@ -58,7 +60,7 @@ class Retrier:
     def _note_giving_up(self, hurried: bool, silent: bool) -> None:
         now = time.monotonic()
         # One object that keeps failing says nothing of the others.
-        widespread = silent or self._running >= _WIDESPREAD
+        widespread = silent or self.in_flight >= _WIDESPREAD
         if not hurried and widespread and self._last_answer < now - self.timeout / 2:
             self._down_since = now
         if now < self._down_since + self.timeout:
@@ -74,6 +76,7 @@ class Retrier:
         silence = min(patience, max(_REISSUE_AFTER, patience / 4))
         while (left := progressed + patience - time.monotonic()) > 0:
             attempt = Attempt(self.timeout)
+            self.requests += 1
             try:
                 return await self._attempt(call, attempt, min(left, silence), silence)
             except trio.TooSlowError:
@@ -82,6 +85,7 @@ class Retrier:
                     failure = None  # Otherwise the deadline merely fell during this attempt.
             except Transient as error:
                 failure, patience = error, min(patience, self.failure_timeout)
+            self.retries += 1
             if attempt.last_progress:
                 progressed, pause, patience = attempt.last_progress, _FIRST_PAUSE, self.timeout
             left = progressed + patience - time.monotonic()

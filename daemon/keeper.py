@@ -1,0 +1,230 @@
+"""Keeping one mount up: starting its process, watching it, and replacing it.
+
+While a process is replaced, its dead mount stays until the new one is about to be made. An empty
+folder in between would tell a zarr reader that its chunks are absent, and so are fill values.
+"""
+
+import dataclasses
+import logging
+import os
+import signal
+import socket
+import subprocess
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Any, TypeVar
+
+import trio
+
+from arrayfs.core.errors import ArrayfsError, StoreFailed, TimedOut
+from arrayfs.daemon import kernel, launch, mounts
+from arrayfs.daemon.config import MountConfig
+from arrayfs.daemon.control_server import listen
+from arrayfs.daemon.link import Link
+
+T = TypeVar("T")
+log = logging.getLogger(__name__)
+
+_TICK_SECONDS = 0.25
+_SILENT_TICKS = 10
+_BUSY_TICKS = 120  # A process that still computes is slow rather than stuck, for so long.
+_STARTING_SECONDS = 60
+_ENDING_SECONDS = 3
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.5, 10
+
+
+class Keeper:
+    def __init__(self, config: MountConfig) -> None:
+        self.config = config
+        self.state = "starting"
+        self.error: str | None = None
+        self.restarts = 0
+        self.figures: dict[str, float] = {}
+        self.tried = trio.Event()
+        """Set once the first attempt has succeeded or failed."""
+        self._scope = trio.CancelScope()
+        self._ended = trio.Event()
+        self._link: Link | None = None
+        self._mount: mounts.Mount | None = None
+
+    async def run(self) -> None:
+        pause = _FIRST_PAUSE
+        try:
+            with self._scope:
+                while True:
+                    cause = await self._attempt()
+                    if self.state == "mounted":
+                        log.error("%s: %s; mounting it again", self.config.mountpoint, cause)
+                        self.state, self.error, pause = "restarting", cause, _FIRST_PAUSE
+                        self.restarts += 1
+                        continue
+                    await self._clear()
+                    if cause != self.error:
+                        log.error(
+                            "%s: %s; trying again until it works", self.config.mountpoint, cause
+                        )
+                    self.state, self.error = "waiting", cause
+                    self.tried.set()
+                    await trio.sleep(pause)
+                    pause = min(2 * pause, _LONGEST_PAUSE)
+        finally:
+            with trio.CancelScope(shield=True):
+                await self._clear()
+            self._ended.set()
+
+    async def stop(self) -> None:
+        self._scope.cancel()
+        await self._ended.wait()
+
+    def adjust(self, config: MountConfig) -> None:
+        """Take a configuration that needs no restart."""
+        old, self.config = self.config, config
+        if self.state == "mounted" and config != old:
+            self._apply()
+
+    def _apply(self) -> None:
+        settings = self.config.settings
+        if self._link:
+            self._link.send({"memory": settings.memory, "cache_size": settings.cache_size})
+        if self._mount and not os.getuid():
+            kernel.tune(self._mount, self.config.read_ahead)
+
+    async def _attempt(self) -> str:
+        """Run one process to its end, and say why it ended."""
+        ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        with ours, theirs:
+            link = self._link = Link(ours)
+            restarting = self.state == "restarting"
+            # After a crash, a source that is down should give errors and not an empty folder.
+            link.send(dataclasses.asdict(self.config) | {"check": not restarting})
+            try:
+                if not restarting:
+                    await _in_thread(self._prepare)
+                process = await trio.lowlevel.open_process(
+                    [sys.executable, "-P", "-m", "arrayfs.daemon.worker", self.config.mountpoint],
+                    stdin=theirs.fileno(),
+                    stdout=subprocess.DEVNULL,
+                    cwd="/",
+                    start_new_session=True,  # Ctrl-C is for the daemon, which ends us in order.
+                )
+            except (ArrayfsError, OSError) as error:
+                return str(error)
+            theirs.close()
+            try:
+                await self._start(link)
+                return await self._watch(link, process.pid)
+            except EOFError:
+                with trio.move_on_after(0.5):
+                    await process.wait()
+                return _describe_exit(process.returncode)
+            except (ArrayfsError, OSError) as error:
+                return str(error)
+            finally:
+                self.figures = {}
+                await self._end(process)
+
+    def _prepare(self) -> None:
+        launch.check_fuse(self.config.settings)
+        mounts.clear_if_dead(self.config.mountpoint)
+        if not mounts.mounted_at(self.config.mountpoint):
+            os.makedirs(self.config.mountpoint, 0o755, exist_ok=True)
+        launch.check_mountpoint(self.config.mountpoint)
+
+    async def _start(self, link: Link) -> None:
+        config = self.config
+        with trio.move_on_after(_STARTING_SECONDS + 3 * config.settings.timeout):
+            url = await _expect(link, "attach")
+            await self._clear()
+            await _in_thread(lambda: launch.check_mountpoint(config.mountpoint))
+            with ExitStack() as ours:
+                link.send({}, [] if os.getuid() else await self._mount_as_root(url, ours))
+            self.figures = await _expect(link, "figures")
+            self._mount = mounts.list_mounts().get(config.mountpoint)
+            self.state, self.error = "mounted", None
+            self._apply()
+            self.tried.set()
+            return
+        raise TimedOut("its process did not start in time")
+
+    async def _mount_as_root(self, url: str, ours: ExitStack) -> list[int]:
+        """The control socket is made here too: callers trust only root and the mount's owner."""
+        point = self.config.mountpoint
+        descriptors = [kernel.mount(url, point, self.config.settings)]
+        ours.callback(os.close, descriptors[0])
+        self._mount = mounts.list_mounts().get(point)
+        if self._mount is None:
+            raise StoreFailed("the mount point has moved")
+        with trio.move_on_after(1):
+            listening = await listen(self._mount.address)
+            descriptors.append(ours.enter_context(listening).fileno())
+        return descriptors
+
+    async def _watch(self, link: Link, pid: int) -> str:
+        """Time is counted in our own ticks, so a pause of the whole machine is no silence."""
+        silent = idle = cpu = 0
+        while idle < _SILENT_TICKS and silent < _BUSY_TICKS:
+            with trio.move_on_after(_TICK_SECONDS) as waiting:
+                self.figures = await _expect(link, "figures")
+                silent = idle = 0
+            if waiting.cancelled_caught:
+                earlier, (cpu, runnable) = cpu, _activity(pid)
+                silent, idle = silent + 1, 0 if runnable or cpu > earlier + 1 else idle + 1
+            elif self._mount and mounts.list_mounts().get(self._mount.point) != self._mount:
+                return "it was unmounted"  # Lazily, so that its process lives on for its readers.
+        return f"its process gave no sign of life for {silent * _TICK_SECONDS:g} s"
+
+    async def _end(self, process: trio.Process) -> None:
+        if self._scope.cancel_called:
+            process.terminate()
+            with trio.move_on_after(_ENDING_SECONDS, shield=True):
+                await process.wait()
+        process.kill()
+        with trio.move_on_after(1, shield=True):  # One that waits for a disk may not die.
+            await process.wait()
+
+    async def _clear(self) -> None:
+        """Take away the mount of our last process, if it is still there."""
+        point, ours = self.config.mountpoint, self._mount
+
+        def clear() -> None:
+            if ours and mounts.list_mounts().get(point) == ours:
+                kernel.detach(point)
+            mounts.clear_if_dead(point)
+
+        try:
+            await _in_thread(clear)
+            self._mount = None
+        except (ArrayfsError, OSError) as error:
+            log.warning("%s: cannot clear the old mount: %s", point, error)
+
+
+async def _in_thread(work: Callable[[], T]) -> T:
+    """For whatever touches a path, which may lie on a file system that hangs."""
+    with trio.move_on_after(_ENDING_SECONDS + 1):
+        return await trio.to_thread.run_sync(work, abandon_on_cancel=True)
+    raise TimedOut("the mount point does not answer")
+
+
+async def _expect(link: Link, key: str) -> Any:
+    message, unasked = await link.receive()
+    for descriptor in unasked:
+        os.close(descriptor)
+    if not isinstance(message.get(key), dict if key == "figures" else str):
+        raise StoreFailed(str(message.get("failed", "its process makes no sense")))
+    return message[key]
+
+
+def _activity(pid: int) -> tuple[int, bool]:
+    """The CPU ticks that a process has used, and whether it only waits for a processor."""
+    with suppress(OSError):
+        fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+        return int(fields[11]) + int(fields[12]), fields[0] == b"R"
+    return 0, False
+
+
+def _describe_exit(code: int | None) -> str:
+    if code is None or code >= 0:
+        return f"its process ended with status {code}" if code else "its process ended"
+    return f"its process was killed: {signal.strsignal(-code)}"

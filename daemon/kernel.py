@@ -1,0 +1,60 @@
+"""What only root can do to a mount: make it for another process, tune it, and force it away."""
+
+import ctypes
+import logging
+import os
+from contextlib import suppress
+from pathlib import Path
+
+from arrayfs.core.errors import BadRequest
+from arrayfs.core.limits import KiB
+from arrayfs.daemon import mounts
+from arrayfs.daemon.settings import Settings
+
+log = logging.getLogger(__name__)
+
+_FLAGS = {"ro": 1, "rw": 0, "nosuid": 2, "nodev": 4}
+_MNT_FORCE, _MNT_DETACH, _UMOUNT_NOFOLLOW = 1, 2, 8
+_BACKGROUND_READS = 1024
+
+
+def call_libc(function: str, *arguments: object) -> None:
+    if getattr(ctypes.CDLL(None, use_errno=True), function)(*arguments):
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+
+
+def mount(url: str, mountpoint: str, settings: Settings) -> int:
+    """Mount, and give the descriptor on which the kernel's requests will arrive."""
+    options = mounts.options_for(settings)
+    flags = ctypes.c_ulong(sum(_FLAGS.get(option, 0) for option in options))
+    descriptor = os.open("/dev/fuse", os.O_RDWR)
+    data = [f"fd={descriptor}", "rootmode=40000", "user_id=0", f"group_id={os.getgid()}"]
+    data += [option for option in options if option not in _FLAGS]
+    words = map(os.fsencode, (url, mountpoint, f"fuse.{mounts.SUBTYPE}"))
+    try:
+        call_libc("mount", *words, flags, ",".join(data).encode())
+    except OSError as error:
+        os.close(descriptor)
+        raise BadRequest(f"cannot mount on {mountpoint}: {error.strerror}") from error
+    return descriptor
+
+
+def detach(mountpoint: str) -> None:
+    """Take a mount away whatever its state. Its readers get an error."""
+    if os.getuid():
+        mounts.unmount(mountpoint, lazy=True)
+    else:
+        call_libc("umount2", os.fsencode(mountpoint), _MNT_FORCE | _MNT_DETACH | _UMOUNT_NOFOLLOW)
+
+
+def tune(mount: mounts.Mount, read_ahead: int) -> None:
+    """Call after the handshake, which would set both back."""
+    try:
+        Path(f"/sys/class/bdi/{mount.device}/read_ahead_kb").write_text(str(read_ahead // KiB))
+    except OSError as error:
+        log.warning("%s: cannot raise the kernel's readahead: %s", mount.point, error.strerror)
+    # The handshake asks for as much, but the kernel caps what an unprivileged process asks for.
+    connection = Path("/sys/fs/fuse/connections", mount.device.partition(":")[2])
+    with suppress(OSError):  # A container may lack fusectl.
+        (connection / "max_background").write_text(str(_BACKGROUND_READS))
+        (connection / "congestion_threshold").write_text(str(_BACKGROUND_READS * 3 // 4))

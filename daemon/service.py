@@ -1,0 +1,164 @@
+"""What a mount's process answers on its control socket."""
+
+import errno
+import logging
+import os
+import time
+from collections import deque
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import trio
+
+from arrayfs.core import limits, trace
+from arrayfs.core.cache.disk import DiskCachedStore
+from arrayfs.core.errors import BadRequest
+from arrayfs.daemon.control_server import Call, Command
+from arrayfs.daemon.mounts import Mount
+from arrayfs.daemon.settings import Settings
+from arrayfs.fusefs.diagnosis import diagnose
+from arrayfs.fusefs.failures import Failures
+from arrayfs.fusefs.operations import Operations
+from arrayfs.fusefs.plain import Tree
+from arrayfs.fusefs.refreshing import drop_stored
+from arrayfs.fusefs.warming import Warming
+
+log = logging.getLogger(__name__)
+
+_FOR_READERS = ("why", "status")
+_RATE_SECONDS = 5
+
+
+@dataclass
+class Service:
+    mount: Mount
+    settings: Settings
+    tree: Tree
+    operations: Operations
+    failures: Failures
+    _started: float = field(default_factory=time.monotonic)
+    _samples: deque[tuple[float, int, int]] = field(default_factory=deque)
+
+    @property
+    def commands(self) -> dict[str, Command]:
+        return {
+            "why": self._why,
+            "status": self._status,
+            "warm": self._warm,
+            "refresh": self._refresh,
+            "trace": self._trace,
+        }
+
+    def objection(self, call: Call) -> str | None:
+        caller, mount = call.caller, self.mount
+        if not caller.may_read(mount.owner, mount.point, self.settings):
+            return "only the user who mounted it, and those who may read it, may ask"
+        if call.request["command"] not in _FOR_READERS and not caller.may_change(mount.owner):
+            return f"only root and the user who mounted it may {call.request['command']}"
+        return None
+
+    def figures(self) -> dict[str, float]:
+        """Totals since the mount began, and present levels."""
+        engine, store = self.tree.bucket.engine, self.tree.bucket.store
+        figures: dict[str, float] = {
+            "reads": self.operations.reads,
+            "read_bytes": self.operations.read_bytes,
+            "errors": self.failures.count,
+            "requests": store.retrier.requests,
+            "retries": store.retrier.retries,
+            "requests_in_flight": store.retrier.in_flight,
+            "fetched_bytes": store.fetched_bytes,
+            "memory_hits": engine.cache.hits,
+            "memory_misses": engine.cache.misses,
+            "memory_used_bytes": engine.cache.used,
+            "memory_budget_bytes": engine.budget,
+            "resident_bytes": _resident_bytes(),
+        }
+        if isinstance(store, DiskCachedStore):
+            figures |= {
+                "disk_hit_bytes": store.hit_bytes,
+                "disk_errors": store.errors,
+                "disk_damaged": store.extents.damaged,
+                "disk_used_bytes": store.extents.used,
+                "disk_size_bytes": store.extents.capacity,
+            }
+        return figures
+
+    async def resize(self, memory: int, cache_size: int) -> None:
+        bucket = self.tree.bucket
+        bucket.engine.resize(memory)
+        if isinstance(bucket.store, DiskCachedStore):
+            await bucket.store.resize(cache_size)
+
+    async def sample_rates(self) -> None:
+        while True:
+            self._samples.append(self._sample())
+            if len(self._samples) > _RATE_SECONDS:
+                self._samples.popleft()
+            await trio.sleep(1)
+
+    def _sample(self) -> tuple[float, int, int]:
+        return time.monotonic(), self.operations.read_bytes, self.tree.bucket.store.fetched_bytes
+
+    async def _status(self, call: Call) -> dict[str, Any]:
+        figures, now = self.figures(), self._sample()
+        then = self._samples[0] if self._samples else now
+        seconds = max(1, now[0] - then[0])
+        return {
+            "pid": os.getpid(),
+            "uptime_seconds": round(now[0] - self._started, 1),
+            "cache_dir": self.settings.cache_dir,
+            "read_bytes_per_second": round((now[1] - then[1]) / seconds),
+            "fetched_bytes_per_second": round((now[2] - then[2]) / seconds),
+            "memory_hit_rate": _share(figures["memory_hits"], figures["memory_misses"]),
+            "disk_hit_rate": _share(figures.get("disk_hit_bytes"), figures["fetched_bytes"]),
+            **figures,
+            "recent_errors": self._recent(),
+        }
+
+    async def _why(self, call: Call) -> dict[str, Any]:
+        if names := call.request["names"]:
+            return {"sentence": await diagnose(self.tree.root(), self.failures, names)}
+        return {"recent": self._recent()}
+
+    def _recent(self) -> list[dict[str, Any]]:
+        return [
+            {
+                "time": f.time,
+                "path": f.path,
+                "errno": errno.errorcode[f.errno],
+                "sentence": f.sentence,
+            }
+            for f in self.failures.recent()
+        ]
+
+    async def _warm(self, call: Call) -> dict[str, Any]:
+        return await Warming(call.progress).run(self.tree.bucket, call.request["names"])
+
+    async def _refresh(self, call: Call) -> dict[str, Any]:
+        names = call.request["names"]
+        try:
+            await drop_stored(self.tree.bucket, names)
+        finally:
+            await self.operations.refresh(names)
+        log.info("refreshed /%s", "/".join(names))
+        return {}
+
+    async def _trace(self, call: Call) -> dict[str, Any]:
+        seconds = call.request["seconds"]
+        if not 0 < seconds <= limits.TRACE_SECONDS:
+            raise BadRequest(
+                f"a trace lasts more than 0 and at most {limits.TRACE_SECONDS} seconds"
+            )
+        with trace.recording() as recorder:
+            await trio.sleep(seconds)
+        return recorder.document()
+
+
+def _share(hits: float | None, misses: float) -> float | None:
+    return round(hits / (hits + misses), 4) if hits is not None and hits + misses else None
+
+
+def _resident_bytes() -> int:
+    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")

@@ -1,0 +1,185 @@
+"""`arrayfs daemon`: one process for each configured mount, and what they share."""
+
+import logging
+import os
+import signal
+import socket
+import time
+from collections.abc import AsyncIterator
+from contextlib import suppress
+from typing import Any
+
+import trio
+
+from arrayfs.core.cache.disk_index import FOLDER
+from arrayfs.core.errors import BadRequest
+from arrayfs.core.tasks import for_each, task_group
+from arrayfs.daemon import config, control, logs, metrics
+from arrayfs.daemon.config import Config
+from arrayfs.daemon.control_server import Call, listen, serve_control
+from arrayfs.daemon.keeper import Keeper
+from arrayfs.daemon.privileges import User
+from arrayfs.daemon.urls import without_secrets
+
+log = logging.getLogger(__name__)
+
+_READY_SECONDS = 20  # Units that are ordered after us wait so long for a source that stalls.
+_LOADING_SECONDS = 10
+
+
+def run_daemon(path: str) -> None:
+    logs.log_as_service()
+    trio.run(Supervisor(os.path.abspath(path)).run)
+
+
+class Supervisor:
+    def __init__(self, path: str) -> None:
+        self._path = path
+        self._keepers: dict[str, Keeper] = {}
+        self._refused: str | None = None
+        self._metrics: tuple[tuple[str, int], socket.socket, trio.CancelScope] | None = None
+        # Taken out of the environment, so that our children do not speak for us.
+        self._systemd = os.environ.pop("NOTIFY_SOCKET", None)
+        self._watchdog = int(os.environ.pop("WATCHDOG_USEC", None) or 0) / 1e6
+
+    async def run(self) -> None:
+        with (
+            trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as endings,
+            trio.open_signal_receiver(signal.SIGHUP) as reloads,
+        ):
+            async with task_group() as nursery:
+                await self._load(nursery)
+                nursery.start_soon(self._answer_callers)
+                nursery.start_soon(self._feed_watchdog)
+                nursery.start_soon(self._reload_on, reloads, nursery)
+                log.info("ending on %s", signal.Signals(await anext(endings)).name)
+                self._notify("STOPPING=1")
+                await for_each(Keeper.stop, list(self._keepers.values()), len(self._keepers))
+                nursery.cancel_scope.cancel()
+
+    async def _reload_on(self, reloads: AsyncIterator[int], nursery: trio.Nursery) -> None:
+        nursery.start_soon(self._report_ready)
+        async for _ in reloads:
+            self._notify(f"RELOADING=1\nMONOTONIC_USEC={time.monotonic_ns() // 1000}")
+            try:
+                await self._load(nursery)
+                self._refused = None
+                log.info("reloaded %s", self._path)
+            except BadRequest as error:
+                self._refused = str(error)
+                log.error("%s; the old configuration stays in force", error)
+            nursery.start_soon(self._report_ready)
+
+    async def _load(self, nursery: trio.Nursery) -> None:
+        """All that can be refused comes before anything is changed."""
+        with trio.move_on_after(_LOADING_SECONDS) as loading:
+            new = await trio.to_thread.run_sync(self._read, abandon_on_cancel=True)
+        if loading.cancelled_caught:
+            raise BadRequest(f"{self._path}: it, or a path that it names, does not answer")
+        await self._move_metrics(new.metrics, nursery)
+        going = [
+            self._keepers.pop(point)
+            for point, keeper in list(self._keepers.items())
+            if point not in new.mounts or keeper.config.needs_restart_for(new.mounts[point])
+        ]
+        await for_each(Keeper.stop, going, len(going))
+        for point, mount in new.mounts.items():
+            if point in self._keepers:
+                self._keepers[point].adjust(mount)
+            else:
+                self._keepers[point] = Keeper(mount)
+                nursery.start_soon(self._keepers[point].run)
+        if not new.mounts:
+            log.warning("%s names no mount", self._path)
+
+    def _read(self) -> Config:
+        new = config.load(self._path)
+        if new.cache_dir and new.user:
+            _provide_cache(new.cache_dir, new.user)
+        return new
+
+    async def _move_metrics(self, address: tuple[str, int] | None, nursery: trio.Nursery) -> None:
+        old = self._metrics
+        if address == (old and old[0]):
+            return
+        if old:  # First, because the new address may be the same port on more interfaces.
+            self._metrics = None
+            old[2].cancel()
+            old[1].shutdown(socket.SHUT_RDWR)
+            old[1].close()
+        try:
+            if address:
+                self._metrics = address, metrics.listen(address), trio.CancelScope()
+                nursery.start_soon(self._serve_metrics, self._metrics[1].dup(), self._metrics[2])
+        except BadRequest as error:
+            await self._move_metrics(old and old[0], nursery)
+            raise BadRequest(f"{self._path}: metrics: {error}") from error
+
+    async def _serve_metrics(self, listening: socket.socket, scope: trio.CancelScope) -> None:
+        def collect() -> metrics.Figures:
+            return {
+                point: {**each.figures, "up": each.state == "mounted", "restarts": each.restarts}
+                for point, each in self._keepers.items()
+            }
+
+        with scope, listening:
+            await metrics.serve(listening, collect)
+
+    async def _answer_callers(self) -> None:
+        with await listen(control.daemon_address(os.getpid())) as listening:
+            await serve_control(listening, {"status": self._status})
+
+    async def _status(self, call: Call) -> dict[str, Any]:
+        caller, uid = call.caller, os.getuid()
+        return {
+            "pid": os.getpid(),
+            "config": self._path,
+            "refused_config": self._refused if caller.may_change(uid) else None,
+            "mounts": [
+                {
+                    "mountpoint": point,
+                    "source": without_secrets(keeper.config.source),
+                    "state": keeper.state,
+                    "error": keeper.error,
+                    "restarts": keeper.restarts,
+                }
+                for point, keeper in self._keepers.items()
+                if caller.may_read(uid, point, keeper.config.settings)
+            ],
+        }
+
+    async def _report_ready(self) -> None:
+        with trio.move_on_after(_READY_SECONDS):
+            for keeper in list(self._keepers.values()):
+                await keeper.tried.wait()
+        self._notify(f"READY=1\n{self._summary()}")
+
+    async def _feed_watchdog(self) -> None:
+        while self._systemd:
+            await trio.sleep(min(self._watchdog / 3 or 5, 5))
+            self._notify(f"WATCHDOG=1\n{self._summary()}")
+
+    def _summary(self) -> str:
+        up = sum(keeper.state == "mounted" for keeper in self._keepers.values())
+        refusal = f"; not reloaded: {logs.printable(self._refused)}" if self._refused else ""
+        return f"STATUS={up} of {len(self._keepers)} mounted{refusal}"
+
+    def _notify(self, message: str) -> None:
+        if address := self._systemd:
+            with suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as systemd:
+                target = "\0" + address[1:] if address.startswith("@") else address
+                systemd.sendto(message.encode(), socket.MSG_DONTWAIT, target)
+
+
+def _provide_cache(directory: str, user: User) -> None:
+    """Make what the engine's user could not. Nothing that exists is given away."""
+    with suppress(OSError):  # The mount's process says what is wrong.
+        os.makedirs(os.path.dirname(directory), 0o755, exist_ok=True)
+    for folder in (directory, os.path.join(directory, FOLDER)):
+        with suppress(OSError):
+            os.mkdir(folder, 0o700)
+            made = os.open(folder, os.O_DIRECTORY | os.O_NOFOLLOW)
+            try:
+                os.fchown(made, user.uid, user.gid)
+            finally:
+                os.close(made)

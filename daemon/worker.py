@@ -1,0 +1,53 @@
+"""The process of one of the daemon's mounts. Its standard input is the link to the daemon."""
+
+import faulthandler
+import json
+import logging
+import os
+import socket
+import sys
+
+from arrayfs.core.errors import ArrayfsError
+from arrayfs.daemon import launch, logs, privileges
+from arrayfs.daemon.link import PACKET_BYTES, Link
+from arrayfs.daemon.privileges import User
+from arrayfs.daemon.settings import Settings
+
+log = logging.getLogger("arrayfs.worker")
+
+
+def main() -> None:
+    faulthandler.enable()
+    connection = socket.socket(fileno=os.dup(0))
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    given = json.loads(connection.recv(PACKET_BYTES))
+    link, settings = Link(connection), Settings(**given["settings"])
+    logs.log_as_service(given["mountpoint"])
+    try:
+        if given["user"]:
+            settings = _give_up_root(User(**given["user"]), settings)
+        launch.prepare_engine()
+        from arrayfs.daemon.serve import serve
+        from arrayfs.daemon.worker_host import DaemonHost
+
+        serve(given["source"], given["mountpoint"], settings, DaemonHost(link, given["check"]))
+    except ArrayfsError as error:
+        link.send({"failed": str(error)})
+        sys.exit(1)
+
+
+def _give_up_root(user: User, settings: Settings) -> Settings:
+    settings = privileges.hand_over_credentials(user, settings)
+    if closed := privileges.unreadable_installation(user):
+        log.warning(
+            "the user %d cannot read %s, so the engine keeps the right to read any file; "
+            "install Python and arrayfs where everybody can read them",
+            user.uid,
+            closed,
+        )
+    privileges.become(user, reading_all=bool(closed))
+    return settings
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,45 @@
+"""A mount's end of its link to the daemon."""
+
+import os
+from contextlib import suppress
+
+import trio
+
+from arrayfs.core.errors import StoreFailed
+from arrayfs.core.tasks import task_group
+from arrayfs.daemon.link import BEAT_SECONDS, Link
+from arrayfs.daemon.serve import Host
+from arrayfs.daemon.service import Service
+
+
+class DaemonHost(Host):
+    def __init__(self, link: Link, checks_source: bool) -> None:
+        super().__init__(lambda: None)
+        self.checks_source = checks_source
+        self._link = link
+
+    async def attach(self, url: str, mountpoint: str) -> str:
+        self._link.send({"attach": url})
+        try:
+            _, descriptors = await self._link.receive()
+        except EOFError:
+            raise StoreFailed("the daemon has gone") from None
+        for descriptor in descriptors:
+            os.set_inheritable(descriptor, False)
+        if len(descriptors) > 1:
+            self.control = trio.socket.socket(fileno=descriptors[1])
+        return f"/dev/fd/{descriptors[0]}" if descriptors else mountpoint
+
+    async def attend(self, service: Service) -> None:
+        async with task_group() as nursery:
+            nursery.start_soon(self._beat, service)
+            with suppress(EOFError):
+                while True:
+                    sizes, _ = await self._link.receive()
+                    await service.resize(sizes["memory"], sizes["cache_size"])
+            nursery.cancel_scope.cancel()
+
+    async def _beat(self, service: Service) -> None:
+        while True:
+            self._link.send({"figures": service.figures()})
+            await trio.sleep(BEAT_SECONDS)
