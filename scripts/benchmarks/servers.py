@@ -37,6 +37,10 @@ class Store:
         finally:
             self._get("_set?fail=0&cut=0")
 
+    def stall(self) -> None:
+        """Answer nothing from now on."""
+        self._get("_set?stall=1")
+
     def take_counts(self) -> Counter[str]:
         """Counts since the last call. Waits for quiet, so that late prefetch is counted too."""
         total: Counter[str] = Counter()
@@ -74,7 +78,7 @@ def serve(root: Path) -> Iterator[Store]:
     """Serve each folder of `root` as a bucket."""
     command = [sys.executable, "-P", "-m", "scripts.fakestore", str(root), "--port", "0"]
     command += ["--latency-ms", str(LATENCY_MS), "--stream-mbps", str(STREAM_MBPS)]
-    with _running(command, stdout=subprocess.PIPE) as process:
+    with running(command, stdout=subprocess.PIPE) as process:
         assert process.stdout is not None
         ready, _, _ = select.select([process.stdout], [], [], START_TIMEOUT)
         if not ready or not (url := process.stdout.readline().decode().strip()):
@@ -82,12 +86,14 @@ def serve(root: Path) -> Iterator[Store]:
         yield Store(url)
 
 
+def arrayfs_program() -> list[str]:
+    installed = Path(sys.executable).with_name("arrayfs")
+    return shlex.split(os.environ.get("ARRAYFS", "")) or [str(installed)]
+
+
 @contextmanager
 def arrayfs(store: Store, bucket: str, *flags: str) -> Iterator[Mount]:
-    program = shlex.split(os.environ.get("ARRAYFS", "")) or [
-        str(Path(sys.executable).with_name("arrayfs"))
-    ]
-    command = [*program, "mount", "--foreground", "--anonymous", "--endpoint", store.url]
+    command = [*arrayfs_program(), "mount", "--foreground", "--anonymous", "--endpoint", store.url]
     with _mounted([*command, *flags, f"gs://{bucket}"]) as mount:
         yield mount
 
@@ -124,7 +130,7 @@ def _mounted(command: Sequence[str]) -> Iterator[Mount]:
     try:
         with (
             tempfile.TemporaryFile() as log,
-            _running([*command, str(path)], stdout=log, stderr=log) as process,
+            running([*command, str(path)], stdout=log, stderr=log) as process,
         ):
             try:
                 deadline = time.monotonic() + START_TIMEOUT
@@ -151,8 +157,8 @@ def _is_mounted(path: Path) -> bool:
 
 
 @contextmanager
-def _running(
-    command: Sequence[str], stdout: int | IO[bytes], stderr: IO[bytes] | None = None
+def running(
+    command: Sequence[str], stdout: int | IO[bytes], stderr: int | IO[bytes] | None = None
 ) -> Iterator[subprocess.Popen[bytes]]:
     # setpriv keeps the process id, and has the kernel end the child if the harness is killed.
     command = ["setpriv", "--pdeathsig", "KILL", *command]
