@@ -12,6 +12,7 @@ import pytest
 from arrayfs import ArrayfsError, DatasetReader, DatasetWriter
 from tests.records.clips import CLIP_SPEC, CLIPS
 from tests.records.support import FIXTURES, SPEC, objects_of, permutation, point, write_granular
+from tests.support.environment import CHECKOUT
 from tests.support.mounts import run
 
 KILLED = """
@@ -144,3 +145,9 @@ def test_a_refusal_changes_nothing(tmp_path):
         with pytest.raises(ValueError, match="bad spec"):
             DatasetWriter(tmp_path / "new", spec)
     assert objects_of(tmp_path) == before
+
+
+def test_the_example_in_the_docs(tmp_path):
+    code = (CHECKOUT / "docs/records-python.md").read_text().split("```python\n")[1]
+    (tmp_path / "example.py").write_text(code.partition("```")[0])
+    assert run(sys.executable, "example.py", cwd=tmp_path).stderr == ""
