@@ -11,7 +11,7 @@ from arrayfs.core.archives.inflate import InflatedFile
 from arrayfs.core.cache.buffers import Bytes
 from arrayfs.core.engine import Engine
 from arrayfs.core.errors import Damaged, TooLarge, brief, naming
-from arrayfs.core.files.file import File
+from arrayfs.core.files.file import BytesFile, File
 from arrayfs.core.limits import KiB, human_size
 
 MAGIC = b"PK\3\4"
@@ -19,6 +19,7 @@ EMPTY_MAGIC = b"PK\5\6"
 
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
 _TAIL_BYTES = 66 * KiB  # The closing records, behind the longest comment.
+_SMALL_MEMBER_BYTES = 16 * KiB
 _PARSED_GROWTH = 12
 _ENCRYPTED = 0x1
 
@@ -81,6 +82,8 @@ class ZipArchive:
         start += _LOCAL_HEADER.size + name_bytes + extra_bytes
         if start + member.compress_size > file.size:
             raise Damaged(f"{subject}: truncated: it reaches past the archive's end")
+        if member.compress_size <= _SMALL_MEMBER_BYTES:  # It mostly came with its header.
+            return BytesFile(file.name, bytes(await file.read_planned(start, member.compress_size)))
         return file.section(start, start + member.compress_size)
 
 

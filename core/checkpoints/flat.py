@@ -103,7 +103,7 @@ def _tensor(engine: Engine, file: File, format: str, base: int, slot: Slot) -> T
     name, shape = slot.name, tuple(slot.shape)
     opener = partial(_open, engine, file, format, base, slot)
     if not slot.flaw:
-        return Tensor(name, slot.dtype, shape, opener)
+        return Tensor(name, slot.dtype, shape, opener, verbatim=(file, base + slot.start))
     subject = f"{file.name}, tensor {brief(name)}"
     if slot.flaw is Flaw.PACKED:
         reason = f"{subject}: {slot.dtype} is packed below a byte, which is not supported"

@@ -14,6 +14,7 @@ _LITERALS = frozenset(
     "SHORT_BINSTRING BINBYTES SHORT_BINBYTES BINBYTES8 BYTEARRAY8 UNICODE SHORT_BINUNICODE "
     "BINUNICODE BINUNICODE8".split()
 )
+_CONTAINERS = ("EMPTY_DICT", "EMPTY_LIST", "EMPTY_SET", "MARK")  # One byte that takes hundreds.
 _TUPLES = {"EMPTY_TUPLE": 0, "TUPLE1": 1, "TUPLE2": 2, "TUPLE3": 3}
 
 
@@ -46,11 +47,12 @@ class Object:
 
 def parse_pickle(data: Bytes) -> Any:
     """Numbers, text, bytes and tuples as themselves; all else as the classes above."""
-    machine = _Machine()
+    machine, steps = _Machine(), 0
     try:
-        for count, (opcode, argument, _) in enumerate(pickletools.genops(io.BytesIO(data))):
-            if count > limits.PICKLE_STEPS:
-                raise TooLarge(f"its pickle is over the limit of {limits.PICKLE_STEPS:,} opcodes")
+        for opcode, argument, _ in pickletools.genops(io.BytesIO(data)):
+            steps += 4 if opcode.name in _CONTAINERS else 1
+            if steps > limits.PICKLE_STEPS:
+                raise TooLarge(f"its pickle is over the limit of {limits.PICKLE_STEPS:,} steps")
             machine.step(opcode.name, argument)
         return machine.stack.pop()
     except (IndexError, KeyError):

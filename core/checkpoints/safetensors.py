@@ -4,10 +4,11 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from arrayfs.core import limits
 from arrayfs.core.cache.buffers import Bytes
 from arrayfs.core.checkpoints.flat import Header, Slot, check_slots
 from arrayfs.core.checkpoints.tensor import Flaw, check_count
-from arrayfs.core.errors import BadRequest, Damaged, brief
+from arrayfs.core.errors import BadRequest, Damaged, TooLarge, brief
 from arrayfs.core.metadata import expect
 
 _METADATA = "__metadata__"
@@ -30,7 +31,11 @@ _CODES = {name: code for code, name in (_DTYPES | _PACKED).items()}
 
 def parse_header(data: Bytes, data_size: int) -> Header:
     try:
-        document = json.loads(str(data, "utf-8"), object_pairs_hook=_without_duplicates)
+        text = str(data, "utf-8")
+        # A tensor needs three of them. Parsed, each takes over twenty times its room.
+        if text.count("[") + text.count("{") > 4 * limits.TENSORS:
+            raise TooLarge(f"the header is over the limit of {limits.TENSORS:,} tensors")
+        document = json.loads(text, object_pairs_hook=_without_duplicates)
     except RecursionError:
         raise Damaged("the header's JSON is nested too deeply") from None
     except ValueError as error:

@@ -66,6 +66,8 @@ class Tensor:
     flaw: Flaw | None = None
     reason: str = ""
     """The sentence for `flaw`."""
+    verbatim: tuple[File, int] | None = None
+    """A file and offset at which its `data.raw` lies as it is, with no checksum to check."""
 
     @property
     def elements(self) -> int:

@@ -35,7 +35,9 @@ async def _cast_floats(checkpoint: Checkpoint, arguments: str) -> Checkpoint:
             return tensor
         checksums = [dataclasses.replace(each, of_data=False) for each in tensor.checksums]
         opener = partial(_open_cast, tensor, dtype)
-        return dataclasses.replace(tensor, dtype=name, open=opener, checksums=checksums)
+        return dataclasses.replace(
+            tensor, dtype=name, open=opener, checksums=checksums, verbatim=None
+        )
 
     return checkpoint.with_tensors([converted(tensor) for tensor in checkpoint.tensors])
 

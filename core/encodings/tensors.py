@@ -4,7 +4,6 @@ The tensors form one paged file, so reading ahead does not stop at the end of ea
 """
 
 import bisect
-import itertools
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
@@ -24,10 +23,11 @@ from arrayfs.core.files.file import BytesFile, File, JoinedFile
 from arrayfs.core.files.paged import PagedFile, Plan
 from arrayfs.core.files.streams import Stream
 from arrayfs.core.limits import KiB, MiB
-from arrayfs.core.tasks import for_each
+from arrayfs.core.tasks import current_purpose, for_each
 
 _PIECE_BYTES = 4 * MiB
 _CONCURRENT_TENSORS = 64
+_SHARED_PAGE_BYTES = 64 * KiB  # Smaller parts are fetched with their neighbours.
 _OPEN_TENSORS = 1024
 
 
@@ -45,8 +45,19 @@ class _TensorsFile(PagedFile):
     derived = True
 
     def __init__(self, checkpoint: Checkpoint, tensors: Sequence[Tensor]) -> None:
-        self._tensors = [tensor for tensor in tensors if tensor.size]
-        self._starts = [0, *itertools.accumulate(tensor.size for tensor in self._tensors)]
+        self._tensors: list[Tensor] = []
+        self._starts = [0]
+        following = None
+        for tensor in tensors:
+            if not (size := tensor.size):
+                continue
+            # Tensors that also lie end to end in the source are copied as one, under the first.
+            if tensor.verbatim and tensor.verbatim == following:
+                self._starts[-1] += size
+            else:
+                self._tensors.append(tensor)
+                self._starts.append(self._starts[-1] + size)
+            following = tensor.verbatim and (tensor.verbatim[0], tensor.verbatim[1] + size)
         super().__init__(checkpoint.engine, checkpoint.name, self._starts[-1])
         self._files: dict[int, ArrayFile] = {}
 
@@ -86,12 +97,15 @@ class _TensorsFile(PagedFile):
         return buffer
 
     async def _load_part(self, index: int, span: range) -> Bytes:
-        file = self._files.pop(index, None) or ArrayFile(await self._tensors[index].open())
-        self._files[index] = file
+        start, stop = self._starts[index : index + 2]
+        part = range(max(span.start, start) - start, min(span.stop, stop) - start)
+        if verbatim := self._tensors[index].verbatim:
+            keep = len(part) < _SHARED_PAGE_BYTES or not current_purpose().streaming
+            return await verbatim[0].read_planned(verbatim[1] + part.start, len(part), keep=keep)
+        file = self._files.get(index) or ArrayFile(await self._tensors[index].open())
+        file = self._files.setdefault(index, file)  # Pieces that race must share what it caches.
         if len(self._files) > _OPEN_TENSORS:
             del self._files[next(iter(self._files))]
-        start = self._starts[index]
-        part = range(max(0, span.start - start), min(span.stop - start, file.size))
         file.check(part)
         return await file.load(part)
 

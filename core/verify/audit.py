@@ -10,7 +10,7 @@ from arrayfs.core.cache.buffers import Bytes
 from arrayfs.core.content import C, Content
 from arrayfs.core.errors import Damaged, TooLarge
 from arrayfs.core.files.file import File
-from arrayfs.core.limits import KiB, MiB
+from arrayfs.core.limits import MiB
 
 
 class Audit:
@@ -69,10 +69,10 @@ class Verifier(Generic[C]):
 
 
 async def read_through(file: File, start: int = 0) -> AsyncGenerator[Bytes]:
-    """The file from `start`, in reads that earn it reading ahead."""
+    """The file from `start`, in reads as large as the kernel's largest."""
     with closing(await file.open()) as opened:
         offset = start
-        while data := await opened.read(offset, 512 * KiB if offset - start < 2 * MiB else 4 * MiB):
+        while data := await opened.read(offset, MiB):
             offset += len(data)
             yield data
 
