@@ -19,9 +19,9 @@ from arrayfs.core.cache.buffers import Bytes, allocate
 from arrayfs.core.errors import Damaged
 
 if sys.version_info >= (3, 14):
-    from compression import zstd
+    from compression import zstd as zstd
 else:
-    from backports import zstd
+    from backports import zstd as zstd
 
 blosc.use_threads = False  # We decode many chunks at once instead.
 

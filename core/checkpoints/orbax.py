@@ -14,6 +14,7 @@ from arrayfs.core.bucket.catalog import Entry
 from arrayfs.core.bucket.folder import Folder
 from arrayfs.core.checkpoints import flax
 from arrayfs.core.checkpoints.checkpoint import Checkpoint
+from arrayfs.core.checkpoints.long_chunks import has_long_chunks, stream_chunks
 from arrayfs.core.checkpoints.ocdbt import MANIFEST, read_database
 from arrayfs.core.checkpoints.ocdbt_folder import OcdbtFolder
 from arrayfs.core.checkpoints.stored import reinterpret
@@ -191,6 +192,11 @@ async def _open_tensor(store: Folder, complete: bool, old_t5x: bool, name: str) 
         return flawed(name, found.dtype.name, found.shape, Flaw.NOT_NUMERIC, reason)
     if complete:
         found.require_every_chunk()
+    if has_long_chunks(found) and not old_t5x:
+        # Kept, so that all its readers share the decoder's place and the decoded blocks.
+        load = partial(stream_chunks, found)
+        opener = partial(store.engine.cached, ("streamed", found), load, lambda _: 64 * limits.KiB)
+        return Tensor(name, found.dtype.name, found.shape, opener)
     # Before version 3, T5X could store bfloat16 only as uint16.
     array = reinterpret(found, "bfloat16") if old_t5x and found.dtype == "uint16" else found
 

@@ -11,6 +11,7 @@ import pytest
 import tensorstore as ts
 
 from arrayfs.core.errors import BadRequest, Damaged, NotFound, TooLarge
+from arrayfs.core.stores.memory import MemoryBackend
 from tests.checkpoints.helpers import FIXTURES, audit, objects_in, tensors_of
 from tests.support.inprocess import open_paths
 
@@ -171,3 +172,40 @@ async def test_the_latest_version_of_any_ocdbt_database_is_read(tmp_path, config
     assert {name: each["data"] for name, each in converted.items()} == {
         name: array.tobytes() for name, array in arrays.items()
     }
+
+
+ZSTD_V3 = [{"name": "bytes", "configuration": {"endian": "little"}}, {"name": "zstd"}]
+
+
+@pytest.mark.parametrize("version", [2, 3])
+async def test_a_chunk_larger_than_memory_is_fetched_once(tmp_path, version):
+    values = np.random.default_rng(0).integers(0, 99, (5000, 2048), np.int32)
+    chunks = [4500, 2048]
+    metadata = {"compressor": {"id": "zstd"}, "chunks": chunks}
+    if version == 3:
+        inner = {"chunk_shape": chunks, "codecs": ZSTD_V3}
+        metadata = {
+            "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": chunks}},
+            "codecs": [{"name": "sharding_indexed", "configuration": inner}],
+        }
+    store = {"driver": "ocdbt", "base": f"file://{tmp_path}/", "path": "w/"}
+    spec = {"driver": f"zarr{version}".rstrip("2"), "kvstore": store, "metadata": metadata}
+    ts.open(spec, create=True, dtype="int32", shape=values.shape).result().write(values).result()
+    objects = objects_in(tmp_path)
+    backend, fetched = MemoryBackend(objects), []
+    download = backend.download
+
+    def counted(key, span, *rest):
+        fetched.append(len(span.within(len(objects[key]))))
+        return download(key, span, *rest)
+
+    backend.download = counted
+    async with open_paths(backend, memory=32 << 20) as paths:
+        assert tensors_of(await paths.read("@/data.safetensors"))["w"]["data"] == values.tobytes()
+        assert sum(fetched) < 1.1 * sum(map(len, objects.values()))
+        np.testing.assert_array_equal(await paths.load("@/w/slice=7::999,5"), values[7::999, 5])
+    largest = max(objects, key=lambda key: len(objects[key]))
+    objects[largest] = objects[largest].replace(b"\x28\xb5\x2f\xfd", b"oops", 1)
+    async with open_paths(objects, memory=32 << 20) as paths:
+        (fault,) = (await audit(paths, "@")).faults
+    assert "the zstd data is damaged" in fault

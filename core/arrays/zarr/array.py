@@ -13,6 +13,7 @@ from arrayfs.core import limits
 from arrayfs.core.arrays.array import Axis
 from arrayfs.core.arrays.axes import annotate, with_quantities
 from arrayfs.core.arrays.chunked import Cell, ChunkedArray, Location
+from arrayfs.core.arrays.layout import Layout
 from arrayfs.core.arrays.regions import Grid, Region
 from arrayfs.core.arrays.zarr.decoders import Decoder
 from arrayfs.core.arrays.zarr.sharding import ShardDecoder
@@ -70,6 +71,9 @@ class ZarrArray(ChunkedArray):
     async def describe(self) -> dict[str, Any]:
         shards = {"shards": list(self._shards[0].shape)} if self._shards else {}
         return await super().describe() | shards
+
+    def layout_under(self, codec: str) -> Layout | None:
+        return self._decoder.layout_under(codec)
 
     def decode(self, data: Bytes, cell: Cell) -> NDArray[Any]:
         return self._decoder.decode(data)

@@ -33,6 +33,10 @@ class Decoder(ABC):
     def decode_part(self, data: Bytes, inside: Region) -> NDArray[Any]:
         return self.decode(data)[regions.as_index(inside)]
 
+    def layout_under(self, codec: str) -> Layout | None:
+        """That of a decoded chunk, if `codec` is the only one."""
+        return None
+
 
 class DenseDecoder(Decoder):
     """Elements one after another, then any codecs on those bytes."""
@@ -45,6 +49,9 @@ class DenseDecoder(Decoder):
         self.stored_size = self._pipeline.stored_size
         self.fixed = self._pipeline.fixed
         self.uncompressed = None if codecs else layout
+
+    def layout_under(self, codec: str) -> Layout | None:
+        return self._layout if [each.name for each in self._pipeline.codecs] == [codec] else None
 
     def decode(self, data: Bytes) -> NDArray[Any]:
         return self._layout.view(self._pipeline.decode(data), regions.whole(self.shape))
