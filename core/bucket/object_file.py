@@ -1,5 +1,6 @@
 """One version of an object, or a section of it, as a file."""
 
+from collections.abc import Sequence
 from contextlib import AbstractAsyncContextManager
 
 from arrayfs.core.cache.buffers import Bytes
@@ -51,6 +52,12 @@ class ObjectFile(PagedFile):
             wanted = wanted[piece.span.stop - wanted.start :]
         parts = await gather(self._serve, needs)
         return parts[0] if len(parts) == 1 else b"".join(parts)
+
+    async def read_local(self, spans: Sequence[range]) -> Sequence[bytes]:
+        """Several spans of a file that is not remote. Only the kernel caches them."""
+        parts = [self._part[span.start : span.stop] for span in spans]
+        async with self._engine.reserve_fetch(sum(map(len, parts))):
+            return await self._store.read_spans(self._key, parts, self.info)
 
     def plan(self, wanted: range, free: range, stream: Stream, share: int) -> Plan:
         if stream.is_sequential:

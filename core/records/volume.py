@@ -6,11 +6,14 @@ from collections.abc import Sequence
 from arrayfs.core.bucket.folder import Folder
 from arrayfs.core.bucket.object_file import ObjectFile
 from arrayfs.core.cache.buffers import Bytes
+from arrayfs.core.errors import Changed
 from arrayfs.core.files.file import File
 from arrayfs.core.limits import KiB, MiB
+from arrayfs.core.tasks import gather
 
 _PAGE = 32 * KiB  # It arrives as soon as a single entry would, and holds 4,096 of them.
 _PART = 4 * MiB
+_LOCAL_READS = 32  # In a row on one thread.
 
 
 class Volume(ABC):
@@ -48,7 +51,18 @@ class ObjectVolume(Volume):
         return ObjectVolume(self._folder, self._key, self.file, paged=True)
 
     async def read(self, spans: Sequence[range], *, bulk: bool = False) -> list[Bytes]:
-        covers = [self._cover(span, bulk and self._folder.is_remote) for span in spans]
+        try:
+            return await self._read(spans, bulk)
+        except Changed:
+            self._folder.forget(self._key)  # So that opening the dataset again finds the new one.
+            raise
+
+    async def _read(self, spans: Sequence[range], bulk: bool) -> list[Bytes]:
+        is_direct = not (self._folder.is_remote or self._paged) and len(spans) > 1
+        if is_direct and max(map(len, spans)) <= _PART:
+            runs = [spans[at : at + _LOCAL_READS] for at in range(0, len(spans), _LOCAL_READS)]
+            return [data for run in await gather(self.file.read_local, runs) for data in run]
+        covers = [self._cover(span, bulk) for span in spans]
         parts = list(dict.fromkeys(part for cover in covers for part in cover))
         missing = [len(part) for part in parts if not self._is_cached(part)]
         # Joining neighbours wastes at most a quarter again of what is wanted.

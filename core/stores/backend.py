@@ -3,7 +3,7 @@
 import threading
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -135,6 +135,12 @@ class Backend(ABC):
     @abstractmethod
     def list(self, prefix: str, stem: str, cursor: object, limit: int, attempt: Attempt) -> Listing:
         """Up to `limit` names under `prefix` that start with `stem`, or raise CannotList."""
+
+    def read_spans(
+        self, key: str, spans: Sequence[range], pinned: str, attempt: Attempt
+    ) -> Sequence[bytes]:
+        """Several spans within the `pinned` generation, or Changed. Needed unless `remote`."""
+        raise NotImplementedError
 
     def is_folder(self, prefix: str, attempt: Attempt) -> bool:
         """Whether anything lies under `prefix`."""

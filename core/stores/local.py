@@ -72,6 +72,23 @@ class LocalBackend(Backend):
 
             yield Download(info.size, info.generation, info.mtime_ns, start, readinto)
 
+    def read_spans(
+        self, key: str, spans: Sequence[range], pinned: str, attempt: Attempt
+    ) -> Sequence[bytes]:
+        with (
+            suppress(NotFound),
+            self._open(key, os.O_RDONLY | os.O_NONBLOCK, attempt) as descriptor,
+        ):
+            parts = []
+            for span in spans:
+                parts.append(os.pread(descriptor, len(span), span.start))
+                attempt.progress()
+            if self._describe(os.fstat(descriptor), key).generation == pinned:
+                if list(map(len, parts)) != list(map(len, spans)):
+                    raise Transient("a read came back short")
+                return parts
+        raise Changed(f"{self.locate(key)}: changed or deleted while it was open")
+
     def list(self, prefix: str, stem: str, cursor: object, limit: int, attempt: Attempt) -> Listing:
         now = time.monotonic()
         if not isinstance(cursor, _Cursor):

@@ -1,7 +1,7 @@
 """A store as the engine uses it: asynchronous, retried, and checked against what was asked."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -79,6 +79,15 @@ class Store:
         fetched = await self._run(key, transfer.attempt)
         self.fetched_bytes += len(fetched.data)
         return fetched
+
+    async def read_spans(
+        self, key: str, spans: Sequence[range], pinned: ObjectInfo
+    ) -> Sequence[bytes]:
+        """From a local store, where one hop to a thread for each would cost more than reading."""
+        read = self.backend.read_spans
+        parts = await self._run(key, lambda attempt: read(key, spans, pinned.generation, attempt))
+        self.fetched_bytes += sum(map(len, parts))
+        return parts
 
     async def _run(self, key: str, call: Callable[[Attempt], T]) -> T:
         return await self.retrier.run(self.locate(key), call)

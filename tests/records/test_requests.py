@@ -7,9 +7,17 @@ import pytest
 import trio
 
 import arrayfs
-from arrayfs.core.errors import Denied
+from arrayfs.core.errors import Changed, Denied
 from arrayfs.core.stores.memory import MemoryBackend
-from tests.records.support import frame, numbers_in, objects_of, permutation, write_granular
+from arrayfs.core.stores.web import WebBackend
+from tests.records.support import (
+    FIXTURES,
+    frame,
+    numbers_in,
+    objects_of,
+    permutation,
+    write_granular,
+)
 from tests.support.inprocess import open_paths
 
 COUNT, SIZE = 600, 40_000
@@ -135,6 +143,25 @@ async def test_a_walk_is_prefetched_in_its_columns(store):
         store.refuses = True
         for position in range(10, 40):
             await visit(position)
+
+
+async def test_a_dataset_that_grows_is_never_mixed(tmp_path):
+    spec = {"blob": "bytes"}
+    with arrayfs.DatasetWriter(tmp_path / "d", spec) as writer:
+        for _ in range(3):
+            writer.append({"blob": bytes(5000)})
+        async with open_paths(tmp_path) as paths:
+            opened = await paths.node("d@")
+            await opened.content.locate([0])
+            writer.append({"blob": b"more"})
+            with pytest.raises(Changed):
+                await (await opened.lookup("stream.tar")).file().read(0, 100)
+
+
+async def test_a_server_without_listings(plain_http):
+    plain_http.put_all(objects_of(FIXTURES / "granular-0.21.2", "d/000000"))
+    async with open_paths(WebBackend(plain_http.url + "/d")) as paths:
+        assert numbers_in(await paths.read("@/stream.tar")) == [0, 1, 2, 3, 4]
 
 
 async def test_a_tfrecord_is_scanned_once():

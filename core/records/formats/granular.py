@@ -11,12 +11,14 @@ from contextlib import aclosing, suppress
 from typing import Any
 
 from arrayfs.core import limits
+from arrayfs.core.bucket.catalog import Entry
 from arrayfs.core.bucket.folder import Folder
 from arrayfs.core.content import Content, FolderFormat
-from arrayfs.core.errors import CannotList, Damaged, TooLarge, brief, naming
+from arrayfs.core.errors import CannotList, Damaged, Denied, TooLarge, brief, naming
 from arrayfs.core.metadata import expect, read_json
 from arrayfs.core.records.dataset import Column, Dataset, Joined, Mask, Record, Value
 from arrayfs.core.records.formats.bag import ENTRY, Bag
+from arrayfs.core.records.formats.listing import every_entry, glance
 from arrayfs.core.records.records import Records
 from arrayfs.core.records.values import ValueType, decode_msgpack, type_named
 from arrayfs.core.records.volume import ObjectVolume
@@ -28,6 +30,14 @@ SPEC = "spec.json"
 REFS = "refs"
 SHARD_NAME = re.compile("[0-9]{6,}")
 _REFS_BYTES_PER_KEY = 32
+
+
+async def _has(folder: Folder, name: str) -> bool:
+    """For a file that a dataset may lack."""
+    try:
+        return await folder.has(name)
+    except Denied:  # A missing name looks so to those who may not list.
+        return False
 
 
 def check_key(key: str) -> None:
@@ -66,7 +76,7 @@ class Granular(Dataset):
         spec = await read_json(folder, SPEC)
         if spec is None:
             return None
-        has_refs = REFS not in spec and await folder.has(f"{REFS}.bag")
+        has_refs = REFS not in spec and await _has(folder, f"{REFS}.bag")
         with naming(folder.locate(SPEC)):
             dataset = cls(folder, columns_of(spec, has_refs))
         await (dataset._count_refs() if has_refs else dataset._count_columns())
@@ -75,7 +85,7 @@ class Granular(Dataset):
     async def _count_refs(self) -> None:
         self._refs = await self._bag(REFS)
         self.length = self._refs.length
-        if await self._folder.has(f"{REFS}.idx"):
+        if await _has(self._folder, f"{REFS}.idx"):
             self.warnings.append(f"{self.name}: its writer has not closed it")
         elif not self.length:
             for file in await gather(self._folder.file, [f"{key}.bag" for key in self.columns]):
@@ -87,7 +97,7 @@ class Granular(Dataset):
 
     async def _count_columns(self) -> None:
         keys = list(self.columns)
-        self._is_split = any(await gather(self._folder.has, [f"{key}.idx" for key in keys]))
+        self._is_split = any(await gather(lambda key: _has(self._folder, f"{key}.idx"), keys))
         faults: list[Damaged] = []
 
         async def attempt(key: str) -> None:
@@ -128,7 +138,7 @@ class Granular(Dataset):
         return self._bags[key]
 
     async def _volume(self, name: str) -> ObjectVolume | None:
-        if not await self._folder.has(name):
+        if name.endswith(".idx") and not await _has(self._folder, name):
             return None
         return await ObjectVolume.open(self._folder, name)
 
@@ -215,13 +225,9 @@ def parse_refs(refs: object, columns: Mapping[str, Column]) -> dict[str, Any]:
 
 async def _has_bags(folder: Folder) -> bool:
     """Many things are called `spec.json`."""
-    try:
-        async with aclosing(folder.entries()) as entries:
-            async for entry in entries:
-                if entry.info and entry.name.endswith((".bag", ".idx")):
-                    return True
-    except CannotList:
-        pass
+    with suppress(CannotList):
+        if any(entry.name.endswith((".bag", ".idx")) for entry in await glance(folder)):
+            return True
     with suppress(Damaged, TooLarge):
         for key in list(await read_json(folder, SPEC) or {})[:1]:
             check_key(key)
@@ -230,23 +236,19 @@ async def _has_bags(folder: Folder) -> bool:
 
 
 async def _shard_names(folder: Folder) -> list[str]:
+    def shards(entries: Sequence[Entry]) -> list[str]:
+        return [each.name for each in entries if not each.info and SHARD_NAME.fullmatch(each.name)]
+
     found: list[str] = []
     try:
-        async with aclosing(folder.entries()) as entries:
-            async for entry in entries:
-                if entry.info is None and SHARD_NAME.fullmatch(entry.name):
-                    if not found and not await folder.has(f"{entry.name}/{SPEC}"):
-                        break
-                    found.append(entry.name)
-                elif entry.name > ":" or len(found) > limits.SHARDS:  # Past all digits.
-                    break
+        first = shards(await glance(folder))
+        if first and await folder.has(f"{first[0]}/{SPEC}"):
+            found = shards(await every_entry(folder))
     except CannotList:
-        while len(found) <= limits.SHARDS and await folder.has(f"{len(found):06}/{SPEC}"):
+        while len(found) < limits.SHARDS and await _has(folder, f"{len(found):06}/{SPEC}"):
             found.append(f"{len(found):06}")
     if not found or not await _has_bags(folder.child(found[0])):
         return []
-    if len(found) > limits.SHARDS:
-        raise TooLarge(f"{folder.locate()}: more shards than the limit of {limits.SHARDS:,}")
     return sorted(found, key=int)
 
 

@@ -3,15 +3,16 @@
 import logging
 import re
 from collections import Counter
-from contextlib import aclosing
+from collections.abc import Sequence
 
-from arrayfs.core import limits
+from arrayfs.core.bucket.catalog import Entry
 from arrayfs.core.bucket.folder import Folder
 from arrayfs.core.content import Content, FolderFormat
-from arrayfs.core.errors import CannotList, Changed, TooLarge
+from arrayfs.core.errors import CannotList, Changed
 from arrayfs.core.files.file import File
 from arrayfs.core.records.dataset import Dataset, Joined
 from arrayfs.core.records.formats import lone_bag, tfrecord
+from arrayfs.core.records.formats.listing import every_entry, glance
 from arrayfs.core.records.records import Records
 from arrayfs.core.tasks import gather
 
@@ -20,26 +21,11 @@ log = logging.getLogger(__name__)
 _NUMBERED = re.compile(r"(.*)-[0-9]+-of-([0-9]+)(.*)", re.DOTALL)
 _BAG = re.compile(r"(?!limits\.).*(\.bagz|-[0-9]+-of-[0-9]+\.bag)", re.DOTALL)
 _NOT_DATA = re.compile(r"[._].*|.*\.tfevents\..*|.*\.(json|txt|md|csv|ya?ml)", re.DOTALL)
-_GLANCED_NAMES = 1000
 _SNIFFED_FILES = 3
 
 
-async def _names(folder: Folder, most: int) -> list[str]:
-    """Of the files among the first `most` entries."""
-    found, seen = [], 0
-    async with aclosing(folder.entries()) as entries:
-        async for entry in entries:
-            if entry.info and not _NOT_DATA.fullmatch(entry.name):
-                found.append(entry.name)
-            if (seen := seen + 1) >= most:
-                break
-    return found
-
-
-async def _all_names(folder: Folder) -> list[str]:
-    if len(names := await _names(folder, 4 * limits.SHARDS)) > limits.SHARDS:
-        raise TooLarge(f"{folder.locate()}: more shards than the limit of {limits.SHARDS:,}")
-    return sorted(names)
+def _names(entries: Sequence[Entry]) -> list[str]:
+    return sorted(each.name for each in entries if each.info and not _NOT_DATA.fullmatch(each.name))
 
 
 async def _file(folder: Folder, name: str) -> File:
@@ -56,7 +42,7 @@ async def _open_bags(folder: Folder) -> tuple[Dataset, list[str]]:
     async def open_one(name: str) -> Dataset:
         return await lone_bag.open_bag(folder, name, await _file(folder, name))
 
-    names = list(filter(_BAG.fullmatch, await _all_names(folder)))
+    names = list(filter(_BAG.fullmatch, _names(await every_entry(folder))))
     return Joined(folder.locate(), await gather(open_one, names)), names
 
 
@@ -65,7 +51,7 @@ async def _is_tfrecord(folder: Folder, name: str) -> bool:
 
 
 async def _open_tfrecords(folder: Folder) -> tuple[Dataset, list[str]]:
-    names = await _all_names(folder)
+    names = _names(await every_entry(folder))
     verdicts = await gather(lambda name: _is_tfrecord(folder, name), names)
     known = {name for name, verdict in zip(names, verdicts, strict=True) if verdict}
     # A shard that is empty or damaged is known by its fellows.
@@ -77,7 +63,7 @@ async def _open_tfrecords(folder: Folder) -> tuple[Dataset, list[str]]:
 
 async def open_shard_files(folder: Folder) -> Content | None:
     try:
-        first = await _names(folder, _GLANCED_NAMES)
+        first = _names(await glance(folder))
     except CannotList:
         return None
     first.sort(key=lambda name: (not tfrecord.NAME.fullmatch(name), not _series(name)))
