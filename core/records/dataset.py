@@ -104,9 +104,10 @@ class Joined(Dataset):
     """Shards end to end. Any of them may be short, or empty."""
 
     def __init__(self, name: str, shards: Sequence[Dataset]) -> None:
-        first = shards[0]
+        # A shard whose writer was stopped before its first record may not tell its layout.
+        first = next((shard for shard in shards if shard.length), shards[0])
         for shard in shards:
-            if shard.columns != first.columns:
+            if shard.length and shard.columns != first.columns:
                 ours, theirs = ({k: str(c) for k, c in s.columns.items()} for s in (shard, first))
                 raise Damaged(
                     f"{shard.name}: its columns {brief(ours, 200)} differ from those of "

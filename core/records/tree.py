@@ -7,7 +7,7 @@ from collections.abc import AsyncGenerator, Sequence
 
 import trio
 
-from arrayfs.core import names
+from arrayfs.core import limits, names
 from arrayfs.core.cache.buffers import Bytes
 from arrayfs.core.content import Content, Item, Member
 from arrayfs.core.errors import Damaged, TooLarge
@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 _NUMBER = re.compile("[0-9]+")
 _NO_ITEMS = range(0)
 _LISTED_ITEMS = 256
+_GLIMPSED_RECORDS = 10_000
 
 
 def _components(key: str) -> list[str]:
@@ -53,10 +54,19 @@ class RecordsFolder(Content):
         return None
 
     async def members(self) -> AsyncGenerator[Member]:
-        for position in range(self.records.length):
+        length = self.records.length
+        # `ls` prints nothing until a listing ends, which would take hours, and all its memory.
+        is_cut = length > limits.LISTED_RECORDS
+        for position in range(_GLIMPSED_RECORDS if is_cut else length):
             if not position % 1024:
                 await trio.lowlevel.checkpoint()
-            yield Member(padded(position, self.records.length))
+            yield Member(padded(position, length))
+        if is_cut:
+            raise TooLarge(
+                f"{self.name}: {length:,} records are over the limit of "
+                f"{limits.LISTED_RECORDS:,} for a listing, so only the first "
+                f"{_GLIMPSED_RECORDS:,} were listed; open any by its number, or list a slice"
+            )
 
 
 class _Within(Content):

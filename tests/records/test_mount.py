@@ -23,6 +23,11 @@ def root(module_gcs, module_mount):
     write_granular(module_gcs.root / "d", COUNT, SIZE, shardlen=90)
     frames = frame(b"good") + frame(b"good")[:-1] + b"\0" + frame(b"fine")
     (module_gcs.root / "bad.tfrecord").write_bytes(frames)
+    (folder := module_gcs.root / "huge").mkdir()
+    (folder / "spec.json").write_text('{"text": "utf8"}')
+    (folder / "text.bag").touch()
+    (folder / "text.idx").touch()
+    os.truncate(folder / "text.idx", 8 * 100_000_000)
     return module_mount(module_gcs)
 
 
@@ -66,6 +71,12 @@ def test_folders_and_columns(root):
         }
         np.testing.assert_equal(np.load(io.BytesIO(files["x.npy"])), point(ORDER[position])["x"])
     assert np.load(root / "d@/shuffle=7/columns/id/data.npy").tolist() == ORDER
+
+
+def test_listing_a_huge_dataset_ends_soon_and_says_so(root):
+    result = run("ls", root / "huge@/records", check=False)
+    assert result.returncode and result.stdout.split()[:2] == ["00000000", "00000001"]
+    assert os.listdir(root / "huge@/records/99999999") == ["text.txt"]
 
 
 def test_damage(root, arrayfs, module_gcs):
