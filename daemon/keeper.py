@@ -30,6 +30,7 @@ log = logging.getLogger(__name__)
 _TICK_SECONDS = 0.25
 _SILENT_TICKS = 10
 _BUSY_TICKS = 120  # A process that still computes is slow rather than stuck, for so long.
+_BEATS_PER_LOOK = 8  # The table of mounts can be long.
 _STARTING_SECONDS = 60
 _ENDING_SECONDS = 3
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.5, 10
@@ -136,8 +137,9 @@ class Keeper:
         config = self.config
         with trio.move_on_after(_STARTING_SECONDS + 3 * config.settings.timeout):
             url = await _expect(link, "attach")
-            await self._clear()
-            await _in_thread(lambda: launch.check_mountpoint(config.mountpoint))
+            if os.getuid() or not self._is_mounted():
+                await self._clear()
+                await _in_thread(lambda: launch.check_mountpoint(config.mountpoint))
             with ExitStack() as ours:
                 link.send({}, [] if os.getuid() else await self._mount_as_root(url, ours))
             self.figures = await _expect(link, "figures")
@@ -151,6 +153,8 @@ class Keeper:
     async def _mount_as_root(self, url: str, ours: ExitStack) -> list[int]:
         """The control socket is made here too: callers trust only root and the mount's owner."""
         point = self.config.mountpoint
+        if self._is_mounted():
+            kernel.detach(point)  # Only now, so that the folder is bare for the least time.
         descriptors = [kernel.mount(url, point, self.config.settings)]
         ours.callback(os.close, descriptors[0])
         self._mount = mounts.list_mounts().get(point)
@@ -163,15 +167,15 @@ class Keeper:
 
     async def _watch(self, link: Link, pid: int) -> str:
         """Time is counted in our own ticks, so a pause of the whole machine is no silence."""
-        silent = idle = cpu = 0
+        silent = idle = cpu = beats = 0
         while idle < _SILENT_TICKS and silent < _BUSY_TICKS:
             with trio.move_on_after(_TICK_SECONDS) as waiting:
                 self.figures = await _expect(link, "figures")
-                silent = idle = 0
+                silent, idle, beats = 0, 0, beats + 1
             if waiting.cancelled_caught:
                 earlier, (cpu, runnable) = cpu, _activity(pid)
                 silent, idle = silent + 1, 0 if runnable or cpu > earlier + 1 else idle + 1
-            elif self._mount and mounts.list_mounts().get(self._mount.point) != self._mount:
+            elif beats % _BEATS_PER_LOOK == 0 and not self._is_mounted():
                 return "it was unmounted"  # Lazily, so that its process lives on for its readers.
         return f"its process gave no sign of life for {silent * _TICK_SECONDS:g} s"
 
@@ -184,12 +188,16 @@ class Keeper:
         with trio.move_on_after(1, shield=True):  # One that waits for a disk may not die.
             await process.wait()
 
+    def _is_mounted(self) -> bool:
+        """Whether the mount of our last process is there, dead or alive."""
+        return self._mount is not None and self._mount in mounts.list_mounts().values()
+
     async def _clear(self) -> None:
         """Take away the mount of our last process, if it is still there."""
-        point, ours = self.config.mountpoint, self._mount
+        point = self.config.mountpoint
 
         def clear() -> None:
-            if ours and mounts.list_mounts().get(point) == ours:
+            if self._is_mounted():
                 kernel.detach(point)
             mounts.clear_if_dead(point)
 

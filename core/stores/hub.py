@@ -78,7 +78,7 @@ class HubBackend(Backend):
         self._repo = found["repo"]
         self._root = root and root + "/"
         self._revision = unquote(found["revision"] or "main")
-        self._endpoint = (endpoint or "https://huggingface.co").rstrip("/")
+        self.realm = self._endpoint = (endpoint or "https://huggingface.co").rstrip("/")
         self._api = f"{self._endpoint}/api/{kind}/{found['id']}"
         self._files = f"{self._endpoint}/{'' if kind == 'models' else kind + '/'}{found['id']}"
         token = None if anonymous else _find_token(token_file)
