@@ -75,4 +75,5 @@ class ObjectFile(PagedFile):
     async def load(self, span: range) -> Bytes:
         part = self._part[span.start : span.stop]
         stored = await self._store.read(self._key, Span(part.start, part.stop), pinned=self.info)
+        self.nearby = stored.from_disk
         return stored.data

@@ -78,7 +78,7 @@ class DiskCachedStore(Store):
                 raise
             return await self._fetch(key, span, None, "", limit)
         self.hit_bytes += len(found.wanted) - len(found.missing)
-        return Fetched(found.data, info, found.version.gzipped)
+        return Fetched(found.data, info, found.version.gzipped, from_disk=not found.missing)
 
     async def drop(self, key: str) -> None:
         """Remove the object `key` and all below it. Unlike a read, this fails with the disk."""

@@ -4,11 +4,12 @@ import os
 import struct
 from collections.abc import Sequence
 
+from isal.isal_zlib import crc32  # Several times as fast as our CRC-32C, and it frees the GIL.
+
 from arrayfs.core.cache.buffers import Bytes
-from arrayfs.core.checksums import crc32c
 from arrayfs.core.limits import KiB
 
-BLOCK = 128 * KiB
+BLOCK = 256 * KiB
 
 
 def checksums(parts: Sequence[Bytes], identity: bytes, offset: int) -> bytes:
@@ -16,16 +17,16 @@ def checksums(parts: Sequence[Bytes], identity: bytes, offset: int) -> bytes:
 
     Both go into every checksum, so the right bytes of another place or version do not pass.
     """
-    seed = crc32c(identity)
+    seed = crc32(identity)
     sums: list[int] = []
     position = 0
     for whole in parts:
         part = memoryview(whole)
         while part:
             if position % BLOCK == 0:
-                sums.append(crc32c(struct.pack("<Q", offset + position), seed))
+                sums.append(crc32(struct.pack("<Q", offset + position), seed))
             taken = part[: BLOCK - position % BLOCK]
-            sums[-1] = crc32c(taken, sums[-1])
+            sums[-1] = crc32(taken, sums[-1])
             part, position = part[len(taken) :], position + len(taken)
     return struct.pack(f"<{len(sums)}I", *sums)
 

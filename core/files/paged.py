@@ -18,6 +18,7 @@ from arrayfs.core.limits import KiB, MiB
 from arrayfs.core.tasks import Purpose, current_purpose, for_purpose, gather
 
 _STRAGGLER_BYTES = 1 * MiB  # How far behind a stream a late read may still arrive.
+_NEARBY_WINDOW = 16 * MiB
 _FILE_OVERHEAD = 4 * KiB  # A cached piece keeps its file alive.
 _AVOID_SECONDS = 10
 
@@ -33,6 +34,8 @@ class PagedFile(File):
 
     derived = False
     """Whether pieces are made from cached data, so that a large one is dropped once it is read."""
+    nearby = False
+    """Whether pieces come from a local disk, so that a few reused buffers beat many fresh ones."""
 
     def __init__(self, engine: Engine, name: str, size: int) -> None:
         self.name = name
@@ -140,7 +143,8 @@ class PagedFile(File):
         if not held or (current not in held and current.span.stop >= held[-1].span.stop):
             self._hold(stream, current)
         share = self._engine.stream_share(stream)
-        horizon = max(stream.position + stream.window, current.span.stop + stream.is_eager)
+        window = min(stream.window, _NEARBY_WINDOW) if self.nearby else stream.window
+        horizon = max(stream.position + window, current.span.stop + stream.is_eager)
         horizon = min(horizon, self.size)
         while (offset := held[-1].span.stop) < horizon and not self._is_avoided(offset):
             if piece := self._find(offset):
@@ -175,7 +179,7 @@ class PagedFile(File):
         piece.holders -= 1
         if piece.holders:
             return
-        if self.derived and piece.streaming and len(piece.span) > _STRAGGLER_BYTES:
+        if (self.derived or self.nearby) and piece.streaming and len(piece.span) > _STRAGGLER_BYTES:
             self._engine.cache.drop(piece)  # The page cache has it, and its buffer is hot.
         else:
             self._engine.cache.demote(piece)

@@ -34,6 +34,8 @@ class Fetched:
     data: Bytes
     info: ObjectInfo
     gzipped: bool = False
+    from_disk: bool = False
+    """All of it came from the disk cache."""
 
 
 class Store:
