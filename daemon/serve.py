@@ -142,6 +142,7 @@ def _mounted(operations: Operations, url: str, target: str, settings: Settings) 
     try:
         yield
     finally:
+        operations.evictions.stop()
         pyfuse3.close()
 
 

@@ -1,1 +1,1 @@
-"""Paths to nodes, nodes to the kernel. Only `operations` and `handshake` import pyfuse3."""
+"""Paths to nodes, and nodes to the kernel. The tree of nodes works without pyfuse3."""

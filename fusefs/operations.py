@@ -6,7 +6,6 @@ import itertools
 import os
 import stat
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
@@ -17,6 +16,7 @@ from pyfuse3 import FileHandleT, FileNameT, FlagT, InodeT, ModeT, RequestContext
 from arrayfs.core import trace
 from arrayfs.core.errors import NotFound
 from arrayfs.core.limits import NAME_BYTES
+from arrayfs.fusefs.evictions import Evictions
 from arrayfs.fusefs.failures import Failures
 from arrayfs.fusefs.handles import Failed, Handle
 from arrayfs.fusefs.inodes import Inode, Inodes
@@ -45,7 +45,8 @@ class Operations(pyfuse3.Operations):
         self._root = root
         self._failures = failures
         self._owner = owner
-        self._inodes = Inodes(root, _drop_name)
+        self.evictions = Evictions()
+        self._inodes = Inodes(root, self.evictions.soon)
         self._handle_numbers = itertools.count(1)
         self._files: dict[int, Handle] = {}
         self._listings: dict[int, tuple[Inode, Listing]] = {}
@@ -118,7 +119,7 @@ class Operations(pyfuse3.Operations):
         direct = found.node.file().is_stream
         uncached = direct or bool(flags & os.O_DIRECT)
         handle = Handle(
-            found.path, found.node, self._failures, partial(_drop_name, found), uncached
+            found.path, found.node, self._failures, partial(self.evictions.soon, found), uncached
         )
         try:
             with trace.step("open", path=handle.path):
@@ -170,7 +171,7 @@ class Operations(pyfuse3.Operations):
                     await self._inodes.directory(inode)
                 except NotFound:
                     stale.append(inode)
-        await trio.to_thread.run_sync(_drop_names_now, stale, abandon_on_cancel=True)
+        await self.evictions.now(stale)
 
     def _inode(self, number: int) -> Inode:
         try:
@@ -206,21 +207,6 @@ class Operations(pyfuse3.Operations):
             time = self._root.mtime_ns
         attributes.st_atime_ns = attributes.st_mtime_ns = attributes.st_ctime_ns = time
         return attributes
-
-
-def _drop_name(inode: Inode) -> None:
-    if inode.parent:
-        name = FileNameT(_encode(inode.name))
-        pyfuse3.invalidate_entry_async(InodeT(inode.parent.number), name, ignore_enoent=True)
-
-
-def _drop_names_now(inodes: Sequence[Inode]) -> None:
-    for inode in inodes:
-        if inode.parent:
-            with suppress(OSError):
-                pyfuse3.invalidate_entry(
-                    InodeT(inode.parent.number), FileNameT(_encode(inode.name))
-                )
 
 
 # Keys are UTF-8 whatever the locale.

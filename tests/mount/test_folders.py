@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-from tests.support.mounts import raises_errno
+from tests.support.mounts import raises_errno, run, wait_for
 
 # "-" and "." sort before "/", so whole pages lie between the file "a" and the folder "a/".
 BETWEEN = ["a-1", "a-2", "a-3", "a.1", "a.2", "a.3", "a.4"]
@@ -77,3 +77,16 @@ def test_a_listing_of_many_pages_has_each_name_once(mnt):
         pairs = [(one.name, other.name) for one, other in zip(first, second, strict=True)]
     for names in zip(*pairs, strict=True):
         assert sorted(names) == [f"{i:03}" for i in range(200)]
+
+
+def test_more_names_than_inodes_are_kept(local, mount):
+    count = 45_000
+    (local.root / "first").touch()
+    for number in range(count):
+        os.link(local.root / "first", local.root / f"{number:05}")
+    mnt = mount(local)
+    assert len(os.listdir(mnt.path)) == count + 1
+    assert (mnt / "00000").stat().st_size == 0
+    run("fusermount3", "-u", mnt.path)
+    wait_for(lambda: "unmounted" in mnt.log(), "the process to end")
+    assert "Traceback" not in mnt.log()
