@@ -28,6 +28,8 @@ _HEAD_BYTES = 64 * KiB
 _LISTED_NAMES = 1000
 _TORCH_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin")
 _SHARD_INDEXES = (".safetensors.index.json", ".bin.index.json", ".bt.index.json")
+# A brace alone is too weak a sign: a TFRecord file has a checksum there.
+_JSON_OBJECT = re.compile(rb'\s*\{\s*(\}\s*\Z|"[^\x00-\x1f]*?("\s*:|\Z))')
 _TF_DATA = re.compile(r"(.*)\.data-\d{5}-of-\d{5}", re.DOTALL)
 _TF_LATEST = re.compile(rb'^\s*model_checkpoint_path: *"(?:.*/)?(.*)"', re.MULTILINE)
 _NUMBERED_SHARD = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.safetensors", re.DOTALL)
@@ -61,7 +63,7 @@ async def _open_weights(engine: Engine, file: File, head: bytes) -> Checkpoint |
             "load it and save it again"
         )
     length, header = int.from_bytes(head[:LENGTH_BYTES], "little"), head[LENGTH_BYTES:]
-    if 2 <= length < 1 << 40 and re.match(rb'\s*\{\s*["}]', header):
+    if 2 <= length < 1 << 40 and _JSON_OBJECT.match(header[:length]):
         return await open_flat(engine, file, "safetensors", safetensors.parse_header)
     # It has no magic number, so only a header that decodes makes the claim.
     fits = 2 <= length <= min(TENSOR_HEADER_BYTES, file.size - LENGTH_BYTES)

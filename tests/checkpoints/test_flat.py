@@ -141,6 +141,7 @@ async def test_other_files_are_not_taken_for_checkpoints():
         "c": b"12345678{}",
         "d": handmade(b"\1\7zz"),
         "e.index": b"x",
+        "f": handmade(b'{"\1\2 binary'),
     }
     async with open_paths(objects) as paths:
         for name in [*objects, "e"]:
