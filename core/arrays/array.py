@@ -56,6 +56,8 @@ class Array(Content):
     kind = "array"
     depth = 0
     """How many layers of scratch memory a read holds at once; see `Engine.reserve_scratch`."""
+    missing: float | None = None
+    """The value that marks an element as unknown, by the CF conventions. It is never applied."""
 
     def __init__(
         self,
@@ -95,7 +97,7 @@ class Array(Content):
             "npy_dtype": describe_dtype(widened(self.dtype)),
             "origin": [axis.origin for axis in self.axes],
             "labels": [axis.label for axis in self.axes],
-            "units": [_describe_unit(axis) for axis in self.axes],
+            "units": [describe_unit(axis) for axis in self.axes],
             "scales": [],
             "chunks": [max(1, min(axis.grid.size, axis.size)) for axis in self.axes],
             "attributes": dict(self.attributes),
@@ -109,8 +111,9 @@ class View(Array):
         super().__init__(base.engine, base.name, base.format, axes, dtype, base.attributes)
         self.base = base
         self.depth = base.depth
+        self.missing = base.missing
 
 
-def _describe_unit(axis: Axis) -> str | None:
+def describe_unit(axis: Axis) -> str | None:
     spacing = "" if axis.spacing is None else f"{axis.spacing:.15g}"
     return f"{spacing} {axis.unit}".strip() or None

@@ -22,9 +22,9 @@ def as_pages(array: Array, file: str, *, stack: bool) -> Array:
         for number in left
         if array.shape[number] in (3, 4)
         and labels[number] in _COLOUR_LABELS
-        and (labels[number] or number == left[-1])
+        and (labels[number] or (number == left[-1] and len(left) > 2))
     ]
-    colour = claim(colours if len(left) > 2 else [])
+    colour = claim(colours if len(array.shape) > 2 else [])
     across, down = (claim([n for n in left if labels[n] == label]) for label in "xy")
     across = claim(left) if across is None else across
     down = claim(left) if down is None else down

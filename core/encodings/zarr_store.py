@@ -7,6 +7,7 @@ import base64
 import dataclasses
 import math
 import re
+import struct
 from collections.abc import AsyncGenerator, Mapping
 from typing import Any
 
@@ -14,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from arrayfs.core.arrays import regions
-from arrayfs.core.arrays.array import Array, Cost, View
+from arrayfs.core.arrays.array import Array, Cost, View, describe_unit
 from arrayfs.core.arrays.dtypes import DType, widened
 from arrayfs.core.arrays.regions import Region
 from arrayfs.core.content import Content, Encoding, Item, Member
@@ -34,6 +35,8 @@ _VARIABLE = "data"
 # These describe how the source is stored, and would mislead a reader of the view.
 _OF_THE_SOURCE = {
     *("_ARRAY_DIMENSIONS", "coordinates", "multiscales", "ome"),
+    *("_FillValue", "dimension_units"),  # Written anew, for the view.
+    *("axes", "resolution", "pixelResolution", "downsamplingFactors"),
     *("dimensions", "blockSize", "dataType", "compression", "n5"),
 }
 
@@ -155,11 +158,31 @@ def _fill_value(dtype: DType) -> object:
 
 def _attributes(array: Array) -> dict[str, Any]:
     kept = {key: value for key, value in array.attributes.items() if key not in _OF_THE_SOURCE}
-    # xarray spells it by the dtype, and fails on the spelling of a type from before a cast.
-    spelling = {"i": int, "u": int, "f": str}.get(array.dtype.kind)
-    if type(kept.get("_FillValue")) is not spelling:
-        kept.pop("_FillValue", None)
+    if isinstance(kept.get("units"), list):  # N5's, one for each of the source's axes.
+        del kept["units"]
+    if any(axis.spacing for axis in array.axes):
+        kept["dimension_units"] = [a.spacing and describe_unit(a) for a in array.axes]
+    if (missing := _missing(array)) is not None:
+        kept["_FillValue"] = missing
     return kept
+
+
+def _missing(array: Array) -> int | str | None:
+    """xarray spells it by the dtype, and fails on the spelling of a type from before a cast."""
+    value = array.attributes.get("_FillValue", array.missing)
+    try:
+        if isinstance(value, str):
+            (value,) = struct.unpack("<d", base64.b64decode(value))
+        if type(value) not in (int, float):
+            return None
+        if array.dtype.kind == "f":
+            with np.errstate(over="ignore"):
+                return base64.b64encode(struct.pack("<d", array.dtype.type(value))).decode()
+        if array.dtype.kind in "iu" and int(value) == value:
+            return int(array.dtype.type(int(value)))
+    except (ValueError, OverflowError, struct.error):
+        pass  # It is no value of this type.
+    return None
 
 
 def _dimension_names(array: Array) -> list[str]:

@@ -41,6 +41,8 @@ class Concatenated(Array):
         }
         super().__init__(first.engine, name, format, axes, first.dtype, attributes)
         self.depth = max(part.depth for part in parts)
+        if all(part.missing == first.missing for part in parts):
+            self.missing = first.missing
 
     def cost(self, region: Region) -> Cost:
         costs = (part.cost(inside) for part, inside, _ in self._touched(region))

@@ -35,6 +35,7 @@ def window(array: Array, low: float, high: float) -> Array:
 
     view = Elementwise(array, np.dtype(np.uint8), convert)
     view.attributes = {k: v for k, v in array.attributes.items() if k not in _OF_THE_VALUES}
+    view.missing = None
     return view
 
 

@@ -12,7 +12,9 @@ import nrrd
 import numpy as np
 import pandas as pd
 import pytest
+import tensorstore as ts
 import tifffile
+import xarray
 import zarr
 from PIL import Image
 
@@ -142,6 +144,12 @@ async def test_pictures_put_x_across_and_y_down(shape, labels, order):
     for name in "data.png", "data.tif":
         with Image.open(await encoded(values, name, labels=labels)) as image:
             assert_equal(np.asarray(image), expected, strict=True)
+
+
+async def test_a_picture_of_one_row_keeps_its_labelled_colours():
+    values = ramp((7, 1, 3), "uint8")
+    with Image.open(await encoded(values, "data.png", labels="xyc")) as image:
+        assert_equal(np.asarray(image), values.transpose(1, 0, 2), strict=True)
 
 
 async def test_an_axis_labelled_z_is_never_the_colour():
@@ -278,12 +286,45 @@ async def test_zarr_keeps_attributes_except_those_of_the_storage():
     async with open_paths(zarr_objects(ramp((4,), "i2"), (2,), attributes=attributes)) as paths:
         for view, kept in [
             ("", {"units": "K", "_FillValue": -1}),
-            ("cast=float32", {"units": "K"}),
+            ("cast=uint8", {"units": "K"}),
             ("window=0,4", {}),
         ]:
             assert (
                 json.loads(await paths.read(f"@/{view}/data.zarr/zarr.json"))["attributes"] == kept
             )
+
+
+@pytest.mark.parametrize(
+    "view, units", [("downsample=2,1,1/transpose=", [4, 8, 80]), ("slice=0,::2", [16, 4])]
+)
+async def test_zarr_has_the_voxel_size_of_the_view(view, units):
+    attributes = {"dimension_units": ["40 nm", "8 nm", "4 nm"]}
+    async with open_paths(zarr_objects(ramp((4, 6, 8)), (2, 2, 2), attributes=attributes)) as paths:
+        objects = await copy_tree(paths, f"@/{view}/data.zarr")
+    store = ts.KvStore.open("memory://").result()
+    store["zarr.json"] = bytes(objects["zarr.json"])
+    found = ts.open({"driver": "zarr3"}, kvstore=store).result()
+    assert found.dimension_units == tuple(ts.Unit(size, "nm") for size in units)
+
+
+@pytest.mark.parametrize("version", [2, 3])
+@pytest.mark.parametrize("stored", ["int16", "float32"])
+async def test_xarray_masks_in_a_view_what_it_masks_in_the_source(tmp_path, version, stored):
+    values, source = np.array([1.5, np.nan, 3]), tmp_path / "source"
+    encoding = {"t": {"dtype": stored, "scale_factor": 0.5, "_FillValue": -99}}
+    xarray.Dataset({"t": ("x", values)}).to_zarr(
+        source, zarr_format=version, encoding=encoding, consolidated=False
+    )
+    files = (file for file in source.rglob("*") if file.is_file())
+    objects = {str(file.relative_to(source)): file.read_bytes() for file in files}
+    objects["twice.view.json"] = b'{"concatenate": ["t@/slice=:1", "t@/slice=1:"]}'
+    async with open_paths(objects) as paths:
+        for view in "t@", "t@/cast=float64", "t@/cast=int32", "twice.view.json@":
+            copy = tmp_path / view
+            for name, data in (await copy_tree(paths, f"{view}/dataset.zarr")).items():
+                (copy / name).parent.mkdir(parents=True, exist_ok=True)
+                (copy / name).write_bytes(data)
+            assert_equal(xarray.open_zarr(copy, chunks=None)["data"].values, values)
 
 
 @pytest.mark.parametrize(

@@ -40,6 +40,7 @@ class ZarrMetadata:
     attributes: Mapping[str, Any]
     units: Sequence[object] = ()
     """Of the coordinates along each axis, if other arrays tell."""
+    missing: float | None = None
 
 
 class ZarrArray(ChunkedArray):
@@ -66,6 +67,7 @@ class ZarrArray(ChunkedArray):
             fill,
             decoder.uncompressed,
         )
+        self.missing = metadata.missing
         self.stored_limit = max(self.stored_limit, decoder.stored_size + MiB)
 
     async def describe(self) -> dict[str, Any]:

@@ -39,14 +39,18 @@ def parse_array(document: Mapping[str, Any], attributes: Mapping[str, Any]) -> Z
         codecs.append(make_codec(expect(settings.get("id"), str, "a codec's id"), settings, dtype))
     axes = range(len(shape))
     layout = Layout.dense([max(1, n) for n in chunks], dtype, axes if order == "C" else axes[::-1])
+    fill = fill_value(document.get("fill_value"), dtype)
+    # In this version xarray keeps its _FillValue as the fill value.
+    masks = "_ARRAY_DIMENSIONS" in attributes and document.get("fill_value") is not None
     return ZarrMetadata(
         format="zarr2",
         shape=shape,
-        fill=fill_value(document.get("fill_value"), dtype),
+        fill=fill,
         decoder=DenseDecoder(layout, codecs),
         key=lambda cell: separator.join(map(str, cell)) or "0",
         labels=_labels(document, attributes, len(shape)),
         attributes=attributes,
+        missing=fill.item() if masks and dtype.kind in "iuf" else None,
     )
 
 
