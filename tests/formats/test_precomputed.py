@@ -194,6 +194,13 @@ async def test_a_sweep_takes_small_chunks_a_minishard_at_a_time():
     assert backend.fetched() == sum(backend.sizes.values())
 
 
+async def test_the_early_layout_of_shards_is_not_taken_for_zeros():
+    objects = volume(CUBE, sharding=sharding(shard=0))
+    objects["s/0.index"] = objects.pop("s/0.shard")
+    with pytest.raises(Damaged, match=r"0\.index"):
+        await load(objects)
+
+
 async def test_a_shard_replaced_between_reads_is_read_afresh():
     backend = CountingBackend(volume(CUBE, sharding=sharding(shard=0)))
     async with open_paths(backend) as paths:

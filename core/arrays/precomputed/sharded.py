@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
@@ -17,7 +18,7 @@ from arrayfs.core.arrays.precomputed.chunks import ChunkDecoder, Scale
 from arrayfs.core.arrays.regions import Region
 from arrayfs.core.bucket.folder import Folder
 from arrayfs.core.cache.buffers import Bytes
-from arrayfs.core.errors import Changed, Damaged, TooLarge, brief, naming
+from arrayfs.core.errors import Changed, Damaged, Denied, TooLarge, brief, naming
 from arrayfs.core.limits import KiB, human_size
 from arrayfs.core.metadata import expect
 from arrayfs.core.stores.backend import ObjectInfo, Span
@@ -173,6 +174,7 @@ class ShardedScale(Scale):
         span = Span(first * _ENTRY_BYTES, min(index_size, (first + _PAGE_ENTRIES) * _ENTRY_BYTES))
         fetched = await self.folder.read(name, span, limit=limits.SHARD_INDEX_BYTES)
         if fetched is None:
+            await self._refuse_early_layout(name)
             return
         pinned, subject = fetched.info, self.folder.locate(name)
         if pinned.size < index_size:
@@ -202,6 +204,16 @@ class ShardedScale(Scale):
                 await self._fetch_together(name, pinned, minishard, len(wanted[number]))
 
         await for_each(search_minishard, list(wanted), _CONCURRENT_INDEXES)
+
+    async def _refuse_early_layout(self, name: str) -> None:
+        """Its shards would pass for absent, and read as zeros."""
+        index = name.removesuffix(".shard") + ".index"
+        with suppress(Denied):
+            if await self.folder.has(index):
+                raise Damaged(
+                    f"{self.folder.locate(index)}: separate .index and .data files are not read; "
+                    f"join the two, in that order, as {name}"
+                )
 
     async def _fetch_together(
         self, name: str, pinned: ObjectInfo, minishard: _Minishard, wanted: int
