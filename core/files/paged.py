@@ -99,7 +99,7 @@ class PagedFile(File):
             needs.append((piece, wanted[: piece.span.stop - wanted.start]))
             wanted = wanted[piece.span.stop - wanted.start :]
         if stream.is_sequential and stream.position >= stream.next_review:
-            self._review(stream, piece)
+            self._review(stream, offset, piece)
         if len(needs) == 1:
             return await self._serve(needs[0])
         return b"".join(await gather(self._serve, needs))
@@ -134,11 +134,11 @@ class PagedFile(File):
         span, until = self._avoided
         return offset in span and trio.current_time() < until
 
-    def _review(self, stream: Stream, current: Piece) -> None:
-        """Let go of what the stream has passed, and start on what it will need."""
+    def _review(self, stream: Stream, serving: int, current: Piece) -> None:
+        """Let go of what lies well before the offset `serving`, and start on what comes next."""
         stream.next_review = stream.position + min(stream.consumed // 4, MiB)
         held = stream.held
-        while held and held[0].span.stop + _STRAGGLER_BYTES < stream.position:
+        while held and held[0].span.stop + _STRAGGLER_BYTES < serving:
             self._release(held.popleft())
         if not held or (current not in held and current.span.stop >= held[-1].span.stop):
             self._hold(stream, current)

@@ -10,6 +10,7 @@ import trio.testing
 
 from arrayfs.core.cache import buffers
 from arrayfs.core.cache.gate import Gate
+from arrayfs.core.encodings.raw import ArrayFile
 from arrayfs.core.stores.memory import MemoryBackend
 from arrayfs.core.tasks import Purpose, for_each, for_purpose
 from tests.support.inprocess import open_paths
@@ -86,6 +87,22 @@ async def test_random_touches_of_an_array_start_no_slab():
     assert sorted(key for key, _ in backend.log if key.startswith("c/")) == [
         f"c/{z}/{y}/0" for z in range(2) for y in range(4)
     ]
+
+
+async def test_a_large_read_does_not_drop_the_pieces_that_it_is_about_to_use(monkeypatch):
+    values, loaded, load = ramp((64, 512, 512)), [], ArrayFile.load
+
+    async def counted(file, span):
+        loaded.append(len(span))
+        return await load(file, span)
+
+    monkeypatch.setattr(ArrayFile, "load", counted)
+    async with open_paths(zarr_objects(values, (5, 512, 512))) as paths:
+        file = (await paths.node("@/data.raw")).file()
+        for offset in range(0, file.size, 4 * MiB):
+            assert await file.read(offset, 4 * MiB) == values.tobytes()[offset : offset + 4 * MiB]
+            await trio.sleep(0.1)
+    assert sum(loaded) == values.nbytes
 
 
 async def test_a_reader_takes_over_the_fetch_of_one_who_left():
