@@ -219,9 +219,12 @@ async def _expect(link: Link, key: str) -> Any:
     message, unasked = await link.receive()
     for descriptor in unasked:
         os.close(descriptor)
-    if not isinstance(message.get(key), dict if key == "figures" else str):
-        raise StoreFailed(str(message.get("failed", "its process makes no sense")))
-    return message[key]
+    match key, message.get(key):
+        case "attach", str(url):
+            return url
+        case "figures", dict(figures) if all(isinstance(n, int | float) for n in figures.values()):
+            return figures
+    raise StoreFailed(str(message.get("failed", "its process makes no sense")))
 
 
 def _activity(pid: int) -> tuple[int, bool]:
