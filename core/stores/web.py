@@ -39,9 +39,7 @@ class WebBackend(Backend):
     def stat(self, key: str, attempt: Attempt) -> ObjectInfo:
         info, settled = self._describe(key, attempt)
         if not settled:
-            # Once its second is over, any further change shows in the object's time.
-            attempt.progress()
-            time.sleep(1)
+            _wait_out_second(attempt)
             info, _ = self._describe(key, attempt)
         return info
 
@@ -53,11 +51,18 @@ class WebBackend(Backend):
         headers = range_header(span)
         if unless.endswith('"'):
             headers["If-None-Match"] = unless
-        with self._request("GET", key, headers, attempt) as reply:
-            self._check_file(reply, key, (200, 206, 416))
-            yield as_download(
-                reply, self.locate(key), _generation(reply), lambda: self.stat(key, attempt).size
-            )
+        for may_wait in (not pinned, False):
+            with self._request("GET", key, headers, attempt) as reply:
+                self._check_file(reply, key, (200, 206, 416))
+                if _is_settled(reply) or not may_wait:
+                    yield as_download(
+                        reply,
+                        self.locate(key),
+                        _generation(reply),
+                        lambda: self.stat(key, attempt).size,
+                    )
+                    return
+            _wait_out_second(attempt)
 
     def list(self, prefix: str, stem: str, cursor: object, limit: int, attempt: Attempt) -> Listing:
         raise CannotList(f"{self.locate(prefix)}: a web server has no listings; ask for a name")
@@ -85,7 +90,7 @@ class WebBackend(Backend):
         self._client.close()
 
     def _describe(self, key: str, attempt: Attempt) -> tuple[ObjectInfo, bool]:
-        """The object, and whether its generation is sure to change if it does."""
+        """The object, and whether it is settled."""
         with self._request("HEAD", key, {}, attempt) as reply:
             if reply.status not in (403, 405, 501) or _is_folder(reply):
                 self._check_file(reply, key, (200,))
@@ -140,7 +145,18 @@ def _generation(reply: Reply) -> str:
 
 
 def _info(reply: Reply, size: int) -> tuple[ObjectInfo, bool]:
+    return ObjectInfo(size, _generation(reply), header_time_ns(reply)), _is_settled(reply)
+
+
+def _is_settled(reply: Reply) -> bool:
+    """Whether the object's generation is sure to change if it does."""
     modified, etag = header_time_ns(reply), reply.headers.get("ETag")
     by_clock = not etag or _CLOCK_ETAG.fullmatch(etag)
-    just_written = modified and modified == header_time_ns(reply, "Date")
-    return ObjectInfo(size, _generation(reply), modified), not (by_clock and just_written)
+    return not (by_clock and modified and modified == header_time_ns(reply, "Date"))
+
+
+def _wait_out_second(attempt: Attempt) -> None:
+    """Once the second of an object's last change is over, any further change shows in its time."""
+    attempt.progress()
+    time.sleep(1)
+    attempt.progress()

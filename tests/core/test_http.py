@@ -153,6 +153,18 @@ async def test_only_a_generated_index_proves_that_a_server_shows_folders(title, 
             assert (await paths.bucket.lookup("", "c", 0) is None) == knows
 
 
+async def test_an_object_is_not_taken_within_the_second_of_its_change():
+    def reply(now, body):
+        time = "Fri, 25 Dec 2026 10:00:0{} GMT".format
+        return [
+            head(200, "Content-Length: 3", f"Last-Modified: {time(0)}", f"Date: {time(now)}"),
+            body,
+        ]
+
+    with scripted(reply(0, b"old"), reply(1, b"new")) as (url, _):
+        assert await read(url) == b"new"
+
+
 async def test_a_proxy_is_used(monkeypatch):
     with scripted(OK) as (proxy, requests), socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))
