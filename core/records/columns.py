@@ -28,28 +28,34 @@ _BATCHES_AT_ONCE = 8
 class ColumnsFolder(Content):
     kind = None
 
-    def __init__(self, records: Records) -> None:
+    def __init__(self, records: Records, prefix: str = "") -> None:
+        """A `/` in a key may nest, as in a record. `prefix` is the part that has been entered."""
         self.name = records.name
         self.format = records.format
         self._records = records
+        self._prefix = prefix
 
-    async def member(self, name: str) -> Array | None:
+    async def member(self, name: str) -> Content | None:
+        name = self._prefix + name
         column = self._records.columns.get(name)
         if column is None:
-            return None
+            nests = any(key.startswith(f"{name}/") for key in self._records.columns)
+            return ColumnsFolder(self._records, f"{name}/") if nests else None
         if column.sequence or not column.numeric:
             raise NotFound(f"{self.name}: the column {brief(name)} holds {column}, so is no array")
         return ColumnArray(self._records, name, *await self._sample(name))
 
     async def members(self) -> AsyncGenerator[Member]:
         for key in self._records.columns:
+            if not key.startswith(self._prefix):
+                continue
             try:
-                await self.member(key)
+                await self.member(name := key.removeprefix(self._prefix))
             except NotFound:
                 continue
             except (Damaged, TooLarge):
                 pass  # Entering it tells why.
-            yield Member(key)
+            yield Member(name)
 
     async def _sample(self, key: str) -> tuple[tuple[int, ...], DType]:
         """No format stores the shape of a column, so the first records must tell it."""
@@ -59,14 +65,19 @@ class ColumnsFolder(Content):
         if not view.length:
             return (), np.dtype(np.int64)
         first = await view.outline(0, mask)
-        if first.values and (settled := first.values[0].type.dtype):
+        settled = first.values[0].type.dtype if first.values else None
+        if settled is not None and view.columns[key].type != "int":  # That one has no width.
             return (), settled
         size = sum(len(value.span) for value in first.values)
         count = max(2, min(_SAMPLED_RECORDS, _SAMPLED_BYTES // max(1, size)))
         try:
             records = await view.read(range(min(count, view.length)), mask)
         except Damaged:
+            if settled is not None:
+                return (), settled
             records = await view.read([0], mask)
+        if settled is not None:
+            return (), np.dtype(np.uint64) if any(map(_is_past_int64, records)) else settled
         rows = []
         for record in records:
             for value in record.values:
@@ -78,11 +89,31 @@ class ColumnsFolder(Content):
             if len(dtypes) == 1:
                 return arrays[0].shape, dtypes.pop()
             if all(dtype.kind in "biuf" for dtype in dtypes):
-                return arrays[0].shape, np.result_type(*dtypes)
+                for dtype in np.result_type(*dtypes), np.dtype(np.uint64):
+                    if all(_holds(dtype, array) for array in arrays):
+                        return arrays[0].shape, dtype
         raise NotFound(
             f"{self.name}: the column {brief(key)} is no array: its records are not numbers, "
-            "or differ in shape"
+            "differ in shape, or fit no one type"
         )
+
+
+def _is_past_int64(record: Record) -> bool:
+    value = record.values[0]
+    try:
+        return bool(value.type.decode(value.loaded) >> 63 == 1)
+    except Damaged:  # Reading that record tells why.
+        return False
+
+
+def _holds(dtype: DType, array: NDArray[Any]) -> bool:
+    """Without loss. NumPy calls it safe to round a 64-bit integer to a float."""
+    if array.dtype == dtype or not {array.dtype.kind, dtype.kind} <= set("biuf"):
+        return np.can_cast(array.dtype, dtype, "equiv")
+    if array.dtype.kind in "iu" and dtype.kind != "b":
+        with np.errstate(over="ignore"):
+            return bool(array.astype(dtype).tolist() == array.tolist())
+    return np.can_cast(array.dtype, dtype, "safe")
 
 
 def _as_array(decoded: object) -> NDArray[Any] | None:
@@ -92,6 +123,12 @@ def _as_array(decoded: object) -> NDArray[Any] | None:
         array = np.asarray(decoded)
     except (ValueError, OverflowError):
         return None
+    if array.dtype.kind == "f" and (abs(array) >= 2.0**53).any():  # Integers may be rounded.
+        items = np.array(decoded, object).ravel().tolist()
+        if all(isinstance(item, int) and item >= 0 for item in items):
+            return np.array(decoded, np.uint64)
+        if any(isinstance(item, int) and float(item) != item for item in items):
+            return None
     return array if array.dtype.kind in "biuf" else None
 
 
@@ -139,10 +176,8 @@ class ColumnArray(Array):
 
     def _checked(self, decoded: object) -> NDArray[Any]:
         array = _as_array(decoded)
-        if array is not None and array.shape == self.shape[1:]:
-            numbers = {array.dtype.kind, self.dtype.kind} <= set("biuf")
-            if np.can_cast(array.dtype, self.dtype, "safe" if numbers else "equiv"):
-                return array
+        if array is not None and array.shape == self.shape[1:] and _holds(self.dtype, array):
+            return array
         found = brief(decoded) if array is None else f"{array.dtype} of shape {array.shape}"
         raise Damaged(
             f"it holds {found}, where the column's first records hold {self.dtype} of shape "
