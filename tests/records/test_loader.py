@@ -79,3 +79,8 @@ def test_copies_in_pytorch_workers_take_turns(monkeypatch):
     monkeypatch.setitem(sys.modules, "torch.utils.data", torch)
     monkeypatch.setattr(copy, "_maker", 0)
     assert ids(copy, 3) == expected[1::2]
+
+
+def test_a_deep_prefetch_does_not_deadlock():
+    with Loader([{"id": 1}] * 1000, 256, workers=1, prefetch=2000) as loader:
+        assert next(loader)["id"].shape == (256,)

@@ -19,6 +19,7 @@ from arrayfs.core.records.python.batches import Batch, Job, Recipe, Source
 from arrayfs.core.records.python.worker import Worker
 
 _LEAST_WORKER_MEMORY = 64 * MiB
+_MOST_PREFETCH = 32  # Hundreds of unread results fill the socket, and both of its ends then wait.
 
 
 class Loader:
@@ -55,7 +56,7 @@ class Loader:
         self._shard = _at_least(0, shard_id, "shard_id")
         self._shards = _at_least(self._shard + 1, num_shards, "num_shards")
         self._worker_count = _at_least(0, workers, "workers")
-        self._prefetch = _at_least(1, prefetch, "prefetch")
+        self._prefetch = min(_at_least(1, prefetch, "prefetch"), _MOST_PREFETCH)
         self._step = 0
         self._maker = os.getpid()
         self._permutation: tuple[Shuffle, NDArray[Any]] | None = None
