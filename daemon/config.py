@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from arrayfs.core.budget import parse_memory, parse_size
-from arrayfs.core.errors import BadRequest, brief
+from arrayfs.core.errors import ArrayfsError, BadRequest, brief
 from arrayfs.core.limits import KiB, MiB, human_size
 from arrayfs.daemon import mounts
 from arrayfs.daemon.backends import backend_for
@@ -102,6 +102,9 @@ def _parse(document: dict[str, Any]) -> Config:
         configs[config.mountpoint] = config
         if "memory" not in table:
             sharing.append(config)
+    for point in configs:
+        if shared.cache_dir and Path(shared.cache_dir).is_relative_to(point):
+            raise BadRequest(f"cache_dir: it is inside the mount point {point}")
     _divide_memory(configs, sharing, shared.memory, stated="memory" in top)
     return Config(configs, user, shared.cache_dir, shared.metrics)
 
@@ -122,7 +125,7 @@ def _mount(
     settings = parse_settings(defaults | own)
     try:
         backend_for(source, settings).close()
-    except (BadRequest, ValueError) as error:
+    except (ArrayfsError, ValueError) as error:
         raise BadRequest(f"source: {error}") from error
     changed = 0
     with suppress(OSError):

@@ -48,6 +48,8 @@ class Keeper:
         self._scope = trio.CancelScope()
         self._ended = trio.Event()
         self._link: Link | None = None
+        self._process: trio.Process | None = None
+        self._renewing = False
         self._mount: mounts.Mount | None = None
 
     async def run(self) -> None:
@@ -56,6 +58,9 @@ class Keeper:
             with self._scope:
                 while True:
                     cause = await self._attempt()
+                    if self._renewing:
+                        self.state, self._renewing, pause = "starting", False, _FIRST_PAUSE
+                        continue
                     if self.state == "mounted":
                         log.error("%s: %s; mounting it again", self.config.mountpoint, cause)
                         self.state, self.error, pause = "restarting", cause, _FIRST_PAUSE
@@ -79,11 +84,17 @@ class Keeper:
         self._scope.cancel()
         await self._ended.wait()
 
-    def adjust(self, config: MountConfig) -> None:
-        """Take a configuration that needs no restart."""
+    def adjust(self, config: MountConfig) -> bool:
+        """Take another configuration. False if that needs a new keeper."""
+        if self.config.needs_restart_for(config):
+            if self.state != "mounted" or not self._process or config.source != self.config.source:
+                return False
+            self._renewing, self.tried = True, trio.Event()
+            self._process.kill()  # Asked to end, it would unmount and leave an empty folder.
         old, self.config = self.config, config
-        if self.state == "mounted" and config != old:
+        if self.state == "mounted" and config != old and not self._renewing:
             self._apply()
+        return True
 
     def _apply(self) -> None:
         settings = self.config.settings
@@ -103,7 +114,7 @@ class Keeper:
             try:
                 if not restarting:
                     await _in_thread(self._prepare)
-                process = await trio.lowlevel.open_process(
+                process = self._process = await trio.lowlevel.open_process(
                     [sys.executable, "-P", "-m", "arrayfs.daemon.worker", self.config.mountpoint],
                     stdin=theirs.fileno(),
                     stdout=subprocess.DEVNULL,
@@ -128,9 +139,12 @@ class Keeper:
 
     def _prepare(self) -> None:
         launch.check_fuse(self.config.settings)
-        mounts.clear_if_dead(self.config.mountpoint)
-        if not mounts.mounted_at(self.config.mountpoint):
+        found = mounts.mounted_at(self.config.mountpoint)
+        if found is None:
             os.makedirs(self.config.mountpoint, 0o755, exist_ok=True)
+        elif found == self._mount or (os.getuid() in (0, found.owner) and mounts.is_dead(found)):
+            self._mount = found  # Also that of a daemon that was killed.
+            return
         launch.check_mountpoint(self.config.mountpoint)
 
     async def _start(self, link: Link) -> None:

@@ -57,6 +57,8 @@ def _address(text: str) -> tuple[str, int]:
     host, _, port = text.rpartition(":")
     if not re.fullmatch("[0-9]{1,5}", port) or not 0 < int(port) < 1 << 16:
         raise ValueError("write a port, or HOST:PORT")
+    if not host.isascii():
+        raise ValueError("write the host in ASCII")
     return host.strip("[]") or "127.0.0.1", int(port)
 
 

@@ -37,6 +37,7 @@ class Supervisor:
         self._path = path
         self._keepers: dict[str, Keeper] = {}
         self._refused: str | None = None
+        self._config: Config | None = None
         self._metrics: tuple[tuple[str, int], socket.socket, trio.CancelScope] | None = None
         # Taken out of the environment, so that our children do not speak for us.
         self._systemd = os.environ.pop("NOTIFY_SOCKET", None)
@@ -51,6 +52,7 @@ class Supervisor:
                 await self._load(nursery)
                 nursery.start_soon(self._answer_callers)
                 nursery.start_soon(self._feed_watchdog)
+                nursery.start_soon(self._keep_cache)
                 nursery.start_soon(self._reload_on, reloads, nursery)
                 log.info("ending on %s", signal.Signals(await anext(endings)).name)
                 self._notify("STOPPING=1")
@@ -65,9 +67,10 @@ class Supervisor:
                 await self._load(nursery)
                 self._refused = None
                 log.info("reloaded %s", self._path)
-            except BadRequest as error:
+            except Exception as error:  # No file may end the mounts that are up.
                 self._refused = str(error)
-                log.error("%s; the old configuration stays in force", error)
+                unforeseen = not isinstance(error, BadRequest)
+                log.error("%s; the old configuration stays in force", error, exc_info=unforeseen)
             nursery.start_soon(self._report_ready)
 
     async def _load(self, nursery: trio.Nursery) -> None:
@@ -77,16 +80,15 @@ class Supervisor:
         if loading.cancelled_caught:
             raise BadRequest(f"{self._path}: it, or a path that it names, does not answer")
         await self._move_metrics(new.metrics, nursery)
+        self._config = new
         going = [
             self._keepers.pop(point)
             for point, keeper in list(self._keepers.items())
-            if point not in new.mounts or keeper.config.needs_restart_for(new.mounts[point])
+            if point not in new.mounts or not keeper.adjust(new.mounts[point])
         ]
         await for_each(Keeper.stop, going, len(going))
         for point, mount in new.mounts.items():
-            if point in self._keepers:
-                self._keepers[point].adjust(mount)
-            else:
+            if point not in self._keepers:
                 self._keepers[point] = Keeper(mount)
                 nursery.start_soon(self._keepers[point].run)
         if not new.mounts:
@@ -97,6 +99,14 @@ class Supervisor:
         if new.cache_dir and new.user:
             _provide_cache(new.cache_dir, new.user)
         return new
+
+    async def _keep_cache(self) -> None:
+        """The cache's folder may be deleted, from a place where only root can make it again."""
+        while True:
+            await trio.sleep(1)
+            if (now := self._config) and now.cache_dir and now.user:
+                folder = os.path.join(now.cache_dir, FOLDER)
+                await trio.to_thread.run_sync(_make_for, now.user, folder, abandon_on_cancel=True)
 
     async def _move_metrics(self, address: tuple[str, int] | None, nursery: trio.Nursery) -> None:
         old = self._metrics
@@ -176,10 +186,14 @@ def _provide_cache(directory: str, user: User) -> None:
     with suppress(OSError):  # The mount's process says what is wrong.
         os.makedirs(os.path.dirname(directory), 0o755, exist_ok=True)
     for folder in (directory, os.path.join(directory, FOLDER)):
-        with suppress(OSError):
-            os.mkdir(folder, 0o700)
-            made = os.open(folder, os.O_DIRECTORY | os.O_NOFOLLOW)
-            try:
-                os.fchown(made, user.uid, user.gid)
-            finally:
-                os.close(made)
+        _make_for(user, folder)
+
+
+def _make_for(user: User, folder: str) -> None:
+    with suppress(OSError):
+        os.mkdir(folder, 0o700)
+        made = os.open(folder, os.O_DIRECTORY | os.O_NOFOLLOW)
+        try:
+            os.fchown(made, user.uid, user.gid)
+        finally:
+            os.close(made)

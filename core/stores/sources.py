@@ -15,6 +15,7 @@ from arrayfs.core.stores.s3 import S3Backend
 from arrayfs.core.stores.web import WebBackend
 
 _SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://")
+_LOGIN = re.compile(r"\w+://[^/@:]*:[^@]*@")
 
 
 @dataclass(frozen=True)
@@ -75,6 +76,10 @@ def open_backend(source: str, access: Access) -> Backend:
     if scheme not in _REMOTE:
         known = ", ".join(f"{name}://" for name in [*_REMOTE, "file"])
         raise BadRequest(f"{scheme}:// is no known kind of source; use {known} or a path")
+    if scheme not in ("http", "https") and _LOGIN.match(source):
+        raise BadRequest(
+            f"{scheme}:// takes no login, which all could see; name a credentials file"
+        )
     if access.endpoint:
         _check_web_address(access.endpoint, "the endpoint")
     return _REMOTE[scheme](source, access)

@@ -2,9 +2,11 @@
 
 import json
 import os
+import shutil
 import signal
 import subprocess
-from contextlib import closing
+import threading
+from contextlib import closing, contextmanager
 from pathlib import Path
 from types import SimpleNamespace
 from urllib.request import urlopen
@@ -61,6 +63,24 @@ def site(module_gcs):
 def states(site):
     found = status.collect()["mounts"]
     return {Path(m["mountpoint"]).name: m for m in found if str(site.folder) in m["mountpoint"]}
+
+
+@contextmanager
+def never_bare(point):
+    """An empty folder would read as absent chunks. One look may fall into the exchange."""
+    looks, done = [], threading.Event()
+
+    def look():
+        while not done.wait(0.1):
+            looks.append(is_mounted(point))
+
+    (looking := threading.Thread(target=look)).start()
+    try:
+        yield
+    finally:
+        done.set()
+        looking.join()
+    assert looks.count(False) <= 1
 
 
 def test_a_source_that_is_down_holds_up_nobody_and_is_retried(site):
@@ -139,6 +159,30 @@ def test_a_crashed_or_wedged_mount_comes_back(site, blow):
     assert not Path(f"/proc/{old}").exists()
 
 
+def test_a_deleted_cache_is_made_again_where_only_root_can(site):
+    folder = site.top["cache_dir"] / "arrayfs-v1"
+    os.chown(folder.parent, 0, 0)
+    folder.parent.chmod(0o755)
+    shutil.rmtree(folder.rename(site.folder / "deleted"))
+    wait_for(lambda: folder.exists() and folder.stat().st_uid == ENGINE, "the cache's folder")
+
+
+def test_the_mount_of_a_killed_daemon_is_replaced_and_never_bare(site):
+    with public_folder() as folder:
+        point = folder / "mnt"
+        tables = [{"source": site.folder / "files", "mountpoint": point}]
+        with closing(Daemon(folder, {"user": ENGINE}, tables)) as first:
+            first.notified("READY=1")
+            first.process.kill()
+            wait_for(lambda: mounts.is_dead(mounts.list_mounts()[str(point)]), "a dead mount")
+            (folder / "next").mkdir()
+            with closing(Daemon(folder / "next", {"user": ENGINE}, tables)) as second:
+                with never_bare(point):
+                    second.notified("READY=1")
+                assert (point / "note").read_text() == "private"
+            assert not is_mounted(point)
+
+
 def test_reloading(site):
     pid = status_of(site.a)["pid"]
     with (site.a / "big").open("rb") as held:
@@ -146,7 +190,8 @@ def test_reloading(site):
         assert "bad memory 'lots'" in refused
         assert is_mounted(site.b)
         changed = site.tables[1] | {"umask": "077"}
-        site.daemon.reload(toml(site.top, [site.tables[0], changed]))
+        with never_bare(site.b):
+            site.daemon.reload(toml(site.top, [site.tables[0], changed]))
         site.daemon.notified("2 of 2")
         assert held.read() == noise(4 * MiB)
     assert not is_mounted(site.folder / "late")
