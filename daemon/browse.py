@@ -23,10 +23,10 @@ from arrayfs.fusefs.nodes import Directory, FileNode, Node, walk
 
 @asynccontextmanager
 async def open_location(
-    location: str, settings: Settings
+    location: str, settings: Settings, own_views: bool = False
 ) -> AsyncIterator[tuple[Directory, list[str]]]:
     source, names = split_location(location)
-    async with open_tree(source, settings) as tree:
+    async with open_tree(source, settings, own_views) as tree:
         await tree.bucket.store.check()
         yield tree.root(), names
 
@@ -66,7 +66,7 @@ async def enter(root: Directory, names: Sequence[str]) -> Node:
 
 async def show_info(location: str, settings: Settings, as_json: bool) -> None:
     """What is of no known format is described as it is stored."""
-    async with open_location(location, settings) as (root, names):
+    async with open_location(location, settings, own_views=True) as (root, names):
         node = await enter(root, names)
         content = node.content if isinstance(node, InsideDirectory) else None
         if isinstance(content, Checkpoint) and not as_json:

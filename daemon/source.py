@@ -5,14 +5,19 @@ from contextlib import asynccontextmanager
 
 from arrayfs.core.connect import open_bucket
 from arrayfs.daemon.backends import backend_for
+from arrayfs.daemon.mounted import without_views
 from arrayfs.daemon.settings import Settings
 from arrayfs.fusefs.plain import Tree
 
 
 @asynccontextmanager
-async def open_tree(source: str, settings: Settings) -> AsyncIterator[Tree]:
+async def open_tree(
+    source: str, settings: Settings, own_views: bool = False
+) -> AsyncIterator[Tree]:
+    """With `own_views`, `@` is decoded here even if `source` lies in a mount."""
+    backend = backend_for(source, settings)
     async with open_bucket(
-        backend_for(source, settings),
+        without_views(backend) if own_views else backend,
         memory=settings.memory,
         ttl=settings.ttl,
         timeout=settings.timeout,

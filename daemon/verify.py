@@ -44,7 +44,7 @@ def _say(line: str) -> None:
 
 async def verify_location(location: str, settings: Settings) -> None:
     progress = byte_progress()
-    async with open_location(location, settings) as (root, names):
+    async with open_location(location, settings, own_views=True) as (root, names):
         try:
             node = await enter(root, names)
         except Damaged as error:

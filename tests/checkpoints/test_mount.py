@@ -1,6 +1,7 @@
 """Checkpoints through the kernel, with the requests that they cost."""
 
 import errno
+import hashlib
 import io
 
 import bintensors.numpy
@@ -9,7 +10,7 @@ import pytest
 import safetensors.numpy
 
 from tests.checkpoints.test_flat import LFS, assert_same
-from tests.support.mounts import raises_errno
+from tests.support.mounts import arrayfs, raises_errno
 
 RANDOM = np.random.default_rng(0)
 MODEL = {f"w{n}": RANDOM.random((1024, 1024), np.float32) for n in range(5)}
@@ -21,6 +22,8 @@ def mnt(module_gcs, module_mount):
     for name, model in {"one": MODEL, "all": MODEL, "many": MANY}.items():
         safetensors.numpy.save_file(model, module_gcs.root / f"{name}.safetensors")
     module_gcs.put("pointer.safetensors", LFS)
+    module_gcs.put("small/model.safetensors", safetensors.numpy.save({"w": np.ones(3)}))
+    module_gcs.put("real@/w.safetensors", safetensors.numpy.save({"w": np.ones(3)}))
     return module_mount(module_gcs)
 
 
@@ -51,3 +54,11 @@ def test_damage_is_eio_with_its_cause(mnt):
     with raises_errno(errno.EIO):
         path.read_bytes()
     assert "Git LFS pointer" in mnt.why(path)
+
+
+def test_info_and_verify_take_paths_in_a_mount(mnt):
+    assert "safetensors checkpoint" in arrayfs("info", mnt / "small/model.safetensors").stdout
+    digest = hashlib.sha256(np.ones(3)).hexdigest()
+    for path in ("small@/select=w", "real@/w.safetensors"):
+        assert f"{digest}  w\n" in arrayfs("verify", mnt / path).stdout
+    assert "Git LFS" in arrayfs("verify", mnt / "pointer.safetensors", check=False).stdout
