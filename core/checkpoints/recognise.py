@@ -30,6 +30,8 @@ _TORCH_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin")
 _SHARD_INDEXES = (".safetensors.index.json", ".bin.index.json", ".bt.index.json")
 # A brace alone is too weak a sign: a TFRecord file has a checksum there.
 _JSON_OBJECT = re.compile(rb'\s*\{\s*(\}\s*\Z|"[^\x00-\x1f]*?("\s*:|\Z))')
+# No zero byte, because the header length of a safetensors file may start with a brace too.
+_SHARD_INDEX = re.compile(rb'(\xef\xbb\xbf)?\s*\{[^\0]*"weight_map"\s*:\s*\{')
 _TF_DATA = re.compile(r"(.*)\.data-\d{5}-of-\d{5}", re.DOTALL)
 _TF_LATEST = re.compile(rb'^\s*model_checkpoint_path: *"(?:.*/)?(.*)"', re.MULTILINE)
 _NUMBERED_SHARD = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.safetensors", re.DOTALL)
@@ -45,7 +47,7 @@ async def _by_content(folder: Folder, name: str, file: File) -> Checkpoint | Non
             return checkpoint
         raise Damaged(f"{file.name}: its index, {data_file[1]}{INDEX_SUFFIX}, is missing")
     head = bytes(await file.read_planned(0, _HEAD_BYTES))
-    if re.match(rb'(\xef\xbb\xbf)?\s*\{.*"weight_map"\s*:\s*\{', head, re.DOTALL):
+    if _SHARD_INDEX.match(head):
         return await _open_index(folder, name)
     if head.startswith(b"model_checkpoint_path:"):
         return await _open_latest(folder, name)
@@ -189,7 +191,9 @@ async def _open_only(folder: Folder, files: Sequence[str]) -> Checkpoint | None:
     if len({(found[1], found[3]) for found in numbered}) == 1:
         stem, first, count = numbered[0].groups()
         start = min(1, int(first))
-        shards = [f"{stem}-{start + n:05}-of-{count}.safetensors" for n in range(int(count))]
+        promised = [f"{stem}-{start + n:05}-of-{count}.safetensors" for n in range(int(count))]
+        # Some writers count from 0 up to and including the last number.
+        shards = sorted({*promised, *(found[0] for found in numbered)})
         return await join_shards(folder, folder.locate(), shards, _open_shard, {}, {})
     if len(weights) == 1 and any(name.endswith("config.json") for name in files):
         return await _open_shard(folder, weights[0])

@@ -180,3 +180,18 @@ async def test_a_bad_index_is_refused(objects, cause):
     async with open_paths(objects | {"secret": safetensors.numpy.save({"x": np.ones(1)})}) as paths:
         with pytest.raises(Damaged, match=cause):
             await paths.node("d@")
+
+
+async def test_shards_numbered_from_zero_to_the_count_are_all_read():
+    objects = {
+        f"d/m-0000{n}-of-00002.safetensors": handmade({f"w{n}": entry(0, 1)}, b"1")
+        for n in range(3)
+    }
+    async with open_paths(objects) as paths:
+        assert list((await paths.info("d@"))["tensors"]) == ["w0", "w1", "w2"]
+
+
+async def test_a_tensor_called_weight_map_does_not_make_an_index():
+    header = json.dumps({"weight_map": entry(0, 1)}).encode().ljust(ord("{"))
+    async with open_paths({"m": handmade(header, b"1")}) as paths:
+        assert await paths.read("m@/weight_map/data.raw") == b"1"
