@@ -2,15 +2,15 @@
 
 import math
 import time
-from collections.abc import AsyncGenerator, Hashable
-from contextlib import aclosing, suppress
+from collections.abc import AsyncGenerator, Hashable, Iterator
+from contextlib import aclosing, contextmanager, suppress
 from dataclasses import dataclass, field
 
 from arrayfs.core import names, paths, registry
 from arrayfs.core.bucket.bucket import Bucket
 from arrayfs.core.cache.buffers import Bytes
 from arrayfs.core.content import Content, Item
-from arrayfs.core.errors import BadRequest, TooLarge
+from arrayfs.core.errors import BadRequest, Changed, TooLarge
 from arrayfs.core.files.file import File
 from arrayfs.core.metadata import dump_json
 from arrayfs.core.registry import INFO
@@ -26,6 +26,19 @@ class Opening:
     expires: float
     mtime_ns: int = field(default_factory=time.time_ns)
     """Chunks change without the metadata, so any older time would mislead make and rsync."""
+
+    def expire(self) -> None:
+        self.expires = -math.inf
+        self.bucket.forget(self.key)
+
+    @contextmanager
+    def expiring_on_change(self) -> Iterator[None]:
+        """Finding a name may read an index, which would fail until the TTL once it has changed."""
+        try:
+            yield
+        except Changed:
+            self.expire()
+            raise
 
 
 class DerivedNode(FileNode):
@@ -56,8 +69,7 @@ class DerivedNode(FileNode):
         return self._file
 
     def expire(self) -> None:
-        self._opening.expires = -math.inf
-        self._opening.bucket.forget(self._opening.key)
+        self._opening.expire()
 
 
 class InsideDirectory(Directory):
@@ -81,7 +93,8 @@ class InsideDirectory(Directory):
         content = self.content
         if name == INFO and content.kind:
             return self._node(await _InfoFile.of(self._opening.bucket, content))
-        return self._node(*await paths.lookup(content, name, self._views))
+        with self._opening.expiring_on_change():
+            return self._node(*await paths.lookup(content, name, self._views))
 
     async def entries(self) -> AsyncGenerator[tuple[str, Node | None]]:
         encodings = registry.encodings_for(self.content)
@@ -91,10 +104,11 @@ class InsideDirectory(Directory):
         if self.content.kind:
             yield INFO, await self.lookup(INFO)
         reserved = registry.own_names(self.content)
-        async with aclosing(self.content.members()) as members:
-            async for member in members:
-                node = self._node(member.file) if member.file else None
-                yield names.escape(member.name, reserved), node
+        with self._opening.expiring_on_change():
+            async with aclosing(self.content.members()) as members:
+                async for member in members:
+                    node = self._node(member.file) if member.file else None
+                    yield names.escape(member.name, reserved), node
 
     def _node(self, item: Item, views: int = 0) -> Node:
         if isinstance(item, File):

@@ -11,6 +11,7 @@ import pandas as pd
 import pytest
 import webdataset
 
+from arrayfs import DatasetWriter
 from tests.records.support import frame, numbers_in, permutation, point, write_granular
 from tests.support.mounts import raises_errno, run
 
@@ -18,11 +19,18 @@ COUNT, SIZE = 200, 9000
 ORDER = permutation(COUNT, 7)
 
 
+def write_texts(folder, count):
+    with DatasetWriter(folder, {"a": "utf8", "b": "utf8"}) as writer:
+        for number in range(len(writer), count):
+            writer.append({"a": f"a{number}", "b": f"b{number}"})
+
+
 @pytest.fixture(scope="module")
 def root(module_gcs, module_mount):
     write_granular(module_gcs.root / "d", COUNT, SIZE, shardlen=90)
     frames = frame(b"good") + frame(b"good")[:-1] + b"\0" + frame(b"fine")
     (module_gcs.root / "bad.tfrecord").write_bytes(frames)
+    write_texts(module_gcs.root / "growing", 3)
     (folder := module_gcs.root / "huge").mkdir()
     (folder / "spec.json").write_text('{"text": "utf8"}')
     (folder / "text.bag").touch()
@@ -77,6 +85,13 @@ def test_listing_a_huge_dataset_ends_soon_and_says_so(root):
     result = run("ls", root / "huge@/records", check=False)
     assert result.returncode and result.stdout.split()[:2] == ["00000000", "00000001"]
     assert os.listdir(root / "huge@/records/99999999") == ["text.txt"]
+
+
+def test_a_dataset_that_grew_is_opened_anew(root, module_gcs):
+    assert (root / "growing@/records/0/a.txt").read_text() == "a0"
+    write_texts(module_gcs.root / "growing", 4)
+    assert (root / "growing@/records/1/b.txt").read_text() == "b1"
+    assert json.loads((root / "growing@/info.json").read_text())["length"] == 4
 
 
 def test_damage(root, arrayfs, module_gcs):
