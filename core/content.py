@@ -24,7 +24,7 @@ class Content(ABC):
     """Something decoded, shown as a folder. Immutable, and it fetches no data until asked."""
 
     kind: ClassVar[str | None]
-    """As in `info.json`. None for a mere folder of members, which has no `info.json`."""
+    """As in `info.json`. None for a mere folder of members, which lists no `info.json`."""
     format: str
     name: str
     """The stored thing that it comes from, for messages."""

@@ -91,9 +91,10 @@ class InsideDirectory(Directory):
 
     async def lookup(self, name: str) -> Node:
         content = self.content
-        if name == INFO and content.kind:
-            return self._node(await _InfoFile.of(self._opening.bucket, content))
         with self._opening.expiring_on_change():
+            # In a mere folder of members it is unlisted, and a member of that name comes first.
+            if name == INFO and (content.kind or not await content.member(INFO)):
+                return self._node(await _InfoFile.of(self._opening.bucket, content))
             return self._node(*await paths.lookup(content, name, self._views))
 
     async def entries(self) -> AsyncGenerator[tuple[str, Node | None]]:
@@ -141,7 +142,7 @@ class _InfoFile(File):
         content = self._content
         return dump_json(
             {
-                "kind": content.kind,
+                "kind": content.kind or "group",
                 "format": content.format,
                 **await content.describe(),
                 "files": sorted(registry.own_names(content)),

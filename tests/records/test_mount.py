@@ -81,6 +81,12 @@ def test_folders_and_columns(root):
     assert np.load(root / "d@/shuffle=7/columns/id/data.npy").tolist() == ORDER
 
 
+@pytest.mark.parametrize("folder", ["records", "records/3", "columns"])
+def test_every_folder_has_an_info_file(root, folder):
+    assert json.loads((root / "d@" / folder / "info.json").read_text())["kind"] == "group"
+    assert "info.json" not in os.listdir(root / "d@" / folder)
+
+
 def test_listing_a_huge_dataset_ends_soon_and_says_so(root):
     result = run("ls", root / "huge@/records", check=False)
     assert result.returncode and result.stdout.split()[:2] == ["00000000", "00000001"]
