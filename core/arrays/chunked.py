@@ -20,6 +20,7 @@ from arrayfs.core.arrays import regions
 from arrayfs.core.arrays.array import Array, Axis, Cost
 from arrayfs.core.arrays.dtypes import DType
 from arrayfs.core.arrays.layout import Layout
+from arrayfs.core.arrays.placing import place
 from arrayfs.core.arrays.regions import Grid, Region
 from arrayfs.core.bucket.folder import Folder
 from arrayfs.core.bucket.objects import merge_ranges
@@ -117,7 +118,7 @@ class ChunkedArray(Array):
         """`decode_part`, for a format that can write straight into place."""
         values = self.decode_part(data, cell, inside)
         with trace.step("assemble"):
-            out[...] = values
+            place(out, values)
 
     async def fetch(self, name: str) -> Fetched | None:
         """A chunk that is a whole object."""
@@ -335,7 +336,7 @@ class ChunkedArray(Array):
         def copy() -> None:
             with trace.step("assemble"):
                 for out, values in pairs:
-                    out[...] = values
+                    place(out, values)
 
         await self.engine.compute(copy, sum(out.nbytes for out, _ in pairs) // 8)
 

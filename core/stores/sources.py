@@ -42,7 +42,7 @@ def local_path(source: str) -> str | None:
         case "file":
             host, slash, path = source[len("file://") :].partition("/")
             if host not in ("", "localhost"):
-                raise BadRequest(f"{source}: write file:///path, with three slashes")
+                raise BadRequest("a local source is written file:///path, with three slashes")
             return unquote(slash + path)
     return None
 

@@ -179,8 +179,8 @@ ZSTD_V3 = [{"name": "bytes", "configuration": {"endian": "little"}}, {"name": "z
 
 @pytest.mark.parametrize("version", [2, 3])
 async def test_a_chunk_larger_than_memory_is_fetched_once(tmp_path, version):
-    values = np.random.default_rng(0).integers(0, 99, (5000, 2048), np.int32)
-    chunks = [4500, 2048]
+    values = np.random.default_rng(0).integers(0, 9, (5000, 4096), np.int32)
+    chunks = [4500, 4096]
     metadata = {"compressor": {"id": "zstd"}, "chunks": chunks}
     if version == 3:
         inner = {"chunk_shape": chunks, "codecs": ZSTD_V3}
@@ -200,12 +200,12 @@ async def test_a_chunk_larger_than_memory_is_fetched_once(tmp_path, version):
         return download(key, span, *rest)
 
     backend.download = counted
-    async with open_paths(backend, memory=32 << 20) as paths:
+    async with open_paths(backend, memory=64 << 20) as paths:
         assert tensors_of(await paths.read("@/data.safetensors"))["w"]["data"] == values.tobytes()
         assert sum(fetched) < 1.1 * sum(map(len, objects.values()))
         np.testing.assert_array_equal(await paths.load("@/w/slice=7::999,5"), values[7::999, 5])
     largest = max(objects, key=lambda key: len(objects[key]))
     objects[largest] = objects[largest].replace(b"\x28\xb5\x2f\xfd", b"oops", 1)
-    async with open_paths(objects, memory=32 << 20) as paths:
+    async with open_paths(objects, memory=64 << 20) as paths:
         (fault,) = (await audit(paths, "@")).faults
     assert "the zstd data is damaged" in fault

@@ -1,0 +1,30 @@
+"""Putting a decoded chunk in its place."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from arrayfs.core.limits import KiB
+
+try:
+    from arrayfs.core.arrays._rows import copy_rows
+except ImportError:  # Run from a checkout that was never built.
+    copy_rows = np.copyto
+
+_SHORT_ROWS = range(32, KiB + 1)  # On longer ones the processor fetches ahead by itself.
+_WORTHWHILE_BYTES = 64 * KiB
+
+
+def place(out: NDArray[Any], values: NDArray[Any]) -> None:
+    """`out[...] = values`, for arrays that share no memory."""
+    if (
+        out.nbytes >= _WORTHWHILE_BYTES
+        and out.shape == values.shape
+        and out.dtype == values.dtype
+        and out.strides[-1:] == values.strides[-1:] == (out.itemsize,)
+        and out.shape[-1] * out.itemsize in _SHORT_ROWS
+    ):
+        copy_rows(out.view(np.uint8), values.view(np.uint8))
+    else:
+        out[...] = values
