@@ -119,6 +119,13 @@ class Engine:
             self._streams.popitem(last=False)
         return self.budget // 2 // len(self._streams)
 
+    def is_scan(self, size: int) -> bool:
+        """Whether streaming through `size` bytes would flush the cache for nobody's benefit.
+
+        Reusing the buffers instead is also quicker than touching fresh memory.
+        """
+        return size > self.budget // 4 and len(self._streams) <= 1
+
     def end_stream(self, stream: object) -> None:
         self._streams.pop(id(stream), None)
 

@@ -30,6 +30,8 @@ class Purpose:
     """The file being put together in several reads, which must not mix versions of a chunk."""
     started: float = 0
     """When streaming work began. The oldest is decoded first, as its reader needs it first."""
+    scan: bool = False
+    """Part of a scan, which should not leave what it has used up in the cache."""
 
 
 _purpose = ContextVar("purpose", default=Purpose())  # noqa: B039 - it is immutable

@@ -258,6 +258,13 @@ class ChunkedArray(Array):
                 with self.engine.cache.charge(size):
                     stored, version = await self._fetch_batch(batch)
                 await self._assemble(batch, stored, version)
+            # A view may be far larger than its array, by coming back to the same chunks.
+            if current_purpose().scan and self.engine.is_scan(
+                math.prod(self.shape) * self.dtype.itemsize
+            ):
+                for need in batch:
+                    if not self._is_partial(need):
+                        self.folder.discard(*need.location)
         except (Changed, Damaged):
             self.forget(name)
             raise

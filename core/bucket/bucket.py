@@ -142,6 +142,12 @@ class BucketFolder(Folder):
         key, since = self._resolve(name)
         return self.bucket.objects.is_cached(key, part, pinned, since)
 
+    def discard(
+        self, name: str, part: range | None = None, pinned: ObjectInfo | None = None
+    ) -> None:
+        key, since = self._resolve(name)
+        self.engine.cache.drop(self.bucket.objects.slot(key, part, pinned, since))
+
     def forget(self, name: str) -> None:
         self.bucket.forget(self._key(name))
 

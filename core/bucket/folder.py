@@ -64,5 +64,10 @@ class Folder(ABC):
         """Whether `read`, or with `pinned` `read_parts`, would make no request."""
         return False
 
+    def discard(  # noqa: B027 - optional
+        self, name: str, part: range | None = None, pinned: ObjectInfo | None = None
+    ) -> None:
+        """Free the memory of what `is_cached` speaks of."""
+
     def forget(self, name: str) -> None:  # noqa: B027 - optional
         """Distrust what is cached of `name`, which has changed or is damaged."""

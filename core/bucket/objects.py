@@ -132,11 +132,16 @@ class Objects:
     def is_cached(
         self, key: str, part: range | None, pinned: ObjectInfo | None, since: float
     ) -> bool:
+        known = self._engine.cache.get(self.slot(key, part, pinned, since))
+        return known.seen >= since if isinstance(known, _Known) else known is not None
+
+    def slot(
+        self, key: str, part: range | None, pinned: ObjectInfo | None, since: float
+    ) -> Hashable:
+        """Where in the cache `read`, or with `pinned` `read_parts`, keeps its result."""
         if part is not None and pinned:
-            return self._engine.cache.get(self._part_slot(key, part, pinned, since)) is not None
-        span = WHOLE if part is None else Span(part.start, part.stop)
-        known: _Known | None = self._engine.cache.get(("object", self, key, span))
-        return known is not None and known.seen >= since
+            return self._part_slot(key, part, pinned, since)
+        return ("object", self, key, WHOLE if part is None else Span(part.start, part.stop))
 
     def _part_slot(self, key: str, part: range, pinned: ObjectInfo, since: float) -> Hashable:
         return ("part", self, key, pinned.generation or since, part.start, part.stop)

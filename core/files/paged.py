@@ -179,7 +179,8 @@ class PagedFile(File):
         piece.holders -= 1
         if piece.holders:
             return
-        if (self.derived or self.nearby) and piece.streaming and len(piece.span) > _STRAGGLER_BYTES:
+        spent = self.derived or self.nearby or self._engine.is_scan(self.size)
+        if spent and piece.streaming and len(piece.span) > _STRAGGLER_BYTES:
             self._engine.cache.drop(piece)  # The page cache has it, and its buffer is hot.
         else:
             self._engine.cache.demote(piece)
@@ -198,8 +199,9 @@ class PagedFile(File):
     async def _load(self, piece: Piece) -> Bytes:
         streaming = piece.streaming or current_purpose().streaming
         started = trio.current_time() if streaming else 0
+        scan = streaming and self._engine.is_scan(self.size)
         try:
-            with for_purpose(Purpose(streaming, self._token, started)):
+            with for_purpose(Purpose(streaming, self._token, started, scan)):
                 async with self.reserve(piece.span):
                     data = await self._load_settled(piece.span)
         except BaseException:

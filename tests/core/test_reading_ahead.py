@@ -105,6 +105,18 @@ async def test_a_large_read_does_not_drop_the_pieces_that_it_is_about_to_use(mon
     assert sum(loaded) == values.nbytes
 
 
+async def test_a_scan_does_not_flush_the_cache():
+    values = np.frombuffer(DATA, "uint8").reshape(64, 1024, 1024)
+    objects = zarr_objects(values, (2, 512, 512)) | {"file": DATA, "small": DATA[:MiB]}
+    backend = Recording(objects)
+    async with open_paths(backend, memory=64 * MiB) as paths:
+        for path in "small", "@/data.raw", "file", "small":
+            file = await (await paths.node(path)).file().open()
+            await read_on(file, 0, file.size)
+            file.close()
+    assert [key for key, _ in backend.log].count("small") == 1
+
+
 async def test_a_reader_takes_over_the_fetch_of_one_who_left():
     backend = Recording({"file": DATA})
     async with open_paths(backend) as paths, trio.open_nursery() as nursery:
