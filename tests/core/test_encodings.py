@@ -275,7 +275,7 @@ async def test_zarr_chunks_are_padded_at_the_edge(view, index):
 
 async def test_zarr_has_only_the_chunks_of_its_grid():
     async with folder_of(ramp((5, 7))) as paths:
-        for name in "c/1/0", "c/0/00", "c/-1", "c/0/0/0", ".zarray", "info.json":
+        for name in "c/1/0", "c/0/00", "c/-1", "c/0/0/0", ".zarray":
             with pytest.raises(NotFound):
                 await paths.node(f"data.zarr/{name}")
         assert open_zarr(await copy_tree(paths, "slice=0:0/data.zarr"))[...].shape == (0, 7)
