@@ -37,7 +37,19 @@ class TimedOut(ArrayfsError):
 
 
 class Changed(ArrayfsError):
-    """The object is no longer at the generation that a read was pinned to."""
+    """The object is no longer at the generation that a read was pinned to, or a write expects."""
+
+
+class ReadOnly(ArrayfsError):
+    """The store, the mount or the view cannot be written."""
+
+
+class NoSpace(StoreFailed):
+    """A disk is full, or a quota is used up."""
+
+
+class Uncertain(StoreFailed):
+    """A reply was lost, and the object no longer tells whether the write was applied."""
 
 
 class TooLarge(ArrayfsError):

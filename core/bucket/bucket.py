@@ -19,8 +19,9 @@ from arrayfs.core.errors import CannotList, Damaged, brief
 from arrayfs.core.files.file import File
 from arrayfs.core.limits import KiB
 from arrayfs.core.names import lies_in
-from arrayfs.core.stores.backend import WHOLE, ObjectInfo, Span
+from arrayfs.core.stores.backend import WHOLE, Condition, Expected, ObjectInfo, Span
 from arrayfs.core.stores.store import Fetched, Store
+from arrayfs.core.stores.uploads import Data
 
 _CHECK_SECONDS = 5
 _REMEMBERED_CHANGES = 10_000
@@ -35,6 +36,7 @@ class Bucket:
         self.objects = Objects(engine, store)
         self._files: WeakValueDictionary[tuple[str, ObjectInfo], ObjectFile] = WeakValueDictionary()
         self._changed: OrderedDict[str, float] = OrderedDict()
+        self._forgotten_until = -math.inf
 
     async def check(self) -> bool:
         """Raise the cause if the source cannot be used. False if it is known to be empty."""
@@ -69,7 +71,26 @@ class Bucket:
         self._changed[key] = trio.current_time()
         self._changed.move_to_end(key)
         if len(self._changed) > _REMEMBERED_CHANGES:
-            self._changed.popitem(last=False)
+            self._forgotten_until = self._changed.popitem(last=False)[1]
+
+    async def write(self, key: str, data: Data, *, replaces: Expected) -> ObjectInfo:
+        try:
+            return await self.store.write(key, data, replaces=replaces)
+        finally:
+            self.note_change(key)
+
+    async def delete(self, key: str, *, expected: Expected = Condition.ANY) -> None:
+        try:
+            await self.store.delete(key, expected=expected)
+        finally:
+            self.note_change(key)
+
+    def note_change(self, key: str) -> None:
+        """Forget `key`, and the folders above it, which may have come or gone with it."""
+        while key:
+            self.forget(key)
+            key, slash, _ = key.rpartition("/")
+            self.forget(key + slash)
 
     def drop(self, key: str) -> None:
         """Let go of `key`, of all below it, and of the listings above it."""
@@ -88,7 +109,7 @@ class Bucket:
             self._files.pop(version, None)
 
     def trusted_since(self, key: str, since: float) -> float:
-        return max(since, self._changed.get(key, -math.inf))
+        return max(since, self._changed.get(key, self._forgotten_until))
 
 
 class BucketFolder(Folder):
@@ -107,7 +128,8 @@ class BucketFolder(Folder):
         return BucketFolder(self.bucket, key and key + "/", self.since)
 
     async def entries(self) -> AsyncGenerator[Entry]:
-        async for page in self.bucket.catalog.entries(self.prefix, self.since):
+        since = self.bucket.trusted_since(self.prefix, self.since)
+        async for page in self.bucket.catalog.entries(self.prefix, since):
             for entry in page:
                 yield entry
 
@@ -135,6 +157,15 @@ class BucketFolder(Folder):
     ) -> list[Bytes]:
         key, since = self._resolve(name)
         return await self.bucket.objects.read_parts(key, parts, pinned, gap, since)
+
+    async def write(self, name: str, data: Data, *, replaces: Expected) -> ObjectInfo:
+        return await self.bucket.write(self._key(name), data, replaces=replaces)
+
+    async def delete(self, name: str, *, expected: Expected = Condition.ANY) -> None:
+        await self.bucket.delete(self._key(name), expected=expected)
+
+    def fresh(self) -> "BucketFolder":
+        return BucketFolder(self.bucket, self.prefix, trio.current_time())
 
     def is_cached(
         self, name: str, part: range | None = None, pinned: ObjectInfo | None = None

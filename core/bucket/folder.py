@@ -7,10 +7,12 @@ from contextlib import aclosing
 from arrayfs.core.bucket.catalog import Entry
 from arrayfs.core.cache.buffers import Bytes
 from arrayfs.core.engine import Engine
+from arrayfs.core.errors import ReadOnly
 from arrayfs.core.files.file import File
 from arrayfs.core.limits import KiB
-from arrayfs.core.stores.backend import WHOLE, ObjectInfo, Span
+from arrayfs.core.stores.backend import WHOLE, Condition, Expected, ObjectInfo, Span
 from arrayfs.core.stores.store import Fetched
+from arrayfs.core.stores.uploads import Data
 
 
 class Folder(ABC):
@@ -52,6 +54,18 @@ class Folder(ABC):
         self, name: str, parts: Sequence[range], pinned: ObjectInfo, gap: int = KiB
     ) -> list[Bytes]:
         """Ranges within the `pinned` version, or Changed. Those up to `gap` apart are merged."""
+
+    async def write(self, name: str, data: Data, *, replaces: Expected) -> ObjectInfo:
+        """As `Store.write`. Whatever comes of it, what was cached of `name` is forgotten."""
+        raise ReadOnly(f"{self.locate(name)}: cannot be written")
+
+    async def delete(self, name: str, *, expected: Expected = Condition.ANY) -> None:
+        """As `Store.delete`, and forgetting as `write` does."""
+        raise ReadOnly(f"{self.locate(name)}: cannot be deleted")
+
+    def fresh(self) -> "Folder":
+        """The same folder, trusting nothing that was cached before now."""
+        return self
 
     async def exists(self) -> bool:
         """Whether this folder is there at all. May raise CannotList."""

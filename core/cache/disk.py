@@ -21,7 +21,7 @@ from arrayfs.core import limits, trace
 from arrayfs.core.cache.disk_extents import Address, Extents, Found, Version
 from arrayfs.core.cache.gate import Gate
 from arrayfs.core.errors import Changed, NotFound, StoreFailed
-from arrayfs.core.stores.backend import WHOLE, Backend, ObjectInfo, Span, Unchanged
+from arrayfs.core.stores.backend import WHOLE, Backend, Change, ObjectInfo, Span, Unchanged
 from arrayfs.core.stores.store import Fetched, Store
 
 T = TypeVar("T")
@@ -101,6 +101,12 @@ class DiskCachedStore(Store):
             await self._on_disk("write", self.extents.trim)
             await self._on_disk("read", self.extents.index.close)
 
+    async def _apply(self, change: Change) -> None:
+        try:
+            await super()._apply(change)
+        finally:
+            self._confirm(change.key, "", trio.current_time())
+
     async def _complete(self, key: str, found: Found, info: ObjectInfo) -> None:
         missing, start = found.missing, found.wanted.start
         rest = await self._fetch(key, Span(missing.start, missing.stop), info, "", len(missing))
@@ -138,6 +144,8 @@ class DiskCachedStore(Store):
         return known == generation and when >= since
 
     def _confirm(self, key: str, generation: str, when: float) -> None:
+        if when < self._confirmed.get(key, ("", when))[1]:
+            return  # A read that a write has overtaken.
         self._confirmed[key] = generation, when
         self._confirmed.move_to_end(key)
         if len(self._confirmed) > _REMEMBERED_CONFIRMATIONS:

@@ -6,7 +6,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
+from enum import Enum, auto
 from typing import NamedTuple
+
+from arrayfs.core.errors import Changed, ReadOnly
+from arrayfs.core.stores.uploads import Upload as Upload
 
 
 @dataclass(frozen=True, slots=True)
@@ -17,6 +21,41 @@ class ObjectInfo:
     mtime_ns: int
     unpacked: bool = False
     """The object is stored with `Content-Encoding: gzip`, and `size` is that of its content."""
+
+
+class Condition(Enum):
+    ABSENT = auto()
+    ANY = auto()
+
+
+Expected = ObjectInfo | Condition
+"""What a write or a delete must find under its key."""
+
+
+def check_expected(subject: str, found: ObjectInfo | None, expected: Expected) -> None:
+    if isinstance(expected, ObjectInfo):
+        if found is None or found.generation != expected.generation:
+            raise conflict(subject, expected)
+    elif found and expected is Condition.ABSENT:
+        raise conflict(subject, expected)
+
+
+def conflict(subject: str, expected: Expected) -> Changed:
+    if expected is Condition.ABSENT:
+        return Changed(f"{subject}: another writer has created it")
+    return Changed(f"{subject}: another writer has changed or deleted it")
+
+
+@dataclass(slots=True)
+class Change:
+    """One write or delete, shared by all attempts at it so that it is applied once."""
+
+    key: str
+    body: Upload | None
+    """None deletes."""
+    expected: Expected
+    applied: bool = False
+    result: ObjectInfo | None = None
 
 
 class Span(NamedTuple):
@@ -117,6 +156,8 @@ class Backend(ABC):
     """Whether a request is slow enough that listing a folder can beat asking for each name."""
     lists = True
     """Whether this kind of store has listings at all."""
+    writable = False
+    """Whether this kind of store takes writes. It may still deny them."""
 
     @abstractmethod
     def stat(self, key: str, attempt: Attempt) -> ObjectInfo:
@@ -150,6 +191,14 @@ class Backend(ABC):
             if page.objects or page.folders or page.cursor is None:
                 return bool(page.objects or page.folders)
             cursor = page.cursor
+
+    def apply(self, change: Change, attempt: Attempt) -> None:
+        """Make the change unless it is `applied`, or raise Changed. Needed if `writable`."""
+        raise NotImplementedError
+
+    def check_writable(self) -> None:
+        if not self.writable:
+            raise ReadOnly(f"{self.url}: this kind of source cannot be written")
 
     def check(self, attempt: Attempt) -> None:  # noqa: B027 - optional
         """Raise if the source is unusable in a way that listing it would not show."""

@@ -5,21 +5,42 @@ import os
 import stat
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from typing import NamedTuple
 
-from arrayfs.core.errors import CannotList, Changed, Denied, NotFound, StoreFailed
+from arrayfs.core.errors import (
+    ArrayfsError,
+    BadRequest,
+    CannotList,
+    Changed,
+    Denied,
+    NoSpace,
+    NotFound,
+    ReadOnly,
+    StoreFailed,
+)
 from arrayfs.core.stores.backend import (
     Attempt,
     Backend,
+    Change,
     Download,
+    Expected,
     Listing,
     ObjectInfo,
     Span,
     Transient,
+    check_expected,
 )
+from arrayfs.core.stores.local_writes import TEMPORARY, Draft, locked
 
 _ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP)
+_WRITE_ERRORS: dict[int | None, type[ArrayfsError]] = {
+    errno.EACCES: Denied,
+    errno.EPERM: Denied,
+    errno.EROFS: ReadOnly,
+    errno.ENOSPC: NoSpace,
+    errno.EDQUOT: NoSpace,
+}
 
 
 class _Cursor(NamedTuple):
@@ -34,6 +55,7 @@ class LocalBackend(Backend):
     """Shows regular files and folders. Links are followed; if `confined`, only within the root."""
 
     remote = False
+    writable = True
 
     def __init__(self, root: str, confined: bool = False) -> None:
         self.url = self.root = os.path.realpath(root)
@@ -66,7 +88,10 @@ class LocalBackend(Backend):
 
             def readinto(buffer: memoryview) -> int:
                 count = os.readv(descriptor, [buffer])
-                if self._describe(os.fstat(descriptor), key) != info:
+                now = os.fstat(descriptor)
+                # Being replaced changes a file's ctime, but none of its bytes.
+                replaced = not now.st_nlink and now.st_mtime_ns == info.mtime_ns
+                if not replaced and self._describe(now, key) != info:
                     raise Changed if pinned else Transient("the file keeps changing")
                 return count
 
@@ -108,10 +133,72 @@ class LocalBackend(Backend):
         following = _Cursor(names, first + limit, scanned) if first + limit < len(names) else None
         return Listing(objects, folders, following, now - scanned)
 
+    def apply(self, change: Change, attempt: Attempt) -> None:
+        key, body = change.key, change.body
+        prefix, _, name = key.rpartition("/")
+        if name.startswith(TEMPORARY):
+            raise BadRequest(f"{self.locate(key)}: names that start with {TEMPORARY} are reserved")
+        if not body and not self.is_folder(prefix, attempt):
+            check_expected(self.locate(key), None, change.expected)
+            return
+        with self._writing_in(prefix, key, attempt) as folder, ExitStack() as stack:
+            draft = None
+            if body and not change.applied:
+                draft = stack.enter_context(closing(Draft(folder)))
+                draft.fill(body, attempt)
+            with locked(folder), attempt.interruptible(lambda: None):
+                if not change.applied:
+                    old = self._expect(key, change.expected, attempt)
+                    if draft:
+                        change.result = self._describe(draft.publish(name, old), key)
+                    elif old:
+                        os.unlink(name, dir_fd=folder)
+                    change.applied = True
+            os.fsync(folder)
+
+    def _expect(self, key: str, expected: Expected, attempt: Attempt) -> os.stat_result | None:
+        status = info = None
+        with suppress(NotFound), self._open(key, os.O_PATH, attempt) as descriptor:
+            info = self._describe(status := os.fstat(descriptor), key)
+        check_expected(self.locate(key), info, expected)
+        return status if info else None
+
+    @contextmanager
+    def _writing_in(self, prefix: str, key: str, attempt: Attempt) -> Iterator[int]:
+        """The open folder `prefix`, made if need be, in which to change `key`."""
+        try:
+            with ExitStack() as stack:
+                yield self._make_folder(prefix, stack, attempt)
+        except OSError as error:
+            kind = _WRITE_ERRORS.get(error.errno, StoreFailed)
+            raise kind(f"{self.locate(key)}: cannot write: {error.strerror}") from error
+
+    def _make_folder(self, prefix: str, stack: ExitStack, attempt: Attempt) -> int:
+        flags = os.O_RDONLY | os.O_DIRECTORY
+        try:
+            folder = os.open(f"{self.root}/{prefix}", flags)
+        except FileNotFoundError:
+            if not prefix:
+                raise
+            above, name = os.path.split(prefix)
+            parent = self._make_folder(above, stack, attempt)
+            with suppress(FileExistsError):
+                os.mkdir(name, dir_fd=parent)
+            os.fsync(parent)
+            folder = os.open(name, flags, dir_fd=parent)
+        stack.callback(os.close, folder)
+        if self._confined:
+            self._check_inside(folder, prefix)
+        return folder
+
     def _scan(self, prefix: str, attempt: Attempt) -> Sequence[str]:
         try:
             with self._open(prefix, os.O_RDONLY | os.O_DIRECTORY, attempt) as descriptor:
-                return sorted(entry.name + "/" * _is_dir(entry) for entry in os.scandir(descriptor))
+                return sorted(
+                    entry.name + "/" * _is_dir(entry)
+                    for entry in os.scandir(descriptor)
+                    if not entry.name.startswith(TEMPORARY)
+                )
         except NotFound:
             return []
         except Denied as error:

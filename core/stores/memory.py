@@ -2,20 +2,33 @@
 
 import io
 import itertools
+import threading
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 from arrayfs.core.errors import NotFound
-from arrayfs.core.stores.backend import Attempt, Backend, Download, Listing, ObjectInfo, Span
+from arrayfs.core.stores.backend import (
+    Attempt,
+    Backend,
+    Change,
+    Download,
+    Listing,
+    ObjectInfo,
+    Span,
+    check_expected,
+)
 
 _numbers = itertools.count(1)
 
 
 class MemoryBackend(Backend):
+    writable = True
+
     def __init__(self, objects: Mapping[str, bytes] | None = None) -> None:
         self.url = f"memory://{next(_numbers)}"
         self._objects: dict[str, tuple[bytes, ObjectInfo]] = {}
+        self._writing = threading.Lock()
         for key, data in (objects or {}).items():
             self.put(key, data)
 
@@ -24,6 +37,21 @@ class MemoryBackend(Backend):
 
     def delete(self, key: str) -> None:
         del self._objects[key]
+
+    def apply(self, change: Change, attempt: Attempt) -> None:
+        key = change.key
+        data = b"".join(change.body.pieces()) if change.body else None
+        with self._writing, attempt.interruptible(lambda: None):
+            if change.applied:
+                return
+            found = self._objects.get(key)
+            check_expected(self.locate(key), found[1] if found else None, change.expected)
+            if data is not None:
+                self.put(key, data)
+                change.result = self._objects[key][1]
+            elif found:
+                self.delete(key)
+            change.applied = True
 
     def stat(self, key: str, attempt: Attempt) -> ObjectInfo:
         return self._find(key)[1]

@@ -7,13 +7,16 @@ from typing import TypeVar
 
 from arrayfs.core import limits
 from arrayfs.core.cache.buffers import Bytes, allocate
-from arrayfs.core.errors import Changed, NotFound, StoreFailed, TooLarge
+from arrayfs.core.errors import BadRequest, Changed, NotFound, StoreFailed, TooLarge, brief
 from arrayfs.core.limits import MiB, human_size
 from arrayfs.core.stores.backend import (
     WHOLE,
     Attempt,
     Backend,
+    Change,
+    Condition,
     Download,
+    Expected,
     Listing,
     ObjectInfo,
     Span,
@@ -21,6 +24,7 @@ from arrayfs.core.stores.backend import (
     Unchanged,
 )
 from arrayfs.core.stores.retry import Retrier
+from arrayfs.core.stores.uploads import Data, as_upload
 
 T = TypeVar("T")
 
@@ -43,7 +47,7 @@ class Store:
         self.backend = backend
         self.locate = backend.locate
         self.retrier = Retrier(timeout)
-        self.fetched_bytes = 0
+        self.fetched_bytes = self.written_bytes = 0
 
     async def stat(self, key: str) -> ObjectInfo:
         return await self._run(key, lambda attempt: self.backend.stat(key, attempt))
@@ -90,6 +94,31 @@ class Store:
         parts = await self._run(key, lambda attempt: read(key, spans, pinned.generation, attempt))
         self.fetched_bytes += sum(map(len, parts))
         return parts
+
+    async def write(self, key: str, data: Data, *, replaces: Expected) -> ObjectInfo:
+        """All or nothing. Raises Changed if the key does not hold what it `replaces`.
+
+        After any other failure, or if cancelled, the write may have been applied.
+        """
+        body = as_upload(data)
+        change = Change(key, body, replaces)
+        await self._apply(change)
+        self.written_bytes += body.size
+        assert change.result
+        return change.result
+
+    async def delete(self, key: str, *, expected: Expected = Condition.ANY) -> None:
+        """Raises Changed if the key does not hold what is `expected`."""
+        await self._apply(Change(key, None, expected))
+
+    async def _apply(self, change: Change) -> None:
+        self._check_key(change.key)
+        await self._run(change.key, lambda attempt: self.backend.apply(change, attempt))
+
+    def _check_key(self, key: str) -> None:
+        self.backend.check_writable()
+        if "\0" in key or {"", ".", ".."} & set(key.split("/")):
+            raise BadRequest(f"{self.locate('')}: {brief(key)} cannot be the name of an object")
 
     async def _run(self, key: str, call: Callable[[Attempt], T]) -> T:
         return await self.retrier.run(self.locate(key), call)

@@ -1,0 +1,133 @@
+"""Replacing a file in a local folder: all or nothing, durably, and one process at a time."""
+
+import errno
+import fcntl
+import os
+import stat
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from arrayfs.core.limits import MiB
+from arrayfs.core.stores.backend import Attempt, Transient
+from arrayfs.core.stores.uploads import Upload
+
+TEMPORARY = ".arrayfs-tmp"
+"""How the names of unfinished files begin."""
+
+_UNSYNCED_BYTES = 64 * MiB  # So that no one sync takes long enough to look like a stall.
+_CLOCK_SLACK_NS = 10 * 10**9
+
+_locks: set[int] = set()
+_locks_guard = threading.Lock()
+
+
+def _close_inherited_locks() -> None:
+    """A forked child would keep a lock held after its parent was killed."""
+    while _locks:
+        os.close(_locks.pop())
+    _locks_guard.release()
+
+
+os.register_at_fork(
+    before=_locks_guard.acquire,
+    after_in_parent=_locks_guard.release,
+    after_in_child=_close_inherited_locks,
+)
+
+
+@contextmanager
+def locked(*folders: int) -> Iterator[None]:
+    """Shut out other writers of these open folders. The kernel unlocks if the process dies."""
+    distinct = {os.fstat(folder)[stat.ST_INO : stat.ST_DEV + 1]: folder for folder in folders}
+    held = []
+    try:
+        for _, folder in sorted(distinct.items()):  # One order for all, or two could deadlock.
+            with _locks_guard:
+                held.append(os.open(".", os.O_RDONLY | os.O_DIRECTORY, dir_fd=folder))
+                _locks.add(held[-1])
+            fcntl.flock(held[-1], fcntl.LOCK_EX)
+        yield
+    finally:
+        with _locks_guard:
+            for descriptor in held:
+                _locks.remove(descriptor)
+                os.close(descriptor)
+
+
+class Draft:
+    """A new file in an open folder. Where the file system allows, it has no name until the end."""
+
+    def __init__(self, folder: int) -> None:
+        self._folder = folder
+        self._name = ""
+        try:
+            self.descriptor = os.open(".", os.O_TMPFILE | os.O_WRONLY, 0o666, dir_fd=folder)
+        except OSError as error:
+            if error.errno not in (errno.EOPNOTSUPP, errno.EISDIR, errno.EINVAL):
+                raise
+            self._name = f"{TEMPORARY}-{os.urandom(8).hex()}"
+            flags = os.O_CREAT | os.O_EXCL | os.O_WRONLY
+            self.descriptor = os.open(self._name, flags, 0o666, dir_fd=folder)
+
+    def fill(self, body: Upload, attempt: Attempt) -> None:
+        unsynced = 0
+        for piece in body.pieces():
+            if attempt.abandoned:
+                raise Transient("abandoned")
+            rest = memoryview(piece)
+            while rest:
+                rest = rest[os.write(self.descriptor, rest) :]
+            unsynced += len(piece)
+            if unsynced >= _UNSYNCED_BYTES:
+                os.fdatasync(self.descriptor)
+                unsynced = 0
+            attempt.progress()
+        os.fsync(self.descriptor)
+
+    def publish(self, name: str, old: os.stat_result | None) -> os.stat_result:
+        """Take the place of `old`. The folder must be locked, and synced afterwards."""
+        if old:
+            with suppress(PermissionError):
+                os.fchown(self.descriptor, old.st_uid, old.st_gid)
+            with suppress(PermissionError):
+                os.fchmod(self.descriptor, stat.S_IMODE(old.st_mode) & 0o777)
+        self._stamp(old.st_mtime_ns if old else 0)
+        if not self._name:
+            # Under the lock one name serves all, so the next write clears what a kill has left.
+            with suppress(FileNotFoundError):
+                os.unlink(TEMPORARY, dir_fd=self._folder)
+            os.link(f"/proc/self/fd/{self.descriptor}", TEMPORARY, dst_dir_fd=self._folder)
+            self._name = TEMPORARY
+        try:
+            os.rename(self._name, name, src_dir_fd=self._folder, dst_dir_fd=self._folder)
+            self._name = ""
+        finally:
+            self._unlink()
+        return os.fstat(self.descriptor)
+
+    def close(self) -> None:
+        self._unlink()
+        os.close(self.descriptor)
+
+    def _unlink(self) -> None:
+        if name := self._name:
+            self._name = ""
+            with suppress(OSError):
+                os.unlink(name, dir_fd=self._folder)
+
+    def _stamp(self, previous: int) -> None:
+        """Give the file a later time than the one it replaces.
+
+        Two inode numbers can take turns within one tick of the kernel's clock, which would bring
+        an old generation back. The steps are for file systems that round times.
+        """
+        now = time.time_ns()
+        if previous > now + _CLOCK_SLACK_NS:
+            previous = 0
+        for step in (1, 10**3, 10**6, 10**9, 2 * 10**9):
+            stamp = max(now, previous + step)
+            os.utime(self.descriptor, ns=(stamp, stamp))
+            if os.fstat(self.descriptor).st_mtime_ns > previous:
+                return

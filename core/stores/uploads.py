@@ -1,0 +1,66 @@
+"""The bytes of a write, read by range so that an attempt can be made again."""
+
+import bisect
+import itertools
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+
+from arrayfs.core.cache.buffers import Bytes
+from arrayfs.core.errors import StoreFailed
+from arrayfs.core.limits import MiB
+
+_PIECE_BYTES = 1 * MiB
+
+
+class Upload(ABC):
+    """A body of known size. It must not change while it is being written."""
+
+    size: int
+
+    @abstractmethod
+    def read(self, offset: int, size: int) -> Bytes:
+        """From 1 to `size` bytes at `offset`. It may block, and is called from several threads."""
+
+    def pieces(self, span: range | None = None) -> Iterator[Bytes]:
+        position, stop = (0, self.size) if span is None else (span.start, span.stop)
+        while position < stop:
+            piece = self.read(position, min(_PIECE_BYTES, stop - position))
+            if not len(piece):
+                raise StoreFailed(f"the data to write ends at byte {position} of {self.size}")
+            position += len(piece)
+            yield piece
+
+
+class FileUpload(Upload):
+    """The first `size` bytes of an open file, or all of it. The caller closes the file."""
+
+    def __init__(self, descriptor: int, size: int | None = None) -> None:
+        self._descriptor = descriptor
+        self.size = os.fstat(descriptor).st_size if size is None else size
+
+    def read(self, offset: int, size: int) -> Bytes:
+        try:
+            return os.pread(self._descriptor, size, offset)
+        except OSError as error:
+            raise StoreFailed(f"cannot read the data to write: {error.strerror}") from error
+
+
+class _Buffers(Upload):
+    def __init__(self, buffers: Sequence[Bytes]) -> None:
+        self._views = [memoryview(buffer).cast("B") for buffer in buffers if len(buffer)]
+        self._starts = list(itertools.accumulate(map(len, self._views), initial=0))
+        self.size = self._starts[-1]
+
+    def read(self, offset: int, size: int) -> Bytes:
+        index = bisect.bisect_right(self._starts, offset) - 1
+        return self._views[index][offset - self._starts[index] :][:size]
+
+
+Data = Bytes | Sequence[Bytes] | Upload
+
+
+def as_upload(data: Data) -> Upload:
+    if isinstance(data, Upload):
+        return data
+    return _Buffers([data] if isinstance(data, bytes | bytearray | memoryview) else data)
