@@ -116,11 +116,37 @@ class Attempt:
         self.timeout = timeout
         self.last_progress: float | None = None
         self.abandoned = False
+        self.was_cut = False
+        self.sent = 0.0
+        """When a request last went out over a network, if one did."""
+        self.last_heard = 0.0
+        self.longest_wait = 0.0
+        """For the head of a reply, or for more of its body."""
         self._lock = threading.Lock()
         self._interrupt: Callable[[], None] | None = None
+        self._has_news: Callable[[], bool] | None = None
 
     def progress(self) -> None:
         self.last_progress = time.monotonic()
+
+    def await_reply(self, has_news: Callable[[], bool]) -> None:
+        """The request is out. `has_news` tells whether bytes have arrived that are yet unread."""
+        self.sent = self.last_heard = time.monotonic()
+        self._has_news = has_news
+
+    def heard(self) -> None:
+        """More of the reply has arrived, even if it is no progress."""
+        now = time.monotonic()
+        self.longest_wait = max(self.longest_wait, now - self.last_heard)
+        self.last_heard = now
+
+    def cut_if_silent(self) -> bool:
+        """Make the call end at once, with what it has, if it is the store that keeps it waiting."""
+        with self._lock:
+            if self._interrupt and self._has_news and not self._has_news():
+                self.was_cut = True
+                self._interrupt()
+        return self.was_cut
 
     @contextmanager
     def interruptible(self, interrupt: Callable[[], None]) -> Iterator[None]:
@@ -133,7 +159,7 @@ class Attempt:
             yield
         finally:
             with self._lock:
-                self._interrupt = None
+                self._interrupt = self._has_news = None
 
     def abandon(self) -> None:
         with self._lock:

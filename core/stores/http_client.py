@@ -3,7 +3,6 @@
 import base64
 import functools
 import http.client
-import select
 import socket
 import ssl
 import time
@@ -16,7 +15,7 @@ from urllib.parse import SplitResult, quote, unquote, urljoin, urlsplit
 from arrayfs import __version__
 from arrayfs.core.errors import StoreFailed
 from arrayfs.core.stores.backend import Attempt, Transient
-from arrayfs.core.stores.http_reply import NETWORK_ERRORS, describe
+from arrayfs.core.stores.http_reply import NETWORK_ERRORS, describe, is_readable
 from arrayfs.core.stores.http_reply import Reply as Reply
 
 _IDLE_SECONDS = 15  # Older connections may have been dropped on the way without a word.
@@ -75,13 +74,15 @@ class HttpClient:
         try:
             with attempt.interruptible(functools.partial(_hang_up, connection)):
                 host = parts.netloc.rpartition("@")[2]
-                reply = Reply(connection, method, target, {"Host": host, **headers}, url)
+                reply = Reply(connection, method, target, {"Host": host, **headers}, url, attempt)
                 try:
                     yield reply
                 finally:
                     reusable = reply.finish()
+            if attempt.was_cut and reply.length is None:
+                raise Transient("the reply was cut off")  # Our hanging up looks like its end.
         finally:
-            if reusable and not attempt.abandoned:
+            if reusable and not (attempt.abandoned or attempt.was_cut):
                 self._idle[origin].append((connection, time.monotonic()))
             else:
                 connection.close()
@@ -90,7 +91,8 @@ class HttpClient:
         with suppress(IndexError):
             while True:
                 connection, since = self._idle[origin].pop()
-                if time.monotonic() - since < _IDLE_SECONDS and not _was_closed(connection):
+                # Servers drop idle connections, and each such one would use up a retry.
+                if time.monotonic() - since < _IDLE_SECONDS and not is_readable(connection):
                     return connection
                 connection.close()
         return None
@@ -144,13 +146,6 @@ def _proxy_login(proxy: SplitResult) -> dict[str, str]:
 @functools.cache
 def _tls_context() -> ssl.SSLContext:
     return ssl.create_default_context()
-
-
-def _was_closed(idle: socket.socket) -> bool:
-    """Servers drop idle connections, and each such one would use up a retry."""
-    poll = select.poll()
-    poll.register(idle, select.POLLIN)
-    return bool(poll.poll(0))
 
 
 def _hang_up(connected: socket.socket) -> None:

@@ -6,6 +6,7 @@ takes. A body of stated length bypasses the parser, and goes straight into the c
 
 import http.client
 import re
+import select
 import socket
 from collections.abc import Mapping
 from typing import Any
@@ -14,7 +15,7 @@ import httptools
 
 from arrayfs.core.errors import StoreFailed
 from arrayfs.core.limits import KiB
-from arrayfs.core.stores.backend import Transient
+from arrayfs.core.stores.backend import Attempt, Transient
 
 NETWORK_ERRORS = (
     OSError,
@@ -73,15 +74,18 @@ class Reply:
         target: str,
         headers: Mapping[str, str],
         url: str,
+        attempt: Attempt,
     ) -> None:
         self.url = url
         """After redirects."""
         self._socket = connected
+        self._heard = attempt.heard
         lines = [f"{method} {target} HTTP/1.1", *(f"{k}: {v}" for k, v in headers.items())]
         if _LINE_BREAK.search("".join(lines)):
             raise StoreFailed("the server or a setting gave a header with a line break in it")
         try:
             connected.sendall("\r\n".join([*lines, "", ""]).encode("latin-1", "replace"))
+            attempt.await_reply(lambda: is_readable(connected))
             rest = self._read_head(b"")
             while self.status < 200:
                 rest = self._read_head(rest)
@@ -104,6 +108,7 @@ class Reply:
             if not more or len(data) > _HEAD_BYTES:
                 raise Transient("the server sent no HTTP reply")
             data += more
+            self._heard()
         self._parsed = _Parsed()
         self._parser = httptools.HttpResponseParser(self._parsed)
         self._parser.feed_data(data[: end.end()])
@@ -131,6 +136,7 @@ class Reply:
                 count = self._socket.recv_into(buffer)
         except NETWORK_ERRORS as error:
             raise Transient(f"the reply was cut off ({describe(error)})") from error
+        self._heard()
         if self._left:
             if buffer and not count:
                 raise Transient("the reply was cut off")
@@ -153,6 +159,12 @@ class Reply:
                 return False
         ended = self._left == 0 or (self._chunked and self._parsed.complete)
         return self._keeps_alive and ended and not self._parsed.body
+
+
+def is_readable(connected: socket.socket) -> bool:
+    poll = select.poll()
+    poll.register(connected, select.POLLIN)
+    return bool(poll.poll(0))
 
 
 def describe(error: Exception) -> str:

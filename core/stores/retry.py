@@ -3,7 +3,7 @@
 import math
 import random
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, TypeVar
 
@@ -13,6 +13,7 @@ from arrayfs.core import trace
 from arrayfs.core.cache.gate import Gate
 from arrayfs.core.errors import StoreFailed, TimedOut
 from arrayfs.core.stores.backend import Attempt, Transient
+from arrayfs.core.stores.stalls import Stalls
 
 if TYPE_CHECKING:
     from outcome import Outcome
@@ -24,6 +25,11 @@ _WIDESPREAD = 8
 _FIRST_PAUSE = 0.02
 _LONGEST_PAUSE = 2.0
 _REISSUE_AFTER = 15.0
+
+
+class _Stalled(Exception):
+    def __init__(self, silence: float) -> None:
+        self.silence = silence
 
 
 class Retrier:
@@ -43,13 +49,18 @@ class Retrier:
         self._last_answer = -math.inf
         self._down_since = self._hurry_until = -math.inf
 
-    async def run(self, subject: str, call: Callable[[Attempt], T]) -> T:
-        """The result of the first attempt at `call` that does not fail transiently."""
+    async def run(
+        self, subject: str, call: Callable[[Attempt], T], stalls: Stalls | None = None
+    ) -> T:
+        """The result of the first attempt at `call` that does not fail transiently.
+
+        With `stalls`, an attempt whose reply stalls is cut short and made again.
+        """
         async with self._slots.hold():
             self.in_flight += 1
             try:
                 with trace.step("fetch", object=subject):
-                    return await self._retry(subject, call)
+                    return await self._retry(subject, call, stalls)
             finally:
                 self.in_flight -= 1
 
@@ -66,19 +77,23 @@ class Retrier:
         if now < self._down_since + self.timeout:
             self._hurry_until = now + self._short_timeout
 
-    async def _retry(self, subject: str, call: Callable[[Attempt], T]) -> T:
+    async def _retry(self, subject: str, call: Callable[[Attempt], T], stalls: Stalls | None) -> T:
         progressed = time.monotonic()
         hurried = progressed < self._hurry_until
         patience = self._short_timeout if hurried else self.timeout
         pause = _FIRST_PAUSE
         failure: Transient | None = None
+        cut: list[float] = []
         # One silent attempt is made again early: its connection may be dead, not the store.
         silence = min(patience, max(_REISSUE_AFTER, patience / 4))
         while (left := progressed + patience - time.monotonic()) > 0:
             attempt = Attempt(self.timeout)
             self.requests += 1
             try:
-                return await self._attempt(call, attempt, min(left, silence), silence)
+                return await self._attempt(call, attempt, min(left, silence), silence, stalls, cut)
+            except _Stalled as stalled:
+                cut.append(stalled.silence)
+                pause = 0
             except trio.TooSlowError:
                 silence = patience
                 if left > patience / 2 or attempt.last_progress:
@@ -90,7 +105,7 @@ class Retrier:
                 progressed, pause, patience = attempt.last_progress, _FIRST_PAUSE, self.timeout
             left = progressed + patience - time.monotonic()
             await trio.sleep(max(0, min(left, random.uniform(0, pause))))
-            pause = min(pause * 2, _LONGEST_PAUSE)
+            pause = min(max(pause * 2, _FIRST_PAUSE), _LONGEST_PAUSE)
         self._note_giving_up(hurried, silent=not failure)
         if failure:
             raise StoreFailed(f"{subject}: the store keeps failing: {failure}") from failure
@@ -100,9 +115,18 @@ class Retrier:
         raise TimedOut(f"{subject}: timed out: no answer from the store for {waited}")
 
     async def _attempt(
-        self, call: Callable[[Attempt], T], attempt: Attempt, first_wait: float, silence: float
+        self,
+        call: Callable[[Attempt], T],
+        attempt: Attempt,
+        first_wait: float,
+        silence: float,
+        stalls: Stalls | None,
+        cut: Sequence[float],
     ) -> T:
-        """Raise TooSlowError after `first_wait` without progress, or `silence` after some."""
+        """Raise TooSlowError after `first_wait` without progress, or `silence` after some.
+
+        `cut` holds the silences for which earlier attempts were cut.
+        """
         token = trio.lowlevel.current_trio_token()
         finished = trio.Event()
         outcomes: list[Outcome[T]] = []
@@ -113,19 +137,36 @@ class Retrier:
                 token.run_sync_soon(finished.set)
 
         trio.lowlevel.start_thread_soon(lambda: call(attempt), deliver)
+        started = now = time.monotonic()
+        deadline, stalled = started + first_wait, 0.0
         try:
-            wait = first_wait
-            while wait > 0 and not outcomes:
+            while now < deadline and not outcomes:
+                wait = deadline - now
+                if stalls:
+                    wait = min(wait, stalls.next_look(now - (attempt.last_heard or started)))
                 with trio.move_on_after(wait):
                     await finished.wait()
-                wait = (attempt.last_progress or -math.inf) + silence - time.monotonic()
+                now = time.monotonic()
+                if attempt.last_progress:
+                    deadline = attempt.last_progress + silence
+                # Late in its time, starting again could fail a request that is only slow.
+                early = now - (attempt.last_progress or started) < first_wait / 4
+                if stalls and early and not (outcomes or stalled):
+                    stalled = stalls.cut_if_stalled(attempt, len(cut))
         finally:
+            if stalls:
+                stalls.forget(attempt)
             if not outcomes:
                 attempt.abandon()
         if attempt.abandoned:
             raise trio.TooSlowError
         result = outcomes.pop()
-        if not isinstance(getattr(result, "error", None), Transient):
+        error = getattr(result, "error", None)
+        if stalled and error:
+            raise _Stalled(stalled)
+        if not isinstance(error, Transient):
+            if stalls:
+                stalls.note_answer(attempt, cut[-1] if cut else 0)
             self._last_answer = time.monotonic()
             self._down_since = self._hurry_until = -math.inf
         return result.unwrap()

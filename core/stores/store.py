@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import TypeVar
 
 from arrayfs.core import limits
@@ -24,6 +25,7 @@ from arrayfs.core.stores.backend import (
     Unchanged,
 )
 from arrayfs.core.stores.retry import Retrier
+from arrayfs.core.stores.stalls import Stalls
 from arrayfs.core.stores.uploads import Data, as_upload
 
 T = TypeVar("T")
@@ -48,19 +50,23 @@ class Store:
         self.locate = backend.locate
         self.retrier = Retrier(timeout)
         self.fetched_bytes = self.written_bytes = 0
+        # A page of a listing may take far longer than an object does.
+        self._object_stalls = Stalls() if backend.remote else None
+        self._listing_stalls = Stalls() if backend.remote else None
 
     async def stat(self, key: str) -> ObjectInfo:
-        return await self._run(key, lambda attempt: self.backend.stat(key, attempt))
+        return await self._run(key, partial(self.backend.stat, key), self._object_stalls)
 
     async def is_folder(self, prefix: str) -> bool:
-        return await self._run(prefix, lambda attempt: self.backend.is_folder(prefix, attempt))
+        return await self._run(
+            prefix, partial(self.backend.is_folder, prefix), self._listing_stalls
+        )
 
     async def list(
         self, prefix: str, cursor: object = None, *, stem: str = "", limit: int = _PAGE_NAMES
     ) -> Listing:
-        return await self._run(
-            prefix + stem, lambda attempt: self.backend.list(prefix, stem, cursor, limit, attempt)
-        )
+        call = partial(self.backend.list, prefix, stem, cursor, limit)
+        return await self._run(prefix + stem, call, self._listing_stalls)
 
     async def check(self) -> None:
         await self._run("", self.backend.check)
@@ -82,7 +88,7 @@ class Store:
         may answer with a version that the store confirmed at `since` or later.
         """
         transfer = _Transfer(self.backend, key, span, pinned, unless, limit)
-        fetched = await self._run(key, transfer.attempt)
+        fetched = await self._run(key, transfer.attempt, self._object_stalls)
         self.fetched_bytes += len(fetched.data)
         return fetched
 
@@ -120,8 +126,8 @@ class Store:
         if "\0" in key or {"", ".", ".."} & set(key.split("/")):
             raise BadRequest(f"{self.locate('')}: {brief(key)} cannot be the name of an object")
 
-    async def _run(self, key: str, call: Callable[[Attempt], T]) -> T:
-        return await self.retrier.run(self.locate(key), call)
+    async def _run(self, key: str, call: Callable[[Attempt], T], stalls: Stalls | None = None) -> T:
+        return await self.retrier.run(self.locate(key), call, stalls)
 
 
 @dataclass(frozen=True, slots=True)

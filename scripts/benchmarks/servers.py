@@ -14,6 +14,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
+from urllib.parse import urlencode
 from urllib.request import urlopen
 
 from scripts.benchmarks.timing import Failed, proc_bytes
@@ -36,6 +37,10 @@ class Store:
             yield
         finally:
             self._get("_set?fail=0&cut=0")
+
+    def set(self, **settings: object) -> None:
+        """See `scripts.fakestore.Settings`."""
+        self._get(f"_set?{urlencode(settings)}")
 
     def stall(self) -> None:
         """Answer nothing from now on."""

@@ -48,6 +48,8 @@ class Settings:
     ignore_range: bool = False  # Send the whole object, with a 200.
     stall: bool = False  # Answer nothing until this is switched off.
     stall_body: bool = False  # Pause downloads half way until this is switched off.
+    pause: float = 0.0  # The share of replies that pause: half before the head, half in mid-body.
+    pause_seconds: float = 10.0
 
 
 class Request(NamedTuple):
@@ -156,6 +158,7 @@ class Handler(BaseHTTPRequestHandler):
     disable_nagle_algorithm = True
     server: Server
     settings: Settings  # As they apply to the current request.
+    pauses_in_body: bool
 
     def log_message(self, format: str, *args: object) -> None:
         """`Server.log` replaces this."""
@@ -253,6 +256,11 @@ class Handler(BaseHTTPRequestHandler):
             self.settings = Settings(stream_mbps=self.settings.stream_mbps)
         if self.settings.stall:
             self.wait_until_off("stall")
+        self.pauses_in_body = False
+        if self.settings.pause and self.server.dice.random() < self.settings.pause:
+            self.server.count(paused=1)
+            self.pauses_in_body = request.kind == "read" and self.server.dice.random() < 0.5
+            time.sleep(0 if self.pauses_in_body else self.settings.pause_seconds)
         if self.settings.status:
             self.server.count(failed=1)
             raise Refusal(self.settings.status)
@@ -355,6 +363,10 @@ class Handler(BaseHTTPRequestHandler):
         elif self.settings.stall_body:
             self.stream(blob, start, middle)
             self.wait_until_off("stall_body")
+            self.stream(blob, middle, stop)
+        elif self.pauses_in_body:
+            self.stream(blob, start, middle)
+            time.sleep(self.settings.pause_seconds)
             self.stream(blob, middle, stop)
         else:
             self.stream(blob, start, stop)

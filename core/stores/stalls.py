@@ -1,0 +1,87 @@
+"""Telling a reply that has stalled from a store, or a process, that is merely slow.
+
+A reply has stalled if nothing of it has arrived for much longer than is usual of late, while the
+store answers requests that were sent later. Without that second sign only one request at a time is
+made again, which shows whether that helps. Until it has helped once, more patience is shown.
+"""
+
+import math
+import time
+from collections import deque
+
+from arrayfs.core.stores.backend import Attempt
+
+_REMEMBERED = 128
+_FEWEST_SAMPLES = 4
+_USUAL_QUANTILE = 0.95
+_SHORTEST = 0.1
+_SHORTEST_UNPROVEN = 0.3
+_SHORTEST_ALONE = 1.5  # Longer than a busy machine leaves a process waiting.
+_PROOF_SECONDS = 300
+_CROWD = 3  # So many falling silent together are no accident of one connection.
+_REISSUES = 3
+_EXTRA_SHARE = 0.05
+_BURST = 16
+
+
+class Stalls:
+    """Judges one kind of request. It must be a kind that is safe to make twice."""
+
+    def __init__(self) -> None:
+        self._waits: deque[float] = deque(maxlen=_REMEMBERED)
+        self._suspects: set[Attempt] = set()
+        self._allowance = float(_BURST)
+        self._newest_answered = -math.inf  # When it was sent.
+        self._proven_until = self._last_trial = -math.inf
+
+    def note_answer(self, attempt: Attempt, after_stall: float) -> None:
+        """`after_stall` is the silence for which the attempt before this one was cut, or 0."""
+        if not attempt.sent:
+            return
+        self._waits.append(attempt.longest_wait)
+        self._allowance = min(self._allowance + _EXTRA_SHARE, _BURST)
+        self._newest_answered = max(self._newest_answered, attempt.sent)
+        if attempt.longest_wait < after_stall * 2 / 3:
+            self._proven_until = time.monotonic() + _PROOF_SECONDS
+
+    def next_look(self, waited: float) -> float:
+        """In how many seconds to judge an attempt that has been silent for `waited`."""
+        return max(_SHORTEST - waited, _SHORTEST / 5, waited / 8)
+
+    def cut_if_stalled(self, attempt: Attempt, reissues: int) -> float:
+        """The silence for which `attempt` has now been cut, or 0. End with `forget`."""
+        now = time.monotonic()
+        silence = now - attempt.last_heard
+        if not attempt.sent or silence < _SHORTEST:
+            return 0
+        self._suspects.add(attempt)
+        if len(self._waits) < _FEWEST_SAMPLES or self._allowance < 1 or reissues >= _REISSUES:
+            return 0
+        usual = sorted(self._waits)[int(len(self._waits) * _USUAL_QUANTILE) - 1]
+        proven = now < self._proven_until
+        limit = max(_SHORTEST, 1.5 * usual) if proven else max(_SHORTEST_UNPROVEN, 3 * usual)
+        limit *= 2**reissues
+        if silence < limit:
+            return 0
+        overtaken = self._newest_answered > attempt.last_heard
+        if not proven:
+            silent = sum(now - other.last_heard > limit / 2 for other in self._suspects)
+            overtaken = self._newest_answered > attempt.last_heard + usual and silent <= _CROWD
+        if not overtaken:
+            if not proven and silence < max(_SHORTEST_ALONE, 2 * limit):
+                return 0
+            if self._newest_answered < self._last_trial and not self._is_trial_lost(now, limit):
+                return 0
+        if not attempt.cut_if_silent():
+            return 0
+        self._allowance -= 1
+        if not overtaken:
+            self._last_trial = now
+        return silence
+
+    def forget(self, attempt: Attempt) -> None:
+        self._suspects.discard(attempt)
+
+    def _is_trial_lost(self, now: float, limit: float) -> bool:
+        """The request that was made again may itself have stalled."""
+        return now - self._last_trial > max(_SHORTEST_ALONE, 4 * limit)
