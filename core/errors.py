@@ -48,6 +48,14 @@ class NoSpace(StoreFailed):
     """A disk is full, or a quota is used up."""
 
 
+class NotEmpty(ArrayfsError):
+    """A folder that was to be removed or replaced holds something."""
+
+
+class CannotMove(ArrayfsError):
+    """The store cannot rename this in one step, so it must be copied."""
+
+
 class Uncertain(StoreFailed):
     """A reply was lost, and the object no longer tells whether the write was applied."""
 

@@ -85,6 +85,13 @@ class Bucket:
         finally:
             self.note_change(key)
 
+    async def move(self, old: str, info: ObjectInfo, key: str, *, replaces: Expected) -> ObjectInfo:
+        try:
+            return await self.store.move(old, info, key, replaces=replaces)
+        finally:
+            self.note_change(old)
+            self.note_change(key)
+
     def note_change(self, key: str) -> None:
         """Forget `key`, and the folders above it, which may have come or gone with it."""
         while key:

@@ -101,11 +101,13 @@ class DiskCachedStore(Store):
             await self._on_disk("write", self.extents.trim)
             await self._on_disk("read", self.extents.index.close)
 
-    async def _apply(self, change: Change) -> None:
+    async def _apply(self, change: Change, folder: bool = False) -> None:
         try:
-            await super()._apply(change)
+            await super()._apply(change, folder)
         finally:
             self._confirm(change.key, "", trio.current_time())
+            if change.origin:
+                self._confirm(change.origin[0], "", trio.current_time())
 
     async def _complete(self, key: str, found: Found, info: ObjectInfo) -> None:
         missing, start = found.missing, found.wanted.start

@@ -48,12 +48,14 @@ def conflict(subject: str, expected: Expected) -> Changed:
 
 @dataclass(slots=True)
 class Change:
-    """One write or delete, shared by all attempts at it so that it is applied once."""
+    """One write, move or delete, shared by all attempts at it so that it is applied once."""
 
     key: str
     body: Upload | None
-    """None deletes."""
+    """With neither this nor `origin`, it deletes. A key that ends in a slash is a folder."""
     expected: Expected
+    origin: tuple[str, Expected] | None = None
+    """The key to move here, and what it must hold."""
     applied: bool = False
     result: ObjectInfo | None = None
 
@@ -103,6 +105,10 @@ class Download:
 
 class Transient(Exception):
     """A failure that another attempt may not meet."""
+
+
+class Declined(Transient):
+    """The store has certainly not acted on the request."""
 
 
 class Unchanged(Exception):
@@ -219,7 +225,10 @@ class Backend(ABC):
             cursor = page.cursor
 
     def apply(self, change: Change, attempt: Attempt) -> None:
-        """Make the change unless it is `applied`, or raise Changed. Needed if `writable`."""
+        """Make the change unless it is `applied`, or raise Changed.
+
+        Needed if `writable`, except by a `CloudBackend`.
+        """
         raise NotImplementedError
 
     def check_writable(self) -> None:

@@ -3,21 +3,24 @@
 import json
 import os
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any
 from urllib.parse import quote, urlencode
 
 from arrayfs.core.errors import CannotList, Denied, NotFound, StoreFailed
+from arrayfs.core.limits import MiB
 from arrayfs.core.stores.backend import (
     Attempt,
-    Backend,
+    Declined,
     Download,
     Listing,
     ObjectInfo,
     Span,
     Transient,
 )
+from arrayfs.core.stores.cloud import HISTORY, CloudBackend, Head, Put, Session
+from arrayfs.core.stores.gcs_writes import open_session
 from arrayfs.core.stores.http_client import HttpClient, Reply
 from arrayfs.core.stores.http_objects import (
     DOCUMENT_BYTES,
@@ -26,12 +29,23 @@ from arrayfs.core.stores.http_objects import (
     range_header,
     refusal,
 )
+from arrayfs.core.stores.http_reply import Body
 
 _DEFAULT_ENDPOINT = "https://storage.googleapis.com"
 _LISTED_FIELDS = "items(name,size,generation,updated),prefixes,nextPageToken"
+_LABELS = (
+    "cacheControl",
+    "contentDisposition",
+    "contentEncoding",
+    "contentLanguage",
+    "contentType",
+    "metadata",
+)
 
 
-class GcsBackend(Backend):
+class GcsBackend(CloudBackend):
+    part_bytes = 32 * MiB  # They go one after the other, each with a round trip.
+
     def __init__(
         self, bucket: str, root: str, endpoint: str | None, anonymous: bool, key_file: str | None
     ) -> None:
@@ -43,12 +57,16 @@ class GcsBackend(Backend):
             endpoint = f"http://{endpoint}"
         self.realm = self._endpoint = endpoint.rstrip("/").removesuffix("/storage/v1")
         self._objects = f"/storage/v1/b/{quote(bucket, safe='')}/o"
-        self._login = None if anonymous else _Login(self.url, key_file)
+        self._login = None if anonymous else _Login(self.url, key_file, "read_only")
+        self._write_login = None if anonymous else _Login(self.url, key_file, "read_write")
         self._client = HttpClient()
 
-    def stat(self, key: str, attempt: Attempt) -> ObjectInfo:
+    def head(self, key: str, attempt: Attempt) -> Head:
         with self._get(self._object(key), {}, {}, key, attempt) as reply:
-            return self._describe(self._document(reply, key), key)
+            item = self.document(reply, key)
+        labels = {name: item[name] for name in _LABELS if item.get(name)}
+        history = str(labels.get("metadata", {}).get(HISTORY, ""))
+        return Head(key, self.describe(item, key), history, labels)
 
     @contextmanager
     def download(
@@ -74,17 +92,54 @@ class GcsBackend(Backend):
         }
         try:
             with self._get(self._objects, query, {}, prefix + stem, attempt) as reply:
-                page = self._document(reply, prefix)
+                page = self.document(reply, prefix)
         except NotFound as error:
             raise self._no_bucket() from error
         except _Forbidden as error:
             raise CannotList(str(error)) from error
         skip = len(self._root + prefix)
         return Listing(
-            {item["name"][skip:]: self._describe(item, prefix) for item in page.get("items") or ()},
+            {item["name"][skip:]: self.describe(item, prefix) for item in page.get("items") or ()},
             [folder[skip:-1] for folder in page.get("prefixes") or () if len(folder) > skip],
             page.get("nextPageToken") or None,
         )
+
+    def session(self, put: Put) -> Session:
+        return open_session(self, put)
+
+    def remove(self, key: str, expected: ObjectInfo, attempt: Attempt) -> None:
+        url = self._url(self._object(key), {"ifGenerationMatch": expected.generation})
+        with self.send("DELETE", url, {}, key, attempt):
+            pass
+
+    def name_of(self, key: str) -> str:
+        return self._root + key
+
+    def upload_url(self, query: Mapping[str, str]) -> str:
+        return self._url("/upload" + self._objects, query)
+
+    def copy_url(self, source: str, key: str, query: Mapping[str, str]) -> str:
+        target = self._object(key).removeprefix("/storage/v1")
+        return self._url(f"{self._object(source)}/rewriteTo{target}", query)
+
+    @contextmanager
+    def send(
+        self,
+        method: str,
+        url: str,
+        headers: dict[str, str],
+        key: str,
+        attempt: Attempt,
+        body: Body | None = None,
+        accepted: Container[int] = (),
+    ) -> Iterator[Reply]:
+        """A request that changes something. Any status but a success or `accepted` raises."""
+        if self._write_login:
+            self._write_login.sign(headers)
+        with self._client.request(method, url, headers, attempt, follow=False, body=body) as reply:
+            if reply.status not in (200, 201, 204) and reply.status not in accepted:
+                raise self._refusal(reply, key)
+            yield reply
 
     def close(self) -> None:
         self._client.close()
@@ -103,14 +158,15 @@ class GcsBackend(Backend):
     ) -> Iterator[Reply]:
         if self._login:
             self._login.sign(headers)
-        given = {name: value for name, value in query.items() if value}
-        url = (
-            f"{self._endpoint}{path}?{urlencode(given, errors='surrogateescape', quote_via=quote)}"
-        )
-        with self._client.request("GET", url, headers, attempt) as reply:
+        with self._client.request("GET", self._url(path, query), headers, attempt) as reply:
             if reply.status not in (200, 206, 416):
                 raise self._refusal(reply, key)
             yield reply
+
+    def _url(self, path: str, query: Mapping[str, str]) -> str:
+        given = {name: value for name, value in query.items() if value}
+        text = urlencode(given, errors="surrogateescape", quote_via=quote)
+        return f"{self._endpoint}{path}?{text}"
 
     def _refusal(self, reply: Reply, key: str) -> Exception:
         detail = reply.read(4096).decode(errors="replace")
@@ -118,6 +174,8 @@ class GcsBackend(Backend):
             detail = str(json.loads(detail)["error"]["message"])
         if reply.status == 404 and "bucket does not exist" in detail:
             return self._no_bucket()
+        if reply.status == 400 and "match calculated CRC32C" in detail:
+            return Declined("the data was damaged on its way")
         error = refusal(reply, self.locate(key), detail)
         return _Forbidden(str(error)) if isinstance(error, Denied) else error
 
@@ -125,13 +183,13 @@ class GcsBackend(Backend):
         # Not NotFound: the chunks of a deleted bucket must not read as fill values.
         return StoreFailed(f"gs://{self._bucket}: no such bucket")
 
-    def _document(self, reply: Reply, key: str) -> dict[str, Any]:
+    def document(self, reply: Reply, key: str) -> dict[str, Any]:
         try:
             return dict(json.loads(reply.read(DOCUMENT_BYTES)))
         except (ValueError, TypeError) as error:
             raise self._not_gcs(key) from error
 
-    def _describe(self, item: Mapping[str, Any], key: str) -> ObjectInfo:
+    def describe(self, item: Mapping[str, Any], key: str) -> ObjectInfo:
         try:
             size, generation = int(item["size"]), str(item.get("generation", ""))
         except (KeyError, ValueError, TypeError) as error:
@@ -149,8 +207,9 @@ class _Forbidden(Denied):
 class _Login:
     """Finds credentials at the first request, so that the search runs under its deadline."""
 
-    def __init__(self, subject: str, key_file: str | None) -> None:
+    def __init__(self, subject: str, key_file: str | None, access: str) -> None:
         self._subject = subject
+        self._access = access
         self._key_file = key_file
         self._lock = threading.Lock()
         self._credentials: Any = None
@@ -177,7 +236,7 @@ class _Login:
             raise Denied(f"{self._subject}: no credentials file {self._key_file}")
         try:
             # A named method, because the default one ends by going anonymous without a word.
-            return GoogleCredentials("", "read_only", self._key_file or "google_default")
+            return GoogleCredentials("", self._access, self._key_file or "google_default")
         except Exception as error:
             if self._key_file:
                 problem = f"{self._key_file} holds no Google credentials"

@@ -14,8 +14,8 @@ from urllib.parse import SplitResult, quote, unquote, urljoin, urlsplit
 
 from arrayfs import __version__
 from arrayfs.core.errors import StoreFailed
-from arrayfs.core.stores.backend import Attempt, Transient
-from arrayfs.core.stores.http_reply import NETWORK_ERRORS, describe, is_readable
+from arrayfs.core.stores.backend import Attempt, Declined, Transient
+from arrayfs.core.stores.http_reply import NETWORK_ERRORS, Body, describe, is_readable
 from arrayfs.core.stores.http_reply import Reply as Reply
 
 _IDLE_SECONDS = 15  # Older connections may have been dropped on the way without a word.
@@ -40,10 +40,11 @@ class HttpClient:
         attempt: Attempt,
         *,
         follow: bool = True,
+        body: Body | None = None,
     ) -> Iterator[Reply]:
         headers = {"User-Agent": f"arrayfs/{__version__}", "Accept-Encoding": "identity", **headers}
         for _ in range(_REDIRECTS):
-            with self._exchange(method, url, headers, attempt) as reply:
+            with self._exchange(method, url, headers, attempt, body) as reply:
                 target = reply.headers.get("Location")
                 if not (follow and target and reply.status in (301, 302, 303, 307, 308)):
                     yield reply
@@ -62,7 +63,7 @@ class HttpClient:
 
     @contextmanager
     def _exchange(
-        self, method: str, url: str, headers: Mapping[str, str], attempt: Attempt
+        self, method: str, url: str, headers: Mapping[str, str], attempt: Attempt, body: Body | None
     ) -> Iterator[Reply]:
         parts = urlsplit(url)
         origin = (parts.scheme, parts.netloc)
@@ -74,7 +75,9 @@ class HttpClient:
         try:
             with attempt.interruptible(functools.partial(_hang_up, connection)):
                 host = parts.netloc.rpartition("@")[2]
-                reply = Reply(connection, method, target, {"Host": host, **headers}, url, attempt)
+                reply = Reply(
+                    connection, method, target, {"Host": host, **headers}, url, attempt, body
+                )
                 try:
                     yield reply
                 finally:
@@ -118,7 +121,7 @@ class HttpClient:
             raise StoreFailed(f"{url.hostname}: bad certificate: {error.verify_message}") from error
         except NETWORK_ERRORS as error:
             connection.close()
-            raise Transient(f"cannot connect to {host}: {describe(error)}") from error
+            raise Declined(f"cannot connect to {host}: {describe(error)}") from error
         connected: socket.socket = connection.sock
         return connected
 

@@ -7,7 +7,7 @@ from email.utils import parsedate_to_datetime
 
 from arrayfs.core.errors import Changed, Denied, NotFound, StoreFailed
 from arrayfs.core.limits import MiB
-from arrayfs.core.stores.backend import WHOLE, Download, Span, Transient, Unchanged
+from arrayfs.core.stores.backend import WHOLE, Declined, Download, Span, Transient, Unchanged
 from arrayfs.core.stores.http_client import Reply
 
 DOCUMENT_BYTES = 64 * MiB
@@ -39,7 +39,9 @@ def refusal(reply: Reply, subject: str, detail: str = "") -> Exception:
             return NotFound(f"{subject}: no such object")
         case 412:
             return Changed(f"{subject}: changed while it was open")
-        case code if code in (408, 429) or code >= 500:
+        case 429:
+            return Declined(status)
+        case code if code == 408 or code >= 500:
             return Transient(status)
     return StoreFailed(f"{subject}: the store answered {status}")
 

@@ -8,11 +8,12 @@ import http.client
 import re
 import select
 import socket
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
 
 import httptools
 
+from arrayfs.core.cache.buffers import Bytes
 from arrayfs.core.errors import StoreFailed
 from arrayfs.core.limits import KiB
 from arrayfs.core.stores.backend import Attempt, Transient
@@ -27,6 +28,17 @@ _HEAD_BYTES = 256 * KiB
 _DRAINED_BYTES = 64 * KiB
 _END_OF_HEAD = re.compile(rb"\r?\n\r?\n")
 _LINE_BREAK = re.compile(r"[\r\n\0]")
+
+
+class Body(NamedTuple):
+    """Of a request. It can be sent once."""
+
+    size: int
+    pieces: Iterable[Bytes]
+
+    @classmethod
+    def of(cls, data: bytes) -> "Body":
+        return cls(len(data), [data])
 
 
 class Headers(dict[str, str]):
@@ -75,20 +87,26 @@ class Reply:
         headers: Mapping[str, str],
         url: str,
         attempt: Attempt,
+        body: Body | None = None,
     ) -> None:
         self.url = url
         """After redirects."""
         self._socket = connected
         self._heard = attempt.heard
+        self._keeps_alive: bool = False
         lines = [f"{method} {target} HTTP/1.1", *(f"{k}: {v}" for k, v in headers.items())]
+        if body:
+            lines.append(f"Content-Length: {body.size}")
         if _LINE_BREAK.search("".join(lines)):
             raise StoreFailed("the server or a setting gave a header with a line break in it")
         try:
             connected.sendall("\r\n".join([*lines, "", ""]).encode("latin-1", "replace"))
+            sent = body is None or self._send(body)
             attempt.await_reply(lambda: is_readable(connected))
             rest = self._read_head(b"")
             while self.status < 200:
                 rest = self._read_head(rest)
+            self._keeps_alive &= sent
             self.headers = Headers(self._parsed.headers)
             self._chunked = "chunked" in self.headers.get("transfer-encoding", "").lower()
             stated = None if self._chunked else self.headers.get("content-length")
@@ -101,6 +119,15 @@ class Reply:
                 self._parsed.body += rest
         except NETWORK_ERRORS as error:
             raise Transient(describe(error)) from error
+
+    def _send(self, body: Body) -> bool:
+        """False if the server has hung up, which it may do after an early refusal."""
+        try:
+            for piece in body.pieces:
+                self._socket.sendall(piece)
+        except (BrokenPipeError, ConnectionResetError):
+            return False
+        return True
 
     def _read_head(self, data: bytes) -> bytes:
         while not (end := _END_OF_HEAD.search(data)):

@@ -12,9 +12,11 @@ from arrayfs.core.errors import (
     ArrayfsError,
     BadRequest,
     CannotList,
+    CannotMove,
     Changed,
     Denied,
     NoSpace,
+    NotEmpty,
     NotFound,
     ReadOnly,
     StoreFailed,
@@ -38,6 +40,8 @@ _WRITE_ERRORS: dict[int | None, type[ArrayfsError]] = {
     errno.EACCES: Denied,
     errno.EPERM: Denied,
     errno.EROFS: ReadOnly,
+    errno.ENOTEMPTY: NotEmpty,
+    errno.EXDEV: CannotMove,
     errno.ENOSPC: NoSpace,
     errno.EDQUOT: NoSpace,
 }
@@ -136,11 +140,42 @@ class LocalBackend(Backend):
     def apply(self, change: Change, attempt: Attempt) -> None:
         key, body = change.key, change.body
         prefix, _, name = key.rpartition("/")
-        if name.startswith(TEMPORARY):
+        if f"/{TEMPORARY}" in f"/{key}":
             raise BadRequest(f"{self.locate(key)}: names that start with {TEMPORARY} are reserved")
-        if not body and not self.is_folder(prefix, attempt):
+        if change.origin:
+            self._move(change, *change.origin, attempt)
+        elif not body and not self.is_folder(prefix, attempt):
             check_expected(self.locate(key), None, change.expected)
-            return
+        elif name:
+            self._change_file(change, attempt)
+        else:
+            above, _, name = prefix.rpartition("/")
+            with self._writing_in(prefix if body else above, prefix, attempt) as folder:
+                if not body:
+                    os.rmdir(name, dir_fd=folder)
+                    os.fsync(folder)
+
+    def _move(self, change: Change, old: str, expected: Expected, attempt: Attempt) -> None:
+        key = change.key.rstrip("/")
+        (old_prefix, _, old_name), (prefix, _, name) = old.rpartition("/"), key.rpartition("/")
+        with (
+            self._writing_in(old_prefix, old, attempt) as source,
+            self._writing_in(prefix, key, attempt) as target,
+        ):
+            with locked(source, target), attempt.interruptible(lambda: None):
+                if not change.applied:
+                    self._expect(old, expected, attempt)
+                    self._expect(key, change.expected, attempt)
+                    os.rename(old_name, name, src_dir_fd=source, dst_dir_fd=target)
+                    change.applied = True
+                    if key == change.key:
+                        change.result = self.stat(key, attempt)
+            os.fsync(target)
+            os.fsync(source)
+
+    def _change_file(self, change: Change, attempt: Attempt) -> None:
+        key, body = change.key, change.body
+        prefix, _, name = key.rpartition("/")
         with self._writing_in(prefix, key, attempt) as folder, ExitStack() as stack:
             draft = None
             if body and not change.applied:

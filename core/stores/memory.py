@@ -46,6 +46,11 @@ class MemoryBackend(Backend):
                 return
             found = self._objects.get(key)
             check_expected(self.locate(key), found[1] if found else None, change.expected)
+            if change.origin:
+                old, expected = change.origin
+                moved = self._objects.get(old)
+                check_expected(self.locate(old), moved[1] if moved else None, expected)
+                data = self._objects.pop(old)[0]
             if data is not None:
                 self.put(key, data)
                 change.result = self._objects[key][1]

@@ -5,20 +5,22 @@ import re
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from types import SimpleNamespace
 from typing import Any
 from urllib.parse import quote, unquote_plus, urlencode
 from xml.etree import ElementTree
 
-from arrayfs.core.errors import CannotList, Denied, NotFound, StoreFailed
+from arrayfs.core.errors import CannotList, Changed, Denied, NotFound, StoreFailed
 from arrayfs.core.stores.backend import (
     Attempt,
-    Backend,
+    Declined,
     Download,
     Listing,
     ObjectInfo,
     Span,
     Transient,
 )
+from arrayfs.core.stores.cloud import CloudBackend, Head, Put, Session
 from arrayfs.core.stores.http_client import HttpClient, Reply
 from arrayfs.core.stores.http_objects import (
     DOCUMENT_BYTES,
@@ -29,13 +31,17 @@ from arrayfs.core.stores.http_objects import (
     range_header,
     refusal,
 )
+from arrayfs.core.stores.http_reply import Body
+from arrayfs.core.stores.s3_writes import HISTORY_HEADER, S3Session
 
 _REGION = re.compile(r"[a-z0-9-]+")
 _HOST_LABEL = re.compile(r"[a-z0-9][a-z0-9-]*")
 _BAD_LOGIN = {"InvalidAccessKeyId", "SignatureDoesNotMatch", "ExpiredToken", "InvalidToken"}
+_TRY_AGAIN = {"BadDigest", "ConditionalRequestConflict", "SlowDown"}
+_LABELS = re.compile(r"content-(type|encoding|language|disposition)|cache-control|x-amz-meta-.*")
 
 
-class S3Backend(Backend):
+class S3Backend(CloudBackend):
     def __init__(
         self, bucket: str, root: str, endpoint: str | None, anonymous: bool, key_file: str | None
     ) -> None:
@@ -51,12 +57,14 @@ class S3Backend(Backend):
         self._login = None if anonymous else _Login(self.url, key_file)
         self._client = HttpClient()
 
-    def stat(self, key: str, attempt: Attempt) -> ObjectInfo:
+    def head(self, key: str, attempt: Attempt) -> Head:
         with self._request("HEAD", self._root + key, {}, {}, key, attempt) as reply:
             size = content_length(reply)
             if size is None:
                 raise StoreFailed(f"{self.locate(key)}: the store does not give its size")
-            return ObjectInfo(size, _generation(reply.headers.get("ETag")), header_time_ns(reply))
+        info = ObjectInfo(size, _generation(reply.headers.get("ETag")), header_time_ns(reply))
+        labels = {name: value for name, value in reply.headers.items() if _LABELS.fullmatch(name)}
+        return Head(key, info, labels.get(HISTORY_HEADER, ""), labels)
 
     @contextmanager
     def download(
@@ -106,6 +114,38 @@ class S3Backend(Backend):
             page.findtext("{*}NextContinuationToken") if more else None,
         )
 
+    def session(self, put: Put) -> Session:
+        return S3Session(self, put)
+
+    def remove(self, key: str, expected: ObjectInfo, attempt: Attempt) -> None:
+        self.send("DELETE", key, {}, {"If-Match": f'"{expected.generation}"'}, attempt)
+
+    def path_of(self, key: str) -> str:
+        return quote(f"/{self._bucket}/{self._root}{key}", errors="surrogateescape")
+
+    def send(
+        self,
+        method: str,
+        key: str,
+        query: Mapping[str, str],
+        headers: dict[str, str],
+        attempt: Attempt,
+        body: Body | None = None,
+    ) -> tuple[Reply, ElementTree.Element]:
+        """A request that changes something, with the document that answers it."""
+        with self._request(method, self._root + key, query, headers, key, attempt, body) as reply:
+            document, scratch = bytearray(), memoryview(bytearray(4096))
+            while len(document) < DOCUMENT_BYTES and (count := reply.readinto(scratch)):
+                document += scratch[:count]
+                if document.isspace():  # What S3 sends while it works on a slow request.
+                    attempt.progress()
+        answer = _parse(bytes(document).lstrip())
+        if answer.tag == "Error":  # By then it has sent its status.
+            if (code := answer.findtext("Code", "")) == "PreconditionFailed":
+                raise Changed
+            raise Transient(code)
+        return reply, answer
+
     def close(self) -> None:
         self._client.close()
 
@@ -125,6 +165,7 @@ class S3Backend(Backend):
         headers: dict[str, str],
         key: str,
         attempt: Attempt,
+        body: Body | None = None,
     ) -> Iterator[Reply]:
         region = self._region
         url = f"{self._bucket_url(region)}/{quote(path, errors='surrogateescape')}"
@@ -132,9 +173,9 @@ class S3Backend(Backend):
             url += "?" + urlencode(query, errors="surrogateescape", quote_via=quote)
         if self._login:
             headers = self._login.sign(method, url, headers, region)
-        with self._client.request(method, url, headers, attempt, follow=False) as reply:
-            if reply.status not in (200, 206, 416):
-                raise self._refusal(reply, key, region, listing=bool(query))
+        with self._client.request(method, url, headers, attempt, follow=False, body=body) as reply:
+            if reply.status not in (200, 204, 206, 416):
+                raise self._refusal(reply, key, region, listing="list-type" in query)
             yield reply
 
     def _refusal(self, reply: Reply, key: str, region: str, listing: bool) -> Exception:
@@ -143,7 +184,9 @@ class S3Backend(Backend):
         home = reply.headers.get("x-amz-bucket-region") or body.findtext("Region", "")
         if reply.status in (301, 307, 400) and home != region and _REGION.fullmatch(home):
             self._region = home
-            return Transient(f"the bucket is in {home}")
+            return Declined(f"the bucket is in {home}")
+        if code in _TRY_AGAIN:
+            return Declined(code)
         if code == "RequestTimeout":
             return Transient(code)
         error = refusal(reply, self.locate(key), f"{code} {body.findtext('Message', '')}".strip())
@@ -190,6 +233,10 @@ class _Login:
                 f"{self._subject}: cannot load the credentials ({type(error).__name__})"
             ) from error
         request = AWSRequest(method, url, headers)
+        if method in ("PUT", "POST"):  # The body is streamed, and Content-MD5 vouches for it.
+            request.context["client_config"] = SimpleNamespace(
+                s3={"payload_signing_enabled": False}
+            )
         S3SigV4Auth(keys, "s3", region).add_auth(request)
         return dict(request.headers.items())
 

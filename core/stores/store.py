@@ -24,6 +24,8 @@ from arrayfs.core.stores.backend import (
     Transient,
     Unchanged,
 )
+from arrayfs.core.stores.cloud import CloudBackend
+from arrayfs.core.stores.cloud_writes import CloudChange
 from arrayfs.core.stores.retry import Retrier
 from arrayfs.core.stores.stalls import Stalls
 from arrayfs.core.stores.uploads import Data, as_upload
@@ -117,9 +119,36 @@ class Store:
         """Raises Changed if the key does not hold what is `expected`."""
         await self._apply(Change(key, None, expected))
 
-    async def _apply(self, change: Change) -> None:
-        self._check_key(change.key)
-        await self._run(change.key, lambda attempt: self.backend.apply(change, attempt))
+    async def move(self, old: str, info: ObjectInfo, key: str, *, replaces: Expected) -> ObjectInfo:
+        """Give the object `old`, which must be at `info`, another key.
+
+        An object store copies and then deletes, so a failure may leave both keys.
+        """
+        self._check_key(old)
+        change = Change(key, None, replaces, (old, info))
+        await self._apply(change)
+        assert change.result
+        return change.result
+
+    async def make_folder(self, key: str) -> None:
+        """In an object store, as a marker object. It may be there already."""
+        await self._apply(Change(key + "/", as_upload(b""), Condition.ANY), folder=True)
+
+    async def remove_folder(self, key: str) -> None:
+        """The caller has seen it empty."""
+        await self._apply(Change(key + "/", None, Condition.ANY), folder=True)
+
+    async def move_folder(self, old: str, key: str) -> None:
+        """Only in a store that is not `remote`."""
+        self._check_key(old)
+        await self._apply(Change(key + "/", None, Condition.ANY, (old, Condition.ANY)), folder=True)
+
+    async def _apply(self, change: Change, folder: bool = False) -> None:
+        self._check_key(change.key[:-1] if folder else change.key)
+        if isinstance(self.backend, CloudBackend):
+            await CloudChange(self.backend, self.retrier, change).apply()
+        else:
+            await self._run(change.key, lambda attempt: self.backend.apply(change, attempt))
 
     def _check_key(self, key: str) -> None:
         self.backend.check_writable()

@@ -4,7 +4,9 @@
 
 Every folder directly under ROOT is a bucket. The first line of output is the server's URL. It
 speaks enough of the JSON API for gcsfs (STORAGE_EMULATOR_HOST), gcsfuse and TensorStore
-(TENSORSTORE_GCS_HTTP_URL), and serves /BUCKET/NAME as plain HTTP with ranges.
+(TENSORSTORE_GCS_HTTP_URL), and serves /BUCKET/NAME as plain HTTP with ranges. Uploads (media,
+multipart and resumable), rewrites and deletes honour ifGenerationMatch and CRC-32C. They change
+only the server's memory, never ROOT.
 
     GET /_stats                 counts since the last call, as JSON
     GET /_log                   the requests since the last call, as JSON

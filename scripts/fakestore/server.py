@@ -9,16 +9,17 @@ import sys
 import threading
 import time
 from collections import Counter, deque
+from contextlib import nullcontext
 from dataclasses import asdict, dataclass, replace
 from datetime import UTC, datetime
 from email.utils import formatdate
-from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from typing import NamedTuple, Self
 from urllib.parse import parse_qsl, quote, unquote, urlsplit
 
-from scripts.fakestore.storage import Blob, Storage
+from scripts.fakestore.storage import Blob, Refusal, Storage
+from scripts.fakestore.writes import Upload, Write
 
 BLOCK = 1 << 20
 LOG_LENGTH = 100_000
@@ -36,14 +37,16 @@ REASONS = {
 @dataclass(frozen=True)
 class Settings:
     latency_ms: float = 0.0  # The wait before every reply.
-    stream_mbps: float = 0.0  # MB/s for each reply; 0 is no cap.
+    stream_mbps: float = 0.0  # MB/s for each reply and upload; 0 is no cap.
     page_size: int = 1000  # The most entries in a page of a listing.
     token: str = ""  # If set, the bearer token that every request needs.
     deny_listing: bool = False  # Only objects can be read, as with the role legacyObjectReader.
+    deny_writes: bool = False
 
     match: str = ""  # The faults below hit only keys and listed prefixes that this regex finds.
     fail: float = 0.0  # The share of replies that are a 503.
     cut: float = 0.0  # The share of downloads that are cut off half way.
+    lose: float = 0.0  # The share of writes that are applied, but get no reply.
     status: int = 0  # If set, the status of every reply.
     ignore_range: bool = False  # Send the whole object, with a 200.
     stall: bool = False  # Answer nothing until this is switched off.
@@ -53,16 +56,10 @@ class Settings:
 
 
 class Request(NamedTuple):
-    kind: str  # "read", "stat", "list" or "bucket".
+    kind: str  # read, stat, list or bucket; write, copy, delete, begin, part or cancel.
     key: str  # For a listing, its prefix.
     range: str | None  # The Range header.
     bucket: str
-
-
-class Refusal(Exception):
-    def __init__(self, status: int, message: str = "") -> None:
-        self.status = status
-        self.message = message or HTTPStatus(status).phrase
 
 
 class Server(ThreadingHTTPServer):
@@ -74,6 +71,7 @@ class Server(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", port), Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.storage = Storage(root)
+        self.uploads: dict[str, Upload] = {}
         self.settings = Settings()
         self.dice = random.Random(0)
         self.changed = threading.Condition()
@@ -106,7 +104,11 @@ class Server(ThreadingHTTPServer):
         self.set(**asdict(Settings()))
 
     def stats(self) -> Counter[str]:
-        """Counts since the last call: requests, reads, stats, lists, bytes, failed, cut, tokens."""
+        """Counts since the last call.
+
+        Of requests, reads, stats, lists, writes, deletes and tokens; of bytes sent and received;
+        and of replies that failed, were cut or were lost.
+        """
         with self._lock:
             counts, self._counts = self._counts, Counter()
         return counts
@@ -127,10 +129,10 @@ class Server(ThreadingHTTPServer):
             self._counts["requests"] += 1
             self._log.append(request)
 
-    def describe(self, bucket: str, blob: Blob) -> dict[str, str]:
+    def describe(self, bucket: str, blob: Blob) -> dict[str, object]:
         when = datetime.fromtimestamp(blob.updated, UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
         link = f"{self.url}/download/storage/v1/b/{bucket}/o/{quote(blob.name, safe='')}"
-        resource = {
+        resource: dict[str, object] = {
             "kind": "storage#object",
             "bucket": bucket,
             "name": blob.name,
@@ -145,6 +147,8 @@ class Server(ThreadingHTTPServer):
         }
         if blob.encoding:
             resource["contentEncoding"] = blob.encoding
+        if blob.metadata:
+            resource["metadata"] = blob.metadata
         return resource
 
     def handle_error(self, request: object, client_address: object) -> None:
@@ -179,7 +183,7 @@ class Handler(BaseHTTPRequestHandler):
     def do_POST(self) -> None:
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         if self.path != "/token":
-            self.refuse(Refusal(405))
+            self.change(body)
         elif "assertion" not in dict(parse_qsl(body.decode())):
             self.reply(400, {"error": "invalid_grant"})
         else:
@@ -188,13 +192,13 @@ class Handler(BaseHTTPRequestHandler):
             self.reply(200, {"access_token": token, "token_type": "Bearer", "expires_in": 3600})
 
     def do_PUT(self) -> None:
-        """Changes made behind the clients' backs: no latency, faults or counts."""
+        """Those to /_object are made behind the clients' backs: no latency, faults or counts."""
         data = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         url = urlsplit(self.path)
         query = dict(parse_qsl(url.query))
         storage = self.server.storage
         if url.path != "/_object":
-            return self.refuse(Refusal(405))
+            return self.change(data)
         bucket, name = query["bucket"], query["name"]
         if self.command == "DELETE":
             return self.reply(200 if storage.delete(bucket, name) else 404, {})
@@ -203,6 +207,38 @@ class Handler(BaseHTTPRequestHandler):
         return self.reply(200, self.server.describe(bucket, blob))
 
     do_DELETE = do_PUT
+
+    def change(self, body: bytes) -> None:
+        if len(body) < int(self.headers.get("Content-Length", 0)):
+            raise ConnectionResetError
+        server, url = self.server, urlsplit(self.path)
+        query = dict(parse_qsl(url.query))
+        try:
+            write = Write(
+                server.storage, server.uploads, self.command, url.path, query, self.headers, body
+            )
+            self.admit(Request(write.kind, write.name, None, write.bucket))
+            if server.settings.deny_writes:
+                raise Refusal(403, "The caller does not have storage.objects.create access.")
+            if self.settings.stream_mbps:
+                time.sleep(len(body) / self.settings.stream_mbps / 1e6)
+            status, blob, headers = write.apply()
+        except Refusal as refusal:
+            return self.refuse(refusal)
+        server.count(received=len(body), writes=int(bool(blob)), deletes=int(status == 204))
+        if self.settings.lose and server.dice.random() < self.settings.lose:
+            server.count(lost=1)
+            self.close_connection = True
+        elif blob:
+            resource = server.describe(write.bucket, blob)
+            copied = {"kind": "storage#rewriteResponse", "done": True, "resource": resource}
+            self.reply(status, copied if write.kind == "copy" else resource)
+        else:
+            self.send_response(status)
+            for name, value in {**headers, "Content-Length": "0"}.items():
+                self.send_header(name, value)
+            self.end_headers()
+        return None
 
     def control(self, path: str, query: dict[str, str]) -> None:
         if path == "/_stats":
@@ -235,12 +271,15 @@ class Handler(BaseHTTPRequestHandler):
             bucket, _, name = path[1:].partition("/")
         return Request("read", unquote(name), span, bucket)
 
-    def serve(self, request: Request, query: dict[str, str]) -> None:
+    def admit(self, request: Request) -> None:
         self.server.record(request)
         self.inject_faults(request)
         if not self.server.storage.has_bucket(request.bucket):
             raise Refusal(404, "The specified bucket does not exist.")
         self.authorize(request)
+
+    def serve(self, request: Request, query: dict[str, str]) -> None:
+        self.admit(request)
         if request.kind == "bucket":
             name = request.bucket
             self.reply(200, {"kind": "storage#bucket", "name": name, "bucket": name})
@@ -405,13 +444,13 @@ class Handler(BaseHTTPRequestHandler):
     def stream(self, blob: Blob, start: int, stop: int) -> None:
         rate = self.settings.stream_mbps * 1e6
         began = time.monotonic()
-        with blob.open() as file:
+        with blob.open() if isinstance(blob.content, str) else nullcontext() as file:
             for offset in range(start, stop, BLOCK):
                 length = min(BLOCK, stop - offset)
                 if rate:
                     time.sleep(max(0, began + (offset + length - start) / rate - time.monotonic()))
                 self.server.count(bytes=length)
-                if isinstance(blob.content, bytes):
+                if not isinstance(blob.content, str):
                     self.connection.sendall(memoryview(blob.content)[offset : offset + length])
                 else:
                     self.connection.sendfile(file, offset, length)

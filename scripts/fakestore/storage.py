@@ -11,14 +11,21 @@ import stat
 import threading
 import time
 from bisect import bisect_left, insort
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from http import HTTPStatus
 from pathlib import Path
 from typing import BinaryIO
 
 # File times advance in clock ticks, so a folder scanned this soon after a change may change again
 # without showing it.
 TICK_NS = 20_000_000
+
+
+class Refusal(Exception):
+    def __init__(self, status: int, message: str = "") -> None:
+        self.status = status
+        self.message = message or HTTPStatus(status).phrase
 
 
 @dataclass(frozen=True)
@@ -29,11 +36,15 @@ class Blob:
     size: int
     generation: int
     updated: float
-    content: bytes | str  # The bytes, or the path of the file that holds them.
+    content: bytes | memoryview | str  # The bytes, or the path of the file that holds them.
     encoding: str | None = None
+    metadata: Mapping[str, str] | None = None
+
+    def without_content(self) -> "Blob":
+        return replace(self, content=b"")
 
     def open(self) -> BinaryIO:
-        if isinstance(self.content, bytes):
+        if not isinstance(self.content, str):
             return io.BytesIO(self.content)
         return open(self.content, "rb")
 
@@ -42,6 +53,7 @@ class Blob:
 class _Bucket:
     blobs: dict[str, Blob] = field(default_factory=dict)
     names: list[str] = field(default_factory=list)  # Sorted.
+    deleted: dict[str, int] = field(default_factory=dict)  # Generations of files on disk.
 
 
 class Storage:
@@ -50,7 +62,7 @@ class Storage:
         self._buckets: dict[str, _Bucket] = {}
         self._scans: dict[str, tuple[int, list[str]]] = {}
         self._generation = 0
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
 
     def create_bucket(self, bucket: str) -> None:
         self._buckets.setdefault(bucket, _Bucket())
@@ -63,29 +75,43 @@ class Storage:
         self,
         bucket: str,
         name: str,
-        data: bytes,
+        data: bytes | memoryview,
         *,
         encoding: str | None = None,
         updated: float | None = None,
+        metadata: Mapping[str, str] | None = None,
+        expected: int | None = None,
     ) -> Blob:
         """Store `data` as it is, under a new generation. `encoding` only labels it."""
         with self._lock:
+            self.check(bucket, name, expected)
             held = self._buckets.setdefault(bucket, _Bucket())
             self._generation = max(self._generation + 1, time.time_ns() // 1000)
             updated = time.time() if updated is None else updated
-            blob = Blob(name, len(data), self._generation, updated, bytes(data), encoding)
+            blob = Blob(name, len(data), self._generation, updated, data, encoding, metadata)
             if name not in held.blobs:
                 insort(held.names, name)
             held.blobs[name] = blob
             return blob
 
-    def delete(self, bucket: str, name: str) -> bool:
-        """Remove an object if `put` stored it. Files on disk are never touched."""
+    def check(self, bucket: str, name: str, expected: int | None) -> None:
+        """Refuse unless the object is at the `expected` generation; 0 stands for none."""
+        if expected is not None:
+            blob = self.get(bucket, name)
+            if expected != (blob.generation if blob else 0):
+                raise Refusal(412, "At least one of the pre-conditions you specified did not hold.")
+
+    def delete(self, bucket: str, name: str, *, expected: int | None = None) -> bool:
+        """False if there is no such object. A file on disk is only hidden, until it changes."""
         with self._lock:
-            held = self._buckets.get(bucket)
-            if held is None or held.blobs.pop(name, None) is None:
+            if not self.get(bucket, name):
                 return False
-            del held.names[bisect_left(held.names, name)]
+            self.check(bucket, name, expected)
+            held = self._buckets.setdefault(bucket, _Bucket())
+            if held.blobs.pop(name, None):
+                del held.names[bisect_left(held.names, name)]
+            if on_disk := self.get(bucket, name):
+                held.deleted[name] = on_disk.generation
             return True
 
     def get(self, bucket: str, name: str) -> Blob | None:
@@ -100,7 +126,10 @@ class Storage:
         if not stat.S_ISREG(info.st_mode):
             return None
         # Unlike mtime, ctime moves at every change and cannot be set back.
-        return Blob(name, info.st_size, info.st_ctime_ns // 1000, info.st_mtime, path)
+        generation = info.st_ctime_ns // 1000
+        if held and held.deleted.get(name) == generation:
+            return None
+        return Blob(name, info.st_size, generation, info.st_mtime, path)
 
     def names(self, bucket: str, prefix: str, start: str, limit: int, *, fold: bool) -> list[str]:
         """The first `limit` names with `prefix`, from `start` on.

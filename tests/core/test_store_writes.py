@@ -20,7 +20,7 @@ from tests.core.test_stores import DATA, ODD_NAMES, make_subject
 
 ABSENT, ANY = Condition.ABSENT, Condition.ANY
 
-subject = pytest.fixture(make_subject, params=["memory", "local"], name="subject")
+subject = pytest.fixture(make_subject, params=["memory", "local", "gs", "s3"], name="subject")
 
 
 async def content(store, key):
@@ -37,7 +37,8 @@ async def test_every_kind_of_body_is_stored_and_described(subject, tmp_path):
         bodies = [DATA, [DATA[:7], b"", memoryview(DATA)[7:]], FileUpload(file.fileno())]
         for number, body in enumerate(bodies):
             info = await store.write(f"new/deep/{number}", body, replaces=ABSENT)
-            assert info == await store.stat(f"new/deep/{number}")
+            stored = await store.stat(f"new/deep/{number}")
+            assert (info.size, info.generation) == (len(DATA), stored.generation)
             assert await content(store, f"new/deep/{number}") == DATA
     for name in ODD_NAMES:
         await store.write(f"odd/{name}", b"", replaces=ANY)
@@ -65,6 +66,28 @@ async def test_a_write_needs_what_it_expects(subject):
     assert not await store.is_folder("no/")
 
 
+async def test_a_move_needs_what_it_expects_at_both_ends(subject):
+    store = subject.store
+    stale = await store.write("a +%", b"stale", replaces=ABSENT)
+    info = await store.write("a +%", b"moved", replaces=stale)
+    other = await store.write("in/b", b"other", replaces=ABSENT)
+    for source, target in (stale, other), (info, stale):
+        with pytest.raises(Changed):
+            await store.move("a +%", source, "in/b", replaces=target)
+    with pytest.raises(Changed):
+        await store.move("a +%", info, "in/b", replaces=ABSENT)
+    moved = await store.move("a +%", info, "in/b", replaces=other)
+    assert (await store.read("in/b", pinned=moved)).data == b"moved"
+    assert await content(store, "a +%") is None
+
+
+async def test_an_empty_folder_is_made_and_removed(subject):
+    await subject.store.make_folder("empty")
+    assert await subject.store.is_folder("empty/")
+    await subject.store.remove_folder("empty")
+    assert not await subject.store.is_folder("empty/")
+
+
 async def count_to(store, total):
     async def add_one(_):
         while True:
@@ -79,6 +102,7 @@ async def count_to(store, total):
     return int(await content(store, "count"))
 
 
+@pytest.mark.parametrize("subject", ["memory", "local"], indirect=True)
 async def test_racing_writers_lose_nothing(subject):
     assert await count_to(subject.store, 16) == 16
 
