@@ -1,5 +1,6 @@
 """Running several steps at once, and what every step knows about the read that it serves."""
 
+import math
 from collections.abc import (
     AsyncIterator,
     Awaitable,
@@ -32,6 +33,8 @@ class Purpose:
     """When streaming work began. The oldest is decoded first, as its reader needs it first."""
     scan: bool = False
     """Part of a scan, which should not leave what it has used up in the cache."""
+    since: float = -math.inf
+    """On trio's clock: what was cached of an object before then must be checked again."""
 
 
 _purpose = ContextVar("purpose", default=Purpose())  # noqa: B039 - it is immutable

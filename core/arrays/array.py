@@ -107,6 +107,9 @@ class Array(Content):
 class View(Array):
     """An array made from another, whose name, format and attributes it keeps."""
 
+    is_transparent = False
+    """Whether its elements are those of its base, in the same places."""
+
     def __init__(self, base: Array, axes: Sequence[Axis], dtype: DType) -> None:
         super().__init__(base.engine, base.name, base.format, axes, dtype, base.attributes)
         self.base = base

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
+import trio
 from numpy.typing import NDArray
 
 from arrayfs.core import limits, trace
@@ -63,6 +64,8 @@ class _Need:
     """The bytes to fetch of an uncompressed chunk, if not all."""
     keep: bool = False
     """Whether to cache the decoded chunk."""
+    asked: float = 0
+    """When a chunk to be kept was first looked for, on trio's clock."""
 
 
 class ChunkedArray(Array):
@@ -169,9 +172,10 @@ class ChunkedArray(Array):
         return None
 
     async def _read(self, region: Region, out: NDArray[Any]) -> None:
-        needs, ready = [], []
+        needs, ready, asked = [], [], trio.current_time()
         for need in self._needs(region, out):
-            if decoded := self.engine.cache.get(("decoded", self._token, need.cell)):
+            decoded = self.engine.cache.get(("decoded", self._token, need.cell))
+            if decoded and decoded.asked >= self.folder.trusted_since(decoded.name):
                 self._check_version(need, decoded.version)
                 ready.append((need.out, decoded.chunk[regions.as_index(need.inside)]))
             else:
@@ -184,7 +188,7 @@ class ChunkedArray(Array):
             else:
                 ready.append((need.out, self._absent(need)))
         for need in self._worth_keeping(located):
-            need.keep = True
+            need.keep, need.asked = True, asked
         if ready:
             await self._copy(ready)
         # Cached chunks go first, before fetching the others can evict them.
@@ -301,12 +305,8 @@ class ChunkedArray(Array):
         direct = []
         for need, data in zip(batch, stored, strict=True):
             if need.keep:
-                decoded = await self.engine.cached(
-                    ("decoded", self._token, need.cell),
-                    partial(self._decode_whole, need, data, version),
-                    lambda _: self.chunk_bytes,
-                )
-                await self._copy([(need.out, decoded.chunk[regions.as_index(need.inside)])])
+                chunk = await self._decode_and_keep(need, data, version)
+                await self._copy([(need.out, chunk[regions.as_index(need.inside)])])
             else:
                 direct.append((need, data))
         if direct:
@@ -326,10 +326,21 @@ class ChunkedArray(Array):
     def _is_partial(self, need: _Need) -> bool:
         return regions.shape_of(need.inside) != self.extent(need.cell)
 
-    async def _decode_whole(self, need: _Need, data: Bytes, version: str) -> "_Decoded":
-        with naming(self._describe_chunk(need)):
+    async def _decode_and_keep(self, need: _Need, data: Bytes, version: str) -> NDArray[Any]:
+        """A chunk that was distrusted, but has not changed, is not decoded again."""
+        key, name = ("decoded", self._token, need.cell), need.location.name
+        known: _Decoded | None = self.engine.cache.get(key)
+        if known and version and known.version == version:
+            chunk = known.chunk
+        else:
             decode = partial(self.decode, data, need.cell)
-            return _Decoded(await self.engine.compute(decode, self.working_bytes), version)
+            with naming(self._describe_chunk(need)):
+                chunk = await self.engine.flights.share(
+                    (key, version), partial(self.engine.compute, decode, self.working_bytes)
+                )
+        asked = min(need.asked, self.folder.trusted_since(name))
+        self.engine.cache.put(key, _Decoded(chunk, version, name, asked), self.chunk_bytes)
+        return chunk
 
     def _decode_into(self, pairs: Sequence[tuple[_Need, Bytes]]) -> None:
         for need, data in pairs:
@@ -368,6 +379,9 @@ class ChunkedArray(Array):
 class _Decoded(NamedTuple):
     chunk: NDArray[Any]
     version: str
+    name: str
+    asked: float
+    """It is the chunk as it was then, or later."""
 
 
 def _stored_part(need: _Need) -> range | None:

@@ -31,6 +31,8 @@ class Pyramid:
 
 
 class Level(View):
+    is_transparent = True
+
     def __init__(self, pyramid: Pyramid, base: Array, axes: Sequence[Axis]) -> None:
         super().__init__(base, axes, base.dtype)
         self.pyramid = pyramid

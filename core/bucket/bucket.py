@@ -22,6 +22,7 @@ from arrayfs.core.names import lies_in
 from arrayfs.core.stores.backend import WHOLE, Condition, Expected, ObjectInfo, Span
 from arrayfs.core.stores.store import Fetched, Store
 from arrayfs.core.stores.uploads import Data
+from arrayfs.core.tasks import current_purpose
 
 _CHECK_SECONDS = 5
 _REMEMBERED_CHANGES = 10_000
@@ -173,6 +174,8 @@ class BucketFolder(Folder):
 
     def fresh(self) -> "BucketFolder":
         return BucketFolder(self.bucket, self.prefix, trio.current_time())
+    def trusted_since(self, name: str) -> float:
+        return self._resolve(name)[1]
 
     def is_cached(
         self, name: str, part: range | None = None, pinned: ObjectInfo | None = None
@@ -191,7 +194,7 @@ class BucketFolder(Folder):
 
     def _resolve(self, name: str) -> tuple[str, float]:
         key = self._key(name)
-        return key, self.bucket.trusted_since(key, self.since)
+        return key, self.bucket.trusted_since(key, max(self.since, current_purpose().since))
 
     def _key(self, name: str) -> str:
         """Names come from stored metadata, so this is where the source's boundary is kept."""

@@ -1,5 +1,6 @@
 """What a format sees of its storage."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
@@ -71,6 +72,10 @@ class Folder(ABC):
         """Whether this folder is there at all. May raise CannotList."""
         async with aclosing(self.entries()) as entries:
             return await anext(entries, None) is not None
+
+    def trusted_since(self, name: str) -> float:
+        """On trio's clock: what was learnt of `name` before then may be out of date."""
+        return -math.inf
 
     def is_cached(
         self, name: str, part: range | None = None, pinned: ObjectInfo | None = None

@@ -133,6 +133,8 @@ class _Branch(Checkpoint):
 class _Parent(View):
     """The tensor `a`, where there is an `a/b` too."""
 
+    is_transparent = True
+
     def __init__(self, base: Array, branch: Checkpoint) -> None:
         super().__init__(base, base.axes, base.dtype)
         self._branch = branch

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from arrayfs.core.arrays import regions
 from arrayfs.core.arrays.array import Array, Cost, View, describe_unit
-from arrayfs.core.arrays.dtypes import DType, widened
+from arrayfs.core.arrays.dtypes import DType, is_ml, widened
 from arrayfs.core.arrays.regions import Region
 from arrayfs.core.content import Content, Encoding, Item, Member
 from arrayfs.core.encodings.raw import ArrayFile
@@ -33,7 +33,7 @@ _NUMBER = re.compile(r"0|[1-9][0-9]{0,18}")
 _SIZED = {"U": "fixed_length_utf32", "S": "null_terminated_bytes", "V": "raw_bytes"}
 _VARIABLE = "data"
 # These describe how the source is stored, and would mislead a reader of the view.
-_OF_THE_SOURCE = {
+OF_THE_SOURCE = {
     *("_ARRAY_DIMENSIONS", "coordinates", "multiscales", "ome"),
     *("_FillValue", "dimension_units"),  # Written anew, for the view.
     *("axes", "resolution", "pixelResolution", "downsamplingFactors"),
@@ -134,14 +134,14 @@ def _chunk_shape(array: Array) -> tuple[int, ...]:
     return tuple(shape)
 
 
-def _data_type(dtype: DType) -> object:
+def v3_data_type(dtype: DType) -> object:
     """Beyond numbers, the names are those of zarr-python."""
     if dtype.names:
-        fields = [[name, _data_type(dtype[name])] for name in dtype.names]
+        fields = [[name, v3_data_type(dtype[name])] for name in dtype.names]
         return {"name": "structured", "configuration": {"fields": fields}}
     if dtype.subdtype or dtype.char in "gG":
         raise BadRequest(f"zarr v3 has no type for {dtype}; use cast=float64, or data.npy")
-    if dtype.kind in _SIZED:
+    if dtype.kind in _SIZED and not is_ml(dtype):
         return {"name": _SIZED[dtype.kind], "configuration": {"length_bytes": dtype.itemsize}}
     if dtype.kind in "Mm":
         unit, scale = np.datetime_data(dtype)
@@ -157,7 +157,7 @@ def _fill_value(dtype: DType) -> object:
 
 
 def _attributes(array: Array) -> dict[str, Any]:
-    kept = {key: value for key, value in array.attributes.items() if key not in _OF_THE_SOURCE}
+    kept = {key: value for key, value in array.attributes.items() if key not in OF_THE_SOURCE}
     if isinstance(kept.get("units"), list):  # N5's, one for each of the source's axes.
         del kept["units"]
     if any(axis.spacing for axis in array.axes):
@@ -195,7 +195,7 @@ def _store(array: Array, *, named: bool) -> tuple[Content, dict[str, Any]]:
     array = cast(array, widened(array.dtype))
     shape = _chunk_shape(array)
     try:
-        data_type = _data_type(array.dtype)
+        data_type = v3_data_type(array.dtype)
     except BadRequest as error:
         raise BadRequest(f"{array.name}: {error}") from error
     metadata = {

@@ -31,12 +31,16 @@ def parse_dtype(name: str) -> DType:
     return dtype
 
 
+class Cast(Elementwise):
+    """The one elementwise view that can be written through."""
+
+
 def cast(array: Array, dtype: DType) -> Array:
     if dtype == array.dtype:
         return array
     if not np.can_cast(widened(array.dtype), widened(dtype), "unsafe"):
         raise BadRequest(f"{array.dtype} cannot be cast to {dtype}")
-    return Elementwise(array, dtype, convert)
+    return Cast(array, dtype, convert)
 
 
 def convert(values: NDArray[Any], out: NDArray[Any]) -> None:

@@ -45,7 +45,7 @@ class Indexed(View):
     async def read(self, region: Region, out: NDArray[Any]) -> None:
         # Turn `out` the way the base lies, behind one axis for each that repeats.
         flips = [
-            0 if source is None and len(wanted) == 1 else _direction(_compose(indices, wanted))
+            0 if source is None and len(wanted) == 1 else _direction(compose(indices, wanted))
             for (source, indices, *_), wanted in zip(self.picks, region, strict=True)
         ]
         order = self._new + self._kept
@@ -61,7 +61,7 @@ class Indexed(View):
         found: dict[int, Indices] = {axis: range(at, at + 1) for axis, at in self.fixed.items()}
         for pick, wanted in zip(self.picks, region, strict=True):
             if pick.source is not None:
-                indices = _compose(pick.indices, wanted)
+                indices = compose(pick.indices, wanted)
                 found[pick.source] = _tidy(indices[_direction(indices)])
         return [found[axis] for axis in range(len(found))]
 
@@ -85,9 +85,9 @@ def reindex(array: Array, picks: Sequence[Pick], fixed: Mapping[int, int]) -> Ar
     for number, pick in enumerate(picks):
         if pick.source is not None:
             inner = array.picks[pick.source]
-            pick = pick._replace(source=inner.source, indices=_compose(inner.indices, pick.indices))
+            pick = pick._replace(source=inner.source, indices=compose(inner.indices, pick.indices))
         if pick.source is not None:
-            grid = _picked_grid(array.base.grids[pick.source], pick.indices)
+            grid = picked_grid(array.base.grids[pick.source], pick.indices)
             axes[number] = dataclasses.replace(axes[number], grid=grid)
         folded.append(pick)
     return Indexed(array.base, folded, folded_fixed, axes)
@@ -101,14 +101,14 @@ def _picked_axis(array: Array, pick: Pick) -> Axis:
     return dataclasses.replace(
         axis,
         size=len(indices),
-        grid=_picked_grid(axis.grid, indices),
+        grid=picked_grid(axis.grid, indices),
         origin=pick.origin,
         spacing=evenly or None,
         unit=axis.unit if isinstance(indices, range) else "",
     )
 
 
-def _picked_grid(grid: Grid, indices: Indices) -> Grid:
+def picked_grid(grid: Grid, indices: Indices) -> Grid:
     if isinstance(indices, tuple):  # If any share a chunk, all are best read together.
         return Grid(1 if len(set(map(grid.cell, indices))) == len(indices) else len(indices))
     stride = abs(indices.step)
@@ -118,7 +118,7 @@ def _picked_grid(grid: Grid, indices: Indices) -> Grid:
     return Grid(size, (-to_boundary // stride) % size)
 
 
-def _compose(indices: Indices, positions: Indices) -> Indices:
+def compose(indices: Indices, positions: Indices) -> Indices:
     if isinstance(indices, tuple) or isinstance(positions, tuple):
         return _tidy(tuple(indices[position] for position in positions))
     start, step = indices.start + positions.start * indices.step, indices.step * positions.step

@@ -20,11 +20,11 @@ from arrayfs.core.errors import Damaged
 Decompress = Callable[[Bytes, int], Bytes]
 
 _PLAIN, _COUNTED = 0, 1
-_LZ4_RECORD = struct.Struct("<8sBIII")
-_LZ4_MAGIC = b"LZ4Block"
-_LZ4_STORED, _LZ4_COMPRESSED = 1, 2
-_LZ4_SEED = 0x9747B28C
-_LZ4_CHECKSUM_MASK = 0x0FFFFFFF
+LZ4_RECORD = struct.Struct("<8sBIII")
+LZ4_MAGIC = b"LZ4Block"
+LZ4_STORED, LZ4_COMPRESSED = 1, 2
+LZ4_SEED = 0x9747B28C
+LZ4_CHECKSUM_MASK = 0x0FFFFFFF
 
 
 class N5Array(ChunkedArray):
@@ -35,8 +35,10 @@ class N5Array(ChunkedArray):
         dtype: DType,
         attributes: Mapping[str, Any],
         decompress: Decompress,
+        compression: Mapping[str, Any],
     ) -> None:
         super().__init__(folder, "n5", axes, dtype, attributes, np.zeros((), dtype))
+        self.compression = compression
         self._decompress = decompress
 
     async def locate(self, cells: Sequence[Cell]) -> Sequence[Location | None]:
@@ -84,24 +86,24 @@ def unlz4_java(data: Bytes, limit: int) -> Bytes:
     """The records of lz4-java's block stream; or one bare block of `limit` bytes, as z5 writes."""
     import xxhash
 
-    if data[: len(_LZ4_MAGIC)] != _LZ4_MAGIC:
+    if data[: len(LZ4_MAGIC)] != LZ4_MAGIC:
         return _unlz4_bare(data, limit)
     parts, rest = [], memoryview(data)
     while rest:
-        if len(rest) < _LZ4_RECORD.size:
+        if len(rest) < LZ4_RECORD.size:
             raise Damaged("the lz4 data is truncated")
-        magic, token, stored, size, checksum = _LZ4_RECORD.unpack_from(rest)
-        if magic != _LZ4_MAGIC or token >> 4 not in (_LZ4_STORED, _LZ4_COMPRESSED):
+        magic, token, stored, size, checksum = LZ4_RECORD.unpack_from(rest)
+        if magic != LZ4_MAGIC or token >> 4 not in (LZ4_STORED, LZ4_COMPRESSED):
             raise Damaged("the lz4 data is damaged: a record has no header")
         if size == stored == 0:
             break
         if size > limit:
             raise Damaged("wrong size: the lz4 data holds more than the block")
-        body, rest = rest[_LZ4_RECORD.size :][:stored], rest[_LZ4_RECORD.size + stored :]
+        body, rest = rest[LZ4_RECORD.size :][:stored], rest[LZ4_RECORD.size + stored :]
         if len(body) < stored:
             raise Damaged("the lz4 data is truncated")
-        part = body if token >> 4 == _LZ4_STORED else _unlz4_bare(body, size)
-        if xxhash.xxh32_intdigest(part, _LZ4_SEED) & _LZ4_CHECKSUM_MASK != checksum:
+        part = body if token >> 4 == LZ4_STORED else _unlz4_bare(body, size)
+        if xxhash.xxh32_intdigest(part, LZ4_SEED) & LZ4_CHECKSUM_MASK != checksum:
             raise Damaged("the lz4 checksum does not match")
         parts.append(part)
         limit -= len(part)

@@ -38,7 +38,7 @@ async def open_n5(folder: Folder) -> Content | None:
     if attributes is None:
         return Group(folder, "n5", {}, open_n5) if await _is_bare_container(folder) else None
     if _is_dataset(attributes):
-        return _dataset(folder, attributes)
+        return n5_dataset(folder, attributes)
     group = Group(folder, "n5", attributes, open_n5)
     factors = attributes.get("scales") or attributes.get("downsamplingFactors")
     if not (isinstance(factors, list) and factors and all(isinstance(f, list) for f in factors)):
@@ -61,7 +61,7 @@ async def _is_bare_container(folder: Folder) -> bool:
 
 async def _open_dataset(folder: Folder) -> Array | None:
     attributes = await read_json(folder, _ATTRIBUTES)
-    return _dataset(folder, attributes) if attributes and _is_dataset(attributes) else None
+    return n5_dataset(folder, attributes) if attributes and _is_dataset(attributes) else None
 
 
 def _is_dataset(attributes: Mapping[str, Any]) -> bool:
@@ -69,7 +69,7 @@ def _is_dataset(attributes: Mapping[str, Any]) -> bool:
     return len(_DATASET_KEYS & attributes.keys()) >= 2
 
 
-def _dataset(folder: Folder, attributes: Mapping[str, Any]) -> Array:
+def n5_dataset(folder: Folder, attributes: Mapping[str, Any]) -> N5Array:
     with naming(folder.locate(_ATTRIBUTES)):
         shape = expect_shape(attributes.get("dimensions"), "dimensions")
         block = expect_shape(attributes.get("blockSize"), "blockSize", least=1, rank=len(shape))
@@ -78,14 +78,15 @@ def _dataset(folder: Folder, attributes: Mapping[str, Any]) -> Array:
             raise Damaged(f"the dataType {brief(name)} is no type of number that N5 has")
         if attributes.get("isLabelMultiset"):
             raise Damaged("it holds Paintera label multisets, which are no array")
-        decompress = _decompressor(attributes)
+        settings = _compression(attributes)
     axes = [Axis(size, Grid(extent)) for size, extent in zip(shape, block, strict=True)]
     structural = {*_DATASET_KEYS, "compression", "compressionType"}
     own = {key: value for key, value in attributes.items() if key not in structural}
-    return N5Array(folder, _annotate(axes, attributes), np.dtype(name.lower()), own, decompress)
+    dtype, decompress = np.dtype(name.lower()), _COMPRESSIONS[settings["type"]]
+    return N5Array(folder, _annotate(axes, attributes), dtype, own, decompress, settings)
 
 
-def _decompressor(attributes: Mapping[str, Any]) -> Decompress:
+def _compression(attributes: Mapping[str, Any]) -> dict[str, Any]:
     if "compression" in attributes or "compressionType" not in attributes:
         settings = expect(attributes.get("compression"), dict, "compression")
     else:
@@ -93,7 +94,7 @@ def _decompressor(attributes: Mapping[str, Any]) -> Decompress:
     name = expect(settings.get("type"), str, "the type of compression")
     if name not in _COMPRESSIONS:
         raise Damaged(f"the compression {brief(name)} is not one that arrayfs knows")
-    return _COMPRESSIONS["zlib" if name == "gzip" and settings.get("useZlib") else name]
+    return settings | {"type": "zlib" if name == "gzip" and settings.get("useZlib") else name}
 
 
 def _annotate(axes: Sequence[Axis], attributes: Mapping[str, Any]) -> Sequence[Axis]:

@@ -41,6 +41,11 @@ class ChunkDecoder:
 class Scale(ChunkedArray):
     """A subclass finds the chunks."""
 
+    volume: Folder
+    """The folder of `info`, which is its `attributes`."""
+    settings: Mapping[str, Any]
+    """Its entry among the scales there."""
+
     def __init__(
         self,
         folder: Folder,

@@ -54,9 +54,17 @@ class Sharding:
             raise Damaged(f"a grid of {list(grid)} chunks cannot be numbered in {_ID_BITS} bits")
         # The compressed Morton code: the axes take turns, each while it has bits left.
         turns = [axis for bit in range(max(widths)) for axis in range(3) if bit < widths[axis]]
+        self._turns = turns
         self._places = [
             tuple(place for place, turn in enumerate(turns) if turn == axis) for axis in range(3)
         ]
+
+    def box(self) -> tuple[int, ...] | None:
+        """The chunks on each axis of the box that a shard holds; None if it holds no box."""
+        low = self._preshift_bits + self._minishard_bits
+        if self._hashed or low + self._shard_bits < len(self._turns):
+            return None
+        return tuple(1 << self._turns[:low].count(axis) for axis in range(3))
 
     def chunk_id(self, cell: Cell) -> int:
         return sum(map(_spread, cell, self._places))
@@ -94,7 +102,7 @@ def _bits(settings: Mapping[str, Any], key: str, most: int) -> int:
     return bits
 
 
-class _Minishard(NamedTuple):
+class Minishard(NamedTuple):
     ids: NDArray[np.uint64]
     """Sorted."""
     starts: NDArray[np.uint64]
@@ -102,7 +110,7 @@ class _Minishard(NamedTuple):
     sizes: NDArray[np.uint64]
 
     @classmethod
-    def parse(cls, data: Bytes, gzipped: bool) -> "_Minishard":
+    def parse(cls, data: Bytes, gzipped: bool) -> "Minishard":
         if gzipped:
             data = compression.gunzip(data, limits.SHARD_INDEX_BYTES)
         if len(data) % _ROW_BYTES:
@@ -134,18 +142,18 @@ class ShardedScale(Scale):
         sharding: Sharding,
     ) -> None:
         super().__init__(folder, axes, dtype, info, decoder)
-        self._sharding = sharding
+        self.sharding = sharding
 
     def decode_into(self, data: Bytes, cell: Cell, inside: Region, out: NDArray[Any]) -> None:
-        if self._sharding.gzipped_data:
+        if self.sharding.gzipped_data:
             data = compression.gunzip(data, self.stored_limit)
         super().decode_into(data, cell, inside, out)
 
     async def locate(self, cells: Sequence[Cell]) -> Sequence[Location | None]:
-        ids = [self._sharding.chunk_id(cell) for cell in cells]
+        ids = [self.sharding.chunk_id(cell) for cell in cells]
         pages: defaultdict[tuple[str, int], dict[int, list[int]]] = defaultdict(dict)
         for chunk_id in ids:
-            name, minishard = self._sharding.place(chunk_id)
+            name, minishard = self.sharding.place(chunk_id)
             pages[name, minishard // _PAGE_ENTRIES].setdefault(minishard, []).append(chunk_id)
         found: dict[int, Location] = {}
         section = math.prod(axis.grid.count(range(axis.size)) for axis in self.axes[1:])
@@ -170,7 +178,7 @@ class ShardedScale(Scale):
         sweeping: bool,
     ) -> None:
         """Add to `found` the chunks that are `wanted`, by minishard, of a page of a shard index."""
-        index_size, first = self._sharding.index_size, page * _PAGE_ENTRIES
+        index_size, first = self.sharding.index_size, page * _PAGE_ENTRIES
         span = Span(first * _ENTRY_BYTES, min(index_size, (first + _PAGE_ENTRIES) * _ENTRY_BYTES))
         fetched = await self.folder.read(name, span, limit=limits.SHARD_INDEX_BYTES)
         if fetched is None:
@@ -216,7 +224,7 @@ class ShardedScale(Scale):
                 )
 
     async def _fetch_together(
-        self, name: str, pinned: ObjectInfo, minishard: _Minishard, wanted: int
+        self, name: str, pinned: ObjectInfo, minishard: Minishard, wanted: int
     ) -> None:
         """Cache a minishard of small chunks, for a reader who is going through the whole volume.
 
@@ -224,7 +232,7 @@ class ShardedScale(Scale):
         """
         if not 1 < len(minishard.ids) <= _SWEEP_GROWTH * wanted:
             return
-        starts = [start + self._sharding.index_size for start in minishard.starts.tolist()]
+        starts = [start + self.sharding.index_size for start in minishard.starts.tolist()]
         parts = [range(at, at + n) for at, n in zip(starts, minishard.sizes.tolist(), strict=True)]
         size = sum(minishard.sizes.tolist())
         if size <= _SMALL_CHUNK * len(parts) and all(p and p.stop <= pinned.size for p in parts):
@@ -232,7 +240,7 @@ class ShardedScale(Scale):
                 await self.folder.read_parts(name, parts, pinned)
 
     def _part(self, start: int, size: int, shard: ObjectInfo, most: int) -> range:
-        start += self._sharding.index_size
+        start += self.sharding.index_size
         if size <= 0:
             raise Damaged("it is empty, or ends before it starts")
         if start + size > shard.size:
@@ -244,11 +252,11 @@ class ShardedScale(Scale):
             raise TooLarge(f"{human_size(size)} is over the limit of {human_size(most)}")
         return range(start, start + size)
 
-    async def _read_minishard(self, location: Location, subject: str) -> _Minishard:
+    async def _read_minishard(self, location: Location, subject: str) -> Minishard:
         name, part, pinned = location
         assert part and pinned
         async with self.engine.reserve_fetch(len(part)):
             (data,) = await self.folder.read_parts(name, [part], pinned)
             with naming(subject):
-                parse = partial(_Minishard.parse, data, self._sharding.gzipped_indexes)
+                parse = partial(Minishard.parse, data, self.sharding.gzipped_indexes)
                 return await self.engine.compute(parse, _INDEX_GROWTH * len(data))

@@ -16,7 +16,7 @@ from arrayfs.core.errors import Denied, naming
 from arrayfs.core.stores.store import Fetched
 
 _USUAL_SUFFIX = "gz"
-_SUFFIXES = {
+SUFFIXES = {
     _USUAL_SUFFIX: compression.gunzip,
     "br": compression.unbrotli,
     "zstd": compression.unzstd,
@@ -28,9 +28,9 @@ _SURVEYED_NAMES = 500  # Within one page of a listing.
 
 class UnshardedScale(Scale):
     async def locate(self, cells: Sequence[Cell]) -> Sequence[Location | None]:
-        return [Location(self._name_of(cell)) for cell in cells]
+        return [Location(self.name_of(cell)) for cell in cells]
 
-    def _name_of(self, cell: Cell) -> str:
+    def name_of(self, cell: Cell) -> str:
         bounds = []
         for axis, index, extent in zip(self.axes[:3], cell, self.extent(cell), strict=False):
             start = axis.origin + axis.grid.start(index)
@@ -40,14 +40,17 @@ class UnshardedScale(Scale):
     async def fetch(self, name: str) -> Fetched | None:
         if fetched := await super().fetch(name) or await self._unpack(name, _USUAL_SUFFIX):
             return fetched
-        rare = await self.engine.cached(("suffixes", self._token), self._survey, len)
-        for suffix in rare:
-            if fetched := await self._unpack(name, suffix):
+        for suffix in await self.suffixes():
+            if suffix not in ("", _USUAL_SUFFIX) and (fetched := await self._unpack(name, suffix)):
                 return fetched
         return None
 
+    async def suffixes(self) -> list[str]:
+        """Those in use; an empty one for none. Trying all would cost six requests a chunk."""
+        return await self.engine.cached(("suffixes", self._token), self._survey, len)
+
     def forget(self, name: str) -> None:
-        for stored in name, *(f"{name}.{suffix}" for suffix in _SUFFIXES):
+        for stored in name, *(f"{name}.{suffix}" for suffix in SUFFIXES):
             self.folder.forget(stored)
 
     async def _unpack(self, name: str, suffix: str) -> Fetched | None:
@@ -56,16 +59,15 @@ class UnshardedScale(Scale):
         # An upload may have labelled a `.gz` file with its encoding, which is undone by now.
         if fetched is None or (fetched.info.unpacked and suffix == _USUAL_SUFFIX):
             return fetched
-        unpack = partial(_SUFFIXES[suffix], fetched.data, self.stored_limit)
+        unpack = partial(SUFFIXES[suffix], fetched.data, self.stored_limit)
         with naming(self.folder.locate(name)):
             data = await self.engine.compute(unpack, self.chunk_bytes)
         return dataclasses.replace(fetched, data=data)
 
     async def _survey(self) -> list[str]:
-        """The rare suffixes in use. Trying them all would cost six requests an absent chunk."""
         seen: list[str] = []
         with suppress(Denied):
             async with aclosing(self.folder.entries()) as entries:
                 while len(seen) < _SURVEYED_NAMES and (entry := await anext(entries, None)):
-                    seen.append(entry.name.rpartition(".")[2])
-        return [suffix for suffix in _SUFFIXES if suffix in seen and suffix != _USUAL_SUFFIX]
+                    seen.append(entry.name.partition(".")[2] if "_" in entry.name else "?")
+        return [suffix for suffix in ("", *SUFFIXES) if suffix in seen]

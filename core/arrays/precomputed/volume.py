@@ -12,7 +12,7 @@ from arrayfs.core.arrays.array import Array, Axis
 from arrayfs.core.arrays.axes import annotate, per_axis
 from arrayfs.core.arrays.dtypes import DType
 from arrayfs.core.arrays.multiscale import Pyramid
-from arrayfs.core.arrays.precomputed.chunks import chunk_decoder
+from arrayfs.core.arrays.precomputed.chunks import Scale, chunk_decoder
 from arrayfs.core.arrays.precomputed.sharded import ShardedScale, Sharding
 from arrayfs.core.arrays.precomputed.unsharded import UnshardedScale
 from arrayfs.core.arrays.regions import Grid
@@ -40,7 +40,7 @@ async def open_precomputed(folder: Folder) -> Content | None:
 
     async def open_level(number: int) -> tuple[Array, Sequence[Axis]]:
         with naming(f"{folder.locate(_INFO)}, scale {brief(keys[number])}"):
-            array = _open_scale(folder, info, scales[number])
+            array = open_scale(folder, info, scales[number])
         return array, array.axes
 
     return await Pyramid(keys, open_level).level(0)
@@ -61,16 +61,19 @@ async def _read_info(folder: Folder) -> dict[str, Any] | None:
     return info if claimed else None
 
 
-def _open_scale(volume: Folder, info: Mapping[str, Any], scale: Mapping[str, Any]) -> Array:
+def open_scale(volume: Folder, info: Mapping[str, Any], scale: Mapping[str, Any]) -> Scale:
     if "://" in scale["key"]:
         raise Damaged("its key is a URL, which leads out of the source")
     folder, dtype, axes = volume.child(scale["key"]), _dtype(info), _axes(info, scale)
     decoder = chunk_decoder(scale, dtype, tuple(axis.grid.size for axis in axes))
     if scale.get("sharding") is None:
-        return UnshardedScale(folder, axes, dtype, info, decoder)
-    grid = [axis.grid.count(range(axis.size)) for axis in axes[:3]]
-    sharding = Sharding(expect(scale["sharding"], dict, "sharding"), grid)
-    return ShardedScale(folder, axes, dtype, info, decoder, sharding)
+        array: Scale = UnshardedScale(folder, axes, dtype, info, decoder)
+    else:
+        grid = [axis.grid.count(range(axis.size)) for axis in axes[:3]]
+        sharding = Sharding(expect(scale["sharding"], dict, "sharding"), grid)
+        array = ShardedScale(folder, axes, dtype, info, decoder, sharding)
+    array.volume, array.settings = volume, scale
+    return array
 
 
 def _dtype(info: Mapping[str, Any]) -> DType:

@@ -3,7 +3,7 @@
 import base64
 import lzma
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -35,6 +35,9 @@ class Codec:
     """Whether it always gives exactly that many."""
     encoded_dtype: DType | None = None
     """For a filter, which works on elements: their type once encoded."""
+    library: Any = None
+    """The numcodecs object that it runs, if any."""
+    settings: Settings = field(default_factory=dict)
 
 
 class Pipeline:
@@ -75,7 +78,7 @@ def make_codec(name: str, settings: Settings, dtype: DType) -> Codec:
         reason = "would run code" if name == "pickle" else "is not one that arrayfs knows"
         raise Damaged(f"the codec {brief(name)} {reason}")
     try:
-        return _ALLOWED[name](name, settings, dtype)
+        return replace(_ALLOWED[name](name, settings, dtype), settings=settings)
     except (TypeError, ValueError, KeyError) as error:
         raise Damaged(f"the codec {name} has bad settings {brief(settings)}") from error
 
@@ -111,13 +114,14 @@ def _checksum(kind: Any, keys: Sequence[str], name: str, settings: Settings, dty
             raise Damaged(f"truncated: too short for its {name} checksum")
         return _run(codec, data, f"the {name} checksum does not match")
 
-    return Codec(name, decode, lambda size: size + 4)
+    return Codec(name, decode, lambda size: size + 4, library=codec)
 
 
 def _shuffle(name: str, settings: Settings, dtype: DType) -> Codec:
     width = expect(settings.get("elementsize", dtype.itemsize), int, "elementsize")
     codec = numcodecs.Shuffle(width)
-    return Codec(name, lambda data, _: _run(codec, data, "it cannot be unshuffled"), lambda n: n)
+    problem = "it cannot be unshuffled"
+    return Codec(name, lambda data, _: _run(codec, data, problem), lambda n: n, library=codec)
 
 
 def _base64(name: str, settings: Settings, dtype: DType) -> Codec:
@@ -141,8 +145,8 @@ def _packbits(name: str, settings: Settings, dtype: DType) -> Codec:
 
 def _converter(name: str, settings: Settings, dtype: DType) -> Codec:
     keys = ("decode_dtype", "encode_dtype") if name == "astype" else ("dtype", "astype")
-    decoded = _filter_dtype(settings.get(keys[0]), dtype)
-    encoded = _filter_dtype(
+    decoded = filter_dtype(settings.get(keys[0]), dtype)
+    encoded = filter_dtype(
         settings.get(keys[1]), np.dtype("u1") if name == "categorize" else decoded
     )
     if name == "delta":
@@ -159,7 +163,7 @@ def _converter(name: str, settings: Settings, dtype: DType) -> Codec:
     return _filter(name, codec, lambda size: size // decoded.itemsize * encoded.itemsize, encoded)
 
 
-def _filter_dtype(spec: object, default: DType) -> DType:
+def filter_dtype(spec: object, default: DType) -> DType:
     if isinstance(spec, str) and spec in np.sctypeDict:
         spec = np.dtype(spec).str
     return default if spec is None else v2_dtype(spec)
@@ -171,7 +175,7 @@ def _filter(name: str, codec: Any, encoded_size: Callable[[int], int], encoded: 
             raise Damaged(f"wrong size: {len(data)} bytes are too many for the {name} filter")
         return _run(codec, data, f"wrong size or content for the {name} filter")
 
-    return Codec(name, decode, encoded_size, encoded_dtype=encoded)
+    return Codec(name, decode, encoded_size, encoded_dtype=encoded, library=codec)
 
 
 def _run(codec: Any, data: Bytes, problem: str) -> Bytes:

@@ -42,22 +42,22 @@ class DenseDecoder(Decoder):
     """Elements one after another, then any codecs on those bytes."""
 
     def __init__(self, layout: Layout, codecs: Sequence[Codec]) -> None:
-        self._layout = layout
-        self._pipeline = Pipeline(codecs, layout.size)
+        self.layout = layout
+        self.pipeline = Pipeline(codecs, layout.size)
         self._only_blosc = [codec.name for codec in codecs] == ["blosc"]
         self.shape = layout.shape
-        self.stored_size = self._pipeline.stored_size
-        self.fixed = self._pipeline.fixed
+        self.stored_size = self.pipeline.stored_size
+        self.fixed = self.pipeline.fixed
         self.uncompressed = None if codecs else layout
 
     def layout_under(self, codec: str) -> Layout | None:
-        return self._layout if [each.name for each in self._pipeline.codecs] == [codec] else None
+        return self.layout if [each.name for each in self.pipeline.codecs] == [codec] else None
 
     def decode(self, data: Bytes) -> NDArray[Any]:
-        return self._layout.view(self._pipeline.decode(data), regions.whole(self.shape))
+        return self.layout.view(self.pipeline.decode(data), regions.whole(self.shape))
 
     def decode_part(self, data: Bytes, inside: Region) -> NDArray[Any]:
-        layout = self._layout
+        layout = self.layout
         if self._only_blosc and data:
             part = compression.unblosc_part(data, layout.size, layout.span(inside))
             if part:
@@ -71,19 +71,19 @@ class FilterDecoder(Decoder):
     def __init__(
         self, codec: Codec, inner: Decoder, shape: Sequence[int], dtype: DType, order: Sequence[int]
     ) -> None:
-        self._inner = inner
-        self._order = order
-        self._outer = DenseDecoder(Layout.dense(shape, dtype, order), [codec])
+        self.inner = inner
+        self.order = order
+        self.outer = DenseDecoder(Layout.dense(shape, dtype, order), [codec])
         self.shape = tuple(shape)
         self.stored_size = inner.stored_size
         self.fixed = inner.fixed
 
     def decode(self, data: Bytes) -> NDArray[Any]:
-        encoded = self._inner.decode(data)
+        encoded = self.inner.decode(data)
         if encoded.shape == self.shape:
-            encoded = encoded.transpose(self._order)
+            encoded = encoded.transpose(self.order)
         flat = np.ascontiguousarray(encoded, little_endian(encoded.dtype))
-        return self._outer.decode(bytes_of(flat))
+        return self.outer.decode(bytes_of(flat))
 
 
 def swap_bytes(width: int) -> Codec:

@@ -16,7 +16,7 @@ from arrayfs.core.cache.buffers import Bytes, allocate_array
 from arrayfs.core.errors import Damaged, naming
 from arrayfs.core.limits import MiB
 
-_ABSENT = (1 << 64) - 1
+ABSENT = (1 << 64) - 1
 
 
 class ShardDecoder(Decoder):
@@ -39,13 +39,13 @@ class ShardDecoder(Decoder):
         self.index_size = index.stored_size
         self.index_at_start = index_at_start
         self.by_range = not codecs
-        self._order = order
-        self._index = index
-        self._fill = fill
+        self.order = order
+        self.index = index
+        self.fill = fill
         # Writers may leave gaps between the inner chunks.
         most = 2 * math.prod(self.cells) * inner.stored_size + self.index_size + MiB
-        self._pipeline = Pipeline(codecs, most, exact=False)
-        self.stored_size = self._pipeline.stored_size
+        self.pipeline = Pipeline(codecs, most, exact=False)
+        self.stored_size = self.pipeline.stored_size
 
     def index_range(self, shard_size: int) -> range:
         if shard_size < self.index_size:
@@ -58,13 +58,13 @@ class ShardDecoder(Decoder):
     def decode_index(self, data: Bytes) -> NDArray[np.uint64]:
         """Offset and length, by inner chunk, with the axes in the array's order."""
         with naming("the shard index"):
-            index = self._index.decode(data)
-        return index.transpose([*np.argsort(self._order), len(self._order)])
+            index = self.index.decode(data)
+        return index.transpose([*np.argsort(self.order), len(self.order)])
 
     def find(self, index: NDArray[np.uint64], cell: Cell, shard_size: int) -> range | None:
         """The bytes of an inner chunk within the shard; None if it is absent."""
         offset, length = index[cell].tolist()
-        if offset == length == _ABSENT:
+        if offset == length == ABSENT:
             return None
         if offset + length > shard_size:
             raise Damaged(
@@ -76,15 +76,15 @@ class ShardDecoder(Decoder):
         return range(offset, offset + length)
 
     def decode(self, data: Bytes) -> NDArray[Any]:
-        shard = memoryview(self._pipeline.decode(data))
+        shard = memoryview(self.pipeline.decode(data))
         at = self.index_range(len(shard))
         index = self.decode_index(shard[at.start : at.stop])
-        out = allocate_array(self.shape, self._fill.dtype)
+        out = allocate_array(self.shape, self.fill.dtype)
         for cell in itertools.product(*map(range, self.cells)):
             box = [range(i * n, (i + 1) * n) for i, n in zip(cell, self.inner.shape, strict=True)]
             part = self.find(index, cell, len(shard))
             with naming(f"inner chunk {cell}"):
                 out[as_index(tuple(box))] = (
-                    self.inner.decode(shard[part.start : part.stop]) if part else self._fill
+                    self.inner.decode(shard[part.start : part.stop]) if part else self.fill
                 )
         return out

@@ -1,0 +1,174 @@
+"""From values for a view to edits of stored chunks. Nothing here reads or copies them."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from arrayfs.core.arrays import regions
+from arrayfs.core.arrays.array import Array, View
+from arrayfs.core.arrays.chunked import Cell
+from arrayfs.core.arrays.dtypes import DType, kind_of, widened
+from arrayfs.core.arrays.regions import Grid, Region
+from arrayfs.core.cache.buffers import allocate_array
+from arrayfs.core.errors import BadRequest
+from arrayfs.core.views.cast import convert
+from arrayfs.core.views.indexed import Indexed, compose
+from arrayfs.core.views.scattered import Indices
+from arrayfs.core.writing.storage import Storage
+
+Cut: TypeAlias = tuple[int, Indices, Indices]
+"""On one axis: a cell, the indices inside it, and their positions among the values."""
+
+
+@dataclass(frozen=True, slots=True)
+class Patch:
+    """Values for the product of `indices`, of which ranges ascend. Of an array, or of a chunk."""
+
+    indices: tuple[Indices, ...]
+    values: NDArray[Any]
+    mask: NDArray[np.bool_] | None = None
+    """Which of them to write, if not all."""
+    casts: tuple[DType, ...] = ()
+    """The types that the values have yet to go through. Casting a chunk at a time saves memory."""
+
+    def covers(self, shape: tuple[int, ...]) -> bool:
+        return self.mask is None and self.values.shape == shape
+
+    def converted(self) -> NDArray[Any]:
+        values = self.values
+        for dtype in self.casts:
+            values, source = allocate_array(values.shape, dtype), values
+            convert(source, values)
+        return values
+
+    def apply(self, chunk: NDArray[Any]) -> None:
+        index, values = outer_index(self.indices), self.converted()
+        if self.mask is not None:
+            values, wanted = chunk[index].copy(), values
+            np.copyto(values, wanted, where=self.mask)
+        chunk[index] = values
+
+
+Edits: TypeAlias = dict[Cell, list[Patch]]
+"""Of the chunks of one object. Later patches win."""
+
+
+class Change(NamedTuple):
+    storage: Storage
+    name: str
+    edits: Edits
+
+
+def outer_index(indices: Sequence[Indices]) -> Any:
+    """For indexing an ndarray by the product of `indices`."""
+    ranges = tuple(axis for axis in indices if isinstance(axis, range))
+    return regions.as_index(ranges) if len(ranges) == len(indices) else np.ix_(*indices)
+
+
+def lower(
+    array: Array, region: Region, values: NDArray[Any], mask: NDArray[np.bool_] | None
+) -> Patch:
+    """The patch of the stored array that writes `values` to `region` of a writable view."""
+    shape = regions.shape_of(region)
+    within = len(region) == len(array.shape) and all(
+        not axis or (axis.step > 0 and axis[0] >= 0 and axis[-1] < size)
+        for axis, size in zip(region, array.shape, strict=True)
+    )
+    if not within:
+        raise BadRequest(f"{array.name}: {region} is no region of the shape {array.shape}")
+    patch = Patch(region, _broadcast(array, _castable(array, values), shape))
+    if mask is not None:
+        patch = replace(patch, mask=_broadcast(array, mask, shape))
+    while True:
+        if array.dtype != (patch.casts or [patch.values.dtype])[-1]:
+            patch = replace(patch, casts=(*patch.casts, array.dtype))
+        if not isinstance(array, View) or not patch.values.size:
+            return patch
+        if isinstance(array, Indexed):
+            patch = _through(array, patch)
+        array = array.base
+
+
+def _castable(array: Array, values: NDArray[Any]) -> NDArray[Any]:
+    """Numbers always convert. Anything else is tried now, before a chunk has been written."""
+    if values.dtype == array.dtype or {kind_of(values.dtype), kind_of(array.dtype)} <= set("biufc"):
+        return values
+    try:
+        return values.astype(widened(array.dtype))
+    except (ValueError, TypeError, OverflowError) as error:
+        raise BadRequest(f"{array.name}: the values are no {array.dtype}: {error}") from error
+
+
+def _broadcast(array: Array, values: NDArray[Any], shape: tuple[int, ...]) -> NDArray[Any]:
+    given = values.shape
+    while values.ndim > len(shape) and values.shape[0] == 1:  # As NumPy's assignment allows.
+        values = values[0, ...]
+    try:
+        return np.broadcast_to(values, shape)
+    except ValueError:
+        raise BadRequest(
+            f"{array.name}: values of the shape {given} cannot be broadcast to {shape}"
+        ) from None
+
+
+def _through(view: Indexed, patch: Patch) -> Patch:
+    found: dict[int, Indices] = {axis: range(at, at + 1) for axis, at in view.fixed.items()}
+    positions, turns = {}, []
+    for number, (pick, wanted) in enumerate(zip(view.picks, patch.indices, strict=True)):
+        indices = compose(pick.indices, wanted)
+        turns.append(slice(None, None, -1 if isinstance(indices, range) and indices.step < 0 else 1))
+        if pick.source is not None:
+            found[pick.source], positions[pick.source] = indices[turns[-1]], number
+    new = [number for number, pick in enumerate(view.picks) if pick.source is None]
+    order = new + [positions[axis] for axis in sorted(positions)]
+    axes = [slice(None) if axis in positions else None for axis in range(len(found))]
+
+    def turn(values: NDArray[Any]) -> NDArray[Any]:
+        return values[(*turns, ...)].transpose(order)[(*[0] * len(new), *axes, ...)]
+
+    mask = None if patch.mask is None else turn(patch.mask)
+    wanted_indices = tuple(found[axis] for axis in range(len(found)))
+    return Patch(wanted_indices, turn(patch.values), mask, patch.casts)
+
+
+def split(storage: Storage, patch: Patch) -> Iterator[Change]:
+    """The patch by object. Each is worked out only when it is asked for."""
+    by_shard = [
+        [list(group) for _, group in itertools.groupby(cuts, lambda cut: cut[0] // count)]
+        for cuts, count in zip(
+            map(cut_axis, patch.indices, storage.chunk_shape), storage.counts, strict=True
+        )
+    ]
+    for shard in itertools.product(*by_shard):
+        objects: defaultdict[str, Edits] = defaultdict(dict)
+        for cuts in itertools.product(*shard):
+            cell, inside = tuple(cut[0] for cut in cuts), tuple(cut[1] for cut in cuts)
+            index = outer_index([cut[2] for cut in cuts])
+            mask = None if patch.mask is None else patch.mask[index]
+            if mask is None or mask.any():
+                mask = None if mask is None or mask.all() else mask
+                part = Patch(inside, patch.values[index], mask, patch.casts)
+                objects[storage.name_of(cell)][cell] = [part]
+        for name, edits in objects.items():
+            yield Change(storage, name, edits)
+
+
+def cut_axis(indices: Indices, extent: int) -> list[Cut]:
+    """The `Cut` of each cell that `indices` touches, in order."""
+    cuts: list[Cut] = []
+    if isinstance(indices, range):
+        for cell, at in Grid(extent).split(indices):
+            part, start = indices[at], cell * extent
+            inside = range(part.start - start, part[-1] + 1 - start, part.step)
+            cuts.append((cell, inside, range(at.start, at.stop)))
+        return cuts
+    ordered = sorted(range(len(indices)), key=indices.__getitem__)
+    for cell, group in itertools.groupby(ordered, lambda position: indices[position] // extent):
+        positions = tuple(group)
+        cuts.append((cell, tuple(indices[each] % extent for each in positions), positions))
+    return cuts

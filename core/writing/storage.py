@@ -1,0 +1,106 @@
+"""What a format supplies so that its arrays can be written."""
+
+import math
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
+
+from numpy.typing import NDArray
+
+from arrayfs.core.arrays.chunked import Cell, ChunkedArray
+from arrayfs.core.arrays.regions import Region
+from arrayfs.core.cache.buffers import Bytes
+from arrayfs.core.stores.store import Fetched
+
+_NUMBER = re.compile(r"[0-9]+")
+
+
+class Storage(ABC):
+    """A chunk is what is encoded at once. An object holds one chunk, or if it is a shard several.
+
+    Making one raises ReadOnly if the array cannot be encoded. All but `prepare` may run in threads.
+    """
+
+    padded = True
+    """Whether a chunk at the array's edge is stored at full size."""
+
+    def __init__(
+        self,
+        array: ChunkedArray,
+        fill: NDArray[Any],
+        chunk_shape: Sequence[int],
+        shard_shape: Sequence[int],
+    ) -> None:
+        """No object holds chunks of two boxes of `shard_shape`."""
+        self.array = array
+        self.folder = array.folder
+        self.fill = fill
+        self.chunk_shape = tuple(chunk_shape)
+        self.shard_shape = tuple(shard_shape)
+        self.chunk_bytes = math.prod(chunk_shape) * fill.itemsize
+        self.counts = tuple(a // b for a, b in zip(shard_shape, chunk_shape, strict=True))
+        """The chunks of a shard on each axis."""
+
+    async def prepare(self) -> None:  # noqa: B027 - optional
+        """Learn from the store whatever else `name_of` and `pack` need."""
+
+    @abstractmethod
+    def name_of(self, cell: Cell) -> str:
+        """The object that holds a chunk."""
+
+    @abstractmethod
+    def decode(self, data: Bytes, cell: Cell) -> NDArray[Any]:
+        """As much of the chunk as is stored."""
+
+    @abstractmethod
+    def encode(self, chunk: NDArray[Any]) -> Bytes:
+        """`chunk` has the array's dtype and any strides. The result may share its memory."""
+
+    def slot(self, cell: Cell) -> Hashable:
+        """What tells a chunk from the others of its object."""
+        return ()
+
+    def unpack(self, stored: Fetched) -> dict[Any, Bytes]:
+        """The encoded chunks of an object, by slot."""
+        return {(): stored.data}
+
+    def pack(self, chunks: Mapping[Any, Bytes]) -> Sequence[Bytes]:
+        return [chunks[()]]
+
+    def shard_named(self, name: str) -> Cell | None:
+        """The box of `shard_shape` whose object is `name`, within the array's bounds or not."""
+        shard = tuple(map(int, _NUMBER.findall(name)))[: len(self.counts)]
+        is_ours = len(shard) == len(self.counts) and self.name_of(self.first_cell(shard)) == name
+        return shard if is_ours else None
+
+    def first_cell(self, shard: Cell) -> Cell:
+        return tuple(index * count for index, count in zip(shard, self.counts, strict=True))
+
+    def cells_beside(self, cell: Cell) -> Region:
+        """The chunks within the array that lie in the same box of `shard_shape`."""
+        return tuple(
+            range(-(-size // extent))[index - index % count :][:count]
+            for index, count, size, extent in zip(
+                cell, self.counts, self.array.shape, self.chunk_shape, strict=True
+            )
+        )
+
+    def extent(self, cell: Cell) -> tuple[int, ...]:
+        """The shape of the part of a chunk that lies within the array."""
+        return tuple(
+            max(0, min(extent, size - index * extent))
+            for index, extent, size in zip(cell, self.chunk_shape, self.array.shape, strict=True)
+        )
+
+    def stored_shape(self, cell: Cell) -> tuple[int, ...]:
+        return self.chunk_shape if self.padded else self.extent(cell)
+
+    def overhangs(self, cell: Cell) -> bool:
+        """Whether the object of a chunk has room for elements past the array's edge."""
+        return self.padded and any(
+            (index // count + 1) * extent > size
+            for index, count, extent, size in zip(
+                cell, self.counts, self.shard_shape, self.array.shape, strict=True
+            )
+        )
