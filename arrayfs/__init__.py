@@ -9,7 +9,23 @@ if TYPE_CHECKING:
     from arrayfs.core.content import Verb as Verb
     from arrayfs.core.errors import ArrayfsError as ArrayfsError
     from arrayfs.core.errors import BadRequest as BadRequest
-    from arrayfs.core.lazy import computed as computed
+    from arrayfs.core.errors import Changed as Changed
+    from arrayfs.core.errors import Damaged as Damaged
+    from arrayfs.core.errors import Denied as Denied
+    from arrayfs.core.errors import Exists as Exists
+    from arrayfs.core.errors import NotFound as NotFound
+    from arrayfs.core.errors import ReadOnly as ReadOnly
+    from arrayfs.core.errors import StoreFailed as StoreFailed
+    from arrayfs.core.errors import TimedOut as TimedOut
+    from arrayfs.core.errors import TooLarge as TooLarge
+    from arrayfs.core.errors import Uncertain as Uncertain
+    from arrayfs.core.python.array import LazyArray as LazyArray
+    from arrayfs.core.python.futures import Future as Future
+    from arrayfs.core.python.opening import computed as computed
+    from arrayfs.core.python.opening import create as create
+    from arrayfs.core.python.opening import open as open
+    from arrayfs.core.python.transactions import Transaction as Transaction
+    from arrayfs.core.python.transactions import transaction as transaction
     from arrayfs.core.records.python.loader import Loader as Loader
     from arrayfs.core.records.python.reader import DatasetReader as DatasetReader
     from arrayfs.core.records.python.writer import DatasetWriter as DatasetWriter
@@ -21,12 +37,28 @@ _MODULES = {
     "Array": "arrayfs.core.arrays.array",
     "ArrayfsError": "arrayfs.core.errors",
     "BadRequest": "arrayfs.core.errors",
+    "Changed": "arrayfs.core.errors",
+    "Damaged": "arrayfs.core.errors",
     "DatasetReader": "arrayfs.core.records.python.reader",
     "DatasetWriter": "arrayfs.core.records.python.writer",
+    "Denied": "arrayfs.core.errors",
+    "Exists": "arrayfs.core.errors",
+    "Future": "arrayfs.core.python.futures",
+    "LazyArray": "arrayfs.core.python.array",
     "Loader": "arrayfs.core.records.python.loader",
+    "NotFound": "arrayfs.core.errors",
+    "ReadOnly": "arrayfs.core.errors",
+    "StoreFailed": "arrayfs.core.errors",
+    "TimedOut": "arrayfs.core.errors",
+    "TooLarge": "arrayfs.core.errors",
+    "Transaction": "arrayfs.core.python.transactions",
+    "Uncertain": "arrayfs.core.errors",
     "Verb": "arrayfs.core.content",
-    "computed": "arrayfs.core.lazy",
+    "computed": "arrayfs.core.python.opening",
+    "create": "arrayfs.core.python.opening",
     "map_chunks": "arrayfs.core.arrays.computed",
+    "open": "arrayfs.core.python.opening",
+    "transaction": "arrayfs.core.python.transactions",
 }
 __all__ = list(_MODULES)
 

@@ -8,7 +8,7 @@ import concurrent.futures
 import logging
 import os
 import threading
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Hashable
 from concurrent.futures import Future
 from contextlib import suppress
 from typing import TypeVar
@@ -17,7 +17,7 @@ import trio
 
 from arrayfs.core import registry
 from arrayfs.core.bucket.bucket import Bucket
-from arrayfs.core.budget import default_memory, parse_memory
+from arrayfs.core.budget import DEFAULT_CACHE_SIZE, default_memory, parse_memory
 from arrayfs.core.engine import Engine, open_engine
 from arrayfs.core.errors import BadRequest
 from arrayfs.core.stores.sources import Access, open_backend
@@ -38,7 +38,7 @@ class Runtime:
         self.engine = engine
         self._nursery = nursery
         self._token = trio.lowlevel.current_trio_token()
-        self._buckets: dict[tuple[str, Access], Bucket] = {}
+        self._buckets: dict[Hashable, Bucket] = {}
 
     def bucket(self, source: str, access: Access) -> Bucket:
         """The same one for all callers, who so share its caches. Call it on the trio thread."""
@@ -48,9 +48,29 @@ class Runtime:
             self._buckets[source, access] = Bucket(self.engine, store, _TTL_SECONDS, markers)
         return self._buckets[source, access]
 
-    def submit(self, work: Callable[[], Awaitable[T]]) -> Future[T]:
+    async def caching_bucket(self, source: str, access: Access, cache_dir: str | None) -> Bucket:
+        """`bucket`, behind a disk cache if there is a `cache_dir`."""
+        if cache_dir is None:
+            return self.bucket(source, access)
+        from arrayfs.core.cache.disk import DiskCachedStore
+
+        if (key := (source, access, cache_dir)) not in self._buckets:
+            backend = open_backend(source, access)
+            store = DiskCachedStore(backend, _TIMEOUT_SECONDS, cache_dir, DEFAULT_CACHE_SIZE)
+            self._buckets[key] = Bucket(self.engine, store, _TTL_SECONDS, registry.folder_markers())
+            await store.resize(DEFAULT_CACHE_SIZE)
+        return self._buckets[key]
+
+    def trusted_since(self, ttl: float) -> float:
+        """What is cached from before then is older than `ttl`, or than a write of this process.
+
+        Each bucket forgets what is written through it, but two may reach the same object.
+        """
+        return max(trio.current_time() - ttl, self.engine.last_write)
+
+    def submit(self, work: Callable[[], Awaitable[T]], into: Future[T] | None = None) -> Future[T]:
         """Start `work` on the trio thread. Cancelling the future cancels it."""
-        future: Future[T] = Future()
+        future: Future[T] = into or Future()
         scope = trio.CancelScope()
 
         async def serve() -> None:

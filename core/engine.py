@@ -6,6 +6,7 @@ has a gate of its own, so waiting cannot form a cycle.
 """
 
 import logging
+import math
 from collections import OrderedDict
 from collections.abc import AsyncIterator, Awaitable, Callable, Hashable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, closing
@@ -36,6 +37,8 @@ class Engine:
     def __init__(self, budget: int, nursery: trio.Nursery, workers: Workers) -> None:
         self.cache = MemoryCache(budget)
         self.flights = Flights()
+        self.last_write = -math.inf
+        """When any object was last written or deleted, on trio's clock."""
         self.resize(budget)
         self._workers = workers
         self._nursery = nursery

@@ -44,6 +44,10 @@ class ReadOnly(ArrayfsError):
     """The store, the mount or the view cannot be written."""
 
 
+class Exists(ArrayfsError):
+    """Something is already where a new thing was to be created."""
+
+
 class NoSpace(StoreFailed):
     """A disk is full, or a quota is used up."""
 

@@ -95,6 +95,7 @@ class Bucket:
 
     def note_change(self, key: str) -> None:
         """Forget `key`, and the folders above it, which may have come or gone with it."""
+        self.engine.last_write = trio.current_time()
         while key:
             self.forget(key)
             key, slash, _ = key.rpartition("/")
@@ -124,6 +125,7 @@ class BucketFolder(Folder):
     def __init__(self, bucket: Bucket, prefix: str, since: float) -> None:
         self.engine = bucket.engine
         self.is_remote = bucket.store.backend.remote
+        self.realm = bucket.store.backend.realm
         self.bucket = bucket
         self.prefix = prefix
         self.since = since
@@ -174,6 +176,7 @@ class BucketFolder(Folder):
 
     def fresh(self) -> "BucketFolder":
         return BucketFolder(self.bucket, self.prefix, trio.current_time())
+
     def trusted_since(self, name: str) -> float:
         return self._resolve(name)[1]
 

@@ -25,6 +25,8 @@ class Folder(ABC):
     engine: Engine
     is_remote = True
     """Whether a request is slow enough that fetching more than is wanted can pay."""
+    realm = ""
+    """With `locate`, it tells an object from all others. It may hold a secret."""
 
     @abstractmethod
     def locate(self, name: str = "") -> str:

@@ -5,6 +5,7 @@ Every stored name goes through a `Folder`, which is what keeps a path within the
 
 import fnmatch
 import re
+from collections.abc import Sequence
 from contextlib import aclosing
 from dataclasses import dataclass
 from functools import partial
@@ -52,16 +53,21 @@ async def resolve(folder: Folder, path: str) -> Content:
     """The `@` may be left out of a path that would end with it."""
     from arrayfs.core import paths  # It needs the registry, which holds saved views.
 
-    name, *rest = _components(path) or ["@"]
+    found = await paths.follow(*await enter(folder, _components(path)))
+    if not (isinstance(found, Content) and found.kind):
+        raise Damaged(f"the path {brief(path)} must end at a folder that has an info.json")
+    return found
+
+
+async def enter(folder: Folder, names: Sequence[str]) -> tuple[Content, Sequence[str]]:
+    """The inside that `names` enter, at their end if not before, and the names that are left."""
+    name, *rest = names or ["@"]
     while not name.endswith("@") or await _stored(folder, name):
         if not rest:
             name += "@"
             break
         folder, name = folder.child(name), rest.pop(0)
-    found = await paths.follow(await _inside(folder, name), rest)
-    if not (isinstance(found, Content) and found.kind):
-        raise Damaged(f"the path {brief(path)} must end at a folder that has an info.json")
-    return found
+    return await _inside(folder, name), rest
 
 
 async def _stored(folder: Folder, name: str) -> File | Folder | None:

@@ -5,6 +5,7 @@ object is then replaced once, on the generation that was read. A `Storage` knows
 """
 
 from arrayfs.core.writing.creating import Draft, check_vacant, clear, create, draft
+from arrayfs.core.writing.resizing import resize
 from arrayfs.core.writing.spec import ArraySpec
 from arrayfs.core.writing.stored import stored_cells
 from arrayfs.core.writing.targets import why_read_only, write_grid
@@ -19,6 +20,7 @@ __all__ = [
     "clear",
     "create",
     "draft",
+    "resize",
     "stored_cells",
     "why_read_only",
     "write",

@@ -84,7 +84,9 @@ class Draft:
                 raise BadRequest(f"{self.folder.locate()}: its type or its channels are others")
             if any(each["key"] == scale["key"] for each in info["scales"]):
                 raise Exists(f"{self.folder.locate()}: it has the scale {scale['key']} already")
-            info["scales"] = sorted([*info["scales"], scale], key=lambda s: np.prod(s["resolution"]))
+            info["scales"] = sorted(
+                [*info["scales"], scale], key=lambda s: np.prod(s["resolution"])
+            )
             await self.folder.write("info", dump_json(info), replaces=stored.info)
 
         await until_unopposed(add)
@@ -163,7 +165,7 @@ async def clear(folder: Folder) -> None:
                 foreign.append(name)
     if foreign:
         raise Exists(
-            f"{folder.locate()}: not overwritten, since {brief(min(foreign))} is no part of an array"
+            f"{folder.locate()}: not overwritten: {brief(min(foreign))} is no part of an array"
         )
     for name in metadata:  # First, so that no reader takes a deleted chunk for fill values.
         await folder.delete(name)

@@ -144,7 +144,7 @@ def _precomputed(spec: ArraySpec) -> Documents:
         raise BadRequest("the channels of precomputed start at 0")
     resolution = [_nanometres(axis) for axis in _measured(spec)[:3]]
     is_labels = name == "compressed_segmentation"
-    scale = {
+    scale: dict[str, Any] = {
         "key": "_".join(f"{spacing:.15g}" for spacing in resolution),
         "size": spec.shape[:3],
         "voxel_offset": spec.origin[:3] or [0, 0, 0],

@@ -118,15 +118,18 @@ def _broadcast(array: Array, values: NDArray[Any], shape: tuple[int, ...]) -> ND
 
 def _through(view: Indexed, patch: Patch) -> Patch:
     found: dict[int, Indices] = {axis: range(at, at + 1) for axis, at in view.fixed.items()}
-    positions, turns = {}, []
+    positions: dict[int, int] = {}
+    turns: list[Any] = []
     for number, (pick, wanted) in enumerate(zip(view.picks, patch.indices, strict=True)):
         indices = compose(pick.indices, wanted)
-        turns.append(slice(None, None, -1 if isinstance(indices, range) and indices.step < 0 else 1))
+        turns.append(
+            slice(None, None, -1 if isinstance(indices, range) and indices.step < 0 else 1)
+        )
         if pick.source is not None:
             found[pick.source], positions[pick.source] = indices[turns[-1]], number
     new = [number for number, pick in enumerate(view.picks) if pick.source is None]
     order = new + [positions[axis] for axis in sorted(positions)]
-    axes = [slice(None) if axis in positions else None for axis in range(len(found))]
+    axes: list[Any] = [slice(None) if axis in positions else None for axis in range(len(found))]
 
     def turn(values: NDArray[Any]) -> NDArray[Any]:
         return values[(*turns, ...)].transpose(order)[(*[0] * len(new), *axes, ...)]
@@ -138,12 +141,7 @@ def _through(view: Indexed, patch: Patch) -> Patch:
 
 def split(storage: Storage, patch: Patch) -> Iterator[Change]:
     """The patch by object. Each is worked out only when it is asked for."""
-    by_shard = [
-        [list(group) for _, group in itertools.groupby(cuts, lambda cut: cut[0] // count)]
-        for cuts, count in zip(
-            map(cut_axis, patch.indices, storage.chunk_shape), storage.counts, strict=True
-        )
-    ]
+    by_shard = map(_grouped, map(cut_axis, patch.indices, storage.chunk_shape), storage.counts)
     for shard in itertools.product(*by_shard):
         objects: defaultdict[str, Edits] = defaultdict(dict)
         for cuts in itertools.product(*shard):
@@ -156,6 +154,10 @@ def split(storage: Storage, patch: Patch) -> Iterator[Change]:
                 objects[storage.name_of(cell)][cell] = [part]
         for name, edits in objects.items():
             yield Change(storage, name, edits)
+
+
+def _grouped(cuts: Sequence[Cut], count: int) -> list[list[Cut]]:
+    return [list(group) for _, group in itertools.groupby(cuts, lambda cut: cut[0] // count)]
 
 
 def cut_axis(indices: Indices, extent: int) -> list[Cut]:

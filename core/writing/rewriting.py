@@ -78,7 +78,7 @@ def expectation(info: ObjectInfo | None) -> Expected:
 
 
 async def rewrite(change: Change, seen: Expected = Condition.ANY) -> None:
-    """Store the edits. If the object was `seen` at some version, raise Changed unless it still is."""
+    """Store the edits. Raises Changed if the object was `seen` at another version."""
     storage, name, edits = change
     folder, first = storage.folder, next(iter(edits))
     beside = regions.count(storage.cells_beside(first))
@@ -91,7 +91,7 @@ async def rewrite(change: Change, seen: Expected = Condition.ANY) -> None:
 
     async def merge() -> None:
         stored = await read_afresh(folder, name)
-        found = expectation(stored and stored.info)
+        found = expectation(stored.info if stored else None)
         if seen is not Condition.ANY and not is_same(seen, found):
             raise Changed(f"{folder.locate(name)}: another writer changed it after it was read")
         try:

@@ -51,7 +51,9 @@ def _block_rows(labels: NDArray[Any], block: Sequence[int]) -> NDArray[Any]:
     """A row for each block, x fastest in both. Padding repeats a label, so it adds none."""
     padding = [(0, -size % side) for size, side in zip(labels.shape, block, strict=True)]
     padded = np.pad(labels, padding, "edge") if any(after for _, after in padding) else labels
-    split = [n for size, side in zip(padded.shape, block, strict=True) for n in (size // side, side)]
+    split = [
+        n for size, side in zip(padded.shape, block, strict=True) for n in (size // side, side)
+    ]
     return padded.reshape(split).transpose(4, 2, 0, 5, 3, 1).reshape(-1, math.prod(block))
 
 
@@ -74,6 +76,6 @@ def _shared_tables(
 def _pack(indices: NDArray[Any], width: int) -> NDArray[Any]:
     per_word = 32 // width
     padded = np.pad(indices, [(0, 0), (0, -indices.shape[1] % per_word)])
-    fields = padded.reshape(len(indices), -1, per_word) << np.arange(0, 32, width, np.uint32)
+    fields = padded.reshape(len(indices), -1, per_word) << np.arange(0, 32, width, dtype="u4")
     words: NDArray[Any] = np.bitwise_or.reduce(fields, axis=2)
     return words

@@ -106,7 +106,9 @@ class ArraySpec:
             if kind_of(self.dtype) in "biu" and int(fill) != self.fill_value:
                 raise ValueError
         except (ValueError, TypeError, OverflowError):
-            raise BadRequest(f"the fill_value {brief(self.fill_value)} is no {self.dtype}") from None
+            raise BadRequest(
+                f"the fill_value {brief(self.fill_value)} is no {self.dtype}"
+            ) from None
         return fill
 
 

@@ -39,6 +39,7 @@ class Storage(ABC):
         self.chunk_shape = tuple(chunk_shape)
         self.shard_shape = tuple(shard_shape)
         self.chunk_bytes = math.prod(chunk_shape) * fill.itemsize
+        self.object_bytes = math.prod(shard_shape) * fill.itemsize
         self.counts = tuple(a // b for a, b in zip(shard_shape, chunk_shape, strict=True))
         """The chunks of a shard on each axis."""
 

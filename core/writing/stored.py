@@ -32,7 +32,8 @@ async def stored_cells(array: Array) -> set[Cell]:
     return {
         shard
         for shard in shards
-        if all(map(int.__lt__, shard, counts)) and storage.name_of(storage.first_cell(shard)) in names
+        if all(map(int.__lt__, shard, counts))
+        and storage.name_of(storage.first_cell(shard)) in names
     }
 
 

@@ -120,7 +120,8 @@ class Transaction:
         def overlay() -> None:
             for picks in itertools.product(*cuts):
                 if patches := edits.get(cell := tuple(pick[0] for pick in picks)):
-                    inside, at = (outer_index([pick[n] for pick in picks]) for n in (1, 2))
+                    inside = outer_index([pick[1] for pick in picks])
+                    at = outer_index([pick[2] for pick in picks])
                     chunk = np.empty(storage.extent(cell), out.dtype)
                     chunk[inside] = out[at]
                     for patch in patches:
@@ -134,7 +135,7 @@ class Transaction:
         """Note the version of an object, or raise Changed if another has been noted."""
         folder = storage.folder.fresh()
         stored = await folder.read(name, Span(0, 1), limit=storage.array.stored_limit)
-        version = expectation(stored and stored.info)
+        version = expectation(stored.info if stored else None)
         first = self._seen.setdefault(_identity(storage, name), _Seen(storage, name, version))
         if not is_same(first.version, version):
             raise Changed(f"{folder.locate(name)}: another writer changed it after it was read")
@@ -154,7 +155,7 @@ class Transaction:
                 if self._atomic and self._changes and involved > 1:
                     raise BadRequest(
                         f"{next(iter(self._changes.values())).storage.array.name}: an atomic "
-                        f"commit can involve one chunk or shard, not {involved}; nothing was written"
+                        f"commit can involve one chunk or shard, not {involved}; none was written"
                     )
                 if involved > 1 or not self._changes:
                     seen = list(self._seen.values())

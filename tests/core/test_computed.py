@@ -80,7 +80,7 @@ def test_bad_settings(changes):
 
 def test_bad_indices():
     array = computed(VALUES.__getitem__)
-    for index, error in (10, IndexError), (True, TypeError), ([1, 2], TypeError):
+    for index, error in (10, IndexError), (True, TypeError), ([1.5], IndexError):
         with pytest.raises(error):
             array[index]
 

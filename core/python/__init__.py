@@ -1,0 +1,1 @@
+"""Arrays for Python code: `arrayfs.open` and all that it leads to."""

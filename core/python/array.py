@@ -1,0 +1,323 @@
+"""`LazyArray`: an array of the engine, for Python code."""
+
+import math
+import os
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, closing
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal, overload
+
+import numpy as np
+import trio
+from numpy.typing import ArrayLike, DTypeLike, NDArray
+
+from arrayfs.core import blocking, paths, writing
+from arrayfs.core.arrays import regions
+from arrayfs.core.arrays.array import Array, describe_unit
+from arrayfs.core.arrays.dtypes import DType, describe_dtype, little_endian
+from arrayfs.core.errors import BadRequest
+from arrayfs.core.files.file import File
+from arrayfs.core.limits import MiB
+from arrayfs.core.python import futures, transactions
+from arrayfs.core.python.futures import Future
+from arrayfs.core.python.indexing import spell_axis, spell_basic, spell_take, views_for
+from arrayfs.core.python.sources import Source, as_array
+from arrayfs.core.python.transactions import Transaction
+from arrayfs.core.tasks import Purpose, for_purpose
+
+
+class LazyArray:
+    """Indexing and views give another; `read`, `numpy.asarray` and `write` do the work.
+
+    Threads may share it, and it may be pickled, or used after a fork.
+    """
+
+    def __init__(
+        self, source: Source, path: Sequence[str] = (), array: Array | None = None
+    ) -> None:
+        """Use `arrayfs.open`, `arrayfs.create` or `arrayfs.computed`."""
+        self._source = source
+        self._path = tuple(path)
+        self._opened = array
+
+    def __reduce__(self) -> Any:
+        return LazyArray, (self._source, self._path)
+
+    def __repr__(self) -> str:
+        return f"<arrayfs array {self.dtype} {self.shape}>"
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._array().shape
+
+    @property
+    def dtype(self) -> DType:
+        return self._array().dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    @property
+    def labels(self) -> tuple[str, ...]:
+        """Empty for an axis that has none."""
+        return tuple(axis.label for axis in self._array().axes)
+
+    @property
+    def units(self) -> tuple[str | None, ...]:
+        return tuple(map(describe_unit, self._array().axes))
+
+    @property
+    def origin(self) -> tuple[int, ...]:
+        """The coordinates of the first element, in which `box` counts."""
+        return tuple(axis.origin for axis in self._array().axes)
+
+    @property
+    def attributes(self) -> Mapping[str, Any]:
+        return dict(self._array().attributes)
+
+    @property
+    def chunks(self) -> tuple[int, ...]:
+        """The shape of what is decoded at once."""
+        return tuple(blocking.runtime().run(self._array().describe)["chunks"])
+
+    @property
+    def shards(self) -> tuple[int, ...]:
+        """The shape of what is stored at once: `chunks`, unless the array is sharded."""
+        array = self._array()
+        if writing.why_read_only(array):
+            return self.chunks
+        return tuple(grid.size for grid in writing.write_grid(array))
+
+    def view(self, path: str) -> "LazyArray":
+        """Views as in a mount, such as `slice=z=5/downsample=2,2`."""
+        return self._view(*filter(None, path.split("/")))
+
+    def __getitem__(self, index: Any) -> "LazyArray":
+        """As NumPy does. A dict gives items by label."""
+        try:
+            return self._view(*views_for(index, self.shape))
+        except BadRequest as error:
+            raise IndexError(str(error)) from error
+
+    def box(self, *index: int | slice) -> "LazyArray":
+        """Basic indexing in coordinates that count from `origin`."""
+        return self._view("box=" + spell_basic(index))
+
+    def take(self, indices: Sequence[int], axis: int | str) -> "LazyArray":
+        return self._view(spell_take(axis, indices))
+
+    def transpose(self, *axes: int | str | Sequence[int | str] | None) -> "LazyArray":
+        """By position or label. With none, reversed."""
+        return self._view("transpose=" + ",".join(map(spell_axis, _flat(axes))))
+
+    @property
+    def T(self) -> "LazyArray":
+        return self.transpose()
+
+    def broadcast(self, *shape: int | Sequence[int]) -> "LazyArray":
+        return self._view("broadcast=" + spell_basic(_flat(shape)))
+
+    def shard(self, part: int, parts: int, axis: int | str = 0) -> "LazyArray":
+        """As `numpy.array_split(a, parts, axis)[part]`."""
+        return self._view(f"shard={spell_basic((part, parts))},{spell_axis(axis)}")
+
+    def cast(self, dtype: DTypeLike) -> "LazyArray":
+        name = dtype if isinstance(dtype, str) else describe_dtype(little_endian(np.dtype(dtype)))
+        return self._view(f"cast={name}")
+
+    astype = cast
+
+    def downsample(self, *factors: int | Sequence[int], method: str = "mean") -> "LazyArray":
+        return self._view(f"downsample={spell_basic(_flat(factors))},{method}")
+
+    def window(self, low: float, high: float) -> "LazyArray":
+        return self._view(f"window={float(low)},{float(high)}")
+
+    def scale(self, level: int | str) -> "LazyArray":
+        """A stored level of a multiscale volume, by number or key."""
+        return self._view(f"scale={spell_axis(level)}")
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("an array of no axes has no length")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator["LazyArray"]:
+        return map(self.__getitem__, range(len(self)))
+
+    @overload
+    def read(
+        self, *, transaction: Transaction | None = None, wait: Literal[True] = True
+    ) -> NDArray[Any]: ...
+    @overload
+    def read(
+        self, *, transaction: Transaction | None = None, wait: Literal[False]
+    ) -> Future[NDArray[Any]]: ...
+    def read(self, *, transaction: Transaction | None = None, wait: bool = True) -> Any:
+        array, ttl = self._array(), self._source.ttl
+
+        async def read(held: writing.Transaction | None = None) -> NDArray[Any]:
+            out = np.empty(array.shape, array.dtype)
+            if out.size:
+                with _no_staler_than(ttl):
+                    await (held.view(array) if held else array).read(regions.whole(out.shape), out)
+            return out
+
+        transaction = transaction or transactions.ambient()
+        future = transaction._start(lambda: read) if transaction else futures.start(read)
+        return futures.wait_for(future) if wait else future
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
+        if copy is False:
+            raise ValueError("a lazy array cannot be read without a copy")
+        return np.asarray(self.read(), dtype)
+
+    def item(self) -> Any:
+        """Read its one element."""
+        if self.size != 1:
+            raise ValueError(f"an array of the shape {self.shape} is no single value")
+        return self.read().item()
+
+    def __int__(self) -> int:
+        return int(self.item())
+
+    def __float__(self) -> float:
+        return float(self.item())
+
+    def __bool__(self) -> bool:
+        return bool(self.item())
+
+    def __eq__(self, other: object) -> Any:
+        """Reads, since `a[0] == 5` must not be false whatever the value."""
+        is_value = isinstance(other, int | float | complex | np.ndarray | np.generic)
+        return self.read() == other if is_value else NotImplemented
+
+    def __ne__(self, other: object) -> Any:
+        return NotImplemented if (same := self.__eq__(other)) is NotImplemented else ~same
+
+    __hash__ = object.__hash__
+
+    @overload
+    def write(
+        self,
+        values: ArrayLike,
+        *,
+        transaction: Transaction | None = None,
+        wait: Literal[True] = True,
+    ) -> None: ...
+    @overload
+    def write(
+        self, values: ArrayLike, *, transaction: Transaction | None = None, wait: Literal[False]
+    ) -> Future[None]: ...
+    def write(
+        self, values: ArrayLike, *, transaction: Transaction | None = None, wait: bool = True
+    ) -> Future[None] | None:
+        """Store `values`, broadcast to this shape. Without `wait` they are copied first."""
+        array = self._array()
+        transaction = transaction or transactions.ambient()
+        if isinstance(values, LazyArray):
+            values = values.read(transaction=transaction)
+        # As in NumPy's assignment, a Python number must fit, and an array is cast.
+        given = np.asarray(values, None if hasattr(values, "dtype") else array.dtype)
+
+        def prepare() -> Callable[..., Awaitable[None]]:
+            return partial(_write, array, given if wait else _snapshot(given))
+
+        size = 0 if wait else _without_repeats(given).nbytes
+        if transaction:
+            future = transaction._start(prepare, size, writes=True)
+        else:
+            future = futures.start(prepare()) if wait else futures.start_writing(prepare, size)
+        return futures.wait_for(future) if wait else future
+
+    def __setitem__(self, index: Any, values: ArrayLike) -> None:
+        self[index].write(values)
+
+    @overload
+    def resize(self, shape: Sequence[int], *, wait: Literal[True] = True) -> None: ...
+    @overload
+    def resize(self, shape: Sequence[int], *, wait: Literal[False]) -> Future[None]: ...
+    def resize(self, shape: Sequence[int], *, wait: bool = True) -> Future[None] | None:
+        """Of the stored array, and of this object. Its earlier views keep their shapes."""
+        array, runtime = self._array(), blocking.runtime()
+        if transactions.ambient():
+            raise BadRequest(f"{array.name}: a resize cannot be part of a transaction")
+
+        async def resize() -> None:
+            await writing.resize(array, shape)
+            source = self._source.anew()
+            self._source, self._opened = source, await _follow(runtime, source, self._path)
+
+        return runtime.run(resize) if wait else futures.start_writing(lambda: resize)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a local file in the encoding that its suffix names, such as `.tif`."""
+        array, target = self._array(), Path(path)
+
+        async def write() -> None:
+            with _no_staler_than(self._source.ttl):
+                item = await paths.follow(array, ["data" + target.suffix.lower()])
+                if not isinstance(item, File):
+                    raise BadRequest(f"{target.suffix} is a folder, and only a file can be saved")
+                with closing(await item.open()) as file:
+                    async with await trio.open_file(target, "wb") as output:
+                        for offset in range(0, file.size, MiB):
+                            await output.write(await file.read(offset, MiB))
+
+        blocking.runtime().run(write)
+
+    def _view(self, *names: str) -> "LazyArray":
+        array = self._array()
+
+        async def follow() -> Array:
+            return await as_array(await paths.follow(array, names))
+
+        return LazyArray(self._source, (*self._path, *names), blocking.runtime().run(follow))
+
+    def _array(self) -> Array:
+        runtime, array = blocking.runtime(), self._opened
+        if array is None or array.engine is not runtime.engine:  # Another after a fork.
+            self._opened = array = runtime.run(partial(_follow, runtime, self._source, self._path))
+        return array
+
+
+async def _follow(runtime: blocking.Runtime, source: Source, path: Sequence[str]) -> Array:
+    array = await source.array(runtime)
+    for name in path:
+        array = await as_array(await paths.follow(array, [name]))
+    return array
+
+
+async def _write(
+    array: Array, values: NDArray[Any], held: writing.Transaction | None = None
+) -> None:
+    await writing.write(array, regions.whole(array.shape), values, held)
+
+
+def _no_staler_than(ttl: float) -> AbstractContextManager[None]:
+    return for_purpose(Purpose(since=blocking.runtime().trusted_since(ttl)))
+
+
+def _flat(items: Sequence[Any]) -> tuple[Any, ...]:
+    """Arguments that were given one by one, or as one sequence."""
+    if len(items) == 1 and (items[0] is None or np.ndim(items[0])):
+        return () if items[0] is None else tuple(items[0])
+    return tuple(items)
+
+
+def _without_repeats(values: NDArray[Any]) -> NDArray[Any]:
+    return values[(*(slice(None if stride else 1) for stride in values.strides), ...)]
+
+
+def _snapshot(values: NDArray[Any]) -> NDArray[Any]:
+    return np.broadcast_to(_without_repeats(values).copy("K"), values.shape)

@@ -1,0 +1,126 @@
+"""Where the array of a `LazyArray` comes from. It can be pickled, and opened in any process."""
+
+import math
+import uuid
+from abc import ABC, abstractmethod
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from contextlib import aclosing, suppress
+from dataclasses import dataclass, field, replace
+from typing import Self
+
+import trio
+from numpy.typing import ArrayLike, DTypeLike
+
+from arrayfs.core import paths, registry
+from arrayfs.core.arrays.array import Array, Axis
+from arrayfs.core.arrays.computed import Computed
+from arrayfs.core.blocking import Runtime
+from arrayfs.core.bucket.folder import Folder
+from arrayfs.core.content import Content, Item
+from arrayfs.core.errors import BadRequest, CannotList, Denied, Exists, NotFound, StoreFailed, brief
+from arrayfs.core.stores.sources import Access, local_path
+from arrayfs.core.views import references
+
+_REMEMBERED_ARRAYS = 256
+_NAMED_MEMBERS = 5
+
+_opened: OrderedDict[tuple[Runtime, str], Array] = OrderedDict()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Source(ABC):
+    token: str = field(default_factory=lambda: uuid.uuid4().hex)
+    """The same in its unpickled copies, so that a worker opens it once for all its tasks."""
+    ttl: float = math.inf
+
+    @abstractmethod
+    async def _open(self, runtime: Runtime) -> Array: ...
+
+    async def array(self, runtime: Runtime) -> Array:
+        key = (runtime, self.token)
+        array = _opened.get(key) or await runtime.engine.flights.share(
+            key, lambda: self._open(runtime)
+        )
+        self.remember(runtime, array)
+        return array
+
+    def anew(self) -> Self:
+        """The same, but to be opened again."""
+        return replace(self, token=uuid.uuid4().hex)
+
+    def remember(self, runtime: Runtime, array: Array) -> None:
+        _opened[runtime, self.token] = array
+        _opened.move_to_end((runtime, self.token))
+        if len(_opened) > _REMEMBERED_ARRAYS:
+            _opened.popitem(last=False)
+
+
+@dataclass(frozen=True)
+class Stored(Source):
+    source: str
+    names: Sequence[str]
+    access: Access
+    cache_dir: str | None = None
+
+    async def parent(self, runtime: Runtime) -> Folder:
+        """The folder that holds the first of `names`, as it is now."""
+        bucket = await runtime.caching_bucket(self.source, self.access, self.cache_dir)
+        return bucket.folder("", trio.current_time())
+
+    async def place(self, runtime: Runtime) -> Folder:
+        """The folder for a new array. A local one's parents are made."""
+        if len(self.names) > 1:
+            raise BadRequest(f"{'/'.join(self.names)}: an array cannot be created behind an @")
+        if (path := local_path(self.source)) is not None:
+            try:
+                await trio.Path(path).mkdir(parents=True, exist_ok=True)
+            except OSError as error:
+                kind = Denied if isinstance(error, PermissionError) else StoreFailed
+                raise kind(f"{path}: the folder cannot be made: {error.strerror}") from error
+        parent, name = await self.parent(runtime), "".join(self.names).removesuffix("@")
+        with suppress(Denied):
+            if name and await parent.file(name):
+                raise Exists(f"{parent.locate(name)}: there is a file already")
+        return parent.child(name)
+
+    async def _open(self, runtime: Runtime) -> Array:
+        folder = await self.parent(runtime)
+        try:
+            content, path = await references.enter(folder, self.names)
+        except NotFound:
+            content, path = await self._enter_by_prefix(folder)
+        return await as_array(await paths.follow(content, path))
+
+    async def _enter_by_prefix(self, folder: Folder) -> tuple[Content, Sequence[str]]:
+        """As TensorFlow names a checkpoint: without the suffix of its file."""
+        name, *path = self.names or [""]
+        for suffix in filter(None, (each.implied_suffix for each in registry.FILE_FORMATS)):
+            with suppress(NotFound):
+                return await references.enter(folder, [f"{name.removesuffix('@')}{suffix}@", *path])
+        return await references.enter(folder, self.names)
+
+
+@dataclass(frozen=True)
+class Function(Source):
+    function: Callable[[tuple[slice, ...]], ArrayLike]
+    axes: Sequence[Axis]
+    dtype: DTypeLike
+
+    async def _open(self, runtime: Runtime) -> Array:
+        name = getattr(self.function, "__name__", "a computed array")
+        return Computed(runtime.engine, name, self.axes, self.dtype, self.function)
+
+
+async def as_array(item: Item) -> Array:
+    if isinstance(item, Array):
+        return item
+    if not isinstance(item, Content):
+        raise BadRequest(f"{item.name}: the path ends at a file; leave its last name out")
+    names: list[str] = []
+    with suppress(CannotList):
+        async with aclosing(item.members()) as members:
+            while len(names) < _NAMED_MEMBERS and (member := await anext(members, None)):
+                names.append(member.name)
+    hint = f"; add @/ and a member, such as {', '.join(map(brief, names))}" if names else ""
+    raise BadRequest(f"{item.name}: no array, but of the kind {item.kind or 'folder'}{hint}")
