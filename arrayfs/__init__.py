@@ -7,6 +7,11 @@ if TYPE_CHECKING:
     from arrayfs.core.arrays.array import Array as Array
     from arrayfs.core.arrays.computed import map_chunks as map_chunks
     from arrayfs.core.content import Verb as Verb
+    from arrayfs.core.datasets.python import VersionedDataset as VersionedDataset
+    from arrayfs.core.datasets.values import Box as Box
+    from arrayfs.core.datasets.values import Link as Link
+    from arrayfs.core.datasets.values import Media as Media
+    from arrayfs.core.datasets.values import Polygon as Polygon
     from arrayfs.core.errors import ArrayfsError as ArrayfsError
     from arrayfs.core.errors import BadRequest as BadRequest
     from arrayfs.core.errors import Changed as Changed
@@ -37,6 +42,7 @@ _MODULES = {
     "Array": "arrayfs.core.arrays.array",
     "ArrayfsError": "arrayfs.core.errors",
     "BadRequest": "arrayfs.core.errors",
+    "Box": "arrayfs.core.datasets.values",
     "Changed": "arrayfs.core.errors",
     "Damaged": "arrayfs.core.errors",
     "DatasetReader": "arrayfs.core.records.python.reader",
@@ -45,8 +51,11 @@ _MODULES = {
     "Exists": "arrayfs.core.errors",
     "Future": "arrayfs.core.python.futures",
     "LazyArray": "arrayfs.core.python.array",
+    "Link": "arrayfs.core.datasets.values",
     "Loader": "arrayfs.core.records.python.loader",
+    "Media": "arrayfs.core.datasets.values",
     "NotFound": "arrayfs.core.errors",
+    "Polygon": "arrayfs.core.datasets.values",
     "ReadOnly": "arrayfs.core.errors",
     "StoreFailed": "arrayfs.core.errors",
     "TimedOut": "arrayfs.core.errors",
@@ -54,6 +63,7 @@ _MODULES = {
     "Transaction": "arrayfs.core.python.transactions",
     "Uncertain": "arrayfs.core.errors",
     "Verb": "arrayfs.core.content",
+    "VersionedDataset": "arrayfs.core.datasets.python",
     "computed": "arrayfs.core.python.opening",
     "create": "arrayfs.core.python.opening",
     "map_chunks": "arrayfs.core.arrays.computed",

@@ -16,6 +16,7 @@ from arrayfs.core.checkpoints.recognise import (
 )
 from arrayfs.core.checkpoints.views import CAST_TENSORS, OMIT_TENSORS, SELECT_TENSORS
 from arrayfs.core.content import Content, Encoding, FileFormat, FolderFormat, Verb
+from arrayfs.core.datasets.reading import VERSION, VERSIONED_DATASET
 from arrayfs.core.encodings.npy import NPY
 from arrayfs.core.encodings.nrrd import NRRD
 from arrayfs.core.encodings.png import PNG
@@ -52,6 +53,7 @@ FOLDER_FORMATS: list[FolderFormat] = [
     PRECOMPUTED,
     N5,
     GRANULAR,
+    VERSIONED_DATASET,
     CHECKPOINT_FOLDER,  # Late: it takes any folder of arrays for a T5X checkpoint.
     SHARD_FILES,  # Last: any folder may hold such files.
 ]
@@ -79,6 +81,7 @@ VERBS: list[Verb[Any]] = [
     OMIT_TENSORS,
     CAST_TENSORS,
     *RECORD_VERBS,
+    VERSION,
 ]
 ENCODINGS: list[Encoding[Any]] = [
     NPY,

@@ -12,5 +12,6 @@ def backend_for(source: str, settings: Settings) -> Backend:
         endpoint=settings.endpoint,
         credentials=settings.credentials,
         confined=settings.allow_other,
+        allow_links=tuple(settings.allow_links),
     )
     return open_backend(source, access)

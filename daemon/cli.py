@@ -25,7 +25,7 @@ def _with_settings(mounting: bool) -> Callable[[F], F]:
         for name, option in reversed(OPTIONS.items()):
             if mounting or not option.mount_only:
                 flag = "--" + name.replace("_", "-")
-                kind: dict[str, Any] = {"metavar": option.metavar}
+                kind: dict[str, Any] = {"metavar": option.metavar, "multiple": option.repeats}
                 if not option.metavar:
                     kind["is_flag"] = True
                 command = click.option(flag, help=option.help, **kind)(command)
@@ -34,8 +34,12 @@ def _with_settings(mounting: bool) -> Callable[[F], F]:
     return decorate
 
 
-def _settings(flags: Mapping[str, str | bool | None], options: Sequence[str] = ()) -> Settings:
-    given = {name: str(value) for name, value in flags.items() if value not in (None, False)}
+def _settings(flags: Mapping[str, object], options: Sequence[str] = ()) -> Settings:
+    given = {
+        name: "\n".join(value) if isinstance(value, tuple) else str(value)
+        for name, value in flags.items()
+        if value not in (None, False, ())
+    }
     return parse_settings(split_mount_options(options) | given)
 
 

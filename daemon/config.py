@@ -160,6 +160,11 @@ def _texts(values: Mapping[str, Any]) -> dict[str, str]:
             if not isinstance(value, bool):
                 raise BadRequest(f"{key}: write true or false, without quotes")
             texts[key] = str(value).lower()
+        elif metavar == "PLACE":
+            places = [_text(key, each) for each in (value if isinstance(value, list) else [value])]
+            texts[key] = "\n".join(
+                each if "://" in each else _absolute(key, each) for each in places
+            )
         elif metavar in ("FILE", "DIR"):
             texts[key] = _absolute(key, _text(key, value))
         elif type(value) in (int, float) and metavar not in ("OCTAL", "URL"):

@@ -13,7 +13,9 @@ from arrayfs.daemon import mounts
 def without_views(backend: Backend) -> Backend:
     """Hides a mount's `@` folders, which would pass for real ones and so win over our own."""
     if isinstance(backend, LocalBackend) and mounts.locate(backend.root):
-        return _MountedBackend(backend.root)
+        mounted = _MountedBackend(backend.root)
+        mounted.access = backend.access
+        return mounted
     return backend
 
 

@@ -53,6 +53,11 @@ def _path(text: str) -> str:
     return os.path.abspath(os.path.expanduser(text))
 
 
+def _places(text: str) -> tuple[str, ...]:
+    """Separated by line breaks, which is how repeated flags and options are joined."""
+    return tuple(each if "://" in each else _path(each) for each in text.split("\n") if each)
+
+
 def _address(text: str) -> tuple[str, int]:
     host, _, port = text.rpartition(":")
     if not re.fullmatch("[0-9]{1,5}", port) or not 0 < int(port) < 1 << 16:
@@ -80,6 +85,7 @@ class Option:
     metavar: str | None = None
     """None for a switch."""
     mount_only: bool = True
+    repeats: bool = False
 
 
 def _about(*arguments: Any, **keywords: Any) -> dict[str, Option]:
@@ -143,6 +149,17 @@ class Settings:
             False,
         ),
     )
+    allow_links: tuple[str, ...] = field(
+        default=(),
+        metadata=_about(
+            "Follow the links of datasets into this folder or URL, outside the source. May be "
+            "repeated.",
+            _places,
+            "PLACE",
+            False,
+            repeats=True,
+        ),
+    )
     allow_other: bool = field(
         default=False, metadata=_about("Let other users in, as far as the modes allow.")
     )
@@ -178,11 +195,13 @@ OPTIONS: dict[str, Option] = {
 
 def split_mount_options(lists: Iterable[str]) -> dict[str, str]:
     """From `memory=4G,allow_other` to values by the name of their setting."""
-    values = {}
+    values: dict[str, str] = {}
     for item in filter(None, ",".join(lists).split(",")):
         name, _, value = item.strip().partition("=")
         if not _GENERIC_OPTIONS.fullmatch(name):
-            values[name.replace("-", "_")] = value
+            name = name.replace("-", "_")
+            adds = name in values and name in OPTIONS and OPTIONS[name].repeats
+            values[name] = f"{values[name]}\n{value}" if adds else value
     return values
 
 

@@ -8,7 +8,7 @@ import operator
 import os
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, TypeAlias
 
 from arrayfs.core.errors import BadRequest, brief
@@ -42,6 +42,8 @@ class Link:
     url: str
     offset: int = 0
     size: int | None = None
+    _pin: bytes | str | None = field(default=None, init=False, repr=False, compare=False)
+    """Of one that was read from a dataset: what its target was when it was linked."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "url", os.fspath(self.url))

@@ -10,7 +10,7 @@ from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from arrayfs.core.cache.buffers import Bytes
 from arrayfs.core.engine import Engine
@@ -74,6 +74,10 @@ class Record:
 class Dataset(ABC):
     derives = False
     """Whether the columns are parsed out of stored values, and so may go beyond `columns`."""
+    unlisted: tuple[str, ...] = ()
+    """Columns that a record has only when a mask names them."""
+    version: str | None = None
+    """What `version=` takes to give these very records again, if the format has versions."""
 
     def __init__(
         self, engine: Engine, name: str, format: str, length: int, columns: Mapping[str, Column]
@@ -92,6 +96,10 @@ class Dataset(ABC):
     def derive(self, record: Record, mask: Mask) -> None:
         """Where `derives`: replace the loaded values of `record` by the wanted ones."""
         raise NotImplementedError
+
+    def describe(self) -> dict[str, Any]:
+        """What `info.json` says of this format only."""
+        return {}
 
     def parts(self) -> Sequence["Dataset"]:
         return [self]

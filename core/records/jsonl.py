@@ -21,7 +21,7 @@ class JsonLines(Encoder):
     suffix = "jsonl"
 
     def needs(self, record: Record) -> Sequence[Value]:
-        return [value for value in record.values if value.type.extension in _INLINE]
+        return [value for value in record.values if _is_inline(value)]
 
     def encode(self, records: list[Record]) -> File:
         return BytesFile(self.records.name, "".join(map(self._line, records)).encode())
@@ -44,13 +44,16 @@ class JsonLines(Encoder):
         return json.dumps({_KEY: stem} | dict(sorted(fields.items()))) + "\n"
 
 
+def _is_inline(value: Value) -> bool:
+    return value.type.extension in _INLINE and not value.type.is_opaque
+
+
 def _shown(stem: str, value: Value) -> Any:
-    match value.type.extension:
-        case "txt":
-            return decode_text(value.loaded)
-        case "json":
-            return jsonable(value.type.decode(value.loaded))
-    return f"records/{stem}/{path_of(value)}"
+    if not _is_inline(value):
+        return f"records/{stem}/{path_of(value)}"
+    if value.type.extension == "txt":
+        return decode_text(value.loaded)
+    return jsonable(value.type.decode(value.loaded))
 
 
 async def _stream(records: Records) -> File:

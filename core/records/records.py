@@ -66,7 +66,7 @@ class Records(Content):
     def may_have(self, key: str) -> bool:
         if self.keys is not None:
             return key in self.keys
-        return key in self.columns or self.dataset.derives
+        return key in self.columns or key in self.dataset.unlisted or self.dataset.derives
 
     async def locate(self, positions: Sequence[int], mask: Mask = None) -> list[Record]:
         numbers = await self.order.numbers(self.engine, positions)
@@ -174,7 +174,7 @@ class Records(Content):
             "columns": {key: str(column) for key, column in self.columns.items()},
             "shards": len(self.dataset.parts()),
             "warnings": self.dataset.warnings,
-        }
+        } | self.dataset.describe()
 
     async def member(self, name: str) -> Content | None:
         # Imported here because both are built on this class.

@@ -34,14 +34,18 @@ class ValueType:
     """Whether it may decode to numbers, so that a column of it may be an array."""
     dtype: DType | None = None
     """Of that array, if the type settles it."""
+    is_opaque: bool = False
+    """Whether it is a file as somebody gave it, which is not decoded whatever its extension."""
 
     @property
     def is_converted(self) -> bool:
         """Whether its file differs from the stored bytes."""
-        return self.extension in ("json", "npy")
+        return self.extension in ("json", "npy") and not self.is_opaque
 
     def show(self, data: Bytes) -> Bytes:
         """The content of its file."""
+        if self.is_opaque:
+            return data
         if self.extension == "json":
             return json.dumps(jsonable(self.decode(data)), ensure_ascii=False).encode() + b"\n"
         if self.extension == "npy":

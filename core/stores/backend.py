@@ -184,6 +184,8 @@ class Backend(ABC):
     """Names the source in messages, so it holds no secret."""
     realm = ""
     """What tells this source from another of the same `url`. It may hold a secret."""
+    access: object = None
+    """The `Access` that it was opened with, by which links out of it are followed."""
     remote = True
     """Whether a request is slow enough that listing a folder can beat asking for each name."""
     lists = True

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from urllib.parse import unquote, urlsplit
 
@@ -27,6 +27,15 @@ class Access:
     credentials: str | None = None
     confined: bool = False
     """Others read through us, so links may not lead out of a local source."""
+    allow_links: tuple[str, ...] = ()
+    """The places outside the source into which the links of a dataset are followed."""
+
+
+def places(given: Iterable[str | os.PathLike[str]]) -> tuple[str, ...]:
+    """For `allow_links`, from one folder or URL or from several."""
+    several = [given] if isinstance(given, str | os.PathLike) else given
+    names = [os.fspath(place) for place in several]
+    return tuple(name if scheme_of(name) else os.path.abspath(name) for name in names if name)
 
 
 def scheme_of(source: str) -> str:
@@ -70,6 +79,12 @@ def split_location(location: str) -> tuple[str, list[str]]:
 
 def open_backend(source: str, access: Access) -> Backend:
     """No request is made yet."""
+    backend = _open_backend(source, access)
+    backend.access = access
+    return backend
+
+
+def _open_backend(source: str, access: Access) -> Backend:
     if (path := local_path(source)) is not None:
         return LocalBackend(path, access.confined)
     scheme = scheme_of(source)

@@ -17,7 +17,7 @@ from arrayfs.core.errors import BadRequest, Changed, Damaged, Denied, NotFound, 
 from arrayfs.core.limits import MiB
 from arrayfs.core.records.dataset import Mask, Record, Value
 from arrayfs.core.records.records import Records, named
-from arrayfs.core.stores.sources import Access, split_location
+from arrayfs.core.stores.sources import Access, places, split_location
 
 Datapoint: TypeAlias = dict[str, Any]
 Keys: TypeAlias = Iterable[str] | Mapping[str, bool | range | slice]
@@ -28,7 +28,7 @@ _BATCHES_AHEAD = 2
 
 
 class DatasetReader:
-    """A Granular, bagz or TFRecord dataset, by path or URL. `@` views may follow it.
+    """A Granular, bagz, TFRecord or versioned dataset, by path or URL. `@` views may follow it.
 
     `reader[i]` is a dict, and `reader[i, keys]` fetches only those columns. `keys` may be a dict
     that gives a range of items for a sequence. With a slice or a list for `i`, each key holds a
@@ -47,9 +47,10 @@ class DatasetReader:
         anonymous: bool = False,
         endpoint: str | None = None,
         credentials: str | None = None,
+        allow_links: Iterable[str | os.PathLike[str]] = (),
     ) -> None:
         self._source, self._names = split_location(os.fspath(location))
-        self._access = Access(anonymous, endpoint, credentials)
+        self._access = Access(anonymous, endpoint, credentials, allow_links=places(allow_links))
         self._decoders = dict(decoders or {})
         self._decode = decode
         self._opened: tuple[blocking.Runtime, Records] | None = None
@@ -155,6 +156,7 @@ class DatasetReader:
                 )
             self._opened = opened = runtime, records
             self._length = records.length
+            self._names = _at_version(self._names, records.dataset.version)
         return opened
 
     def _datapoint(self, record: Record) -> Datapoint:
@@ -178,6 +180,15 @@ class DatasetReader:
             return value.type.decode(value.loaded) if self._decode else bytes(value.loaded)
         except Damaged as error:
             raise named(error, record, value) from error
+
+
+def _at_version(names: list[str], version: str | None) -> list[str]:
+    """So that a worker, which opens the dataset anew, cannot meet a later version."""
+    if version is None:
+        return names
+    name, *views = names or [""]
+    skipped = 2 if views[:1] == ["versions"] else "".join(views[:1]).startswith("version=")
+    return [name, f"version={version}", *views[skipped:]]
 
 
 async def _read(records: Records, positions: Sequence[int], mask: Mask) -> list[Record]:

@@ -1,0 +1,170 @@
+"""The edits that are to become a version.
+
+They are kept apart from the table until the commit, which applies them to whatever is the latest
+version then. So of two writers at once, neither loses a row.
+"""
+
+import sqlite3
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from arrayfs.core.datasets import cells
+from arrayfs.core.datasets.cells import TEXT_KEYS, Cells, Pending, pack_key, unpack_key
+from arrayfs.core.datasets.documents import Catalogue, Listed, Manifest, manifest_name, timestamp
+from arrayfs.core.datasets.merging import DELETE, SET, UPDATE, Edit, Merger, updated
+from arrayfs.core.datasets.repository import Repository, Version
+from arrayfs.core.datasets.rewriting import rewrite
+from arrayfs.core.datasets.session import Session
+from arrayfs.core.datasets.storing import store
+from arrayfs.core.datasets.tree import Tree
+from arrayfs.core.datasets.values import checked_key
+from arrayfs.core.datasets.volumes import TABLE, VALUES, digest_of
+from arrayfs.core.errors import BadRequest, brief
+from arrayfs.core.stores.backend import Condition
+
+_INSERT = "INSERT INTO edits (key, action, row, appended) VALUES (?, ?, ?, ?)"
+_UPSERT = f"""{_INSERT} ON CONFLICT (key) DO UPDATE SET
+    row = CASE WHEN excluded.action = {UPDATE} AND action != {DELETE}
+        THEN updated(row, excluded.row) ELSE excluded.row END,
+    action = CASE WHEN excluded.action = {UPDATE} AND action != {UPDATE}
+        THEN {SET} ELSE excluded.action END,
+    appended = appended AND excluded.action != {DELETE}"""
+_REPORTED_ROWS = 256
+
+
+class Change(NamedTuple):
+    key: bytes
+    action: int
+    row: bytes | Cells
+    appended: bool = False
+    """Whether the key only stands for the next free number."""
+
+
+@dataclass(frozen=True)
+class Commit:
+    message: str = ""
+    tags: Sequence[str] = ()
+    force: bool = False
+    """Whether a tag that is in use is moved."""
+    overwrite: bool = False
+    info: dict[str, Any] | None = None
+    """None keeps that of the version before."""
+    report: Callable[[int], object] | None = None
+    """Told now and then how many more edits have been applied."""
+
+
+async def next_number(table: Tree) -> int:
+    """One more than the largest integer key, and no less than 0."""
+    if not (count := await table.rank(TEXT_KEYS)):
+        return 0
+    ((key, _),) = await table.at([count - 1])
+    return max(0, int(unpack_key(key)) + 1)
+
+
+class Draft(Session):
+    def __init__(self, repository: Repository, *, unique: bool = False) -> None:
+        """If keys must be `unique`, a second edit of one is a mistake."""
+        super().__init__(repository)
+        self._statement = _INSERT if unique else _UPSERT
+        self._packer = cells.packer()
+        self._has_appended = False
+        self._db = self.scratch.db
+        self._db.create_function("updated", 2, updated)
+        self._db.execute(
+            "CREATE TABLE edits (key PRIMARY KEY, action, appended, existed, row) WITHOUT ROWID"
+        )
+
+    async def add(self, changes: Sequence[Change], pending: Sequence[Pending]) -> None:
+        if pending:
+            await store(self, pending)
+            pack = self._packer.pack
+            changes = [c if type(c.row) is bytes else c._replace(row=pack(c.row)) for c in changes]
+        self._has_appended = self._has_appended or any(change.appended for change in changes)
+        before = self._db.total_changes
+        try:
+            self._db.executemany(self._statement, changes)
+        except sqlite3.IntegrityError:
+            key = unpack_key(changes[self._db.total_changes - before].key)
+            raise BadRequest(f"two rows have the key {brief(key)}") from None
+
+    def edits(self, start: bytes, stop: bytes, most: int) -> list[tuple[bytes, Edit]]:
+        """The first that lie in that range of keys."""
+        query = "SELECT key, action, row FROM edits WHERE key >= ? AND key < ? ORDER BY key LIMIT ?"
+        found = self._db.execute(query, (start, stop, most))
+        return [(key, (action, row)) for key, action, row in found]
+
+    async def length(self, base: Tree) -> int:
+        """Of `base` with the edits applied. It must be the same each time."""
+        query = "SELECT key FROM edits WHERE existed IS NULL AND key > ? ORDER BY key LIMIT 4096"
+        keys = [b""]
+        while keys := [key for (key,) in self._db.execute(query, keys[-1:])]:
+            found = await base.find(keys)
+            marks = [(key in found, key) for key in keys]
+            self._db.executemany("UPDATE edits SET existed = ? WHERE key = ?", marks)
+        query = f"SELECT total((action != {DELETE}) - existed) FROM edits"
+        return base.length + int(self._db.execute(query).fetchone()[0])
+
+    async def commit(self, commit: Commit) -> Version:
+        await self.begin()
+        await self.writers[VALUES].finish()
+        made: dict[str | None, tuple[str, Manifest]] = {}
+
+        async def edit(catalogue: Catalogue) -> Version:
+            for identity, manifest in made.values():
+                if listed := catalogue.with_id(identity):  # Only the reply was lost.
+                    return Version(self.folder, listed, manifest, listed is catalogue.latest)
+            with self.repository.named():
+                for tag in () if commit.force else commit.tags:
+                    catalogue.check_free(tag)
+            parent = catalogue.latest
+            if (parent_id := parent.id if parent else None) not in made:
+                made[parent_id] = await self._make(catalogue, parent, commit)
+            identity, manifest = made[parent_id]
+            listed = catalogue.add(identity)
+            for tag in commit.tags:
+                catalogue.put_tag(tag, listed)
+            return Version(self.folder, listed, manifest, True)
+
+        return await self.publish(edit)
+
+    async def _make(
+        self, catalogue: Catalogue, parent: Listed | None, commit: Commit
+    ) -> tuple[str, Manifest]:
+        base = (await self.repository.load(parent, catalogue)).manifest if parent else Manifest()
+        table, merger = Tree(self.folder, TABLE, base.table), Merger(base, commit.overwrite)
+        if self._has_appended:
+            self._renumber(0 if commit.overwrite else await next_number(table))
+        edits, writer = self._all_edits(commit.report), self.writers[TABLE]
+        root = await rewrite(table, edits, merger.merge, writer, everywhere=commit.overwrite)
+        manifest = merger.manifest()
+        manifest.table, manifest.parent = root, parent.id if parent else None
+        manifest.created, manifest.message = timestamp(), commit.message
+        manifest.info = base.info if commit.info is None else commit.info
+        manifest.new_bytes = self.writers[VALUES].size
+        identity = digest_of(data := manifest.dump()).hex()
+        await self.folder.write(manifest_name(identity), data, replaces=Condition.ANY)
+        return identity, manifest
+
+    def _all_edits(self, report: Callable[[int], object] | None) -> Iterator[tuple[bytes, Edit]]:
+        found = self._db.execute("SELECT key, action, row FROM edits ORDER BY key")
+        while part := found.fetchmany(_REPORTED_ROWS):
+            for key, action, row in part:
+                yield key, (action, row)
+            if report:
+                report(len(part))
+
+    def _renumber(self, free: int) -> None:
+        """Move the appended rows up, if another writer has taken their numbers."""
+        (first,) = self._db.execute("SELECT min(key) FROM edits WHERE appended").fetchone()
+        if first is None or first >= pack_key(checked_key(free)):
+            return
+        query = "SELECT max(key) FROM edits WHERE key < ? AND NOT appended"
+        if last := self._db.execute(query, (TEXT_KEYS,)).fetchone()[0]:
+            free = max(free, int(unpack_key(last)) + 1)
+        self._db.execute("CREATE TABLE moved AS SELECT row FROM edits WHERE appended ORDER BY key")
+        self._db.execute("DELETE FROM edits WHERE appended")
+        moved = enumerate(self._db.execute("SELECT row FROM moved ORDER BY rowid"), free)
+        changes = (Change(pack_key(checked_key(key)), SET, row, True) for key, (row,) in moved)
+        self._db.executemany(_INSERT, changes)
+        self._db.execute("DROP TABLE moved")

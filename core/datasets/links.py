@@ -1,0 +1,201 @@
+"""Links: pinning one when it is made, and following it only into places that are allowed.
+
+A dataset is data that anybody may have written, and the reader's credentials are not theirs.
+"""
+
+import dataclasses
+import os
+import posixpath
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+from urllib.parse import unquote
+from weakref import WeakKeyDictionary
+
+from arrayfs.core.bucket.bucket import Bucket, BucketFolder
+from arrayfs.core.bucket.folder import Folder
+from arrayfs.core.datasets.cells import Linked
+from arrayfs.core.datasets.values import Link
+from arrayfs.core.datasets.volumes import CheckedVolume, digest_of
+from arrayfs.core.errors import BadRequest, Damaged, Denied, NotFound, brief
+from arrayfs.core.records.volume import ObjectVolume
+from arrayfs.core.records.walker import HELD_BYTES
+from arrayfs.core.stores.backend import ObjectInfo
+from arrayfs.core.stores.hub import split_repository
+from arrayfs.core.stores.sources import Access, local_path, open_backend, scheme_of
+from arrayfs.core.stores.store import Store
+
+_WEB = ("http", "https")
+_OPEN_PLACES = 256
+_buckets: WeakKeyDictionary[Bucket, dict[tuple[str, Access], Bucket]] = WeakKeyDictionary()
+
+
+class Address(NamedTuple):
+    root: str
+    """A scheme with its host, bucket or repository. Empty on this machine."""
+    names: tuple[str, ...]
+    query: str = ""
+
+    @classmethod
+    def parse(cls, url: str) -> "Address":
+        """Refuses whatever a store might take for another place than it seems to be."""
+        scheme, query = scheme_of(url), ""
+        if (path := local_path(url)) is not None:
+            root = ""
+            if not path.startswith("/"):
+                raise BadRequest("it is not absolute")
+        elif scheme == "hf":
+            root, path = split_repository(url)
+        else:
+            rest = url.partition("://")[2]
+            if scheme in _WEB:
+                rest, _, query = rest.partition("?")
+            host, _, path = rest.partition("/")
+            if not host or re.search(r"[@\\#?\s]", host):
+                raise BadRequest("its host is missing or malformed, or comes with a login")
+            root = f"{scheme}://{host.lower() if scheme in _WEB else host}"
+            if scheme in _WEB:
+                path = unquote(path, errors="surrogateescape")
+        names = tuple(name for name in path.split("/") if name)
+        # Some web servers decode twice, split at a backslash, or drop what follows a semicolon.
+        parts = re.split(r"[/\\;]", unquote(path)) if scheme in (*_WEB, "hf") else names
+        if {".", ".."} & set(parts) or "\0" in path:
+            raise BadRequest("it holds `.`, `..` or a null character")
+        return cls(root, names, query and f"?{query}")
+
+    def below(self, place: "Address") -> str | None:
+        """Its key in `place`, if it lies there."""
+        depth = len(place.names)
+        if self.root == place.root and self.names[:depth] == place.names:
+            return "/".join(self.names[depth:]) or None
+        return None
+
+
+def _places(own: Bucket) -> Iterator[tuple[str, Address]]:
+    backend = own.store.backend
+    for place in [backend.url, *_access_of(own).allow_links]:
+        try:
+            if (path := local_path(place)) is None:
+                yield place, Address.parse(place)
+                continue
+            # Links are made with real paths. The other spelling serves data that has moved since.
+            for spelling in dict.fromkeys([os.path.realpath(path), os.path.abspath(path)]):
+                yield spelling, Address.parse(spelling)
+        except BadRequest as error:
+            if place != backend.url:
+                raise BadRequest(f"bad allow-links {brief(place, 200)}: {error}") from error
+
+
+def _access_of(bucket: Bucket) -> Access:
+    access = bucket.store.backend.access
+    return access if isinstance(access, Access) else Access()
+
+
+def _bucket_at(own: Bucket, source: str) -> Bucket:
+    """A local one is confined, so that no symbolic link leads out of it."""
+    access = Access(_access_of(own).anonymous, confined=True)
+    # An endpoint or a key file is for one kind of store: that of the source, if it takes any.
+    if scheme_of(own.store.backend.url) in (scheme_of(source), ""):
+        access = dataclasses.replace(_access_of(own), confined=True)
+    known = _buckets.setdefault(own, {})
+    if (source, access) not in known:
+        if len(known) >= _OPEN_PLACES:
+            del known[next(iter(known))]
+        store = Store(open_backend(source, access), own.store.retrier.timeout)
+        known[source, access] = Bucket(own.engine, store, own.ttl, ())
+    return known[source, access]
+
+
+async def _follow(near: Folder, url: str) -> ObjectVolume | None:
+    try:
+        address = Address.parse(url)
+    except BadRequest as error:
+        raise Denied(f"the link {brief(url, 300)} is not followed: {error}") from error
+    refusal = None
+    for source, place in _places(near.bucket) if isinstance(near, BucketFolder) else ():
+        if (key := address.below(place)) is None:
+            continue
+        assert isinstance(near, BucketFolder)
+        if place.root and source == near.bucket.store.backend.url and not address.query:
+            return await ObjectVolume.open(near.bucket.folder("", near.since), key)
+        if address.query:
+            source = source.partition("?")[0] + address.query
+        try:
+            return await ObjectVolume.open(
+                _bucket_at(near.bucket, source).folder("", near.since), key
+            )
+        except Denied as error:  # A symbolic link may lead into another of the places.
+            refusal = error
+    raise refusal or Denied(
+        f"the link {brief(url, 300)} leads out of the source; to follow it, allow its place with "
+        f"--allow-links {brief(posixpath.dirname(url.partition('?')[0]), 300)}"
+    )
+
+
+def _stamp(url: str, info: ObjectInfo) -> str:
+    # A local generation holds the inode, which differs between machines and after a restore.
+    return f"{info.size} {info.generation if local_path(url) is None else info.mtime_ns}"
+
+
+class LinkedVolume(CheckedVolume):
+    """The target of links that have the same URL and stamp."""
+
+    def __init__(self, near: Folder, cell: Linked) -> None:
+        super().__init__(near, brief(cell.url, 300))
+        self._near = near
+        self._url = cell.url
+        self._stamp = cell.pin if isinstance(cell.pin, str) else None
+
+    def add(self, cell: Linked) -> range:
+        span = range(cell.offset, cell.offset + cell.size)
+        if isinstance(cell.pin, bytes):
+            self.expect(span, cell.pin, "it has changed since it was linked")
+        return span
+
+    async def _open(self) -> ObjectVolume:
+        volume = await _follow(self._near, self._url)
+        if volume is None:
+            raise Damaged(f"{self.name}: the target of this link is gone")
+        if self._stamp not in (None, _stamp(self._url, volume.file.info)):
+            raise Damaged(f"{self.name}: it has changed since it was linked")
+        return volume
+
+
+async def stat_remote(near: Folder, url: str) -> ObjectInfo:
+    """Look at the target of a link that the user gave, which therefore needs no allowing."""
+    try:
+        address = Address.parse(url)
+    except BadRequest as error:
+        shown = re.sub("//[^/]*@", "//", url)
+        raise BadRequest(f"bad link {brief(shown, 300)}: {error}") from error
+    assert isinstance(near, BucketFolder)
+    source = address.root + "/" * bool(address.query) + address.query
+    try:
+        return await _bucket_at(near.bucket, source).store.stat("/".join(address.names))
+    except NotFound as error:
+        raise NotFound(f"{url}: the target of this link does not exist") from error
+
+
+def pin_remote(link: Link, info: ObjectInfo, type: str, role: int) -> Linked:
+    return Linked(type, role, _size(link, info.size), link.url, link.offset, _stamp(link.url, info))
+
+
+def pin_local(link: Link, path: str, type: str, role: int) -> Linked:
+    """Blocks. A small range is hashed, so that only a change of its bytes breaks the link."""
+    path = os.path.realpath(path)
+    if not os.path.isfile(path):
+        raise NotFound(f"{link.url}: the target of this link is no file")
+    with open(path, "rb", buffering=0) as file:
+        status = os.fstat(file.fileno())
+        size = _size(link, status.st_size)
+        pin: bytes | str = _stamp(path, ObjectInfo(status.st_size, "", status.st_mtime_ns))
+        if size <= HELD_BYTES:
+            pin = digest_of(os.pread(file.fileno(), size, link.offset))
+    return Linked(type, role, size, path, link.offset, pin)
+
+
+def _size(link: Link, total: int) -> int:
+    size = total - link.offset if link.size is None else link.size
+    if size < 0 or link.offset + size > total:
+        raise BadRequest(f"{link.url}: the link reaches past the end of its {total} bytes")
+    return size

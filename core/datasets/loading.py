@@ -1,0 +1,75 @@
+"""From cells back to the values that were given, fetching what lies in volumes."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from arrayfs.core import limits
+from arrayfs.core.bucket.folder import Folder
+from arrayfs.core.cache.buffers import Bytes
+from arrayfs.core.datasets import cells
+from arrayfs.core.datasets.cells import MASK, Cells, Linked, SmallArray, Stored
+from arrayfs.core.datasets.reading import Sources
+from arrayfs.core.datasets.values import Link, Media
+from arrayfs.core.datasets.volumes import CheckedVolume, VolumeWriter
+from arrayfs.core.errors import TooLarge
+from arrayfs.core.records.values import type_named
+from arrayfs.core.tasks import for_each
+
+
+def stored_in(rows: Iterable[Cells]) -> list[Stored]:
+    return [cell for row in rows for cell in cells.files_in(row) if isinstance(cell, Stored)]
+
+
+def check_size(folder: Folder, size: int) -> None:
+    if size > limits.VALUE_BYTES:
+        raise TooLarge(
+            f"{folder.locate()}: a value of {limits.human_size(size)} is over the limit of "
+            f"{limits.human_size(limits.VALUE_BYTES)} for Python; read it as a file of a mount"
+        )
+
+
+async def fetch(
+    folder: Folder, values: Sequence[Stored], writer: VolumeWriter | None
+) -> dict[bytes, Bytes]:
+    """By digest. `writer` may still hold some."""
+    found: dict[bytes, Bytes] = {}
+    sources = Sources(folder)
+    wanted: dict[CheckedVolume, dict[bytes, range]] = defaultdict(dict)
+    for cell in values:
+        check_size(folder, cell.size)
+        if writer and (held := await writer.held(cell.volume, cell.span)) is not None:
+            found[cell.digest] = held
+        else:
+            volume, span = sources.place(cell, f"the value at byte {cell.offset}")
+            wanted[volume][cell.digest] = span
+
+    async def read(volume: CheckedVolume) -> None:
+        spans = wanted[volume]
+        found.update(zip(spans, await volume.read(list(spans.values())), strict=True))
+
+    await for_each(read, list(wanted), 64)
+    return found
+
+
+def restored(cell: Any, fetched: dict[bytes, Bytes]) -> Any:
+    """A link stays a link, so that a row can be written back as it is."""
+    if type(cell) is dict:
+        return {name: restored(item, fetched) for name, item in cell.items()}
+    if type(cell) is list:
+        return [restored(item, fetched) for item in cell]
+    if type(cell) is SmallArray:
+        return type_named("array").decode(cell.data).copy()
+    if type(cell) is Linked:
+        link = Link(cell.url, cell.offset, cell.size)
+        object.__setattr__(link, "_pin", cell.pin)
+        return Media(link, cell.type, mask=cell.role == MASK) if cell.role else link
+    if type(cell) is not Stored:
+        return cell
+    data = fetched[cell.digest]
+    if cell.role:
+        return Media(bytes(data), cell.type, mask=cell.role == MASK)
+    if cell.type == "msgpack":
+        return cells.unpack(data)
+    value = type_named(cell.type).decode(data)
+    return value.copy() if cell.type == "array" else value

@@ -1,0 +1,224 @@
+"""A version as a record dataset, with `version=` and `versions/`."""
+
+import hashlib
+from collections.abc import AsyncGenerator, Hashable, Sequence
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from arrayfs.core.bucket.folder import Folder
+from arrayfs.core.cache.buffers import Bytes
+from arrayfs.core.content import Content, FolderFormat, Member, Verb
+from arrayfs.core.datasets import cells
+from arrayfs.core.datasets.cells import Linked, SmallArray, Stored
+from arrayfs.core.datasets.documents import CATALOGUE, LATEST, Catalogue
+from arrayfs.core.datasets.links import LinkedVolume
+from arrayfs.core.datasets.repository import Repository, Version
+from arrayfs.core.datasets.volumes import VALUES, CheckedVolume, StoredVolume, volume_name
+from arrayfs.core.errors import BadRequest, Damaged, brief, naming
+from arrayfs.core.limits import MiB
+from arrayfs.core.records.dataset import Dataset, Mask, Record, Value
+from arrayfs.core.records.records import Records
+from arrayfs.core.records.values import BYTES, ValueType, type_named
+from arrayfs.core.records.volume import Volume
+from arrayfs.core.stores.backend import Condition
+from arrayfs.core.verify.audit import read_through
+
+FORMAT = "arrayfs-dataset"
+KEY = "_key"
+"""A column that is there only when it is asked for by name."""
+
+_STREAMED_ROW_BYTES = 1 * MiB  # The values of a larger row may reach a stream unchecked.
+
+
+def _decode(data: Bytes) -> Any:
+    return cells.describe(cells.unpack(data))
+
+
+_MSGPACK = ValueType("json", _decode, numeric=True)
+_PLAIN_TYPES = {name: type_named(name) for name in ("utf8", "bytes", "array")}
+_BY_COLUMN = {
+    "int": ValueType("json", _decode, True, np.dtype(np.int64)),
+    "float": ValueType("json", _decode, True, np.dtype(np.float64)),
+    "float|int": ValueType("json", _decode, True, np.dtype(np.float64)),
+}
+
+
+@cache
+def _media_type(extension: str) -> ValueType:
+    return ValueType(extension, BYTES.decode, is_opaque=True)
+
+
+class _Inline(Volume):
+    """The small values of some rows, which came with their page."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.size = 0
+        self._values: dict[range, bytes] = {}
+
+    def add(self, data: bytes) -> range:
+        span = range(self.size, self.size + len(data))
+        self._values[span], self.size = data, span.stop
+        return span
+
+    async def read(self, spans: Sequence[range], *, bulk: bool = False) -> list[Bytes]:
+        return [self._values[span] for span in spans]
+
+
+class Sources:
+    """The volumes of the values that are located together, which can then be fetched together."""
+
+    def __init__(self, folder: Folder) -> None:
+        self._folder = folder
+        self._volumes: dict[Hashable, Any] = {}
+
+    def place(self, cell: Stored | Linked, what: str) -> tuple[CheckedVolume, range]:
+        if isinstance(cell, Linked):
+            slot = cell.url, cell.pin if isinstance(cell.pin, str) else (cell.offset, cell.pin)
+            if slot not in self._volumes:
+                self._volumes[slot] = LinkedVolume(self._folder, cell)
+            return self._volumes[slot], self._volumes[slot].add(cell)
+        if not (volume := self._volumes.get(cell.volume)):
+            name = volume_name(VALUES, cell.volume)
+            volume = self._volumes[cell.volume] = StoredVolume(self._folder, name)
+        if cell.size:
+            volume.expect(cell.span, cell.digest, f"{what} does not match its checksum")
+        return volume, cell.span
+
+
+class VersionDataset(Dataset):
+    unlisted = (KEY,)
+
+    def __init__(self, version: Version) -> None:
+        folder, rows = version.folder, version.manifest.rows
+        super().__init__(folder.engine, folder.locate(), FORMAT, rows, version.columns)
+        self.source = version
+        self.version = version.listed.id
+        self._json_types = {
+            name: _BY_COLUMN.get(column.type, _MSGPACK) for name, column in self.columns.items()
+        }
+
+    def describe(self) -> dict[str, Any]:
+        summary = self.source.summary()
+        shown = ("version", "id", "tags", "created", "message")
+        return {name: summary[name] for name in shown} | {"info": self.source.manifest.info}
+
+    async def locate(self, numbers: Sequence[int], mask: Mask) -> list[Record]:
+        rows = await self.source.rows(numbers)
+        sources, inline, packer = Sources(self.source.folder), _Inline(self.name), cells.packer()
+
+        def value_of(number: int, name: str, item: int | None, cell: Any) -> Value:
+            kind = type(cell)
+            if kind is Stored or kind is Linked:
+                shown = _media_type(cell.type) if cell.role else _PLAIN_TYPES.get(cell.type)
+                place = sources.place(cell, f"{brief(name)} of record {number}")
+                return Value(name, item, shown or _MSGPACK, *place)
+            if kind is str:
+                shown, data = _PLAIN_TYPES["utf8"], cell.encode()
+            elif kind is bytes:
+                shown, data = BYTES, cell
+            elif kind is SmallArray:
+                shown, data = _PLAIN_TYPES["array"], cell.data
+            else:
+                shown, data = self._json_types.get(name, _MSGPACK), packer.pack(cell)
+            return Value(name, item, shown, inline, inline.add(data), None, data)
+
+        records = []
+        for number, (key, row) in zip(numbers, rows, strict=True):
+            records.append(record := Record())
+            if mask and KEY in mask:
+                row.setdefault(KEY, key)
+            for name, cell, is_sequence in cells.flatten(row):
+                if mask is not None and name not in mask:
+                    continue
+                column = self.columns.get(name)
+                if is_sequence or (cell == [] and column and column.sequence):
+                    record.lengths[name] = len(cell)
+                    items, wanted = range(len(cell)), mask[name] if mask else None
+                    for item in items if wanted is None else items[wanted.start : wanted.stop]:
+                        record.values.append(value_of(number, name, item, cell[item]))
+                else:
+                    record.values.append(value_of(number, name, None, cell))
+        return records
+
+    async def check(self) -> None:
+        number = 0
+        async for ref, page in self.source.table.walk():
+            for row in () if ref.height else page.items:
+                with naming(f"record {number}"):
+                    files = list(cells.files_in(cells.unpack_row(row)))
+                    stored = [cell for cell in files if isinstance(cell, Stored)]
+                    sizes = [cell.size for cell in files if not isinstance(cell, SmallArray)]
+                    for cell in stored if sum(sizes) > _STREAMED_ROW_BYTES else ():
+                        await self._check_value(cell)
+                number += 1
+
+    async def _check_value(self, cell: Stored) -> None:
+        volume, span = Sources(self.source.folder).place(cell, "a value")
+        digest = hashlib.sha256()
+        async for data in read_through(volume.file.section(span.start, span.stop)):
+            digest.update(data)
+        if digest.digest() != cell.digest:
+            raise Damaged(f"{volume.name}: a value does not match its checksum")
+
+
+class Latest(Records):
+    """The inside of a dataset, before any view. Only here can another version be chosen."""
+
+    def __init__(self, repository: Repository, catalogue: Catalogue, version: Version) -> None:
+        super().__init__(VersionDataset(version))
+        self.repository = repository
+        self.versions = _Versions(repository, catalogue)
+
+    async def member(self, name: str) -> Content | None:
+        return self.versions if name == "versions" else await super().member(name)
+
+    async def members(self) -> AsyncGenerator[Member]:
+        async for member in super().members():
+            yield member
+        yield Member("versions")
+
+
+class _Versions(Content):
+    kind = None
+    format = FORMAT
+
+    def __init__(self, repository: Repository, catalogue: Catalogue) -> None:
+        self.name = repository.name
+        self._repository = repository
+        self._catalogue = catalogue
+
+    async def member(self, name: str) -> Records:
+        with self._repository.named():
+            listed = self._catalogue.find(name)
+        return Records(VersionDataset(await self._repository.load(listed, self._catalogue)))
+
+    async def members(self) -> AsyncGenerator[Member]:
+        live = self._catalogue.live
+        names = [version.name for version in live] + [tag for each in live for tag in each.tags]
+        for name in dict.fromkeys([*names, LATEST]):
+            yield Member(name)
+
+
+async def _open(folder: Folder) -> Content | None:
+    if not await folder.has(CATALOGUE):
+        return None
+    repository = Repository(folder)
+    catalogue, stored = await repository.stored_catalogue()
+    if stored is Condition.ABSENT:
+        return None
+    with repository.named():
+        listed = catalogue.find(LATEST)
+    return Latest(repository, catalogue, await repository.load(listed, catalogue))
+
+
+async def _choose_version(latest: Latest, name: str) -> Records:
+    if not name:
+        raise BadRequest("the version is missing")
+    return await latest.versions.member(name)
+
+
+VERSIONED_DATASET = FolderFormat(_open, (CATALOGUE,))
+VERSION = Verb("version", Latest, "version=TAG", _choose_version)

@@ -1,0 +1,225 @@
+"""A versioned dataset as the engine sees it: its versions, and all that only changes names."""
+
+import random
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import trio
+
+from arrayfs.core import limits
+from arrayfs.core.bucket.folder import Folder
+from arrayfs.core.datasets.cells import Cells, pack_key, unpack_key, unpack_row
+from arrayfs.core.datasets.documents import (
+    CATALOGUE,
+    LATEST,
+    Catalogue,
+    Listed,
+    Manifest,
+    check_tag,
+    manifest_name,
+    timestamp,
+)
+from arrayfs.core.datasets.tree import Tree
+from arrayfs.core.datasets.values import Key
+from arrayfs.core.datasets.volumes import TABLE, digest_of
+from arrayfs.core.errors import BadRequest, Changed, Damaged, NotFound, Uncertain, brief, naming
+from arrayfs.core.records.dataset import Column
+from arrayfs.core.stores.backend import Condition, Expected
+from arrayfs.core.tasks import gather
+
+T = TypeVar("T")
+
+_ATTEMPTS = 100
+_NUMERIC = {"int", "float", "bool", "array", "msgpack"}
+
+
+@dataclass(frozen=True)
+class Version:
+    folder: Folder
+    listed: Listed
+    manifest: Manifest
+    is_latest: bool = False
+
+    @property
+    def table(self) -> Tree:
+        return Tree(self.folder, TABLE, self.manifest.table)
+
+    @property
+    def columns(self) -> dict[str, Column]:
+        """Where rows disagree, a type lists the alternatives."""
+        columns = {}
+        for name, counts in self.manifest.columns.items():
+            types = sorted(counts.keys() - {"null", "[]"}) or ["msgpack"]
+            is_sequence = all(each.endswith("[]") for each in types)
+            joined = "|".join(each.removesuffix("[]") if is_sequence else each for each in types)
+            columns[name] = Column(joined, is_sequence, set(types) <= _NUMERIC)
+        return columns
+
+    async def rows(self, positions: Sequence[int]) -> list[tuple[Key, Cells]]:
+        """No value is fetched."""
+        entries = await self.table.at(positions)
+        with naming(self.folder.locate(TABLE)):
+            return [(unpack_key(key), unpack_row(row)) for key, row in entries]
+
+    async def position(self, key: Key) -> int | None:
+        """The number of the record that has `key`."""
+        table, packed = self.table, pack_key(key)
+        return await table.rank(packed) if await table.find([packed]) else None
+
+    def summary(self) -> dict[str, Any]:
+        listed, facts = self.listed, vars(self.manifest)
+        return {
+            "version": listed.name,
+            "id": listed.id,
+            "tags": [LATEST] * self.is_latest + listed.tags,
+            "removed": listed.removed,
+            "rows": self.manifest.rows,
+        } | {name: fact for name, fact in facts.items() if name not in ("table", "columns", "info")}
+
+
+class Repository:
+    def __init__(self, folder: Folder) -> None:
+        self.folder = folder
+        self.name = folder.locate()
+
+    async def stored_catalogue(self, *, fresh: bool = False) -> tuple[Catalogue, Expected]:
+        """With what a write of it must replace. It is empty if there is none."""
+        folder = self.folder.fresh() if fresh else self.folder
+        fetched = await folder.read(CATALOGUE, limit=limits.METADATA_BYTES)
+        if fetched is None:
+            return Catalogue(), Condition.ABSENT
+        with naming(folder.locate(CATALOGUE)):
+            return Catalogue.parse(fetched.data), fetched.info
+
+    async def catalogue(self, *, fresh: bool = False) -> Catalogue:
+        catalogue, stored = await self.stored_catalogue(fresh=fresh)
+        if stored is Condition.ABSENT:
+            raise NotFound(f"{self.name}: no versioned dataset is there")
+        return catalogue
+
+    async def version(self, name: str = LATEST, *, fresh: bool = False) -> Version:
+        catalogue = await self.catalogue(fresh=fresh)
+        with self.named():
+            listed = catalogue.find(name)
+        return await self.load(listed, catalogue)
+
+    async def history(self, *, removed_too: bool = False) -> list[Version]:
+        """Newest first."""
+        catalogue = await self.catalogue()
+        wanted = catalogue.versions if removed_too else catalogue.live
+        return await gather(lambda listed: self.load(listed, catalogue), wanted[::-1])
+
+    async def load(self, listed: Listed, catalogue: Catalogue) -> Version:
+        data = await self.manifest_bytes(listed)
+        with naming(self.folder.locate(manifest_name(listed.id))):
+            return Version(self.folder, listed, Manifest.parse(data), listed is catalogue.latest)
+
+    async def manifest_bytes(self, listed: Listed) -> bytes:
+        name, limit = manifest_name(listed.id), limits.METADATA_BYTES
+        fetched = await self.folder.read(name, limit=limit)
+        if fetched is None or digest_of(fetched.data).hex() != listed.id:
+            problem = "does not match the hash that names it" if fetched else "is missing"
+            raise Damaged(f"{self.folder.locate(name)}: the manifest of {listed.name} {problem}")
+        return bytes(fetched.data)
+
+    async def change(self, edit: Callable[[Catalogue], Awaitable[T]]) -> T:
+        """Apply `edit` by one conditional write.
+
+        It is asked again if another writer came first, or if a reply was lost, and must then
+        notice what it has already done.
+        """
+        for attempt in range(_ATTEMPTS):
+            catalogue, stored = await self.stored_catalogue(fresh=True)
+            before = catalogue.dump()
+            result = await edit(catalogue)
+            if (after := catalogue.dump()) == before:
+                return result
+            try:
+                await self.folder.write(CATALOGUE, after, replaces=stored)
+            except (Changed, Uncertain):
+                await trio.sleep(random.uniform(0, min(2, 0.01 * 2**attempt)))
+            else:
+                return result
+        raise Changed(f"{self.name}: other writers came first {_ATTEMPTS} times in a row")
+
+    async def tag(self, name: str, tags: Sequence[str], *, force: bool = False) -> Listed:
+        for tag in tags:
+            check_tag(tag)
+
+        def add(catalogue: Catalogue, version: Listed) -> None:
+            for tag in tags:
+                if not force:
+                    catalogue.check_free(tag, version.id)
+                catalogue.put_tag(tag, version)
+
+        return (await self._change_versions(lambda known: [known.find(name)], add))[0]
+
+    async def untag(self, tags: Sequence[str]) -> list[Listed]:
+        def choose(catalogue: Catalogue) -> list[Listed]:
+            for tag in tags:
+                if not catalogue.tagged(tag):
+                    raise NotFound(f"it has no tag {brief(tag)} that could be removed")
+            return [each for each in catalogue.versions if set(tags) & set(each.tags)]
+
+        def drop(_: Catalogue, version: Listed) -> None:
+            version.tags = [tag for tag in version.tags if tag not in tags]
+
+        return await self._change_versions(choose, drop)
+
+    async def remove(self, name: str | None, *, for_good: bool = False) -> list[Listed]:
+        """Without a `name`, all versions. Their data stays until `gc`."""
+
+        def choose(catalogue: Catalogue) -> list[Listed]:
+            if name is None:
+                return catalogue.versions if for_good else catalogue.live
+            return [catalogue.find(name, removed_too=for_good)]
+
+        def remove(catalogue: Catalogue, version: Listed) -> None:
+            version.removed = timestamp()
+            if for_good:
+                catalogue.versions.remove(version)
+
+        return await self._change_versions(choose, remove, may_be_gone=True)
+
+    async def recover(self, name: str | None) -> list[Listed]:
+        """Without a `name`, all that can be."""
+
+        def choose(catalogue: Catalogue) -> list[Listed]:
+            named = catalogue.versions if name is None else [catalogue.find(name, removed_too=True)]
+            if not (removed := [version for version in named if version.removed]):
+                raise BadRequest(f"{name} is not removed" if name else "nothing can be recovered")
+            return removed
+
+        return await self._change_versions(choose, lambda _, each: setattr(each, "removed", None))
+
+    async def _change_versions(
+        self,
+        choose: Callable[[Catalogue], list[Listed]],
+        apply: Callable[[Catalogue, Listed], None],
+        may_be_gone: bool = False,
+    ) -> list[Listed]:
+        """They are chosen once, so that a second attempt cannot take another for `latest`."""
+        first = await self.catalogue(fresh=True)
+        with self.named():
+            chosen = choose(first)
+
+        async def edit(catalogue: Catalogue) -> list[Listed]:
+            present = {version.id: version for version in catalogue.versions}
+            with self.named():
+                for version in chosen:
+                    if version.id in present:
+                        apply(catalogue, present[version.id])
+                    elif not may_be_gone:
+                        raise NotFound(f"{version.name} has just been removed for good")
+            return [present.get(version.id, version) for version in chosen]
+
+        return await self.change(edit)
+
+    @contextmanager
+    def named(self) -> Iterator[None]:
+        try:
+            yield
+        except (NotFound, BadRequest) as error:
+            raise type(error)(f"{self.name}: {error}") from error

@@ -1,0 +1,78 @@
+"""What a build, a copy or `gc` must remember of every row and value, kept in a temporary file."""
+
+import sqlite3
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import msgpack
+
+from arrayfs.core.datasets import cells
+from arrayfs.core.datasets.rewriting import rewrite
+from arrayfs.core.datasets.tree import Ref, Tree
+from arrayfs.core.datasets.volumes import VolumeWriter
+from arrayfs.core.errors import Damaged, StoreFailed
+
+_CACHE_KIB = 32 * 1024
+_VARIABLES = 900
+
+
+class Scratch:
+    """For the engine's thread. The file has no name, so nothing outlives a kill."""
+
+    def __init__(self) -> None:
+        self.db = sqlite3.connect("", isolation_level=None, check_same_thread=False)
+        self.db.executescript(f"""
+            PRAGMA temp_store = FILE;
+            PRAGMA journal_mode = OFF;
+            PRAGMA cache_size = -{_CACHE_KIB};
+            CREATE TABLE content (digest PRIMARY KEY, volume, offset, size) WITHOUT ROWID;
+            BEGIN;
+        """)
+
+    def close(self) -> None:
+        self.db.close()
+
+    def among(self, query: str, keys: Sequence[bytes]) -> Iterator[Any]:
+        """The results of a query that ends in `IN`."""
+        for start in range(0, len(keys), _VARIABLES):
+            part = keys[start : start + _VARIABLES]
+            yield from self.db.execute(f"{query} ({','.join('?' * len(part))})", part)
+
+    def remember(self, values: Iterable[tuple[bytes, bytes, int, int]]) -> None:
+        """Each is a digest, a volume, an offset and a size."""
+        self.db.executemany("INSERT OR IGNORE INTO content VALUES (?, ?, ?, ?)", values)
+
+    async def places(self, digests: Sequence[bytes], index: Tree) -> dict[bytes, tuple[bytes, int]]:
+        """The volume and offset of those values that are remembered, or in `index`."""
+        query = "SELECT digest, volume, offset FROM content WHERE digest IN"
+        found = {digest: (volume, offset) for digest, volume, offset in self.among(query, digests)}
+        stored = await index.find([digest for digest in digests if digest not in found])
+        for digest, packed in stored.items():
+            match cells.unpack(packed):
+                case [bytes(volume), int(offset)] if len(volume) == cells.ID_BYTES and offset >= 0:
+                    found[digest] = volume, offset
+                case _:
+                    raise Damaged(f"{index.folder.locate(index.shelf)}: an entry is malformed")
+        return found
+
+    async def indexed(self, index: Tree, writer: VolumeWriter, *, only: bool = False) -> Ref | None:
+        """`index` with the remembered values added, or with `only` those."""
+        pack = msgpack.Packer().pack
+        found = self.db.execute("SELECT digest, volume, offset FROM content ORDER BY digest")
+        edits = ((digest, bytes(pack((volume, offset)))) for digest, volume, offset in found)
+
+        def merge(old: bytes | None, new: bytes | None) -> bytes | None:
+            return new if only else old or new
+
+        return await rewrite(index, edits, merge, writer, everywhere=only)
+
+
+@contextmanager
+def scratch_errors() -> Iterator[None]:
+    try:
+        yield
+    except sqlite3.OperationalError as error:
+        raise StoreFailed(
+            f"cannot use a temporary file: {error}; TMPDIR says in which folder it lies"
+        ) from error
