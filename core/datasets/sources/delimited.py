@@ -1,0 +1,232 @@
+"""CSV and its kin. The first lines tell the delimiter and where the header is."""
+
+import csv
+import itertools
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import closing, suppress
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from arrayfs.core import limits
+from arrayfs.core.datasets.sources.source import Reading
+from arrayfs.core.datasets.sources.text import read_text, split_lines
+from arrayfs.core.datasets.sources.tree import Stored
+from arrayfs.core.errors import Damaged, brief
+
+_DELIMITERS = ",\t;|"
+_SAMPLE_LINES = 200
+_SAMPLE_BYTES = limits.MiB
+_DECLARED = re.compile(r'"?sep=(.)"?[,;\t]*\s*', re.IGNORECASE)
+_NUMBER = re.compile(r"[-+]?[0-9][0-9.,:/-]*")
+_ELSEWHERE = "if the header is on another line, name it with --header-line"
+
+
+class _Line(NamedTuple):
+    number: int
+    cells: list[str]
+
+    @property
+    def filled(self) -> int:
+        return sum(bool(cell.strip()) for cell in self.cells)
+
+    @property
+    def width(self) -> int:
+        """Without the empty cells at its end."""
+        return max((at + 1 for at, cell in enumerate(self.cells) if cell.strip()), default=0)
+
+
+@dataclass(frozen=True)
+class _Layout:
+    delimiter: str
+    header: _Line
+    below: list[_Line]
+    titles: list[_Line]
+
+    @property
+    def fit(self) -> tuple[bool, float]:
+        """Whether the delimiter splits the header, and the share of rows that agree with it."""
+        least, most = self.header.width, len(self.header.cells)
+        fitting = sum(least <= len(row.cells) and row.width <= most for row in self.below)
+        return most > 1, fitting / len(self.below) if self.below else 1
+
+    @property
+    def is_padded(self) -> bool:
+        """Whether spaces line the cells up, as in `a, b, c`, and so are not part of them."""
+        return len(self.header.cells) > 1 and all(
+            not (left and right) or left[-1] == " " or right[0] == " "
+            for row in (self.header, *self.below)
+            for left, right in itertools.pairwise(row.cells)
+        )
+
+
+def delimited_rows(file: Stored, reading: Reading, usual: str) -> Generator[dict[str, Any]]:
+    """Every cell is text. `usual` is the delimiter that the file's name suggests."""
+    # The limit is the whole process's, and by default less than many a document.
+    csv.field_size_limit(max(csv.field_size_limit(), limits.TEXT_ROW_BYTES))
+    reading.enter(file.name)
+    options = reading.options
+    with closing(read_text(file, options.encoding, reading.warn)) as pieces:
+        lines = split_lines(pieces, file.name)
+        delimiter, skipped = options.delimiter, (options.header_line or 1) - 1
+        sample = _take_sample(lines, skipped)
+        if sample and (declared := _DECLARED.fullmatch(sample[0])):
+            delimiter, skipped = delimiter or declared[1], max(1, skipped)
+        sample[:skipped] = ["\n"] * len(sample[:skipped])
+        layout = _choose_layout(sample, delimiter, usual, reading)
+        sample[: layout.header.number - 1] = ["\n"] * (layout.header.number - 1)
+        yield from _rows(itertools.chain(sample, lines), layout, reading)
+
+
+def _take_sample(lines: Iterator[str], skipped: int) -> list[str]:
+    sample, size = list(itertools.islice(lines, skipped)), 0
+    for line in itertools.islice(lines, _SAMPLE_LINES):
+        sample.append(line)
+        if (size := size + len(line)) > _SAMPLE_BYTES:
+            break
+    return sample
+
+
+def _choose_layout(sample: list[str], given: str | None, usual: str, reading: Reading) -> _Layout:
+    may_have_title = reading.options.header_line is None
+    delimiters = given or dict.fromkeys(usual + _DELIMITERS)
+    layouts = [found for each in delimiters if (found := _layout(sample, each, may_have_title))]
+    if not layouts:
+        raise Damaged(f"{reading.file}: it is empty, so it has no header")
+    # A delimiter that splits the header but hardly a row is no delimiter.
+    best = max(layouts, key=lambda each: (each.fit[0] and each.fit[1] > 0, *each.fit[::-1]))
+    if not best.fit[0]:
+        best = layouts[0]
+    rivals = [each for each in layouts if each.fit == best.fit == (True, 1)]
+    # Commas in every row and in the header are seldom anything else, unless a title has them.
+    best = max(rivals, key=lambda each: len(each.header.cells), default=best)
+    tied = [each for each in rivals if len(each.header.cells) == len(best.header.cells)]
+    if len(tied) > 1 and not (usual == best.delimiter == "\t"):
+        raise Damaged(
+            f"{reading.file}, line {best.header.number}: either {tied[0].delimiter!r} or "
+            f"{tied[1].delimiter!r} could separate the columns; say which with --delimiter"
+        )
+    for title in best.titles:
+        text = brief(best.delimiter.join(title.cells[: title.width]), 40)
+        reading.warn(f"{reading.file}, line {title.number}: left out {text}, above the header")
+    return best
+
+
+def _layout(sample: list[str], delimiter: str, may_have_title: bool) -> _Layout | None:
+    reader = csv.reader(sample, delimiter=delimiter)
+    rows, number = [], 1
+    with suppress(csv.Error):
+        for cells in reader:
+            rows.append(_Line(number, cells))
+            number = reader.line_num + 1
+    if any(cell.lstrip(" ")[:1] == '"' != cell[:1] for row in rows for cell in row.cells):
+        # Quotes after padding hide delimiters too. One space is put back, as a sign of it.
+        with suppress(csv.Error):
+            reader, padded, number = csv.reader(sample, **_dialect(delimiter, True)), [], 1
+            for cells in reader:
+                padded.append(_Line(number, [" " + cell for cell in cells]))
+                number = reader.line_num + 1
+            if _Layout(delimiter, rows[0], [], []).is_padded or not rows[0].cells[1:]:
+                rows = padded
+    filled = [row for row in rows if row.filled]
+    if not filled:
+        return None
+    at = _header_position(filled, rows) if may_have_title else 0
+    return _Layout(delimiter, filled[at], filled[at + 1 :], filled[:at])
+
+
+def _header_position(filled: list[_Line], rows: list[_Line]) -> int:
+    """Titles are lone cells, or narrow rows set off by a blank one, above a full row of names."""
+    counts = Counter(len(row.cells) for row in filled[len(filled) // 2 :])
+    blanks = [row.number for row in rows if not row.filled]
+    for at, row in enumerate(filled):
+        widest = max(each.width for each in filled[at : at + 10])
+        is_lone = row.width == 1 < widest
+        is_comment = row.cells[0].startswith("#") and row.width < widest
+        is_apart = row.width < widest and any(
+            row.number < blank < after.number and after.filled >= widest - 1
+            for after in filled[at + 1 : at + 6]
+            for blank in blanks
+            if all(each.width < after.width for each in filled[at:] if each.number < blank)
+        )
+        if not (is_lone or is_comment or is_apart):
+            names = [cell.strip() for cell in row.cells[: row.width]]
+            is_header = all(names[1:]) and not any(map(_NUMBER.fullmatch, names[:1]))
+            is_table = counts.most_common(1)[0][0] >= row.width and at + 1 < len(filled)
+            return at if is_header and is_table else 0
+    return 0
+
+
+def _dialect(delimiter: str, padded: bool) -> dict[str, Any]:
+    return {"delimiter": delimiter, "skipinitialspace": padded and delimiter != " "}
+
+
+def _names(header: list[str], reading: Reading) -> list[str]:
+    names = [unicodedata.normalize("NFC", name.strip().strip("\ufeff")) for name in header]
+    while not names[-1]:
+        names.pop()
+    if not names[0] and "index" not in names:  # As pandas and R write theirs.
+        names[0] = "index"
+    for name, count in Counter(filter(None, names)).items():
+        if count > 1:
+            raise Damaged(f"{reading.place}: {count} columns are called {brief(name)}; {_ELSEWHERE}")
+    if all(map(_NUMBER.fullmatch, names)):
+        reading.warn(f"{reading.place}: taken for the header, although it holds only numbers")
+    return names
+
+
+def _rows(lines: Iterable[str], layout: _Layout, reading: Reading) -> Iterator[dict[str, Any]]:
+    padded = layout.is_padded
+    reader = csv.reader(lines, strict=True, **_dialect(layout.delimiter, padded))
+    header: list[str] = []
+    names: list[str] = []
+    unnamed: list[int] = []
+    following = 1
+    while True:
+        reading.position = following
+        try:
+            cells = next(reader, None)
+        except csv.Error as error:
+            cause = "has text after its closing quote" if "after" in str(error) else "never ends"
+            raise Damaged(
+                f"{reading.place}: a quoted cell {cause}; a quote within a cell is written "
+                '"" and the cell is put in quotes'
+            ) from error
+        if cells is None:
+            return
+        following = reader.line_num + 1
+        if not "".join(cells).strip() and not (cells == [""] and len(names) == 1):
+            continue
+        if not header:
+            header, names = cells, _names(cells, reading)
+            unnamed = [at for at, name in enumerate(names) if not name]
+            continue
+        if len(header) > 1 and cells[1:] == header[1:] and cells[0].lstrip("\ufeff") == header[0]:
+            reading.warn(f"{reading.place}: left out the header, which is repeated here")
+            continue
+        if len(cells) != len(names) or unnamed:
+            _check_width(cells, names, unnamed, layout, reading)
+        row = dict(zip(names, map(str.strip, cells) if padded else cells, strict=False))
+        if unnamed:
+            del row[""]
+        yield row
+
+
+def _check_width(
+    cells: list[str], names: list[str], unnamed: list[int], layout: _Layout, reading: Reading
+) -> None:
+    header = f"the header (line {layout.header.number})"
+    if len(cells) < len(names):
+        raise Damaged(
+            f"{reading.place}: {len(cells)} of the {len(names)} cells that {header} has, "
+            f"starting with {brief(cells[0], 40)}"
+        )
+    for at in (*unnamed, *range(len(names), len(cells))):
+        if cells[at].strip():
+            raise Damaged(
+                f"{reading.place}: {brief(cells[at], 40)} is in column {at + 1}, which has no "
+                f"name in {header}; put a cell that holds {layout.delimiter!r} in quotes, or "
+                f"{_ELSEWHERE}"
+            )

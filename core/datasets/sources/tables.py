@@ -1,0 +1,125 @@
+"""Files of rows: telling their formats apart, and giving the rows their types and keys."""
+
+import unicodedata
+from array import array
+from collections.abc import Generator, Iterable
+from contextlib import closing
+from typing import Any
+
+import numpy as np
+
+from arrayfs.core.datasets.sources.arrow import arrow_rows, count_parquet_rows
+from arrayfs.core.datasets.sources.cells import Cells
+from arrayfs.core.datasets.sources.delimited import delimited_rows
+from arrayfs.core.datasets.sources.features import Features
+from arrayfs.core.datasets.sources.json_rows import json_rows
+from arrayfs.core.datasets.sources.source import Reading, some
+from arrayfs.core.datasets.sources.text import PACKED, read_text
+from arrayfs.core.datasets.sources.tree import Stored, suffix_of
+from arrayfs.core.datasets.values import KeyedRow, Row, checked_key
+from arrayfs.core.errors import BadRequest, Damaged, brief
+
+_FORMATS = {"csv": "csv", "tsv": "tsv", "tab": "tsv", "json": "json", "jsonl": "jsonl"}
+_FORMATS |= {"ndjson": "jsonl", "parquet": "parquet", "pq": "parquet"}
+_FORMATS |= {"arrow": "arrow", "feather": "arrow"}
+
+
+def format_named(path: str) -> str | None:
+    if suffix_of(path) in PACKED:
+        path = path.rpartition(".")[0]
+    return _FORMATS.get(suffix_of(path))
+
+
+def format_found(file: Stored, reading: Reading) -> str:
+    """For a file whose name does not tell."""
+    with file.open() as stream:
+        start = stream.read(6)
+    if start.startswith((b"PAR1", b"ARROW1")):
+        return "parquet" if start.startswith(b"PAR1") else "arrow"
+    with closing(read_text(file, reading.options.encoding, lambda _: None)) as pieces:
+        return "json" if next(pieces).lstrip()[:1] in ("[", "{") else "csv"
+
+
+def count_rows(file: Stored, format: str) -> int | None:
+    return count_parquet_rows(file) if format == "parquet" else None
+
+
+def table_rows(
+    file: Stored, format: str, reading: Reading, features: Any = None
+) -> Generator[dict[str, Any]]:
+    if format in ("parquet", "arrow"):
+        rows, features = arrow_rows(file, reading, features), None
+    elif format in ("csv", "tsv"):
+        rows = delimited_rows(file, reading, "\t" if format == "tsv" else ",")
+    else:
+        rows = json_rows(file, reading, as_lines=format == "jsonl")
+    cells, declared = Cells(reading), Features(features, file, reading)
+    unseen, columns = set(reading.options.types), list[str]()
+    with closing(rows):
+        for row in rows:
+            if unseen:
+                unseen -= row.keys()
+                columns = list(row)
+            cells.convert(row)
+            yield declared.apply(row)
+    if unseen and columns:
+        raise BadRequest(
+            f"{file.name}: --type names {some(sorted(unseen))}, but its columns are "
+            f"{some(columns, 20)}"
+        )
+
+
+def keyed(rows: Iterable[KeyedRow], reading: Reading) -> Generator[KeyedRow]:
+    """Keys the rows by the column that the options name, if they name one."""
+    if (column := reading.options.key) is None:
+        yield from rows
+        return
+    repeats = _Repeats(reading)
+    for _, row in rows:
+        key = _key_in(row, column, reading)
+        repeats.note(key)
+        yield key, row
+    repeats.check(column)
+
+
+def _key_in(row: Row, column: str, reading: Reading) -> int | str:
+    if column not in row:
+        raise BadRequest(
+            f"{reading.place}: no column {brief(column)} to take the key from; "
+            f"it has {some(list(row), 20)}"
+        )
+    if (value := row[column]) is None or (isinstance(value, str) and not value.strip()):
+        raise Damaged(f"{reading.place}: the key, {brief(column)}, is empty")
+    try:
+        return checked_key(unicodedata.normalize("NFC", value) if isinstance(value, str) else value)
+    except BadRequest as error:
+        raise Damaged(f"{reading.place}: {error}") from None
+
+
+class _Repeats:
+    """Finds a key that is used twice, in 16 bytes a row."""
+
+    def __init__(self, reading: Reading) -> None:
+        self._reading = reading
+        self._hashes, self._positions = array("q"), array("q")
+        self._files: list[tuple[int, str]] = []
+
+    def note(self, key: int | str) -> None:
+        if not self._files or self._files[-1][1] != self._reading.file:
+            self._files.append((len(self._hashes), self._reading.file))
+        self._hashes.append(hash(repr(key)))
+        self._positions.append(self._reading.position)
+
+    def check(self, column: str) -> None:
+        hashes = np.frombuffer(self._hashes, np.int64)
+        ordered = np.sort(hashes)
+        if len(repeated := ordered[1:][ordered[1:] == ordered[:-1]]):
+            earliest = hashes[np.isin(hashes, repeated).argmax()]
+            first, second = map(self._place, np.flatnonzero(hashes == earliest)[:2])
+            raise Damaged(
+                f"{second}: its {brief(column)} is also that of {first}, and a key names one row"
+            )
+
+    def _place(self, row: np.intp) -> str:
+        file = next(name for start, name in reversed(self._files) if start <= row)
+        return f"{file}, {self._reading.unit} {self._positions[row]}"
