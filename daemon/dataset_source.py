@@ -1,8 +1,164 @@
-"""The flags of `dataset build` that say what to read, and their merging with dataset.yaml.
+"""The flags of `dataset build` that say what to read, and their merging with dataset.yaml."""
 
-    @source_flags                      # --from, --file, --link, --key, ... as **flags
-    def build(dataset, tags, message, overwrite, **flags):   # None or () where not given
-        plan = plan_build(dataset, tags, message, overwrite, flags)   # takes its own out of flags
-        source = plan.open(access, warn)      # .rows (blocking generator), .total, .reading.place
-        ... plan.dataset, plan.tags, plan.message, plan.overwrite
-"""
+import dataclasses
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import click
+
+from arrayfs.core.errors import BadRequest, brief
+
+if TYPE_CHECKING:
+    from arrayfs.core.datasets.sources.source import Options, Source, Warn
+    from arrayfs.core.stores.sources import Access
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_RECIPES = ("dataset.yaml", "dataset.yml")
+_FLAGS = [
+    click.option(
+        "--from",
+        "from",
+        metavar="SOURCE",
+        help="A folder of media; a CSV, JSON or Parquet file; hf://datasets/ORG/NAME; a record "
+        "dataset; or module:function.",
+    ),
+    click.option(
+        "-f",
+        "--file",
+        metavar="YAML",
+        help="Take these flags from a file. Without --from, ./dataset.yaml is used.",
+    ),
+    click.option("--link/--no-link", default=None, help="Leave media where they are."),
+    click.option("--labels/--no-labels", default=None, help="Label media by folder (default)."),
+    click.option("--key", metavar="COLUMN", help="Key rows by it, not by path or number."),
+    click.option(
+        "--type",
+        "types",
+        multiple=True,
+        metavar="COLUMN=TYPE",
+        help="Read its cells as int, float, bool or json, not text. Repeatable.",
+    ),
+    click.option("--encoding", metavar="NAME", help="Of text files, if it cannot be told."),
+    click.option("--delimiter", metavar="CHAR", help="Of a CSV file, if it cannot be told."),
+    click.option("--decimal", metavar="CHAR", help="The decimal mark, for --type."),
+    click.option(
+        "--header-line", type=click.IntRange(1), metavar="N", help="Where a CSV file's header is."
+    ),
+    click.option("--select", metavar="A.B", help="Where the rows are in a JSON file."),
+    click.option("--subset", metavar="NAME", help="Of a Hugging Face dataset."),
+    click.option("--split", metavar="NAME", help="Of a Hugging Face dataset (default: all)."),
+]
+
+
+def source_flags(command: F) -> F:
+    for flag in reversed(_FLAGS):
+        command = flag(command)
+    return command
+
+
+@dataclass(frozen=True)
+class Plan:
+    dataset: str
+    tags: Sequence[str]
+    message: str
+    overwrite: bool
+    source: str
+    options: "Options"
+    code_folder: str | None
+    """Where to look for the module, if `source` is a function."""
+
+    def open(self, access: "Access", warn: "Warn") -> "Source":
+        """Blocks. An endpoint or a key file is for the dataset's store, unless that is local."""
+        from arrayfs.core.datasets.sources.handler import open_handler
+        from arrayfs.core.datasets.sources.opening import open_source
+        from arrayfs.core.datasets.sources.source import Reading
+        from arrayfs.core.stores.sources import scheme_of
+
+        if scheme_of(self.dataset) not in ("", "file", scheme_of(self.source)):
+            access = dataclasses.replace(access, endpoint=None, credentials=None)
+        reading = Reading(self.options, access, warn)
+        if self.code_folder is not None:
+            return open_handler(self.source, self.code_folder, reading)
+        return open_source(self.source, reading)
+
+
+def plan_build(
+    dataset: str | None,
+    tags: Sequence[str],
+    message: str | None,
+    overwrite: bool | None,
+    flags: dict[str, Any],
+    warn: "Warn",
+) -> Plan:
+    """What was not given is None or empty. The `source_flags` are taken out of `flags`."""
+    from arrayfs.core.datasets.sources.handler import is_handler
+    from arrayfs.core.datasets.sources.recipe import read_recipe
+    from arrayfs.core.datasets.sources.source import Options
+
+    option_names = [each.name for each in dataclasses.fields(Options)]
+    given = {name: flags.pop(name) for name in ["from", "file", *option_names]}
+    given |= {"name": dataset, "tags": tuple(tags), "message": message, "overwrite": overwrite}
+    given = _checked({name: value for name, value in given.items() if value not in (None, ())})
+    recipe = _recipe_path(given)
+    written = read_recipe(recipe, warn) if recipe else {}
+    chosen = written | given | {"types": written.get("types", {}) | given.get("types", {})}
+    for key, flag in {"name": "DATASET", "from": "--from SOURCE"}.items():
+        if not chosen.get(key):
+            other = f"set `{key}` in {recipe}" if recipe else f"write a {_RECIPES[0]}"
+            raise BadRequest(f"give {flag}, or {other}")
+    source, code_folder = chosen["from"], None
+    if is_handler(source):
+        folder = "" if "from" in given else os.path.dirname(recipe or "")
+        if os.path.lexists(os.path.join(folder, source)):
+            source = os.path.join(folder, source)
+        else:
+            code_folder = folder
+            _check_own_code(source, None if "from" in given else recipe)
+    return Plan(
+        chosen["name"],
+        chosen.get("tags", ()),
+        chosen.get("message", ""),
+        chosen.get("overwrite", False),
+        source,
+        Options(**{name: chosen[name] for name in option_names if name in chosen}),
+        code_folder,
+    )
+
+
+def _checked(given: dict[str, Any]) -> dict[str, Any]:
+    from arrayfs.core.datasets.sources.source import CHECKS
+
+    if bad := [each for each in given.get("types", ()) if "=" not in each]:
+        raise BadRequest(f"--type takes COLUMN=TYPE, not {brief(bad[0])}")
+    if "types" in given:
+        given["types"] = dict(each.rsplit("=", 1) for each in given["types"])
+    for name in given.keys() & CHECKS.keys():
+        try:
+            given[name] = CHECKS[name](given[name])
+        except BadRequest as error:
+            raise BadRequest(f"--{name.removesuffix('s')}: {error}") from None
+    return given
+
+
+def _recipe_path(given: dict[str, Any]) -> str | None:
+    if "file" not in given and given.get("from", "").lower().endswith((".yaml", ".yml")):
+        given["file"] = given.pop("from")
+    path: str | None = given.get("file")
+    if path is None and "from" not in given:
+        return next(filter(os.path.exists, _RECIPES), None)
+    if path and "://" in path:
+        raise BadRequest(f"{path}: a dataset.yaml can run code, so it must be a local file")
+    return path
+
+
+def _check_own_code(handler: str, recipe: str | None) -> None:
+    from arrayfs.daemon import mounts
+
+    if recipe and mounts.locate(recipe):
+        raise BadRequest(
+            f"{recipe} lies in a mount, so the code that it names is not run; "
+            f"if you trust it, add --from {handler}"
+        )

@@ -2,15 +2,15 @@
 
 from collections.abc import Callable, Generator, Mapping
 from dataclasses import dataclass, field
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from arrayfs.core.datasets.values import KeyedRow
-from arrayfs.core.errors import BadRequest
+from arrayfs.core.errors import BadRequest, brief
 from arrayfs.core.stores.sources import Access
 
 Warn: TypeAlias = Callable[[str], None]
 
-CELL_TYPES = ("text", "int", "float", "bool", "json")
+_CELL_TYPES = ("text", "int", "float", "bool", "json")
 
 
 @dataclass(frozen=True)
@@ -38,6 +38,44 @@ class Options:
 
 
 TEXT_OPTIONS = ("types", "encoding", "delimiter", "decimal", "header_line", "select")
+
+
+def _encoding(name: str) -> str:
+    try:
+        b"0000".decode(name, "ignore")
+    except (LookupError, ValueError):
+        raise BadRequest(f"{brief(name)} is no known encoding; try utf-8 or cp1252") from None
+    return name
+
+
+def _delimiter(text: str) -> str:
+    text = "\t" if text.lower() in ("tab", "\\t") else text
+    if len(text) != 1 or text in '"\r\n':
+        raise BadRequest(f"it must be one character, or tab, not {brief(text)}")
+    return text
+
+
+def _decimal(mark: str) -> str:
+    if mark not in (".", ","):
+        raise BadRequest(f"it must be '.' or ',', not {brief(mark)}")
+    return mark
+
+
+def _types(types: Mapping[str, str]) -> Mapping[str, str]:
+    for column, kind in types.items():
+        if kind not in _CELL_TYPES:
+            known = ", ".join(_CELL_TYPES)
+            raise BadRequest(f"the type of {brief(column)} is one of {known}, not {brief(kind)}")
+    return types
+
+
+CHECKS: dict[str, Callable[[Any], Any]] = {
+    "encoding": _encoding,
+    "delimiter": _delimiter,
+    "decimal": _decimal,
+    "types": _types,
+}
+"""Each gives the value for `Options`, or raises BadRequest."""
 
 
 @dataclass

@@ -19,7 +19,7 @@ from typing import IO, Any
 from arrayfs.core import limits
 from arrayfs.core.datasets.sources.source import Warn
 from arrayfs.core.datasets.sources.tree import Stored
-from arrayfs.core.errors import BadRequest, Damaged, TooLarge, brief
+from arrayfs.core.errors import Damaged, TooLarge, brief
 from arrayfs.core.limits import KiB, human_size
 
 if sys.version_info >= (3, 14):
@@ -79,14 +79,6 @@ def decode(chunks: Iterable[bytes], name: str, encoding: str | None, warn: Warn)
 def plain_text(data: bytes, name: str, encoding: str | None, warn: Warn) -> str:
     """A small file whole, with Unix line ends."""
     return _LINE_END.sub("\n", "".join(decode([data] if data else [], name, encoding, warn)))
-
-
-def checked_encoding(name: str) -> str:
-    try:
-        b"0000".decode(name, "ignore")
-    except (LookupError, ValueError):
-        raise BadRequest(f"{brief(name)} is no known encoding; try utf-8 or cp1252") from None
-    return name
 
 
 class _Decoder:

@@ -1,0 +1,85 @@
+"""From what follows `--from` to its rows."""
+
+import os
+from contextlib import suppress
+from functools import partial
+
+from arrayfs.core import blocking
+from arrayfs.core.datasets.sources import splits, tables
+from arrayfs.core.datasets.sources.media import MediaFolder, is_media, is_metadata
+from arrayfs.core.datasets.sources.records import open_records
+from arrayfs.core.datasets.sources.source import TEXT_OPTIONS, Reading, Source, some
+from arrayfs.core.datasets.sources.tree import Stored, Tree, open_tree, suffix_of
+from arrayfs.core.errors import BadRequest, CannotList, NotFound
+from arrayfs.core.records.python.reader import NotRecords, find_records
+from arrayfs.core.records.records import Records
+from arrayfs.core.stores.sources import local_path, scheme_of, split_location
+
+
+def open_source(location: str, reading: Reading) -> Source:
+    """Blocks. It never runs code: that is for `handler.open_handler`."""
+    source, names = split_location(location)
+    path = "/".join(names)
+    is_view = bool(names) and names[0].endswith("@")
+    if (local := local_path(location)) is not None:
+        if not is_view and not os.path.lexists(local.rstrip("/") or "/"):
+            raise NotFound(f"{local}: no such file or folder")
+        is_view = is_view and not (os.path.exists(local) and _is_real(source, names[0]))
+    if is_view:
+        return open_records(_records(source, names, reading), reading)
+    above = open_tree(source, "", reading.access)
+    if path and not location.endswith("/") and above.is_file(path):
+        return _open_file(Stored(above, path), source, reading)
+    return _open_folder(open_tree(source, path, reading.access), source, names, reading)
+
+
+def _is_real(folder: str, name: str) -> bool:
+    """A mount's `@` folders can be opened, but have an info.json."""
+    path = os.path.join(folder, name)
+    return os.path.exists(path) and not os.path.exists(f"{path}/info.json")
+
+
+def _records(source: str, names: list[str], reading: Reading) -> Records:
+    runtime = blocking.runtime()
+    return runtime.run(partial(find_records, runtime, source, names, reading.access))
+
+
+def _open_file(file: Stored, source: str, reading: Reading) -> Source:
+    if is_media(file.path):
+        raise BadRequest(f"{file.name}: a single file of media; name its folder")
+    if (format := tables.format_named(file.path)) is None:
+        with suppress(NotRecords):
+            return open_records(_records(source, [file.path], reading), reading)
+        format = tables.format_found(file, reading)
+    is_json, is_csv = format in ("json", "jsonl"), format in ("csv", "tsv")
+    allowed = ["encoding", "select"] * is_json + ["encoding", "delimiter", "header_line"] * is_csv
+    reading.options.allow_only(f"a {format} file", "key", "types", "decimal", *allowed)
+    rows = ((None, row) for row in tables.table_rows(file, format, reading))
+    return Source(tables.keyed(rows, reading), tables.count_rows(file, format), reading)
+
+
+def _open_folder(tree: Tree, source: str, names: list[str], reading: Reading) -> Source:
+    try:
+        paths = tree.walk()
+    except CannotList:
+        with suppress(NotRecords):
+            return open_records(_records(source, names, reading), reading)
+        raise
+    if not paths:
+        raise NotFound(f"{tree.locate()}: there are no files in it")
+    media = sum(map(is_media, paths))
+    others = [path for path in paths if not is_media(path) and suffix_of(path) != "txt"]
+    # Asking the formats costs a second listing, which a folder of nothing but media is spared.
+    if not all(is_metadata(path) or splits.is_incidental(path) for path in others):
+        with suppress(NotRecords):
+            return open_records(_records(source, names, reading), reading)
+    card = splits.read_card(tree, paths, reading)
+    options, has_metadata = reading.options, any(map(is_metadata, others))
+    is_laid_out = scheme_of(source) == "hf" or "configs" in card or splits.is_saved(paths)
+    if is_laid_out or options.split or options.subset or not (media or has_metadata):
+        return splits.open_splits(tree, paths, card, reading)
+    options.allow_only("a folder of media", "link", "labels", "key", *TEXT_OPTIONS)
+    folder = MediaFolder(tree, paths, reading)
+    if left_out := [key for key in folder.left_out if not splits.is_incidental(key)]:
+        reading.warn(f"{tree.locate()}: left out what is not media or a caption: {some(left_out)}")
+    return Source(tables.keyed(folder.rows(folder.keys), reading), len(folder.keys), reading)

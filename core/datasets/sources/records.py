@@ -1,0 +1,109 @@
+"""Any record dataset that we read, or a view of one."""
+
+from collections import deque
+from collections.abc import Awaitable, Callable, Generator, Sequence
+from concurrent.futures import Future
+from functools import partial
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from arrayfs.core import blocking
+from arrayfs.core.datasets.sources.source import Reading, Source
+from arrayfs.core.datasets.sources.tables import keyed
+from arrayfs.core.datasets.values import MEDIA_KINDS, Key, KeyedRow, Link, Media
+from arrayfs.core.errors import Damaged
+from arrayfs.core.limits import MiB
+from arrayfs.core.records.dataset import Record, Value
+from arrayfs.core.records.records import Records, named
+from arrayfs.core.records.values import BYTES, decode_text
+from arrayfs.core.records.volume import ObjectVolume
+
+_Batch: TypeAlias = tuple[list[tuple[Key | None, dict[str, Any]]], int]
+"""Rows, and the bytes that they hold."""
+
+_BATCH_RECORDS = 1024
+_BATCH_BYTES = 8 * MiB
+_BATCHES_AHEAD = 3
+
+
+def open_records(records: Records, reading: Reading) -> Source:
+    reading.options.allow_only("a record dataset", "key", "link")
+    for warning in records.dataset.warnings:
+        reading.warn(warning)
+    read = _Reader(records, reading).read
+    return Source(keyed(_rows(records, read, reading), reading), records.length, reading)
+
+
+def _rows(
+    records: Records, read: Callable[[range], Awaitable[_Batch]], reading: Reading
+) -> Generator[KeyedRow]:
+    runtime = blocking.runtime()
+    ahead: deque[Future[_Batch]] = deque()
+    remaining, count = range(records.length), 1
+    reading.enter(records.name, "row")
+    try:
+        while remaining or ahead:
+            while remaining and len(ahead) < _BATCHES_AHEAD:
+                ahead.append(runtime.submit(partial(read, remaining[:count])))
+                remaining = remaining[count:]
+            rows, size = ahead[0].result()
+            ahead.popleft()
+            count = max(1, min(4 * count, _BATCH_RECORDS, _BATCH_BYTES * len(rows) // (size + 1)))
+            for row in rows:
+                reading.position += 1
+                yield row
+    finally:
+        for future in ahead:
+            future.cancel()
+
+
+class _Reader:
+    def __init__(self, records: Records, reading: Reading) -> None:
+        self._records, self._reading = records, reading
+        self._has_warned = False
+
+    async def read(self, positions: range) -> _Batch:
+        batch = await self._records.read(positions, needs=self._needs)
+        size = sum(len(value.data or b"") for record in batch for value in record.values)
+        return [(None, self._row(record)) for record in batch], size
+
+    def _needs(self, record: Record) -> Sequence[Value]:
+        return [value for value in record.values if not self._is_linked(value)]
+
+    def _is_linked(self, value: Value) -> bool:
+        is_file = value.type is BYTES or value.type.extension in MEDIA_KINDS
+        if not (self._reading.options.link and is_file):
+            return False
+        if value.is_verbatim and isinstance(value.volume, ObjectVolume):
+            return True
+        if not self._has_warned:
+            self._has_warned = True
+            self._reading.warn(
+                f"{self._records.name}: its values are compressed or framed, so they are stored "
+                "rather than linked"
+            )
+        return False
+
+    def _row(self, record: Record) -> dict[str, Any]:
+        row: dict[str, Any] = {key: [] for key in record.lengths}
+        for value in record.values:
+            try:
+                converted = self._convert(value)
+            except Damaged as error:
+                raise named(error, record, value) from error
+            if value.item is None:
+                row[value.key] = converted
+            else:
+                row[value.key].append(converted)
+        return row
+
+    def _convert(self, value: Value) -> Any:
+        extension = value.type.extension
+        if value.data is None:
+            link = Link(value.volume.name, value.span.start, len(value.span))
+            return Media(link, extension) if extension in MEDIA_KINDS else link
+        if extension in MEDIA_KINDS:
+            return Media(bytes(value.data), extension)
+        decoded = decode_text(value.data) if extension == "txt" else value.type.decode(value.data)
+        return decoded.item() if isinstance(decoded, np.generic) else decoded
