@@ -44,22 +44,15 @@ class _Layout:
     header: _Line
     below: list[_Line]
     titles: list[_Line]
+    is_padded: bool
+    """Whether spaces line the cells up, as in `a, b, c`, and so are not part of them."""
 
     @property
-    def fit(self) -> tuple[bool, float]:
-        """Whether the delimiter splits the header, and the share of rows that agree with it."""
+    def fit(self) -> float:
+        """The share of rows that agree with the header; 0 if the delimiter does not split it."""
         least, most = self.header.width, len(self.header.cells)
         fitting = sum(least <= len(row.cells) and row.width <= most for row in self.below)
-        return most > 1, fitting / len(self.below) if self.below else 1
-
-    @property
-    def is_padded(self) -> bool:
-        """Whether spaces line the cells up, as in `a, b, c`, and so are not part of them."""
-        return len(self.header.cells) > 1 and all(
-            not (left and right) or left[-1] == " " or right[0] == " "
-            for row in (self.header, *self.below)
-            for left, right in itertools.pairwise(row.cells)
-        )
+        return (most > 1) * (fitting / len(self.below) if self.below else 1)
 
 
 def delimited_rows(file: Stored, reading: Reading, usual: str) -> Generator[dict[str, Any]]:
@@ -95,46 +88,49 @@ def _choose_layout(sample: list[str], given: str | None, usual: str, reading: Re
     layouts = [found for each in delimiters if (found := _layout(sample, each, may_have_title))]
     if not layouts:
         raise Damaged(f"{reading.file}: it is empty, so it has no header")
-    # A delimiter that splits the header but hardly a row is no delimiter.
-    best = max(layouts, key=lambda each: (each.fit[0] and each.fit[1] > 0, *each.fit[::-1]))
-    if not best.fit[0]:
-        best = layouts[0]
-    rivals = [each for each in layouts if each.fit == best.fit == (True, 1)]
-    # Commas in every row and in the header are seldom anything else, unless a title has them.
-    best = max(rivals, key=lambda each: len(each.header.cells), default=best)
-    tied = [each for each in rivals if len(each.header.cells) == len(best.header.cells)]
-    if len(tied) > 1 and not (usual == best.delimiter == "\t"):
-        raise Damaged(
-            f"{reading.file}, line {best.header.number}: either {tied[0].delimiter!r} or "
-            f"{tied[1].delimiter!r} could separate the columns; say which with --delimiter"
-        )
+    best = layouts[0]
+    is_one_column = all(len(row.cells) == 1 for row in (*best.titles, best.header, *best.below))
+    if perfect := [each for each in layouts if each.fit == 1]:
+        best = max(perfect, key=_rank)
+        tied = [each.delimiter for each in perfect if _rank(each) == _rank(best)]
+        if len(tied) > 1 and not usual == best.delimiter == "\t":
+            raise Damaged(
+                f"{reading.file}, line {best.header.number}: either {tied[0]!r} or {tied[1]!r} "
+                "could separate the columns; say which with --delimiter"
+            )
+    else:  # The likeliest, by which the row that does not fit is found and named.
+        plausible = [each for each in layouts if not (is_one_column and each.titles)]
+        best = max(plausible or layouts, key=lambda each: (each.fit, len(each.header.cells) > 1))
     for title in best.titles:
         text = brief(best.delimiter.join(title.cells[: title.width]), 40)
         reading.warn(f"{reading.file}, line {title.number}: left out {text}, above the header")
     return best
 
 
-def _layout(sample: list[str], delimiter: str, may_have_title: bool) -> _Layout | None:
-    reader = csv.reader(sample, delimiter=delimiter)
+def _rank(layout: _Layout) -> tuple[bool, int]:
+    return not layout.titles, len(layout.header.cells)
+
+
+def _layout(
+    sample: list[str], delimiter: str, may_have_title: bool, padded: bool = False
+) -> _Layout | None:
+    reader = csv.reader(sample, **_dialect(delimiter, padded))
     rows, number = [], 1
     with suppress(csv.Error):
         for cells in reader:
             rows.append(_Line(number, cells))
             number = reader.line_num + 1
-    if any(cell.lstrip(" ")[:1] == '"' != cell[:1] for row in rows for cell in row.cells):
-        # Quotes after padding hide delimiters too. One space is put back, as a sign of it.
-        with suppress(csv.Error):
-            reader, padded, number = csv.reader(sample, **_dialect(delimiter, True)), [], 1
-            for cells in reader:
-                padded.append(_Line(number, [" " + cell for cell in cells]))
-                number = reader.line_num + 1
-            if _Layout(delimiter, rows[0], [], []).is_padded or not rows[0].cells[1:]:
-                rows = padded
-    filled = [row for row in rows if row.filled]
-    if not filled:
+    if len(sample) >= _SAMPLE_LINES and len(rows) > 2:
+        rows.pop()  # The sample may end within it.
+    if not (filled := [row for row in rows if row.filled]):
         return None
     at = _header_position(filled, rows) if may_have_title else 0
-    return _Layout(delimiter, filled[at], filled[at + 1 :], filled[:at])
+    header, below = filled[at], filled[at + 1 :]
+    pairs = [*itertools.pairwise(header.cells), *(row.cells[:2] for row in below[:1])]
+    spaced = (len(pair) > 1 and " " in pair[0][-1:] + pair[1][:1] for pair in pairs)
+    if not padded and below and all(spaced):  # A quote after a space then opens a cell too.
+        return _layout(sample, delimiter, may_have_title, padded=True)
+    return _Layout(delimiter, header, below, filled[:at], padded)
 
 
 def _header_position(filled: list[_Line], rows: list[_Line]) -> int:
@@ -171,7 +167,9 @@ def _names(header: list[str], reading: Reading) -> list[str]:
         names[0] = "index"
     for name, count in Counter(filter(None, names)).items():
         if count > 1:
-            raise Damaged(f"{reading.place}: {count} columns are called {brief(name)}; {_ELSEWHERE}")
+            raise Damaged(
+                f"{reading.place}: {count} columns are called {brief(name)}; {_ELSEWHERE}"
+            )
     if all(map(_NUMBER.fullmatch, names)):
         reading.warn(f"{reading.place}: taken for the header, although it holds only numbers")
     return names

@@ -182,7 +182,7 @@ def _descend(scanner: _Scanner, path: list[str], reading: Reading) -> Iterator[N
 
 def _find_rows(file: Stored, reading: Reading) -> list[str]:
     """Where the file is one object, the member that holds its rows."""
-    lists, others, nested = [], [], 0
+    lists, others, nested = list[str](), list[str](), 0
     with _scanning(file, reading, lambda _: None) as scanner:
         if scanner.peek() != "{":
             return []

@@ -100,8 +100,8 @@ class MediaFolder:
             if row.get(column, value) != value and column not in overruled:
                 overruled.add(column)
                 self._reading.warn(
-                    f"{self._reading.place}: its {column} is {brief(value, 40)}, from the metadata, "
-                    f"rather than {brief(row[column], 40)}; the metadata wins in every row"
+                    f"{self._reading.place}: the metadata gives the {column} {brief(value, 40)} "
+                    f"rather than {brief(row[column], 40)}, and wins in every row"
                 )
             row[column] = value
 
@@ -153,7 +153,9 @@ class MediaFolder:
                 self._attach(file, found, row)
                 self._columns[found] = row
             if unmatched and not matched:
-                raise Damaged(f"{unmatched[0]}, nor any other that it names, relative to its folder")
+                raise Damaged(
+                    f"{unmatched[0]}, nor any other that it names, relative to its folder"
+                )
             for problem in unmatched[:_TOLD_ROWS]:
                 self._reading.warn(f"{problem}, so its row is left out")
             if more := len(unmatched[_TOLD_ROWS:]):

@@ -27,6 +27,10 @@ _BATCH_BYTES = 8 * MiB
 _BATCHES_AHEAD = 2
 
 
+class NotRecords(BadRequest):
+    """It is there, but is something else."""
+
+
 class DatasetReader:
     """A Granular, bagz, TFRecord or versioned dataset, by path or URL. `@` views may follow it.
 
@@ -148,7 +152,9 @@ class DatasetReader:
     def _open(self) -> tuple[blocking.Runtime, Records]:
         runtime, opened = blocking.runtime(), self._opened
         if opened is None or opened[0] is not runtime:
-            records = runtime.run(partial(_find, runtime, self._source, self._names, self._access))
+            records = runtime.run(
+                partial(find_records, runtime, self._source, self._names, self._access)
+            )
             if self._length not in (None, records.length):
                 raise Changed(
                     f"{records.name}: it had {self._length} records when the reader was made, "
@@ -232,7 +238,7 @@ def _mask(records: Records, keys: Keys) -> Mask:
     return mask
 
 
-async def _find(
+async def find_records(
     runtime: blocking.Runtime, source: str, names: Sequence[str], access: Access
 ) -> Records:
     bucket = runtime.bucket(source, access)
@@ -253,5 +259,5 @@ async def _find(
         content = await registry.open_folder(here.child(name))
     item = content and await paths.follow(content, below)
     if not isinstance(item, Records):
-        raise BadRequest(f"{'/'.join([here.locate(name), *below])}: not a record dataset")
+        raise NotRecords(f"{'/'.join([here.locate(name), *below])}: not a record dataset")
     return item
