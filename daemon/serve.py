@@ -27,11 +27,12 @@ from arrayfs.daemon.source import open_tree
 from arrayfs.fusefs.failures import Failures
 from arrayfs.fusefs.handshake import shake_hands
 from arrayfs.fusefs.operations import Operations, Owner
+from arrayfs.fusefs.session import serve_requests
 
 log = logging.getLogger(__name__)
 
-_HANDLERS = 4096  # So many that requests stuck on the store leave room for cache hits.
 _ENDING_SECONDS = 5
+_YOUNG_OBJECTS = 20_000  # Most of what a read makes is gone before so many have gathered.
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 
 
@@ -60,6 +61,7 @@ def serve(source: str, mountpoint: str, settings: Settings, host: Host) -> None:
     _check_apart(source, mountpoint, settings.cache_dir)
     _tune_malloc()
     gc.freeze()
+    gc.set_threshold(_YOUNG_OBJECTS)
     trio.run(_serve, source, mountpoint, settings, host)
 
 
@@ -89,7 +91,7 @@ async def _serve(source: str, mountpoint: str, settings: Settings, host: Host) -
                     await work()
                     nursery.cancel_scope.cancel()
 
-                nursery.start_soon(ending_with, partial(pyfuse3.main, max_tasks=_HANDLERS))
+                nursery.start_soon(ending_with, serve_requests)
                 nursery.start_soon(service.sample_rates)
                 await nursery.start(_answer_callers, service, host.control)
                 if scraped:

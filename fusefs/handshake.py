@@ -11,11 +11,11 @@ import stat
 import struct
 from contextlib import suppress
 
-import pyfuse3
 import trio
 
 from arrayfs.core.limits import MiB
 from arrayfs.core.tasks import task_group
+from arrayfs.fusefs.session import never_block, serve_requests
 
 _FUSE_DEVICE = os.makedev(10, 229)
 _PARALLEL_DIROPS = 1 << 18
@@ -26,7 +26,7 @@ _CHOSEN, _CHOSEN_AT = struct.Struct("IHH"), 28
 
 
 async def shake_hands() -> None:
-    """Call once, between `pyfuse3.init` and `pyfuse3.main`."""
+    """Call once, between `pyfuse3.init` and `serve_requests`."""
     session = _session_descriptor()
     if session is None:
         return
@@ -37,7 +37,7 @@ async def shake_hands() -> None:
         os.dup2(libfuses.fileno(), session, inheritable=False)
         await ours.send(request)
         async with task_group() as nursery:
-            nursery.start_soon(pyfuse3.main)
+            nursery.start_soon(serve_requests)
             reply = bytearray(await ours.recv(4096))
             nursery.cancel_scope.cancel()
         if len(reply) >= _CHOSEN_AT + _CHOSEN.size:  # A shorter one is a refusal.
@@ -47,6 +47,7 @@ async def shake_hands() -> None:
                 reply, _CHOSEN_AT, flags, _BACKGROUND_READS, _BACKGROUND_READS * 3 // 4
             )
         os.write(kernel, reply)
+        never_block(kernel)
     finally:
         os.dup2(kernel, session, inheritable=False)
         os.close(kernel)
