@@ -1,8 +1,10 @@
 """Every format, verb and encoding. A new one is a module, and a line here."""
 
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from arrayfs.core import plugins
+from arrayfs.core import limits, plugins
 from arrayfs.core.arrays.multiscale import SCALE
 from arrayfs.core.arrays.n5.container import N5
 from arrayfs.core.arrays.numpy_files import NAMED_NUMPY_FILE, NUMPY_FILE
@@ -111,6 +113,17 @@ def folder_markers() -> list[str]:
     return [marker for format in FOLDER_FORMATS for marker in format.markers]
 
 
+def anticipate(parent: Folder, name: str) -> None:
+    """Start now what opening `name` is likely to ask for, one request after another."""
+    for format in FOLDER_FORMATS:
+        if parent.is_remote and format.suffix and name.endswith(format.suffix):
+            folder, marker = parent.child(name), format.markers[0]
+            parent.engine.start_background(functools.partial(folder.has, marker))
+            parent.engine.start_background(
+                functools.partial(folder.read, marker, limit=limits.METADATA_BYTES)
+            )
+
+
 async def open_folder(folder: Folder) -> Content | None:
     """What `folder` holds; None if it is of no known format."""
     denied = None
@@ -133,17 +146,30 @@ async def open_file(folder: Folder, name: str, file: File) -> Content | None:
     return None
 
 
-def verbs_for(content: Content) -> dict[str, Verb[Any]]:
+def verbs_for(content: Content) -> Mapping[str, Verb[Any]]:
     """The first of a name wins, so no plugin changes what a built-in verb means."""
-    verbs: dict[str, Verb[Any]] = {}
-    for verb in [*VERBS, *plugins.installed_verbs()]:
-        if isinstance(content, verb.applies_to):
-            verbs.setdefault(verb.name, verb)
-    return verbs
+    return _by_name(type(content), _verbs)
 
 
-def encodings_for(content: Content) -> dict[str, Encoding[Any]]:
-    return {each.name: each for each in ENCODINGS if isinstance(content, each.applies_to)}
+def encodings_for(content: Content) -> Mapping[str, Encoding[Any]]:
+    return _by_name(type(content), _encodings)
+
+
+def _verbs() -> list[Verb[Any]]:
+    return [*VERBS, *plugins.installed_verbs()]
+
+
+def _encodings() -> list[Encoding[Any]]:
+    return ENCODINGS
+
+
+@functools.cache
+def _by_name(kind: type, candidates: Callable[[], Sequence[Any]]) -> Mapping[str, Any]:
+    found: dict[str, Any] = {}
+    for each in candidates():
+        if issubclass(kind, each.applies_to):
+            found.setdefault(each.name, each)
+    return found
 
 
 def own_names(content: Content) -> set[str]:

@@ -4,6 +4,7 @@ They take jobs straight from a queue. With `trio.to_thread`, a thread would idle
 until the event loop had woken the next task.
 """
 
+import heapq
 import itertools
 import math
 import os
@@ -24,8 +25,9 @@ class Workers:
     def __init__(self) -> None:
         # At least two, so that one long job never holds up all the short ones.
         self.count = max(2, len(os.sched_getaffinity(0)))
-        self._jobs: queue.PriorityQueue[tuple[float, int, Callable[[], None] | None]]
-        self._jobs = queue.PriorityQueue()
+        # A `PriorityQueue` whose locks are in C. The heap's operations hold the GIL.
+        self._jobs: list[tuple[float, int, Callable[[], None] | None]] = []
+        self._calls: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._order = itertools.count()
         self._started = 0
 
@@ -47,7 +49,7 @@ class Workers:
             return trio.lowlevel.Abort.SUCCEEDED
 
         await trio.lowlevel.checkpoint_if_cancelled()
-        self._jobs.put((rank, next(self._order), job))
+        self._add(rank, job)
         if self._started < self.count:
             self._started += 1
             threading.Thread(target=self._serve, name="arrayfs worker", daemon=True).start()
@@ -56,9 +58,17 @@ class Workers:
 
     def close(self) -> None:
         for _ in range(self._started):
-            self._jobs.put((math.inf, next(self._order), None))
+            self._add(math.inf, None)
+
+    def _add(self, rank: float, job: Callable[[], None] | None) -> None:
+        heapq.heappush(self._jobs, (rank, next(self._order), job))
+        self._calls.put(None)
+
+    def _next(self) -> Callable[[], None] | None:
+        self._calls.get()
+        return heapq.heappop(self._jobs)[2]
 
     def _serve(self) -> None:
-        while job := self._jobs.get()[2]:
+        while job := self._next():
             job()
             del job  # It holds buffers, which should not wait for the next job to be freed.

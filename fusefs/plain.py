@@ -86,6 +86,8 @@ class PlainDirectory(Directory):
 
     async def lookup(self, name: str) -> Node:
         since = trio.current_time() - self._bucket.ttl
+        if name.endswith("@") and names.is_usable(name[:-1]):
+            registry.anticipate(self._bucket.folder(self._prefix, since), name[:-1])
         if entry := await self._entry(name, since):
             return self._node(entry)
         if not name.endswith("@"):

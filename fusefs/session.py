@@ -65,8 +65,8 @@ async def _open_nursery() -> AsyncIterator[SimpleNamespace]:
             with suppress(BlockingIOError):
                 return await loop(*arguments)
 
-    def start_soon(*call: Callable[..., Awaitable[None]], name: str) -> None:
-        nursery.start_soon(persist, *call, name=name)
+    def start_soon(loop: Callable[..., Awaitable[None]], *arguments: object, name: str) -> None:
+        nursery.start_soon(persist, loop, *arguments, name=name)
 
     trio.lowlevel.add_instrument(_turn)
     try:

@@ -1,7 +1,7 @@
 """The array interface, which every format and every view implements."""
 
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -85,6 +85,13 @@ class Array(Content):
 
         The region is within bounds and not empty. After a failure, `out` holds anything.
         """
+
+    async def lend(self, region: Region, use: Callable[[NDArray[Any]], None]) -> bool:
+        """Have `use` called, in a thread, on `region` as it is decoded, if that saves a copy.
+
+        It must not change or keep the values. False if nothing was done.
+        """
+        return False
 
     @abstractmethod
     def cost(self, region: Region) -> Cost:

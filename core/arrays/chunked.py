@@ -6,13 +6,15 @@ A format says where a chunk is and how to decode it. The rest is here.
 import dataclasses
 import itertools
 import math
+import operator
 from abc import abstractmethod
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
+import numpy as np
 import trio
 from numpy.typing import NDArray
 
@@ -59,6 +61,8 @@ class _Need:
     cell: Cell
     inside: Region
     out: NDArray[Any]
+    use: Callable[[NDArray[Any]], None] | None = None
+    """Takes the values instead of `out`, which then only has their shape and type."""
     location: Location = Location("")  # noqa: RUF009 - it is immutable
     ranged: range | None = None
     """The bytes to fetch of an uncompressed chunk, if not all."""
@@ -66,6 +70,14 @@ class _Need:
     """Whether to cache the decoded chunk."""
     asked: float = 0
     """When a chunk to be kept was first looked for, on trio's clock."""
+
+    def give(self, values: NDArray[Any]) -> None:
+        if not self.use:
+            place(self.out, values)
+        elif values.shape == self.out.shape:
+            self.use(values.astype(self.out.dtype, copy=False))
+        else:
+            self.use(np.broadcast_to(values, self.out.shape))
 
 
 class ChunkedArray(Array):
@@ -99,6 +111,7 @@ class ChunkedArray(Array):
             )
         super().__init__(folder.engine, folder.locate(), format, axes, dtype, attributes)
         self.folder = folder
+        self._cell_bytes = math.prod(grid.size for grid in self.grids) * dtype.itemsize
         self.stored_limit = 2 * self.chunk_bytes + MiB
         self.working_bytes = self.chunk_bytes
         self._fill = fill
@@ -133,10 +146,8 @@ class ChunkedArray(Array):
 
     def extent(self, cell: Cell) -> tuple[int, ...]:
         """The shape of the part of a chunk that lies within the array."""
-        return tuple(
-            min(extent, size - index * extent)
-            for index, extent, size in zip(cell, self.chunk_shape, self.shape, strict=True)
-        )
+        left = map(operator.sub, self.shape, map(operator.mul, cell, self.chunk_shape))
+        return tuple(map(min, self.chunk_shape, left))
 
     def require_every_chunk(self) -> None:
         """For a writer that is known to store them all: an absent chunk is then damage."""
@@ -146,8 +157,8 @@ class ChunkedArray(Array):
         return await super().describe() | {"chunks": list(self.chunk_shape)}
 
     def cost(self, region: Region) -> Cost:
-        chunks = math.prod(grid.count(axis) for grid, axis in zip(self.grids, region, strict=True))
-        return Cost(chunks, chunks * math.prod(g.size for g in self.grids) * self.dtype.itemsize)
+        chunks = math.prod(map(Grid.count, self.grids, region))
+        return Cost(chunks, chunks * self._cell_bytes)
 
     async def read(self, region: Region, out: NDArray[Any]) -> None:
         """Planned a tile at a time, since planning holds memory and the event loop."""
@@ -162,59 +173,75 @@ class ChunkedArray(Array):
             elements = out.size * _TILE_CHUNKS // chunks
             await for_each(read_tile, regions.tiles(region, self.grids, elements, out.size), _TILES)
 
-    async def _read_tile(self, region: Region, out: NDArray[Any]) -> None:
+    async def lend(self, region: Region, use: Callable[[NDArray[Any]], None]) -> bool:
+        if self.cost(region).chunks > 1:
+            return False
+        one = np.empty(1, self.dtype)
+        outline = np.ndarray(regions.shape_of(region), self.dtype, one, 0, [0] * len(region))
+        await self._read_tile(region, outline, use)
+        return True
+
+    async def _read_tile(
+        self, region: Region, out: NDArray[Any], use: Callable[[NDArray[Any]], None] | None = None
+    ) -> None:
         for rereads in range(_REREADS, -1, -1):
             try:
-                return await self._read(region, out)
+                return await self._read(self._needs(region, out, use))
             except Changed:  # A shard was replaced between its index and its chunks.
                 if not rereads:
                     raise
         return None
 
-    async def _read(self, region: Region, out: NDArray[Any]) -> None:
+    async def _read(self, wanted: Sequence[_Need]) -> None:
         needs, ready, asked = [], [], trio.current_time()
-        for need in self._needs(region, out):
+        for need in wanted:
             decoded = self.engine.cache.get(("decoded", self._token, need.cell))
             if decoded and decoded.asked >= self.folder.trusted_since(decoded.name):
                 self._check_version(need, decoded.version)
-                ready.append((need.out, decoded.chunk[regions.as_index(need.inside)]))
+                ready.append((need, decoded.chunk[regions.as_index(need.inside)]))
             else:
                 needs.append(need)
+        if not needs:
+            await self._copy(ready)
+            return
         located = []
         for need, location in zip(needs, await self.locate([n.cell for n in needs]), strict=True):
             if location:
                 need.location = location
                 located.append(need)
             else:
-                ready.append((need.out, self._absent(need)))
+                ready.append((need, self._absent(need)))
         for need in self._worth_keeping(located):
             need.keep, need.asked = True, asked
         if ready:
             await self._copy(ready)
-        # Cached chunks go first, before fetching the others can evict them.
-        batches = sorted(self._batches(located), key=lambda batch: not self._is_cached(batch))
+        batches = self._batches(located)
+        if len(batches) > 1:  # Cached chunks go first, before fetching the others can evict them.
+            batches.sort(key=self._is_cached, reverse=True)
         await for_each(self._read_batch, batches, _CONCURRENT_FETCHES)
 
-    def _needs(self, region: Region, out: NDArray[Any]) -> list[_Need]:
+    def _needs(
+        self, region: Region, out: NDArray[Any], use: Callable[[NDArray[Any]], None] | None
+    ) -> list[_Need]:
         cuts = []
         for indices, size, grid in zip(region, self.chunk_shape, self.grids, strict=True):
             cut = []
             for cell, at in Grid(size).split(indices):
                 first = indices[at.start] - cell * size
                 inside = range(first, first + (at.stop - at.start) * indices.step, indices.step)
+                if grid.size == size:
+                    cut.append((cell, inside, at))
+                    continue
                 for _, sub in grid.split(inside):
                     cut.append(
-                        (cell, inside[sub], range(at.start + sub.start, at.start + sub.stop))
+                        (cell, inside[sub], slice(at.start + sub.start, at.start + sub.stop))
                     )
             cuts.append(cut)
-        return [
-            _Need(
-                tuple(cell for cell, _, _ in picks),
-                tuple(inside for _, inside, _ in picks),
-                out[regions.as_index(tuple(at for _, _, at in picks))],
-            )
-            for picks in itertools.product(*cuts)
-        ]
+        needs = []
+        for picks in itertools.product(*cuts):
+            cells, insides, places = zip(*picks, strict=True) if picks else ((), (), ())
+            needs.append(_Need(cells, insides, out[(*places, ...)], use))
+        return needs
 
     def _batches(self, needs: Sequence[_Need]) -> list[list[_Need]]:
         """Group `needs` by the request that will serve them."""
@@ -300,13 +327,13 @@ class ChunkedArray(Array):
         for need in batch:
             self._check_version(need, version)
         if stored is None:
-            await self._copy([(need.out, self._absent(need)) for need in batch])
+            await self._copy([(need, self._absent(need)) for need in batch])
             return
         direct = []
         for need, data in zip(batch, stored, strict=True):
             if need.keep:
                 chunk = await self._decode_and_keep(need, data, version)
-                await self._copy([(need.out, chunk[regions.as_index(need.inside)])])
+                await self._copy([(need, chunk[regions.as_index(need.inside)])])
             else:
                 direct.append((need, data))
         if direct:
@@ -346,17 +373,19 @@ class ChunkedArray(Array):
         for need, data in pairs:
             with naming(self._describe_chunk(need)):
                 if need.ranged and self._uncompressed:
-                    need.out[...] = self._uncompressed.view(data, need.inside, need.ranged.start)
+                    need.give(self._uncompressed.view(data, need.inside, need.ranged.start))
+                elif need.use:
+                    need.give(self.decode_part(data, need.cell, need.inside))
                 else:
                     self.decode_into(data, need.cell, need.inside, need.out)
 
-    async def _copy(self, pairs: Sequence[tuple[NDArray[Any], NDArray[Any]]]) -> None:
+    async def _copy(self, pairs: Sequence[tuple[_Need, NDArray[Any]]]) -> None:
         def copy() -> None:
             with trace.step("assemble"):
-                for out, values in pairs:
-                    place(out, values)
+                for need, values in pairs:
+                    need.give(values)
 
-        await self.engine.compute(copy, sum(out.nbytes for out, _ in pairs) // 8)
+        await self.engine.compute(copy, sum(need.out.nbytes for need, _ in pairs) // 8)
 
     def _absent(self, need: _Need) -> NDArray[Any]:
         if self._fill is None:

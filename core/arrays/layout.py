@@ -38,9 +38,11 @@ class Layout:
 
     def span(self, region: Region) -> range:
         """From the first byte of `region` to its last."""
-        pairs = list(zip(region, self.strides, strict=True))
-        last = sum(axis[-1] * stride for axis, stride in pairs)
-        return range(sum(axis[0] * stride for axis, stride in pairs), last + self.dtype.itemsize)
+        first = last = 0
+        for axis, stride in zip(region, self.strides, strict=True):
+            first += axis[0] * stride
+            last += axis[-1] * stride
+        return range(first, last + self.dtype.itemsize)
 
     def view(self, data: Bytes, region: Region, offset: int = 0) -> NDArray[Any]:
         """`region`, without a copy, of `data`: the block's bytes from `offset` on."""

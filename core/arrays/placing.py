@@ -6,11 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from arrayfs.core.limits import KiB
-
-try:
-    from arrayfs.core.arrays._rows import copy_rows
-except ImportError:  # Run from a checkout that was never built.
-    copy_rows = np.copyto
+from arrayfs.core.native import copy_rows
 
 _SHORT_ROWS = range(32, KiB + 1)  # On longer ones the processor fetches ahead by itself.
 _WORTHWHILE_BYTES = 64 * KiB

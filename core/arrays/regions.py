@@ -26,20 +26,21 @@ class Grid(NamedTuple):
         """How many cells `indices` touches."""
         if indices.step >= self.size or not indices:
             return len(indices)
-        return self.cell(indices[-1]) - self.cell(indices[0]) + 1
+        size, phase = self
+        return (indices[-1] + phase) // size - (indices[0] + phase) // size + 1
 
     def split(self, indices: range) -> Iterator[tuple[int, slice]]:
         """Each cell that `indices` touches, with the positions in `indices` that fall in it."""
-        position = 0
-        while position < len(indices):
-            cell = self.cell(indices[position])
-            end = min(len(indices), -((indices.start - self.start(cell + 1)) // indices.step))
+        (size, phase), position, length = self, 0, len(indices)
+        while position < length:
+            cell = (indices[position] + phase) // size
+            end = min(length, -((indices.start + phase - (cell + 1) * size) // indices.step))
             yield cell, slice(position, end)
             position = end
 
 
 def whole(shape: Sequence[int]) -> Region:
-    return tuple(range(size) for size in shape)
+    return tuple(map(range, shape))
 
 
 def shape_of(region: Region) -> tuple[int, ...]:
@@ -52,7 +53,7 @@ def count(region: Region) -> int:
 
 def as_index(region: Region) -> tuple[slice | EllipsisType, ...]:
     """For indexing an ndarray. The ellipsis keeps a 0-d result an array."""
-    return (*(slice(axis.start, axis.stop, axis.step) for axis in region), ...)
+    return (*[slice(axis.start, axis.stop, axis.step) for axis in region], ...)
 
 
 def select(region: Region, positions: Region) -> Region:
@@ -96,8 +97,8 @@ def c_order_boxes(shape: Sequence[int], start: int, stop: int) -> Iterator[Regio
     """The boxes, at most two an axis, that in turn hold elements `start` to `stop` in C order."""
     if start >= stop:
         return
-    if not shape:
-        yield ()
+    if stop - start == math.prod(shape):
+        yield whole(shape)
         return
     row = math.prod(shape[1:])
     first, last = -(-start // row), stop // row

@@ -48,6 +48,7 @@ class ArrayFile(PagedFile):
         super().__init__(array.engine, array.name, size)
         self.hides_errors = bare
         self._array = array
+        self._priced = range(0), Cost()
         self._rows = [math.prod(array.shape[axis + 1 :]) for axis in range(len(array.shape))]
 
     async def prepare(self) -> None:
@@ -138,7 +139,10 @@ class ArrayFile(PagedFile):
         return list(regions.c_order_boxes(self._array.shape, elements.start, elements.stop))
 
     def _cost(self, span: range) -> Cost:
-        return functools.reduce(Cost.plus, map(self._array.cost, self._boxes(span)), Cost())
+        if span != self._priced[0]:
+            costs = map(self._array.cost, self._boxes(span))
+            self._priced = span, functools.reduce(Cost.plus, costs, Cost())
+        return self._priced[1]
 
 
 def _weight(cost: Cost) -> int:

@@ -74,6 +74,8 @@ class JoinedFile(File):
 
         if len(touched) == 1:
             return await read_part(first)
+        if len(touched) == 2 and isinstance(self._parts[first], BytesFile):  # A header: no wait.
+            return b"".join([await read_part(first), await read_part(first + 1)])
         return b"".join(await gather(read_part, touched))
 
     async def open(self) -> File:

@@ -2,11 +2,12 @@
 
 import json
 import os
+import re
 import threading
 from collections.abc import Container, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any
-from urllib.parse import quote, urlencode
+from urllib.parse import quote
 
 from arrayfs.core.errors import CannotList, Denied, NotFound, StoreFailed
 from arrayfs.core.limits import MiB
@@ -33,6 +34,7 @@ from arrayfs.core.stores.http_reply import Body
 
 _DEFAULT_ENDPOINT = "https://storage.googleapis.com"
 _LISTED_FIELDS = "items(name,size,generation,updated),prefixes,nextPageToken"
+_PLAIN = re.compile(r"[A-Za-z0-9_./-]*")
 _LABELS = (
     "cacheControl",
     "contentDisposition",
@@ -145,7 +147,7 @@ class GcsBackend(CloudBackend):
         self._client.close()
 
     def _object(self, key: str) -> str:
-        return f"{self._objects}/{quote(self._root + key, safe='', errors='surrogateescape')}"
+        return f"{self._objects}/{_escape(self._root + key)}"
 
     @contextmanager
     def _get(
@@ -164,8 +166,7 @@ class GcsBackend(CloudBackend):
             yield reply
 
     def _url(self, path: str, query: Mapping[str, str]) -> str:
-        given = {name: value for name, value in query.items() if value}
-        text = urlencode(given, errors="surrogateescape", quote_via=quote)
+        text = "&".join([f"{name}={_escape(value)}" for name, value in query.items() if value])
         return f"{self._endpoint}{path}?{text}"
 
     def _refusal(self, reply: Reply, key: str) -> Exception:
@@ -198,6 +199,12 @@ class GcsBackend(CloudBackend):
 
     def _not_gcs(self, key: str) -> StoreFailed:
         return StoreFailed(f"{self.locate(key)}: the endpoint does not answer as GCS does")
+
+
+def _escape(text: str) -> str:
+    if _PLAIN.fullmatch(text):  # `quote` goes through a text a character at a time.
+        return text.replace("/", "%2F")
+    return quote(text, safe="", errors="surrogateescape")
 
 
 class _Forbidden(Denied):

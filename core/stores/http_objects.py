@@ -1,5 +1,6 @@
 """What GCS, S3 and web servers have in common: statuses, ranges and dates."""
 
+import functools
 import re
 from collections.abc import Callable
 from datetime import datetime
@@ -68,8 +69,13 @@ def content_length(reply: Reply) -> int | None:
 
 def header_time_ns(reply: Reply, header: str = "Last-Modified") -> int:
     """0 if the header is absent or no date."""
+    return _date_ns(reply.headers.get(header, ""))
+
+
+@functools.lru_cache(1024)  # The parts of an object, and often its neighbours, have the same.
+def _date_ns(text: str) -> int:
     try:
-        return int(parsedate_to_datetime(reply.headers.get(header, "")).timestamp()) * 10**9
+        return int(parsedate_to_datetime(text).timestamp()) * 10**9
     except ValueError:
         return 0
 

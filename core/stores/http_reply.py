@@ -41,17 +41,25 @@ class Body(NamedTuple):
         return cls(len(data), [data])
 
 
-class Headers(dict[str, str]):
-    """Names are kept in lower case, and found in any."""
+class Headers:
+    """Names are found in any case. Few are asked for, so only those are decoded."""
+
+    def __init__(self, found: dict[bytes, bytes]) -> None:
+        self._found = found
 
     def get(self, name: str, default: Any = None) -> Any:
-        return super().get(name.lower(), default)
+        value = self._found.get(name.lower().encode())
+        return default if value is None else value.decode("latin-1").strip()
 
     def __getitem__(self, name: str) -> str:
-        return super().__getitem__(name.lower())
+        return self._found[name.lower().encode()].decode("latin-1").strip()
 
-    def __contains__(self, name: object) -> bool:
-        return super().__contains__(str(name).lower())
+    def __contains__(self, name: str) -> bool:
+        return name.lower().encode() in self._found
+
+    def items(self) -> Iterable[tuple[str, str]]:
+        """With the names in lower case."""
+        return [(name, self[name]) for name in map(bytes.decode, self._found)]
 
 
 class _Parsed:
@@ -59,7 +67,7 @@ class _Parsed:
 
     def __init__(self) -> None:
         self.reason = ""
-        self.headers: dict[str, str] = {}
+        self.headers: dict[bytes, bytes] = {}
         self.body = bytearray()
         self.complete = False
 
@@ -67,7 +75,7 @@ class _Parsed:
         self.reason = reason.decode("latin-1")
 
     def on_header(self, name: bytes, value: bytes) -> None:
-        self.headers[name.decode("latin-1").lower()] = value.decode("latin-1").strip()
+        self.headers[name.lower()] = value
 
     def on_body(self, body: bytes) -> None:
         self.body += body
@@ -94,7 +102,7 @@ class Reply:
         self._socket = connected
         self._heard = attempt.heard
         self._keeps_alive: bool = False
-        lines = [f"{method} {target} HTTP/1.1", *(f"{k}: {v}" for k, v in headers.items())]
+        lines = [f"{method} {target} HTTP/1.1", *map(": ".join, headers.items())]
         if body:
             lines.append(f"Content-Length: {body.size}")
         if _LINE_BREAK.search("".join(lines)):
@@ -141,7 +149,7 @@ class Reply:
         self._parser.feed_data(data[: end.end()])
         self.status = self._parser.get_status_code()
         self.reason = self._parsed.reason
-        closes = "close" in self._parsed.headers.get("connection", "").lower()
+        closes = b"close" in self._parsed.headers.get(b"connection", b"").lower()
         self._keeps_alive = self._parser.get_http_version() == "1.1" and not closes
         return data[end.end() :]
 

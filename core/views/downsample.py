@@ -29,6 +29,7 @@ from arrayfs.core.views.arguments import parse_integer, split_arguments
 from arrayfs.core.views.elementwise import (
     CONCURRENT_TILES,
     TILE_BYTES,
+    best_tile_bytes,
     largest_tile_bytes,
     read_tile,
     tiles_of,
@@ -133,10 +134,12 @@ class Downsampled(View):
         else:
             most = min(limit, limits.SORTED_BLOCK_BYTES) // weight
 
+        target = best_tile_bytes(self.base) // weight
+
         def tiles() -> Iterator[Region]:
             for positions in itertools.product(*cuts):
                 part = regions.select(region, positions)
-                for tile in regions.tiles(part, self.grids, TILE_BYTES // weight, most):
+                for tile in regions.tiles(part, self.grids, target, most):
                     yield regions.select(positions, tile)
 
         async def read(tile: Region) -> None:

@@ -1,5 +1,6 @@
 """Views that change each element on its own."""
 
+import math
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -17,18 +18,27 @@ from arrayfs.core.tasks import for_each
 
 TILE_BYTES = 4 * MiB
 CONCURRENT_TILES = 64
+_LENT_BYTES = 1 * MiB
 _STEP_ELEMENTS = 256 * KiB  # Keeps a function's temporaries small, and in the processor's cache.
 
 
 async def read_tile(
     base: Array, region: Region, use: Callable[[NDArray[Any]], None], written: int = 0
 ) -> None:
-    """Read `region` into scratch memory and `use` it in a thread, which writes so many bytes."""
+    """`use` the values of `region`, read-only, in a thread that writes so many bytes."""
     size = regions.count(region) * base.dtype.itemsize
+    if size >= _LENT_BYTES and await base.lend(region, use):
+        return
     async with base.engine.reserve_scratch(size, base.depth):
         values = allocate_array(regions.shape_of(region), base.dtype)
         await base.read(region, values)
         await base.engine.compute(lambda: use(values), min(max(size, written), 4 * TILE_BYTES))
+
+
+def best_tile_bytes(array: Array) -> int:
+    """A chunk that is worth a job of its own is used where it was decoded."""
+    chunk = math.prod(grid.size for grid in array.grids) * array.dtype.itemsize
+    return chunk if _LENT_BYTES <= chunk < TILE_BYTES else TILE_BYTES
 
 
 def largest_tile_bytes(array: Array) -> int:
@@ -40,7 +50,7 @@ def tiles_of(array: Array, region: Region) -> Iterator[Region]:
     """The positions in `region` of the tiles in which it is best read."""
     width = array.dtype.itemsize
     most = largest_tile_bytes(array) // width
-    return regions.tiles(region, array.grids, TILE_BYTES // width, most)
+    return regions.tiles(region, array.grids, best_tile_bytes(array) // width, most)
 
 
 class Elementwise(View):

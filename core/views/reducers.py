@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from arrayfs.core.arrays.dtypes import DType, integer_bounds, kind_of, widened
+from arrayfs.core.native import sum_blocks
 
 _SLICED_FACTOR = 16  # Up to this, adding slices beats NumPy's reduction over a short axis.
 
@@ -89,6 +90,10 @@ class Mean(Accumulator):
         )
 
     def partial(self, blocks: NDArray[Any]) -> NDArray[Any]:
+        if self._sum == np.int32 and blocks.dtype.kind in "iu" and _has_dense_rows(blocks):
+            sums = np.empty(blocks.shape[::2], np.int32)
+            sum_blocks(sums, blocks, blocks.dtype.kind == "i")
+            return sums
         if not self._halves:
             return self._fold(blocks, self._sum)
         wide = blocks if blocks.dtype.itemsize == 8 else blocks.astype(np.int64)
@@ -108,6 +113,10 @@ class Mean(Accumulator):
         # Halves go to the even neighbour. For bool, that is the majority with ties false.
         rounded = quotient + (2 * remainder + (quotient & 1) > count)
         return np.asarray(rounded).astype(self._working).astype(self.dtype, copy=False)
+
+
+def _has_dense_rows(blocks: NDArray[Any]) -> bool:
+    return blocks.ndim > 0 and blocks[(0,) * (blocks.ndim - 2)].flags.c_contiguous
 
 
 class _Extreme(Accumulator):

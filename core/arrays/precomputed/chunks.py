@@ -64,6 +64,9 @@ class Scale(ChunkedArray):
             raise Damaged(f"{self.name}: {self._decoder.refusal}")
         await super().read(region, out)
 
+    async def lend(self, region: Region, use: Callable[[NDArray[Any]], None]) -> bool:
+        return False  # Chunks are decoded straight into place, so there is no copy to save.
+
     def decode(self, data: Bytes, cell: Cell) -> NDArray[Any]:
         out = allocate_array(self.extent(cell), self.dtype)
         self.decode_into(data, cell, regions.whole(out.shape), out)
@@ -107,9 +110,7 @@ def _segmentation_decoder(scale: Mapping[str, Any], dtype: DType, chunk: Shape) 
             f"{human_size(limits.CHUNK_BYTES)}"
         )
     # At worst each voxel has a table entry, a 32-bit index and a block header of its own.
-    return ChunkDecoder(
-        partial(segmentation.decode_into, block), size + 12 * padded, size + 16 * padded
-    )
+    return ChunkDecoder(partial(segmentation.decode_into, block), size + 12 * padded)
 
 
 def _whole(decode: Callable[[Bytes, Shape, DType], NDArray[Any]]) -> DecodeInto:

@@ -46,6 +46,7 @@ class DenseDecoder(Decoder):
         self.pipeline = Pipeline(codecs, layout.size)
         self._only_blosc = [codec.name for codec in codecs] == ["blosc"]
         self.shape = layout.shape
+        self._whole = regions.whole(layout.shape)
         self.stored_size = self.pipeline.stored_size
         self.fixed = self.pipeline.fixed
         self.uncompressed = None if codecs else layout
@@ -54,10 +55,13 @@ class DenseDecoder(Decoder):
         return self.layout if [each.name for each in self.pipeline.codecs] == [codec] else None
 
     def decode(self, data: Bytes) -> NDArray[Any]:
-        return self.layout.view(self.pipeline.decode(data), regions.whole(self.shape))
+        layout = self.layout
+        return np.ndarray(self.shape, layout.dtype, self.pipeline.decode(data), 0, layout.strides)
 
     def decode_part(self, data: Bytes, inside: Region) -> NDArray[Any]:
         layout = self.layout
+        if inside == self._whole:
+            return self.decode(data)
         if self._only_blosc and data:
             part = compression.unblosc_part(data, layout.size, layout.span(inside))
             if part:

@@ -69,4 +69,4 @@ async def _read_v2_group(folder: Folder) -> Group | None:
 
 _NODES = {"zarr.json": _read_v3, ".zarray": _read_v2_array, ".zgroup": _read_v2_group}
 
-ZARR = FolderFormat(open_zarr, tuple(_NODES))
+ZARR = FolderFormat(open_zarr, tuple(_NODES), ".zarr")

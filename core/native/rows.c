@@ -2,11 +2,9 @@
  *
  * NumPy waits for each row's cache lines in turn. Asking for them some rows ahead halves the time.
  */
-#define Py_LIMITED_API 0x030b0000
-#include <Python.h>
-#include <string.h>
+#include "kernels.h"
 
-enum { AHEAD = 16, LINE = 64, MOST_AXES = 64 };
+enum { AHEAD = 16 };
 
 static void copy_all(const Py_buffer *to, const Py_buffer *from) {
     const int outer = to->ndim - 1;
@@ -21,7 +19,10 @@ static void copy_all(const Py_buffer *to, const Py_buffer *from) {
         if (row >= rows) continue;
         targets[slot] = target;
         sources[slot] = source;
-        for (Py_ssize_t at = 0; at < width; at += LINE) __builtin_prefetch(target + at, 1);
+        for (Py_ssize_t at = 0; at < width; at += LINE) {
+            __builtin_prefetch(target + at, 1);
+            __builtin_prefetch(source + at);
+        }
         for (int axis = outer - 1; axis >= 0; axis--) {
             const int wraps = ++index[axis] == to->shape[axis];
             const Py_ssize_t steps = wraps ? 1 - to->shape[axis] : 1;
@@ -41,31 +42,14 @@ static int are_alike(const Py_buffer *to, const Py_buffer *from) {
            memcmp(to->shape, from->shape, to->ndim * sizeof *to->shape) == 0;
 }
 
-static PyObject *copy_rows(PyObject *module, PyObject *arguments) {
+PyObject *copy_rows(PyObject *module, PyObject *arguments) {
     PyObject *target, *source;
     Py_buffer to, from;
     if (!PyArg_ParseTuple(arguments, "OO", &target, &source)) return NULL;
-    if (PyObject_GetBuffer(target, &to, PyBUF_STRIDED)) return NULL;
-    if (PyObject_GetBuffer(source, &from, PyBUF_STRIDED_RO)) {
-        PyBuffer_Release(&to);
-        return NULL;
-    }
-    const int alike = are_alike(&to, &from);
-    if (alike) {
-        Py_BEGIN_ALLOW_THREADS
-        copy_all(&to, &from);
-        Py_END_ALLOW_THREADS
-    }
-    PyBuffer_Release(&to);
-    PyBuffer_Release(&from);
-    if (!alike) return PyErr_Format(PyExc_ValueError, "needs rows of bytes, of one shape");
-    Py_RETURN_NONE;
+    if (!hold_buffers(target, &to, source, &from)) return NULL;
+    if (!are_alike(&to, &from)) return release_buffers(&to, &from, "needs rows of bytes");
+    Py_BEGIN_ALLOW_THREADS
+    copy_all(&to, &from);
+    Py_END_ALLOW_THREADS
+    return release_buffers(&to, &from, NULL);
 }
-
-static PyMethodDef methods[] = {
-    {"copy_rows", copy_rows, METH_VARARGS, "Copy between arrays of bytes that do not overlap."},
-    {NULL},
-};
-static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_rows", NULL, 0, methods};
-
-PyMODINIT_FUNC PyInit__rows(void) { return PyModule_Create(&definition); }

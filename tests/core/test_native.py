@@ -1,0 +1,109 @@
+"""The compiled loops, against NumPy and TensorStore."""
+
+import random
+from contextlib import suppress
+
+import numpy as np
+import pytest
+import tensorstore as ts
+
+from arrayfs.core.arrays.placing import place
+from arrayfs.core.arrays.precomputed.segmentation import decode_into
+from arrayfs.core.errors import Damaged
+from arrayfs.core.native import copy_rows, sum_blocks
+from tests.support.inprocess import open_paths
+from tests.support.samples import ramp, zarr_objects
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_place_writes_what_assignment_does_and_nothing_else(seed):
+    rng = random.Random(seed)
+    shape = (*rng.choice([(2100,), (3, 700), (45, 1, 50), (7, 20, 15)]), rng.choice([32, 77, 128]))
+    values = ramp(shape, rng.choice(["u1", "<i2", ">i2", "f8", "M8[s]"]))[:: rng.choice([1, -1])]
+    expected = np.zeros([2 * size + 1 for size in shape], values.dtype.newbyteorder("<"))
+    found = expected.copy()
+    at = [slice(1, None, 2) if rng.random() < 0.5 else slice(size, 0, -1) for size in shape[:-1]]
+    at = (*at, slice(3, 3 + shape[-1]))
+    expected[at] = values
+    place(found[at], values)
+    np.testing.assert_array_equal(found, expected)
+
+
+def test_the_compiled_copy_refuses_what_it_would_get_wrong():
+    out = np.zeros((4, 8), np.uint8)
+    for source in out[:3].copy(), out.T.copy().T, out.astype("u2"), np.zeros((), np.uint8):
+        with pytest.raises(ValueError, match="rows of bytes"):
+            copy_rows(out, source)
+
+
+@pytest.mark.parametrize("dtype", ["u1", "i1", "u2", "i2"])
+def test_sums_of_blocks(dtype):
+    rng, bounds = np.random.default_rng(0), np.iinfo(dtype)
+    for rank in [1, 2, 3, 4] * 10:
+        shape = rng.integers(1, 5, 2 * rank)
+        blocks = rng.integers(bounds.min, bounds.max, shape, dtype, endpoint=True)
+        blocks = blocks[::-1] if rank > 1 else blocks
+        sums = np.empty(shape[::2], np.int32)
+        sum_blocks(sums, blocks, bounds.min < 0)
+        np.testing.assert_array_equal(sums, blocks.sum(tuple(range(1, 2 * rank, 2)), np.int32))
+
+
+def test_the_compiled_sum_refuses_what_it_would_get_wrong():
+    blocks = np.zeros((4, 8), np.uint8)
+    for source in blocks[:3], blocks[:, ::2], blocks[:, :4], blocks.astype("u4"), blocks[0]:
+        with pytest.raises(ValueError, match="rows of small integers"):
+            sum_blocks(np.empty(4, np.int32), source, False)
+
+
+def segmentation_chunk(values, block):
+    context = ts.Context()
+    scale = {
+        "size": values.shape[:3],
+        "chunk_size": values.shape[:3],
+        "encoding": "compressed_segmentation",
+        "compressed_segmentation_block_size": block,
+    }
+    spec = {"driver": "neuroglancer_precomputed", "kvstore": "memory://", "scale_metadata": scale}
+    array = ts.open(
+        spec, create=True, dtype=values.dtype, shape=values.shape, context=context
+    ).result()
+    array.write(values).result()
+    (key,) = [key for key in array.kvstore.list().result() if key != b"info"]
+    return array.kvstore[key]
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_any_part_of_a_segmentation_chunk_and_no_crash_on_a_damaged_one(seed):
+    rng = random.Random(seed)
+    shape = (*(rng.randint(1, 20) for _ in range(3)), rng.randint(1, 2))
+    block, dtype = [rng.randint(1, 9) for _ in range(3)], rng.choice(["u4", "u8"])
+    labels = np.random.default_rng(seed).integers(1, np.iinfo(dtype).max, 2 ** (seed % 11), dtype)
+    values = np.random.default_rng(seed).choice(labels, shape)
+    data = segmentation_chunk(values, block)
+    for _ in range(30):
+        inside = tuple(range(rng.randrange(n), n, rng.choice([1, 1, 2, 11])) for n in shape)
+        expected = values[np.ix_(*inside)]
+        out = np.empty(expected.shape, dtype, rng.choice("CF"))
+        decode_into(block, data, shape, inside, out)
+        np.testing.assert_array_equal(out, expected)
+        damaged = np.frombuffer(data, "u4").copy()
+        damaged[rng.randrange(min(len(damaged), 40))] = rng.getrandbits(rng.choice([8, 25, 32]))
+        with suppress(Damaged):
+            decode_into(block, damaged.tobytes(), shape, inside, out)
+    with pytest.raises(Damaged, match="truncated"):
+        decode_into(block, data[:-4], shape, tuple(map(range, shape)), np.empty_like(values))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"compressors": None}, {"zarr_format": 2, "order": "F"}, {"shards": (16, 512, 256)}],
+)
+@pytest.mark.parametrize("dtype", ["<i2", ">i2"])
+async def test_views_of_chunks_that_are_used_where_they_are_decoded(options, dtype):
+    values = np.random.default_rng(0).integers(-999, 999, (16, 512, 300)).astype(dtype)
+    values[:8, :256, :256] = 7  # Left out, as the fill value.
+    objects = zarr_objects(values, (8, 256, 256), fill_value=7, **options)
+    mean = ts.downsample(ts.array(values.astype("i2")), [2, 4, 4], "mean").read().result()
+    async with open_paths(objects) as paths:
+        np.testing.assert_array_equal(await paths.load("@/downsample=2,4,4"), mean)
+        np.testing.assert_array_equal(await paths.load("@/cast=float32"), values)
