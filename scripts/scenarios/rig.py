@@ -27,8 +27,8 @@ Put = Callable[[str, bytes], object]
 class Store(servers.Store):
     """`put`, `delete`, `get` and `keys` are those of somebody who does not use the mount."""
 
-    def put(self, key: str, data: bytes) -> None:
-        self._change("PUT", key, data)
+    def put(self, key: str, data: bytes, gzipped: bool = False) -> None:
+        self._change("PUT", key, data, encoding="gzip" * gzipped)
 
     def delete(self, key: str) -> None:
         self._change("DELETE", key, None)
@@ -56,8 +56,8 @@ class Store(servers.Store):
         """Since the last call."""
         return Counter(self._get("_stats"))
 
-    def _change(self, method: str, key: str, data: bytes | None) -> None:
-        url = f"{self.url}/_object?{urlencode({'bucket': BUCKET, 'name': key})}"
+    def _change(self, method: str, key: str, data: bytes | None, **labels: str) -> None:
+        url = f"{self.url}/_object?{urlencode({'bucket': BUCKET, 'name': key, **labels})}"
         urlopen(Request(url, data, method=method), timeout=PATIENCE).close()
 
 
