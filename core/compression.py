@@ -7,7 +7,7 @@ import bz2
 import lzma
 import struct
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -17,6 +17,7 @@ from numcodecs import zstd as numcodecs_zstd
 
 from arrayfs.core.cache.buffers import Bytes, allocate
 from arrayfs.core.errors import Damaged
+from arrayfs.core.limits import MiB
 
 if sys.version_info >= (3, 14):
     from compression import zstd as zstd
@@ -25,6 +26,9 @@ else:
 
 blosc.use_threads = False  # We decode many chunks at once instead.
 
+_TRUSTED_BYTES = 64 * MiB
+_TRUSTED_GROWTH = 20
+_PART_BYTES = 1 * MiB
 _BLOSC_HEADER = struct.Struct("<BBBBIII")
 _BLOSC_UNCOMPRESSED = 0x2
 _STREAM_ERRORS: tuple[Any, ...] = (
@@ -165,18 +169,37 @@ def _into(
 def _stream(name: str, start: Callable[[], _Decompressor], data: Bytes, limit: int) -> Bytes:
     """Decode one stream, or several in a row. Zeros after the last are padding."""
     parts: list[bytes] = []
+    size, plausible = 0, max(_TRUSTED_BYTES, _TRUSTED_GROWTH * len(data))
+    for part in _parts(name, start, data, limit, plausible):
+        size += len(part)
+        if size > plausible:
+            parts.clear()  # It may be a bomb, so find its end before giving it memory.
+        else:
+            parts.append(part)
+    return b"".join(parts if size <= plausible else _parts(name, start, data, limit, size + 1))
+
+
+def _parts(
+    name: str, start: Callable[[], _Decompressor], data: Bytes, limit: int, at_once: int
+) -> Iterator[bytes]:
+    """Past the first `at_once` bytes, the parts are small."""
+    decompressor, size, fed = start(), 0, data
     while True:
-        decompressor = start()
+        most = min(limit + 1 - size, max(at_once - size, _PART_BYTES), sys.maxsize)
         try:
-            parts.append(decompressor.decompress(data, min(limit + 1, sys.maxsize)))
+            part = decompressor.decompress(fed, most)
         except _STREAM_ERRORS as error:
             raise Damaged(f"the {name} data is damaged: {error}") from error
-        limit -= len(parts[-1])
-        if limit < 0:
-            expected = sum(map(len, parts)) - 1
-            raise Damaged(f"wrong size: the {name} data holds more than {expected} bytes")
-        if not decompressor.eof:
+        size += len(part)
+        if size > limit:
+            raise Damaged(f"wrong size: the {name} data holds more than {limit} bytes")
+        yield part
+        if decompressor.eof:
+            fed = decompressor.unused_data
+            if not fed.strip(b"\0"):
+                return
+            decompressor = start()
+        elif len(part) < most:
             raise Damaged(f"the {name} data is {'truncated' if data else 'empty'}")
-        data = decompressor.unused_data
-        if not data.strip(b"\0"):
-            return b"".join(parts)
+        else:
+            fed = b""

@@ -1,5 +1,6 @@
 """Reading JSON metadata, and checking its fields before they are trusted."""
 
+import itertools
 import json
 from typing import Any, TypeVar
 
@@ -26,13 +27,31 @@ async def read_json(folder: Folder, name: str) -> dict[str, Any] | None:
 
 def parse_json(data: Bytes) -> dict[str, Any]:
     """Accepts what editors and Python write: a byte order mark, UTF-16, a bare NaN."""
+    text = bytes(data)
+    # Parsed, an empty one takes twenty times its room.
+    if len(text) > limits.CONTAINERS and text.count(b"[") + text.count(b"{") > limits.CONTAINERS:
+        raise TooLarge(f"its JSON is over the limit of {limits.CONTAINERS:,} lists and objects")
     try:
-        document = json.loads(bytes(data))
+        document = json.loads(text)
     except RecursionError:
         raise Damaged("its JSON is nested too deeply") from None
     except ValueError as error:
         raise Damaged(f"not valid JSON: {error}") from error
     return expect(document, dict, "its JSON")
+
+
+def msgpack_guards(size: int) -> dict[str, Any]:
+    """Options for unpacking `size` bytes, each of which could otherwise become a list of 64."""
+    if size <= limits.CONTAINERS:
+        return {}
+    most, counter = max(limits.CONTAINERS, size // _PARSED_GROWTH), itertools.count(1)
+
+    def counted(container: T) -> T:
+        if next(counter) > most:
+            raise TooLarge(f"its msgpack is over the limit of {most:,} lists and maps")
+        return container
+
+    return {"list_hook": counted, "object_hook": counted}
 
 
 def dump_json(document: object) -> bytes:

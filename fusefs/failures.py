@@ -33,6 +33,13 @@ def sentence_of(error: Exception) -> str:
     return f"internal error, with details in the log: {type(error).__name__}: {error}"
 
 
+def _let_go_of_frames(error: BaseException | None) -> None:
+    """They hold buffers, and often the error too: a cycle, which is collected only much later."""
+    while error and error.__traceback__:
+        error.__traceback__ = None
+        error = error.__cause__ or error.__context__
+
+
 @dataclass(frozen=True)
 class Failure:
     path: str
@@ -75,6 +82,7 @@ class Failures:
             self._recent[path, failure.sentence] = failure
             if len(self._recent) > _RECENT:
                 self._recent.popitem(last=False)
+        _let_go_of_frames(error)
         return failure
 
     def recent(self) -> list[Failure]:

@@ -20,6 +20,7 @@ from arrayfs.core.checkpoints.tensor import (
 from arrayfs.core.engine import Engine
 from arrayfs.core.errors import Damaged, TooLarge, brief
 from arrayfs.core.files.file import BytesFile
+from arrayfs.core.metadata import msgpack_guards
 
 _ARRAY, _SCALAR = 1, 3
 _DEEPEST = 100
@@ -69,7 +70,7 @@ def _unpack(data: Bytes) -> Any:
     import msgpack
 
     try:
-        return msgpack.unpackb(data)
+        return msgpack.unpackb(data, **msgpack_guards(len(data)))
     except (ValueError, TypeError, msgpack.UnpackException) as error:
         raise Damaged(f"not valid msgpack: {str(error) or type(error).__name__}") from error
 

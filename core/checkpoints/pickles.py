@@ -14,7 +14,7 @@ _LITERALS = frozenset(
     "SHORT_BINSTRING BINBYTES SHORT_BINBYTES BINBYTES8 BYTEARRAY8 UNICODE SHORT_BINUNICODE "
     "BINUNICODE BINUNICODE8".split()
 )
-_CONTAINERS = ("EMPTY_DICT", "EMPTY_LIST", "EMPTY_SET", "MARK")  # One byte that takes hundreds.
+_STEPS = {"EMPTY_DICT": 8, "EMPTY_LIST": 8, "EMPTY_SET": 8, "MARK": 4}  # A byte takes hundreds.
 _TUPLES = {"EMPTY_TUPLE": 0, "TUPLE1": 1, "TUPLE2": 2, "TUPLE3": 3}
 
 
@@ -50,7 +50,7 @@ def parse_pickle(data: Bytes) -> Any:
     machine, steps = _Machine(), 0
     try:
         for opcode, argument, _ in pickletools.genops(io.BytesIO(data)):
-            steps += 4 if opcode.name in _CONTAINERS else 1
+            steps += _STEPS.get(opcode.name, 1)
             if steps > limits.PICKLE_STEPS:
                 raise TooLarge(f"its pickle is over the limit of {limits.PICKLE_STEPS:,} steps")
             machine.step(opcode.name, argument)

@@ -79,7 +79,7 @@ async def open_torch(engine: Engine, file: File, archive: ZipArchive, root: str)
     storages = _Storages(engine, file.name, archive, root, order == b"big")
 
     def build() -> Checkpoint:
-        tree = Tree(parse_pickle(data))
+        tree = Tree(parse_pickle(data), len(data))
         tensors = [storages.tensor(name, call) for name, call in tree.tensors.items()]
         checksums = [each for name in archive.members for each in _checksums(archive, name)]
         # transformers asks this of a safetensors file.

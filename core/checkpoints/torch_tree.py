@@ -10,6 +10,7 @@ from arrayfs.core.errors import TooLarge
 
 _LONE_NAME = "tensor"
 _DEEPEST = 200
+_LEAST_STEPS = 200_000
 _METADATA_ENTRIES = 1000
 _METADATA_TEXT = 4096
 # Where a pickled module keeps what `state_dict` shows without these names.
@@ -17,14 +18,15 @@ _MODULE_SLOTS = ("_parameters", "_buffers", "_modules")
 
 
 class Tree:
-    def __init__(self, root: Any) -> None:
+    def __init__(self, root: Any, pickle_size: int) -> None:
         self.tensors: dict[str, Object] = {}
         """Each is a call that would rebuild a tensor."""
         self.values: dict[str, Any] = {}
         """The first numbers and texts among them, such as the epoch."""
         self._repeats: dict[str, int] = {}
         self._ancestors: set[int] = set()
-        self._steps = limits.PICKLE_STEPS
+        # Shared values are visited once for each name, which a tiny pickle can make endless.
+        self._steps = self._most = min(limits.PICKLE_STEPS, _LEAST_STEPS + 20 * pickle_size)
         self._name_bytes = limits.TENSOR_HEADER_BYTES
         self._visit(root, (), plain=True)
 
@@ -33,7 +35,7 @@ class Tree:
         self._steps -= 1
         if self._steps < 0 or len(self._ancestors) > _DEEPEST:
             raise TooLarge(
-                f"its pickle is over the limit of {limits.PICKLE_STEPS:,} values, or is nested "
+                f"its pickle is over the limit of {self._most:,} values, or is nested "
                 f"more than {_DEEPEST} deep"
             )
         if not isinstance(node, Object | tuple):

@@ -18,6 +18,7 @@ from arrayfs.core.arrays.dtypes import DType, little_endian
 from arrayfs.core.cache.buffers import Bytes
 from arrayfs.core.encodings.npy import npy_header
 from arrayfs.core.errors import Damaged, brief
+from arrayfs.core.metadata import msgpack_guards
 
 _MEDIA = re.compile(r"jpe?g|png|gif|webp|bmp|tiff?|avif|mp4|webm|mkv|mov|avi|wav|mp3|flac|ogg|opus")
 _WITH_ARGUMENTS = re.compile(r"(\w+)\((.*)\)")
@@ -87,7 +88,12 @@ def decode_text(data: Bytes) -> str:
 
 def decode_msgpack(data: Bytes) -> Any:
     try:
-        return msgpack.unpackb(data, strict_map_key=False, ext_hook=lambda _, content: content)
+        return msgpack.unpackb(
+            data,
+            strict_map_key=False,
+            ext_hook=lambda _, content: content,
+            **msgpack_guards(len(data)),
+        )
     except (ValueError, TypeError, OverflowError, msgpack.UnpackException) as error:
         raise Damaged(f"not valid msgpack: {str(error)[:200] or type(error).__name__}") from error
 
