@@ -32,14 +32,14 @@ def bombs(trial: Trial) -> Iterator[Check]:
             cpu, peak = mount.cpu_seconds() - cpu, mount.peak_rss() / MIB
             if not trial.short:
                 print(f"  {bomb.name}: {outcome}, {cpu:.1f} s, {peak:.0f} MiB", file=sys.stderr)
-            if outcome not in ("EIO", "EFBIG", "EINVAL"):
+            if outcome not in ("EIO", "EFBIG", "EINVAL") and not bomb.harmless:
                 accepted.append(f"{bomb.name}: {outcome}")
             crashed += [f"{bomb.name}: {text}" for text in mount.crashes()[crashes:]]
             most_cpu = max(most_cpu, (cpu, bomb.name))
             most_memory = max(most_memory, (peak, bomb.name))
         store.put("sound", b"still here")
         yield Check.some("a read afterwards", (mount.path / "sound").read_bytes() == b"still here")
-    yield Check.none(f"not refused, of {len(chosen)}", accepted)
+    yield Check.none(f"neither refused nor harmless, of {len(chosen)}", accepted)
     yield Check.none("internal errors", crashed)
     yield Check.under(f"most CPU ({most_cpu[1]})", most_cpu[0], CPU_SECONDS, "s", 1)
     what = f"peak RSS with `--memory {MEMORY_MIB}M` ({most_memory[1]})"

@@ -8,7 +8,7 @@ import struct
 import zipfile
 import zlib
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 import google_crc32c
@@ -40,6 +40,8 @@ class Bomb:
     """It takes work up to a limit to know it for a bomb, so the short form leaves it out."""
     gzipped: bool = False
     """The last of the objects is stored with `Content-Encoding: gzip`."""
+    harmless: bool = False
+    """It has a small answer, which is as good as a refusal."""
 
 
 def bombs() -> Iterator[Bomb]:
@@ -49,7 +51,7 @@ def bombs() -> Iterator[Bomb]:
 
 @cache
 def _deflated(start: bytes = b"") -> bytes:
-    """Zeros after `start`. The stream has no end, which a reader would have to get that far to see."""
+    """Zeros after `start`. The stream has no end, but no reader should come so far."""
     packer = zlib.compressobj(9, wbits=-15)
     first = packer.compress(start) + packer.flush(zlib.Z_FULL_FLUSH)
     return first + (packer.compress(_BLOCK) + packer.flush(zlib.Z_FULL_FLUSH)) * (UNPACKED >> 22)
@@ -232,7 +234,7 @@ def _numpy() -> Iterator[Bomb]:
     yield _file("npy: a header of operators", "a.npy", _npy("'u1'", "-" * DEEP + "1"))
     yield _file("npy: an element of 2 GB", "a.npy", _npy("[('a', 'u1', (2000000000,))]", "()"))
     endless = _npy("'u1'", f"({1 << 40}, 0)") + bytes(9)
-    yield _file("npy: 2^40 empty rows as CSV", "a.npy", endless, "data.csv")
+    yield replace(_file("npy: 2^40 empty rows as CSV", "a.npy", endless, "data.csv"), harmless=True)
     lying = _zip({"a.npy": _deflated(_npy("'u1'", "(99,)"))}, 300)
     yield _file("npz: a member longer than it says", "a.npz", lying, "a/data.raw")
     far = _zip({"a.npy": _deflated(_npy("'u1'", f"({1 << 50},)"))}, 1 << 51)
@@ -266,11 +268,11 @@ def _checkpoints() -> Iterator[Bomb]:
     yield torch("a deflated pickle", _deflated(b"\x80\x02"), UNPACKED)
     yield torch("a string of 4 EiB", b"\x80\x04\x8d" + struct.pack("<Q", HUGE))
     yield torch("nested lists", b"\x80\x02" + b"]" * 20_000 + b"a" * 19_999 + b".")
-    yield torch("a list that holds itself", b"\x80\x02]q\0h\0a.")
+    yield replace(torch("a list that holds itself", b"\x80\x02]q\0h\0a."), harmless=True)
     yield torch("lists that double 99 times", b"\x80\x02]q\0" + b"0](h\0h\0eq\0" * 99 + b".")
     yield torch("10 million lists", b"\x80\x02" + b"]" * 10_000_000 + b".", slow=True)
 
-    snappy = b"\xff\xff\xff\xff\x0f\0x\x01"
+    snappy = b"\xff\xff\xff\xff\x0f\4xy\x01"
     footer = bytes([0, len(snappy) - 1] * 2).ljust(40, b"\0") + bytes.fromhex("57fb808b247547db")
     yield _file("TensorFlow: a Snappy block", "c.index", snappy + _masked_crc(snappy) + footer)
 
@@ -322,7 +324,9 @@ def _records() -> Iterator[Bomb]:
         "an absurd array", "array", msgpack.packb(["<u8", [HUGE] * 3, b""]), "records/0/v.npy"
     )
     endless = msgpack.packb(["<u8", [1 << 40, 0], b""])
-    yield granular("2^40 empty rows as JSON", "array", endless, "stream.jsonl")
+    yield replace(
+        granular("2^40 empty rows as JSON", "array", endless, "stream.jsonl"), harmless=True
+    )
     yield Bomb(
         "Granular: nested JSON", {"spec.json": _nested_json("v"), "v.bag": b""}, "@/info.json"
     )
