@@ -85,6 +85,8 @@ class Stored(Source):
         return parent.child(name)
 
     async def _open(self, runtime: Runtime) -> Array:
+        if (local := local_path(self.source)) is not None and not await trio.Path(local).is_dir():
+            raise NotFound(f"{local}: no such folder")
         folder = await self.parent(runtime)
         try:
             content, path = await references.enter(folder, self.names)
