@@ -37,6 +37,7 @@ class Runtime:
     def __init__(self, engine: Engine, nursery: trio.Nursery) -> None:
         self.engine = engine
         self._nursery = nursery
+        self._thread = threading.get_ident()
         self._token = trio.lowlevel.current_trio_token()
         self._buckets: dict[Hashable, Bucket] = {}
 
@@ -90,8 +91,13 @@ class Runtime:
         self._token.run_sync_soon(self._nursery.start_soon, serve)
         return future
 
+    def check_may_wait(self) -> None:
+        if threading.get_ident() == self._thread:
+            raise BadRequest("the callback of a future must not wait for arrayfs, which runs it")
+
     def run(self, work: Callable[[], Awaitable[T]]) -> T:
         """Wait for `work`, from any other thread. Ctrl-C cancels it."""
+        self.check_may_wait()
         future = self.submit(work)
         try:
             return future.result()

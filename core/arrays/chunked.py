@@ -144,6 +144,10 @@ class ChunkedArray(Array):
         """Distrust what `fetch` has cached for a chunk."""
         self.folder.forget(name)
 
+    def trusted_since(self, name: str) -> float:
+        """What `fetch` gave for a chunk before then may be out of date."""
+        return self.folder.trusted_since(name)
+
     def extent(self, cell: Cell) -> tuple[int, ...]:
         """The shape of the part of a chunk that lies within the array."""
         left = map(operator.sub, self.shape, map(operator.mul, cell, self.chunk_shape))
@@ -196,7 +200,7 @@ class ChunkedArray(Array):
         needs, ready, asked = [], [], trio.current_time()
         for need in wanted:
             decoded = self.engine.cache.get(("decoded", self._token, need.cell))
-            if decoded and decoded.asked >= self.folder.trusted_since(decoded.name):
+            if decoded and decoded.asked >= self.trusted_since(decoded.name):
                 self._check_version(need, decoded.version)
                 ready.append((need, decoded.chunk[regions.as_index(need.inside)]))
             else:
@@ -365,7 +369,7 @@ class ChunkedArray(Array):
                 chunk = await self.engine.flights.share(
                     (key, version), partial(self.engine.compute, decode, self.working_bytes)
                 )
-        asked = min(need.asked, self.folder.trusted_since(name))
+        asked = min(need.asked, self.trusted_since(name))
         self.engine.cache.put(key, _Decoded(chunk, version, name, asked), self.chunk_bytes)
         return chunk
 

@@ -21,10 +21,11 @@ from arrayfs.core.files.file import File
 from arrayfs.core.limits import MiB
 from arrayfs.core.python import futures, transactions
 from arrayfs.core.python.futures import Future
-from arrayfs.core.python.indexing import spell_axis, spell_basic, spell_take, views_for
+from arrayfs.core.python.indexing import Step, spell_axis, spell_basic, spell_take, views_for
 from arrayfs.core.python.sources import Source, as_array
 from arrayfs.core.python.transactions import Transaction
 from arrayfs.core.tasks import Purpose, for_purpose
+from arrayfs.core.views.points import Points
 
 
 class LazyArray:
@@ -34,7 +35,7 @@ class LazyArray:
     """
 
     def __init__(
-        self, source: Source, path: Sequence[str] = (), array: Array | None = None
+        self, source: Source, path: Sequence[Step] = (), array: Array | None = None
     ) -> None:
         """Use `arrayfs.open`, `arrayfs.create` or `arrayfs.computed`."""
         self._source = source
@@ -276,13 +277,9 @@ class LazyArray:
 
         blocking.runtime().run(write)
 
-    def _view(self, *names: str) -> "LazyArray":
-        array = self._array()
-
-        async def follow() -> Array:
-            return await as_array(await paths.follow(array, names))
-
-        return LazyArray(self._source, (*self._path, *names), blocking.runtime().run(follow))
+    def _view(self, *steps: Step) -> "LazyArray":
+        array = blocking.runtime().run(partial(_apply, self._array(), steps))
+        return LazyArray(self._source, (*self._path, *steps), array)
 
     def _array(self) -> Array:
         runtime, array = blocking.runtime(), self._opened
@@ -291,10 +288,16 @@ class LazyArray:
         return array
 
 
-async def _follow(runtime: blocking.Runtime, source: Source, path: Sequence[str]) -> Array:
-    array = await source.array(runtime)
-    for name in path:
-        array = await as_array(await paths.follow(array, [name]))
+async def _follow(runtime: blocking.Runtime, source: Source, path: Sequence[Step]) -> Array:
+    return await _apply(await source.array(runtime), path)
+
+
+async def _apply(array: Array, steps: Sequence[Step]) -> Array:
+    for step in steps:
+        if isinstance(step, str):
+            array = await as_array((await paths.lookup(array, step)).item)
+        else:
+            array = Points(array, step)
     return array
 
 

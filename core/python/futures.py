@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import trio
 
 from arrayfs.core import blocking
+from arrayfs.core.errors import BadRequest
 
 T = TypeVar("T")
 
@@ -21,11 +22,16 @@ class Future(concurrent.futures.Future[T]):
     Cancelling it, or a task that awaits it, cancels the work.
     """
 
+    def __init__(self) -> None:
+        super().__init__()
+        self._runtime = blocking.runtime()
+
     def result(self, timeout: float | None = None) -> T:
         self.exception(timeout)
         return super().result()
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
+        self._check_may_end()
         error = super().exception(timeout)
         _writes.claim(self)
         return error
@@ -33,7 +39,14 @@ class Future(concurrent.futures.Future[T]):
     def __await__(self) -> Generator[Any, None, T]:
         return self._wait().__await__()
 
+    def _check_may_end(self) -> None:
+        if not self.done():
+            if self._runtime is not blocking.runtime():
+                raise BadRequest("the future belongs to the process that was forked from")
+            self._runtime.check_may_wait()
+
     async def _wait(self) -> T:
+        self._check_may_end()
         try:
             if not self.done():
                 await (
@@ -109,6 +122,8 @@ class _Writes:
 
     def admit(self, future: Future[Any], size: int) -> None:
         room = blocking.runtime().engine.budget // 2
+        if size:
+            blocking.runtime().check_may_wait()
         with self._changed:
             self._changed.wait_for(
                 lambda: not size or not self._bytes or self._bytes + size <= room

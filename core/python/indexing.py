@@ -2,11 +2,14 @@
 
 import operator
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 from urllib.parse import quote
 
 import numpy as np
 from numpy.typing import NDArray
+
+Step: TypeAlias = str | NDArray[np.int64]
+"""A view as in a path, or the coordinates of `Points`."""
 
 
 def spell_axis(axis: int | str) -> str:
@@ -28,33 +31,47 @@ def _spell(item: Any) -> str:
     return "..." if item is ... else "None" if item is None else str(operator.index(item))
 
 
-def views_for(index: Any, shape: Sequence[int]) -> list[str]:
-    """Basic indexing; or with it one list of indices or booleans, or the lists of `numpy.ix_`."""
-    items = list(index) if isinstance(index, tuple) else [index]
-    lists = {at: np.asarray(item) for at, item in enumerate(items) if _is_list(item)}
-    if not lists:
+def views_for(index: Any, shape: Sequence[int]) -> list[Step]:
+    given = index if isinstance(index, tuple) else (index,)
+    if not any(map(_is_list, given)):
         return ["slice=" + spell_basic(index)]
-    for place, each in enumerate(lists.values()):
-        spread = [size for axis, size in enumerate(each.shape) if axis != place]
-        if each.ndim != len(lists) or any(size != 1 for size in spread):
-            raise IndexError(
-                "a lazy array takes one flat list of indices or booleans, or those of numpy.ix_; "
-                "for single points, read() a box around them first"
-            )
-    left_out = len(shape) - sum(item is not None and item is not ... for item in items)
-    views = ["slice=" + spell_basic(tuple(slice(None) if _is_list(i) else i for i in items))]
-    source, result, taken = 0, 0, []
-    for at, item in enumerate(items):
-        if at in lists and source < len(shape):
-            views.append(spell_take(result, _indices(lists[at].ravel(), shape[source])))
-            taken.append(result)
-        source += left_out if item is ... else item is not None
-        result += left_out if item is ... else not _is_integer(item)
+    items = [np.asarray(item) if _is_list(item) else item for item in given]
+    left_out = len(shape) - sum(map(_axes_taken, items))
+    if left_out < 0:
+        raise IndexError(f"too many indices for an array of {len(shape)} axes")
+    basic: list[Any] = []
+    lists: dict[int, NDArray[np.int64]] = {}  # By the axis of the result of `basic`.
+    source = result = 0
+    for item in items:
+        width = left_out if item is ... else _axes_taken(item)
+        if _is_list(item):
+            lists |= dict(enumerate(_coordinates(item, shape[source : source + width]), result))
+        basic += [slice(None)] * width if _is_list(item) else [item]
+        source += width
+        result += 1 if item is None else 0 if _is_integer(item) else width
+    try:
+        points = np.broadcast_shapes(*(each.shape for each in lists.values()))
+    except ValueError as error:
+        raise IndexError(f"the lists of indices do not match: {error}") from None
     # Where a slice parts lists or integers from each other, NumPy puts the lists' axes first.
-    fancy = [at for at, item in enumerate(items) if at in lists or _is_integer(item)]
-    if fancy[-1] - fancy[0] >= len(fancy):
-        views.append(f"transpose={','.join(map(str, taken))},...")
-    return views
+    fancy = [at for at, item in enumerate(items) if _is_list(item) or _is_integer(item)]
+    place = min(lists) if fancy[-1] - fancy[0] < len(fancy) else 0
+    to_front = f"transpose={','.join(map(str, lists))},..."
+    steps: list[Step] = ["slice=" + spell_basic(tuple(basic))]
+    if _is_product(list(lists.values())):
+        steps += [spell_take(axis, each.ravel().tolist()) for axis, each in lists.items()]
+        return steps if place else [*steps, to_front]
+    order = [*range(len(points), len(points) + place), *range(len(points))]
+    coordinates = np.stack(np.broadcast_arrays(*lists.values()))
+    return [*steps, to_front, coordinates, f"transpose={','.join(map(str, order))},..."]
+
+
+def _is_product(lists: Sequence[NDArray[Any]]) -> bool:
+    """Whether each runs along an axis of its own without a repeat, as from `numpy.ix_`."""
+    return all(
+        each.ndim == len(lists) and each.shape[axis] == each.size == len(np.unique(each))
+        for axis, each in enumerate(lists)
+    )
 
 
 def spell_take(axis: int | str, indices: Sequence[int]) -> str:
@@ -63,15 +80,24 @@ def spell_take(axis: int | str, indices: Sequence[int]) -> str:
     return f"take={spell_axis(axis)},{','.join(map(_spell, indices))}"
 
 
-def _indices(given: NDArray[Any], size: int) -> list[int]:
+def _coordinates(given: NDArray[Any], sizes: Sequence[int]) -> Sequence[NDArray[np.int64]]:
+    """The indices that an array of integers or booleans gives on each axis that it takes."""
     if given.dtype == bool:
-        if len(given) != size:
-            raise IndexError(f"{len(given)} booleans do not match an axis of size {size}")
-        given = np.flatnonzero(given)
+        if given.shape != tuple(sizes):
+            raise IndexError(f"booleans of the shape {given.shape} do not match the sizes {sizes}")
+        return np.nonzero(given)
     if given.size and given.dtype.kind not in "iu":
         raise IndexError(f"indices must be integers or booleans, not {given.dtype}")
-    listed: list[int] = given.tolist()
-    return listed
+    (size,) = sizes
+    if (outside := given[(given < -size) | (given >= size)]).size:
+        raise IndexError(f"index {outside[0]} is out of bounds for an axis of size {size}")
+    return [given.astype(np.int64) % max(1, size)]
+
+
+def _axes_taken(item: Any) -> int:
+    if isinstance(item, np.ndarray) and item.dtype == bool:
+        return item.ndim
+    return item is not None and item is not ...
 
 
 def _is_list(item: Any) -> bool:

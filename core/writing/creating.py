@@ -21,11 +21,12 @@ from arrayfs.core.writing.spec import ArraySpec
 from arrayfs.core.writing.stored import objects_under
 from arrayfs.core.writing.targets import storage_of
 
+_NUMBERED = re.compile(r"c|[0-9]+([./][0-9]+)*")  # Chunks of zarr v2 and N5, or anyone's files.
 _CHUNK_NAME = re.compile(
-    r"c|(c[./])?[0-9]+([./][0-9]+)*"  # zarr and N5
+    r"c([./][0-9]+)+"  # zarr v3
     r"|[^/]+/((-?[0-9]+--?[0-9]+_?){3}(\.\w+)?|[0-9a-f]*\.shard)"  # precomputed
 )
-_DESCRIBING_KEYS = {"zarr_format", "blockSize", "scales"}
+_DESCRIBING_KEYS = {"shape", "blockSize", "num_channels"}
 
 
 @dataclass(frozen=True)
@@ -128,17 +129,13 @@ async def create(
             raise
         # Another creator may have stored only the first of its documents so far.
         if (found := await new.existing()) is None:
-            if await objects_under(folder, lambda _: False) and await _is_bare(folder, new):
+            if (await objects_under(folder)).keys() <= new.documents.keys():
                 await new.publish(exist_ok=True)
             found = await new.existing()
         if found is None:
             raise
         return found
     return new.array
-
-
-async def _is_bare(folder: Folder, new: Draft) -> bool:
-    return (await objects_under(folder)).keys() <= new.documents.keys()
 
 
 async def check_vacant(folder: Folder) -> None:
@@ -153,16 +150,21 @@ async def check_vacant(folder: Folder) -> None:
         raise Exists(f"{folder.locate()}: not empty; it holds {brief(min(names))}")
 
 
-async def clear(folder: Folder) -> None:
-    """Delete the array in `folder`, or what is left of one. If anything else is there, nothing."""
+async def clear(folder: Folder, *, drafted: bool = False) -> None:
+    """Delete the array in `folder`, or what is left of one. If anything else is there, nothing.
+
+    Mere numbers pass for chunks only beside metadata, or where an array was `drafted`.
+    """
     names = await objects_under(folder)
-    metadata = [name for name in (*MARKERS.values(), ".zattrs") if name in names]
+    markers = [name for name in MARKERS.values() if name in names]
+    metadata = markers + [".zattrs"] * (".zattrs" in names)
     chunks = [name for name in names if name not in metadata]
-    foreign = [name for name in chunks if not _CHUNK_NAME.fullmatch(name)]
-    for name in set(metadata) - {".zattrs"}:
-        with suppress(Damaged):
-            if not _DESCRIBING_KEYS & (await read_json(folder.fresh(), name) or {}).keys():
-                foreign.append(name)
+    foreign = [name for name in markers if not await _describes_array(folder, name)]
+    foreign += [
+        name
+        for name in chunks
+        if not (_CHUNK_NAME.fullmatch(name) or ((markers or drafted) and _NUMBERED.fullmatch(name)))
+    ]
     if foreign:
         raise Exists(
             f"{folder.locate()}: not overwritten: {brief(min(foreign))} is no part of an array"
@@ -170,6 +172,13 @@ async def clear(folder: Folder) -> None:
     for name in metadata:  # First, so that no reader takes a deleted chunk for fill values.
         await folder.delete(name)
     await for_each(folder.delete, chunks, CONCURRENT_OBJECTS)
+
+
+async def _describes_array(folder: Folder, name: str) -> bool:
+    try:
+        return bool(_DESCRIBING_KEYS & (await read_json(folder.fresh(), name) or {}).keys())
+    except Damaged:
+        return name in ("zarr.json", ".zarray")  # The other names are not the formats' alone.
 
 
 def _essence(array: ChunkedArray) -> dict[str, Any]:

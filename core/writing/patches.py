@@ -1,4 +1,4 @@
-"""From values for a view to edits of stored chunks. Nothing here reads or copies them."""
+"""From values for a view to edits of stored chunks. Nothing here reads the store."""
 
 import itertools
 from collections import defaultdict
@@ -18,8 +18,10 @@ from arrayfs.core.cache.buffers import allocate_array
 from arrayfs.core.errors import BadRequest
 from arrayfs.core.views.cast import convert
 from arrayfs.core.views.indexed import Indexed, compose
+from arrayfs.core.views.points import Points
 from arrayfs.core.views.scattered import Indices
 from arrayfs.core.writing.storage import Storage
+from arrayfs.core.writing.targets import write_grid
 
 Cut: TypeAlias = tuple[int, Indices, Indices]
 """On one axis: a cell, the indices inside it, and their positions among the values."""
@@ -72,8 +74,8 @@ def outer_index(indices: Sequence[Indices]) -> Any:
 
 def lower(
     array: Array, region: Region, values: NDArray[Any], mask: NDArray[np.bool_] | None
-) -> Patch:
-    """The patch of the stored array that writes `values` to `region` of a writable view."""
+) -> Iterator[Patch]:
+    """The patches of the stored array that write `values` to `region` of a writable view."""
     shape = regions.shape_of(region)
     within = len(region) == len(array.shape) and all(
         not axis or (axis.step > 0 and axis[0] >= 0 and axis[-1] < size)
@@ -84,14 +86,32 @@ def lower(
     patch = Patch(region, _broadcast(array, _castable(array, values), shape))
     if mask is not None:
         patch = replace(patch, mask=_broadcast(array, mask, shape))
-    while True:
-        if array.dtype != (patch.casts or [patch.values.dtype])[-1]:
-            patch = replace(patch, casts=(*patch.casts, array.dtype))
-        if not isinstance(array, View) or not patch.values.size:
-            return patch
-        if isinstance(array, Indexed):
-            patch = _through(array, patch)
-        array = array.base
+    return _descend(array, patch) if patch.values.size else iter(())
+
+
+def _descend(array: Array, patch: Patch) -> Iterator[Patch]:
+    if array.dtype != (patch.casts or [patch.values.dtype])[-1]:
+        patch = replace(patch, casts=(*patch.casts, array.dtype))
+    if not isinstance(array, View):
+        yield patch
+    elif isinstance(array, Points):
+        for part in _scattered(array, patch):
+            yield from _descend(array.base, part)
+    else:
+        yield from _descend(
+            array.base, _through(array, patch) if isinstance(array, Indexed) else patch
+        )
+
+
+def _scattered(view: Points, patch: Patch) -> Iterator[Patch]:
+    """A masked box for the points of each object. Of two in one place the later wins."""
+    rest = patch.indices[view.rank :]
+    for box, offsets, positions in view.clusters(patch.indices[: view.rank], write_grid(view.base)):
+        shape = (*map(len, box), *map(len, rest))
+        values, mask = np.zeros(shape, patch.values.dtype), np.zeros(shape, bool)
+        values[offsets] = patch.values[positions]
+        mask[offsets] = True if patch.mask is None else patch.mask[positions]
+        yield Patch((*box, *rest), values, mask, patch.casts)
 
 
 def _castable(array: Array, values: NDArray[Any]) -> NDArray[Any]:

@@ -12,6 +12,7 @@ from arrayfs.core.arrays.zarr.array import ZarrArray
 from arrayfs.core.errors import ReadOnly
 from arrayfs.core.views.cast import Cast
 from arrayfs.core.views.indexed import Indexed, picked_grid
+from arrayfs.core.views.points import Points
 from arrayfs.core.writing.n5 import N5Storage
 from arrayfs.core.writing.precomputed import ShardedStorage, UnshardedStorage
 from arrayfs.core.writing.storage import Storage
@@ -33,6 +34,9 @@ def write_grid(array: Array) -> tuple[Grid, ...]:
         return tuple(map(Grid, storage_of(array).shard_shape))
     storage_of(array)
     grids = write_grid(array.base)
+    if isinstance(array, Points):
+        others = len(array.shape) - array.rank
+        return array.grids[: array.rank] + grids[len(grids) - others :]
     if not isinstance(array, Indexed):
         return grids
     return tuple(
@@ -61,7 +65,7 @@ def _check_view(view: View) -> None:
     elif isinstance(view, Cast):
         if not np.can_cast(widened(view.dtype), widened(view.base.dtype), "unsafe"):
             raise ReadOnly(f"{view.dtype} cannot be cast back to {view.base.dtype}")
-    elif not view.is_transparent:
+    elif not (view.is_transparent or isinstance(view, Points)):
         raise ReadOnly("this view computes its values, as downsample= and window= do")
 
 

@@ -25,6 +25,7 @@ from arrayfs.core.writing.storage import Storage
 from arrayfs.core.writing.targets import storage_of
 
 _PATCH_OVERHEAD = KiB // 2
+_MOST_PATCHES = 256
 
 
 class _Seen(NamedTuple):
@@ -202,11 +203,13 @@ def _size(patches: Sequence[Patch]) -> int:
 
 
 def _folded(patches: list[Patch], extent: tuple[int, ...]) -> list[Patch]:
-    """The same edits, as one patch if they may cover the chunk or take more room than it."""
+    """The same edits, as one patch if they may cover the chunk or have grown too many."""
     if patches[-1].covers(extent):
         return patches[-1:]
     elements = regions.count(regions.whole(extent))
-    if len(patches) == 1 or sum(patch.values.size for patch in patches) < elements:
+    # A first patch that spans the chunk is not counted, or each later one would copy it.
+    sizes = [patch.values.size for patch in patches[patches[0].values.shape == extent :]]
+    if sum(sizes) < elements and len(patches) < _MOST_PATCHES:
         return patches
     values, mask = np.zeros(extent, patches[0].values.dtype), np.zeros(extent, bool)
     for patch in patches:

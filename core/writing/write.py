@@ -28,11 +28,11 @@ async def write(
     converted as by `cast=`. After a failure or a cancellation each object is wholly old or new.
     """
     storage = storage_of(array)
-    patch = lower(array, region, values, mask)
-    if not patch.values.size:
-        return
+    patches = lower(array, region, values, mask)
     await storage.prepare()
     if transaction:
-        await transaction.hold(storage, patch)
+        for patch in patches:
+            await transaction.hold(storage, patch)
     else:
-        await for_each(rewrite, split(storage, patch), CONCURRENT_OBJECTS)
+        changes = (change for patch in patches for change in split(storage, patch))
+        await for_each(rewrite, changes, CONCURRENT_OBJECTS)

@@ -71,7 +71,9 @@ async def scribble(array, expected, seed, transaction=None, times=4):
         chosen = ... if mask is None else mask
         spread = np.broadcast_to(values, numbers.shape)
         expected.flat[numbers[chosen]] = spread[chosen].astype(expected.dtype)
-        assert_same(await read(target), expected.reshape(-1)[numbers.ravel()].reshape(numbers.shape))
+        assert_same(
+            await read(target), expected.reshape(-1)[numbers.ravel()].reshape(numbers.shape)
+        )
 
 
 def random_spec(random, format):
@@ -166,7 +168,9 @@ V2_FILTERS = [
     ],
 )
 async def test_the_codecs_of_zarr_python(dtype, options):
-    objects, expected = await rewritten(zarr_objects(ramp((9, 10)).astype(dtype), (4, 6), **options))
+    objects, expected = await rewritten(
+        zarr_objects(ramp((9, 10)).astype(dtype), (4, 6), **options)
+    )
     assert_same(by_zarr(objects)[...], expected)
 
 
@@ -209,7 +213,9 @@ async def test_the_layouts_of_precomputed(scale, seed):
 @pytest.mark.parametrize(("dtype", "side"), [("uint32", 8), ("uint64", 8), ("uint32", 48)])
 async def test_segmentation_blocks_of_every_width(dtype, side):
     shape = (70, 9, 8, 2) if side == 8 else (48, 48, 48, 1)
-    values = labels(shape, dtype, 3000) if side == 8 else np.arange(48**3, dtype=dtype).reshape(shape)
+    values = (
+        labels(shape, dtype, 3000) if side == 8 else np.arange(48**3, dtype=dtype).reshape(shape)
+    )
     scale = SEGMENTATION | {BLOCK: [side] * 3, "chunk_size": shape[:3]}
     async with connect(volume(np.zeros_like(values), **scale)) as client:
         await write(await client.open(), values)
@@ -259,7 +265,12 @@ async def test_a_damaged_chunk_can_be_replaced_but_not_changed():
     ("dtype", "fill"),
     [
         *[("f2", np.nan), ("f8", -np.inf), ("c8", complex(1, np.nan)), ("u8", 2**64 - 1)],
-        *[("S3", b"ab"), ("U3", "é"), ("M8[s]", "2020-01-01"), ([("a", "i2"), ("b", "f4")], (1, 2))],
+        *[
+            ("S3", b"ab"),
+            ("U3", "é"),
+            ("M8[s]", "2020-01-01"),
+            ([("a", "i2"), ("b", "f4")], (1, 2)),
+        ],
     ],
 )
 async def test_types_and_fill_values(format, dtype, fill):

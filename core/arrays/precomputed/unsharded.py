@@ -5,6 +5,7 @@ would read as zeros, so a chunk is absent only once its other names have been tr
 """
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from contextlib import aclosing, suppress
 from functools import partial
@@ -24,6 +25,10 @@ SUFFIXES = {
     "bz2": compression.unbz2,
 }
 _SURVEYED_NAMES = 500  # Within one page of a listing.
+
+
+def _spellings(name: str) -> list[str]:
+    return [name, *(f"{name}.{suffix}" for suffix in SUFFIXES)]
 
 
 class UnshardedScale(Scale):
@@ -50,8 +55,13 @@ class UnshardedScale(Scale):
         return await self.engine.cached(("suffixes", self._token), self._survey, len)
 
     def forget(self, name: str) -> None:
-        for stored in name, *(f"{name}.{suffix}" for suffix in SUFFIXES):
+        for stored in _spellings(name):
             self.folder.forget(stored)
+
+    def trusted_since(self, name: str) -> float:
+        if self.engine.last_write == -math.inf:
+            return super().trusted_since(name)
+        return max(map(self.folder.trusted_since, _spellings(name)))
 
     async def _unpack(self, name: str, suffix: str) -> Fetched | None:
         name = f"{name}.{suffix}"
