@@ -60,6 +60,10 @@ class CannotMove(ArrayfsError):
     """The store cannot rename this in one step, so it must be copied."""
 
 
+class Unsupported(ArrayfsError):
+    """Something that file systems have and stores do not, such as links and owners."""
+
+
 class Uncertain(StoreFailed):
     """A reply was lost, and the object no longer tells whether the write was applied."""
 

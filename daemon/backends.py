@@ -14,4 +14,7 @@ def backend_for(source: str, settings: Settings) -> Backend:
         confined=settings.allow_other,
         allow_links=tuple(settings.allow_links),
     )
-    return open_backend(source, access)
+    backend = open_backend(source, access)
+    if settings.allow_writes:
+        backend.check_writable()
+    return backend

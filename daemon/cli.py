@@ -81,7 +81,7 @@ def cli() -> None:
 @_with_settings(mounting=True)
 @click.option("-o", "options", multiple=True, metavar="A,B=C", help="The same, as mount options.")
 def mount(source: str, mountpoint: str, options: Sequence[str], **flags: str | bool) -> None:
-    """Mount SOURCE, read-only, and return when it is usable.
+    """Mount SOURCE, and return when it is usable.
 
     SOURCE is gs://bucket[/prefix], s3://bucket[/prefix], http(s)://host/path,
     hf://org/repo[@revision], file:///path or a plain path.

@@ -41,10 +41,14 @@ class _PrivateFile(logging.handlers.RotatingFileHandler):
         return open(self.baseFilename, "a", encoding="utf-8", opener=opener)
 
 
-def default_log_file(mountpoint: str) -> str:
+def state_folder() -> str:
     state = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
+    return os.path.abspath(f"{state}/arrayfs")
+
+
+def default_log_file(mountpoint: str) -> str:
     name = quote(os.fsencode(mountpoint.strip("/").replace("/", "-")))[-200:]
-    return os.path.abspath(f"{state}/arrayfs/{name}.log")
+    return f"{state_folder()}/{name}.log"
 
 
 def log_to_stderr(level: int, format: str) -> None:

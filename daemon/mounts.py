@@ -77,7 +77,8 @@ def resolve(path: str) -> str:
 
 
 def options_for(settings: Settings) -> list[str]:
-    return ["ro", "nosuid", "nodev", "default_permissions", *["allow_other"] * settings.allow_other]
+    options = ["rw" if settings.allow_writes else "ro", "nosuid", "nodev", "default_permissions"]
+    return options + ["allow_other"] * settings.allow_other
 
 
 def is_dead(mount: Mount) -> bool:

@@ -24,6 +24,7 @@ from arrayfs.daemon.control_server import listen, serve_control
 from arrayfs.daemon.service import Service
 from arrayfs.daemon.settings import Settings
 from arrayfs.daemon.source import open_tree
+from arrayfs.daemon.spooling import prepare_spool
 from arrayfs.fusefs.failures import Failures
 from arrayfs.fusefs.handshake import shake_hands
 from arrayfs.fusefs.operations import Operations, Owner
@@ -75,6 +76,11 @@ async def _serve(source: str, mountpoint: str, settings: Settings, host: Host) -
             raise TimedOut(f"{url}: timed out: no answer from the store for {host.patience:g} s")
         failures, owner = Failures(), Owner(settings.uid, settings.gid, settings.umask)
         operations = Operations(tree.root(), failures, owner)
+        if settings.allow_writes:
+            from arrayfs.fusefs.writing.operations import WritableOperations
+
+            spool_dir = prepare_spool(settings.spool_dir, mountpoint)
+            operations = WritableOperations(tree, failures, owner, spool_dir)
         with ExitStack() as stack:
             scraped = settings.metrics and stack.enter_context(metrics.listen(settings.metrics))
             target = await host.attach(url, mountpoint)
@@ -144,7 +150,7 @@ def _mounted(operations: Operations, url: str, target: str, settings: Settings) 
     try:
         yield
     finally:
-        operations.evictions.stop()
+        operations.close()
         pyfuse3.close()
 
 

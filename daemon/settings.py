@@ -160,6 +160,18 @@ class Settings:
             repeats=True,
         ),
     )
+    allow_writes: bool = field(
+        default=False, metadata=_about("Let files and arrays be written. Without it, read-only.")
+    )
+    spool_dir: str | None = field(
+        default=None,
+        metadata=_about(
+            "Where written data waits until it is stored, and is kept if that fails. "
+            "[default: ~/.local/state/arrayfs/spool]",
+            _path,
+            "DIR",
+        ),
+    )
     allow_other: bool = field(
         default=False, metadata=_about("Let other users in, as far as the modes allow.")
     )

@@ -11,8 +11,9 @@ _SAMPLE_BYTES = 128 * KiB
 
 
 async def diagnose(root: Directory, failures: Failures, names: Sequence[str]) -> str | None:
-    """Why the path's last read failed, or else why it cannot be used now; None if it can."""
-    if failure := failures.unresolved.get("/".join(names)):
+    """Why the path's last read or write failed, or why it cannot be used now; None if it can."""
+    path = "/".join(names)
+    if failure := failures.unresolved.get(path) or failures.unsaved.get(path):
         return failure.sentence
     try:
         node = await walk(root, names)

@@ -17,6 +17,12 @@ _ERRNOS: dict[type[Exception], int] = {
     errors.TimedOut: errno.ETIMEDOUT,
     errors.Changed: errno.ESTALE,
     errors.TooLarge: errno.EFBIG,
+    errors.ReadOnly: errno.EROFS,
+    errors.NoSpace: errno.ENOSPC,
+    errors.Exists: errno.EEXIST,
+    errors.NotEmpty: errno.ENOTEMPTY,
+    errors.CannotMove: errno.EXDEV,
+    errors.Unsupported: errno.EPERM,
 }
 _REMEMBERED = 1000
 _RECENT = 20
@@ -57,6 +63,8 @@ class Failures:
     def __init__(self) -> None:
         self.unresolved: OrderedDict[str, Failure] = OrderedDict()
         """Files whose last open or read failed."""
+        self.unsaved: OrderedDict[str, Failure] = OrderedDict()
+        """Files whose last write failed. Reading them changes nothing about that."""
         self.count = 0
         self._recent: OrderedDict[tuple[str, str], Failure] = OrderedDict()
 
@@ -84,6 +92,17 @@ class Failures:
                 self._recent.popitem(last=False)
         _let_go_of_frames(error)
         return failure
+
+    def record_unsaved(self, path: str, error: Exception) -> Failure:
+        self.forget(path)
+        failure = self.unsaved[path] = self.record(path, error)
+        if len(self.unsaved) > _REMEMBERED:
+            self.unsaved.popitem(last=False)
+        return failure
+
+    def forget(self, path: str) -> None:
+        self.unsaved.pop(path, None)
+        self.unresolved.pop(path, None)
 
     def recent(self) -> list[Failure]:
         return list(self._recent.values())

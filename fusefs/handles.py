@@ -2,12 +2,13 @@
 
 import mmap
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 import trio
 
 from arrayfs.core.cache.buffers import Bytes
-from arrayfs.core.errors import Changed, Damaged, Denied, NotFound, StoreFailed
+from arrayfs.core.errors import ArrayfsError, Changed, Damaged, Denied, NotFound, StoreFailed
 from arrayfs.core.files.file import File
 from arrayfs.fusefs.failures import Failure, Failures
 from arrayfs.fusefs.nodes import FileNode
@@ -76,6 +77,15 @@ class Handle:
         if earlier and earlier.span and offset <= earlier.span.start < offset + size:
             del self.failures.unresolved[self.path]
         return data
+
+    async def switch(self, path: str, node: FileNode) -> None:
+        """Read from `node` from now on, if it can be opened."""
+        with suppress(ArrayfsError):
+            file = await node.file().open()
+            if self._file:  # Or it was closed meanwhile.
+                self.path, self.node = path, node
+                self._file, file = file, self._file
+            file.close()
 
     def close(self) -> None:
         if self._file:

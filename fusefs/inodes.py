@@ -1,10 +1,11 @@
 """Inode numbers: one for each directory path, and one for each version of a file.
 
-A file's inode never changes its bytes, so the kernel may keep its pages for good, and nothing has
-to be invalidated, which can deadlock against a pending read.
+A file's inode never changes its bytes, except under its own writers. So the kernel may keep its
+pages for good, and nothing has to be invalidated, which can deadlock against a pending read.
 """
 
 import itertools
+import math
 from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -29,6 +30,10 @@ class Inode:
     """None for a directory that has yet to be opened, or to be opened again."""
     lookups: int = 0
     """How many references the kernel holds."""
+    rewritten: bool = False
+    """A writer has had it, so the kernel's pages of it may be old."""
+    outdated: bool = False
+    """A write has left it standing for nothing, although the kernel may still have its name."""
 
     @property
     def path(self) -> str:
@@ -64,15 +69,18 @@ class Inodes:
         if known and known.node and known.node.expires > now:
             inode = known
         else:
-            inode = self.assign(parent, name, await (await self.directory(parent)).lookup(name))
+            inode = self.assign(parent, name, await self.find(parent, name))
         self.reference(inode)
         return inode
+
+    async def find(self, parent: Inode, name: str) -> Node:
+        return await (await self.directory(parent)).lookup(name)
 
     async def directory(self, inode: Inode) -> Directory:
         """The node of a directory, opened again if it has expired."""
         node = inode.node
         if inode.parent and (node is None or _is_stale(node, trio.current_time())):
-            node = await (await self.directory(inode.parent)).lookup(inode.name)
+            node = await self.find(inode.parent, inode.name)
         if not isinstance(node, Directory):
             raise NotFound(f"{inode.path} is not a folder")
         inode.node = node
@@ -130,7 +138,8 @@ class Inodes:
         found = [(name, inode) for name, inode in self._by_name.items() if concerned(inode.path)]
         for name, inode in found:
             if isinstance(inode.node, FileNode):
-                del self._by_name[name]
+                if inode.node.expires != math.inf:  # It is not being written.
+                    del self._by_name[name]
             else:
                 inode.node = None
         return [inode for _, inode in found]

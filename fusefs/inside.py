@@ -24,8 +24,15 @@ class Opening:
     bucket: Bucket
     key: str
     expires: float
+    scope: str = ""
+    began: float = math.inf
+    """It ends early once this process has written under the prefix `scope` since then."""
     mtime_ns: int = field(default_factory=time.time_ns)
     """Chunks change without the metadata, so any older time would mislead make and rsync."""
+
+    @property
+    def deadline(self) -> float:
+        return -math.inf if self.bucket.has_written(self.scope, self.began) else self.expires
 
     def expire(self) -> None:
         self.expires = -math.inf
@@ -51,7 +58,7 @@ class DerivedNode(FileNode):
 
     @property
     def expires(self) -> float:
-        return self._opening.expires
+        return self._opening.deadline
 
     @property
     def mtime_ns(self) -> int:
@@ -83,7 +90,7 @@ class InsideDirectory(Directory):
 
     @property
     def expires(self) -> float:
-        return self._opening.expires
+        return self._opening.deadline
 
     @property
     def mtime_ns(self) -> int:

@@ -56,7 +56,7 @@ class Operations(pyfuse3.Operations):
     ) -> pyfuse3.EntryAttributes:
         if len(name) > NAME_BYTES:
             raise pyfuse3.FUSEError(errno.ENAMETOOLONG)
-        parent, text = self._inode(parent_inode), _decode(name)
+        parent, text = self._inode(parent_inode), decode_name(name)
         try:
             return self._entry(await self._inodes.lookup(parent, text))
         except Exception as error:
@@ -72,13 +72,12 @@ class Operations(pyfuse3.Operations):
         if isinstance(found.node, FileNode) and found.node.derived:
             # Its inode may be renewed between a stat and an open, which `cp` would take for a
             # replaced file. So the number that programs see comes from the path.
-            digest = hashlib.blake2b(_encode(found.path), digest_size=8).digest()
-            attributes.st_ino = InodeT(int.from_bytes(digest) >> 1 | 1 << 62)
+            attributes.st_ino = path_number(found.path)
         return attributes
 
     async def opendir(self, inode: InodeT, ctx: RequestContext) -> FileHandleT:
         found, number = self._inode(inode), next(self._handle_numbers)
-        self._listings[number] = found, Listing(partial(self._inodes.directory, found))
+        self._listings[number] = found, Listing(partial(self._listed, found))
         return FileHandleT(number)
 
     async def readdir(self, fh: FileHandleT, start_id: int, token: pyfuse3.ReaddirToken) -> None:
@@ -113,6 +112,9 @@ class Operations(pyfuse3.Operations):
         found = self._inode(inode)
         if flags & (os.O_WRONLY | os.O_RDWR | os.O_TRUNC):
             raise pyfuse3.FUSEError(errno.EROFS)
+        return await self._open_file(found, flags)
+
+    async def _open_file(self, found: Inode, flags: int) -> pyfuse3.FileInfo:
         if not isinstance(found.node, FileNode):
             raise pyfuse3.FUSEError(errno.EISDIR)
         # Through the page cache, the kernel would end a stream at its size of 0.
@@ -173,6 +175,13 @@ class Operations(pyfuse3.Operations):
                     stale.append(inode)
         await self.evictions.now(stale)
 
+    def close(self) -> None:
+        """Call before `pyfuse3.close`."""
+        self.evictions.stop()
+
+    async def _listed(self, inode: Inode) -> Directory:
+        return await self._inodes.directory(inode)
+
     def _inode(self, number: int) -> Inode:
         try:
             return self._inodes[number]
@@ -209,8 +218,13 @@ class Operations(pyfuse3.Operations):
         return attributes
 
 
+def path_number(path: str) -> InodeT:
+    digest = hashlib.blake2b(_encode(path), digest_size=8).digest()
+    return InodeT(int.from_bytes(digest) >> 1 | 1 << 62)
+
+
 # Keys are UTF-8 whatever the locale.
-def _decode(name: bytes) -> str:
+def decode_name(name: bytes) -> str:
     return name.decode(errors="surrogateescape")
 
 

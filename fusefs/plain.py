@@ -31,12 +31,12 @@ class Tree:
 
 
 class ObjectNode(FileNode):
-    __slots__ = ("_bucket", "_expires", "_file", "_info", "_key")
+    __slots__ = ("_bucket", "_expires", "_file", "info", "key")
 
     def __init__(self, bucket: Bucket, key: str, info: ObjectInfo, expires: float) -> None:
         self._bucket = bucket
-        self._key = key
-        self._info = info
+        self.key = key
+        self.info = info
         self._file: File | None = None
         self._expires = expires
 
@@ -46,25 +46,25 @@ class ObjectNode(FileNode):
 
     @property
     def mtime_ns(self) -> int:
-        return self._info.mtime_ns
+        return self.info.mtime_ns
 
     @property
     def size(self) -> int:
-        return self._info.size
+        return self.info.size
 
     @property
     def version(self) -> Hashable:
         # With no generation to compare, only a fresh look can be trusted.
-        return self._info if self._info.generation else (self._info, self._expires)
+        return self.info if self.info.generation else (self.info, self._expires)
 
     def file(self) -> File:
         # Kept, so that a small file that the page cache has is not fetched at every open.
-        self._file = self._file or self._bucket.file(self._key, self._info)
+        self._file = self._file or self._bucket.file(self.key, self.info)
         return self._file
 
     def expire(self) -> None:
         self._expires = -math.inf
-        self._bucket.forget(self._key)
+        self._bucket.forget(self.key)
 
 
 class PlainDirectory(Directory):
@@ -107,7 +107,8 @@ class PlainDirectory(Directory):
 
     async def entries(self) -> AsyncGenerator[tuple[str, Node | None]]:
         since = trio.current_time() - self._bucket.ttl
-        async for page in self._bucket.catalog.entries(self._prefix, since):
+        listed = self._bucket.trusted_since(self._prefix, since)
+        async for page in self._bucket.catalog.entries(self._prefix, listed):
             for entry in page:
                 yield entry.name, self._node(entry)
             if self._tree.list_views:
@@ -132,11 +133,14 @@ class PlainDirectory(Directory):
     async def _inside(self, entry: Entry) -> InsideDirectory | None:
         # Counting from when the name was seen keeps the ages of caches from adding up.
         key, here = self._prefix + entry.name, self._bucket.folder(self._prefix, entry.seen)
+        began = trio.current_time()
         if entry.info is None:
             content = await registry.open_folder(here.child(entry.name))
         else:
             content = await registry.open_file(here, entry.name, self._bucket.file(key, entry.info))
-        opening = Opening(self._bucket, key, entry.seen + self._bucket.ttl)
+        # What is entered by a file may have other files beside it, or below them.
+        scope = key + "/" if entry.name and entry.info is None else self._prefix
+        opening = Opening(self._bucket, key, entry.seen + self._bucket.ttl, scope, began)
         return InsideDirectory(opening, content) if content else None
 
     async def _views_of(self, page: Sequence[Entry], since: float) -> list[str]:

@@ -50,15 +50,15 @@ async def _open_by_name(folder: Folder, name: str, file: File) -> Content | None
 async def _open_array(engine: Engine, name: str, format: str, file: File) -> Array:
     prefix = bytes(await file.read_planned(0, _PREFIX_BYTES))
     with naming(name):
-        where, encoding = _locate_header(prefix, file.size)
+        where, encoding = locate_header(prefix, file.size)
     header = await file.read_planned(where.start, len(where))
     with naming(name):
-        parse = partial(_parse_header, header, encoding)
+        parse = partial(parse_header, header, encoding)
         layout = await engine.compute(parse, _PARSED_GROWTH * len(header))
     return StridedArray(engine, name, format, file, layout, offset=where.stop)
 
 
-def _locate_header(prefix: bytes, file_size: int) -> tuple[range, str]:
+def locate_header(prefix: bytes, file_size: int) -> tuple[range, str]:
     if not prefix.startswith(_MAGIC):
         raise Damaged("it does not start as a .npy file does" if prefix else "it is empty")
     if len(prefix) < _PREFIX_BYTES:
@@ -78,7 +78,7 @@ def _locate_header(prefix: bytes, file_size: int) -> tuple[range, str]:
     return range(start, start + size), "utf-8" if version == 3 else "latin-1"
 
 
-def _parse_header(data: Bytes, encoding: str) -> Layout:
+def parse_header(data: Bytes, encoding: str) -> Layout:
     try:
         header = _literal(str(data, encoding))
     except (SyntaxError, ValueError, TypeError, MemoryError, RecursionError) as error:

@@ -37,7 +37,7 @@ class Bucket:
         self.objects = Objects(engine, store)
         self._files: WeakValueDictionary[tuple[str, ObjectInfo], ObjectFile] = WeakValueDictionary()
         self._changed: OrderedDict[str, float] = OrderedDict()
-        self._forgotten_until = -math.inf
+        self._forgotten_until = self._last_write = -math.inf
 
     async def check(self) -> bool:
         """Raise the cause if the source cannot be used. False if it is known to be empty."""
@@ -93,6 +93,10 @@ class Bucket:
             self.note_change(old)
             self.note_change(key)
 
+    def has_written(self, prefix: str, since: float) -> bool:
+        """Whether anything under `prefix` may have been changed through us after `since`."""
+        return self._last_write > since and self.trusted_since(prefix, since) > since
+
     def note_change(self, key: str) -> None:
         """Forget `key`, and the folders above it, which may have come or gone with it."""
         self.engine.last_write = trio.current_time()
@@ -100,6 +104,7 @@ class Bucket:
             self.forget(key)
             key, slash, _ = key.rpartition("/")
             self.forget(key + slash)
+        self._last_write = trio.current_time()
 
     def drop(self, key: str) -> None:
         """Let go of `key`, of all below it, and of the listings above it."""

@@ -1,0 +1,42 @@
+"""Telling the last `close` of a file from those before it.
+
+The kernel reports each alike, and a shell closes a copy of the descriptor before the first byte is
+written. What tells them apart is whether the process that opened the file still has it.
+"""
+
+import os
+import re
+from collections.abc import Container
+from contextlib import suppress
+from pathlib import Path
+
+import trio
+
+_PATIENCE_SECONDS = 2
+_WRITABLE = os.O_WRONLY | os.O_RDWR
+_FIELDS = re.compile(r"^flags:\s*(\d+)$.*^ino:\s*(\d+)$", re.MULTILINE | re.DOTALL)
+
+
+async def still_writes(pid: int, name: str, inodes: Container[int]) -> bool | None:
+    """Whether `pid` has the file open for writing, by one of its numbers. None if unknown."""
+    with trio.move_on_after(_PATIENCE_SECONDS):
+        return await trio.to_thread.run_sync(_look, pid, name, inodes, abandon_on_cancel=True)
+    return None
+
+
+def _look(pid: int, name: str, inodes: Container[int]) -> bool | None:
+    try:
+        for path in Path(f"/proc/{pid}/fdinfo").iterdir():
+            with suppress(FileNotFoundError):
+                if not (found := _FIELDS.search(path.read_text(errors="replace"))):
+                    return None  # Before Linux 5.14.
+                if int(found[2]) in inodes and int(found[1], 8) & _WRITABLE:
+                    # Other file systems have the same numbers, and a stat would come back to us.
+                    target = os.readlink(f"/proc/{pid}/fd/{path.name}".encode())
+                    if f"/{name}".encode(errors="surrogateescape") in target:
+                        return True
+    except (FileNotFoundError, ProcessLookupError):
+        return False if pid else None  # 0 stands for a process in another namespace.
+    except OSError:
+        return None
+    return False

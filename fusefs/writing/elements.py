@@ -1,0 +1,87 @@
+"""The elements of an array as they lie in a spool."""
+
+import math
+import mmap
+from collections.abc import Awaitable, Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from arrayfs.core.arrays import regions
+from arrayfs.core.arrays.array import Array
+from arrayfs.core.arrays.dtypes import DType, little_endian
+from arrayfs.core.arrays.numpy_files import locate_header, parse_header
+from arrayfs.core.arrays.regions import Region
+from arrayfs.core.errors import BadRequest, Damaged
+from arrayfs.core.limits import FILE_BYTES, MiB
+from arrayfs.core.tasks import for_each
+from arrayfs.core.writing.targets import write_grid
+from arrayfs.fusefs.writing.spool import Spool
+
+_TILE_BYTES = 32 * MiB
+_TILES_AT_ONCE = 4
+
+
+class Form(NamedTuple):
+    """How a file holds its elements."""
+
+    start: int
+    shape: tuple[int, ...]
+    dtype: DType
+    fortran: bool = False
+
+    @property
+    def size(self) -> int:
+        return self.start + math.prod(self.shape) * self.dtype.itemsize
+
+    def check(self, array: Array) -> None:
+        if self.shape != array.shape:
+            raise BadRequest(
+                f"{array.name}: the shape written is {self.shape}, but this view's is {array.shape}"
+            )
+        if little_endian(self.dtype) != array.dtype:
+            raise BadRequest(
+                f"{array.name}: the dtype written is {self.dtype}, but this view's is "
+                f"{array.dtype} (a cast= view converts)"
+            )
+
+
+def parse_form(name: str, head: bytes, *, more: bool = False) -> Form | None:
+    """From the start of a .npy file. None if the header is not all there, but `more` may come."""
+    try:
+        if more and len(head) < 12:
+            return None
+        where, encoding = locate_header(head[:12], FILE_BYTES if more else len(head))
+        if len(head) < where.stop:
+            return None
+        layout = parse_header(head[where.start : where.stop], encoding)
+    except Damaged as error:
+        raise BadRequest(f"{name}: what is written is no .npy file: {error}") from error
+    fortran = layout != layout.dense(layout.shape, layout.dtype, range(len(layout.shape)))
+    return Form(where.stop, layout.shape, layout.dtype, fortran)
+
+
+class Mapped:
+    """A spool as an array, which must not be empty. The mapping ends with the last view of it."""
+
+    def __init__(self, spool: Spool, form: Form) -> None:
+        self._map = spool.map(form.size)
+        order: Any = "F" if form.fortran else "C"
+        self._values = np.ndarray(form.shape, form.dtype, self._map, form.start, order=order)
+
+    def __getitem__(self, box: Region) -> NDArray[Any]:
+        index: Any = (*(slice(axis.start, axis.stop) for axis in box), ...)
+        part: NDArray[Any] = self._values[index]
+        return part
+
+    def shed(self) -> None:
+        """Or all that has been looked at would count as our memory."""
+        self._map.madvise(mmap.MADV_DONTNEED)
+
+
+async def by_tile(array: Array, box: Region, step: Callable[[Region], Awaitable[None]]) -> None:
+    """Run `step` on parts of `box` that share no stored object."""
+    target = max(1, min(_TILE_BYTES, array.engine.budget // 16) // array.dtype.itemsize)
+    tiles = regions.tiles(box, write_grid(array), target, FILE_BYTES)
+    await for_each(lambda tile: step(regions.select(box, tile)), tiles, _TILES_AT_ONCE)

@@ -1,0 +1,313 @@
+"""The handlers that write files. A draft is stored at `flush`, since `release` reports nothing."""
+
+import errno
+import logging
+import os
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from weakref import WeakValueDictionary
+
+import pyfuse3
+import trio
+from pyfuse3 import FileHandleT, FileNameT, FlagT, InodeT, ModeT, RequestContext
+
+from arrayfs.core.names import lies_in
+from arrayfs.fusefs.failures import Failures
+from arrayfs.fusefs.inodes import Inode
+from arrayfs.fusefs.nodes import Directory, FileNode
+from arrayfs.fusefs.operations import Operations, Owner, decode_name, path_number
+from arrayfs.fusefs.plain import Tree
+from arrayfs.fusefs.refreshing import depends_on, stored_key
+from arrayfs.fusefs.writing.descriptors import still_writes
+from arrayfs.fusefs.writing.draft import Draft, DraftNode
+from arrayfs.fusefs.writing.object_draft import ObjectDraft
+from arrayfs.fusefs.writing.opening import Outdated, draft_for, new_draft
+from arrayfs.fusefs.writing.stamps import Stamps
+from arrayfs.fusefs.writing.table import WritableInodes, draft_of, path_in
+from arrayfs.fusefs.writing.whole_draft import CreatingDraft
+
+log = logging.getLogger(__name__)
+
+_WRITING = os.O_WRONLY | os.O_RDWR | os.O_TRUNC
+_EVICTION_SECONDS = 1  # The kernel may be waiting for the very request that asks it to forget.
+
+
+@dataclass(frozen=True, slots=True)
+class _Writer:
+    inode: Inode
+    draft: Draft
+    pid: int
+
+
+class FileWrites(Operations):
+    """A writer takes over the inode that it opens, unless others have it open.
+
+    It is then told ESTALE, upon which the kernel looks the name up again and gets another inode.
+    So readers keep their version, and the pages that the kernel has of it.
+    """
+
+    def __init__(self, tree: Tree, failures: Failures, owner: Owner, spool_dir: str) -> None:
+        super().__init__(tree.root(), failures, owner)
+        self._table = WritableInodes(tree, self._root, self.evictions.soon)
+        self._inodes = self._table
+        self._bucket = tree.bucket
+        self._spool_dir = spool_dir
+        self._stamps = Stamps()
+        self._writers: dict[int, _Writer] = {}
+        self._opened: dict[int, Inode] = {}
+        self._users: Counter[Inode] = Counter()
+        self._openings: WeakValueDictionary[Inode, trio.Lock] = WeakValueDictionary()
+        self._sent_back: set[int] = set()
+        self._releasing: dict[trio.Event, list[str]] = {}
+
+    async def lookup(
+        self, parent_inode: InodeT, name: FileNameT, ctx: RequestContext
+    ) -> pyfuse3.EntryAttributes:
+        # `munmap` does not wait for its pages to be stored, so the next open must.
+        for done, names in list(self._releasing.items()):
+            if depends_on(path_in(self._inode(parent_inode), decode_name(name)), names):
+                await done.wait()
+        return await super().lookup(parent_inode, name, ctx)
+
+    async def getattr(self, inode: InodeT, ctx: RequestContext) -> pyfuse3.EntryAttributes:
+        if (found := self._inode(inode)).outdated and not self._users[found]:
+            raise pyfuse3.FUSEError(errno.ESTALE)
+        return await super().getattr(inode, ctx)
+
+    async def open(self, inode: InodeT, flags: FlagT, ctx: RequestContext) -> pyfuse3.FileInfo:
+        found = self._inode(inode)
+        if flags & _WRITING:
+            with self._refusing(found.path):
+                return await self._open_writer(found, flags, ctx.pid)
+        if found.outdated or not isinstance(draft_of(found), ObjectDraft | None):
+            raise pyfuse3.FUSEError(errno.ESTALE)
+        return await self._open_handle(found, flags)
+
+    async def create(
+        self, parent_inode: InodeT, name: FileNameT, mode: ModeT, flags: FlagT, ctx: RequestContext
+    ) -> tuple[pyfuse3.FileInfo, pyfuse3.EntryAttributes]:
+        parent, text = self._inode(parent_inode), decode_name(name)
+        self._sent_back.discard(ctx.pid)
+        with self._refusing(path_in(parent, text)):
+            draft = await new_draft(self._table, parent, text, flags, self._spool_dir)
+            inode = self._table.add(parent, text, DraftNode(draft))
+            return await self._join(inode, draft, flags, ctx.pid), self._entry(inode)
+
+    async def write(self, fh: FileHandleT, off: int, buf: bytes) -> int:
+        writer = self._writers[fh]
+        try:
+            await writer.draft.write(off, buf)
+        except Exception as error:
+            raise self._unsaved(writer.inode, error) from None
+        if stamp := self._stamps.of(writer.inode):
+            stamp.mtime_ns = None
+        return len(buf)
+
+    async def flush(self, fh: FileHandleT) -> None:
+        if not (writer := self._writers.get(fh)) or not writer.draft.dirty:
+            return
+        inode, draft = writer.inode, writer.draft
+        if draft.unfinished:
+            if draft.bare and not isinstance(draft, ObjectDraft):
+                return
+            numbers = inode.number, path_number(inode.path)
+            more = await still_writes(writer.pid, inode.name, numbers)
+            if more or (more is None and isinstance(draft, ObjectDraft) and draft.base):
+                return
+        await self._commit(inode, draft)
+
+    async def fsync(self, fh: FileHandleT, datasync: bool) -> None:
+        if draft := draft_of(inode := self._opened[fh]):
+            await self._commit(inode, draft)
+
+    async def release(self, fh: FileHandleT) -> None:
+        try:
+            if writer := self._writers.pop(fh, None):
+                await self._leave(writer.inode, writer.draft)
+        finally:
+            self._drop_user(self._opened.pop(fh))
+            await super().release(fh)
+
+    def close(self) -> None:
+        for draft in self._table.drafts.values():
+            if draft.dirty and not draft.bare:
+                fate = draft.keep() if draft.is_whole else "what was written is lost"
+                log.error("%s: still open when the mount ended; %s", draft.name, fate)
+        super().close()
+
+    async def _open_writer(self, inode: Inode, flags: int, pid: int) -> pyfuse3.FileInfo:
+        again = pid in self._sent_back
+        self._sent_back.discard(pid)
+        async with self._openings.setdefault(inode, trio.Lock()):
+            try:
+                draft = await self._draft_for(inode, flags, again)
+            except Outdated:
+                self._table.unname(inode)
+                self._sent_back.add(pid)
+                raise pyfuse3.FUSEError(errno.ESTALE) from None
+            return await self._join(inode, draft, flags, pid)
+
+    async def _draft_for(self, inode: Inode, flags: int, again: bool) -> Draft:
+        """The kernel tries only once more, so a writer who comes `again` shares the inode."""
+        if inode.outdated:
+            raise Outdated
+        if draft := draft_of(inode):
+            # Those who add to a plain file share it. Any other writer's bytes are its own.
+            if not isinstance(draft, ObjectDraft) or (flags & os.O_TRUNC and not again):
+                raise Outdated
+            if flags & os.O_TRUNC:
+                await draft.resize(0)
+            if draft.writers:
+                return draft
+        if self._users[inode] and not again:
+            raise Outdated
+        draft = await draft_for(self._table, inode, flags, self._spool_dir)
+        if self._users[inode] and not again:
+            (await draft.open()).close()
+            raise Outdated
+        return draft
+
+    async def _join(self, inode: Inode, draft: Draft, flags: int, pid: int) -> pyfuse3.FileInfo:
+        draft.writers += 1
+        if draft.writers == 1:
+            stamp = self._stamps.of(inode)
+            inode.node, inode.rewritten = DraftNode(draft), True
+            self._table.drafts[inode] = draft
+            if not isinstance(draft, ObjectDraft):
+                self._table.unname(inode)
+            elif stamp:
+                self._stamps.attach(inode, stamp).mtime_ns = None if draft.dirty else stamp.mtime_ns
+            await self._reopen_readers(inode)
+        info = await self._open_handle(inode, flags & ~_WRITING)
+        self._writers[info.fh] = _Writer(inode, draft, pid)
+        # Without the page cache writes come whole, but a shared mapping needs it.
+        direct = flags & os.O_ACCMODE == os.O_WRONLY
+        return pyfuse3.FileInfo(info.fh, direct_io=direct, keep_cache=False)
+
+    async def _open_handle(self, inode: Inode, flags: int) -> pyfuse3.FileInfo:
+        self._users[inode] += 1
+        try:
+            info = await self._open_file(inode, flags)
+        except BaseException:
+            self._drop_user(inode)
+            raise
+        self._opened[info.fh] = inode
+        if inode.rewritten:
+            inode.rewritten = isinstance(inode.node, DraftNode)
+            info.keep_cache = False
+        return info
+
+    async def _reopen_readers(self, inode: Inode) -> None:
+        """Have its open handles read from its present node."""
+        if not self._users[inode] or not isinstance(node := inode.node, FileNode):
+            return
+        for number in [number for number, each in self._opened.items() if each is inode]:
+            if number in self._files:
+                await self._files[number].switch(inode.path, node)
+
+    def _drop_user(self, inode: Inode) -> None:
+        self._users[inode] -= 1
+        if not self._users[inode]:
+            del self._users[inode]
+
+    async def _commit(self, inode: Inode, draft: Draft) -> None:
+        try:
+            if await draft.commit():
+                self._failures.forget(inode.path)
+                await self._announce(inode, draft)
+        except Exception as error:
+            refusal = self._unsaved(inode, error)
+            if isinstance(draft, ObjectDraft) and draft.beaten:
+                await self._retire([inode])
+            raise refusal from None
+
+    async def _announce(self, inode: Inode, draft: Draft) -> None:
+        """Take from the kernel the names of what `draft` has replaced."""
+        assert inode.parent
+        if isinstance(draft, ObjectDraft):
+            other = self._table.known(inode.parent, inode.name)
+            if other and not draft.unlinked and not draft_of(other):
+                await self._retire([other])
+            return
+        key = stored_key(inode.path.split("/"))[0]
+        if isinstance(draft, CreatingDraft):
+            self._table.new_arrays.pop(inode.parent.path, None)
+        if self._table.known_at(key):
+            found = self._table.expire(lambda path: lies_in(path, key))
+            await self._evict([each for each in found if each.node])
+
+    async def _leave(self, inode: Inode, draft: Draft) -> None:
+        # Mapped pages can come after the last flush. A failure that `close` has reported stands.
+        if draft.untried and (draft.writers == 1 or not draft.unfinished):
+            done = trio.Event()
+            if not isinstance(draft, ObjectDraft):
+                self._releasing[done] = inode.path.split("/")
+            try:
+                with suppress(pyfuse3.FUSEError):
+                    await self._commit(inode, draft)
+            finally:
+                self._releasing.pop(done, None)
+                done.set()
+        draft.writers -= 1
+        if draft.writers:
+            return
+        del self._table.drafts[inode]
+        if isinstance(draft, ObjectDraft) and draft.unlinked:
+            return
+        if isinstance(draft, ObjectDraft) and draft.base and not draft.dirty:
+            stamp = self._stamps.of(inode)
+            inode.node = self._table.stored_node(draft.key, draft.base)
+            if stamp or draft.was_stored:
+                self._stamps.attach(inode, stamp)
+        else:
+            if isinstance(draft, ObjectDraft):
+                self._bucket.forget(draft.key)
+            inode.outdated = True
+            self._table.unname(inode)
+
+    async def _retire(self, inodes: list[Inode]) -> None:
+        for inode in inodes:
+            inode.outdated = True
+            self._table.unname(inode)
+        await self._evict(inodes)
+
+    async def _evict(self, inodes: list[Inode]) -> None:
+        if inodes:
+            with trio.move_on_after(_EVICTION_SECONDS):
+                await self.evictions.now(inodes)
+
+    @contextmanager
+    def _refusing(self, path: str) -> Iterator[None]:
+        try:
+            yield
+        except pyfuse3.FUSEError:
+            raise
+        except Exception as error:
+            failure = self._failures.record(path, error, of_file=True)
+            raise pyfuse3.FUSEError(failure.errno) from None
+
+    def _unsaved(self, inode: Inode, error: Exception) -> pyfuse3.FUSEError:
+        return pyfuse3.FUSEError(self._failures.record_unsaved(inode.path, error).errno)
+
+    async def _listed(self, inode: Inode) -> Directory:
+        return await self._table.listed(inode)
+
+    def _entry(self, inode: Inode) -> pyfuse3.EntryAttributes:
+        attributes, node = super()._entry(inode), inode.node
+        # A write makes another version of these at once, with no chance to tell the kernel.
+        if isinstance(node, DraftNode) or (isinstance(node, FileNode) and node.derived):
+            attributes.entry_timeout = 0
+        return attributes
+
+    def _attributes(self, inode: Inode) -> pyfuse3.EntryAttributes:
+        attributes = super()._attributes(inode)
+        if isinstance(inode.node, DraftNode):
+            attributes.attr_timeout = 0
+        if stamp := self._stamps.of(inode):
+            if stamp.mode is not None:
+                attributes.st_mode = ModeT(attributes.st_mode & ~0o7777 | stamp.mode)
+            if stamp.mtime_ns is not None:
+                attributes.st_atime_ns = attributes.st_mtime_ns = stamp.mtime_ns
+        return attributes

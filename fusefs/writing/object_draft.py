@@ -1,0 +1,106 @@
+"""A plain file being written: a local copy that replaces the version from which it was made."""
+
+from contextlib import closing
+
+from arrayfs.core import limits
+from arrayfs.core.bucket.bucket import Bucket
+from arrayfs.core.cache.buffers import Bytes
+from arrayfs.core.errors import Changed, Exists, TooLarge
+from arrayfs.core.limits import MiB, human_size
+from arrayfs.core.stores.backend import Condition, Expected, ObjectInfo
+from arrayfs.core.stores.uploads import FileUpload
+from arrayfs.fusefs.writing.draft import Draft
+
+_STEP_BYTES = 4 * MiB
+
+
+class ObjectDraft(Draft):
+    def __init__(self, bucket: Bucket, key: str, base: ObjectInfo | None, spool_dir: str) -> None:
+        super().__init__(
+            bucket.engine, bucket.store.locate(key), base.size if base else 0, spool_dir
+        )
+        self.key = key
+        self.base = base
+        """The stored version that it was made from, or has become."""
+        self.unlinked = False
+        self.beaten = False
+        """Another writer was first."""
+        self._bucket = bucket
+        self._copied = not self.size
+        if base:
+            self.mtime_ns = base.mtime_ns
+        else:
+            self.touch()
+
+    async def _read(self, span: range) -> Bytes:
+        if self._copied:
+            return await self._on_disk(len(span), self._spool.read, span.start, len(span))
+        assert self.base
+        return await self._bucket.file(self.key, self.base).read(span.start, len(span))
+
+    async def _write(self, offset: int, data: bytes) -> None:
+        self._check_size(offset + len(data))
+        await self._copy(self.size)
+        await self._on_disk(len(data), self._spool.write, offset, data)
+        self.size = max(self.size, offset + len(data))
+
+    async def _resize(self, size: int) -> None:
+        self._check_size(size)
+        await self._copy(min(size, self.size))
+        self._spool.resize(size)
+        self.size = size
+
+    async def _store(self) -> None:
+        if not self.unlinked:
+            await self._upload(self.key, self.base or Condition.ABSENT)
+
+    async def _upload(self, key: str, replaces: Expected) -> None:
+        if self.beaten:
+            raise Changed(f"{self.name}: another writer was first")
+        await self._copy(self.size)
+        try:
+            body = FileUpload(self._spool.descriptor, self.size)
+            self.base = await self._bucket.write(key, body, replaces=replaces)
+        except Changed as error:
+            if key != self.key:
+                raise Exists(f"{self._bucket.store.locate(key)}: it exists") from error
+            self.beaten = True
+            raise Changed(f"{self.name}: another writer was first") from error
+
+    async def store_as(self, key: str, replaces: Expected) -> ObjectInfo:
+        """Store it under another key, and leave the old one be. The caller has the `turn`."""
+        self._check()
+        await self._upload(key, replaces)
+        self._note_stored()
+        self.rekey(key)
+        assert self.base
+        return self.base
+
+    async def move(self, key: str, replaces: Expected) -> None:
+        """The caller has the `turn`. What has been written so far is stored under `key`."""
+        if self.base is None:
+            await self.store_as(key, replaces)
+            return
+        await self._commit()
+        self.base = await self._bucket.move(self.key, self.base, key, replaces=replaces)
+        self.rekey(key)
+
+    def rekey(self, key: str) -> None:
+        self.key, self.name = key, self._bucket.store.locate(key)
+
+    async def _copy(self, size: int) -> None:
+        """Fetch what is to stay of the stored version, when it is first needed."""
+        if size and not self._copied:
+            assert self.base
+            with closing(await self._bucket.file(self.key, self.base).open()) as file:
+                for offset in range(0, size, _STEP_BYTES):
+                    data = await file.read(offset, min(_STEP_BYTES, size - offset))
+                    await self._on_disk(len(data), self._spool.write, offset, data)
+        self._copied = True
+
+    def _check_size(self, size: int) -> None:
+        if size > limits.OBJECT_BYTES:
+            raise TooLarge(
+                f"{self.name}: {human_size(size)} is over the limit of "
+                f"{human_size(limits.OBJECT_BYTES)} for a written file"
+            )

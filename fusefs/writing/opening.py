@@ -1,0 +1,125 @@
+"""What opening a file for writing starts: which kind of draft, and from which version."""
+
+import os
+from contextlib import suppress
+
+from arrayfs.core.arrays.array import Array
+from arrayfs.core.arrays.dtypes import widened
+from arrayfs.core.bucket.bucket import Bucket
+from arrayfs.core.encodings.npy import NPY, npy_header
+from arrayfs.core.encodings.raw import RAW
+from arrayfs.core.errors import BadRequest, Exists, NotFound, ReadOnly, brief
+from arrayfs.core.stores.backend import ObjectInfo
+from arrayfs.core.views.cast import cast
+from arrayfs.core.writing.targets import storage_of
+from arrayfs.fusefs.inodes import Inode
+from arrayfs.fusefs.inside import DerivedNode, InsideDirectory
+from arrayfs.fusefs.nodes import FileNode
+from arrayfs.fusefs.plain import ObjectNode, PlainDirectory
+from arrayfs.fusefs.writing.draft import Draft
+from arrayfs.fusefs.writing.new_arrays import NewArray
+from arrayfs.fusefs.writing.object_draft import ObjectDraft
+from arrayfs.fusefs.writing.patch_draft import PatchDraft
+from arrayfs.fusefs.writing.table import WritableInodes, path_in
+from arrayfs.fusefs.writing.whole_draft import CreatingDraft, ReplacingDraft
+
+
+class Outdated(Exception):
+    """The inode cannot serve. Told ESTALE, the kernel looks its name up and tries once more."""
+
+
+async def stored(bucket: Bucket, key: str) -> ObjectInfo | None:
+    """As it is now. Going by a cache would lose to a writer who finished before we began."""
+    with suppress(NotFound):
+        return await bucket.store.stat(key)
+    return None
+
+
+def inside_refusal(bucket: Bucket, path: str) -> ReadOnly:
+    return ReadOnly(
+        f"{bucket.store.locate(path)}: behind an @, only the {NPY.name} and {RAW.name} of an array "
+        "can be written"
+    )
+
+
+async def plain_key(inodes: WritableInodes, parent: Inode, name: str) -> str:
+    """The key of `name`, which is to be made or removed."""
+    bucket, key = inodes.tree.bucket, path_in(parent, name)
+    if not isinstance(await inodes.directory(parent), PlainDirectory):
+        raise inside_refusal(bucket, key)
+    try:
+        key.encode("utf-8", "strict" if bucket.store.backend.remote else "surrogateescape")
+    except UnicodeEncodeError:
+        raise BadRequest(f"{brief(key)}: the name of an object must be UTF-8") from None
+    return key
+
+
+async def new_draft(
+    inodes: WritableInodes, parent: Inode, name: str, flags: int, spool_dir: str
+) -> Draft:
+    """For a name that the kernel has just found vacant."""
+    bucket, directory = inodes.tree.bucket, await inodes.directory(parent)
+    if isinstance(directory, NewArray):
+        if name != NPY.name:
+            raise ReadOnly(f"{directory.folder.locate()}: a new array is made from a {NPY.name}")
+        return CreatingDraft(directory.folder, spool_dir)
+    key = await plain_key(inodes, parent, name)
+    if base := await stored(bucket, key):
+        bucket.forget(key)
+        if flags & os.O_EXCL:
+            raise Exists(f"{bucket.store.locate(key)}: it exists")
+    return await _object_draft(bucket, key, base, flags, spool_dir)
+
+
+async def draft_for(inodes: WritableInodes, inode: Inode, flags: int, spool_dir: str) -> Draft:
+    bucket, node = inodes.tree.bucket, inode.node
+    if isinstance(node, DerivedNode):
+        return await _array_draft(inodes, inode, node, flags, spool_dir)
+    if not isinstance(node, ObjectNode):
+        raise Outdated
+    base = await stored(bucket, node.key)
+    if not (flags & os.O_TRUNC or (base and base.generation == node.info.generation)):
+        node.expire()
+        raise Outdated
+    return await _object_draft(bucket, node.key, base, flags, spool_dir)
+
+
+async def _object_draft(
+    bucket: Bucket, key: str, base: ObjectInfo | None, flags: int, spool_dir: str
+) -> Draft:
+    draft = ObjectDraft(bucket, key, base, spool_dir)
+    if flags & os.O_TRUNC:
+        await draft.resize(0)
+    return draft
+
+
+async def _array_draft(
+    inodes: WritableInodes, inode: Inode, node: DerivedNode, flags: int, spool_dir: str
+) -> Draft:
+    assert inode.parent
+    await _array_of(inodes, inode)  # A refusal should cost the readers nothing.
+    if flags & os.O_APPEND:
+        raise BadRequest(f"{node.file().name}: an array's file cannot be appended to")
+    # What is changed is told from what was read, so that must be current.
+    node.expire()
+    array = await _array_of(inodes, inode)
+    has_header = inode.name == NPY.name
+    if has_header:
+        array = cast(array, widened(array.dtype))
+    if flags & os.O_TRUNC:
+        return ReplacingDraft(array, has_header, spool_dir)
+    now = await inodes.find(inode.parent, inode.name)
+    if not isinstance(now, FileNode) or now.size != node.size:
+        raise Outdated
+    header = npy_header(array.shape, array.dtype) if has_header else b""
+    return PatchDraft(array, header, bool(flags & os.O_RDWR), spool_dir)
+
+
+async def _array_of(inodes: WritableInodes, inode: Inode) -> Array:
+    assert inode.parent
+    directory = await inodes.directory(inode.parent)
+    content = directory.content if isinstance(directory, InsideDirectory) else None
+    if inode.name not in (NPY.name, RAW.name) or not isinstance(content, Array):
+        raise inside_refusal(inodes.tree.bucket, inode.path)
+    storage_of(content)
+    return content

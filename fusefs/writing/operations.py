@@ -1,0 +1,286 @@
+"""The handlers that change names and attributes. The kernel holds the folders' locks meanwhile."""
+
+import errno
+import os
+import stat
+import time
+from contextlib import AsyncExitStack, aclosing, closing
+from typing import NoReturn
+
+import pyfuse3
+import trio
+from pyfuse3 import FileHandleT, FileNameT, FlagT, InodeT, ModeT, RequestContext
+
+from arrayfs.core.errors import CannotMove, Exists, NotEmpty, NotFound, ReadOnly, Unsupported
+from arrayfs.core.stores.backend import Condition
+from arrayfs.core.writing.creating import check_vacant
+from arrayfs.fusefs.inodes import Inode
+from arrayfs.fusefs.inside import DerivedNode
+from arrayfs.fusefs.nodes import Directory, FileNode
+from arrayfs.fusefs.operations import decode_name
+from arrayfs.fusefs.plain import ObjectNode, PlainDirectory
+from arrayfs.fusefs.writing.draft import DraftNode
+from arrayfs.fusefs.writing.files import FileWrites
+from arrayfs.fusefs.writing.new_arrays import NewArray
+from arrayfs.fusefs.writing.object_draft import ObjectDraft
+from arrayfs.fusefs.writing.opening import inside_refusal, plain_key, stored
+from arrayfs.fusefs.writing.stamps import Stamp
+from arrayfs.fusefs.writing.table import draft_of, path_in
+
+_Attributes = pyfuse3.EntryAttributes
+_TEMPORARY_SUFFIXES = (".partial", ".tmp")
+_NOW_NS = 2 * 10**9
+
+
+class WritableOperations(FileWrites):
+    async def mkdir(
+        self, parent_inode: InodeT, name: FileNameT, mode: ModeT, ctx: RequestContext
+    ) -> _Attributes:
+        parent, text = self._inode(parent_inode), decode_name(name)
+        with self._refusing(path_in(parent, text)):
+            key = await plain_key(self._table, parent, text)
+            node: Directory
+            if text.endswith("@"):
+                node = NewArray(self._bucket.folder("", 0).fresh().child(key[:-1]))
+                if await stored(self._bucket, key[:-1] or key):
+                    raise Exists(f"{node.folder.locate()}: it is a file")
+                await check_vacant(node.folder)
+                self._table.new_arrays[key] = node
+            else:
+                try:
+                    await self._bucket.store.make_folder(key)
+                finally:
+                    self._bucket.note_change(key + "/")
+                node = PlainDirectory(
+                    self._table.tree, key + "/", trio.current_time() + self._bucket.ttl
+                )
+            self._failures.unresolved.pop(key, None)
+            return self._entry(self._table.add(parent, text, node))
+
+    async def rmdir(self, parent_inode: InodeT, name: FileNameT, ctx: RequestContext) -> None:
+        parent, text = self._inode(parent_inode), decode_name(name)
+        with self._refusing(path_in(parent, text)):
+            key = await plain_key(self._table, parent, text)
+            if isinstance(await self._table.find(parent, text), NewArray):
+                del self._table.new_arrays[key]
+            else:
+                await self._check_plain(parent, text)
+                await self._check_empty(key)
+                try:
+                    await self._bucket.store.remove_folder(key)
+                finally:
+                    self._bucket.note_change(key + "/")
+            self._removed(parent, text)
+
+    async def unlink(self, parent_inode: InodeT, name: FileNameT, ctx: RequestContext) -> None:
+        parent, text = self._inode(parent_inode), decode_name(name)
+        with self._refusing(path_in(parent, text)):
+            key = await plain_key(self._table, parent, text)
+            async with AsyncExitStack() as stack:
+                drafts = await self._hold_drafts(stack, key)
+                await self._bucket.delete(key)
+                for draft in drafts:
+                    draft.unlinked = True
+            self._removed(parent, text)
+
+    async def rename(
+        self,
+        parent_inode_old: InodeT,
+        name_old: FileNameT,
+        parent_inode_new: InodeT,
+        name_new: FileNameT,
+        flags: FlagT,
+        ctx: RequestContext,
+    ) -> None:
+        source, old_name = self._inode(parent_inode_old), decode_name(name_old)
+        target, name = self._inode(parent_inode_new), decode_name(name_new)
+        with self._refusing(path_in(source, old_name)):
+            if flags & ~pyfuse3.RENAME_NOREPLACE:
+                raise pyfuse3.FUSEError(errno.EINVAL)
+            old = await plain_key(self._table, source, old_name)
+            key = await plain_key(self._table, target, name)
+            inode = self._table.known(source, old_name) or self._table.assign(
+                source, old_name, await self._table.find(source, old_name)
+            )
+            stamp = self._stamps.of(inode)
+            if isinstance(inode.node, FileNode):
+                await self._move_file(inode, key, Condition.ABSENT if flags else Condition.ANY)
+            else:
+                await self._check_plain(source, old_name)
+                await self._move_folder(inode, old, key)
+            self._removed(source, old_name)
+            self._table.rename(inode, target, name)
+            self._failures.forget(key)
+            if stamp:
+                self._stamps.attach(inode, stamp)
+            if not draft_of(inode):
+                await self._reopen_readers(inode)
+            if not isinstance(inode.node, FileNode):
+                await self._follow_move(inode)
+
+    async def _move_file(self, inode: Inode, key: str, replaces: Condition) -> None:
+        old = inode.path
+        async with AsyncExitStack() as stack:
+            moved = await self._hold_drafts(stack, old, key)
+            draft = draft_of(inode)
+            if isinstance(draft, ObjectDraft):
+                await draft.move(key, replaces)
+            elif info := await stored(self._bucket, old):
+                moved_info = await self._bucket.move(old, info, key, replaces=replaces)
+                known = inode.node
+                if not (isinstance(known, ObjectNode) and known.info.generation == info.generation):
+                    inode.outdated = True
+                inode.node = self._table.stored_node(key, moved_info)
+            else:
+                self._bucket.forget(old)
+                raise NotFound(f"{self._bucket.store.locate(old)}: no such object")
+            for other in moved:
+                if other is not draft and other.key == key:
+                    other.unlinked = True
+
+    async def _move_folder(self, inode: Inode, old: str, key: str) -> None:
+        if self._bucket.store.backend.remote:
+            raise CannotMove(
+                f"{self._bucket.store.locate(old)}: an object store cannot rename a folder; "
+                "mv copies it instead"
+            )
+        await self._check_empty(key)
+        async with AsyncExitStack() as stack:
+            keys = [draft.key for _, draft in self._table.open_below(old)]
+            drafts = await self._hold_drafts(stack, *keys)
+            try:
+                await self._bucket.store.move_folder(old, key)
+            finally:
+                for each in old, key:
+                    self._bucket.drop(each)
+                    self._bucket.note_change(each + "/")
+            for draft in drafts:
+                draft.rekey(key + draft.key[len(old) :])
+        inode.node = None
+
+    async def _follow_move(self, folder: Inode) -> None:
+        """The kernel has kept the inodes below a renamed folder, and their nodes hold keys."""
+        files = []
+        for inode in self._table.below(folder):
+            if isinstance(node := inode.node, ObjectNode):
+                inode.node = ObjectNode(self._bucket, inode.path, node.info, node.expires)
+                files.append(inode)
+            elif isinstance(node, DerivedNode):
+                node.expire()
+            elif not isinstance(node, FileNode):
+                inode.node = None
+        for inode in files:
+            await self._reopen_readers(inode)
+
+    async def link(
+        self, inode: InodeT, new_parent_inode: InodeT, new_name: FileNameT, ctx: RequestContext
+    ) -> _Attributes:
+        """Only as zarr-python uses it: to rename a temporary file unless the name is taken."""
+        found, parent, name = (
+            self._inode(inode),
+            self._inode(new_parent_inode),
+            decode_name(new_name),
+        )
+        with self._refusing(path_in(parent, name)):
+            key, draft = await plain_key(self._table, parent, name), draft_of(found)
+            if not found.name.endswith(_TEMPORARY_SUFFIXES):
+                self._refuse(key, "hard links")
+            if draft:
+                await self._commit(found, draft)
+            if not (info := await stored(self._bucket, found.path)):
+                raise NotFound(f"{self._bucket.store.locate(found.path)}: no such object")
+            copy = ObjectDraft(self._bucket, found.path, info, self._spool_dir)
+            with closing(await copy.open()):
+                info = await copy.store_as(key, Condition.ABSENT)
+            return self._entry(self._table.add(parent, name, self._table.stored_node(key, info)))
+
+    async def symlink(
+        self, parent_inode: InodeT, name: FileNameT, target: FileNameT, ctx: RequestContext
+    ) -> _Attributes:
+        self._refuse(path_in(self._inode(parent_inode), decode_name(name)), "symbolic links")
+
+    async def mknod(
+        self, parent_inode: InodeT, name: FileNameT, mode: ModeT, rdev: int, ctx: RequestContext
+    ) -> _Attributes:
+        self._refuse(path_in(self._inode(parent_inode), decode_name(name)), "special files")
+
+    async def setattr(
+        self,
+        inode: InodeT,
+        attr: _Attributes,
+        fields: pyfuse3.SetattrFields,
+        fh: FileHandleT | None,
+        ctx: RequestContext,
+    ) -> _Attributes:
+        found = self._inode(inode)
+        with self._refusing(found.path):
+            now = self._attributes(found)
+            if (fields.update_uid and attr.st_uid != now.st_uid) or (
+                fields.update_gid and attr.st_gid != now.st_gid
+            ):
+                self._refuse(found.path, "owners")
+            if fields.update_size:
+                await self._truncate(found, attr.st_size, fh, ctx.pid)
+            mode = attr.st_mode & 0o777 & ~self._owner.umask
+            if fields.update_mode and mode != stat.S_IMODE(now.st_mode):
+                self._stamp(found, "modes").mode = mode
+            if fields.update_mtime and not fields.update_size:
+                self._set_time(found, attr.st_mtime_ns)
+            return await self.getattr(inode, ctx)
+
+    async def _truncate(self, inode: Inode, size: int, fh: int | None, pid: int) -> None:
+        if fh in self._writers:
+            await self._writers[fh].draft.resize(size)
+            return
+        if not isinstance(inode.node, ObjectNode | DraftNode):
+            raise ReadOnly(f"{self._bucket.store.locate(inode.path)}: it cannot be truncated")
+        handle = (await self._open_writer(inode, os.O_WRONLY, pid)).fh
+        try:
+            draft = self._writers[handle].draft
+            await draft.resize(size)
+            await self._commit(inode, draft)
+        finally:
+            await self.release(handle)
+
+    def _set_time(self, inode: Inode, mtime_ns: int) -> None:
+        draft = draft_of(inode)
+        if isinstance(draft, ObjectDraft) and abs(mtime_ns - time.time_ns()) < _NOW_NS:
+            draft.touch()  # What `touch` asks for, and storing it anew is the way to get it.
+        self._stamp(inode, "times").mtime_ns = mtime_ns
+
+    def _stamp(self, inode: Inode, what: str) -> Stamp:
+        """Programs set these on what they have just written, and fail if they cannot."""
+        if stamp := self._stamps.of(inode):
+            return stamp
+        draft = draft_of(inode)
+        if isinstance(inode.node, FileNode) and not (draft and (draft.dirty or draft.was_stored)):
+            self._refuse(inode.path, what)
+        return self._stamps.attach(inode)
+
+    def _refuse(self, path: str, what: str) -> NoReturn:
+        with self._refusing(path):
+            raise Unsupported(f"{self._bucket.store.locate(path)}: a store keeps no {what}")
+
+    async def _hold_drafts(self, stack: AsyncExitStack, *keys: str) -> list[ObjectDraft]:
+        """The open files of these keys, which store nothing until `stack` is left."""
+        drafts = [draft for key in set(keys) for _, draft in self._table.open_at(key)]
+        for draft in sorted(drafts, key=id):
+            await stack.enter_async_context(draft.turn)
+        return drafts
+
+    async def _check_plain(self, parent: Inode, name: str) -> None:
+        if not isinstance(await self._table.find(parent, name), PlainDirectory):
+            raise inside_refusal(self._bucket, path_in(parent, name))
+
+    async def _check_empty(self, key: str) -> None:
+        async with aclosing(self._bucket.folder(key + "/", 0).fresh().entries()) as entries:
+            if await anext(entries, None) or self._table.open_below(key):
+                raise NotEmpty(f"{self._bucket.store.locate(key)}: the folder is not empty")
+
+    def _removed(self, parent: Inode, name: str) -> None:
+        path = path_in(parent, name)
+        if inode := self._table.known(parent, name):
+            self._table.unname(inode)
+        self._table.note_removal(path)
+        self._stamps.drop(path)
+        self._failures.unresolved.pop(path, None)

@@ -1,0 +1,172 @@
+"""An array's file that is changed in place. Only the elements that were changed are stored.
+
+Changing one mapped byte makes the kernel write its whole page, which would put back what other
+writers have changed beside it. So the spool keeps every byte that was read, and whole pages count
+only where they differ from it.
+"""
+
+import math
+import mmap
+
+import numpy as np
+
+from arrayfs.core.arrays import regions
+from arrayfs.core.arrays.array import Array
+from arrayfs.core.arrays.regions import Region
+from arrayfs.core.cache.buffers import Bytes
+from arrayfs.core.encodings.raw import ArrayFile
+from arrayfs.core.errors import BadRequest, Changed
+from arrayfs.core.limits import KiB, MiB
+from arrayfs.core.writing.transaction import Transaction
+from arrayfs.core.writing.write import write
+from arrayfs.fusefs.writing.draft import Draft
+from arrayfs.fusefs.writing.elements import Form, Mapped, by_tile, parse_form
+from arrayfs.fusefs.writing.intervals import Intervals
+from arrayfs.fusefs.writing.spool import Spool
+
+_MERGED_BYTES = 16 * MiB  # Shorter runs go through a transaction, which stores each chunk once.
+_PATCH_BYTES = 1 * KiB  # What a transaction holds for each chunk of each run, beside the values.
+
+
+class PatchDraft(Draft):
+    def __init__(self, array: Array, header: bytes, mappable: bool, spool_dir: str) -> None:
+        self._form = Form(len(header), array.shape, array.dtype)
+        super().__init__(array.engine, array.name, self._form.size, spool_dir)
+        self._array = array
+        self._mappable = mappable
+        self._width = array.dtype.itemsize
+        self._stored = ArrayFile(array)
+        self._reading = False
+        self._known = Intervals()
+        """The bytes that the spool holds."""
+        self._touched = Intervals()
+        """Elements; `_marks` has a byte for each, which tells whether it was changed."""
+        self._marks_form = Form(0, array.shape, np.dtype(bool))
+        try:
+            self._spool.resize(self.size)
+            self._spool.write(0, header)
+            self._marks = Spool(spool_dir)
+        except BaseException:
+            self._spool.close()
+            raise
+        self._known.add(range(len(header)))
+
+    @property
+    def unfinished(self) -> bool:
+        return False
+
+    @property
+    def is_whole(self) -> bool:
+        return False
+
+    def _release(self) -> None:
+        if self._reading:
+            self._stored.close()
+        self._marks.close()
+        super()._release()
+
+    async def _read(self, span: range) -> Bytes:
+        for gap in self._known.gaps(span):
+            await self._fetch(gap)
+        return await self._on_disk(len(span), self._spool.read, span.start, len(span))
+
+    async def _fetch(self, span: range) -> None:
+        offset = span.start - self._form.start
+        try:
+            if not self._reading:
+                await self._stored.open()
+                self._reading = True
+            data = await self._stored.read(offset, len(span))
+        except Changed:  # Others may be writing beside us, so versions of a chunk may mix here.
+            data = await self._stored.load(range(offset, offset + len(span)))
+        await self._on_disk(len(span), self._spool.write, span.start, data)
+        self._known.add(span)
+
+    async def _write(self, offset: int, data: bytes) -> None:
+        span, start = range(offset, offset + len(data)), self._form.start
+        if span.stop > self.size:
+            raise BadRequest(f"{self.name}: a write goes past the end, at byte {self.size:,}")
+        if offset < start:
+            self._check_header(offset, data[: start - offset])
+        elements = range(
+            max(0, offset - start) // self._width, -((start - span.stop) // self._width)
+        )
+        if not elements:
+            return
+        around = range(start + elements.start * self._width, start + elements.stop * self._width)
+        for edge in range(around.start, offset), range(span.stop, around.stop):
+            for gap in self._known.gaps(edge):
+                await self._fetch(gap)
+        paged = not offset % mmap.PAGESIZE and (
+            not span.stop % mmap.PAGESIZE or span.stop == self.size
+        )
+        compared = self._mappable and paged
+        unknown = self._known.gaps(around) if compared else [around]
+        await self._on_disk(len(data), self._patch, offset, data, elements, around, unknown)
+        self._known.add(around)
+        self._touched.add(elements)
+
+    def _patch(
+        self, offset: int, data: bytes, elements: range, around: range, unknown: list[range]
+    ) -> None:
+        if unknown == [around]:
+            self._spool.write(offset, data)
+            self._marks.write(elements.start, b"\1" * len(elements))
+            return
+        before = np.frombuffer(self._spool.read(around.start, len(around)), np.uint8)
+        self._spool.write(offset, data)
+        differs = before != np.frombuffer(self._spool.read(around.start, len(around)), np.uint8)
+        for gap in unknown:
+            differs[gap.start - around.start : gap.stop - around.start] = True
+        marks = np.asarray(differs.reshape(-1, self._width).any(axis=1))
+        earlier = np.frombuffer(self._marks.read(elements.start, len(elements)), bool)
+        marks[: len(earlier)] |= earlier
+        self._marks.write(elements.start, marks.tobytes())
+
+    def _check_header(self, offset: int, data: bytes) -> None:
+        header = self._spool.read(0, self._form.start)
+        written = header[:offset] + data + header[offset + len(data) :]
+        if written != header and (form := parse_form(self.name, written)):
+            form.check(self._array)
+            if form != self._form:
+                raise BadRequest(f"{self.name}: the header cannot be changed in place")
+
+    async def _resize(self, size: int) -> None:
+        raise BadRequest(
+            f"{self.name}: an array's file keeps its size of {self.size:,} bytes "
+            "(dd needs conv=notrunc)"
+        )
+
+    async def _store(self) -> None:
+        if not self._touched:
+            return
+        array = self._array
+        self._marks.resize(math.prod(array.shape))
+        values, marks = Mapped(self._spool, self._form), Mapped(self._marks, self._marks_form)
+
+        async def store(box: Region, transaction: Transaction | None = None) -> None:
+            if (mask := marks[box]).any():
+                await write(array, box, values[box], transaction, mask=None if mask.all() else mask)
+            values.shed()
+            marks.shed()
+
+        transaction, held = Transaction(), 0
+        try:
+            for run in self._touched:
+                for box in regions.c_order_boxes(array.shape, run.start, run.stop):
+                    size = regions.count(box) * max(
+                        self._width + 1, 17
+                    )  # As stored, with its mask.
+                    weight = size + array.cost(box).chunks * _PATCH_BYTES
+                    if weight > min(_MERGED_BYTES, self._engine.budget // 8):
+                        await by_tile(array, box, store)
+                        continue
+                    await store(box, transaction)
+                    if (held := held + weight) > self._engine.budget // 8:
+                        await transaction.commit()
+                        transaction, held = Transaction(), 0
+            await transaction.commit()
+        finally:
+            transaction.abort()
+        self._touched = Intervals()
+        self._marks.resize(0)
