@@ -6,6 +6,10 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from arrayfs.core.arrays.array import Array as Array
     from arrayfs.core.arrays.computed import map_chunks as map_chunks
+    from arrayfs.core.checkpoints.saving.api import load_checkpoint as load_checkpoint
+    from arrayfs.core.checkpoints.saving.api import save_checkpoint as save_checkpoint
+    from arrayfs.core.checkpoints.saving.api import save_tensors as save_tensors
+    from arrayfs.core.checkpoints.saving.parts import Part as Part
     from arrayfs.core.content import Verb as Verb
     from arrayfs.core.datasets.python import VersionedDataset as VersionedDataset
     from arrayfs.core.datasets.values import Box as Box
@@ -55,6 +59,7 @@ _MODULES = {
     "Loader": "arrayfs.core.records.python.loader",
     "Media": "arrayfs.core.datasets.values",
     "NotFound": "arrayfs.core.errors",
+    "Part": "arrayfs.core.checkpoints.saving.parts",
     "Polygon": "arrayfs.core.datasets.values",
     "ReadOnly": "arrayfs.core.errors",
     "StoreFailed": "arrayfs.core.errors",
@@ -66,8 +71,11 @@ _MODULES = {
     "VersionedDataset": "arrayfs.core.datasets.python",
     "computed": "arrayfs.core.python.opening",
     "create": "arrayfs.core.python.opening",
+    "load_checkpoint": "arrayfs.core.checkpoints.saving.api",
     "map_chunks": "arrayfs.core.arrays.computed",
     "open": "arrayfs.core.python.opening",
+    "save_checkpoint": "arrayfs.core.checkpoints.saving.api",
+    "save_tensors": "arrayfs.core.checkpoints.saving.api",
     "transaction": "arrayfs.core.python.transactions",
 }
 __all__ = list(_MODULES)

@@ -11,6 +11,7 @@ from arrayfs.core.arrays.numpy_files import NAMED_NUMPY_FILE, NUMPY_FILE
 from arrayfs.core.arrays.precomputed.volume import PRECOMPUTED
 from arrayfs.core.arrays.zarr.hierarchy import ZARR
 from arrayfs.core.bucket.folder import Folder
+from arrayfs.core.checkpoints.partitioned import PARTITIONED_CHECKPOINT
 from arrayfs.core.checkpoints.recognise import (
     CHECKPOINT_FILE,
     CHECKPOINT_FOLDER,
@@ -56,6 +57,7 @@ FOLDER_FORMATS: list[FolderFormat] = [
     N5,
     GRANULAR,
     VERSIONED_DATASET,
+    PARTITIONED_CHECKPOINT,
     CHECKPOINT_FOLDER,  # Late: it takes any folder of arrays for a T5X checkpoint.
     SHARD_FILES,  # Last: any folder may hold such files.
 ]

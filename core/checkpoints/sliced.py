@@ -39,10 +39,15 @@ def check_cover(shape: Sequence[int], boxes: Sequence[Region]) -> None:
 
 
 class SlicedArray(Array):
-    def __init__(self, shape: Sequence[int], pieces: Sequence[tuple[Region, Array]]) -> None:
-        """The boxes of `pieces` have passed `check_cover`."""
+    def __init__(
+        self,
+        shape: Sequence[int],
+        pieces: Sequence[tuple[Region, Array]],
+        cell: Sequence[int] = (),
+    ) -> None:
+        """The boxes of `pieces` have passed `check_cover`. `cell` is their chunks' shape."""
         first = pieces[0][1]
-        cell = Layout.dense(shape, first.dtype, range(len(shape))).contiguous_cell(4 * MiB)
+        cell = cell or Layout.dense(shape, first.dtype, range(len(shape))).contiguous_cell(4 * MiB)
         axes = [Axis(size, Grid(max(1, n))) for size, n in zip(shape, cell, strict=True)]
         super().__init__(first.engine, first.name, first.format, axes, first.dtype, {})
         self.depth = first.depth

@@ -31,14 +31,15 @@ _SHARED_PAGE_BYTES = 64 * KiB  # Smaller parts are fetched with their neighbours
 _OPEN_TENSORS = 1024
 
 
-class _Container(NamedTuple):
+class Container(NamedTuple):
     name: str
     holds: Callable[[str, bool], bool]
     write_header: Callable[[Mapping[str, str], Sequence[Slot]], bytes]
 
 
-_SAFETENSORS = _Container("safetensors", safetensors.holds, safetensors.write_header)
-_BINTENSORS = _Container("bintensors", bintensors.holds, bintensors.write_header)
+_SAFETENSORS = Container("safetensors", safetensors.holds, safetensors.write_header)
+_BINTENSORS = Container("bintensors", bintensors.holds, bintensors.write_header)
+CONTAINERS = {".safetensors": _SAFETENSORS, ".bt": _BINTENSORS}
 
 
 class _TensorsFile(PagedFile):
@@ -110,28 +111,35 @@ class _TensorsFile(PagedFile):
         return await file.load(part)
 
 
-def _encode(container: _Container, checkpoint: Checkpoint) -> File:
+def _encode(container: Container, checkpoint: Checkpoint) -> File:
     tensors = [tensor for tensor in checkpoint.tensors if tensor.flaw is not Flaw.NOT_NUMERIC]
     for tensor in tensors:
         _check(container, checkpoint.name, tensor)
-    # The widest types go first, so that every tensor is aligned in a mapping.
-    tensors.sort(key=lambda tensor: -item_bits(tensor.dtype))
-    slots, offset = [], 0
-    for tensor in tensors:
-        slots.append(Slot(tensor.name, tensor.dtype, tensor.shape, offset, offset + tensor.size))
-        offset = slots[-1].stop
-    with naming(checkpoint.name):
-        if offset > limits.FILE_BYTES - limits.GiB:
-            raise TooLarge("it is over the limit of 8 EiB for a file; take a part first")
-        try:
-            header = frame_header(container.write_header(checkpoint.carried, slots))
-        except UnicodeEncodeError as error:
-            raise BadRequest(f"{checkpoint.name}: a name in it is not valid Unicode") from error
+    header, tensors = lay_out(container, checkpoint.name, tensors, checkpoint.carried)
     parts = [BytesFile(checkpoint.name, header), _TensorsFile(checkpoint, tensors)]
     return JoinedFile(checkpoint.name, parts)
 
 
-def _check(container: _Container, subject: str, tensor: Tensor) -> None:
+def lay_out(
+    container: Container, subject: str, tensors: Sequence[Tensor], metadata: Mapping[str, str]
+) -> tuple[bytes, list[Tensor]]:
+    """The header of a file, and the tensors in the order in which they follow it."""
+    # The widest types go first, so that every tensor is aligned in a mapping.
+    tensors = sorted(tensors, key=lambda tensor: -item_bits(tensor.dtype))
+    slots, offset = [], 0
+    for tensor in tensors:
+        slots.append(Slot(tensor.name, tensor.dtype, tensor.shape, offset, offset + tensor.size))
+        offset = slots[-1].stop
+    with naming(subject):
+        if offset > limits.FILE_BYTES - limits.GiB:
+            raise TooLarge("it is over the limit of 8 EiB for a file; take a part first")
+        try:
+            return frame_header(container.write_header(metadata, slots)), tensors
+        except UnicodeEncodeError as error:
+            raise BadRequest(f"{subject}: a name in it is not valid Unicode") from error
+
+
+def _check(container: Container, subject: str, tensor: Tensor) -> None:
     """Weights are never dropped or changed without a word."""
     if tensor.flaw is Flaw.DAMAGED:
         raise Damaged(tensor.reason)
@@ -146,7 +154,7 @@ def _check(container: _Container, subject: str, tensor: Tensor) -> None:
         )
 
 
-async def _encode_checkpoint(container: _Container, checkpoint: Checkpoint) -> File:
+async def _encode_checkpoint(container: Container, checkpoint: Checkpoint) -> File:
     encode = partial(_encode, container, checkpoint)
     return await checkpoint.engine.compute(encode, checkpoint.footprint)
 

@@ -162,12 +162,12 @@ def _attributes(array: Array) -> dict[str, Any]:
         del kept["units"]
     if any(axis.spacing for axis in array.axes):
         kept["dimension_units"] = [a.spacing and describe_unit(a) for a in array.axes]
-    if (missing := _missing(array)) is not None:
+    if (missing := v3_missing(array)) is not None:
         kept["_FillValue"] = missing
     return kept
 
 
-def _missing(array: Array) -> int | str | None:
+def v3_missing(array: Array) -> int | str | None:
     """xarray spells it by the dtype, and fails on the spelling of a type from before a cast."""
     value = array.attributes.get("_FillValue", array.missing)
     try:

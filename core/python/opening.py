@@ -22,7 +22,7 @@ from arrayfs.core.stores.sources import Access, split_location
 Location = str | os.PathLike[str]
 
 
-class _Reaching(TypedDict, total=False):
+class Reaching(TypedDict, total=False):
     anonymous: bool
     endpoint: str | None
     credentials: str | None
@@ -30,7 +30,7 @@ class _Reaching(TypedDict, total=False):
     cache_dir: Location | None
 
 
-class _Creating(_Reaching, total=False):
+class _Creating(Reaching, total=False):
     shape: Required[int | Sequence[int]]
     dtype: Required[DTypeLike]
     chunks: int | Sequence[int] | None
@@ -48,19 +48,19 @@ class _Creating(_Reaching, total=False):
 
 @overload
 def open(
-    url: Location, *, wait: Literal[True] = True, **options: Unpack[_Reaching]
+    url: Location, *, wait: Literal[True] = True, **options: Unpack[Reaching]
 ) -> LazyArray: ...
 @overload
 def open(
-    url: Location, *, wait: Literal[False], **options: Unpack[_Reaching]
+    url: Location, *, wait: Literal[False], **options: Unpack[Reaching]
 ) -> Future[LazyArray]: ...
-def open(url: Location, *, wait: bool = True, **options: Unpack[_Reaching]) -> Any:
+def open(url: Location, *, wait: bool = True, **options: Unpack[Reaching]) -> Any:
     """The array at a path or URL, which may go on behind an `@`. Only metadata is read.
 
     `anonymous`, `endpoint`, `credentials` and `cache_dir` are as for a mount. A read may use what
     was fetched up to `ttl` seconds ago, by default 0, without asking the store if it has changed.
     """
-    source, runtime = _stored(url, **options), blocking.runtime()
+    source, runtime = stored_at(url, **options), blocking.runtime()
 
     async def find() -> LazyArray:
         return LazyArray(source, (), await source.array(runtime))
@@ -93,14 +93,14 @@ def create(
     exist_ok: bool = False,
     overwrite: bool = False,
     wait: bool = True,
-    **options: Unpack[_Reaching],
+    **options: Unpack[Reaching],
 ) -> Any:
     """A new array of `fill_value`, as zarr3, zarr2, n5 or precomputed. See `open` for `options`.
 
     Raises `Exists` if anything is there, unless it is an array that is alike and `exist_ok`, or
     any array and `overwrite`.
     """
-    source, runtime = _stored(url, **options), blocking.runtime()
+    source, runtime = stored_at(url, **options), blocking.runtime()
     if transactions.ambient():
         raise BadRequest("creating an array cannot be part of a transaction")
     shape, extended = _each_axis(shape, 1), ml_dtype(dtype) if isinstance(dtype, str) else None
@@ -127,7 +127,7 @@ def create(
     return runtime.run(make) if wait else futures.start_writing(lambda: make)
 
 
-def _stored(
+def stored_at(
     url: Location,
     *,
     anonymous: bool = False,

@@ -1,12 +1,15 @@
 """Where the array of a `LazyArray` comes from. It can be pickled, and opened in any process."""
 
 import math
+import os
 import uuid
 from abc import ABC, abstractmethod
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from contextlib import aclosing, suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
 from typing import Self
 
 import trio
@@ -68,31 +71,41 @@ class Stored(Source):
         bucket = await runtime.caching_bucket(self.source, self.access, self.cache_dir)
         return bucket.folder("", trio.current_time())
 
-    async def place(self, runtime: Runtime) -> Folder:
-        """The folder for a new array. A local one's parents are made."""
+    async def made_parent(self, runtime: Runtime) -> Folder:
+        """`parent`, for something new. A local one is made if need be."""
         if len(self.names) > 1:
-            raise BadRequest(f"{'/'.join(self.names)}: an array cannot be created behind an @")
+            raise BadRequest(f"{'/'.join(self.names)}: nothing can be created behind an @")
         if (path := local_path(self.source)) is not None:
             try:
                 await trio.Path(path).mkdir(parents=True, exist_ok=True)
             except OSError as error:
                 kind = Denied if isinstance(error, PermissionError) else StoreFailed
                 raise kind(f"{path}: the folder cannot be made: {error.strerror}") from error
-        parent, name = await self.parent(runtime), "".join(self.names).removesuffix("@")
+        return await self.parent(runtime)
+
+    async def place(self, runtime: Runtime) -> Folder:
+        """The folder for a new array."""
+        parent, name = await self.made_parent(runtime), "".join(self.names).removesuffix("@")
         with suppress(Denied):
             if name and await parent.file(name):
                 raise Exists(f"{parent.locate(name)}: there is a file already")
         return parent.child(name)
 
     async def _open(self, runtime: Runtime) -> Array:
+        return await as_array(await self.content(runtime))
+
+    async def content(self, runtime: Runtime) -> Item:
         if (local := local_path(self.source)) is not None and not await trio.Path(local).is_dir():
             raise NotFound(f"{local}: no such folder")
-        folder = await self.parent(runtime)
+        folder, names = await self.parent(runtime), list(self.names)
+        if names and names[0].endswith("@") and local is not None:
+            inside = partial(_is_inside_in_mount, f"{local}/{names[0]}")
+            names[0] += "@" * await trio.to_thread.run_sync(inside, abandon_on_cancel=True)
         try:
-            content, path = await references.enter(folder, self.names)
+            content, path = await references.enter(folder, names)
         except NotFound:
             content, path = await self._enter_by_prefix(folder)
-        return await as_array(await paths.follow(content, path))
+        return await paths.follow(content, path)
 
     async def _enter_by_prefix(self, folder: Folder) -> tuple[Content, Sequence[str]]:
         """As TensorFlow names a checkpoint: without the suffix of its file."""
@@ -112,6 +125,17 @@ class Function(Source):
     async def _open(self, runtime: Runtime) -> Array:
         name = getattr(self.function, "__name__", "a computed array")
         return Computed(runtime.engine, name, self.axes, self.dtype, self.function)
+
+
+def _is_inside_in_mount(path: str) -> bool:
+    """An `@` folder of an arrayfs mount passes for a real one, and must be stepped over."""
+    try:
+        device = os.stat(f"{path}/{registry.INFO}").st_dev
+        mounts = Path("/proc/self/mountinfo").read_bytes().splitlines()
+    except (OSError, ValueError):
+        return False
+    number = b"%d:%d" % (os.major(device), os.minor(device))
+    return any(line.split()[2] == number and b" - fuse.arrayfs " in line for line in mounts)
 
 
 async def as_array(item: Item) -> Array:

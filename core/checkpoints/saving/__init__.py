@@ -1,0 +1,1 @@
+"""Saving checkpoints from Python, and restoring them."""
