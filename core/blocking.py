@@ -79,7 +79,7 @@ class Runtime:
                 try:
                     result = await work()
                 except Exception as error:
-                    future.set_exception(error)
+                    future.set_exception(_picklable(error))
                 else:
                     future.set_result(result)
 
@@ -103,6 +103,17 @@ class Runtime:
             return future.result()
         finally:
             future.cancel()
+
+
+def _picklable(error: Exception) -> Exception:
+    """Without trio's cancellations as its context: Dask pickles all that led to an error."""
+    links: list[BaseException] = [error]
+    for link in links:
+        context = link.__context__
+        if isinstance(context, BaseExceptionGroup | trio.Cancelled):
+            link.__context__ = None
+        links += [each for each in {link.__cause__, link.__context__} if each and each not in links]
+    return error
 
 
 _lock = threading.Lock()

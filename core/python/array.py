@@ -226,6 +226,13 @@ class LazyArray:
         """Store `values`, broadcast to this shape. Without `wait` they are copied first."""
         array = self._array()
         transaction = transaction or transactions.ambient()
+        if hasattr(values, "__dask_graph__") and hasattr(values, "rechunk"):
+            from arrayfs.core.scaleout.with_dask import store
+
+            if transaction or not wait:
+                raise BadRequest("storing a Dask array takes neither a transaction nor wait=False")
+            store(values, self)
+            return None
         if isinstance(values, LazyArray):
             values = values.read(transaction=transaction)
         # As in NumPy's assignment, a Python number must fit, and an array is cast.
@@ -276,6 +283,12 @@ class LazyArray:
                             await output.write(await file.read(offset, MiB))
 
         blocking.runtime().run(write)
+
+    def to_dask(self, chunks: int | Sequence[int] | None = None) -> Any:
+        """A Dask array whose blocks are whole chunks, at least `chunks` in shape."""
+        from arrayfs.core.scaleout.with_dask import to_dask
+
+        return to_dask(self, chunks)
 
     def _view(self, *steps: Step) -> "LazyArray":
         array = blocking.runtime().run(partial(_apply, self._array(), steps))
