@@ -20,10 +20,10 @@ def _examples(*lines: str) -> str:
     return "\b\nExamples:\n" + "\n".join(f"  {line}" for line in lines)
 
 
-def _with_settings(mounting: bool) -> Callable[[F], F]:
+def _with_settings(mounting: bool, only: Sequence[str] = ()) -> Callable[[F], F]:
     def decorate(command: F) -> F:
         for name, option in reversed(OPTIONS.items()):
-            if mounting or not option.mount_only:
+            if (mounting or not option.mount_only) and name in (only or OPTIONS):
                 flag = "--" + name.replace("_", "-")
                 kind: dict[str, Any] = {"metavar": option.metavar, "multiple": option.repeats}
                 if not option.metavar:
@@ -160,6 +160,64 @@ def verify(path: str, **flags: str | bool) -> None:
     from arrayfs.daemon.verify import verify_location
 
     _run(verify_location, path, _settings(flags))
+
+
+def _sizes(_: object, __: object, text: str | None) -> tuple[int, ...]:
+    words = text.strip("()[] ,").lower().replace("x", ",").split(",") if text is not None else []
+    try:
+        return tuple(map(int, words))
+    except ValueError:
+        raise click.BadParameter("write whole numbers, such as 64,64,64") from None
+
+
+@cli.command(
+    epilog=_examples(
+        "arrayfs copy gs://bucket/vol.n5 vol.zarr --chunks 64,128,128 --codec zstd",
+        "arrayfs copy vol.zarr@/slice=0:64/cast=float32 s3://bucket/part.zarr",
+        "arrayfs copy image.zarr@/downsample=1,2,2 image.zarr@/scale=1",
+    )
+)
+@click.argument("src")
+@click.argument("dst")
+@click.option(
+    "--format",
+    type=click.Choice(["zarr3", "zarr2", "n5", "precomputed"], case_sensitive=False),
+    help="[default: zarr3, or by the suffix .n5 or .precomputed]",
+)
+@click.option("--chunks", metavar="N,N,...", callback=_sizes, help="-1 is a whole axis.")
+@click.option("--shards", metavar="N,N,...", callback=_sizes, help="For zarr3 and precomputed.")
+@click.option("--codec", metavar="NAME", help="none, zstd, gzip, blosc or compressed_segmentation.")
+@click.option("--scheduler", metavar="ADDRESS", help="Run on this Dask cluster.")
+@click.option("--overwrite", is_flag=True, help="Replace an array, or an unfinished other copy.")
+@_with_settings(mounting=False, only=("anonymous", "credentials", "endpoint", "memory"))
+@click.option(
+    "--source-options",
+    metavar="A,B=C",
+    help="Reach SRC by these instead, such as anonymous,endpoint=URL.",
+)
+def copy(
+    src: str,
+    dst: str,
+    format: str | None,
+    chunks: Sequence[int],
+    shards: Sequence[int],
+    codec: str | None,
+    scheduler: str | None,
+    overwrite: bool,
+    source_options: str | None,
+    **flags: str | bool,
+) -> None:
+    """Store the array or view SRC as a new array, or as the level PYRAMID@/scale=NUMBER.
+
+    If it is interrupted, the same command goes on where it stopped.
+    """
+    from arrayfs.core.copying.describing import Wishes
+    from arrayfs.daemon.copying import copy_array
+
+    settings = _settings(flags)
+    reading = settings if source_options is None else _settings({}, [source_options])
+    wishes = Wishes(format or "", chunks, shards, codec or "")
+    copy_array((src, reading), (dst, settings), wishes, overwrite, scheduler)
 
 
 @cli.command(

@@ -25,13 +25,13 @@ class Concatenated(Array):
     def __init__(self, name: str, format: str, parts: Sequence[Array], axis: int) -> None:
         _check_alike(parts, axis)
         first = parts[0]
-        self._parts = [part for part in parts if part.shape[axis]]
-        self._starts = [0, *itertools.accumulate(part.shape[axis] for part in self._parts)]
+        self.parts = [part for part in parts if part.shape[axis]]
+        self._starts = [0, *itertools.accumulate(part.shape[axis] for part in self.parts)]
         if self._starts[-1] > limits.FILE_BYTES:
             raise TooLarge(f"{name}: the joined axis is over the limit of 2^63 - 1")
         self._axis = axis
         axes = [_common(same) for same in zip(*(part.axes for part in parts), strict=True)]
-        lead = (self._parts or parts)[0].axes[axis]
+        lead = (self.parts or parts)[0].axes[axis]
         grid = lead.grid if lead.grid.size < lead.size else Grid(max(1, lead.size))
         axes[axis] = dataclasses.replace(axes[axis], size=self._starts[-1], grid=grid, origin=0)
         attributes = {
@@ -63,7 +63,7 @@ class Concatenated(Array):
             start, stop = self._starts[number : number + 2]
             indices = range(wanted[position] - start, min(wanted.stop, stop) - start, wanted.step)
             inside = (*region[: self._axis], indices, *region[self._axis + 1 :])
-            yield self._parts[number], inside, slice(position, position + len(indices))
+            yield self.parts[number], inside, slice(position, position + len(indices))
             position += len(indices)
 
 

@@ -30,8 +30,8 @@ MARKERS = {"zarr3": "zarr.json", "zarr2": ".zarray", "n5": "attributes.json", "p
 _LITTLE = {"name": "bytes", "configuration": {"endian": "little"}}
 _FLOAT_WORDS = {"nan": "NaN", "inf": "Infinity", "-inf": "-Infinity"}
 _PRECOMPUTED_TYPES = ("uint8", "int8", "uint16", "int16", "uint32", "int32", "uint64", "float32")
-_NANOMETRES = {"": 1, "nm": 1, "um": 1e3, "µm": 1e3, "μm": 1e3, "mm": 1e6, "m": 1e9}
-_NANOMETRES |= {"nanometer": 1, "micrometer": 1e3, "millimeter": 1e6, "meter": 1e9}
+NANOMETRES = {"": 1, "nm": 1, "um": 1e3, "µm": 1e3, "μm": 1e3, "mm": 1e6, "m": 1e9}
+NANOMETRES |= {"nanometer": 1, "micrometer": 1e3, "millimeter": 1e6, "meter": 1e9}
 _MINISHARD_BITS = 6  # Chunks that share an index, which a reader fetches whole.
 
 
@@ -206,9 +206,9 @@ def _measured(spec: ArraySpec) -> list[Axis]:
 
 
 def _nanometres(axis: Axis) -> float:
-    if axis.unit not in _NANOMETRES:
+    if axis.unit not in NANOMETRES:
         raise BadRequest(f"precomputed measures in nm, um, mm or m, not in {axis.unit!r}")
-    return float(f"{(axis.spacing or 1) * _NANOMETRES[axis.unit]:.15g}")
+    return float(f"{(axis.spacing or 1) * NANOMETRES[axis.unit]:.15g}")
 
 
 def _v2_dtype(dtype: DType) -> Any:

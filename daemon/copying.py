@@ -1,0 +1,72 @@
+"""`copy`: a progress bar on a terminal, and a line on what was stored."""
+
+import math
+import os
+import sys
+from contextlib import ExitStack
+
+from rich.progress import Progress
+
+from arrayfs.core import blocking
+from arrayfs.core.copying.copy import Copy, InProcess, Runner
+from arrayfs.core.copying.describing import Wishes
+from arrayfs.core.copying.destinations import split_level
+from arrayfs.core.limits import human_size
+from arrayfs.core.python.opening import stored_at
+from arrayfs.core.python.sources import Stored
+from arrayfs.daemon import logs
+from arrayfs.daemon.progress import byte_progress
+from arrayfs.daemon.settings import Settings
+
+
+class _Shown:
+    def __init__(self, progress: Progress) -> None:
+        self._progress = progress
+        self._bar = progress.add_task("", total=None)
+
+    def note(self, message: str) -> None:
+        print(f"arrayfs: {logs.printable(message)}", file=sys.stderr)
+
+    def begin(self, total: int, done: int) -> None:
+        if done:
+            self.note(f"resuming at {done * 100 // total}%")
+        self._progress.reset(self._bar, total=total, completed=done)
+
+    def advance(self, size: int) -> None:
+        self._progress.advance(self._bar, size)
+
+
+def _place(url: str, settings: Settings) -> Stored:
+    return stored_at(
+        url,
+        anonymous=settings.anonymous,
+        endpoint=settings.endpoint,
+        credentials=settings.credentials,
+    )
+
+
+def copy_array(
+    source: tuple[str, Settings],
+    destination: tuple[str, Settings],
+    wishes: Wishes,
+    overwrite: bool,
+    scheduler: str | None,
+) -> None:
+    (url, level), settings = split_level(destination[0]), destination[1]
+    os.environ[blocking.MEMORY_VARIABLE] = str(settings.memory)
+    runtime = blocking.runtime()
+    with ExitStack() as stack:
+        runner: Runner = InProcess(runtime)
+        if scheduler:
+            from arrayfs.core.copying.cluster import cluster_at
+
+            runner = cluster = stack.enter_context(cluster_at(scheduler))
+            if not cluster.threads:
+                print("arrayfs: the cluster has no workers yet; waiting", file=sys.stderr)
+        shown = _Shown(stack.enter_context(byte_progress()))
+        copy = Copy(
+            runtime, _place(*source), _place(url, settings), level, wishes, overwrite, runner, shown
+        )
+        array = runtime.run(copy.run)
+    size = human_size(math.prod(array.shape) * array.dtype.itemsize)
+    print(logs.printable(f"{array.name}: {array.format}, {array.dtype} {array.shape}, {size}"))
