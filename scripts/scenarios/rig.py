@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from http.client import IncompleteRead
 from multiprocessing.connection import Connection
 from pathlib import Path
 from urllib.error import HTTPError
@@ -34,20 +35,13 @@ class Store(servers.Store):
         self._change("DELETE", key, None)
 
     def get(self, key: str) -> bytes | None:
-        try:
-            with urlopen(f"{self.url}/{BUCKET}/{quote(key)}", timeout=PATIENCE) as reply:
-                return bytes(reply.read())
-        except HTTPError as error:
-            if error.code != 404:
-                raise
-            return None
+        return _download(f"{self.url}/{BUCKET}/{quote(key)}")
 
     def keys(self) -> list[str]:
         found, token = [], ""
         while True:
             url = f"{self.url}/storage/v1/b/{BUCKET}/o?{urlencode({'pageToken': token})}"
-            with urlopen(url, timeout=PATIENCE) as reply:
-                page = json.load(reply)
+            page = json.loads(_download(url) or b"")
             found += [item["name"] for item in page.get("items", ())]
             if not (token := page.get("nextPageToken")):
                 return found
@@ -59,6 +53,18 @@ class Store(servers.Store):
     def _change(self, method: str, key: str, data: bytes | None, **labels: str) -> None:
         url = f"{self.url}/_object?{urlencode({'bucket': BUCKET, 'name': key, **labels})}"
         urlopen(Request(url, data, method=method), timeout=PATIENCE).close()
+
+
+def _download(url: str) -> bytes | None:
+    """The store's faults hit us too."""
+    for _ in range(20):
+        try:
+            with urlopen(url, timeout=PATIENCE) as reply:
+                return bytes(reply.read())
+        except (HTTPError, IncompleteRead) as error:
+            if isinstance(error, HTTPError) and error.code == 404:
+                return None
+    raise Failed(f"{url} keeps failing")
 
 
 @contextmanager
@@ -116,7 +122,11 @@ class Mount(servers.Mount):
 
 @contextmanager
 def mounted(
-    trial: Trial, source: Store | Path, *flags: str, memory_mib: int = 128, at: str = "mnt"
+    trial: Trial,
+    source: Store | os.PathLike[str],
+    *flags: str,
+    memory_mib: int = 128,
+    at: str = "mnt",
 ) -> Iterator[Mount]:
     """What a killed mount left `at` that place stays there, for the next one to deal with."""
     path, log = trial.folder / at, trial.folder / f"{at}.log"
@@ -126,7 +136,7 @@ def mounted(
     if isinstance(source, Store):
         command += ["--anonymous", f"--endpoint={source.url}", f"gs://{BUCKET}"]
     else:
-        command.append(str(source))
+        command.append(os.fspath(source))
     with (
         log.open("ab") as output,
         servers.running([*command, str(path), *flags], output, output) as process,
