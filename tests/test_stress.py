@@ -16,6 +16,7 @@ GROUPS = {
     "load": ["soak", "open-files", "walk", "view-paths"],
     "crashes": ["kill-mount", "kill-readers", "full-cache-disk", "unmount"],
     "bombs": ["bombs"],
+    "writes": ["model", "kill-writers", "kill-writing-mount", "fio", "rsync"],
 }
 
 
