@@ -146,6 +146,23 @@ def cat(paths: Sequence[str], **flags: str | bool) -> None:
 
 
 @cli.command(
+    epilog=_examples("arrayfs view gs://bucket", "arrayfs view train@/shuffle=7 --port 8080")
+)
+@click.argument("source")
+@click.option("--port", type=click.IntRange(0, 65535), default=0, help="[default: a free one]")
+@click.option("--ttl", metavar=OPTIONS["ttl"].metavar, help=OPTIONS["ttl"].help)
+@_with_settings(mounting=False)
+def view(source: str, port: int, **flags: str | bool) -> None:
+    """Browse SOURCE in a web page on this machine, until interrupted.
+
+    Prints the page's address, which holds a secret token.
+    """
+    from arrayfs.daemon.viewer.command import view_source
+
+    _run(view_source, source, port, _settings(flags))
+
+
+@cli.command(
     epilog=_examples(
         "arrayfs verify gs://bucket/model.safetensors", "arrayfs verify vol.zarr@/slice=0:64"
     )

@@ -70,6 +70,12 @@ def test_only_the_arrayfs_package_is_installed(prefix):
     assert not any(path.is_symlink() for path in site.rglob("*"))
 
 
+def test_the_viewer_is_installed_whole(prefix):
+    static = "daemon/viewer/static"
+    installed = os.listdir(site_packages(prefix) / "arrayfs" / static)
+    assert sorted(installed) == sorted(os.listdir(CHECKOUT / static))
+
+
 def test_the_installed_command_mounts(prefix, gcs, mount, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("PYTHONPATH", raising=False)

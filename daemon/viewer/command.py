@@ -1,0 +1,65 @@
+"""Opening the source and the port, and serving until a signal comes."""
+
+import secrets
+import signal
+import socket
+import sys
+from contextlib import suppress
+from functools import partial
+
+import trio
+
+from arrayfs.core.errors import ArrayfsError, BadRequest
+from arrayfs.core.stores.sources import split_location
+from arrayfs.core.tasks import task_group
+from arrayfs.daemon import logs
+from arrayfs.daemon.settings import Settings
+from arrayfs.daemon.source import open_tree
+from arrayfs.daemon.urls import without_secrets
+from arrayfs.daemon.viewer.places import Places, quote_path
+from arrayfs.daemon.viewer.server import serve_connection
+from arrayfs.daemon.viewer.site import Site
+from arrayfs.fusefs.nodes import FileNode, walk
+
+_LOOPBACK = "127.0.0.1"
+
+
+async def view_source(location: str, port: int, settings: Settings) -> None:
+    source, start = await _source_and_start(location, settings)
+    with _listen(port) as listening:
+        async with open_tree(source, settings, own_views=True) as tree:
+            await tree.bucket.check()
+            places = Places(tree, without_secrets(tree.bucket.store.locate("")))
+            await places.node(start)
+            token = secrets.token_urlsafe(24)
+            listener = trio.SocketListener(trio.socket.from_stdlib_socket(listening))
+            address = f"http://{_LOOPBACK}:{listening.getsockname()[1]}/{token}/"
+            with trio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
+                print(f"Viewing {logs.printable(places.source)}. Ctrl-C ends it.", file=sys.stderr)
+                print(address + (f"#/{quote_path(start)}?enter" if start else ""), flush=True)
+                async with task_group() as nursery:
+                    serve = partial(serve_connection, Site(places, token).answer)
+                    nursery.start_soon(trio.serve_listeners, serve, [listener])
+                    await anext(signals)
+                    nursery.cancel_scope.cancel()
+
+
+async def _source_and_start(location: str, settings: Settings) -> tuple[str, list[str]]:
+    """A folder is the root itself. A file, or an `@` path, is opened in the folder around it."""
+    parent, names = split_location(location)
+    if any(name.endswith("@") for name in names):
+        return parent, names
+    with suppress(ArrayfsError):  # One may be allowed a folder, but not its parent.
+        async with open_tree(parent, settings) as tree:
+            tree.bucket.store.retrier.failure_timeout = 1  # The source's own check tells why.
+            if isinstance(await walk(tree.root(), names), FileNode):
+                return parent, names
+    return location, []
+
+
+def _listen(port: int) -> socket.socket:
+    try:
+        return socket.create_server((_LOOPBACK, port))
+    except OSError as error:
+        cause = str(error.strerror).partition(" (")[0]
+        raise BadRequest(f"cannot listen on port {port}: {cause}; try another --port") from error

@@ -1,0 +1,93 @@
+"""What lies at a path, and a page of a folder's entries."""
+
+import json
+from contextlib import aclosing
+from typing import Any
+
+from arrayfs.core import registry
+from arrayfs.core.checkpoints.checkpoint import Checkpoint
+from arrayfs.core.content import Content
+from arrayfs.core.errors import ArrayfsError, BadRequest, NotFound
+from arrayfs.core.limits import KiB
+from arrayfs.core.metadata import dump_json
+from arrayfs.daemon.viewer import kinds
+from arrayfs.daemon.viewer.files import read_start
+from arrayfs.daemon.viewer.messages import Reply, Request, json_reply
+from arrayfs.daemon.viewer.places import Path, Places
+from arrayfs.fusefs.inside import InsideDirectory
+from arrayfs.fusefs.nodes import Directory, FileNode
+
+_PREVIEW_BYTES = 64 * KiB
+_PAGE = 1000
+_SHARD_FORMATS = ("bag", "bagz", "tfrecord")
+
+
+async def about(places: Places, path: Path, request: Request) -> Reply:
+    node = await places.node(path)
+    facts: dict[str, Any] = {"source": places.source, "screen": "folder"}
+    if isinstance(node, InsideDirectory):
+        return json_reply(facts | await _content(node.content))
+    if isinstance(node, FileNode):
+        facts |= {"screen": "file", "size": node.size, "preview": await _preview(node, path[-1])}
+    if not (isinstance(node, FileNode) and node.derived):
+        facts |= await _inside(places, path, isinstance(node, FileNode))
+    return json_reply(facts)
+
+
+async def _content(content: Content) -> dict[str, Any]:
+    if isinstance(content, Checkpoint):  # Its tensors come a page at a time.
+        screen, info = "checkpoint", {"metadata": dict(content.metadata)}
+    else:
+        screen, info = content.kind or "group", await content.describe()
+    return {
+        "screen": screen,
+        "format": content.format,
+        "info": json.loads(dump_json(info)),
+        "views": [verb.usage for verb in registry.verbs_for(content).values()],
+    }
+
+
+async def _preview(node: FileNode, name: str) -> dict[str, Any]:
+    extension = kinds.extension_of(name)
+    try:
+        head = await read_start(node, kinds.SNIFFED_BYTES)
+        if kinds.kind_of(extension, head) == "text":
+            head = await read_start(node, _PREVIEW_BYTES)
+    except ArrayfsError as error:
+        return {"kind": "error", "error": str(error)}
+    return kinds.preview(
+        extension, head, _PREVIEW_BYTES + 1 if node.file().is_stream else node.size
+    )
+
+
+async def _inside(places: Places, path: Path, is_file: bool) -> dict[str, Any]:
+    """The `@` path of a stored thing, or why it cannot be entered."""
+    inside = (*path[:-1], "".join(path[-1:]) + "@")
+    try:
+        while not isinstance(node := await places.node(inside), InsideDirectory):
+            inside = (*inside[:-1], inside[-1] + "@")  # A real name wins.
+    except NotFound:
+        return {}
+    except ArrayfsError as error:
+        return {"problem": str(error)}
+    # One file of tensors or records gives its folder an inside, whatever else is there.
+    may_hold_more = isinstance(node.content, Checkpoint) or node.content.format in _SHARD_FORMATS
+    return {"inside": "/".join(inside), "enters": is_file or not may_hold_more}
+
+
+async def entries(places: Places, path: Path, request: Request) -> Reply:
+    start, count = request.number("start", 0), request.number("count", 100, _PAGE)
+    if not isinstance(folder := await places.node(path), Directory):
+        raise BadRequest(f"{places.name(path)} is a file, not a folder")
+    rows: list[dict[str, Any]] = []
+    seen = 0
+    async with aclosing(folder.entries()) as listing:
+        async for name, node in listing:
+            if seen == start + count:
+                return json_reply({"entries": rows, "total": None})
+            if seen >= start:
+                rows.append({"name": name})
+                if isinstance(node, FileNode):
+                    rows[-1] |= {"size": node.size, "modified": node.mtime_ns // 10**6}
+            seen += 1
+    return json_reply({"entries": rows, "total": seen})

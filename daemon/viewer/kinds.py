@@ -1,0 +1,46 @@
+"""How the page shows a file or a value, by its extension or else its first bytes."""
+
+import codecs
+from typing import Any
+
+from arrayfs.core.cache.buffers import Bytes
+from arrayfs.core.datasets.values import MEDIA_KINDS
+from arrayfs.core.records.formats.example import sniff
+
+SNIFFED_BYTES = 256
+_BYTE_ORDER_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+
+
+def extension_of(name: str) -> str:
+    extension = name.rpartition(".")[2].lower()
+    return "jpg" if extension == "jpeg" else extension
+
+
+def kind_of(extension: str, head: Bytes) -> str:
+    """`image`, `svg`, `audio`, `video`, `text` or `binary`."""
+    if extension not in MEDIA_KINDS and extension != "txt":
+        start = bytes(head[:SNIFFED_BYTES])
+        extension = sniff(start).extension
+        if extension == "bin":  # Text may be cut within a character, or be UTF-16.
+            extension = sniff(_decoded(start, "surrogateescape")).extension
+    if extension in ("txt", "svg"):
+        return "text" if extension == "txt" else "svg"
+    return MEDIA_KINDS.get(extension, "binary")
+
+
+def preview(extension: str, head: Bytes, size: int) -> dict[str, Any]:
+    """Of a file of `size` bytes that starts with `head`."""
+    kind = kind_of(extension, head)
+    if kind == "binary":
+        return {"kind": kind, "hex": bytes(head[:SNIFFED_BYTES]).hex()}
+    if kind != "text":
+        return {"kind": kind}
+    text = _decoded(bytes(head), "replace").decode()
+    return {"kind": kind, "text": text, "cut": len(head) < size}
+
+
+def _decoded(head: bytes, errors: str) -> bytes:
+    """As UTF-8, without a mark or a last part of a character."""
+    is_wide = head.startswith(_BYTE_ORDER_MARKS)
+    decoder = codecs.getincrementaldecoder("utf-16" if is_wide else "utf-8-sig")
+    return decoder("replace" if is_wide else errors).decode(head).encode(errors=errors)

@@ -1,0 +1,162 @@
+"""Stored pictures, masks and small arrays as something that a browser can show, at a given size."""
+
+import io
+import math
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image, ImageOps, UnidentifiedImageError
+
+from arrayfs.core.errors import Damaged, TooLarge, naming
+from arrayfs.core.limits import MiB, human_size
+from arrayfs.daemon.viewer.files import read_start
+from arrayfs.daemon.viewer.messages import Reply, Request
+from arrayfs.daemon.viewer.places import Path, Places
+
+_PIXELS = 64_000_000
+_STORED_BYTES = 128 * MiB
+_LARGEST_SIDE = 8192
+_PIXEL_BYTES = 12  # Decoded, converted and resized.
+# Named, since some of Pillow's other formats hand the data to other programs.
+_FORMATS = ("JPEG", "PNG", "GIF", "WEBP", "BMP", "TIFF", "AVIF")
+_NATIVE = ("JPEG", "PNG", "GIF", "WEBP")
+_ORIENTATION = 0x0112
+_NPY = b"\x93NUMPY"
+
+warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # Our own limit is lower.
+
+
+def is_picture(shape: Sequence[int], kind: str) -> bool:
+    """Whether an array of that shape and kind of element can be drawn."""
+    if kind not in "biuf" or len(shape) not in (2, 3):
+        return False
+    if len(shape) == 3 and shape[2] not in (1, 3, 4):
+        return shape[0] in (1, 3) and min(shape[1:]) > 4
+    return min(shape[:2]) > 4
+
+
+async def picture(places: Places, path: Path, request: Request) -> Reply:
+    side, as_mask = max(1, request.number("side", 256, _LARGEST_SIDE)), "mask" in request.query
+    node, engine = await places.file(path), places.engine
+    with naming(places.name(path)):
+        if node.size > _STORED_BYTES:
+            raise TooLarge(
+                f"{human_size(node.size)} is over the limit of {human_size(_STORED_BYTES)} "
+                "for a picture"
+            )
+    data = await read_start(node, node.size)
+    with naming(places.name(path)):
+        source = await engine.compute(lambda: _open(data), len(data))
+        pixels = source.size if isinstance(source, np.ndarray) else math.prod(source.size)
+        return await engine.compute(
+            lambda: _render(source, data, side, as_mask), _PIXEL_BYTES * pixels
+        )
+
+
+@contextmanager
+def _decoding() -> Iterator[None]:
+    try:
+        yield
+    except Image.DecompressionBombError as error:
+        raise TooLarge(f"it has more pixels than the limit of {_PIXELS:,}") from error
+    except UnidentifiedImageError as error:
+        raise Damaged(f"it is no picture in {', '.join(_FORMATS)}") from error
+    except (OSError, ValueError, SyntaxError, EOFError, OverflowError, MemoryError) as error:
+        raise Damaged(f"the picture cannot be decoded: {error}") from error
+
+
+def _open(data: bytes) -> Image.Image | NDArray[Any]:
+    """No pixel is decoded yet."""
+    with _decoding():
+        if data.startswith(_NPY):
+            return _open_array(data)
+        Image.init()
+        image = Image.open(io.BytesIO(data), formats=[f for f in _FORMATS if f in Image.OPEN])
+    if image.width * image.height > _PIXELS:
+        raise TooLarge(f"{image.width} × {image.height} pixels are over the limit of {_PIXELS:,}")
+    return image
+
+
+def _open_array(data: bytes) -> NDArray[Any]:
+    stream, npy = io.BytesIO(data), np.lib.format
+    is_first = npy.read_magic(stream) == (1, 0)
+    read_header = npy.read_array_header_1_0 if is_first else npy.read_array_header_2_0
+    shape, is_fortran, dtype = read_header(stream)
+    if not is_picture(shape, dtype.kind):
+        raise Damaged(f"an array of {dtype} and shape {list(shape)} is no picture")
+    values = np.frombuffer(data, dtype, math.prod(shape), stream.tell())
+    values = values.reshape(shape, order="F" if is_fortran else "C")
+    if values.ndim == 3 and values.shape[2] not in (1, 3, 4):
+        values = np.moveaxis(values, 0, 2)
+    return values[..., 0] if values.shape[2:] == (1,) else values
+
+
+def _render(source: Image.Image | NDArray[Any], data: bytes, side: int, as_mask: bool) -> Reply:
+    with _decoding():
+        if isinstance(source, np.ndarray):
+            height, width = source.shape[:2]
+            image = _mask(source, side) if as_mask else Image.fromarray(_levels(source))
+            return _encode(image, side, (width, height), lossy=False)
+        is_turned = source.getexif().get(_ORIENTATION, 1) in (5, 6, 7, 8)
+        size = (source.height, source.width) if is_turned else source.size
+        is_deep = source.mode.startswith(("I", "F"))
+        if source.format in _NATIVE and max(size) <= side and not (as_mask or is_deep):
+            source.load()  # So that damage gets its sentence.
+            return _reply(data, source.format, size)
+        source.draft(None, (side, side))
+        image = ImageOps.exif_transpose(source)
+        if as_mask:
+            image = _mask(np.asarray(image), side)
+        elif is_deep:
+            image = Image.fromarray(_levels(np.asarray(image)))
+        elif image.mode not in ("L", "RGB"):
+            image = image.convert("RGBA" if image.has_transparency_data else "RGB")
+        return _encode(image, side, size, lossy=source.format == "JPEG" and not as_mask)
+
+
+def _levels(values: NDArray[Any]) -> NDArray[np.uint8]:
+    """Bytes stay as they are. All else is stretched from its least to its greatest value."""
+    if values.dtype == np.uint8:
+        return values
+    with np.errstate(all="ignore"):
+        levels = values.astype(np.float32)
+        finite = np.isfinite(levels)
+        low = levels.min(where=finite, initial=np.inf)
+        high = levels.max(where=finite, initial=-np.inf)
+        levels -= low
+        levels *= 255 / (high - low)
+        return np.nan_to_num(levels, copy=False).clip(0, 255).round().astype(np.uint8)
+
+
+def _mask(classes: NDArray[Any], side: int) -> Image.Image:
+    """Class 0 is clear, and each other has a colour of its own. A coloured mask keeps its own."""
+    step = -(-max(classes.shape[:2]) // side)
+    classes = classes[::step, ::step]
+    if classes.ndim == 3:
+        colours = classes[..., :3] if classes.shape[2] > 2 else classes[..., :1]
+        if (colours != colours[..., :1]).any():
+            return Image.fromarray(np.dstack([_levels(colours), colours.any(2) * np.uint8(255)]))
+        classes = colours[..., 0]
+    with np.errstate(invalid="ignore"):
+        numbers = (classes.round() if classes.dtype.kind == "f" else classes).astype(np.int64)
+    hues = (numbers * 157 + 200).astype(np.uint8)  # The golden angle keeps neighbours apart.
+    bands = hues, np.full_like(hues, 220), np.full_like(hues, 255)
+    image = Image.merge("HSV", [Image.fromarray(band) for band in bands]).convert("RGBA")
+    image.putalpha(Image.fromarray((numbers != 0) * np.uint8(255)))
+    return image
+
+
+def _encode(image: Image.Image, side: int, size: tuple[int, int], lossy: bool) -> Reply:
+    image.thumbnail((side, side))
+    format, encoded = "JPEG" if lossy else "PNG", io.BytesIO()
+    image.save(encoded, format, quality=88, compress_level=1)
+    return _reply(encoded.getvalue(), format, size)
+
+
+def _reply(data: bytes, format: str, size: tuple[int, int]) -> Reply:
+    headers = {"X-Width": str(size[0]), "X-Height": str(size[1])}
+    return Reply(data, f"image/{format.lower()}", headers=headers)

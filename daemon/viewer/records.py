@@ -1,0 +1,95 @@
+"""A page of records: each value as its text, or as the path of a file that the page can show."""
+
+import json
+from typing import Any
+
+import numpy as np
+
+from arrayfs.core.datasets.values import MEDIA_KINDS
+from arrayfs.core.errors import ArrayfsError, Changed
+from arrayfs.core.limits import KiB, MiB
+from arrayfs.core.records.dataset import Record, Value
+from arrayfs.core.records.records import Records, naming_value
+from arrayfs.core.records.tree import path_of
+from arrayfs.core.records.values import jsonable
+from arrayfs.core.tasks import gather
+from arrayfs.daemon.viewer import kinds
+from arrayfs.daemon.viewer.messages import Reply, Request, json_reply
+from arrayfs.daemon.viewer.pictures import is_picture
+from arrayfs.daemon.viewer.places import Path, Places
+
+_PAGE = 200
+_ITEMS = 4  # Of a sequence, in a page of several records.
+_ITEMS_ALONE = 64
+_TEXT_BYTES = 1 * KiB
+_TEXT_BYTES_ALONE = 64 * KiB
+_JSON_BYTES = 256 * KiB  # Enough for the boxes and outlines of a busy picture.
+_DECODED_BYTES = 16 * MiB
+_LISTED_ELEMENTS = 4096
+_RECORDS_AT_ONCE = 24
+
+
+async def page(places: Places, path: Path, request: Request) -> Reply:
+    start, count = request.number("start", 0), request.number("count", 24, _PAGE)
+    records = await places.content(path, Records)
+    positions = range(records.length)[start : start + count]
+    rows = await gather(lambda at: row(records, at, alone=count == 1), positions, _RECORDS_AT_ONCE)
+    return json_reply({"records": rows})
+
+
+async def row(records: Records, position: int, alone: bool) -> dict[str, Any]:
+    """Damage is told in its place, so that it hides nothing else."""
+    items = range(_ITEMS_ALONE if alone else _ITEMS)
+    mask = None if records.dataset.derives else dict.fromkeys(records.columns, items)
+    try:
+        record = await records.outline(position, mask)
+    except Changed:
+        raise
+    except ArrayfsError as error:
+        return {"position": position, "cells": [], "error": str(error)}
+
+    async def cell(value: Value) -> dict[str, Any]:
+        facts = {"column": value.key, "item": value.item, "items": record.lengths.get(value.key)}
+        try:
+            facts |= await _shown(records, record, value, alone)
+        except Changed:
+            raise
+        except ArrayfsError as error:
+            facts |= {"kind": "error", "error": str(error)}
+        size = len(value.span if value.data is None else value.data)
+        return facts | {"path": f"records/{position}/{path_of(value)}", "size": size}
+
+    values = [value for value in record.values if (value.item or 0) in items]
+    return {"position": position, "number": record.number, "cells": await gather(cell, values)}
+
+
+async def _shown(records: Records, record: Record, value: Value, alone: bool) -> dict[str, Any]:
+    extension, most = value.type.extension, _TEXT_BYTES_ALONE if alone else _TEXT_BYTES
+    if extension in MEDIA_KINDS:
+        return kinds.preview(extension, b"", 0)
+    if value.data is None:
+        if value.is_verbatim and len(value.span) > most:
+            (head,) = await value.volume.read([value.span[:most]])
+            return kinds.preview(extension, head, len(value.span))
+        if len(value.span) > _DECODED_BYTES:
+            return {"kind": "binary", "hex": ""}
+        await records.load([record], needs=lambda _: [value])
+    with naming_value(record, value):
+        if not value.type.is_converted:
+            return kinds.preview(extension, value.loaded[:most], len(value.loaded))
+        return await records.engine.compute(lambda: _decoded(value, most), len(value.loaded))
+
+
+def _decoded(value: Value, most: int) -> dict[str, Any]:
+    """JSON goes as text, since JavaScript would round a large integer."""
+    decoded, facts = value.type.decode(value.loaded), {}
+    if value.type.extension == "npy":
+        facts = {"dtype": str(decoded.dtype), "shape": decoded.shape}
+        if is_picture(decoded.shape, decoded.dtype.kind):
+            return facts | {"kind": "image"}
+        if decoded.size > _LISTED_ELEMENTS or decoded.dtype.kind not in "biufU":
+            return facts | {"kind": "text", "text": np.array2string(decoded)[:most], "cut": False}
+    text = json.dumps(jsonable(decoded), ensure_ascii=False)
+    if len(text) > _JSON_BYTES:
+        return facts | {"kind": "text", "text": text[:most], "cut": True}
+    return facts | {"kind": "json", "text": text}

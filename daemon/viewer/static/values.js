@@ -1,0 +1,67 @@
+// One value of a record, or one file, as an element.
+
+import { urlOf } from "./api.js";
+import { audioPlayer } from "./audio.js";
+import { el, problem } from "./dom.js";
+import { sizeText } from "./format.js";
+import { picture } from "./picture.js";
+
+const CARD_CHARACTERS = 300;
+
+export const isMedia = (cell) => ["image", "svg", "audio", "video"].includes(cell.kind);
+
+/** `options` are {large, signal}, and for a picture {asMask, masks, shapes, boxFormat}. */
+export function shownValue(cell, options) {
+  const { large } = options;
+  switch (cell.kind) {
+    case "image": return picture(cell, options);
+    case "svg": return drawing(cell);
+    case "audio": return playable(audioPlayer(cell, options), options);
+    case "video": return playable(video(cell), options);
+    case "error": return problem(cell.error);
+    case "binary": return large ? el("pre", {}, hexDump(cell)) : el("span.faint", {}, sizeText(cell.size));
+  }
+  const text = large && cell.kind === "json" ? indented(cell.text) : cell.text;
+  if (!large) return el(`span.clamped.${cell.kind}`, {}, text.slice(0, CARD_CHARACTERS));
+  return el(`pre.${cell.kind}`, {}, text, cell.cut && el("span.faint", {}, `\n… the start of ${sizeText(cell.size)}`));
+}
+
+/** As an <img>, an SVG runs no script and loads nothing. */
+function drawing(cell) {
+  const image = el("img.drawing", {
+    src: urlOf("files", cell.path), alt: cell.column ?? "",
+    onerror: () => image.replaceWith(problem("this SVG cannot be drawn")),
+  });
+  return image;
+}
+
+function video(cell) {
+  return el("div.video", {}, el("video", { src: urlOf("files", cell.path), controls: true, preload: "metadata" }));
+}
+
+function playable(holder, { signal }) {
+  const player = holder.querySelector("audio, video");
+  player.addEventListener("error", () => holder.replaceWith(problem("this browser cannot play it")));
+  signal.addEventListener("abort", () => {  // Or it would keep one of the browser's few connections.
+    player.removeAttribute("src");
+    player.load();
+  });
+  return holder;
+}
+
+/** Works on the text, since parsing would round large integers. Lists of numbers stay on a line. */
+function indented(json) {
+  if (json.length < 60) return json;
+  let depth = 0;
+  const line = (change) => `\n${"  ".repeat((depth += change))}`;
+  return json.replace(/"(?:[^"\\]|\\.)*"|\[[^[\]{}"]*\]|\{\}|[[\]{}]|, /g, (token) => {
+    if (token === "[" || token === "{") return token + line(1);
+    if (token === "]" || token === "}") return line(-1) + token;
+    return token === ", " ? `,${line(0)}` : token;
+  });
+}
+
+function hexDump({ hex, size }) {
+  const lines = (hex.match(/.{1,32}/g) ?? []).map((line) => line.replace(/..(?!$)/g, "$& "));
+  return [...lines, ...(size > hex.length / 2 ? [`… ${sizeText(size)} in all`] : [])].join("\n");
+}
