@@ -44,16 +44,22 @@ def scene(seed: int) -> dict[str, Any]:
                 pen.polygon([(x, y + side), (x + side / 2, y), (x + side, y + side)], colour)
             else:
                 pen.rounded_rectangle((x, y, x + side, y + side), 10 if kind else side // 2, colour)
-        boxes.append({"x": x, "y": y, "width": side, "height": side, "label": NAMES[kind]})
-    caption = ", ".join(f"a {box['label']}" for box in boxes)
-    return {"image": encoded(image), "mask": encoded(mask), "boxes": boxes, "caption": caption}
+        boxes.append(arrayfs.Box(x, y, side, side, NAMES[kind]))
+    caption = ", ".join(f"a {box.label}" for box in boxes)
+    return {
+        "image": arrayfs.Media(encoded(image), "png"),
+        "classes": arrayfs.Media(encoded(mask), "png", mask=True),
+        "caption": caption,
+        "boxes": boxes,
+    }
 
 
 def write_scenes(folder: Path) -> None:
-    spec = {"image": "png", "mask": "png", "boxes": "msgpack", "caption": "utf8"}
-    with arrayfs.DatasetWriter(folder, spec) as writer:
-        for number in range(240):
-            writer.append(scene(number))
+    with arrayfs.VersionedDataset(folder, create=True) as dataset:
+        for first, message in (0, "First scenes"), (120, "Twice the scenes"):
+            for number in range(first, first + 120):
+                dataset[f"scene-{number:03}"] = scene(number)
+            dataset.commit(message)
 
 
 def main() -> None:

@@ -10,7 +10,8 @@ from arrayfs.core.content import Content
 from arrayfs.core.errors import ArrayfsError, BadRequest, NotFound
 from arrayfs.core.limits import KiB
 from arrayfs.core.metadata import dump_json
-from arrayfs.daemon.viewer import kinds
+from arrayfs.core.records.records import Records
+from arrayfs.daemon.viewer import kinds, versions
 from arrayfs.daemon.viewer.files import read_start
 from arrayfs.daemon.viewer.messages import Reply, Request, json_reply
 from arrayfs.daemon.viewer.places import Path, Places
@@ -26,6 +27,8 @@ async def about(places: Places, path: Path, request: Request) -> Reply:
     node = await places.node(path)
     facts: dict[str, Any] = {"source": places.source, "screen": "folder"}
     if isinstance(node, InsideDirectory):
+        if isinstance(node.content, Records):
+            facts["versions"] = await versions.choices(places, path)
         return json_reply(facts | await _content(node.content))
     if isinstance(node, FileNode):
         facts |= {"screen": "file", "size": node.size, "preview": await _preview(node, path[-1])}

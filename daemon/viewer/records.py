@@ -5,6 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from arrayfs.core.datasets.cells import MASK, Linked, Stored, flatten
+from arrayfs.core.datasets.reading import VersionDataset
 from arrayfs.core.datasets.values import MEDIA_KINDS
 from arrayfs.core.errors import ArrayfsError, Changed
 from arrayfs.core.limits import KiB, MiB
@@ -43,6 +45,7 @@ async def row(records: Records, position: int, alone: bool) -> dict[str, Any]:
     mask = None if records.dataset.derives else dict.fromkeys(records.columns, items)
     try:
         record = await records.outline(position, mask)
+        key, masks = await _key_and_masks(records, record)
     except Changed:
         raise
     except ArrayfsError as error:
@@ -56,11 +59,28 @@ async def row(records: Records, position: int, alone: bool) -> dict[str, Any]:
             raise
         except ArrayfsError as error:
             facts |= {"kind": "error", "error": str(error)}
+        facts["mask"] = (value.key, value.item) in masks
         size = len(value.span if value.data is None else value.data)
         return facts | {"path": f"records/{position}/{path_of(value)}", "size": size}
 
     values = [value for value in record.values if (value.item or 0) in items]
-    return {"position": position, "number": record.number, "cells": await gather(cell, values)}
+    shown = await gather(cell, values)
+    return {"position": position, "number": record.number, "key": key, "cells": shown}
+
+
+async def _key_and_masks(
+    records: Records, record: Record
+) -> tuple[str | None, set[tuple[str, int | None]]]:
+    """Only a versioned dataset has keys, and says which of its pictures are masks."""
+    if not isinstance(records.dataset, VersionDataset):
+        return None, set()
+    ((key, stored),) = await records.dataset.source.rows([record.number])
+    return str(key), {
+        (name, item if is_sequence else None)
+        for name, cell, is_sequence in flatten(stored)
+        for item, each in enumerate(cell if is_sequence else [cell])
+        if isinstance(each, Stored | Linked) and each.role == MASK
+    }
 
 
 async def _shown(records: Records, record: Record, value: Value, alone: bool) -> dict[str, Any]:

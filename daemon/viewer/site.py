@@ -11,7 +11,7 @@ from collections.abc import Awaitable, Callable
 from importlib import resources
 
 from arrayfs.core import errors, names
-from arrayfs.daemon.viewer import files, folders, pictures, planes, records, tensors
+from arrayfs.daemon.viewer import files, folders, pictures, planes, records, tensors, versions
 from arrayfs.daemon.viewer.messages import Reply, Request, text_reply
 from arrayfs.daemon.viewer.places import Path, Places
 from arrayfs.fusefs.failures import sentence_of
@@ -23,6 +23,7 @@ _ROUTES: dict[str, Callable[[Places, Path, Request], Awaitable[Reply]]] = {
     "about": folders.about,
     "entries": folders.entries,
     "records": records.page,
+    "diff": versions.changes,
     "tensors": tensors.page,
     "picture": pictures.picture,
     "plane": planes.plane,

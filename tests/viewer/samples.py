@@ -113,6 +113,24 @@ def _files():
     }
 
 
+def write_versions(folder):
+    def pet(colour, name):
+        return {"photo": arrayfs.Media(encoded(plain(colour)), "png"), "name": name}
+
+    with arrayfs.VersionedDataset(folder, create=True) as pets:
+        for key in "abc":
+            pets[key] = pet(RED, f"pet {key}")
+        pets.commit("First", tags=["gold"])
+        del pets["a"]
+        pets["b"] = pet(BLUE, "renamed")
+        pets[MARKUP] = pet(RED, "new") | {
+            "fur": arrayfs.Media(encoded(mask()), "png", mask=True),
+            "nose": arrayfs.Box(1, 2, 3, 4, "nose"),
+            "far": arrayfs.Media(arrayfs.Link(Path(__file__).with_name("clip.webm"))),
+        }
+        pets.commit(MARKUP)
+
+
 def write_bucket(root):
     for name, data in _files().items():
         (root / name).parent.mkdir(parents=True, exist_ok=True)
@@ -131,6 +149,7 @@ def write_bucket(root):
                     "id": 2**62 + number,
                 }
             )
+    write_versions(root / "pets")
     spec = {"sound": "wav", "film": "webm", "depth": "array", "frames": "bytes[]"}
     with arrayfs.DatasetWriter(root / "media", spec) as writer:
         depth = np.linspace(-1, 1, 80, dtype="float32") * np.ones((60, 1), "float32")

@@ -242,3 +242,29 @@ def test_a_checkpoint(page):
     page.get_by_role("link", name="head/weight").click()
     expect_path(page, "model.safetensors@/head/weight/window=0,47/data.png")
     assert canvas_levels(page).shape == (6, 8)
+
+
+def test_versions(page):
+    page.visit("pets@/slice=:2")
+    expect(page.locator(".title .faint")).to_have_text([MARKUP, "b"])
+    expect(page.locator(".message")).to_have_text(MARKUP)
+    expect(page.locator(".masks image")).to_have_count(1)
+    expect(page.locator("polygon")).to_have_attribute("points", "1,2 4,2 4,6 1,6")
+    expect(page.get_by_role("alert")).to_contain_text("allow-links")
+    page.locator("#version").select_option(label="v0 · gold")
+    expect_path(page, "pets@/version=v0/slice=:2")
+    expect(page.locator(".card dd")).to_have_text(["pet a", "pet b"])
+
+
+def test_a_diff(page):
+    page.visit("pets@")
+    page.get_by_label("Compare with").select_option("v0")
+    expect(page.locator("h1")).to_have_text("From v0 to v1")
+    expect(page.locator(".change .key")).to_have_text([MARKUP, "a", "b"])
+    expect(page.locator(".change .badge")).to_have_text(["added", "removed", "changed"])
+    expect(page.locator(".marked")).to_have_text(["pet b", "renamed"])
+    expect(page.locator(".changed .picture svg")).to_have_count(2)
+    pictures = page.locator(".changed .picture").all()
+    assert [colour_at(picture, 40, 30) for picture in pictures] == [RED, samples.BLUE]
+    page.locator(".removed .title").click()
+    expect_path(page, "pets@/version=v0/records/0")

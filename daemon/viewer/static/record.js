@@ -16,6 +16,7 @@ export function arranged(record, path) {
   const cells = record.cells.map((cell) => ({ ...cell, path: join(path, cell.path) }));
   const pictures = cells.filter((cell) => cell.kind === "image");
   let masks = pictures.filter((cell) => cell.mask || MASK_NAME.test(cell.column));
+  if (masks.length === pictures.length) masks = masks.filter((cell) => cell.mask);
   if (masks.length === pictures.length) masks = [];
   return {
     ...record, cells, masks,

@@ -1,6 +1,7 @@
 // A page of a record dataset, and the dialog that shows one record.
 
 import { ask } from "./api.js";
+import { diffScreen } from "./diff.js";
 import { choice, el, put, table, tellIn } from "./dom.js";
 import { counted } from "./format.js";
 import { heading, reference } from "./heading.js";
@@ -11,12 +12,14 @@ import { copyPath, showPath } from "./pathbar.js";
 import { arranged, card, enlarged, opener, titleOf } from "./record.js";
 import { go, join, varied, whole } from "./route.js";
 import { shownValue } from "./values.js";
+import { versionBar } from "./versions.js";
 
 const COUNTS = [24, 48, 96, 192];
 const TABLE_COLUMNS = 30;
 
 export async function recordsScreen(screen) {
   const { path, params, about, signal } = screen;
+  if (about.versions && params.from) return diffScreen(screen);
   const total = about.info.length;
   const count = whole(params.count, COUNTS[0], 2, COUNTS.at(-1));
   const start = whole(params.start, 0, 0, Math.max(0, total - 1));
@@ -32,11 +35,12 @@ export async function recordsScreen(screen) {
     view: [
       heading(screen, counted(total, "record"), overlayControls(records, "page"),
         total > COUNTS[0] && sizes, pager({ start, count, total, signal })),
+      versionBar(screen),
       total ? laidOut(records, options) : el("p.empty", {}, "There are no records."),
       reference(screen), detail.dialog,
     ],
     update(wanted) {
-      if (["start", "count", "boxes"].some((name) => wanted[name] !== params[name])) return false;
+      if (["start", "count", "boxes", "from"].some((name) => wanted[name] !== params[name])) return false;
       if (wanted.open == null || !total) showPath(pagePath);
       detail.show(total ? wanted : {});
       return true;

@@ -1,6 +1,6 @@
 // One value of a record, or one file, as an element.
 
-import { urlOf } from "./api.js";
+import { request, urlOf } from "./api.js";
 import { audioPlayer } from "./audio.js";
 import { el, problem } from "./dom.js";
 import { sizeText } from "./format.js";
@@ -15,9 +15,9 @@ export function shownValue(cell, options) {
   const { large } = options;
   switch (cell.kind) {
     case "image": return picture(cell, options);
-    case "svg": return drawing(cell);
-    case "audio": return playable(audioPlayer(cell, options), options);
-    case "video": return playable(video(cell), options);
+    case "svg": return drawing(cell, options);
+    case "audio": return playable(audioPlayer(cell, options), cell, options);
+    case "video": return playable(video(cell), cell, options);
     case "error": return problem(cell.error);
     case "binary": return large ? el("pre", {}, hexDump(cell)) : el("span.faint", {}, sizeText(cell.size));
   }
@@ -26,11 +26,18 @@ export function shownValue(cell, options) {
   return el(`pre.${cell.kind}`, {}, text, cell.cut && el("span.faint", {}, `\n… the start of ${sizeText(cell.size)}`));
 }
 
+/** An element only says that it failed. If the server is the cause, it has the sentence. */
+async function explain(element, cell, otherwise, signal) {
+  const sentence = await request("files", cell.path, {}, signal).then(
+    (reply) => reply.body.cancel().then(() => otherwise), (error) => error.message);
+  if (!signal.aborted) element.replaceWith(problem(sentence));
+}
+
 /** As an <img>, an SVG runs no script and loads nothing. */
-function drawing(cell) {
+function drawing(cell, { signal }) {
   const image = el("img.drawing", {
     src: urlOf("files", cell.path), alt: cell.column ?? "",
-    onerror: () => image.replaceWith(problem("this SVG cannot be drawn")),
+    onerror: () => explain(image, cell, "this SVG cannot be drawn", signal),
   });
   return image;
 }
@@ -39,9 +46,9 @@ function video(cell) {
   return el("div.video", {}, el("video", { src: urlOf("files", cell.path), controls: true, preload: "metadata" }));
 }
 
-function playable(holder, { signal }) {
+function playable(holder, cell, { signal }) {
   const player = holder.querySelector("audio, video");
-  player.addEventListener("error", () => holder.replaceWith(problem("this browser cannot play it")));
+  player.addEventListener("error", () => explain(holder, cell, "this browser cannot play it", signal));
   signal.addEventListener("abort", () => {  // Or it would keep one of the browser's few connections.
     player.removeAttribute("src");
     player.load();
