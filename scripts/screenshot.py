@@ -13,6 +13,7 @@ from PIL import Image, ImageDraw
 
 import arrayfs
 from scripts.browser import chromium, viewing
+from scripts.fakestore import Server
 
 TARGET = Path(__file__).parents[1] / "docs/images/viewer.png"
 WIDTH, HEIGHT = 480, 360
@@ -65,11 +66,14 @@ def write_scenes(folder: Path) -> None:
 def main() -> None:
     with tempfile.TemporaryDirectory() as home:
         write_scenes(Path(home, "lab-data/scenes"))
-        with viewing(Path(home, "lab-data")) as (address, _), chromium() as browser:
-            page = browser.new_page(viewport={"width": 1040, "height": 696})
+        with (
+            Server(Path(home)) as server,
+            viewing("gs://lab-data", "--endpoint", server.url, "--anonymous") as (address, _),
+            chromium() as browser,
+        ):
+            page = browser.new_page(viewport={"width": 1040, "height": 738})
             page.goto(f"{address}#/scenes@/shuffle=7", wait_until="networkidle")
-            shot = Image.open(io.BytesIO(page.screenshot())).convert("RGB")
-    shot.quantize(256, Image.Quantize.FASTOCTREE).save(TARGET, optimize=True)
+            Image.open(io.BytesIO(page.screenshot())).save(TARGET, optimize=True)
 
 
 if __name__ == "__main__":

@@ -134,8 +134,9 @@ def _levels(values: NDArray[Any]) -> NDArray[np.uint8]:
 
 def _mask(classes: NDArray[Any], side: int) -> Image.Image:
     """Class 0 is clear, and each other has a colour of its own. A coloured mask keeps its own."""
-    step = -(-max(classes.shape[:2]) // side)
-    classes = classes[::step, ::step]
+    shrink = max(1, max(classes.shape[:2]) / side)
+    middles = [np.arange(shrink / 2, size, shrink).astype(int) for size in classes.shape[:2]]
+    classes = classes[np.ix_(*(each if len(each) else np.zeros(1, int) for each in middles))]
     if classes.ndim == 3:
         colours = classes[..., :3] if classes.shape[2] > 2 else classes[..., :1]
         if (colours != colours[..., :1]).any():

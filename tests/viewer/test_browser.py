@@ -106,7 +106,7 @@ def test_errors_are_sentences(page):
 def test_records_with_masks_and_boxes(page):
     page.visit("photos@/slice=3:5")
     card = page.locator(".card").first
-    expect(card.locator("dd")).to_have_text([str(2**62 + 3), re.compile("bbox"), MARKUP])
+    expect(card.locator("dd")).to_have_text([str(2**62 + 3), "1 shape", MARKUP])
     expect(card.locator("polygon")).to_have_attribute("points", "10,20 35,20 35,50 10,50")
     expect(card.locator("text")).to_have_text("<i>cat 3")
     expect(card.locator(".masks image")).to_have_count(1)

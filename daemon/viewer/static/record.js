@@ -46,6 +46,12 @@ export const opener = (href) => (event) => {
   go(href());
 };
 
+/** What is drawn on the picture need not be spelt out under it. */
+function shapeCount(record, cell) {
+  const count = record.shapes.length && shapesIn([cell]).length;
+  return count && el("span.faint", {}, counted(count, "shape"));
+}
+
 /** The columns in `options.marked` come first, and stand out. */
 export function card(record, options, href = () => varied({ open: record.position })) {
   const isMarked = (cell) => options.marked?.some((name) => `${cell.column}/`.startsWith(`${name}/`)) ?? false;
@@ -57,7 +63,7 @@ export function card(record, options, href = () => varied({ open: record.positio
     media.length > 0 && el("div.media", {}, media.map((cell) => medium(record, cell, options))),
     record.error && problem(record.error),
     el("dl", {}, fields.map((cell) => [
-      el("dt", { title: nameOf(cell) }, nameOf(cell)), el(isMarked(cell) ? "dd.marked" : "dd", {}, shownValue(cell, options)),
+      el("dt", { title: nameOf(cell) }, nameOf(cell)), el(isMarked(cell) ? "dd.marked" : "dd", {}, (!isMarked(cell) && shapeCount(record, cell)) || shownValue(cell, options)),
     ])),
     hidden > 0 && el("p.faint.more", {}, "and more"));
 }
