@@ -10,6 +10,7 @@ import click
 from arrayfs import __version__
 from arrayfs.core.errors import ArrayfsError
 from arrayfs.daemon import logs
+from arrayfs.daemon.dataset_cli import dataset
 from arrayfs.daemon.settings import OPTIONS, Settings, parse_settings, split_mount_options
 from arrayfs.daemon.urls import hide_from_process_list
 
@@ -385,6 +386,9 @@ def demo(folder: str | None) -> None:
     from arrayfs.daemon.demo import run_demo
 
     run_demo(folder)
+
+
+cli.add_command(dataset)
 
 
 def main() -> None:

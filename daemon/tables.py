@@ -24,7 +24,9 @@ def checkpoint_table(checkpoint: Checkpoint) -> Iterator[str]:
     parameters, size = sum(t.elements for t in counted), sum(t.size for t in counted)
     total = f"{len(counted):,} tensor{'s' * (len(counted) != 1)}"
     rows.append((total, "", "", f"{parameters:,}", f"{size:,}"))
-    widths = [min(_WIDEST_COLUMN, max(map(_width, column))) for column in zip(*rows, strict=True)]
+    widths = [
+        min(_WIDEST_COLUMN, max(map(text_width, column))) for column in zip(*rows, strict=True)
+    ]
 
     yield printable(f"{checkpoint.name}: {checkpoint.format} checkpoint, {human_size(size)}")
     for key, value in list(checkpoint.metadata.items())[:_SHOWN_METADATA]:
@@ -33,7 +35,9 @@ def checkpoint_table(checkpoint: Checkpoint) -> Iterator[str]:
         yield f"  and {len(checkpoint.metadata) - _SHOWN_METADATA:,} more; see --json"
     yield ""
     for row in rows:
-        padding = [" " * (width - _width(cell)) for cell, width in zip(row, widths, strict=True)]
+        padding = [
+            " " * (width - text_width(cell)) for cell, width in zip(row, widths, strict=True)
+        ]
         left = [cell + spaces for cell, spaces in zip(row[:3], padding[:3], strict=True)]
         right = [spaces + cell for cell, spaces in zip(row[3:], padding[3:], strict=True)]
         yield "  ".join(left + right)
@@ -42,7 +46,7 @@ def checkpoint_table(checkpoint: Checkpoint) -> Iterator[str]:
         yield from (f"  {printable(tensor.reason)}" for tensor in flawed)
 
 
-def _width(text: str) -> int:
+def text_width(text: str) -> int:
     if text.isascii():
         return len(text)
     return sum(1 + (unicodedata.east_asian_width(each) in "WF") for each in text)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import logging
 from collections.abc import Callable, Iterable
 from contextlib import closing
 
@@ -13,6 +14,8 @@ from arrayfs.core.datasets.progress import Meter
 from arrayfs.core.datasets.repository import Repository, Version
 from arrayfs.core.datasets.values import KeyedRow
 from arrayfs.core.errors import ArrayfsError, BadRequest, brief
+
+log = logging.getLogger(__name__)
 
 _REPORTED_ROWS = 16
 
@@ -35,7 +38,7 @@ def build(
         for count, (given, row) in enumerate(rows, 1):
             key = next(numbers) if given is None else given
             try:
-                editor.put(key, row, UPDATE)
+                editor.put(key, row, UPDATE, place=place())
             except ArrayfsError as error:
                 if editor.has_failed:  # It is about some earlier row, or none.
                     raise
@@ -46,4 +49,10 @@ def build(
         if not count:
             raise BadRequest("the source has no rows, so no version was made")
         meter.begin("Writing the table", count, "rows")
-        return editor.commit(dataclasses.replace(commit, report=meter.advance))
+        version = editor.commit(dataclasses.replace(commit, report=meter.advance))
+    if next(numbers) and version.manifest.changed_rows and not commit.overwrite:
+        log.warning(
+            "the source's rows have no keys, so they were merged into the rows numbered from 0; "
+            "to add rows instead, give them keys, as with --key"
+        )
+    return version

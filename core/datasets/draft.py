@@ -75,7 +75,10 @@ class Draft(Session):
             "CREATE TABLE edits (key PRIMARY KEY, action, appended, existed, row) WITHOUT ROWID"
         )
 
-    async def add(self, changes: Sequence[Change], pending: Sequence[Pending]) -> None:
+    async def add(
+        self, changes: Sequence[Change], pending: Sequence[Pending], places: Sequence[str]
+    ) -> None:
+        """`places` say where in a source each change came from, if they are `unique`."""
         if pending:
             await store(self, pending)
             pack = self._packer.pack
@@ -85,8 +88,9 @@ class Draft(Session):
         try:
             self._db.executemany(self._statement, changes)
         except sqlite3.IntegrityError:
-            key = unpack_key(changes[self._db.total_changes - before].key)
-            raise BadRequest(f"two rows have the key {brief(key)}") from None
+            key = unpack_key(changes[at := self._db.total_changes - before].key)
+            message = f"an earlier row has the key {brief(key)} too, and a key names one row"
+            raise BadRequest(f"{places[at]}: {message}" if places[at] else message) from None
 
     def edits(self, start: bytes, stop: bytes, most: int) -> list[tuple[bytes, Edit]]:
         """The first that lie in that range of keys."""

@@ -39,6 +39,7 @@ class Editor:
         self._preparer = Preparer()
         self._changes: list[Change] = []
         self._pending: list[Pending] = []
+        self._places: list[str] = []
         self._size = 0
         self._sending: Future[None] | None = None
         self._turn = trio.Lock()  # Work that was cancelled may still be on its way out.
@@ -59,7 +60,14 @@ class Editor:
                     catalogue.check_free(tag)
 
     def put(
-        self, key: Key, row: Row, action: int, *, appended: bool = False, alone: bool = False
+        self,
+        key: Key,
+        row: Row,
+        action: int,
+        *,
+        appended: bool = False,
+        alone: bool = False,
+        place: str = "",
     ) -> None:
         """Unless it comes `alone`, its remote links are looked at later, with those of others."""
         packed = pack_key(checked_key(key))
@@ -67,6 +75,7 @@ class Editor:
         if alone and any(isinstance(value.source, Link) for value in pending):
             self.runtime.run(lambda: pin_links(self.draft.folder, pending))
         self._changes.append(Change(packed, action, prepared, appended))
+        self._places.append(place)
         self._size += len(prepared)
         if pending:
             self._pending += pending
@@ -90,8 +99,9 @@ class Editor:
         try:
             self._wait()
             if changes := self._changes:
-                pending, self._changes, self._pending, self._size = self._pending, [], [], 0
-                self._sending = self._submit(lambda: self.draft.add(changes, pending))
+                pending, places = self._pending, self._places
+                self._changes, self._pending, self._places, self._size = [], [], [], 0
+                self._sending = self._submit(lambda: self.draft.add(changes, pending, places))
             if wait:
                 self._wait()
         except BaseException as error:

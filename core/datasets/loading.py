@@ -10,11 +10,14 @@ from arrayfs.core.cache.buffers import Bytes
 from arrayfs.core.datasets import cells
 from arrayfs.core.datasets.cells import MASK, Cells, Linked, SmallArray, Stored
 from arrayfs.core.datasets.reading import Sources
-from arrayfs.core.datasets.values import Link, Media
+from arrayfs.core.datasets.repository import Version
+from arrayfs.core.datasets.values import Key, Link, Media
 from arrayfs.core.datasets.volumes import CheckedVolume, VolumeWriter
 from arrayfs.core.errors import TooLarge
 from arrayfs.core.records.values import type_named
 from arrayfs.core.tasks import for_each
+
+_READABLE_BYTES = 1 * limits.MiB
 
 
 def stored_in(rows: Iterable[Cells]) -> list[Stored]:
@@ -73,3 +76,18 @@ def restored(cell: Any, fetched: dict[bytes, Bytes]) -> Any:
         return cells.unpack(data)
     value = type_named(cell.type).decode(data)
     return value.copy() if cell.type == "array" else value
+
+
+async def readable_rows(version: Version, count: int) -> list[tuple[Key, Cells]]:
+    """The first rows with their long text and nested values, but without their media."""
+
+    def is_readable(cell: Any) -> bool:
+        is_plain = isinstance(cell, Stored) and not cell.role and cell.size <= _READABLE_BYTES
+        return is_plain and cell.type in ("utf8", "msgpack")
+
+    rows = await version.rows(range(min(count, version.manifest.rows)))
+    wanted = [cell for _, row in rows for cell in row.values() if is_readable(cell)]
+    fetched = await fetch(version.folder, wanted, None)
+    for _, row in rows:
+        row |= {name: restored(cell, fetched) for name, cell in row.items() if is_readable(cell)}
+    return rows

@@ -41,11 +41,14 @@ class Location:
         """With `to_write`, the local folders above it are made."""
         if (path := local_path(self.source)) is not None and not os.path.isdir(path):
             if not to_write:
-                raise NotFound(f"{path}/{self.name}: no versioned dataset is there")
+                raise NotFound(f"{path}: no such folder")
             try:
                 os.makedirs(path, exist_ok=True)
             except OSError as error:
                 raise StoreFailed(f"cannot make the folder {path}: {error.strerror}") from error
+
+        if path and os.path.isfile(file := os.path.join(path, self.name)):
+            raise BadRequest(f"{file}: it is a file, and a versioned dataset is a folder")
 
         async def find() -> Repository:
             bucket = runtime.bucket(self.source, self.access)

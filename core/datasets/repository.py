@@ -156,11 +156,15 @@ class Repository:
 
         return (await self._change_versions(lambda known: [known.find(name)], add))[0]
 
-    async def untag(self, tags: Sequence[str]) -> list[Listed]:
+    async def untag(self, tags: Sequence[str], name: str | None = None) -> list[Listed]:
+        """With a `name`, they must be on that version."""
+
         def choose(catalogue: Catalogue) -> list[Listed]:
             for tag in tags:
                 if not catalogue.tagged(tag):
                     raise NotFound(f"it has no tag {brief(tag)} that could be removed")
+                if name and catalogue.tagged(tag) is not catalogue.find(name, removed_too=True):
+                    raise BadRequest(f"the tag {tag} is not on {name}")
             return [each for each in catalogue.versions if set(tags) & set(each.tags)]
 
         def drop(_: Catalogue, version: Listed) -> None:
@@ -177,7 +181,7 @@ class Repository:
             return [catalogue.find(name, removed_too=for_good)]
 
         def remove(catalogue: Catalogue, version: Listed) -> None:
-            version.removed = timestamp()
+            version.removed = version.removed or timestamp()
             if for_good:
                 catalogue.versions.remove(version)
 

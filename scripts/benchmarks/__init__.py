@@ -8,4 +8,4 @@ that shares the machine's cores. Contenders take turns. The clock covers opening
 but not starting a process, importing, mounting or checking the result.
 """
 
-FAMILIES = ("mount", "formats", "views", "checkpoints", "records", "service", "stalls")
+FAMILIES = ("mount", "formats", "views", "checkpoints", "records", "datasets", "service", "stalls")

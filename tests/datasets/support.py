@@ -38,8 +38,8 @@ def repository(location, **access):
     return Location.parse(location, Access(**access)).repository(blocking.runtime())
 
 
-def differences(location, old, new):
-    found = repository(location)
+def differences(location, old, new, **access):
+    found = repository(location, **access)
 
     async def work():
         return [each async for each in diff(await found.version(old), await found.version(new))]
