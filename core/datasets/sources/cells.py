@@ -50,6 +50,8 @@ class Cells:
                 ) from None
 
     def _int(self, text: str) -> int:
+        if not self._decimal and text.count(".") == 1 and _GROUPED.fullmatch(text):
+            raise ValueError("its point may mark decimals or thousands; say which with --decimal")
         return _whole(Decimal(self._plain(text)))
 
     def _float(self, text: str) -> float:

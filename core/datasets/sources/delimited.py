@@ -21,6 +21,7 @@ _SAMPLE_LINES = 200
 _SAMPLE_BYTES = limits.MiB
 _DECLARED = re.compile(r'"?sep=(.)"?[,;\t]*\s*', re.IGNORECASE)
 _NUMBER = re.compile(r"[-+]?[0-9][0-9.,:/-]*")
+_TOTAL = re.compile("(grand )?totals?:?|sum:?", re.IGNORECASE)
 _ELSEWHERE = "if the header is on another line, name it with --header-line"
 
 
@@ -181,6 +182,7 @@ def _rows(lines: Iterable[str], layout: _Layout, reading: Reading) -> Iterator[d
     header: list[str] = []
     names: list[str] = []
     unnamed: list[int] = []
+    last: tuple[int, list[str]] | None = None
     following = 1
     while True:
         reading.position = following
@@ -193,6 +195,8 @@ def _rows(lines: Iterable[str], layout: _Layout, reading: Reading) -> Iterator[d
                 '"" and the cell is put in quotes'
             ) from error
         if cells is None:
+            if last and len(names) > 1 and _TOTAL.fullmatch(first := last[1][0].strip()):
+                reading.warn(f"{reading.file}, line {last[0]}: kept {first!r} as a row of data")
             return
         following = reader.line_num + 1
         if not "".join(cells).strip() and not (cells == [""] and len(names) == 1):
@@ -209,6 +213,7 @@ def _rows(lines: Iterable[str], layout: _Layout, reading: Reading) -> Iterator[d
         row = dict(zip(names, map(str.strip, cells) if padded else cells, strict=False))
         if unnamed:
             del row[""]
+        last = reading.position, cells
         yield row
 
 

@@ -152,6 +152,8 @@ def json_rows(file: Stored, reading: Reading, as_lines: bool) -> Generator[dict[
     else:
         path = [] if as_lines else _find_rows(file, reading)
     with _scanning(file, reading, reading.warn) as scanner:
+        if not scanner.peek():
+            raise Damaged(f"{file.name}: it is empty")
         while scanner.peek():
             for _ in _descend(scanner, path, reading):
                 scanner.peek()

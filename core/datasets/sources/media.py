@@ -4,7 +4,7 @@ import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Generator, Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from typing import Any
 
 from arrayfs.core.datasets.sources.features import is_mask, media_type
@@ -32,8 +32,12 @@ def is_metadata(path: str) -> bool:
 
 
 def _composed(path: str) -> str:
-    """macOS stores an accent apart from its letter; a key is the same wherever it was made."""
-    return path if path.isascii() else unicodedata.normalize("NFC", path)
+    """A key is the same in any locale, and from macOS, which keeps accents apart from letters."""
+    if path.isascii():
+        return path
+    with suppress(UnicodeError):
+        path = path.encode(errors="surrogateescape").decode()
+    return unicodedata.normalize("NFC", path)
 
 
 class MediaFolder:
@@ -61,16 +65,14 @@ class MediaFolder:
     def rows(self, keys: Sequence[str]) -> Generator[KeyedRow]:
         reading, overruled = self._reading, set[str]()
         wanted = (self._paths[each] for key in keys for each in self._files_of(key))
-        with closing(self._tree.contents(wanted)) as contents:
+        with closing(self._tree.contents_or_paths(wanted)) as contents:
             for key in keys:
                 reading.enter(self._tree.locate(key))
                 row: dict[str, Any] = {"file": self._media(key, contents), "file_name": key}
                 if reading.options.labels and (folder := key.rpartition("/")[0]):
                     row["label"] = folder.rpartition("/")[2]
                 if key in self._captions:
-                    name = self._tree.locate(self._captions[key])
-                    text = plain_text(next(contents), name, reading.options.encoding, reading.warn)
-                    row["caption"] = text.strip()
+                    row["caption"] = self._caption(self._captions[key], next(contents))
                 for column, other in self._attached.get(key, {}).items():
                     row[column] = self._media(other, contents, is_mask(column))
                 if key in self._columns:
@@ -87,7 +89,13 @@ class MediaFolder:
         if is_stored and key in self._attached:
             yield from self._attached[key].values()
 
-    def _media(self, key: str, contents: Iterator[bytes], mask: bool = False) -> Media:
+    def _caption(self, key: str, data: bytes | str) -> str:
+        if isinstance(data, str):
+            [data] = self._tree.contents([self._paths[key]])
+        name, reading = self._tree.locate(key), self._reading
+        return plain_text(data, name, reading.options.encoding, reading.warn).strip()
+
+    def _media(self, key: str, contents: Iterator[bytes | str], mask: bool = False) -> Media:
         data = self._tree.link(self._paths[key]) if self._reading.options.link else next(contents)
         if data == b"":
             self._reading.warn(f"{self._tree.locate(key)}: the file is empty")
@@ -108,11 +116,12 @@ class MediaFolder:
     def _by_key(self, paths: Sequence[str]) -> dict[str, str]:
         found: dict[str, str] = {}
         for path in paths:
-            if not path.isascii() and re.search("[\ud800-\udfff]", path):
+            key = _composed(path)
+            if not key.isascii() and re.search("[\ud800-\udfff]", key):
                 if is_media(path):
                     name = self._tree.locate(path).encode(errors="surrogateescape")
                     raise Damaged(f"{repr(name)[2:-1]}: its name is not UTF-8; rename it")
-            elif found.setdefault(key := _composed(path), path) != path:
+            elif found.setdefault(key, path) != path:
                 raise Damaged(
                     f"{self._tree.locate(key)}: two files have this name, with its accents "
                     "written in different ways; rename or remove one"

@@ -1,6 +1,7 @@
 """From what follows `--from` to its rows."""
 
 import os
+import re
 from contextlib import suppress
 from functools import partial
 
@@ -15,28 +16,35 @@ from arrayfs.core.records.python.reader import NotRecords, find_records
 from arrayfs.core.records.records import Records
 from arrayfs.core.stores.sources import local_path, scheme_of, split_location
 
+_VERSIONED = re.compile(r"(.*[^/@])/?@([\w.-]+)")
+
 
 def open_source(location: str, reading: Reading) -> Source:
     """Blocks. It never runs code: that is for `handler.open_handler`."""
+    try:
+        return _open(location, reading)
+    except NotFound:
+        if scheme_of(location) == "hf" or not (found := _VERSIONED.fullmatch(location)):
+            raise
+    return _open(f"{found[1]}@/version={found[2]}", reading)
+
+
+def _open(location: str, reading: Reading) -> Source:
     source, names = split_location(location)
     path = "/".join(names)
     is_view = bool(names) and names[0].endswith("@")
     if (local := local_path(location)) is not None:
-        if not is_view and not os.path.lexists(local.rstrip("/") or "/"):
+        is_view = is_view and not os.path.exists(local)
+        if not is_view and not os.path.exists(local):
             raise NotFound(f"{local}: no such file or folder")
-        is_view = is_view and not (os.path.exists(local) and _is_real(source, names[0]))
+        if not (is_view or os.path.isdir(local) or os.path.isfile(local)):
+            raise BadRequest(f"{local}: a pipe or a device cannot be read twice; save it to a file")
     if is_view:
         return open_records(_records(source, names, reading), reading)
     above = open_tree(source, "", reading.access)
     if path and not location.endswith("/") and above.is_file(path):
         return _open_file(Stored(above, path), source, reading)
     return _open_folder(open_tree(source, path, reading.access), source, names, reading)
-
-
-def _is_real(folder: str, name: str) -> bool:
-    """A mount's `@` folders can be opened, but have an info.json."""
-    path = os.path.join(folder, name)
-    return os.path.exists(path) and not os.path.exists(f"{path}/info.json")
 
 
 def _records(source: str, names: list[str], reading: Reading) -> Records:

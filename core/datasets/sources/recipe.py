@@ -23,6 +23,7 @@ from arrayfs.core.stores.sources import scheme_of
 _FORMAT = 1
 _STARWHALE_NAMES = {"handler": "from", "desc": "message"}
 _TRUTHS = dict.fromkeys(["true", "yes", "on"], True) | dict.fromkeys(["false", "no", "off"], False)
+_SPACING = re.compile(r"^[ \xa0]*(-|[\w-]+:)?[ \xa0]*", re.MULTILINE)
 _NOTHING = ("", "~", "null")
 
 
@@ -37,7 +38,8 @@ def read_recipe(path: str, warn: Warn) -> dict[str, Any]:
     with LocalTree(folder).open(name) as file:
         if len(data := file.read(MiB + 1)) > MiB:
             raise BadRequest(f"{path}: over 1 MiB, so it is no dataset.yaml")
-    text = plain_text(data, path, None, warn)
+    # A page that it was copied from may have had no-break spaces, which YAML takes for letters.
+    text = _SPACING.sub(lambda m: m[0].replace("\xa0", " "), plain_text(data, path, None, warn))
     try:
         found = _settings(yaml.compose(text, yaml.BaseLoader), lambda note: warn(f"{path}: {note}"))
     except yaml.MarkedYAMLError as error:

@@ -9,6 +9,9 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from arrayfs.core import blocking
+from arrayfs.core.datasets import loading
+from arrayfs.core.datasets.reading import VersionDataset
+from arrayfs.core.datasets.repository import Version
 from arrayfs.core.datasets.sources.source import Reading, Source
 from arrayfs.core.datasets.sources.tables import keyed
 from arrayfs.core.datasets.values import MEDIA_KINDS, Key, KeyedRow, Link, Media
@@ -31,7 +34,10 @@ def open_records(records: Records, reading: Reading) -> Source:
     reading.options.allow_only("a record dataset", "key", "link")
     for warning in records.dataset.warnings:
         reading.warn(warning)
-    read = _Reader(records, reading).read
+    read: Callable[[range], Awaitable[_Batch]] = _Reader(records, reading).read
+    if isinstance(records.dataset, VersionDataset):
+        reading.options.allow_only("a versioned dataset, whose own links are kept", "key")
+        read = partial(_read_version, records, records.dataset.source)
     return Source(keyed(_rows(records, read, reading), reading), records.length, reading)
 
 
@@ -56,6 +62,29 @@ def _rows(
     finally:
         for future in ahead:
             future.cancel()
+
+
+async def _read_version(records: Records, version: Version, positions: range) -> _Batch:
+    """Keys, nesting, masks, boxes and links come as they were given."""
+    rows = await version.rows(await records.order.numbers(records.engine, positions))
+    if records.keys is not None:
+        rows = [(key, _selected(row, records.keys)) for key, row in rows]
+    stored = loading.stored_in(row for _, row in rows)
+    fetched = await loading.fetch(version.folder, stored, None)
+    size = sum(cell.size for cell in stored)
+    return [(key, loading.restored(row, fetched)) for key, row in rows], size
+
+
+def _selected(cell: Any, columns: Sequence[str]) -> Any:
+    """As a record, a row shows its nested files in columns such as `views/left`."""
+    kept = {}
+    for name, item in cell.items() if isinstance(cell, dict) else enumerate(cell):
+        below = [each.removeprefix(f"{name}/") for each in columns if each.startswith(f"{name}/")]
+        if str(name) in columns:
+            kept[name] = item
+        elif below and isinstance(item, dict | list):
+            kept[name] = _selected(item, below)
+    return kept if isinstance(cell, dict) else list(kept.values())
 
 
 class _Reader:

@@ -18,7 +18,7 @@ from urllib.parse import quote
 
 from arrayfs.core import blocking, limits
 from arrayfs.core.datasets.values import Link
-from arrayfs.core.errors import BadRequest, Denied, NotFound, StoreFailed
+from arrayfs.core.errors import BadRequest, Denied, NotFound, StoreFailed, TooLarge
 from arrayfs.core.limits import MiB
 from arrayfs.core.stores.backend import ObjectInfo, Span
 from arrayfs.core.stores.hub import split_repository
@@ -67,6 +67,10 @@ class Tree(ABC):
     def contents(self, paths: Iterable[str]) -> Generator[bytes]:
         """Those of whole files, in order."""
 
+    def contents_or_paths(self, paths: Iterable[str]) -> Generator[bytes | str]:
+        """Likewise, but a large local file is only named, so that it need not be held whole."""
+        return self.contents(paths)
+
 
 class LocalTree(Tree):
     def __init__(self, root: str) -> None:
@@ -106,9 +110,16 @@ class LocalTree(Tree):
 
     def contents(self, paths: Iterable[str]) -> Generator[bytes]:
         for path in paths:
+            with self.open(path) as file, _explained(self._root + path):
+                data = file.read()
+            yield data
+
+    def contents_or_paths(self, paths: Iterable[str]) -> Generator[bytes | str]:
+        for path in paths:
             try:
                 with open(self._root + path, "rb", buffering=0) as file:
-                    data = file.readall()
+                    is_large = os.fstat(file.fileno()).st_size > _BLOCK
+                    data = self._root + path if is_large else file.readall()
             except OSError as error:
                 raise _explain(error, self._root + path) from error
             yield data
@@ -205,7 +216,12 @@ class StoreTree(Tree):
 
     def fetch(self, path: str, span: Span) -> Future[Fetched]:
         key, info = self._prefix + path, self._info(path)
-        read = partial(self._store.read, key, span, pinned=info, limit=limits.VALUE_BYTES)
+        if len(span.within(info.size)) > limits.VALUE_BYTES:
+            raise TooLarge(
+                f"{self.locate(path)}: over the limit of {limits.human_size(limits.VALUE_BYTES)} "
+                "for a file from a store; use --link, or build from a mount of the store"
+            )
+        read = partial(self._store.read, key, span, pinned=info)
         return self._runtime.submit(read)
 
     def _info(self, path: str) -> ObjectInfo:
