@@ -34,6 +34,10 @@ def _open(location: str, reading: Reading) -> Source:
     path = "/".join(names)
     is_view = bool(names) and names[0].endswith("@")
     if (local := local_path(location)) is not None:
+        if is_view and os.path.exists(f"{source}/{names[0]}/info.json"):
+            with suppress(NotRecords, NotFound):  # In a mount, where it would pass for a folder.
+                inside = [names[0].removesuffix("@"), *names[1:]]
+                return open_records(_records(source, inside, reading), reading)
         is_view = is_view and not os.path.exists(local)
         if not is_view and not os.path.exists(local):
             raise NotFound(f"{local}: no such file or folder")
