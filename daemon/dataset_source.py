@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 F = TypeVar("F", bound=Callable[..., Any])
 
 _RECIPES = ("dataset.yaml", "dataset.yml")
+_REPEATS = 5
 _FLAGS = [
     click.option(
         "--from",
@@ -79,10 +81,22 @@ class Plan:
 
         if scheme_of(self.dataset) not in ("", "file", scheme_of(self.source)):
             access = dataclasses.replace(access, endpoint=None, credentials=None)
-        reading = Reading(self.options, access, warn)
+        reading = Reading(self.options, access, _sparing(warn))
         if self.code_folder is not None:
             return open_handler(self.source, self.code_folder, reading)
         return open_source(self.source, reading)
+
+
+def _sparing(warn: "Warn") -> "Warn":
+    """What is true of ten thousand captions is said of the first few."""
+    counts = Counter[str]()
+
+    def warn_of(message: str) -> None:
+        counts[cause := message.rpartition(": ")[2]] += 1
+        if counts[cause] <= _REPEATS:
+            warn(message + " (further cases are not shown)" * (counts[cause] == _REPEATS))
+
+    return warn_of
 
 
 def plan_build(

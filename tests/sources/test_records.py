@@ -55,7 +55,7 @@ def test_a_version_keeps_its_keys_and_values(tmp_path):
         7: {"views": views, "boxes": [Box(1, 2, 3, 4, "cat")]},
         "007": {"far": Media(Link(str(tmp_path / "far.jpg"), 0, 3)), "n": 2**70},
     }
-    with arrayfs.VersionedDataset(tmp_path / "pets") as pets:
+    with arrayfs.VersionedDataset(tmp_path / "pets", create=True) as pets:
         for key, row in rows.items():
             pets[key] = row
         pets.commit()
