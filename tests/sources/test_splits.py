@@ -92,6 +92,10 @@ def test_subsets(tmp_path):
         "en/validation/000000000": "1",
     }
     assert "in no split: 'en/contest.csv'" in english.said
+    assert [row.get("b") for row in Read(tmp_path, subset="en", types={"b": "int"}).rows] == [
+        2,
+        None,
+    ]
     first, second = Read(tmp_path, subset="no").rows
     assert (first["y_name"], second["y_name"], first["_hf_split"]) == ("pos", "neg", "007")
     assert first["picture"] == Media(b"\xff\xd8\xff", "jpg")

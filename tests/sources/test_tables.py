@@ -79,6 +79,7 @@ def test_a_saved_csv_reads_like_a_clean_one(tmp_path, form):
         ("t.csv", "a,b\n1,é\n".encode() + b"2,\xe9\n", "line 3: the byte 0xe9"),
         ("t.csv", b"a,b\n2,\xe9\n" + "1,é\n".encode(), "line 3: this is UTF-8"),
         ("t.csv", "", "empty"),
+        ("t.json", " ", "empty"),
         ("t.xlsx", b"PK\x03\x04" + bytes(40), "save it as CSV"),
         ("t.csv.gz", gzip.compress(CLEAN.encode())[:-9], "cannot be read to its end"),
         ("t.jsonl", '{"a": 1}\n{"a": 1, "a": 2}\n', "line 2: an object has 'a' more than once"),
@@ -125,6 +126,11 @@ def test_whatever_the_csv_module_writes_comes_back(tmp_path, monkeypatch):
         assert read_file(tmp_path, "t.csv", out.getvalue()).rows == expected, out.getvalue()
 
 
+def test_french_in_windows_1252_is_not_taken_for_utf8(tmp_path):
+    words = "«\xa0été\xa0» coûte 3\xa0€, l’œuf"
+    assert read_file(tmp_path, "t.csv", f"a;b\n{words};\n".encode("cp1252")).rows[0]["a"] == words
+
+
 def test_an_unnamed_first_column_is_the_index(tmp_path):
     assert read_file(tmp_path, "t.csv", ",a\n0,x\n").rows == [{"index": "0", "a": "x"}]
 
@@ -144,7 +150,7 @@ def test_types(tmp_path):
     for cells, cause in [("1,234", "--decimal"), ("1.234;\n1,5", "--decimal"), ("1_0", "no float")]:
         with pytest.raises(ArrayfsError, match=f"line [23]: .*{cause}"):
             read_file(tmp_path, "t.csv", f"x;y\n{cells};\n", **floats)
-    with pytest.raises(ArrayfsError, match="--type names 'x', but its columns are 'id'"):
+    with pytest.raises(ArrayfsError, match="--type names 'x', but the columns read are 'id'"):
         read_file(tmp_path, "t.csv", CLEAN, **floats)
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from arrayfs.core.datasets.sources.features import is_mask, media_type
 from arrayfs.core.datasets.sources.source import Reading, some
-from arrayfs.core.datasets.sources.tables import format_named, table_rows
+from arrayfs.core.datasets.sources.tables import check_types, format_named, table_rows
 from arrayfs.core.datasets.sources.text import plain_text
 from arrayfs.core.datasets.sources.tree import Stored, Tree, suffix_of
 from arrayfs.core.datasets.values import MEDIA_KINDS, KeyedRow, Media
@@ -48,16 +48,19 @@ class MediaFolder:
         self._columns: dict[str, dict[str, Any]] = {}
         self._attached: dict[str, dict[str, str]] = defaultdict(dict)
         self._captions: dict[str, str] = {}
-        tables = sorted(filter(is_metadata, self._paths))
-        texts = [key for key in self._paths if key[-4:].lower() == ".txt"]
+        media = set(filter(is_media, self._paths))
+        others = sorted(self._paths.keys() - media)
+        tables = list(filter(is_metadata, others))
+        texts = [key for key in others if suffix_of(key) == "txt"]
         for key in self._paths if tables else ():
             self._folded[key.casefold()].append(key)
         self._read_metadata(tables)
+        check_types(reading)
         attached = {key for columns in self._attached.values() for key in columns.values()}
-        self.keys = sorted((set(filter(is_media, self._paths)) - attached) | self._columns.keys())
+        self.keys = sorted((media - attached) | self._columns.keys())
         self._find_captions(texts)
         used = {*self.keys, *tables, *attached, *self._captions.values()}
-        self.left_out = sorted(self._paths.keys() - used)
+        self.left_out = [key for key in others if key not in used]
 
     def path_of(self, key: str) -> str:
         return self._paths[key]

@@ -79,8 +79,9 @@ def _open_folder(tree: Tree, source: str, names: list[str], reading: Reading) ->
         raise
     if not paths:
         raise NotFound(f"{tree.locate()}: there are no files in it")
-    media = sum(map(is_media, paths))
-    others = [path for path in paths if not is_media(path) and suffix_of(path) != "txt"]
+    others = [path for path in paths if not is_media(path)]
+    media = len(paths) - len(others)
+    others = [path for path in others if suffix_of(path) != "txt"]
     # Asking the formats costs a second listing, which a folder of nothing but media is spared.
     if not all(is_metadata(path) or splits.is_incidental(path) for path in others):
         with suppress(NotRecords):

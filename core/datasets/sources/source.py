@@ -89,6 +89,8 @@ class Reading:
     file: str = ""
     unit: str = "line"
     position: int = 0
+    columns: dict[str, None] = field(default_factory=dict)
+    """Those seen, in order, until all that have a type are among them."""
 
     @property
     def place(self) -> str:

@@ -36,8 +36,11 @@ def format_found(file: Stored, reading: Reading) -> str:
         start = stream.read(6)
     if start.startswith((b"PAR1", b"ARROW1")):
         return "parquet" if start.startswith(b"PAR1") else "arrow"
-    with closing(read_text(file, reading.options.encoding, lambda _: None)) as pieces:
-        return "json" if next(pieces).lstrip()[:1] in ("[", "{") else "csv"
+    try:
+        with closing(read_text(file, reading.options.encoding, lambda _: None)) as pieces:
+            return "json" if next(pieces).lstrip()[:1] in ("[", "{") else "csv"
+    except Damaged as error:
+        raise Damaged(f"no record dataset, Parquet, JSON or CSV file: {error}") from error
 
 
 def count_rows(file: Stored, format: str) -> int | None:
@@ -54,32 +57,33 @@ def table_rows(
     else:
         rows = json_rows(file, reading, as_lines=format == "jsonl")
     cells, declared = Cells(reading), Features(features, file, reading)
-    unseen, columns = set(reading.options.types), list[str]()
     with closing(rows):
         for row in rows:
-            if unseen:
-                unseen -= row.keys()
-                columns = list(row)
+            if not reading.options.types.keys() <= reading.columns.keys():
+                reading.columns |= dict.fromkeys(row)
             cells.convert(row)
             yield declared.apply(row)
-    if unseen and columns:
-        raise BadRequest(
-            f"{file.name}: --type names {some(sorted(unseen))}, but its columns are "
-            f"{some(columns, 20)}"
-        )
+
+
+def check_types(reading: Reading) -> None:
+    """After all tables, since one split may lack a column that another has."""
+    if unseen := sorted(reading.options.types.keys() - reading.columns.keys()):
+        there = some(list(reading.columns), 20) or "none"
+        raise BadRequest(f"--type names {some(unseen)}, but the columns read are {there}")
 
 
 def keyed(rows: Iterable[KeyedRow], reading: Reading) -> Generator[KeyedRow]:
     """Keys the rows by the column that the options name, if they name one."""
     if (column := reading.options.key) is None:
         yield from rows
-        return
-    repeats = _Repeats(reading)
-    for _, row in rows:
-        key = _key_in(row, column, reading)
-        repeats.note(key)
-        yield key, row
-    repeats.check(column)
+    else:
+        repeats = _Repeats(reading)
+        for _, row in rows:
+            key = _key_in(row, column, reading)
+            repeats.note(key)
+            yield key, row
+        repeats.check(column)
+    check_types(reading)
 
 
 def _key_in(row: Row, column: str, reading: Reading) -> int | str:

@@ -43,7 +43,9 @@ _MARKS = {
     codecs.BOM_UTF16_BE: "utf-16",
 }
 _ZEROS = {"x000": "utf-32-le", "000x": "utf-32-be", "x0": "utf-16-le", "0x": "utf-16-be"}
-_UTF8_SEQUENCE = re.compile(rb"[\xc2-\xc5\xce-\xd1][\x80-\xbf]|[\xe0-\xef][\x80-\xbf]{2}")
+_UTF8_SEQUENCE = re.compile(  # Only the likely ones: "é »" in Windows-1252 is valid UTF-8 too.
+    rb"[\xc2-\xc5\xce-\xd1][\x80-\xbf]|\xe2[\x80-\x84][\x80-\xbf]|(?:[\xe0-\xef][\x80-\xbf]{2}){2}"
+)
 # What Cyrillic, Japanese, Polish or an old Mac's text looks like when taken for Windows-1252.
 _NOT_WESTERN = re.compile(
     "[À-ÖØ-öø-ÿ]{4}|[a-z][ŽŠŒŸÀ-ÖØ-Þ]|[a-zA-Z][ƒ†‡ˆ‰˜¢-¥¦¨¬¯±³¸¹¼-¿][a-z]|[ƒ‚][^ ][ƒ‚]"

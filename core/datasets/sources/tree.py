@@ -117,12 +117,15 @@ class LocalTree(Tree):
     def contents_or_paths(self, paths: Iterable[str]) -> Generator[bytes | str]:
         for path in paths:
             try:
-                with open(self._root + path, "rb", buffering=0) as file:
-                    is_large = os.fstat(file.fileno()).st_size > _BLOCK
-                    data = self._root + path if is_large else file.readall()
+                descriptor = os.open(self._root + path, os.O_RDONLY)  # Half the calls of `open`.
+                try:
+                    size = os.fstat(descriptor).st_size
+                    data = os.read(descriptor, size + 1) if size <= _BLOCK else b""
+                finally:
+                    os.close(descriptor)
             except OSError as error:
                 raise _explain(error, self._root + path) from error
-            yield data
+            yield data if len(data) == size else self._root + path
 
 
 def _explain(error: OSError, path: str) -> Exception:
