@@ -132,10 +132,10 @@ class PatchDraft(Draft):
                 raise BadRequest(f"{self.name}: the header cannot be changed in place")
 
     async def _resize(self, size: int) -> None:
-        raise BadRequest(
-            f"{self.name}: an array's file keeps its size of {self.size:,} bytes "
-            "(dd needs conv=notrunc)"
-        )
+        # dd goes on writing after this.
+        cause = f"an array's file keeps its size of {self.size:,} bytes (dd needs conv=notrunc)"
+        self._spoilt = BadRequest, f"{self.name}: {cause}; nothing was stored"
+        self._check()
 
     async def _store(self) -> None:
         if not self._touched:
