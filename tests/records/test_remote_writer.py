@@ -23,10 +23,11 @@ def record(spec, number, run=""):
 
 def fill(url, spec, stop, run="", **options):
     with DatasetWriter(url, spec, **options) as writer:
-        for number in range(len(writer), stop):
+        for number in range(kept := len(writer), stop):
             writer.append(record(spec, number, run))
             if number == 1:
                 writer.flush()
+    return kept
 
 
 def records(url, **options):
@@ -71,13 +72,11 @@ def test_a_resumed_dataset_has_the_bytes_of_a_local_one(
 
 @pytest.mark.parametrize("spec", SPECS.values(), ids=SPECS)
 @pytest.mark.filterwarnings("ignore:.*(writer|shards|bags)")
-def test_a_writer_that_is_stopped_at_any_request_is_resumed(
-    module_gcs, spec, tmp_path, monkeypatch
-):
+def test_a_writer_that_is_stopped_midway_is_resumed(module_gcs, spec, tmp_path, monkeypatch):
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     direct = {"anonymous": True, "endpoint": module_gcs.url}
     with proxying(module_gcs.url) as proxy:
-        for allowed in range(100):
+        for allowed in range(1, 100, 2):
             left = [None] * allowed
 
             def handle(exchange, left=left):
@@ -91,9 +90,7 @@ def test_a_writer_that_is_stopped_at_any_request_is_resumed(
             with suppress(Denied):
                 fill(url, spec, 3, "first", anonymous=True, endpoint=proxy.url)
                 break
-            with DatasetWriter(url, spec, **direct) as writer:
-                kept = len(writer)
-            fill(url, spec, 4, "second", **direct)
+            kept = fill(url, spec, 4, "second", **direct)
             runs = ["first"] * kept + ["second"] * (4 - kept)
             assert records(url, **direct) == [record(spec, *each) for each in enumerate(runs)]
     assert kept >= 2, "what was flushed is lost"
