@@ -3,6 +3,7 @@
 import errno
 import mmap
 import os
+import random
 import re
 import shutil
 import signal
@@ -42,7 +43,7 @@ class Site:
                 return (self.bucket.root / self.name / name).read_bytes()
             with urlopen(f"{self.bucket.http_source}/{quote(f'{self.name}/{name}')}") as reply:
                 return reply.read()
-        except (FileNotFoundError, HTTPError):
+        except (FileNotFoundError, NotADirectoryError, HTTPError):
             return None
 
     def shell(self, script, **options):
@@ -206,6 +207,59 @@ def test_safetensors_and_zarr_save_through_it(site):
         array[1:] = fill
         assert np.load(site / "g.zarr@/in/a/data.npy")[:, 0].tolist() == [0, fill, fill, fill]
     assert sorted(os.listdir(site / "g.zarr/in")) == ["a", "zarr.json"]
+
+
+def random_calls(folder, seed, count):
+    """The outcomes of calls on a few names. At most one file is open for long."""
+    dice, held = random.Random(seed), []
+    names = ["a", "b", "d", "d/a", "d/b"]
+
+    def write(path, mode, offset, data):
+        with open(path, mode) as file:
+            file.seek(offset)
+            file.write(data)
+
+    def hold(path):
+        release()
+        held.append(open(path, "ab", buffering=0))  # noqa: SIM115
+
+    def release():
+        while held:
+            held.pop().close()
+
+    for _ in range(count):
+        one, other = (folder / dice.choice(names) for _ in range(2))
+        number, data = dice.randrange(9000), dice.randbytes(dice.choice([0, 5, 5000]))
+        calls = [
+            (lambda *arguments: release() or write(*arguments), one, "wb", 0, data),
+            (write, one, "ab", 0, data),
+            (write, one, "r+b", number, data),
+            (os.truncate, one, number),
+            (Path.read_bytes, one),
+            (lambda path: path.is_dir() or path.stat().st_size, one),
+            (lambda old, new: old.is_dir() or (old.rename(new) and None), one, other),
+            (os.unlink, one),
+            (os.mkdir, folder / "d"),
+            (os.rmdir, folder / "d"),
+            (lambda path: sorted(os.listdir(path)), one.parent),
+            (hold, one),
+            (lambda data: held and held[0].write(data), data),
+        ]
+        call, *arguments = calls[choice := dice.randrange(len(calls))]
+        try:
+            yield choice, one.name, call(*arguments)
+        except OSError as error:
+            yield choice, one.name, errno.errorcode[error.errno]
+    release()
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("WRITING_SEEDS", 1))))
+def test_random_calls_go_as_on_a_disk(site, tmp_path, seed):
+    expected = list(random_calls(tmp_path, seed, 200))
+    assert list(random_calls(site.path, seed, 200)) == expected
+    for name in "a", "b", "d", "d/a", "d/b":
+        path = tmp_path / name
+        assert path.is_dir() or site.stored(name) == (path.read_bytes() if path.exists() else None)
 
 
 @pytest.mark.parametrize("existing", [False, True])
