@@ -9,6 +9,7 @@ from click.testing import CliRunner
 from arrayfs import Media, VersionedDataset
 from arrayfs.core.errors import ArrayfsError
 from arrayfs.daemon.cli import cli
+from tests.checkpoints.test_hub import FIRST, SECOND, hub  # noqa: F401 - a fixture
 from tests.sources.support import fill
 from tests.support.docs import examples
 
@@ -67,3 +68,20 @@ def test_a_fault_in_the_last_row_publishes_nothing(tmp_path):
 def test_a_warning_is_not_repeated_for_every_file(tmp_path):
     fill(tmp_path / "photos", {f"{n}.jpg": b"" for n in range(20)})
     assert run("arrayfs dataset build d --from photos").stderr.count("the file is empty") == 5
+
+
+def test_links_into_the_hub_outlive_its_branch(hub):  # noqa: F811
+    hub.commits[FIRST] = {"train/cat/é #1.jpg": b"one"}
+    flags = f"--anonymous --endpoint {hub.url}"
+    run(f"arrayfs dataset build d --from hf://datasets/org/repo --link {flags}")
+    hub.refs["main"] = SECOND
+    place = f"hf://datasets/org/repo@{FIRST}"
+    with VersionedDataset("d", anonymous=True, endpoint=hub.url, allow_links=[place]) as dataset:
+        assert dataset.read(dataset["train/cat/é #1.jpg"]["file"]) == b"one"
+
+
+def test_keys_do_not_depend_on_the_locale(tmp_path, arrayfs):
+    fill(tmp_path / "photos", {"é.jpg": b"x", "metadata.csv": "file_name,n\né.jpg,1\n"})
+    ascii_only = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    arrayfs("dataset", "build", "d", "--from", "photos", env=ascii_only)
+    assert rows("d")["é.jpg"]["n"] == "1"

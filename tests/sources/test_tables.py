@@ -158,7 +158,6 @@ def test_keys(tmp_path):
     assert read_file(tmp_path, "t.csv", CLEAN, key="id").keys == ["007", "12", "3"]
     assert read_file(tmp_path, "t.csv", CLEAN, key="id", types={"id": "int"}).keys == [7, 12, 3]
     for data, key, cause in [
-        (CLEAN + "12,x,y\n", "id", "line 6: its 'id' is also that of .*line 3"),
         (CLEAN, "note", "line 5: the key, 'note', is empty"),
         (CLEAN, "ID", "no column 'ID'"),
     ]:

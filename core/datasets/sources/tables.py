@@ -1,12 +1,9 @@
 """Files of rows: telling their formats apart, and giving the rows their types and keys."""
 
 import unicodedata
-from array import array
 from collections.abc import Generator, Iterable
 from contextlib import closing
 from typing import Any
-
-import numpy as np
 
 from arrayfs.core.datasets.sources.arrow import arrow_rows, count_parquet_rows
 from arrayfs.core.datasets.sources.cells import Cells
@@ -77,12 +74,7 @@ def keyed(rows: Iterable[KeyedRow], reading: Reading) -> Generator[KeyedRow]:
     if (column := reading.options.key) is None:
         yield from rows
     else:
-        repeats = _Repeats(reading)
-        for _, row in rows:
-            key = _key_in(row, column, reading)
-            repeats.note(key)
-            yield key, row
-        repeats.check(column)
+        yield from ((_key_in(row, column, reading), row) for _, row in rows)
     check_types(reading)
 
 
@@ -98,32 +90,3 @@ def _key_in(row: Row, column: str, reading: Reading) -> int | str:
         return checked_key(unicodedata.normalize("NFC", value) if isinstance(value, str) else value)
     except BadRequest as error:
         raise Damaged(f"{reading.place}: {error}") from None
-
-
-class _Repeats:
-    """Finds a key that is used twice, in 16 bytes a row."""
-
-    def __init__(self, reading: Reading) -> None:
-        self._reading = reading
-        self._hashes, self._positions = array("q"), array("q")
-        self._files: list[tuple[int, str]] = []
-
-    def note(self, key: int | str) -> None:
-        if not self._files or self._files[-1][1] != self._reading.file:
-            self._files.append((len(self._hashes), self._reading.file))
-        self._hashes.append(hash(repr(key)))
-        self._positions.append(self._reading.position)
-
-    def check(self, column: str) -> None:
-        hashes = np.frombuffer(self._hashes, np.int64)
-        ordered = np.sort(hashes)
-        if len(repeated := ordered[1:][ordered[1:] == ordered[:-1]]):
-            earliest = hashes[np.isin(hashes, repeated).argmax()]
-            first, second = map(self._place, np.flatnonzero(hashes == earliest)[:2])
-            raise Damaged(
-                f"{second}: its {brief(column)} is also that of {first}, and a key names one row"
-            )
-
-    def _place(self, row: np.intp) -> str:
-        file = next(name for start, name in reversed(self._files) if start <= row)
-        return f"{file}, {self._reading.unit} {self._positions[row]}"
