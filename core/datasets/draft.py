@@ -69,6 +69,8 @@ class Draft(Session):
         self._statement = _INSERT if unique else _UPSERT
         self._packer = cells.packer()
         self._has_appended = False
+        self._offered: list[tuple[str, Manifest]] = []
+        """The manifests made of the present edits. A commit that failed may have published one."""
         self._db = self.scratch.db
         self._db.create_function("updated", 2, updated)
         self._db.execute(
@@ -84,6 +86,7 @@ class Draft(Session):
             pack = self._packer.pack
             changes = [c if type(c.row) is bytes else c._replace(row=pack(c.row)) for c in changes]
         self._has_appended = self._has_appended or any(change.appended for change in changes)
+        self._offered.clear()
         before = self._db.total_changes
         try:
             self._db.executemany(self._statement, changes)
@@ -111,11 +114,11 @@ class Draft(Session):
 
     async def commit(self, commit: Commit) -> Version:
         await self.begin()
-        await self.writers[VALUES].finish()
+        await self.writers[VALUES].seal()
         made: dict[str | None, tuple[str, Manifest]] = {}
 
         async def edit(catalogue: Catalogue) -> Version:
-            for identity, manifest in made.values():
+            for identity, manifest in self._offered:
                 if listed := catalogue.with_id(identity):  # Only the reply was lost.
                     return Version(self.folder, listed, manifest, listed is catalogue.latest)
             with self.repository.named():
@@ -124,6 +127,7 @@ class Draft(Session):
             parent = catalogue.latest
             if (parent_id := parent.id if parent else None) not in made:
                 made[parent_id] = await self._make(catalogue, parent, commit)
+                self._offered.append(made[parent_id])
             identity, manifest = made[parent_id]
             listed = catalogue.add(identity)
             for tag in commit.tags:
@@ -146,6 +150,7 @@ class Draft(Session):
         manifest.created, manifest.message = timestamp(), commit.message
         manifest.info = base.info if commit.info is None else commit.info
         manifest.new_bytes = self.writers[VALUES].size
+        await self.writers[VALUES].finish()
         identity = digest_of(data := manifest.dump()).hex()
         await self.folder.write(manifest_name(identity), data, replaces=Condition.ANY)
         return identity, manifest

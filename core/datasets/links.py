@@ -12,6 +12,8 @@ from typing import NamedTuple
 from urllib.parse import unquote
 from weakref import WeakKeyDictionary
 
+import trio
+
 from arrayfs.core.bucket.bucket import Bucket, BucketFolder
 from arrayfs.core.bucket.folder import Folder
 from arrayfs.core.datasets.cells import Linked
@@ -27,7 +29,6 @@ from arrayfs.core.stores.store import Store
 
 _WEB = ("http", "https")
 _OPEN_PLACES = 256
-_buckets: WeakKeyDictionary[Bucket, dict[tuple[str, Access], Bucket]] = WeakKeyDictionary()
 
 
 class Address(NamedTuple):
@@ -71,19 +72,43 @@ class Address(NamedTuple):
         return None
 
 
+@dataclasses.dataclass
+class _Reach:
+    """What lies around a bucket. Paths are resolved in threads: one may lead into our own mount."""
+
+    places: list[tuple[str, Address]] | None = None
+    buckets: dict[str, Bucket] = dataclasses.field(default_factory=dict)
+
+
+_reaches: WeakKeyDictionary[Bucket, _Reach] = WeakKeyDictionary()
+
+
+async def _allowed(own: Bucket) -> list[tuple[str, Address]]:
+    reach = _reaches.setdefault(own, _Reach())
+    if reach.places is None:
+        reach.places = await trio.to_thread.run_sync(list, _places(own), abandon_on_cancel=True)
+    return reach.places
+
+
+def _without_login(url: str) -> str:
+    return re.sub("://[^/]*@", "://", url, count=1)
+
+
 def _places(own: Bucket) -> Iterator[tuple[str, Address]]:
     backend = own.store.backend
     for place in [backend.url, *_access_of(own).allow_links]:
         try:
             if (path := local_path(place)) is None:
-                yield place, Address.parse(place)
+                yield place, Address.parse(_without_login(place))
                 continue
             # Links are made with real paths. The other spelling serves data that has moved since.
             for spelling in dict.fromkeys([os.path.realpath(path), os.path.abspath(path)]):
                 yield spelling, Address.parse(spelling)
         except BadRequest as error:
             if place != backend.url:
-                raise BadRequest(f"bad allow-links {brief(place, 200)}: {error}") from error
+                raise BadRequest(
+                    f"bad allow-links {brief(_without_login(place), 200)}: {error}"
+                ) from error
 
 
 def _access_of(bucket: Bucket) -> Access:
@@ -91,19 +116,22 @@ def _access_of(bucket: Bucket) -> Access:
     return access if isinstance(access, Access) else Access()
 
 
-def _bucket_at(own: Bucket, source: str) -> Bucket:
+async def _bucket_at(own: Bucket, source: str) -> Bucket:
     """A local one is confined, so that no symbolic link leads out of it."""
     access = Access(_access_of(own).anonymous, confined=True)
     # An endpoint or a key file is for one kind of store: that of the source, if it takes any.
     if scheme_of(own.store.backend.url) in (scheme_of(source), ""):
         access = dataclasses.replace(_access_of(own), confined=True)
-    known = _buckets.setdefault(own, {})
-    if (source, access) not in known:
+    known = _reaches.setdefault(own, _Reach()).buckets
+    if source not in known:
+        backend = await trio.to_thread.run_sync(
+            open_backend, source, access, abandon_on_cancel=True
+        )
         if len(known) >= _OPEN_PLACES:
             del known[next(iter(known))]
-        store = Store(open_backend(source, access), own.store.retrier.timeout)
-        known[source, access] = Bucket(own.engine, store, own.ttl, ())
-    return known[source, access]
+        store = Store(backend, own.store.retrier.timeout)
+        known.setdefault(source, Bucket(own.engine, store, own.ttl, ()))
+    return known[source]
 
 
 async def _follow(near: Folder, url: str) -> ObjectVolume | None:
@@ -112,7 +140,7 @@ async def _follow(near: Folder, url: str) -> ObjectVolume | None:
     except BadRequest as error:
         raise Denied(f"the link {brief(url, 300)} is not followed: {error}") from error
     refusal = None
-    for source, place in _places(near.bucket) if isinstance(near, BucketFolder) else ():
+    for source, place in await _allowed(near.bucket) if isinstance(near, BucketFolder) else ():
         if (key := address.below(place)) is None:
             continue
         assert isinstance(near, BucketFolder)
@@ -121,9 +149,8 @@ async def _follow(near: Folder, url: str) -> ObjectVolume | None:
         if address.query:
             source = source.partition("?")[0] + address.query
         try:
-            return await ObjectVolume.open(
-                _bucket_at(near.bucket, source).folder("", near.since), key
-            )
+            bucket = await _bucket_at(near.bucket, source)
+            return await ObjectVolume.open(bucket.folder("", near.since), key)
         except Denied as error:  # A symbolic link may lead into another of the places.
             refusal = error
     raise refusal or Denied(
@@ -166,12 +193,11 @@ async def stat_remote(near: Folder, url: str) -> ObjectInfo:
     try:
         address = Address.parse(url)
     except BadRequest as error:
-        shown = re.sub("//[^/]*@", "//", url)
-        raise BadRequest(f"bad link {brief(shown, 300)}: {error}") from error
+        raise BadRequest(f"bad link {brief(_without_login(url), 300)}: {error}") from error
     assert isinstance(near, BucketFolder)
     source = address.root + "/" * bool(address.query) + address.query
     try:
-        return await _bucket_at(near.bucket, source).store.stat("/".join(address.names))
+        return await (await _bucket_at(near.bucket, source)).store.stat("/".join(address.names))
     except NotFound as error:
         raise NotFound(f"{url}: the target of this link does not exist") from error
 

@@ -14,6 +14,7 @@ Edit: TypeAlias = tuple[int, bytes]
 """One of those, and a packed row."""
 
 _SCALARS = frozenset(SCALAR_TYPES)
+_FLAT = _SCALARS | {Stored}
 _SHAPES = 4096
 
 
@@ -81,6 +82,12 @@ class Merger:
             self._shapes[shape] = self._shapes.get(shape, 0) + step
             if len(self._shapes) > _SHAPES:
                 self._count_shapes()
+            return
+        if _FLAT.issuperset(kinds):
+            for name, cell in row.items():
+                self._counts[name, SCALAR_TYPES.get(type(cell)) or cell.type] += step
+                if type(cell) is Stored:
+                    self._next.stored_bytes += step * cell.size
             return
         names = set()
         for name, cell, is_sequence in cells.flatten(row):

@@ -6,6 +6,7 @@ import os
 import threading
 import weakref
 from collections.abc import Awaitable, Callable, Iterable, Iterator
+from contextlib import suppress
 from typing import Any, Self, TypeVar
 
 from arrayfs.core import blocking
@@ -303,4 +304,5 @@ class VersionedDataset:
 def _abandon(editor: Editor, pid: int) -> None:
     """The collector may call this in any thread, so only the main one waits, as at exit."""
     if os.getpid() == pid:
-        editor.close(wait=threading.current_thread() is threading.main_thread())
+        with suppress(RuntimeError):  # No thread can start at exit; gc clears what is left.
+            editor.close(wait=threading.current_thread() is threading.main_thread())

@@ -1,7 +1,5 @@
 """A new tree from an old one and sorted edits, in one pass and in bounded memory."""
 
-import bisect
-import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any, Generic, TypeAlias, TypeVar
@@ -108,8 +106,10 @@ class _Rewriting(Generic[T]):
         return None
 
     def _count_within(self, size: int) -> int:
-        ends = itertools.accumulate(len(key) + len(value) for key, value in self._pending[0])
-        return max(1, bisect.bisect_right(list(ends), size))
+        for count, (key, value) in enumerate(self._pending[0]):
+            if (size := size - len(key) - len(value)) < 0:
+                return max(1, count)
+        return len(self._pending[0])
 
     async def _flush(self, height: int) -> None:
         """What is too much for a page is halved, so that growing leaves no page near empty."""

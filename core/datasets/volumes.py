@@ -146,7 +146,7 @@ class VolumeWriter:
     async def add(self, data: Bytes) -> tuple[bytes, int]:
         """The volume and the offset at which `data` will lie."""
         if self._ends and self._ends[-1] + len(data) > len(self._buffer):
-            await self._seal()
+            await self.seal()
         if not self._ends:
             self._id = os.urandom(ID_BYTES)
             self._buffer = allocate(max(VOLUME_BYTES, len(data))).data
@@ -173,8 +173,7 @@ class VolumeWriter:
 
     async def finish(self) -> None:
         """When this returns, all that was added is stored."""
-        if self._ends:
-            await self._seal()
+        await self.seal()
         await self._wait(0)
 
     async def discard(self) -> None:
@@ -187,7 +186,10 @@ class VolumeWriter:
             while self.names:
                 await self._folder.delete(self.names.pop())
 
-    async def _seal(self) -> None:
+    async def seal(self) -> None:
+        """Begin the upload of what has been added."""
+        if not self._ends:
+            return
         await self._wait(_UPLOADS_AT_ONCE - 1)
         ends, scope, done = self._ends, trio.CancelScope(), trio.Event()
         bag: list[Bytes] = [self._buffer[: ends[-1]], struct.pack(f"<{len(ends)}Q", *ends)]

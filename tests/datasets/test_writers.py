@@ -16,7 +16,15 @@ from arrayfs.core.datasets import collecting, leases, volumes
 from arrayfs.core.datasets.copying import copy
 from arrayfs.core.datasets.documents import CATALOGUE
 from arrayfs.core.datasets.progress import Meter
-from arrayfs.core.errors import BadRequest, Changed, Damaged, NotFound, StoreFailed, Uncertain
+from arrayfs.core.errors import (
+    BadRequest,
+    Changed,
+    Damaged,
+    NotFound,
+    ReadOnly,
+    StoreFailed,
+    Uncertain,
+)
 from tests.datasets.support import commit, contents, gc, picture, repository, run, stored_bytes
 
 
@@ -79,6 +87,33 @@ def test_a_lost_reply_publishes_once(tmp_path, monkeypatch):
         "v1"
     ]
     assert contents(tmp_path / "d") == pictures([0])
+
+
+def test_a_commit_that_is_tried_again_appends_once(tmp_path, monkeypatch):
+    def fail(key):
+        if key.endswith(CATALOGUE):
+            raise StoreFailed("the network is gone")
+
+    with VersionedDataset(tmp_path / "d", create=True) as dataset:
+        dataset.append({"image": picture(0)})
+        for moment in "before", "after":
+            with monkeypatch.context() as patch, pytest.raises(StoreFailed):
+                intercept_writes(patch, **{moment: fail})
+                dataset.commit()
+        assert dataset.commit() == "v0"
+    assert contents(tmp_path / "d") == pictures([0])
+
+
+def test_a_dataset_on_a_web_server_can_be_read_and_copied(tmp_path, plain_http, monkeypatch):
+    monkeypatch.setattr("arrayfs.core.datasets.copying.VOLUME_BYTES", 1000)  # So they are spooled.
+    commit(plain_http.root / "d", pictures(range(3)))
+    for file in plain_http.root.rglob("*"):
+        os.utime(file, (0, 1e9))  # One of this very second would be waited for.
+    assert contents(f"{plain_http.source}/d") == pictures(range(3))
+    copy_version(f"{plain_http.source}/d", "v0", tmp_path / "here")
+    assert contents(tmp_path / "here") == pictures(range(3))
+    with pytest.raises(ReadOnly):
+        commit(f"{plain_http.source}/d", pictures([4]))
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
