@@ -49,6 +49,8 @@ async def _source_and_start(location: str, settings: Settings) -> tuple[str, lis
     parent, names = split_location(location)
     if any(name.endswith("@") for name in names):
         return parent, names
+    if not names:
+        return location, []
     with suppress(ArrayfsError):  # One may be allowed a folder, but not its parent.
         async with open_tree(parent, settings) as tree:
             tree.bucket.store.retrier.failure_timeout = 1  # The source's own check tells why.

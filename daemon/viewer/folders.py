@@ -5,13 +5,14 @@ from contextlib import aclosing
 from typing import Any
 
 from arrayfs.core import registry
+from arrayfs.core.arrays.array import Array
 from arrayfs.core.checkpoints.checkpoint import Checkpoint
 from arrayfs.core.content import Content
 from arrayfs.core.errors import ArrayfsError, BadRequest, NotFound
 from arrayfs.core.limits import KiB
 from arrayfs.core.metadata import dump_json
 from arrayfs.core.records.records import Records
-from arrayfs.daemon.viewer import kinds, versions
+from arrayfs.daemon.viewer import kinds, planes, versions
 from arrayfs.daemon.viewer.files import read_start
 from arrayfs.daemon.viewer.messages import Reply, Request, json_reply
 from arrayfs.daemon.viewer.places import Path, Places
@@ -42,6 +43,8 @@ async def _content(content: Content) -> dict[str, Any]:
         screen, info = "checkpoint", {"metadata": dict(content.metadata)}
     else:
         screen, info = content.kind or "group", await content.describe()
+    if isinstance(content, Array):
+        info |= planes.facts_of(content)
     return {
         "screen": screen,
         "format": content.format,

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageOps, UnidentifiedImageError
 
-from arrayfs.core.errors import Damaged, TooLarge, naming
+from arrayfs.core.errors import ArrayfsError, Damaged, TooLarge, naming
 from arrayfs.core.limits import MiB, human_size
 from arrayfs.daemon.viewer.files import read_start
 from arrayfs.daemon.viewer.messages import Reply, Request
@@ -24,10 +24,11 @@ _PIXEL_BYTES = 12  # Decoded, converted and resized.
 # Named, since some of Pillow's other formats hand the data to other programs.
 _FORMATS = ("JPEG", "PNG", "GIF", "WEBP", "BMP", "TIFF", "AVIF")
 _NATIVE = ("JPEG", "PNG", "GIF", "WEBP")
-_ORIENTATION = 0x0112
+_ORIENTATION, _TILE_WIDTH, _TILE_LENGTH = 274, 322, 323
 _NPY = b"\x93NUMPY"
 
-warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # Our own limit is lower.
+# Our own limit on pixels is lower than Pillow's, and odd metadata is no matter for the terminal.
+warnings.filterwarnings("ignore", module=r"PIL\.")
 
 
 def is_picture(shape: Sequence[int], kind: str) -> bool:
@@ -65,7 +66,9 @@ def _decoding() -> Iterator[None]:
         raise TooLarge(f"it has more pixels than the limit of {_PIXELS:,}") from error
     except UnidentifiedImageError as error:
         raise Damaged(f"it is no picture in {', '.join(_FORMATS)}") from error
-    except (OSError, ValueError, SyntaxError, EOFError, OverflowError, MemoryError) as error:
+    except ArrayfsError:
+        raise
+    except Exception as error:  # Each decoder has its own ways of failing.
         raise Damaged(f"the picture cannot be decoded: {error}") from error
 
 
@@ -76,8 +79,10 @@ def _open(data: bytes) -> Image.Image | NDArray[Any]:
             return _open_array(data)
         Image.init()
         image = Image.open(io.BytesIO(data), formats=[f for f in _FORMATS if f in Image.OPEN])
-    if image.width * image.height > _PIXELS:
-        raise TooLarge(f"{image.width} × {image.height} pixels are over the limit of {_PIXELS:,}")
+        tags = getattr(image, "tag_v2", {})  # A TIFF's tiles may be larger than itself.
+        for width, height in image.size, (tags.get(_TILE_WIDTH, 0), tags.get(_TILE_LENGTH, 0)):
+            if int(width) * int(height) > _PIXELS:
+                raise TooLarge(f"{width} × {height} pixels are over the limit of {_PIXELS:,}")
     return image
 
 

@@ -1,34 +1,43 @@
 """The values of a small view, which the page windows and paints itself."""
 
 import math
+from functools import partial
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from arrayfs.core.arrays import regions
 from arrayfs.core.arrays.array import Array
 from arrayfs.core.arrays.dtypes import kind_of, widened
 from arrayfs.core.errors import BadRequest, TooLarge
-from arrayfs.core.limits import GiB, human_size
-from arrayfs.daemon.viewer.messages import Reply, Request
+from arrayfs.core.limits import GiB, MiB, human_size
+from arrayfs.daemon.viewer.messages import Reply, Request, text_reply
 from arrayfs.daemon.viewer.places import Path, Places
 
 # Far below the limits of a read: someone is waiting, and asks again with each move of a slider.
-_VALUES = 1 << 23
+_BYTES = 64 * MiB
 _CHUNKS = 10_000
 _DECODED_BYTES = 4 * GiB
 _FOR_BROWSERS = {"bool": "uint8", "float16": "float32"}
 
 
+def facts_of(array: Array) -> dict[str, Any]:
+    is_drawn = bool(array.shape) and kind_of(array.dtype) in "biuf"
+    return {"item_bytes": array.dtype.itemsize, "is_drawn": is_drawn}
+
+
 async def plane(places: Places, path: Path, request: Request) -> Reply:
-    array = await places.content(path, Array)
-    if kind_of(array.dtype) not in "biuf":
-        raise BadRequest(
-            f"{array.name}: only real numbers can be drawn, not {array.dtype}; "
-            "add a cast= view, or read data.npy"
+    """Real numbers in C order. With `text` in the query, any type, as NumPy prints it."""
+    array, as_text = await places.content(path, Array), "text" in request.query
+    if not as_text and kind_of(array.dtype) not in "biuf":
+        raise BadRequest(f"{array.name}: only real numbers can be drawn, not {array.dtype}")
+    region, size = regions.whole(array.shape), math.prod(array.shape) * array.dtype.itemsize
+    if not 0 < size <= _BYTES:
+        raise TooLarge(
+            f"{array.name}: a screen holds up to {human_size(_BYTES)}, and cannot be empty, "
+            f"but this one is {human_size(size)}"
         )
-    region, count = regions.whole(array.shape), math.prod(array.shape)
-    if not 0 < count <= _VALUES:
-        raise TooLarge(f"{array.name}: a screen shows 1 to {_VALUES:,} values, not {count:,}")
     cost = array.cost(region)
     if cost.chunks > _CHUNKS or cost.decoded > _DECODED_BYTES:
         raise TooLarge(
@@ -36,12 +45,18 @@ async def plane(places: Places, path: Path, request: Request) -> Reply:
             f"{cost.chunks:,} chunks, over the viewer's limit of {human_size(_DECODED_BYTES)} or "
             f"{_CHUNKS:,} chunks; zoom in, or pick a coarser scale"
         )
-    name = widened(array.dtype).name
-    name = _FOR_BROWSERS.get(name, name)
-    async with places.engine.reserve_piece(count * array.dtype.itemsize):
+    async with places.engine.reserve_piece(size):
         values = np.empty(array.shape, array.dtype)
         await array.read(region, values)
-        data = await places.engine.compute(
-            lambda: values.astype(name, copy=False).tobytes(), values.nbytes
-        )
+        return await places.engine.compute(partial(_text if as_text else _numbers, values), size)
+
+
+def _numbers(values: NDArray[Any]) -> Reply:
+    name = widened(values.dtype).name
+    name = _FOR_BROWSERS.get(name, name)
+    data = values.astype(name, copy=False).tobytes()
     return Reply(data, "application/octet-stream", headers={"X-Dtype": name})
+
+
+def _text(values: NDArray[Any]) -> Reply:
+    return text_reply(np.array2string(values, max_line_width=140, floatmode="unique"), 200)

@@ -31,6 +31,11 @@ def encoded(values, format="PNG", **options):
     return stream.getvalue()
 
 
+def saved(values):
+    np.save(stream := io.BytesIO(), values)
+    return stream.getvalue()
+
+
 def plain(colour, height=60, width=80):
     return np.full((height, width, 3), colour, np.uint8)
 
@@ -95,6 +100,7 @@ def _files():
         "model.safetensors": safetensors.numpy.save(tensors),
         "vol.zarr/zarr.json": zarr_metadata(VOLUME.shape, [4, 48, 64]),
         **{f"vol.zarr/c/{n}/0/0": VOLUME[4 * n : 4 * n + 4].tobytes() for n in range(2)},
+        "words.npy": saved(np.array(["a", "<b>"] * 600)),
         "torn.zarr/zarr.json": zarr_metadata([2, 8, 8], [1, 8, 8]),
         "torn.zarr/c/1/0/0": b"short",
         "petabyte.zarr/zarr.json": zarr_metadata([1 << 10, 1 << 20, 1 << 20], [64] * 3, 7),

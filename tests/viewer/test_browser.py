@@ -232,6 +232,13 @@ def test_scales(page):
     assert canvas_levels(page)[0, 0] == 11
 
 
+def test_an_array_of_text(page):
+    page.visit("words.npy@")
+    expect_path(page, "words.npy@/slice=:1000/data.npy")
+    expect(page.locator("h1")).to_have_text("1,200 · <U3 · 14.06 KiB")
+    expect(page.locator(".sheet")).to_contain_text("['a' '<b>' 'a'")
+
+
 def test_a_checkpoint(page):
     page.visit("model.safetensors?enter")
     expect(page.locator("h1")).to_contain_text("211 tensors · 678 parameters")

@@ -2,6 +2,7 @@
 
 import http.client
 import io
+import signal
 import socket
 from pathlib import Path
 
@@ -10,10 +11,11 @@ import pytest
 from PIL import Image
 
 from scripts.browser import viewing
+from tests.support.mounts import wait_for
 from tests.support.samples import noise
 from tests.viewer import samples
 from tests.viewer.conftest import Viewer
-from tests.viewer.samples import BLOB, VOLUME, encoded
+from tests.viewer.samples import BLOB, VOLUME, encoded, saved
 
 
 def test_it_listens_on_loopback_only_and_hides_its_token(viewer):
@@ -164,11 +166,6 @@ def thumbnail(viewer, data, query="side=40"):
     return np.asarray(Image.open(io.BytesIO(reply.body))), size
 
 
-def saved(values):
-    np.save(stream := io.BytesIO(), values)
-    return stream.getvalue()
-
-
 def test_thumbnails(viewer):
     deep = samples.mask().astype("uint16") * 900 + 1000
     floats = np.where(samples.mask(), 0.5, -3).astype("float32")
@@ -197,7 +194,7 @@ def test_text_as_people_save_it(viewer, encoding):
     assert viewer.json("about/table.CSV")["preview"] == {"kind": "text", "text": text, "cut": False}
 
 
-def test_a_bucket_is_read_only_as_far_as_it_is_shown(gcs):
+def test_a_bucket_is_read_only_as_far_as_it_is_shown_and_may_stall(gcs):
     gcs.put_all({"spec.json": b'{"a": "bytes"}', "a.bag": noise(8 << 20)}, "d")
     gcs.put("d/a.idx", (np.arange(1, 9, dtype="<u8") << 20).tobytes())
     with viewing(f"{gcs.source}/d@/slice=2:", *gcs.flags) as running:
@@ -206,3 +203,21 @@ def test_a_bucket_is_read_only_as_far_as_it_is_shown(gcs):
         cells = viewer.json("records/d@", "start=4&count=2")["records"][1]["cells"]
         assert [(cell["kind"], cell["size"]) for cell in cells] == [("binary", 1 << 20)]
         assert gcs.stats()["bytes"] < 10_000
+        gcs.log()
+
+        gcs.set(stall=True)
+        with viewer.connect() as waiting:
+            waiting.request("GET", f"/{viewer.token}/files/d@/records/7/a.bin")
+            wait_for(gcs.log, "the request that stalls")
+            assert viewer.get("main.js").status == 200
+            viewer.process.send_signal(signal.SIGINT)
+            assert viewer.process.wait(20) == 0
+
+
+def test_a_file_as_the_source_and_a_port_in_use(viewer, arrayfs):
+    with viewing(viewer.root / "model.safetensors") as running:
+        assert running[0].endswith("/#/model.safetensors?enter")
+        assert Viewer(*running).json("tensors/model.safetensors@")["total"] == 211
+        assert Viewer(*running).token != viewer.token
+    refused = arrayfs("view", viewer.root, "--port", viewer.port, check=False)
+    assert (refused.returncode, "Address already in use" in refused.stderr) == (1, True)

@@ -7,7 +7,9 @@ export const urlOf = (route, path, params = {}) => `${route}/${encodePath(path)}
 /** Throws the server's sentence. */
 export async function request(route, path, params, signal) {
   const reply = await fetch(urlOf(route, path, params), { signal }).catch((error) => {
-    throw error.name === "AbortError" ? error : new Error("no answer; is arrayfs view still running?");
+    throw error.name === "AbortError"
+      ? error
+      : new Error("no answer; is arrayfs view still running?");
   });
   if (!reply.ok) throw new Error(await reply.text());
   return reply;

@@ -1,6 +1,6 @@
 // A sound: the browser's player under a waveform, which a click seeks in.
 
-import { request, urlOf } from "./api.js";
+import { request } from "./api.js";
 import { el, put, svg } from "./dom.js";
 
 // The browser decodes a sound whole, so a long one is only played.
@@ -10,9 +10,14 @@ const SAMPLE_RATE = 16000;
 
 export function audioPlayer(cell, { large, signal }) {
   const bars = large ? 400 : 100;
-  const player = el("audio", { src: urlOf("files", cell.path), controls: true, preload: "metadata" });
+  const player = el("audio", { controls: true, preload: "metadata" });
   const cursor = svg("line", { y1: -1, y2: 1 });
-  const wave = svg("svg", { class: "wave", viewBox: `0 -1 ${bars} 2`, preserveAspectRatio: "none", "aria-hidden": "true" });
+  const wave = svg("svg", {
+    class: "wave",
+    viewBox: `0 -1 ${bars} 2`,
+    preserveAspectRatio: "none",
+    "aria-hidden": "true",
+  });
   const without = (why) => wave.replaceWith(el("span.faint", {}, `no waveform: ${why}`));
 
   async function draw() {
@@ -28,16 +33,26 @@ export function audioPlayer(cell, { large, signal }) {
     }
     const loudest = Math.max(...peaks) || 1;
     const heights = [...peaks].map((peak) => Math.max(0.01, (0.95 * peak) / loudest));
-    put(wave, svg("path", { d: heights.map((height, at) => `M${at + 0.5} ${-height}V${height}`).join("") }), cursor);
+    put(
+      wave,
+      svg("path", { d: heights.map((height, at) => `M${at + 0.5} ${-height}V${height}`).join("") }),
+      cursor,
+    );
   }
 
-  player.addEventListener("loadedmetadata", () => draw().catch((error) => without(error.message)), { once: true });
+  player.addEventListener("loadedmetadata", () => draw().catch((error) => without(error.message)), {
+    once: true,
+  });
   player.addEventListener("timeupdate", () => {
-    cursor.setAttribute("transform", `translate(${(player.currentTime / player.duration) * bars || 0})`);
+    cursor.setAttribute(
+      "transform",
+      `translate(${(player.currentTime / player.duration) * bars || 0})`,
+    );
   });
   wave.addEventListener("click", (event) => {
     const { left, width } = wave.getBoundingClientRect();
-    if (Number.isFinite(player.duration)) player.currentTime = ((event.clientX - left) / width) * player.duration;
+    if (Number.isFinite(player.duration))
+      player.currentTime = ((event.clientX - left) / width) * player.duration;
   });
   return el("div.audio", {}, wave, player);
 }

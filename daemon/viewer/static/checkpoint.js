@@ -17,7 +17,10 @@ export async function checkpointScreen(screen) {
     tensor.path == null
       ? [tensor.name, el("div.faint", {}, tensor.problem)]
       : el("a.entry", { href: link(join(path, tensor.path)) }, tensor.name),
-    tensor.dtype, shapeText(tensor.shape), grouped(tensor.parameters), tensor.size == null ? "" : sizeText(tensor.size),
+    tensor.dtype,
+    shapeText(tensor.shape),
+    grouped(tensor.parameters),
+    tensor.size == null ? "" : sizeText(tensor.size),
   ];
   let loading;
 
@@ -25,13 +28,20 @@ export async function checkpointScreen(screen) {
     loading?.abort();
     const mine = AbortSignal.any([signal, (loading = new AbortController()).signal]);
     const page = await ask("tensors", path, { start, count: COUNT, filter }, mine);
-    put(facts, `${counted(page.total, "tensor")} · ${counted(page.parameters, "parameter")} · ${sizeText(page.size)}`);
+    put(
+      facts,
+      `${counted(page.total, "tensor")} · ${counted(page.parameters, "parameter")} · ${sizeText(page.size)}`,
+    );
     put(pages, pager({ start, count: COUNT, total: page.total, signal: mine }));
     put(body, table(["Name", "Type", "Shape", "Parameters", "Size"], page.tensors.map(row), 2));
   }
 
   const filter = el("input", {
-    id: "filter", type: "search", placeholder: "Filter by name", "aria-label": "Filter by name", value: params.filter,
+    id: "filter",
+    type: "search",
+    placeholder: "Filter by name",
+    "aria-label": "Filter by name",
+    value: params.filter,
     oninput() {
       remember({ filter: filter.value || null, start: null });
       load(0, filter.value).catch(tellIn(body));
@@ -39,5 +49,7 @@ export async function checkpointScreen(screen) {
   });
   await load(whole(params.start, 0), params.filter);
   bindArrows("a.entry", signal);
-  return { view: el("div.column", {}, heading(screen, facts, filter, pages), body, reference(screen)) };
+  return {
+    view: el("div.column", {}, heading(screen, facts, filter, pages), body, reference(screen)),
+  };
 }

@@ -12,10 +12,10 @@ const OPENING = { chunks: 256, bytes: 128 << 20 };
 const WIDEST = { chunks: 4096, bytes: 2 ** 31 };
 const COLOUR_LABEL = /^(c|channels?|band|colou?r|rgba?)$/i;
 
-export const itemBytes = (info) => Math.max(1, (/\d+/.exec(info.dtype)?.[0] ?? 8) / 8);
-
 export const colourAxes = (info) =>
-  info.shape.length < 3 ? [] : [...info.shape.keys()].filter((axis) => [3, 4].includes(info.shape[axis]));
+  info.shape.length < 3
+    ? []
+    : [...info.shape.keys()].filter((axis) => [3, 4].includes(info.shape[axis]));
 
 /** As `data.png` chooses them. */
 function usualAxes(info) {
@@ -25,9 +25,12 @@ function usualAxes(info) {
     left = left.filter((other) => other !== axis);
     return axis;
   };
-  const isColour = (axis) => (labels[axis] ? COLOUR_LABEL.test(labels[axis]) : axis === left.at(-1) && left.length > 2);
+  const isColour = (axis) =>
+    labels[axis] ? COLOUR_LABEL.test(labels[axis]) : axis === left.at(-1) && left.length > 2;
   const colour = claim(colourAxes(info).findLast(isColour));
-  let [across, down] = ["x", "y"].map((name) => claim(left.find((axis) => labels[axis].toLowerCase() === name)));
+  let [across, down] = ["x", "y"].map((name) =>
+    claim(left.find((axis) => labels[axis].toLowerCase() === name)),
+  );
   if (across < 0) across = claim(left.at(-1));
   if (down < 0) down = claim(left.at(-1));
   if (across < 0) [across, down] = [down < 0 ? shape.length - 1 : down, -1];
@@ -35,9 +38,14 @@ function usualAxes(info) {
 }
 
 export function axesFrom(params, info) {
-  const [across, down, colour] = (params.axes ?? "").split(",").map((text) => (text ? Number(text) : -1));
+  const [across, down, colour] = (params.axes ?? "")
+    .split(",")
+    .map((text) => (text ? Number(text) : -1));
   const used = [across, down, colour].filter((axis) => axis !== -1);
-  const isSound = across >= 0 && new Set(used).size === used.length && used.every((axis) => axis in info.shape) &&
+  const isSound =
+    across >= 0 &&
+    new Set(used).size === used.length &&
+    used.every((axis) => axis in info.shape) &&
     (colour === -1 || (down >= 0 && colourAxes(info).includes(colour)));
   return isSound ? { across, down, colour } : usualAxes(info);
 }
@@ -45,7 +53,9 @@ export function axesFrom(params, info) {
 export function cutFrom(params, info, level) {
   const given = (params.at ?? "").split(",");
   const isTime = (axis) => /^(t|time|c|channels?)$/i.test(info.labels[axis]);
-  const at = info.shape.map((size, axis) => whole(given[axis], isTime(axis) ? 0 : Math.floor(size / 2), 0, size - 1));
+  const at = info.shape.map((size, axis) =>
+    whole(given[axis], isTime(axis) ? 0 : Math.floor(size / 2), 0, size - 1),
+  );
   const cut = { level, ...axesFrom(params, info), at };
   return settled({ ...cut, span: whole(params.span, widestSpan(cut, info, OPENING)) }, info);
 }
@@ -61,10 +71,16 @@ export const extent = (cut, info) => Math.max(1, ...planeAxes(cut).map((axis) =>
 
 /** The most that can be shown of a level within `budget`. */
 export function widestSpan(cut, info, budget = WIDEST) {
-  const chunkBytes = info.chunks.reduce((product, size) => product * size, itemBytes(info));
-  const chunksOf = (span) => planeAxes(cut).reduce(
-    (product, axis) => product * Math.min(SIDE, Math.ceil(Math.min(span, info.shape[axis]) / info.chunks[axis])), 1);
-  const isCheap = (span) => chunksOf(span) <= 4 || (chunksOf(span) <= budget.chunks && chunksOf(span) * chunkBytes <= budget.bytes);
+  const chunkBytes = info.chunks.reduce((product, size) => product * size, info.item_bytes);
+  const chunksOf = (span) =>
+    planeAxes(cut).reduce(
+      (product, axis) =>
+        product * Math.min(SIDE, Math.ceil(Math.min(span, info.shape[axis]) / info.chunks[axis])),
+      1,
+    );
+  const isCheap = (span) =>
+    chunksOf(span) <= 4 ||
+    (chunksOf(span) <= budget.chunks && chunksOf(span) * chunkBytes <= budget.bytes);
   let span = extent(cut, info);
   while (span > SIDE / 4 && !isCheap(span)) span = 2 ** (Math.ceil(Math.log2(span)) - 1);
   return span;
@@ -72,13 +88,17 @@ export function widestSpan(cut, info, budget = WIDEST) {
 
 export function settled(cut, info) {
   const span = Math.min(Math.max(LEAST_SPAN, Math.round(cut.span)), widestSpan(cut, info));
-  const at = cut.at.map((index, axis) => Math.max(0, Math.min(info.shape[axis] - 1, Math.round(index))));
+  const at = cut.at.map((index, axis) =>
+    Math.max(0, Math.min(info.shape[axis] - 1, Math.round(index))),
+  );
   return { ...cut, span, at };
 }
 
 /** The same place and field of view on another level. */
 export function onLevel(cut, from, level, to) {
-  const at = cut.at.map((index, axis) => Math.floor(((index + 0.5) * to.shape[axis]) / from.shape[axis]));
+  const at = cut.at.map((index, axis) =>
+    Math.floor(((index + 0.5) * to.shape[axis]) / from.shape[axis]),
+  );
   return { ...cut, level, at, span: (cut.span * extent(cut, to)) / extent(cut, from) };
 }
 
@@ -103,6 +123,10 @@ export function pathOf(base, cut, info) {
   });
   while (items.at(-1) === ":") items.pop();
   const order = kept.map((axis) => kept.filter((other) => other < axis).length);
-  return join(base, cut.level === null ? "" : `scale=${cut.level}`, items.length ? `slice=${items}` : "",
-    order.some((axis, place) => axis !== place) ? `transpose=${order}` : "");
+  return join(
+    base,
+    cut.level === null ? "" : `scale=${cut.level}`,
+    items.length ? `slice=${items}` : "",
+    order.some((axis, place) => axis !== place) ? `transpose=${order}` : "",
+  );
 }

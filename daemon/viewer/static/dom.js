@@ -24,7 +24,9 @@ export function svg(tag, attributes = {}, ...children) {
 
 /** Replaces the children. Nested lists are flattened, and null and false left out. */
 export function put(element, ...children) {
-  element.replaceChildren(...children.flat(Infinity).filter((each) => each != null && each !== false));
+  element.replaceChildren(
+    ...children.flat(Infinity).filter((each) => each != null && each !== false),
+  );
 }
 
 export function problem(sentence) {
@@ -42,8 +44,13 @@ export function field(label, control) {
 
 /** `options` are [value, text] pairs. */
 export function choice(id, options, chosen, onchange) {
-  const option = ([value, text]) => el("option", { value, selected: `${value}` === `${chosen}` }, text);
-  return el("select", { id, onchange: (event) => onchange(event.target.value) }, options.map(option));
+  const option = ([value, text]) =>
+    el("option", { value, selected: `${value}` === `${chosen}` }, text);
+  return el(
+    "select",
+    { id, onchange: (event) => onchange(event.target.value) },
+    options.map(option),
+  );
 }
 
 export function toggle(id, label, checked, onchange) {
@@ -53,12 +60,48 @@ export function toggle(id, label, checked, onchange) {
 
 /** The last `numeric` columns are aligned as numbers. */
 export function table(headings, rows, numeric = 0) {
-  const cell = (tag, content, at) => el(at >= headings.length - numeric ? `${tag}.number` : tag, {}, content);
-  return el("table", {},
-    el("thead", {}, el("tr", {}, headings.map((text, at) => cell("th", text, at)))),
-    el("tbody", {}, rows.map((row) => el("tr", {}, row.map((content, at) => cell("td", content, at))))));
+  const cell = (tag, content, at) =>
+    el(at >= headings.length - numeric ? `${tag}.number` : tag, {}, content);
+  return el(
+    "table",
+    {},
+    el(
+      "thead",
+      {},
+      el(
+        "tr",
+        {},
+        headings.map((text, at) => cell("th", text, at)),
+      ),
+    ),
+    el(
+      "tbody",
+      {},
+      rows.map((row) =>
+        el(
+          "tr",
+          {},
+          row.map((content, at) => cell("td", content, at)),
+        ),
+      ),
+    ),
+  );
 }
 
 export function folded(title, content) {
   return el("details", {}, el("summary", {}, title), el("pre", {}, content));
+}
+
+/** Media are fetched only once they are about to be scrolled into view. */
+export function whenNear(element, act, signal) {
+  const observer = new IntersectionObserver(
+    (entries) => {
+      if (signal.aborted || !entries.some((entry) => entry.isIntersecting)) return;
+      observer.disconnect();
+      act();
+    },
+    { scrollMargin: "300px" },
+  );
+  observer.observe(element);
+  signal.addEventListener("abort", () => observer.disconnect());
 }

@@ -13,8 +13,11 @@ export async function fileScreen(screen) {
   const value = shownValue(cell, { large: true, signal });
   const download = el("a.button", { href: urlOf("files", path), download: true }, "Download");
   return {
-    view: el("div.column.tall", {},
+    view: el(
+      "div.column.tall",
+      {},
       heading(screen, about.size ? sizeText(about.size) : "File", download),
-      cell.kind === "image" ? zoomable(value, signal) : el("div.sheet", {}, value)),
+      cell.kind === "image" ? zoomable(value, signal) : el("div.sheet", {}, value),
+    ),
   };
 }

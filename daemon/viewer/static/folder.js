@@ -16,21 +16,31 @@ export async function folderScreen(screen) {
   let page;
   try {
     page = await ask("entries", path, { start, count: COUNT }, signal);
-  } catch (error) {  // What cannot be listed may still have an inside.
+  } catch (error) {
+    // What cannot be listed may still have an inside.
     return { view: [heading(screen, "Folder"), problem(error.message)] };
   }
   const { entries, total } = page;
   const row = ({ name, size, modified }) => [
-    el(size == null ? "a.entry.folder" : "a.entry.file", { href: link(join(path, name), { enter: "" }) }, name),
+    el(
+      size == null ? "a.entry.folder" : "a.entry.file",
+      { href: link(join(path, name), { enter: "" }) },
+      name,
+    ),
     size == null ? "" : sizeText(size),
     size == null ? "" : timeText(modified),
   ];
   bindArrows("a.entry", signal);
   const facts = total === null ? `Over ${counted(start + COUNT, "name")}` : counted(total, "name");
   return {
-    view: el("div.column", {},
+    view: el(
+      "div.column",
+      {},
       heading(screen, facts, pager({ start, count: COUNT, total, signal })),
-      entries.length ? table(["Name", "Size", "Modified"], entries.map(row), 2) : el("p.empty", {}, "Nothing is here."),
-      reference(screen)),
+      entries.length
+        ? table(["Name", "Size", "Modified"], entries.map(row), 2)
+        : el("p.empty", {}, "Nothing is here."),
+      reference(screen),
+    ),
   };
 }

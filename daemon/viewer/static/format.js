@@ -13,7 +13,8 @@ export function sizeText(size) {
   return `${unit ? +size.toPrecision(4) : size} ${units[unit]}`;
 }
 
-export const timeText = (time) => new Date(time).toLocaleString("sv", { dateStyle: "short", timeStyle: "short" });
+export const timeText = (time) =>
+  new Date(time).toLocaleString("sv", { dateStyle: "short", timeStyle: "short" });
 
 /** The same for the same label, on every screen. */
 export function hueOf(label) {

@@ -14,7 +14,12 @@ import { showPlace } from "./pathbar.js";
 import { recordsScreen } from "./records.js";
 import { current, link } from "./route.js";
 
-const SCREENS = { array: arrayScreen, checkpoint: checkpointScreen, file: fileScreen, records: recordsScreen };
+const SCREENS = {
+  array: arrayScreen,
+  checkpoint: checkpointScreen,
+  file: fileScreen,
+  records: recordsScreen,
+};
 const main = document.getElementById("screen");
 const help = document.getElementById("help");
 let shown = {};
@@ -35,7 +40,12 @@ async function render() {
       if (about.enters) return render();
     }
     showPlace(path, about.source);
-    ({ view, update: mine.update } = await (SCREENS[about.screen] ?? folderScreen)({ path, params, about, signal }));
+    ({ view, update: mine.update } = await (SCREENS[about.screen] ?? folderScreen)({
+      path,
+      params,
+      about,
+      signal,
+    }));
   } catch (error) {
     view = problem(error.message);
   }
@@ -44,7 +54,8 @@ async function render() {
   put(main, view);
   main.scrollTo(0, 0);
   main.setAttribute("aria-busy", "false");
-  if (document.activeElement.id !== "path") (document.getElementById(focused) ?? main).focus({ preventScroll: true });
+  if (document.activeElement.id !== "path")
+    (document.getElementById(focused) ?? main).focus({ preventScroll: true });
   mine.update?.(params);
 }
 

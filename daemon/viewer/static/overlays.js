@@ -9,7 +9,8 @@ function apply() {
   const { params } = current();
   for (const name of ["masks", "shapes"]) {
     document.body.classList.toggle(`no-${name}`, params[name] === "off");
-    for (const box of document.querySelectorAll(`[data-switch=${name}] input`)) box.checked = params[name] !== "off";
+    for (const box of document.querySelectorAll(`[data-switch=${name}] input`))
+      box.checked = params[name] !== "off";
   }
   document.body.style.setProperty("--mask-opacity", whole(params.opacity, 45, 0, 100) / 100);
 }
@@ -29,15 +30,25 @@ export function bindOverlays(signal) {
 export function overlayControls(records, place) {
   const { params } = current();
   const shapes = records.flatMap((record) => record.shapes);
-  const switchOf = (name, label) => el("span", { "data-switch": name },
-    toggle(`${place}-${name}`, label, params[name] !== "off", (on) => set({ [name]: on ? null : "off" })));
-  const format = choice(`${place}-format`, BOX_FORMATS, params.boxes, (boxes) => go(varied({ boxes })));
+  const switchOf = (name, label) =>
+    el(
+      "span",
+      { "data-switch": name },
+      toggle(`${place}-${name}`, label, params[name] !== "off", (on) =>
+        set({ [name]: on ? null : "off" }),
+      ),
+    );
+  const format = choice(`${place}-format`, BOX_FORMATS, params.boxes, (boxes) =>
+    go(varied({ boxes })),
+  );
   format.setAttribute("aria-label", "What the four numbers of a box mean");
   return [
     records.some((record) => record.masks.length) && [
       switchOf("masks", "Masks"),
       el("input.opacity", {
-        type: "range", "aria-label": "Opacity of masks", value: whole(params.opacity, 45, 0, 100),
+        type: "range",
+        "aria-label": "Opacity of masks",
+        value: whole(params.opacity, 45, 0, 100),
         oninput: (event) => set({ opacity: event.target.value }),
       }),
     ],

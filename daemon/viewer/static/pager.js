@@ -17,12 +17,21 @@ export function pager({ start, count, total, signal }) {
   const press = (which) => () => !document.querySelector("dialog[open]") && which.click();
   bindKeys({ n: press(next), p: press(previous) }, signal);
   const jump = el("input", {
-    id: "start", value: grouped(start), inputmode: "numeric", "aria-label": "Start at",
+    id: "start",
+    value: grouped(start),
+    inputmode: "numeric",
+    "aria-label": "Start at",
     size: grouped(total ?? stop).length,
     onchange: () => to(whole(jump.value.replace(/[\s,_]/g, ""), start, 0, (total ?? Infinity) - 1)),
   });
-  return el("div.pager", {},
-    button("first", "«", "First page", 0, !start), previous, jump,
+  return el(
+    "div.pager",
+    {},
+    button("first", "«", "First page", 0, !start),
+    previous,
+    jump,
     el("span.faint", {}, `to ${grouped(Math.max(start, stop - 1))}`),
-    next, last !== null && button("last", "»", "Last page", last, stop === total));
+    next,
+    last !== null && button("last", "»", "Last page", last, stop === total),
+  );
 }

@@ -4,7 +4,9 @@ import { el, put } from "./dom.js";
 import { bindKeys } from "./keys.js";
 import { current, go, join, link } from "./route.js";
 
-const [crumbs, label, input, copyButton] = ["crumbs", "source", "path", "copy"].map((id) => document.getElementById(id));
+const [crumbs, label, input, copyButton] = ["crumbs", "source", "path", "copy"].map((id) =>
+  document.getElementById(id),
+);
 let source = "";
 let shown = "";
 
@@ -14,8 +16,11 @@ export function showPlace(path, newSource = source) {
   const root = source.split("/").pop() || "/";
   put(label, el("bdi", {}, `${source}/`));
   label.title = source;
-  put(crumbs, el("a", { href: link("") }, root),
-    names.map((name, at) => el("a", { href: link(join(...names.slice(0, at + 1))) }, name)));
+  put(
+    crumbs,
+    el("a", { href: link("") }, root),
+    names.map((name, at) => el("a", { href: link(join(...names.slice(0, at + 1))) }, name)),
+  );
   document.title = `${names.at(-1) ?? root} · arrayfs`;
   showPath(path);
 }
@@ -27,7 +32,10 @@ export function showPath(path) {
 
 export async function copy(text, button) {
   button.dataset.label ??= button.textContent;
-  button.textContent = await navigator.clipboard.writeText(text).then(() => "Copied", () => "Not allowed");
+  button.textContent = await navigator.clipboard.writeText(text).then(
+    () => "Copied",
+    () => "Not allowed",
+  );
   setTimeout(() => (button.textContent = button.dataset.label), 1200);
 }
 
@@ -38,7 +46,8 @@ input.addEventListener("blur", () => (input.value = shown));
 input.addEventListener("keydown", (event) => {
   const typed = input.value.trim();
   if (event.key === "Enter" || event.key === "Escape") document.getElementById("screen").focus();
-  if (event.key === "Enter") go(link(join(typed.startsWith(`${source}/`) ? typed.slice(source.length) : typed)));
+  if (event.key === "Enter")
+    go(link(join(typed.startsWith(`${source}/`) ? typed.slice(source.length) : typed)));
 });
 bindKeys({
   "/": () => {

@@ -1,7 +1,7 @@
 // A picture with its masks and shapes over it. All layers share the picture's own coordinates.
 
 import { request } from "./api.js";
-import { el, put, svg, tellIn } from "./dom.js";
+import { el, put, svg, tellIn, whenNear } from "./dom.js";
 import { hueOf } from "./format.js";
 import { outline } from "./shapes.js";
 
@@ -18,33 +18,59 @@ export function picture(cell, { large, signal, asMask, masks = [], shapes = [], 
 
   async function draw() {
     const { href, width, height } = await layer(cell.path, asMask ? "" : null);
-    const image = (kind, source) => svg("image", { class: kind, href: source, width, height, preserveAspectRatio: "none" });
+    const image = (kind, source) =>
+      svg("image", { class: kind, href: source, width, height, preserveAspectRatio: "none" });
     const overlays = svg("g", { class: "masks" });
     const unit = Math.max(width, height) / (large ? 45 : 18);
-    put(holder, svg("svg", { viewBox: `0 0 ${width} ${height}`, role: "img", "aria-label": cell.column ?? "picture" },
-      image(large || Math.max(width, height) < 128 ? "sharp" : "smooth", href), overlays,
-      svg("g", { class: "shapes" }, shapes.map((shape) => drawn(outline(shape, boxFormat, width, height), unit)))));
+    put(
+      holder,
+      svg(
+        "svg",
+        { viewBox: `0 0 ${width} ${height}`, role: "img", "aria-label": cell.column ?? "picture" },
+        image(large || Math.max(width, height) < 128 ? "sharp" : "smooth", href),
+        overlays,
+        svg(
+          "g",
+          { class: "shapes" },
+          shapes.map((shape) => drawn(outline(shape, boxFormat, width, height), unit)),
+        ),
+      ),
+    );
     for (const mask of masks) {
       await layer(mask.path, "").then(
         (loaded) => overlays.append(image("sharp", loaded.href)),
-        (error) => tellIn(holder.appendChild(el("div.aside")))(error));
+        (error) => tellIn(holder.appendChild(el("div.aside")))(error),
+      );
     }
   }
 
-  draw().catch(tellIn(holder));
+  whenNear(holder, () => draw().catch(tellIn(holder)), signal);
   return holder;
 }
 
 function drawn({ points, closed, label }, unit) {
   const colour = `hsl(${hueOf(label ?? "")} 95% 62%)`;
-  const [left, top] = [0, 1].map((axis) => points.reduce((least, point) => Math.min(least, point[axis]), Infinity));
+  const [left, top] = [0, 1].map((axis) =>
+    points.reduce((least, point) => Math.min(least, point[axis]), Infinity),
+  );
   const isPoint = points.length === 1;
   return [
     svg(closed && !isPoint ? "polygon" : "polyline", {
-      points: (isPoint ? [...points, ...points] : points).join(" "), stroke: colour, class: isPoint && "point",
+      points: (isPoint ? [...points, ...points] : points).join(" "),
+      stroke: colour,
+      class: isPoint && "point",
     }),
-    label != null && svg("text", {
-      x: left, y: top > unit * 1.2 ? top - unit * 0.3 : top + unit, fill: colour, "font-size": unit, "stroke-width": unit / 5,
-    }, `${label}`.slice(0, 40)),
+    label != null &&
+      svg(
+        "text",
+        {
+          x: left,
+          y: top > unit * 1.2 ? top - unit * 0.3 : top + unit,
+          fill: colour,
+          "font-size": unit,
+          "stroke-width": unit / 5,
+        },
+        `${label}`.slice(0, 40),
+      ),
   ];
 }

@@ -2,12 +2,17 @@
 
 // A name's bytes that are not UTF-8 are lone surrogates, as in Python.
 const STRAY_BYTE = /([\udc80-\udcff])/u;
-const ONE_CHARACTER = /%[0-7][\da-f]|%[cd][\da-f]%[89ab][\da-f]|%e[\da-f](%[89ab][\da-f]){2}|%f[0-4](%[89ab][\da-f]){3}|%[\da-f]{2}/gi;
+const ONE_CHARACTER =
+  /%[0-7][\da-f]|%[cd][\da-f]%[89ab][\da-f]|%e[\da-f](%[89ab][\da-f]){2}|%f[0-4](%[89ab][\da-f]){3}|%[\da-f]{2}/gi;
 
 export function encodePath(path) {
-  const plain = (text) => encodeURIComponent(text).replace(/%(2F|40|3D|2C|3A)/g, decodeURIComponent);
+  const plain = (text) =>
+    encodeURIComponent(text).replace(/%(2F|40|3D|2C|3A)/g, decodeURIComponent);
   const stray = (text) => `%${(text.charCodeAt(0) - 0xdc00).toString(16)}`;
-  return path.split(STRAY_BYTE).map((part, at) => (at % 2 ? stray(part) : plain(part))).join("");
+  return path
+    .split(STRAY_BYTE)
+    .map((part, at) => (at % 2 ? stray(part) : plain(part)))
+    .join("");
 }
 
 function decodePath(text) {
@@ -15,7 +20,9 @@ function decodePath(text) {
     try {
       return decodeURIComponent(escaped);
     } catch {
-      return escaped.replace(/%(..)/g, (_, byte) => String.fromCharCode(0xdc00 + parseInt(byte, 16)));
+      return escaped.replace(/%(..)/g, (_, byte) =>
+        String.fromCharCode(0xdc00 + parseInt(byte, 16)),
+      );
     }
   });
 }

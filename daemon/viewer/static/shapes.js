@@ -1,19 +1,37 @@
 // Finding boxes and outlines in a record's values, as the usual tools write them.
 
 export const BOX_FORMATS = [
-  ["xywh", "x, y, width, height"], ["xyxy", "x₁, y₁, x₂, y₂"], ["yxyx", "y₁, x₁, y₂, x₂"], ["cxcywh", "centre, width, height"],
+  ["xywh", "x, y, width, height"],
+  ["xyxy", "x₁, y₁, x₂, y₂"],
+  ["yxyx", "y₁, x₁, y₂, x₂"],
+  ["cxcywh", "centre, width, height"],
 ];
 const MOST = 2000;
 const BOX_NAME = /(^|[^a-z]|b|bounding)box(es)?($|[^a-z])/i;
 const OUTLINE_NAME = /segmentation|polygon/i;
-const LABEL_NAMES = ["label", "labels", "name", "category", "categories", "category_id", "class", "classes"];
+const LABEL_NAMES = [
+  "label",
+  "labels",
+  "name",
+  "category",
+  "categories",
+  "category_id",
+  "class",
+  "classes",
+];
 const NAMED_BOXES = [
-  ["xywh", "x", "y", "width", "height"], ["xywh", "x", "y", "w", "h"], ["xywh", "left", "top", "width", "height"],
-  ["xyxy", "xmin", "ymin", "xmax", "ymax"], ["xyxy", "x1", "y1", "x2", "y2"],
+  ["xywh", "x", "y", "width", "height"],
+  ["xywh", "x", "y", "w", "h"],
+  ["xywh", "left", "top", "width", "height"],
+  ["xyxy", "xmin", "ymin", "xmax", "ymax"],
+  ["xyxy", "x1", "y1", "x2", "y2"],
 ];
 
 const areNumbers = (list) => Array.isArray(list) && list.length > 0 && list.every(Number.isFinite);
-const arePoints = (list) => Array.isArray(list) && list.length > 0 && list.every((each) => areNumbers(each) && each.length === 2);
+const arePoints = (list) =>
+  Array.isArray(list) &&
+  list.length > 0 &&
+  list.every((each) => areNumbers(each) && each.length === 2);
 const isLabel = (value) => typeof value === "string" || typeof value === "number";
 
 /** Each is {box, format, label} or {points, closed, label}. A bare list of four has no format. */
@@ -38,7 +56,10 @@ function* search(value, name, label) {
     if (value.length === 4 && BOX_NAME.test(name)) {
       yield { box: value, format: /cxcywh|xywh|xyxy|yxyx/.exec(name)?.[0], label: labelAt(0) };
     } else if (value.length >= 6 && value.length % 2 === 0 && OUTLINE_NAME.test(name)) {
-      yield { points: value.flatMap((x, at) => (at % 2 ? [] : [[x, value[at + 1]]])), closed: true };
+      yield {
+        points: value.flatMap((x, at) => (at % 2 ? [] : [[x, value[at + 1]]])),
+        closed: true,
+      };
     }
   } else if (arePoints(value) && OUTLINE_NAME.test(name)) {
     yield { points: value, closed: true, label: labelAt(0) };
@@ -49,10 +70,12 @@ function* search(value, name, label) {
     for (const [format, ...keys] of NAMED_BOXES) {
       const sides = keys.map((key) => [value[key]].flat());
       if (!sides.every((side) => areNumbers(side) && side.length === sides[0].length)) continue;
-      for (const at of sides[0].keys()) yield { box: sides.map((side) => side[at]), format, label: labelAt(at) };
+      for (const at of sides[0].keys())
+        yield { box: sides.map((side) => side[at]), format, label: labelAt(at) };
       return;
     }
-    if (arePoints(value.points)) yield { points: value.points, closed: value.closed !== false, label };
+    if (arePoints(value.points))
+      yield { points: value.points, closed: value.closed !== false, label };
     else for (const [key, item] of Object.entries(value)) yield* search(item, key, label);
   }
 }
@@ -63,9 +86,16 @@ export function outline(shape, boxFormat, width, height) {
   if (!shape.box) return { ...shape, label };
   const [a, b, c, d] = shape.box;
   const [left, top, right, bottom] = {
-    xyxy: [a, b, c, d], yxyx: [b, a, d, c], cxcywh: [a - c / 2, b - d / 2, a + c / 2, b + d / 2],
+    xyxy: [a, b, c, d],
+    yxyx: [b, a, d, c],
+    cxcywh: [a - c / 2, b - d / 2, a + c / 2, b + d / 2],
   }[shape.format ?? boxFormat] ?? [a, b, a + c, b + d];
   const [across, down] = shape.box.every((number) => number <= 1) ? [width, height] : [1, 1];
-  const corners = [[left, top], [right, top], [right, bottom], [left, bottom]];
+  const corners = [
+    [left, top],
+    [right, top],
+    [right, bottom],
+    [left, bottom],
+  ];
   return { points: corners.map(([x, y]) => [x * across, y * down]), closed: true, label };
 }

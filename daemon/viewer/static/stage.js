@@ -10,14 +10,28 @@ const WHEEL_PAUSE = 200;
 export function arrayStage({ pan, zoom, describe }, signal) {
   const canvas = el("canvas", { role: "img", "aria-label": "The slice" });
   const [readout, notice] = [el("output.readout"), el("div.aside")];
-  const stage = el("div.stage", {}, canvas, readout, notice, zoomButtons((way) => zoom(way, [0.5, 0.5]), signal));
+  const stage = el(
+    "div.stage",
+    {},
+    canvas,
+    readout,
+    notice,
+    zoomButtons((way) => zoom(way, [0.5, 0.5]), signal),
+  );
 
   function pictureBox() {
     const box = canvas.getBoundingClientRect();
     const isStretched = canvas.classList.contains("stretched");
     const scale = Math.min(box.width / canvas.width, box.height / canvas.height);
-    const [width, height] = isStretched ? [box.width, box.height] : [canvas.width * scale, canvas.height * scale];
-    return { left: box.left + (box.width - width) / 2, top: box.top + (box.height - height) / 2, width, height };
+    const [width, height] = isStretched
+      ? [box.width, box.height]
+      : [canvas.width * scale, canvas.height * scale];
+    return {
+      left: box.left + (box.width - width) / 2,
+      top: box.top + (box.height - height) / 2,
+      width,
+      height,
+    };
   }
 
   function placeOf(event) {
@@ -30,18 +44,36 @@ export function arrayStage({ pan, zoom, describe }, signal) {
     event.preventDefault();
     if (!event.deltaY || event.timeStamp < turned + WHEEL_PAUSE) return;
     turned = event.timeStamp;
-    zoom(-Math.sign(event.deltaY), placeOf(event).map((part) => Math.max(0, Math.min(1, part))));
+    zoom(
+      -Math.sign(event.deltaY),
+      placeOf(event).map((part) => Math.max(0, Math.min(1, part))),
+    );
   });
   stage.addEventListener("pointermove", (event) => {
     const place = placeOf(event);
     put(readout, place.every((part) => part >= 0 && part < 1) && describe(place));
   });
   stage.addEventListener("pointerleave", () => put(readout));
-  onDrag(stage, (across, down) => (canvas.style.translate = `${across}px ${down}px`), (across, down) => {
-    const { width, height } = pictureBox();
-    pan([-across / width, -down / height]);
-  });
-  const nudge = (...way) => () => pan(way.map((part) => part / 4));
-  bindKeys({ ArrowLeft: nudge(-1, 0), ArrowRight: nudge(1, 0), ArrowUp: nudge(0, -1), ArrowDown: nudge(0, 1) }, signal);
+  onDrag(
+    stage,
+    (across, down) => (canvas.style.translate = `${across}px ${down}px`),
+    (across, down) => {
+      const { width, height } = pictureBox();
+      pan([-across / width, -down / height]);
+    },
+  );
+  const nudge =
+    (...way) =>
+    () =>
+      pan(way.map((part) => part / 4));
+  bindKeys(
+    {
+      ArrowLeft: nudge(-1, 0),
+      ArrowRight: nudge(1, 0),
+      ArrowUp: nudge(0, -1),
+      ArrowDown: nudge(0, 1),
+    },
+    signal,
+  );
   return { stage, canvas, notice };
 }

@@ -2,7 +2,7 @@
 
 import { request, urlOf } from "./api.js";
 import { audioPlayer } from "./audio.js";
-import { el, problem } from "./dom.js";
+import { el, problem, whenNear } from "./dom.js";
 import { sizeText } from "./format.js";
 import { picture } from "./picture.js";
 
@@ -14,42 +14,60 @@ export const isMedia = (cell) => ["image", "svg", "audio", "video"].includes(cel
 export function shownValue(cell, options) {
   const { large } = options;
   switch (cell.kind) {
-    case "image": return picture(cell, options);
-    case "svg": return drawing(cell, options);
-    case "audio": return playable(audioPlayer(cell, options), cell, options);
-    case "video": return playable(video(cell), cell, options);
-    case "error": return problem(cell.error);
-    case "binary": return large ? el("pre", {}, hexDump(cell)) : el("span.faint", {}, sizeText(cell.size));
+    case "image":
+      return picture(cell, options);
+    case "svg":
+      return drawing(cell, options);
+    case "audio":
+      return playable(audioPlayer(cell, options), cell, options);
+    case "video":
+      return playable(video(), cell, options);
+    case "error":
+      return problem(cell.error);
+    case "binary":
+      return large ? el("pre", {}, hexDump(cell)) : el("span.faint", {}, sizeText(cell.size));
   }
   const text = large && cell.kind === "json" ? indented(cell.text) : cell.text;
   if (!large) return el(`span.clamped.${cell.kind}`, {}, text.slice(0, CARD_CHARACTERS));
-  return el(`pre.${cell.kind}`, {}, text, cell.cut && el("span.faint", {}, `\n… the start of ${sizeText(cell.size)}`));
+  return el(
+    `pre.${cell.kind}`,
+    {},
+    text,
+    cell.cut && el("span.faint", {}, `\n… the start of ${sizeText(cell.size)}`),
+  );
 }
 
 /** An element only says that it failed. If the server is the cause, it has the sentence. */
 async function explain(element, cell, otherwise, signal) {
   const sentence = await request("files", cell.path, {}, signal).then(
-    (reply) => reply.body.cancel().then(() => otherwise), (error) => error.message);
+    (reply) => reply.body.cancel().then(() => otherwise),
+    (error) => error.message,
+  );
   if (!signal.aborted) element.replaceWith(problem(sentence));
 }
 
 /** As an <img>, an SVG runs no script and loads nothing. */
 function drawing(cell, { signal }) {
   const image = el("img.drawing", {
-    src: urlOf("files", cell.path), alt: cell.column ?? "",
+    src: urlOf("files", cell.path),
+    alt: cell.column ?? "",
     onerror: () => explain(image, cell, "this SVG cannot be drawn", signal),
   });
   return image;
 }
 
-function video(cell) {
-  return el("div.video", {}, el("video", { src: urlOf("files", cell.path), controls: true, preload: "metadata" }));
+function video() {
+  return el("div.video", {}, el("video", { controls: true, preload: "metadata" }));
 }
 
 function playable(holder, cell, { signal }) {
   const player = holder.querySelector("audio, video");
-  player.addEventListener("error", () => explain(holder, cell, "this browser cannot play it", signal));
-  signal.addEventListener("abort", () => {  // Or it would keep one of the browser's few connections.
+  whenNear(holder, () => (player.src = urlOf("files", cell.path)), signal);
+  player.addEventListener("error", () =>
+    explain(holder, cell, "this browser cannot play it", signal),
+  );
+  signal.addEventListener("abort", () => {
+    // Or it would keep one of the browser's few connections.
     player.removeAttribute("src");
     player.load();
   });

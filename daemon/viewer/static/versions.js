@@ -9,16 +9,38 @@ export const versionPath = ({ versions }, name) => join(versions.before, `versio
 export function versionBar({ about, params }) {
   const { versions, info } = about;
   if (!versions) return null;
-  const options = versions.all.map(({ name, tags }, at) => [name, [name, ...(at ? [] : ["latest"]), ...tags].join(" · ")]);
+  const options = versions.all.map(({ name, tags }, at) => [
+    name,
+    [name, ...(at ? [] : ["latest"]), ...tags].join(" · "),
+  ]);
   const show = (name, from) => {
-    const kept = { ...current().params, start: null, open: null, from: from && from !== name ? from : null };
+    const kept = {
+      ...current().params,
+      start: null,
+      open: null,
+      from: from && from !== name ? from : null,
+    };
     go(link(join(versionPath(about, name), kept.from ? "" : versions.after), kept));
   };
   const from = versions.all.find(({ name, tags }) => [name, ...tags].includes(params.from))?.name;
   const others = [["", "nothing"], ...options.filter(([name]) => name !== info.version)];
-  return el("div.versions", {},
-    el("label", {}, "Version", choice("version", options, info.version, (name) => show(name, params.from))),
-    options.length > 1 && el("label", {}, "Compare with", choice("from", others, from, (name) => show(info.version, name))),
+  return el(
+    "div.versions",
+    {},
+    el(
+      "label",
+      {},
+      "Version",
+      choice("version", options, info.version, (name) => show(name, params.from)),
+    ),
+    options.length > 1 &&
+      el(
+        "label",
+        {},
+        "Compare with",
+        choice("from", others, from, (name) => show(info.version, name)),
+      ),
     el("span.message", {}, info.message),
-    el("span.faint", { title: info.id }, `${timeText(info.created)} · ${info.id.slice(0, 12)}`));
+    el("span.faint", { title: info.id }, `${timeText(info.created)} · ${info.id.slice(0, 12)}`),
+  );
 }

@@ -8,10 +8,15 @@ export function onDrag(element, move, end = () => {}) {
   element.addEventListener("pointerdown", (down) => {
     if (down.button || down.target.closest("button, .problem")) return;
     const dragging = new AbortController();
-    const listen = (type, act) => element.addEventListener(type, (event) => {
-      if (type !== "pointermove") dragging.abort();
-      act(event.clientX - down.clientX, event.clientY - down.clientY);
-    }, { signal: dragging.signal });
+    const listen = (type, act) =>
+      element.addEventListener(
+        type,
+        (event) => {
+          if (type !== "pointermove") dragging.abort();
+          act(event.clientX - down.clientX, event.clientY - down.clientY);
+        },
+        { signal: dragging.signal },
+      );
     element.setPointerCapture(down.pointerId);
     listen("pointermove", move);
     listen("pointerup", end);
@@ -22,7 +27,8 @@ export function onDrag(element, move, end = () => {}) {
 /** `zoom` takes 1 for in and -1 for out. */
 export function zoomButtons(zoom, signal) {
   bindKeys({ "+": () => zoom(1), "=": () => zoom(1), "-": () => zoom(-1) }, signal);
-  const button = (text, title, way) => el("button", { title, "aria-label": title, onclick: () => zoom(way) }, text);
+  const button = (text, title, way) =>
+    el("button", { title, "aria-label": title, onclick: () => zoom(way) }, text);
   return el("div.zoom-buttons", {}, button("+", "Zoom in", 1), button("−", "Zoom out", -1));
 }
 
@@ -43,22 +49,33 @@ export function zoomable(picture, signal) {
     const { x, y, width, height } = drawing().viewBox.baseVal;
     full ??= { width, height };
     const fixed = event
-      ? new DOMPoint(event.clientX, event.clientY).matrixTransform(drawing().getScreenCTM().inverse())
+      ? new DOMPoint(event.clientX, event.clientY).matrixTransform(
+          drawing().getScreenCTM().inverse(),
+        )
       : { x: x + width / 2, y: y + height / 2 };
     const kept = Math.min(full.width, Math.max(Math.min(4, width), width / factor)) / width;
     show(fixed.x - (fixed.x - x) * kept, fixed.y - (fixed.y - y) * kept, width * kept);
   }
 
-  const stage = el("div.stage", {}, picture, zoomButtons((way) => zoom(1.5 ** way), signal));
+  const stage = el(
+    "div.stage",
+    {},
+    picture,
+    zoomButtons((way) => zoom(1.5 ** way), signal),
+  );
   stage.addEventListener("wheel", (event) => {
     event.preventDefault();
     zoom(1.25 ** -Math.sign(event.deltaY), event);
   });
-  onDrag(stage, (across, down) => {
-    if (!full) return;
-    const { x, y, width } = drawing().viewBox.baseVal;
-    grabbed ??= { x, y, scale: drawing().getScreenCTM().a };
-    show(grabbed.x - across / grabbed.scale, grabbed.y - down / grabbed.scale, width);
-  }, () => (grabbed = null));
+  onDrag(
+    stage,
+    (across, down) => {
+      if (!full) return;
+      const { x, y, width } = drawing().viewBox.baseVal;
+      grabbed ??= { x, y, scale: drawing().getScreenCTM().a };
+      show(grabbed.x - across / grabbed.scale, grabbed.y - down / grabbed.scale, width);
+    },
+    () => (grabbed = null),
+  );
   return stage;
 }
