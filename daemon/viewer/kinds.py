@@ -8,6 +8,7 @@ from arrayfs.core.datasets.values import MEDIA_KINDS
 from arrayfs.core.records.formats.example import sniff
 
 SNIFFED_BYTES = 256
+_TEXT_EXTENSIONS = ("txt", "csv", "tsv", "log", "md")  # In whatever encoding.
 _BYTE_ORDER_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 
 
@@ -18,7 +19,9 @@ def extension_of(name: str) -> str:
 
 def kind_of(extension: str, head: Bytes) -> str:
     """`image`, `svg`, `audio`, `video`, `text` or `binary`."""
-    if extension not in MEDIA_KINDS and extension != "txt":
+    if extension in _TEXT_EXTENSIONS:
+        return "text"
+    if extension not in MEDIA_KINDS:
         start = bytes(head[:SNIFFED_BYTES])
         extension = sniff(start).extension
         if extension == "bin":  # Text may be cut within a character, or be UTF-16.

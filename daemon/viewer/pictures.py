@@ -1,6 +1,7 @@
 """Stored pictures, masks and small arrays as something that a browser can show, at a given size."""
 
 import io
+import logging
 import math
 import warnings
 from collections.abc import Iterator, Sequence
@@ -29,6 +30,7 @@ _NPY = b"\x93NUMPY"
 
 # Our own limit on pixels is lower than Pillow's, and odd metadata is no matter for the terminal.
 warnings.filterwarnings("ignore", module=r"PIL\.")
+logging.getLogger("PIL").setLevel(logging.CRITICAL)
 
 
 def is_picture(shape: Sequence[int], kind: str) -> bool:
