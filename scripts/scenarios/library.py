@@ -180,8 +180,7 @@ class Library:
         oldest = self._oldest_allowed()
         with _may_be_replaced():
             data = _read(root / f"changing-{number}")
-        first = np.frombuffer(data[:WORD].ljust(WORD), np.uint64)
-        version = int(pattern.versions_in(first, CHANGING + number, pattern.places(1))[0])
+        version = pattern.version_of(data, CHANGING + number)
         self._check_version(version, oldest)
         expect(data, self._changing(number, version))
         return len(data)

@@ -51,6 +51,11 @@ def versions_in(found: Words, owner: int, at: Words) -> Words:
     return versions
 
 
+def version_of(data: bytes, owner: int) -> int:
+    """Going by its first word."""
+    return int(versions_in(np.frombuffer(data[:WORD].ljust(WORD), np.uint64), owner, places(1))[0])
+
+
 def expect(found: bytes, expected: bytes) -> None:
     if found != expected:
         pairs = enumerate(zip(found, expected, strict=False))

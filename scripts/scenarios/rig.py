@@ -126,10 +126,9 @@ def mounted(
     source: Store | os.PathLike[str],
     *flags: str,
     memory_mib: int = 128,
-    at: str = "mnt",
 ) -> Iterator[Mount]:
-    """What a killed mount left `at` that place stays there, for the next one to deal with."""
-    path, log = trial.folder / at, trial.folder / f"{at}.log"
+    """What a killed mount left stays on the mount point, for the next one to deal with."""
+    path, log = trial.folder / "mnt", trial.folder / "mnt.log"
     if not mount_points(path):
         path.mkdir(exist_ok=True)
     command = [*servers.arrayfs_program(), "mount", "--foreground", f"--memory={memory_mib}M"]
