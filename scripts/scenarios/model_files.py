@@ -171,7 +171,9 @@ class FileModel:
 
     def lose_a_race(self) -> str:
         key, theirs = self._key(shared=True), self._data()
-        with fails(errno.ESTALE), open(self._root / key, self._random.choice(["wb", "ab"])) as file:
+        # If the bucket's refusal is lost, the mount cannot know whose write came first.
+        numbers = [errno.ESTALE, *[errno.EIO] * isinstance(self._store, Store)]
+        with fails(*numbers), open(self._root / key, self._random.choice(["wb", "ab"])) as file:
             file.write(b"too late")
             self._store.put(key, theirs)
         return self._now(key, theirs)
