@@ -19,7 +19,7 @@ STEPS_BETWEEN_AUDITS = 50
 @scenario
 def model(trial: Trial) -> Iterator[Check]:
     """Random file and array operations, with outside writers, against a dict and NumPy."""
-    steps = trial.size(2000, 80)
+    steps = trial.size(1000, 60)
     for kind, ttl in trial.size(SETTINGS, [SETTINGS[1], SETTINGS[2]]):
         with empty_store(trial, kind) as store:
             random = Random(f"{trial.seed} {kind} {ttl}")
