@@ -16,14 +16,15 @@ from pyfuse3 import FileHandleT, FileNameT, FlagT, InodeT, ModeT, RequestContext
 from arrayfs.core.names import lies_in
 from arrayfs.fusefs.failures import Failures
 from arrayfs.fusefs.inodes import Inode
+from arrayfs.fusefs.inside import DerivedNode
 from arrayfs.fusefs.nodes import Directory, FileNode
 from arrayfs.fusefs.operations import Operations, Owner, decode_name, path_number
-from arrayfs.fusefs.plain import Tree
+from arrayfs.fusefs.plain import ObjectNode, Tree
 from arrayfs.fusefs.refreshing import depends_on, stored_key
 from arrayfs.fusefs.writing.descriptors import still_writes
 from arrayfs.fusefs.writing.draft import Draft, DraftNode
 from arrayfs.fusefs.writing.object_draft import ObjectDraft
-from arrayfs.fusefs.writing.opening import Outdated, draft_for, new_draft
+from arrayfs.fusefs.writing.opening import Outdated, array_of, draft_for, new_draft
 from arrayfs.fusefs.writing.stamps import Stamps
 from arrayfs.fusefs.writing.table import WritableInodes, draft_of, path_in
 from arrayfs.fusefs.writing.whole_draft import CreatingDraft
@@ -45,7 +46,8 @@ class FileWrites(Operations):
     """A writer takes over the inode that it opens, unless others have it open.
 
     It is then told ESTALE, upon which the kernel looks the name up again and gets another inode.
-    So readers keep their version, and the pages that the kernel has of it.
+    So readers keep their version, and the pages that the kernel has of it. The kernel tries only
+    once more, so whoever is sent back to replace a file or write an array gets an inode of its own.
     """
 
     def __init__(self, tree: Tree, failures: Failures, owner: Owner, spool_dir: str) -> None:
@@ -59,17 +61,33 @@ class FileWrites(Operations):
         self._opened: dict[int, Inode] = {}
         self._users: Counter[Inode] = Counter()
         self._openings: WeakValueDictionary[Inode, trio.Lock] = WeakValueDictionary()
-        self._sent_back: set[int] = set()
+        self._sent_back: dict[tuple[int, str], bool] = {}
+        """By thread and path, whether it is to get an inode of its own."""
         self._releasing: dict[trio.Event, list[str]] = {}
 
     async def lookup(
         self, parent_inode: InodeT, name: FileNameT, ctx: RequestContext
     ) -> pyfuse3.EntryAttributes:
+        if not (self._releasing or self._sent_back):
+            return await super().lookup(parent_inode, name, ctx)
+        parent, text = self._inode(parent_inode), decode_name(name)
+        path = path_in(parent, text)
         # `munmap` does not wait for its pages to be stored, so the next open must.
         for done, names in list(self._releasing.items()):
-            if depends_on(path_in(self._inode(parent_inode), decode_name(name)), names):
+            if depends_on(path, names):
                 await done.wait()
-        return await super().lookup(parent_inode, name, ctx)
+        try:
+            if not self._sent_back.get((ctx.pid, path)):
+                return await super().lookup(parent_inode, name, ctx)
+            with self._refusing(path, remember=False):
+                inode = self._table.add(parent, text, await self._table.find(parent, text))
+        except pyfuse3.FUSEError:
+            self._sent_back.pop((ctx.pid, path), None)
+            raise
+        self._table.unname(inode)
+        attributes = self._entry(inode)
+        attributes.entry_timeout = 0
+        return attributes
 
     async def getattr(self, inode: InodeT, ctx: RequestContext) -> pyfuse3.EntryAttributes:
         if (found := self._inode(inode)).outdated and not self._users[found]:
@@ -89,7 +107,6 @@ class FileWrites(Operations):
         self, parent_inode: InodeT, name: FileNameT, mode: ModeT, flags: FlagT, ctx: RequestContext
     ) -> tuple[pyfuse3.FileInfo, pyfuse3.EntryAttributes]:
         parent, text = self._inode(parent_inode), decode_name(name)
-        self._sent_back.discard(ctx.pid)
         with self._refusing(path_in(parent, text)):
             draft = await new_draft(self._table, parent, text, flags, self._spool_dir)
             inode = self._table.add(parent, text, DraftNode(draft))
@@ -138,29 +155,36 @@ class FileWrites(Operations):
         super().close()
 
     async def _open_writer(self, inode: Inode, flags: int, pid: int) -> pyfuse3.FileInfo:
-        again = pid in self._sent_back
-        self._sent_back.discard(pid)
+        again = self._sent_back.pop((pid, inode.path), None) is not None
         async with self._openings.setdefault(inode, trio.Lock()):
             try:
                 draft = await self._draft_for(inode, flags, again)
             except Outdated:
                 self._table.unname(inode)
-                self._sent_back.add(pid)
+                if not again:
+                    plain = isinstance(inode.node, ObjectNode) or isinstance(
+                        draft_of(inode), ObjectDraft
+                    )
+                    self._sent_back[pid, inode.path] = bool(flags & os.O_TRUNC) or not plain
                 raise pyfuse3.FUSEError(errno.ESTALE) from None
             return await self._join(inode, draft, flags, pid)
 
     async def _draft_for(self, inode: Inode, flags: int, again: bool) -> Draft:
-        """The kernel tries only once more, so a writer who comes `again` shares the inode."""
+        """A writer who comes `again` cannot be sent back, so it shares the inode if it must."""
         if inode.outdated:
             raise Outdated
         if draft := draft_of(inode):
             # Those who add to a plain file share it. Any other writer's bytes are its own.
-            if not isinstance(draft, ObjectDraft) or (flags & os.O_TRUNC and not again):
+            if not again and (flags & os.O_TRUNC or not isinstance(draft, ObjectDraft)):
                 raise Outdated
             if flags & os.O_TRUNC:
                 await draft.resize(0)
             if draft.writers:
                 return draft
+        if isinstance(node := inode.node, DerivedNode) and not again:
+            await array_of(self._table, inode)
+            node.expire()  # What is changed is told from what was read, so that must be current.
+            raise Outdated
         if self._users[inode] and not again:
             raise Outdated
         draft = await draft_for(self._table, inode, flags, self._spool_dir)
@@ -177,7 +201,9 @@ class FileWrites(Operations):
             self._table.drafts[inode] = draft
             if not isinstance(draft, ObjectDraft):
                 self._table.unname(inode)
-            elif stamp:
+            elif inode.parent:
+                self._table.rename(inode, inode.parent, inode.name)
+            if stamp:
                 self._stamps.attach(inode, stamp).mtime_ns = None if draft.dirty else stamp.mtime_ns
             await self._reopen_readers(inode)
         info = await self._open_handle(inode, flags & ~_WRITING)
@@ -279,13 +305,13 @@ class FileWrites(Operations):
                 await self.evictions.now(inodes)
 
     @contextmanager
-    def _refusing(self, path: str) -> Iterator[None]:
+    def _refusing(self, path: str, remember: bool = True) -> Iterator[None]:
         try:
             yield
         except pyfuse3.FUSEError:
             raise
         except Exception as error:
-            failure = self._failures.record(path, error, of_file=True)
+            failure = self._failures.record(path, error, of_file=remember)
             raise pyfuse3.FUSEError(failure.errno) from None
 
     def _unsaved(self, inode: Inode, error: Exception) -> pyfuse3.FUSEError:

@@ -1,11 +1,11 @@
 """A plain file being written: a local copy that replaces the version from which it was made."""
 
-from contextlib import closing
+from contextlib import closing, suppress
 
 from arrayfs.core import limits
 from arrayfs.core.bucket.bucket import Bucket
 from arrayfs.core.cache.buffers import Bytes
-from arrayfs.core.errors import Changed, Exists, TooLarge
+from arrayfs.core.errors import ArrayfsError, Changed, Exists, TooLarge
 from arrayfs.core.limits import MiB, human_size
 from arrayfs.core.stores.backend import Condition, Expected, ObjectInfo
 from arrayfs.core.stores.uploads import FileUpload
@@ -84,6 +84,11 @@ class ObjectDraft(Draft):
         await self._commit()
         self.base = await self._bucket.move(self.key, self.base, key, replaces=replaces)
         self.rekey(key)
+
+    async def outlive_name(self) -> None:
+        """Fetch the stored version, which is about to go. The caller has the `turn`."""
+        with suppress(ArrayfsError):  # Whoever needs it meets the error again.
+            await self._copy(self.size)
 
     def rekey(self, key: str) -> None:
         self.key, self.name = key, self._bucket.store.locate(key)

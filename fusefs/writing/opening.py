@@ -14,9 +14,9 @@ from arrayfs.core.views.cast import cast
 from arrayfs.core.writing.targets import storage_of
 from arrayfs.fusefs.inodes import Inode
 from arrayfs.fusefs.inside import DerivedNode, InsideDirectory
-from arrayfs.fusefs.nodes import FileNode
 from arrayfs.fusefs.plain import ObjectNode, PlainDirectory
 from arrayfs.fusefs.writing.draft import Draft
+from arrayfs.fusefs.writing.elements import Form
 from arrayfs.fusefs.writing.new_arrays import NewArray
 from arrayfs.fusefs.writing.object_draft import ObjectDraft
 from arrayfs.fusefs.writing.patch_draft import PatchDraft
@@ -96,26 +96,22 @@ async def _object_draft(
 async def _array_draft(
     inodes: WritableInodes, inode: Inode, node: DerivedNode, flags: int, spool_dir: str
 ) -> Draft:
-    assert inode.parent
-    await _array_of(inodes, inode)  # A refusal should cost the readers nothing.
     if flags & os.O_APPEND:
         raise BadRequest(f"{node.file().name}: an array's file cannot be appended to")
-    # What is changed is told from what was read, so that must be current.
-    node.expire()
-    array = await _array_of(inodes, inode)
+    array = await array_of(inodes, inode)
     has_header = inode.name == NPY.name
     if has_header:
         array = cast(array, widened(array.dtype))
     if flags & os.O_TRUNC:
         return ReplacingDraft(array, has_header, spool_dir)
-    now = await inodes.find(inode.parent, inode.name)
-    if not isinstance(now, FileNode) or now.size != node.size:
-        raise Outdated
     header = npy_header(array.shape, array.dtype) if has_header else b""
+    if node.size != Form(len(header), array.shape, array.dtype).size:
+        raise Outdated
     return PatchDraft(array, header, bool(flags & os.O_RDWR), spool_dir)
 
 
-async def _array_of(inodes: WritableInodes, inode: Inode) -> Array:
+async def array_of(inodes: WritableInodes, inode: Inode) -> Array:
+    """What the file behind an `@` would write to, or ReadOnly."""
     assert inode.parent
     directory = await inodes.directory(inode.parent)
     content = directory.content if isinstance(directory, InsideDirectory) else None

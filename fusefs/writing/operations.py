@@ -78,6 +78,8 @@ class WritableOperations(FileWrites):
             key = await plain_key(self._table, parent, text)
             async with AsyncExitStack() as stack:
                 drafts = await self._hold_drafts(stack, key)
+                for draft in drafts:
+                    await draft.outlive_name()
                 await self._bucket.delete(key)
                 for draft in drafts:
                     draft.unlinked = True
@@ -121,7 +123,11 @@ class WritableOperations(FileWrites):
     async def _move_file(self, inode: Inode, key: str, replaces: Condition) -> None:
         old = inode.path
         async with AsyncExitStack() as stack:
-            moved = await self._hold_drafts(stack, old, key)
+            replaced = [
+                each for each in await self._hold_drafts(stack, old, key) if each.key == key
+            ]
+            for other in replaced:
+                await other.outlive_name()
             draft = draft_of(inode)
             if isinstance(draft, ObjectDraft):
                 await draft.move(key, replaces)
@@ -134,9 +140,8 @@ class WritableOperations(FileWrites):
             else:
                 self._bucket.forget(old)
                 raise NotFound(f"{self._bucket.store.locate(old)}: no such object")
-            for other in moved:
-                if other is not draft and other.key == key:
-                    other.unlinked = True
+            for other in replaced:
+                other.unlinked = True
 
     async def _move_folder(self, inode: Inode, old: str, key: str) -> None:
         if self._bucket.store.backend.remote:

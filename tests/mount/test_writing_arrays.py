@@ -5,6 +5,7 @@ import io
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -113,6 +114,21 @@ def test_a_memmap_of_a_raw_view(volume):
     mapped += 5
     mapped.flush()
     volume.expected[:, 7] += 5
+    volume.check()
+
+
+def test_many_may_open_one_file_at_once(volume):
+    def work(plane):
+        for row in range(3):
+            descriptor = os.open(volume / "data.raw", os.O_WRONLY)
+            os.pwrite(descriptor, bytes(200), plane * 8000 + row * 200)
+            os.close(descriptor)
+            with open(volume / "data.raw", "rb") as file:
+                assert len(file.read()) == START.nbytes
+
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(work, range(8)))
+    volume.expected[:, :3] = 0
     volume.check()
 
 
