@@ -130,6 +130,7 @@ class BucketFolder(Folder):
     def __init__(self, bucket: Bucket, prefix: str, since: float) -> None:
         self.engine = bucket.engine
         self.is_remote = bucket.store.backend.remote
+        self.is_writable = bucket.store.backend.writable
         self.realm = bucket.store.backend.realm
         self.bucket = bucket
         self.prefix = prefix

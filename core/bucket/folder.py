@@ -25,6 +25,7 @@ class Folder(ABC):
     engine: Engine
     is_remote = True
     """Whether a request is slow enough that fetching more than is wanted can pay."""
+    is_writable = False
     realm = ""
     """With `locate`, it tells an object from all others. It may hold a secret."""
 

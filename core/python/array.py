@@ -3,10 +3,10 @@
 import math
 import os
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, closing
+from contextlib import closing
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal, overload
+from typing import Any, Literal, TypeVar, overload
 
 import numpy as np
 import trio
@@ -22,10 +22,11 @@ from arrayfs.core.limits import MiB
 from arrayfs.core.python import futures, transactions
 from arrayfs.core.python.futures import Future
 from arrayfs.core.python.indexing import Step, spell_axis, spell_basic, spell_take, views_for
-from arrayfs.core.python.sources import Source, as_array
+from arrayfs.core.python.sources import Fresh, Source, as_array
 from arrayfs.core.python.transactions import Transaction
-from arrayfs.core.tasks import Purpose, for_purpose
 from arrayfs.core.views.points import Points
+
+R = TypeVar("R")
 
 
 class LazyArray:
@@ -165,17 +166,13 @@ class LazyArray:
         self, *, transaction: Transaction | None = None, wait: Literal[False]
     ) -> Future[NDArray[Any]]: ...
     def read(self, *, transaction: Transaction | None = None, wait: bool = True) -> Any:
-        array, ttl = self._array(), self._source.ttl
-
-        async def read(held: writing.Transaction | None = None) -> NDArray[Any]:
+        async def read(array: Array) -> NDArray[Any]:
             out = np.empty(array.shape, array.dtype)
             if out.size:
-                with _no_staler_than(ttl):
-                    await (held.view(array) if held else array).read(regions.whole(out.shape), out)
+                await array.read(regions.whole(out.shape), out)
             return out
 
-        transaction = transaction or transactions.ambient()
-        future = transaction._start(lambda: read) if transaction else futures.start(read)
+        future = self._start_reading(read, transaction)
         return futures.wait_for(future) if wait else future
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
@@ -270,25 +267,36 @@ class LazyArray:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a local file in the encoding that its suffix names, such as `.tif`."""
-        array, target = self._array(), Path(path)
+        target = Path(path)
 
-        async def write() -> None:
-            with _no_staler_than(self._source.ttl):
-                item = await paths.follow(array, ["data" + target.suffix.lower()])
-                if not isinstance(item, File):
-                    raise BadRequest(f"{target.suffix} is a folder, and only a file can be saved")
-                with closing(await item.open()) as file:
-                    async with await trio.open_file(target, "wb") as output:
-                        for offset in range(0, file.size, MiB):
-                            await output.write(await file.read(offset, MiB))
+        async def write(array: Array) -> None:
+            item = await paths.follow(array, ["data" + target.suffix.lower()])
+            if not isinstance(item, File):
+                raise BadRequest(f"{target.suffix} is a folder, and only a file can be saved")
+            with closing(await item.open()) as file:
+                async with await trio.open_file(target, "wb") as output:
+                    for offset in range(0, file.size, MiB):
+                        await output.write(await file.read(offset, MiB))
 
-        blocking.runtime().run(write)
+        futures.wait_for(self._start_reading(write, None))
 
     def to_dask(self, chunks: int | Sequence[int] | None = None) -> Any:
         """A Dask array whose blocks are whole chunks, at least `chunks` in shape."""
         from arrayfs.core.scaleout.with_dask import to_dask
 
         return to_dask(self, chunks)
+
+    def _start_reading(
+        self, use: Callable[[Array], Awaitable[R]], transaction: Transaction | None
+    ) -> Future[R]:
+        array, ttl = self._array(), self._source.ttl
+
+        async def work(held: writing.Transaction | None = None) -> R:
+            since = blocking.runtime().trusted_since(ttl)
+            return await use(Fresh(held.view(array) if held else array, since))
+
+        transaction = transaction or transactions.ambient()
+        return transaction._start(lambda: work) if transaction else futures.start(work)
 
     def _view(self, *steps: Step) -> "LazyArray":
         array = blocking.runtime().run(partial(_apply, self._array(), steps))
@@ -318,10 +326,6 @@ async def _write(
     array: Array, values: NDArray[Any], held: writing.Transaction | None = None
 ) -> None:
     await writing.write(array, regions.whole(array.shape), values, held)
-
-
-def _no_staler_than(ttl: float) -> AbstractContextManager[None]:
-    return for_purpose(Purpose(since=blocking.runtime().trusted_since(ttl)))
 
 
 def _flat(items: Sequence[Any]) -> tuple[Any, ...]:

@@ -13,7 +13,12 @@ Step: TypeAlias = str | NDArray[np.int64]
 
 
 def spell_axis(axis: int | str) -> str:
-    return quote(axis, safe="") if isinstance(axis, str) else str(operator.index(axis))
+    """A label is escaped whole if it could pass for a position."""
+    if not isinstance(axis, str):
+        return str(operator.index(axis))
+    if axis.strip("+-.0123456789"):
+        return quote(axis, safe="")
+    return "".join(f"%{byte:02X}" for byte in axis.encode())
 
 
 def spell_basic(index: Any) -> str:

@@ -10,19 +10,21 @@ from contextlib import aclosing, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import trio
-from numpy.typing import ArrayLike, DTypeLike
+from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from arrayfs.core import paths, registry
-from arrayfs.core.arrays.array import Array, Axis
+from arrayfs.core.arrays.array import Array, Axis, Cost, View
 from arrayfs.core.arrays.computed import Computed
+from arrayfs.core.arrays.regions import Region
 from arrayfs.core.blocking import Runtime
 from arrayfs.core.bucket.folder import Folder
 from arrayfs.core.content import Content, Item
 from arrayfs.core.errors import BadRequest, CannotList, Denied, Exists, NotFound, StoreFailed, brief
 from arrayfs.core.stores.sources import Access, local_path
+from arrayfs.core.tasks import current_purpose, for_purpose
 from arrayfs.core.views import references
 
 _REMEMBERED_ARRAYS = 256
@@ -136,6 +138,21 @@ def _is_inside_in_mount(path: str) -> bool:
         return False
     number = b"%d:%d" % (os.major(device), os.minor(device))
     return any(line.split()[2] == number and b" - fuse.arrayfs " in line for line in mounts)
+
+
+class Fresh(View):
+    """Its reads check whatever was cached before `since`, in whichever task they run."""
+
+    def __init__(self, base: Array, since: float) -> None:
+        super().__init__(base, base.axes, base.dtype)
+        self._since = since
+
+    def cost(self, region: Region) -> Cost:
+        return self.base.cost(region)
+
+    async def read(self, region: Region, out: NDArray[Any]) -> None:
+        with for_purpose(replace(current_purpose(), since=self._since)):
+            await self.base.read(region, out)
 
 
 async def as_array(item: Item) -> Array:

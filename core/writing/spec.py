@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from numcodecs import blosc
+from numpy.lib.recfunctions import repack_fields
 from numpy.typing import NDArray
 
 from arrayfs.core import limits
@@ -51,7 +52,7 @@ class ArraySpec:
         """With its chunks chosen and its numbers plain. Raises BadRequest if it makes no sense."""
         if self.format not in FORMATS:
             raise BadRequest(f"the format must be {', '.join(FORMATS)}, not {brief(self.format)}")
-        dtype = little_endian(self.dtype)
+        dtype = little_endian(repack_fields(self.dtype, recurse=True))
         if dtype.hasobject or dtype.subdtype or not dtype.itemsize:
             raise BadRequest(f"{dtype} is no type of a fixed size")
         shape = whole_numbers(self.shape, "shape", 0)

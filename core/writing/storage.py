@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from arrayfs.core.arrays.chunked import Cell, ChunkedArray
 from arrayfs.core.arrays.regions import Region
 from arrayfs.core.cache.buffers import Bytes
+from arrayfs.core.errors import ReadOnly
 from arrayfs.core.stores.store import Fetched
 
 _NUMBER = re.compile(r"[0-9]+")
@@ -33,6 +34,8 @@ class Storage(ABC):
         shard_shape: Sequence[int],
     ) -> None:
         """No object holds chunks of two boxes of `shard_shape`."""
+        if not array.folder.is_writable:
+            raise ReadOnly("it lies in a kind of store that takes no writes")
         self.array = array
         self.folder = array.folder
         self.fill = fill

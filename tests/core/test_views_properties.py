@@ -19,7 +19,7 @@ from tests.support.inprocess import open_paths
 from tests.support.samples import zarr_objects
 from tests.support.view_model import NUMBERS, OTHERS, Model, assert_matches, pick
 
-ROUNDS = int(os.environ.get("ARRAYFS_TEST_ROUNDS", "1"))  # Raise it for a longer search.
+ROUNDS = int(os.environ.get("TESTS_ROUNDS", "1"))  # Raise it for a longer search.
 
 
 class Strict(Array):

@@ -22,7 +22,7 @@ from tests.writing.support import assert_same, by_tensorstore, by_zarr, connect,
 pytestmark = pytest.mark.filterwarnings(
     "ignore:::zarr", "ignore::UserWarning", "ignore::FutureWarning"
 )
-ROUNDS = int(os.environ.get("ARRAYFS_TEST_ROUNDS", "1"))  # Raise it for a longer search.
+ROUNDS = int(os.environ.get("TESTS_ROUNDS", "1"))  # Raise it for a longer search.
 
 
 def random_view(random, numbers):

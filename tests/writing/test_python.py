@@ -15,7 +15,7 @@ import zarr
 import arrayfs
 from tests.support.docs import examples
 from tests.support.mounts import run
-from tests.support.samples import ramp
+from tests.support.samples import ramp, zarr_objects
 from tests.writing.support import assert_same
 
 VALUES = ramp((6, 7, 8))
@@ -69,6 +69,23 @@ def test_views_as_methods(array):
     assert array[0, 0, 1] == 2 and int(array[0, 0, 2]) == 3 and array[0, 0, 1] != 3
 
 
+def test_labels_may_be_any_text(tmp_path):
+    array = arrayfs.create(tmp_path / "a", shape=(2, 3, 4), dtype="u1", labels=["a,b/=", "0", "é"])
+    assert array[{"0": 1}].shape == (2, 4)
+    assert array.transpose("é", "0", "a,b/=").shape == (4, 3, 2)
+
+
+def test_a_web_source_is_read_only(module_gcs):
+    gcs = module_gcs
+    gcs.put_all(zarr_objects(VALUES, (4, 4, 4)), "a")
+    with pytest.raises(arrayfs.ReadOnly):
+        arrayfs.create(f"{gcs.http_source}/b", shape=1, dtype="u1")
+    with arrayfs.transaction() as transaction:
+        with pytest.raises(arrayfs.ReadOnly):
+            arrayfs.open(f"{gcs.http_source}/a")[0] = 1
+        transaction.abort()
+
+
 def test_values_are_converted_as_in_numpy(array):
     array[0, 0, :3] = [1.9, 2, True]
     array[0, 0, 3:5] = np.array([1e9, -4.0])
@@ -105,12 +122,16 @@ def test_reads_see_other_writers_unless_a_ttl_is_given(array, tmp_path):
     assert array[0, 0, 0] == 1 and patient[0, 0, 0] == 1
     zarr.open_array(tmp_path / "new/a.zarr")[0, 0, 0] = 50
     assert patient[0, 0, 0] == 1 and array[0, 0, 0] == 50
+    zarr.open_array(tmp_path / "new/a.zarr")[0, 0, 0] = 55
+    array.save(tmp_path / "saved.npy")
+    assert np.load(tmp_path / "saved.npy")[0, 0, 0] == 55
     (tmp_path / "link").symlink_to("new")
     arrayfs.open(tmp_path / "link/a.zarr")[0, 0, 0] = 60
     assert patient[0, 0, 0] == 60
 
 
-def test_on_gcs_with_a_disk_cache(gcs, tmp_path):
+def test_on_gcs_with_a_disk_cache(module_gcs, tmp_path):
+    gcs = module_gcs
     url, access = f"{gcs.source}/x/a.zarr", {"endpoint": gcs.url, "anonymous": True}
     arrayfs.create(url, shape=VALUES.shape, dtype="u2", chunks=4, **access).write(VALUES)
     cached = arrayfs.open(url, cache_dir=tmp_path / "cache", **access)
