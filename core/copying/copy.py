@@ -129,7 +129,7 @@ class Copy:
         if found:
             await home.delete(journals.NAME)
         if self.overwrite and not destination.is_level:
-            await writing.clear(home)
+            await writing.clear(home, drafted=bool(found))
         elif self.overwrite:
             await writing.check_vacant(home)
         await ours.store(home)

@@ -22,13 +22,20 @@ from tests.support.environment import CHECKOUT
 LIFETIME = 1800  # Seconds; ends a server that outlives a killed test run.
 
 MOTO = """
-import logging, threading
-from moto.server import ThreadedMotoServer
+import io, logging, threading
+from moto.server import DomainDispatcherApplication, create_backend_app
+from werkzeug.serving import make_server
 logging.getLogger("werkzeug").setLevel(logging.ERROR)
-server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
-server.start()
-print("http://%s:%d" % server.get_host_and_port(), flush=True)
-threading.Event().wait()
+moto, lock = DomainDispatcherApplication(create_backend_app), threading.Lock()
+def in_turn(environ, respond):
+    # moto checks a condition and then stores, so two racing puts could both pass, unlike on S3.
+    if size := int(environ.get("CONTENT_LENGTH") or 0):
+        environ["wsgi.input"] = io.BytesIO(environ["wsgi.input"].read(size))
+    with lock:
+        return list(moto(environ, respond))
+server = make_server("127.0.0.1", 0, in_turn, threaded=True)
+print(f"http://127.0.0.1:{server.port}", flush=True)
+server.serve_forever()
 """
 
 EMULATOR = """
