@@ -8,4 +8,14 @@ that shares the machine's cores. Contenders take turns. The clock covers opening
 but not starting a process, importing, mounting or checking the result.
 """
 
-FAMILIES = ("mount", "formats", "views", "checkpoints", "records", "datasets", "service", "stalls")
+FAMILIES = (
+    "headline",
+    "mount",
+    "formats",
+    "views",
+    "checkpoints",
+    "records",
+    "datasets",
+    "service",
+    "stalls",
+)

@@ -15,7 +15,7 @@ import tempfile
 from dataclasses import asdict
 from pathlib import Path
 
-from scripts.benchmarks import FAMILIES
+from scripts.benchmarks import FAMILIES, chart
 from scripts.benchmarks.harness import CASES, Bench
 from scripts.benchmarks.isolation import isolate
 from scripts.benchmarks.report import Row, markdown
@@ -31,6 +31,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--runs", type=int, default=3, metavar="N", help="runs of each contender (default: 3)")
     add("--no-peers", action="store_true", help="run arrayfs alone; ratios are not judged")
     add("--json", type=Path, metavar="FILE", help="also write every run's figures here")
+    add("--chart", type=Path, metavar="FILE", help="also draw the headline figures, as SVG")
     add(
         "--data",
         type=Path,
@@ -93,6 +94,8 @@ def main() -> int:
     if arguments.json:
         report = {"method": method, "cases": results}
         arguments.json.write_text(json.dumps(report, default=asdict, indent=2) + "\n")
+    if arguments.chart:
+        arguments.chart.write_text(chart.draw([row for row in rows if row.ceiling]))
     return int(any(row.verdict in ("MISSED", "FAILED") for row in rows))
 
 

@@ -3,9 +3,8 @@
 import mmap
 import os
 import subprocess
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager
 from functools import partial
 from pathlib import Path
 from statistics import median
@@ -14,10 +13,9 @@ from typing import Any
 import numpy as np
 import safetensors.numpy
 
-from scripts.benchmarks.harness import OURS, Bench, Bucket, Run, case, speed
+from scripts.benchmarks.harness import OURS, Bench, Bucket, case, speed
 from scripts.benchmarks.mount import MIB, read_small_npy
 from scripts.benchmarks.report import Figure, Row
-from scripts.benchmarks.servers import Mount, Store, arrayfs, gcsfuse
 from scripts.benchmarks.timing import Reading, checksum, checksum_parts, timed
 
 MODEL, MANY = "model.safetensors", "many.safetensors"
@@ -35,23 +33,24 @@ def checksum_names(names: list[str]) -> str:
     return checksum("\n".join(sorted(names)).encode())
 
 
-def build(folder: Path) -> dict[str, Any]:
+def build(times: int, folder: Path) -> dict[str, Any]:
     random = np.random.default_rng(4)
     model = {f"layers.{n}.weight": random.random(SHAPE, np.float32) for n in range(TENSORS)}
+    model |= {f"{n}.{name}": model[name] for n in range(1, times) for name in model}
     many = {f"model.layers.{n}.weight": np.full(1024, n, np.float32) for n in range(MANY_TENSORS)}
     safetensors.numpy.save_file(model, folder / MODEL)
     safetensors.numpy.save_file(many, folder / MANY)
     return {
         "one": checksum(model[ONE]),
         "all": checksum_tensors(model),
-        "half": checksum_tensors({name: array.astype(np.float16) for name, array in model.items()}),
-        "file": checksum((folder / MODEL).read_bytes()),
+        "half": checksum_parts(model[name].astype(np.float16) for name in sorted(model)),
+        "file": checksum(np.memmap(folder / MODEL, mode="r")),
         "names": checksum_names(list(many)),
     }
 
 
-def checkpoint_bucket(bench: Bench) -> Bucket:
-    return bench.bucket("checkpoints-1", build)
+def checkpoint_bucket(bench: Bench, times: int = 1) -> Bucket:
+    return bench.bucket(f"checkpoints-1-x{times}", partial(build, times))
 
 
 def read_load_file(name: str, root: Path) -> Reading:
@@ -102,20 +101,6 @@ def tensor(bench: Bench) -> Iterator[Row]:
     runs = bench.repeat(lambda: bench.cold(bucket, reader, bucket.facts["one"]))
     fetched = Figure([run.counts["bytes"] / TENSOR_BYTES for run in runs], "× its size", digits=2)
     yield Row.limit("One tensor of 537 MB: fetched", fetched, "under 1.25×", under=1.25)
-
-
-@case
-def load_file(bench: Bench) -> Iterator[Row]:
-    """safetensors.numpy.load_file on the plain 537 MB file, beside gcsfuse at its fast setting."""
-    bucket = checkpoint_bucket(bench)
-
-    def through(mounter: Callable[[Store, str], AbstractContextManager[Mount]]) -> Run:
-        with mounter(bench.store, bucket.name) as mount:
-            reader = partial(read_load_file, MODEL, mount.path)
-            return bench.measure(reader, bucket.facts["all"], mount)
-
-    ours, peers = partial(through, arrayfs), {"gcsfuse, fast setting": partial(through, gcsfuse)}
-    yield bench.race("537 MB safetensors, `load_file`", MODEL_BYTES, ours, peers, at_least=1.5)
 
 
 @case

@@ -2,6 +2,7 @@
 
 import fcntl
 import json
+import os
 import shutil
 import sys
 from collections import Counter
@@ -44,7 +45,9 @@ class Bench:
     runs: int
     with_peers: bool
 
-    def bucket(self, name: str, build: Callable[[Path], dict[str, Any]]) -> Bucket:
+    def bucket(
+        self, name: str, build: Callable[[Path], dict[str, Any]], warm: bool = True
+    ) -> Bucket:
         """Fill a bucket once and keep it. Change `name` whenever `build` changes its output."""
         path, facts = self.root / name, self.root / f"{name}.json"
         with (self.root / f"{name}.lock").open("w") as lock:
@@ -55,8 +58,9 @@ class Bench:
                 shutil.rmtree(path, ignore_errors=True)
                 path.mkdir()
                 facts.write_text(json.dumps(build(path)))
+                os.sync()  # Or writing it out would fall into somebody's run.
         # The store must serve from memory, or whoever runs first pays for the disk.
-        for file in filter(Path.is_file, path.rglob("*")):
+        for file in filter(Path.is_file, path.rglob("*") if warm else ()):
             with file.open("rb") as stream:
                 while stream.read(1 << 20):
                     pass

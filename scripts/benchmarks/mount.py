@@ -1,21 +1,28 @@
 """The basic mount: a zarr array, a large object, and a folder of small files."""
 
+import os
+import shutil
 import subprocess
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import tensorstore as ts
+from numpy.typing import NDArray
 
 from scripts.benchmarks.harness import OURS, Bench, Bucket, Run, case, speed
-from scripts.benchmarks.peers import tensorstore_peers
 from scripts.benchmarks.report import Figure, Row
-from scripts.benchmarks.servers import Mount, Store, arrayfs, gcsfuse
-from scripts.benchmarks.timing import Failed, Reading, checksum, checksum_parts, timed
+from scripts.benchmarks.timing import (
+    TOUCHED_BYTES,
+    Failed,
+    Reading,
+    checksum,
+    checksum_parts,
+    timed,
+)
 
 MIB, GIB = 1 << 20, 1 << 30
 SHAPE, CHUNKS = (512, 1024, 1024), (64, 128, 128)
@@ -27,18 +34,24 @@ METADATA_BYTES = 64 << 10
 FILES, FILES_READ, FILE_BYTES, THREADS = 5000, 1000, 4096, 32
 
 
-def build_zarr(folder: Path) -> dict[str, Any]:
+def make_volume() -> NDArray[np.uint16]:
     random = np.random.default_rng(0)
     volume = random.integers(0, 256, SHAPE, np.uint16)
     # Noise in the low byte over flat blocks in the high byte stores at about 580 MB.
     blocks = volume.reshape(-1, 2, SHAPE[2] // 32, 32)
     blocks += random.integers(0, 16, (len(blocks), 1, SHAPE[2] // 32, 1), np.uint16) << 8
+    return volume
+
+
+def build_zarr(times: int, folder: Path) -> dict[str, Any]:
+    """The volume, so many `times` over along its first axis. The repeats are hard links."""
+    volume = make_volume()
     blosc = {"cname": "lz4", "clevel": 5, "shuffle": "shuffle", "typesize": 2}
     spec = {
         "driver": "zarr3",
         "kvstore": {"driver": "file", "path": f"{folder}/vol.zarr/"},
         "metadata": {
-            "shape": SHAPE,
+            "shape": (SHAPE[0] * times, *SHAPE[1:]),
             "data_type": "uint16",
             "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": CHUNKS}},
             "codecs": [
@@ -47,15 +60,26 @@ def build_zarr(folder: Path) -> dict[str, Any]:
             ],
         },
     }
-    ts.open(spec, create=True).result().write(volume).result()
+    ts.open(spec, create=True).result()[: SHAPE[0]].write(volume).result()
+    chunks, slabs = folder / "vol.zarr/c", SHAPE[0] // CHUNKS[0]
+    for slab in range(slabs, slabs * times):
+        shutil.copytree(chunks / str(slab % slabs), chunks / str(slab), copy_function=os.link)
+    mean = ts.downsample(ts.array(volume), [4, 4, 4], "mean").read().result()
     sizes = [file.stat().st_size for file in folder.glob("vol.zarr/c/*/*/*")]
-    return {"all": checksum(volume), "patch": checksum(volume[PATCH].copy()), "stored": sum(sizes)}
+    return {
+        "all": checksum_parts([volume] * times),
+        "downsample=4,4,4": checksum_parts([mean] * times),
+        "cast=float32": checksum_parts([volume.astype(np.float32)] * times),
+        "patch": checksum(volume[PATCH].copy()),
+        "stored": sum(sizes),
+    }
 
 
-def build_object(folder: Path) -> dict[str, Any]:
+def build_object(times: int, folder: Path) -> dict[str, Any]:
     data = np.random.default_rng(1).bytes(GIB)
-    (folder / "big.bin").write_bytes(data)
-    return {"all": checksum(data)}
+    with (folder / "big.bin").open("wb") as file:
+        file.writelines([data] * times)
+    return {"all": checksum_parts([data] * times)}
 
 
 def build_files(folder: Path) -> dict[str, Any]:
@@ -68,12 +92,12 @@ def build_files(folder: Path) -> dict[str, Any]:
     return {"names": picked, "picked": checksum_parts(files[name] for name in picked)}
 
 
-def zarr_bucket(bench: Bench) -> Bucket:
-    return bench.bucket("zarr-1", build_zarr)
+def zarr_bucket(bench: Bench, times: int = 1) -> Bucket:
+    return bench.bucket(f"zarr-2-x{times}", partial(build_zarr, times))
 
 
-def object_bucket(bench: Bench) -> Bucket:
-    return bench.bucket("object-1", build_object)
+def object_bucket(bench: Bench, times: int = 1) -> Bucket:
+    return bench.bucket(f"object-1-x{times}", partial(build_object, times))
 
 
 def files_bucket(bench: Bench) -> Bucket:
@@ -91,15 +115,15 @@ def read_small_npy(name: str, root: Path) -> Reading:
 
 
 def read_dd(name: str, root: Path) -> Reading:
-    """dd keeps nothing, so the checksum is that of no bytes."""
+    """dd keeps nothing, so a second read checks the bytes."""
     command = ["dd", f"if={root / name}", "of=/dev/null", "bs=1M", "status=none"]
     seconds, _ = timed(lambda: subprocess.run(command, check=True))
-    return Reading(seconds, checksum(b""))
+    return Reading(seconds, read_blocks(name, root, touch=0).checksum)
 
 
-def read_blocks(name: str, root: Path) -> Reading:
+def read_blocks(name: str, root: Path, touch: int = TOUCHED_BYTES) -> Reading:
     with (root / name).open("rb") as file:
-        seconds, found = timed(lambda: checksum_parts(iter(partial(file.read, MIB), b"")), touch=0)
+        seconds, found = timed(lambda: checksum_parts(iter(partial(file.read, MIB), b"")), touch)
     return Reading(seconds, found)
 
 
@@ -112,32 +136,6 @@ def read_files(names: list[str], root: Path) -> Reading:
 
 read_zarr = partial(read_fromfile, "vol.zarr@/data.raw")
 read_object = partial(read_blocks, "big.bin")
-
-
-@case
-def zarr(bench: Bench) -> Iterator[Row]:
-    """The 1 GiB zarr through numpy.fromfile, beside TensorStore."""
-    bucket = zarr_bucket(bench)
-    expected = bucket.facts["all"]
-    ours = partial(bench.cold, bucket, read_zarr, expected)
-    peers = tensorstore_peers(bench, bucket, "zarr3", "vol.zarr", expected)
-    yield bench.race("1 GiB zarr, `numpy.fromfile`", GIB, ours, peers, at_least=0.8)
-
-
-@case
-def dd(bench: Bench) -> Iterator[Row]:
-    """The 1 GiB object through dd, beside gcsfuse at its fast setting."""
-    bucket = object_bucket(bench)
-
-    def through(mounter: Callable[[Store, str], AbstractContextManager[Mount]]) -> Run:
-        with mounter(bench.store, bucket.name) as mount:
-            run = bench.measure(partial(read_dd, "big.bin", mount.path), checksum(b""), mount)
-            # Keeping the bytes would slow dd down, so a second read of this mount checks them.
-            bench.measure(partial(read_object, mount.path), bucket.facts["all"])
-            return run
-
-    ours, peers = partial(through, arrayfs), {"gcsfuse, fast setting": partial(through, gcsfuse)}
-    yield bench.race("1 GiB object, `dd bs=1M`", GIB, ours, peers, at_least=1.0)
 
 
 @case

@@ -1,5 +1,7 @@
 """Record datasets: a shuffled epoch from the store, and the loader on a local disk."""
 
+import os
+import shutil
 import tarfile
 import threading
 from collections.abc import Callable, Iterator, Mapping
@@ -21,36 +23,42 @@ COUNT, RECORD_BYTES, SHARD_LENGTH = 8000, 50_000, 2000
 SPEC = {"data": "array", "label": "i64"}
 SEED = 0  # Granular's `Epochs` uses no other.
 ORDER = np.random.default_rng([SEED, 0]).permutation(COUNT).tolist()
+STREAM = f"train@/shuffle={SEED}/stream.tar"
 THREADS, WORKERS, BATCH = 16, 2, 50
 # Over gcsfuse at its defaults, a whole epoch would take Granular five minutes.
 SLOW_COUNT = 320
 WARM_UP_BATCHES = 20
 
 
-def build_records(folder: Path) -> dict[str, Any]:
+def build_records(times: int, folder: Path) -> dict[str, Any]:
     data = np.random.default_rng(3).integers(0, 256, (COUNT, RECORD_BYTES), np.uint8)
     with granular.ShardedDatasetWriter(
         folder / "train", SPEC, granular.encoders, SHARD_LENGTH
     ) as writer:
         for number, row in enumerate(data):
             writer.append({"data": row, "label": number})
+    shards = sorted((folder / "train").iterdir())
+    for number in range(len(shards), len(shards) * times):
+        copy = folder / f"train/{number:06}"
+        shutil.copytree(shards[number % len(shards)], copy, copy_function=os.link)
+    order = np.random.default_rng([SEED, 0]).permutation(COUNT * times)
     return {
-        "epoch": checksum_parts(data[number] for number in ORDER),
+        "epoch": checksum_parts(data[number % COUNT] for number in order),
         "second": checksum_parts(data[np.random.default_rng([SEED, 1]).permutation(COUNT)]),
         "start": checksum_parts(data[number] for number in ORDER[:SLOW_COUNT]),
         "stored": sum(file.stat().st_size for file in folder.rglob("*") if file.is_file()),
     }
 
 
-def records_bucket(bench: Bench) -> Bucket:
-    return bench.bucket("records-1", build_records)
+def records_bucket(bench: Bench, times: int = 1) -> Bucket:
+    return bench.bucket(f"records-1-x{times}", partial(build_records, times))
 
 
 def read_stream(root: Path) -> Reading:
     def epoch() -> list[memoryview]:
         rows = []
         with (
-            (root / f"train@/shuffle={SEED}/stream.tar").open("rb", buffering=1 << 20) as file,
+            (root / STREAM).open("rb", buffering=1 << 20) as file,
             tarfile.open(fileobj=file, mode="r:") as tar,
         ):
             for member in tar:
@@ -130,15 +138,6 @@ def race(
         for name, its in runs.items()
     ]
     return Row.against_peers(work, figures[0], figures[1:], at_least), runs[OURS]
-
-
-@case
-def records(bench: Bench) -> Iterator[Row]:
-    """A shuffled epoch through stream.tar, beside Granular over gcsfuse at its fast setting."""
-    bucket = records_bucket(bench)
-    ours = partial(bench.cold, bucket, read_stream, bucket.facts["epoch"])
-    peers = {"Granular, gcsfuse at its fast setting": partial(over_gcsfuse, bench, bucket, True)}
-    yield race(bench, "Shuffled epoch, `stream.tar`", ours, peers, 1.0)[0]
 
 
 @case

@@ -34,6 +34,9 @@ class Row:
     # Fastest first. The table shows that one; the JSON keeps them all.
     peers: Sequence[Figure] = ()
     ratio: float | None = None
+    at_least: float | None = None
+    # The ratio that pyfuse3 reaches when it serves the result from memory.
+    ceiling: float | None = None
 
     @classmethod
     def against_peers(
@@ -44,7 +47,13 @@ class Row:
             return cls(work, target, "not compared", ours)
         peers = sorted(peers, key=lambda peer: -median(peer.values))
         ratio = median(ours.values) / median(peers[0].values)
-        return cls(work, target, "met" if ratio >= at_least else "MISSED", ours, peers, ratio)
+        verdict: Verdict = "met" if ratio >= at_least else "MISSED"
+        return cls(work, target, verdict, ours, peers, ratio, at_least)
+
+    @classmethod
+    def beside(cls, work: str, ours: Figure, other: Figure) -> Self:
+        ratio = median(ours.values) / median(other.values)
+        return cls(work, "reported", "not compared", ours, [other], ratio)
 
     @classmethod
     def limit(cls, work: str, measured: Figure, target: str, *, under: float) -> Self:

@@ -10,13 +10,14 @@ import tempfile
 import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 from urllib.parse import urlencode
 from urllib.request import urlopen
 
+from scripts.benchmarks.isolation import open_fuse_to_all
 from scripts.benchmarks.timing import Failed, proc_bytes
 
 LATENCY_MS = 30
@@ -97,10 +98,20 @@ def arrayfs_program() -> list[str]:
 
 
 @contextmanager
-def arrayfs(store: Store, bucket: str, *flags: str) -> Iterator[Mount]:
+def arrayfs(store: Store, bucket: str, *flags: str, user: int | None = None) -> Iterator[Mount]:
     command = [*arrayfs_program(), "mount", "--foreground", "--anonymous", "--endpoint", store.url]
-    with _mounted([*command, *flags, f"gs://{bucket}"]) as mount:
+    if user is not None:
+        open_fuse_to_all()
+        # Its one capability lets it read Python, wherever that is installed.
+        reading = ["--inh-caps=+dac_read_search", "--ambient-caps=+dac_read_search"]
+        switch = [f"--reuid={user}", f"--regid={user}", "--clear-groups", "--pdeathsig=KILL"]
+        command = ["setpriv", *switch, *reading, *command]
+    with _mounted([*command, *flags, f"gs://{bucket}"], user) as mount:
         yield mount
+
+
+def from_memory(folder: Path) -> AbstractContextManager[Mount]:
+    return _mounted([sys.executable, "-P", "-m", "scripts.benchmarks.ceiling", str(folder)])
 
 
 @contextmanager
@@ -130,9 +141,11 @@ def gcsfuse(store: Store, bucket: str, *, fast: bool = True) -> Iterator[Mount]:
 
 
 @contextmanager
-def _mounted(command: Sequence[str]) -> Iterator[Mount]:
+def _mounted(command: Sequence[str], owner: int | None = None) -> Iterator[Mount]:
     path = Path(tempfile.mkdtemp(prefix="arrayfs-bench-mount-")).resolve()
     try:
+        if owner is not None:
+            os.chown(path, owner, owner)
         with (
             tempfile.TemporaryFile() as log,
             running([*command, str(path)], stdout=log, stderr=log) as process,

@@ -2,7 +2,6 @@
 
 import multiprocessing
 import time
-import zlib
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
@@ -10,6 +9,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
+from isal import isal_zlib
 
 T = TypeVar("T")
 
@@ -37,7 +37,7 @@ def checksum_parts(parts: Iterable[Any]) -> str:
     length = crc = 0
     for part in parts:
         length += memoryview(part).nbytes
-        crc = zlib.crc32(part, crc)
+        crc = isal_zlib.crc32(part, crc)
     return f"{length} bytes, CRC {crc:08x}"
 
 
