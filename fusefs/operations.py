@@ -22,6 +22,7 @@ from arrayfs.fusefs.handles import Failed, Handle
 from arrayfs.fusefs.inodes import Inode, Inodes
 from arrayfs.fusefs.listing import Listing
 from arrayfs.fusefs.nodes import Directory, FileNode
+from arrayfs.fusefs.read_ahead import ReadAhead
 from arrayfs.fusefs.refreshing import depends_on
 
 _FOREVER = 10 * 365 * 86400
@@ -46,6 +47,7 @@ class Operations(pyfuse3.Operations):
         self._failures = failures
         self._owner = owner
         self.evictions = Evictions()
+        self.read_ahead: ReadAhead | None = None
         self._inodes = Inodes(root, self.evictions.soon)
         self._handle_numbers = itertools.count(1)
         self._files: dict[int, Handle] = {}
@@ -130,6 +132,8 @@ class Operations(pyfuse3.Operations):
             raise pyfuse3.FUSEError(failed.errno) from None
         number = next(self._handle_numbers)
         self._files[number] = handle
+        if self.read_ahead:
+            self.read_ahead.prepare_for(found.name, handle.node.size)
         return pyfuse3.FileInfo(FileHandleT(number), direct_io=direct, keep_cache=not direct)
 
     async def read(self, fh: FileHandleT, off: int, size: int) -> bytes:

@@ -67,6 +67,9 @@ class Streams:
 
     def follow(self, wanted: range) -> Stream:
         """The stream that this read continues, or a new one."""
+        if self._sequential and (last := self._sequential[-1]).position == wanted.start:
+            last.advance(wanted)
+            return last
         stream = self._candidates.pop(wanted.start, None) or self._take_sequential(wanted.start)
         stream = stream or Stream(wanted.start)
         stream.advance(wanted)

@@ -135,6 +135,10 @@ def gcsfuse(store: Store, bucket: str, *, fast: bool = True) -> Iterator[Mount]:
                 "--file-cache-enable-parallel-downloads",
                 "--file-cache-cache-file-for-range-read",
                 "--file-cache-download-chunk-size-mb=16",
+                # Or `ls -l` of a large folder would ask the store about each name.
+                "--stat-cache-max-size-mb=-1",
+                "--type-cache-max-size-mb=-1",
+                "--metadata-cache-ttl-secs=-1",
             ]
         with _mounted([*command, bucket]) as mount:
             yield mount

@@ -1,0 +1,35 @@
+"""The kernel's readahead, which root can choose for each file: it is the mount's at the opening.
+
+Checkpoints are mapped and then read through, and the usual 128 KiB a request hold that back. For
+other files more would only make each random touch of a mapping fetch more.
+"""
+
+from contextlib import suppress
+from pathlib import Path
+
+from arrayfs.core.limits import KiB, MiB
+
+_MAPPED = (".safetensors", ".bt", ".pt", ".pth", ".gguf")
+_LARGE_BYTES = 64 * MiB
+_WIDE_BYTES = 2 * MiB
+
+
+class ReadAhead:
+    def __init__(self, device: str) -> None:
+        self._setting = Path(f"/sys/class/bdi/{device}/read_ahead_kb")
+        self._usual: int | None = None
+        """In KiB, while the setting is raised."""
+
+    def prepare_for(self, name: str, size: int) -> None:
+        """Call just before an `open` is answered. Without root it does nothing."""
+        wide = size >= _LARGE_BYTES and name.endswith(_MAPPED)
+        if wide == (self._usual is not None):
+            return
+        with suppress(OSError):
+            if wide:
+                usual = int(self._setting.read_text())
+                self._setting.write_text(str(max(usual, _WIDE_BYTES // KiB)))
+                self._usual = usual
+            else:
+                self._setting.write_text(str(self._usual))
+                self._usual = None
