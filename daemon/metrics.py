@@ -24,6 +24,7 @@ _COUNTERS = {
     "requests": "Requests to the store, retries included.",
     "retries": "Requests that failed or fell silent.",
     "fetched_bytes": "Bytes of objects received from the store.",
+    "written_bytes": "Bytes of objects put in the store.",
     "memory_hits": "Lookups that the memory cache answered.",
     "memory_misses": "Lookups that it did not.",
     "disk_hit_bytes": "Bytes taken from the disk cache.",

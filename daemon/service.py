@@ -69,6 +69,7 @@ class Service:
             "retries": store.retrier.retries,
             "requests_in_flight": store.retrier.in_flight,
             "fetched_bytes": store.fetched_bytes,
+            "written_bytes": store.written_bytes,
             "memory_hits": engine.cache.hits,
             "memory_misses": engine.cache.misses,
             "memory_used_bytes": engine.cache.used,

@@ -4,9 +4,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from arrayfs.core.cache.buffers import Bytes
 from arrayfs.core.limits import KiB, MiB
 from arrayfs.core.stores.backend import Attempt, Backend, Expected, ObjectInfo, Upload
+from arrayfs.core.stores.uploads import Bytes
 
 HISTORY = "arrayfs-writes"
 """The name under which an object's metadata holds its `History`."""

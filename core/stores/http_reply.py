@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 
 import httptools
 
-from arrayfs.core.cache.buffers import Bytes
 from arrayfs.core.errors import StoreFailed
 from arrayfs.core.limits import KiB
 from arrayfs.core.stores.backend import Attempt, Transient
+from arrayfs.core.stores.uploads import Bytes
 
 NETWORK_ERRORS = (
     OSError,

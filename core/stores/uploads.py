@@ -6,9 +6,10 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 
-from arrayfs.core.cache.buffers import Bytes
 from arrayfs.core.errors import StoreFailed
 from arrayfs.core.limits import MiB
+
+Bytes = bytes | memoryview  # As in `cache.buffers`, whose NumPy the daemon must not import.
 
 _PIECE_BYTES = 1 * MiB
 

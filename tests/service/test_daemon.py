@@ -5,6 +5,7 @@ import os
 import shutil
 import signal
 import subprocess
+import sys
 import threading
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -41,6 +42,7 @@ def site(module_gcs):
     with public_folder() as folder:
         (folder / "files").mkdir()
         (folder / "files/note").write_text("private")
+        os.chown(folder / "files", ENGINE, ENGINE)
         top = {
             "memory": "300M",
             "cache_dir": folder / "var/cache",
@@ -51,7 +53,7 @@ def site(module_gcs):
         shared = {"allow_other": True, "uid": OWNER, "gid": GROUP, "umask": "027"}
         tables = [
             {"source": f"{gcs.source}/a", "mountpoint": folder / "a", **cloud, **shared},
-            {"source": folder / "files", "mountpoint": folder / "b"},
+            {"source": folder / "files", "mountpoint": folder / "b", "allow_writes": True},
             {"source": folder / "absent", "mountpoint": folder / "late"},
         ]
         with closing(Daemon(folder, top, tables)) as daemon:
@@ -146,6 +148,18 @@ def test_metrics_are_on_loopback_and_count_reads(site):
     assert (
         f"0100007F:{site.top['metrics']:04X} 00000000:0000 0A" in Path("/proc/net/tcp").read_text()
     )
+
+
+def test_a_mount_may_allow_writes(site):
+    run("bash", "-ec", "echo one > new; echo two > new", cwd=site.b)
+    stored = site.folder / "files/new"
+    assert (stored.read_text(), stored.stat().st_uid) == ("two\n", ENGINE)
+
+
+def test_reading_the_configuration_starts_no_threads():
+    """NumPy would, and a process with threads cannot give up root safely."""
+    script = "import sys, arrayfs.daemon.config; assert 'numpy' not in sys.modules"
+    run(sys.executable, "-c", script)
 
 
 @pytest.mark.parametrize("blow", [signal.SIGKILL, signal.SIGSTOP])
