@@ -140,8 +140,8 @@ class LocalBackend(Backend):
     def apply(self, change: Change, attempt: Attempt) -> None:
         key, body = change.key, change.body
         prefix, _, name = key.rpartition("/")
-        if f"/{TEMPORARY}" in f"/{key}":
-            raise BadRequest(f"{self.locate(key)}: names that start with {TEMPORARY} are reserved")
+        if TEMPORARY in key.split("/"):
+            raise BadRequest(f"{self.locate(key)}: the name {TEMPORARY} is reserved")
         if change.origin:
             self._move(change, *change.origin, attempt)
         elif not body and not self.is_folder(prefix, attempt):

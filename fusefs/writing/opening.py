@@ -3,12 +3,14 @@
 import os
 from contextlib import suppress
 
+from arrayfs.core import limits
 from arrayfs.core.arrays.array import Array
 from arrayfs.core.arrays.dtypes import widened
 from arrayfs.core.bucket.bucket import Bucket
 from arrayfs.core.encodings.npy import NPY, npy_header
 from arrayfs.core.encodings.raw import RAW
-from arrayfs.core.errors import BadRequest, Exists, NotFound, ReadOnly, brief
+from arrayfs.core.errors import BadRequest, Exists, NotFound, ReadOnly, TooLarge, brief
+from arrayfs.core.limits import human_size
 from arrayfs.core.stores.backend import ObjectInfo
 from arrayfs.core.views.cast import cast
 from arrayfs.core.writing.targets import storage_of
@@ -104,6 +106,11 @@ async def _array_draft(
         array = cast(array, widened(array.dtype))
     if flags & os.O_TRUNC:
         return ReplacingDraft(array, has_header, spool_dir)
+    if node.size > limits.OBJECT_BYTES:
+        raise TooLarge(
+            f"{array.name}: {human_size(node.size)} is over the limit of "
+            f"{human_size(limits.OBJECT_BYTES)} for a written file; take a slice first"
+        )
     header = npy_header(array.shape, array.dtype) if has_header else b""
     if node.size != Form(len(header), array.shape, array.dtype).size:
         raise Outdated

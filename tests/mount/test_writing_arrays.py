@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 import zarr
 
+import arrayfs
 from tests.support import servers
 from tests.support.mounts import raises_errno, run, wait_for
 
@@ -186,6 +187,15 @@ def test_what_cannot_be_written_is_refused_at_once(volume):
         with raises_errno(errno.EROFS):
             change(volume / "data.raw")
     volume.check()
+
+
+def test_a_huge_array_is_written_through_slices(site):
+    array = arrayfs.create(site[1] / "huge", shape=(10**8, 10**7), dtype="u1", chunks=(9, 9))
+    array[5, 5] = 1
+    with raises_errno(errno.EFBIG):
+        os.open(site[1] / "huge@/data.raw", os.O_RDWR)
+    (site[1] / "huge@/slice=5,6:8/data.raw").write_bytes(b"\2\3")
+    assert zarr.open_array(site[0].root / "huge")[5, 4:9].tolist() == [0, 1, 2, 3, 0]
 
 
 def test_mkdir_and_cp_create_an_array(site, tmp_path):
