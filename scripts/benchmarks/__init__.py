@@ -18,4 +18,5 @@ FAMILIES = (
     "datasets",
     "service",
     "stalls",
+    "writes",
 )

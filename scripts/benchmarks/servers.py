@@ -43,6 +43,14 @@ class Store:
         """See `scripts.fakestore.Settings`."""
         self._get(f"_set?{urlencode(settings)}")
 
+    @contextmanager
+    def slowed(self, latency_ms: float) -> Iterator[None]:
+        self._get(f"_set?latency_ms={latency_ms}")
+        try:
+            yield
+        finally:
+            self._get(f"_set?latency_ms={LATENCY_MS}")
+
     def stall(self) -> None:
         """Answer nothing from now on."""
         self._get("_set?stall=1")

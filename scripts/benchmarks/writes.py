@@ -1,0 +1,148 @@
+"""Writing arrays: from one process beside TensorStore, and from several Dask workers."""
+
+import itertools
+import json
+import os
+import sys
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import numpy as np
+import tensorstore as ts
+
+import arrayfs
+from scripts.benchmarks.harness import Bench, Bucket, case
+from scripts.benchmarks.mount import CHUNKS, GIB, zarr_bucket
+from scripts.benchmarks.report import Figure, Row
+from scripts.benchmarks.timing import Failed, Reading, checksum, timed
+
+REQUEST_LIMITS = (None, 128)  # None is TensorStore's default.
+WRITTEN = "written.zarr"
+
+WORKERS = (1, 2, 4, 8)
+SLOW_LATENCY_MS = 200
+BLOCKS_A_WORKER, BLOCK, SMALL_CHUNKS = 12, (256, 256), (128, 128)
+
+
+def remote(bucket: Bucket, limit: int | None = 128) -> dict[str, Any]:
+    return {
+        "driver": "zarr3",
+        "kvstore": {"driver": "gcs", "bucket": bucket.name, "path": f"{WRITTEN}/"},
+        "context": {"gcs_request_concurrency": {"limit": limit}} if limit else {},
+    }
+
+
+def measure_write(url: str, bucket: Bucket, write: Callable[[Any], object]) -> Reading:
+    """The checksum is that of what TensorStore reads back. Then the array is deleted."""
+    os.environ["TENSORSTORE_GCS_HTTP_URL"] = url
+    local = {"driver": "file", "path": f"{bucket.path}/vol.zarr/"}
+    volume = ts.open({"driver": "zarr3", "kvstore": local}).result().read().result()
+    seconds, _ = timed(partial(write, volume), touch=2 * GIB)
+    del volume
+    written = ts.open(remote(bucket)).result()
+    found = checksum(written.read().result())
+    written.kvstore.delete_range(ts.KvStore.KeyRange()).result()
+    return Reading(seconds, found)
+
+
+def write_with_arrayfs(url: str, bucket: Bucket) -> Reading:
+    create = partial(arrayfs.create, f"gs://{bucket.name}/{WRITTEN}", endpoint=url, anonymous=True)
+
+    def write(volume: Any) -> None:
+        array = create(shape=volume.shape, dtype=volume.dtype, chunks=CHUNKS, codec="blosc:lz4:5")
+        array.write(volume)
+
+    return measure_write(url, bucket, write)
+
+
+def write_with_tensorstore(url: str, bucket: Bucket, limit: int | None) -> Reading:
+    metadata = json.loads((bucket.path / "vol.zarr/zarr.json").read_text())
+
+    def write(volume: Any) -> None:
+        array = ts.open(remote(bucket, limit) | {"metadata": metadata}, create=True).result()
+        array.write(volume, can_reference_source_data_indefinitely=True).result()
+
+    return measure_write(url, bucket, write)
+
+
+@case
+def write_zarr(bench: Bench) -> Iterator[Row]:
+    """The 1 GiB zarr, written from NumPy, beside TensorStore."""
+    bucket, url = zarr_bucket(bench), bench.store.url
+    measure = partial(bench.measure, expected=bucket.facts["all"])
+    peers = {
+        f"TensorStore, {f'{limit} requests' if limit else 'defaults'}": partial(
+            measure, partial(write_with_tensorstore, url, bucket, limit)
+        )
+        for limit in REQUEST_LIMITS
+    }
+    ours = partial(measure, partial(write_with_arrayfs, url, bucket))
+    yield bench.race("1 GiB zarr, written from NumPy", GIB, ours, peers, at_least=0.8)
+
+
+def build_nothing(folder: Path) -> dict[str, Any]:
+    return {}
+
+
+@case
+def dask_scaling(bench: Bench) -> Iterator[Row]:
+    """1, 2, 4 and 8 Dask workers read, change and store an array on a slow store."""
+    import distributed
+
+    bucket, numbers = bench.bucket("dask-1", build_nothing), itertools.count()
+    shape = (BLOCK[0] * BLOCKS_A_WORKER * max(WORKERS), BLOCK[1])
+    values = np.random.default_rng(3).integers(0, 1000, shape, np.uint16)
+
+    def create() -> arrayfs.LazyArray:
+        url = f"gs://{bucket.name}/{next(numbers)}.zarr"
+        options = {"endpoint": bench.store.url, "anonymous": True}
+        return arrayfs.create(url, shape=shape, dtype="uint16", chunks=SMALL_CHUNKS, **options)
+
+    source = create()
+    source.write(values)
+
+    def run(blocks: int) -> float:
+        """Blocks a second, from building the graph until the last chunk is stored."""
+        rows, target = slice(blocks * BLOCK[0]), create()
+        fresh = arrayfs.open(f"gs://{bucket.name}/0.zarr", endpoint=bench.store.url, anonymous=True)
+        # Importing and opening happen once in a job of any length, so they are not timed.
+        client.run(_open_both, fresh, target)
+        with bench.store.slowed(SLOW_LATENCY_MS):
+            started = time.perf_counter()
+            target[rows] = fresh[rows].to_dask(BLOCK) + 1
+            seconds = time.perf_counter() - started
+        if not np.array_equal(target[rows], values[rows] + 1):
+            raise Failed("wrong result")
+        return blocks / seconds
+
+    options = {"host": "127.0.0.1", "dashboard_address": None, "threads_per_worker": 1}
+    with (
+        distributed.LocalCluster(n_workers=0, **options) as cluster,
+        distributed.Client(cluster) as client,
+    ):
+        for workers in WORKERS:
+            cluster.scale(workers)
+            client.wait_for_workers(workers, timeout=120)
+            rates = [run(BLOCKS_A_WORKER * workers) for _ in range(bench.runs)]
+            print(f"  {workers} workers: {median(rates):.2f} blocks a second", file=sys.stderr)
+            figure = Figure(rates, "blocks/s", digits=1)
+            work = f"Dask, {workers} × {BLOCKS_A_WORKER} blocks, {SLOW_LATENCY_MS} ms a request"
+            if workers == 1:
+                alone = rates
+                yield Row(work, "every byte right", "met", figure)
+            else:
+                linear = Figure([workers * rate for rate in alone], "blocks/s", 1, "linear")
+                yield Row.against_peers(work, figure, [linear], at_least=0.85)
+
+
+def _open_both(*arrays: arrayfs.LazyArray) -> None:
+    import dask.array  # noqa: F401
+
+    import arrayfs.dask  # noqa: F401
+
+    for array in arrays:
+        array[0, 0].read()
