@@ -2,6 +2,7 @@
 
 import base64
 import dataclasses
+import math
 import struct
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -14,12 +15,14 @@ from arrayfs.core.arrays.chunked import ChunkedArray
 from arrayfs.core.arrays.zarr.array import ZarrArray
 from arrayfs.core.encodings.zarr_store import v3_missing
 from arrayfs.core.errors import BadRequest
+from arrayfs.core.limits import MiB
 from arrayfs.core.views.indexed import Indexed, Pick, reindex, whole_axes
 from arrayfs.core.writing.documents import NANOMETRES
 from arrayfs.core.writing.spec import ArraySpec
 
 Note = Callable[[str], None]
 
+_KEPT_BYTES = 512 * MiB  # A chunk or shard is put together in memory.
 _XYZ = ("x", "y", "z", "channel")
 # Attributes that describe the stored array rather than its data. What they say is written anew.
 _STRUCTURAL = {"_ARRAY_DIMENSIONS", "dimension_units", "_FillValue", "multiscales", "ome"}
@@ -60,9 +63,8 @@ async def spec_for(source: Array, wishes: Wishes, note: Note) -> ArraySpec:
         _per_axis(wishes.shards, source, format),
     )
     if stored and not chunks and not shards:
-        chunks = _per_axis(stored.chunk_shape, source, format)
-        if format == stored.format == "zarr3":
-            shards = (await stored.describe()).get("shards", ())
+        chunks, shards = await layout_of(stored, format)
+        chunks = _per_axis(chunks, source, format) if len(chunks) > 1 else chunks
     spec = ArraySpec(
         source.shape,
         source.dtype,
@@ -71,12 +73,14 @@ async def spec_for(source: Array, wishes: Wishes, note: Note) -> ArraySpec:
         format,
         wishes.codec,
         labels=[axis.label for axis in source.axes],
-        units=[_quantity(axis.spacing, describe_unit(axis)) for axis in source.axes],
+        units=[describe_unit(axis) if axis.spacing else None for axis in source.axes],
         attributes=_attributes(source, format),
     )
     if len(named := list(filter(None, spec.labels))) > len(set(named)):
         note("the labels are not kept, since two are the same")
         spec = dataclasses.replace(spec, labels=())
+    if any(axis.unit and not axis.spacing for axis in source.axes):
+        note("the units of axes that have no spacing are not kept")
     if format == "precomputed":
         return _as_precomputed(spec, source, note)
     if any(origin := [axis.origin for axis in source.axes]):
@@ -84,6 +88,16 @@ async def spec_for(source: Array, wishes: Wishes, note: Note) -> ArraySpec:
     if format == "n5":
         return spec
     return dataclasses.replace(spec, fill_value=_fill_value(source, format))
+
+
+async def layout_of(array: Array, format: str) -> tuple[Sequence[int], Sequence[int]]:
+    """The chunks and shards of a stored array, as far as they suit a copy in `format`."""
+    described = await array.describe()
+    chunks = described["chunks"]
+    shards = described.get("shards", ()) if format == array.format == "zarr3" else ()
+    if math.prod(chunks) * array.dtype.itemsize > _KEPT_BYTES:
+        return (), ()
+    return chunks, shards if math.prod(shards) * array.dtype.itemsize <= _KEPT_BYTES else ()
 
 
 def _per_axis(sizes: Sequence[int], source: Array, format: str) -> tuple[int, ...]:
@@ -97,11 +111,6 @@ def _per_axis(sizes: Sequence[int], source: Array, format: str) -> tuple[int, ..
     return tuple(
         max(1, n) if size == -1 else size for size, n in zip(sizes, source.shape, strict=True)
     )
-
-
-def _quantity(spacing: float | None, described: str | None) -> str | None:
-    """A unit without a spacing would be read back as having the spacing 1."""
-    return described if spacing else None
 
 
 def _unchanged(array: Array) -> ChunkedArray | None:

@@ -12,7 +12,7 @@ from arrayfs.core.arrays.multiscale import Level
 from arrayfs.core.arrays.precomputed.chunks import Scale
 from arrayfs.core.bucket.folder import Folder
 from arrayfs.core.copying import ome
-from arrayfs.core.copying.describing import Note, Wishes, fitted, spec_for
+from arrayfs.core.copying.describing import Note, Wishes, fitted, layout_of, spec_for
 from arrayfs.core.errors import BadRequest, Exists
 from arrayfs.core.writing.creating import Draft, draft
 from arrayfs.core.writing.documents import NANOMETRES, array_of
@@ -94,7 +94,8 @@ async def _next_level(
     _check_coarser(folder, source, last)
     wishes = dataclasses.replace(wishes, format=format)
     if not wishes.chunks and not wishes.shards:
-        wishes = dataclasses.replace(wishes, chunks=(await last.describe())["chunks"])
+        chunks, shards = await layout_of(last, format)
+        wishes = dataclasses.replace(wishes, chunks=chunks, shards=shards)
     factors = _factors(source, finest)
     if isinstance(last.base, Scale):
         if last.base.settings["encoding"] == "compressed_segmentation" and not wishes.codec:

@@ -42,7 +42,9 @@ class Drafted(Source):
         return (await self.place.parent(runtime)).child("".join(self.place.names))
 
     async def _open(self, runtime: Runtime) -> Array:
-        return array_of((await self.top(runtime)).child(self.below), self.format, self.documents)
+        array = array_of((await self.top(runtime)).child(self.below), self.format, self.documents)
+        array.require_every_chunk()  # A twin of this copy may finish, and delete the stage.
+        return array
 
 
 class Block(NamedTuple):

@@ -24,8 +24,8 @@ REQUEST_LIMITS = (None, 128)  # None is TensorStore's default.
 WRITTEN = "written.zarr"
 
 WORKERS = (1, 2, 4, 8)
-SLOW_LATENCY_MS = 200
-BLOCKS_A_WORKER, BLOCK, SMALL_CHUNKS = 12, (256, 256), (128, 128)
+SLOW_LATENCY_MS = 300
+BLOCKS_A_WORKER, BLOCK, SMALL_CHUNKS = 10, (128, 256), (128, 128)
 
 
 def remote(bucket: Bucket, limit: int | None = 128) -> dict[str, Any]:
@@ -91,6 +91,7 @@ def build_nothing(folder: Path) -> dict[str, Any]:
 @case
 def dask_scaling(bench: Bench) -> Iterator[Row]:
     """1, 2, 4 and 8 Dask workers read, change and store an array on a slow store."""
+    import dask
     import distributed
 
     bucket, numbers = bench.bucket("dask-1", build_nothing), itertools.count()
@@ -121,6 +122,7 @@ def dask_scaling(bench: Bench) -> Iterator[Row]:
 
     options = {"host": "127.0.0.1", "dashboard_address": None, "threads_per_worker": 1}
     with (
+        dask.config.set({"distributed.worker.profile.enabled": False}),  # It costs CPU.
         distributed.LocalCluster(n_workers=0, **options) as cluster,
         distributed.Client(cluster) as client,
     ):

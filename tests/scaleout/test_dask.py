@@ -12,6 +12,7 @@ import pytest
 import arrayfs
 import arrayfs.dask
 from tests.scaleout.support import by_tensorstore, copy, noise, reach
+from tests.support.docs import examples
 from tests.support.environment import refusing_address
 
 VALUES = noise((50, 37))
@@ -110,3 +111,11 @@ def test_a_missing_scheduler_or_library_is_named(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "dask.array", None)
     with pytest.raises(ImportError, match=r"arrayfs\[dask\]"):
         array.to_dask()
+
+
+def test_the_manual(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    arrayfs.create("vol.zarr", shape=(4, 6, 8), dtype="uint16").write(noise((4, 6, 8)))
+    with dask.config.set(scheduler="threads"):
+        exec(examples("scale-out.md", "python")[0], {})
+    assert abs(arrayfs.open("centred.zarr").read().mean()) < 1e-3

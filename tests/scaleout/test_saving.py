@@ -15,6 +15,7 @@ import arrayfs
 from arrayfs import Part
 from arrayfs.core.checkpoints.saving import plan
 from tests.scaleout.support import by_tensorstore, forked, noise, reach
+from tests.support.docs import examples
 from tests.support.mounts import raises_errno, wait_for
 
 MARKER = "arrayfs-checkpoint.json"
@@ -202,8 +203,15 @@ def test_bad_arguments_are_refused_at_the_call(tmp_path, tensors, options, cause
 
 def test_a_folder_with_other_files_is_left_alone(tmp_path):
     (tmp_path / "notes.txt").write_text("mine")
-    with pytest.raises(arrayfs.Exists, match="not empty"):
-        save(tmp_path, 0, 1).result()
+    for rank in range(2):
+        with pytest.raises(arrayfs.Exists, match="not empty"):
+            save(tmp_path, rank).result()
+
+
+def test_the_manual(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    exec("\n".join(examples("saving.md", "python")), {})
+    assert arrayfs.open("run/1200@/embed").shape == (1000, 64)
 
 
 def test_blocks_of_a_mesh_with_replicas_and_every_type(tmp_path):

@@ -60,6 +60,8 @@ class Save:
     write: Callable[[Folder, Sequence[Duty]], Awaitable[None]]
 
     async def run(self) -> None:
+        if (names := await names_in(self.folder)) and MARKER not in names:
+            raise Exists(f"{self.folder.locate()}: not empty; a checkpoint needs its own folder")
         await (_Follower(self).run() if self.rank else _Leader(self).run())
 
     async def read_marker(self) -> tuple[dict[str, Any], Expected]:
@@ -145,12 +147,9 @@ class _Leader:
         await self._tidy()
 
     async def _begin(self) -> None:
-        folder = self._save.folder
         marker, self._marked = await self._save.read_marker()
         if marker.get("state") == FINISHED:
             raise self._save.exists_already()
-        if not marker and await names_in(folder) - {MARKER}:
-            raise Exists(f"{folder.locate()}: it is not empty; a checkpoint needs its own folder")
         await self._mark(_GATHERING)
 
     async def _mark(self, state: str, **more: str) -> None:
