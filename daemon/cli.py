@@ -180,6 +180,9 @@ def verify(path: str, **flags: str | bool) -> None:
     _run(verify_location, path, _settings(flags))
 
 
+_REACHING = ("anonymous", "credentials", "endpoint")
+
+
 def _sizes(_: object, __: object, text: str | None) -> tuple[int, ...]:
     words = text.strip("()[] ,").lower().replace("x", ",").split(",") if text is not None else []
     try:
@@ -207,7 +210,7 @@ def _sizes(_: object, __: object, text: str | None) -> tuple[int, ...]:
 @click.option("--codec", metavar="NAME", help="none, zstd, gzip, blosc or compressed_segmentation.")
 @click.option("--scheduler", metavar="ADDRESS", help="Run on this Dask cluster.")
 @click.option("--overwrite", is_flag=True, help="Replace an array, or an unfinished other copy.")
-@_with_settings(mounting=False, only=("anonymous", "credentials", "endpoint", "memory"))
+@_with_settings(mounting=False, only=(*_REACHING, "memory"))
 @click.option(
     "--source-options",
     metavar="A,B=C",
@@ -233,6 +236,8 @@ def copy(
     from arrayfs.daemon.copying import copy_array
 
     settings = _settings(flags)
+    if split_mount_options([source_options or ""]).keys() - _REACHING:
+        raise click.UsageError(f"--source-options takes only {', '.join(_REACHING)}")
     reading = settings if source_options is None else _settings({}, [source_options])
     wishes = Wishes(format or "", chunks, shards, codec or "")
     copy_array((src, reading), (dst, settings), wishes, overwrite, scheduler)

@@ -33,7 +33,7 @@ class StoredBytes(File):
         self._checksum = checksum
         # Small tensors share the pages of their file, rather than cost a request each.
         self._small = len(part) <= _SMALL_BYTES
-        self._file = file if self._small else file.section(part.start, part.stop)
+        self.file = file if self._small else file.section(part.start, part.stop)
         self._start = part.start if self._small else 0
 
     async def read(self, offset: int, size: int) -> Bytes:
@@ -41,9 +41,9 @@ class StoredBytes(File):
 
     async def read_planned(self, offset: int, size: int, *, keep: bool = True) -> Bytes:
         if self._small:
-            data = await self._file.read_planned(self._start, self.size)
+            data = await self.file.read_planned(self._start, self.size)
         else:
-            data = await self._file.read_planned(offset, size, keep=keep)
+            data = await self.file.read_planned(offset, size, keep=keep)
         if (checksum := self._checksum) and len(data) == self.size:
             update = checksum.algorithm.update
             checksum.check(await self._engine.compute(lambda: update(data, 0), len(data) // 8))

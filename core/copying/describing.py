@@ -64,7 +64,7 @@ async def spec_for(source: Array, wishes: Wishes, note: Note) -> ArraySpec:
     )
     if stored and not chunks and not shards:
         chunks, shards = await layout_of(stored, format)
-        chunks = _per_axis(chunks, source, format) if len(chunks) > 1 else chunks
+        chunks = _per_axis(chunks, source, format)
     spec = ArraySpec(
         source.shape,
         source.dtype,
@@ -103,7 +103,7 @@ async def layout_of(array: Array, format: str) -> tuple[Sequence[int], Sequence[
 def _per_axis(sizes: Sequence[int], source: Array, format: str) -> tuple[int, ...]:
     """One number is for every axis, and -1 is a whole axis."""
     if len(sizes) == 1:
-        return tuple(max(1, min(sizes[0], n) if sizes[0] > 0 else n) for n in source.shape)
+        sizes = [min(sizes[0], max(1, n)) for n in source.shape]
     if format == "precomputed" and len(sizes) == 3:
         sizes = [*sizes, -1]
     if len(sizes) != len(source.shape):

@@ -17,6 +17,7 @@ from arrayfs.core.bucket.bucket import BucketFolder
 from arrayfs.core.bucket.folder import Folder
 from arrayfs.core.bucket.object_file import ObjectFile
 from arrayfs.core.cache.buffers import bytes_of
+from arrayfs.core.checkpoints.stored import StoredBytes
 from arrayfs.core.errors import BadRequest, CannotList
 from arrayfs.core.names import lies_in
 from arrayfs.core.scaleout.blocks import cell_region
@@ -70,8 +71,10 @@ async def _versions(stored: Array) -> str:
         with suppress(CannotList):
             for name, info in sorted((await objects_under(stored.folder)).items()):
                 digest.update(ascii((name, info.size, info.generation)).encode())
-    elif isinstance(stored, StridedArray) and isinstance(stored.file, ObjectFile):
-        digest.update(ascii(stored.file.info.generation).encode())
+    elif isinstance(stored, StridedArray):
+        file = stored.file.file if isinstance(stored.file, StoredBytes) else stored.file
+        if isinstance(file, ObjectFile):
+            digest.update(ascii(file.info.generation).encode())
     return digest.hexdigest()
 
 

@@ -83,6 +83,7 @@ class Stored(Source):
             except OSError as error:
                 kind = Denied if isinstance(error, PermissionError) else StoreFailed
                 raise kind(f"{path}: the folder cannot be made: {error.strerror}") from error
+        runtime.bucket(self.source, self.access).store.backend.check_writable()
         return await self.parent(runtime)
 
     async def place(self, runtime: Runtime) -> Folder:

@@ -86,6 +86,7 @@ def test_nothing_is_overwritten_unasked(tmp_path):
         ("a/inner", [], "overlap"),
         ("b", ["--overwrite", "--codec", "rar"], "codec must be"),
         ("b", ["--overwrite", "--chunks", "4,4"], "2 items for 3 axes"),
+        ("b", ["--overwrite", "--chunks", "0"], "must be from 1"),
         ("b@/slice=1", [], "plain path"),
         ("b@/scale=1", [], "neither"),
         ("c@/scale=1", [], "no pyramid"),
@@ -176,6 +177,30 @@ def test_it_does_not_resume_from_another_source(gcs, tmp_path):
         copy(tmp_path / "a", *target)
     copy(tmp_path / "a", *target, "--overwrite")
     np.testing.assert_array_equal(arrayfs.open(target[0], **reach(gcs)), source)
+
+
+@pytest.mark.parametrize("name", ["a.npy", "a.safetensors@/w"])
+def test_a_changed_file_is_another_source(gcs, tmp_path, name):
+    def save(values):
+        np.save(tmp_path / "a.npy", values)
+        arrayfs.save_tensors(tmp_path / "a.safetensors", {"w": values}, overwrite=True)
+
+    words = [tmp_path / name, f"{gcs.source}/b", *gcs.flags]
+    save(values := noise(10_000))
+    with gcs.faults(match="^b/c/", status=403), pytest.raises(arrayfs.Denied):
+        copy(*words)
+    values[-1] = 0  # Past the samples.
+    save(values)
+    with pytest.raises(arrayfs.Exists, match="source has changed"):
+        copy(*words)
+
+
+def test_each_side_is_reached_in_its_own_way(gcs, tmp_path):
+    make(f"{gcs.source}/a", **reach(gcs))
+    copy(f"{gcs.source}/a", tmp_path / "b", "--source-options", f"anonymous,endpoint={gcs.url}")
+    np.testing.assert_array_equal(arrayfs.open(tmp_path / "b"), VOLUME)
+    with pytest.raises(arrayfs.ReadOnly):
+        copy(tmp_path / "b", f"{gcs.http_source}/c")
 
 
 def test_across_the_grain_it_goes_through_a_stage_and_resumes_there(gcs, tmp_path, monkeypatch):
