@@ -100,7 +100,7 @@ async def layout_of(array: Array, format: str) -> tuple[Sequence[int], Sequence[
     return chunks, shards if math.prod(shards) * array.dtype.itemsize <= _KEPT_BYTES else ()
 
 
-def _per_axis(sizes: Sequence[int], source: Array, format: str) -> tuple[int, ...]:
+def _per_axis(sizes: Sequence[int], source: Array, format: str) -> Sequence[int]:
     """One number is for every axis, and -1 is a whole axis."""
     if len(sizes) == 1:
         sizes = [min(sizes[0], max(1, n)) for n in source.shape]

@@ -204,20 +204,20 @@ def test_each_side_is_reached_in_its_own_way(gcs, tmp_path):
 
 
 def test_across_the_grain_it_goes_through_a_stage_and_resumes_there(gcs, tmp_path, monkeypatch):
-    """Planes become pencils, in blocks that hold a sixteenth of the array."""
-    values = noise((32, 32, 32))
-    make(f"{gcs.source}/a", values, chunks=(1, 32, 32), **reach(gcs))
-    monkeypatch.setattr("arrayfs.core.copying.copy.Copy._largest_block", values.nbytes // 16)
-    words = [f"{gcs.source}/a", f"{gcs.source}/b", "--chunks", "32,2,16", *gcs.flags]
+    """Planes become pencils, in blocks that hold an eighth of the array."""
+    values = noise((16, 16, 4))
+    make(f"{gcs.source}/a", values, chunks=(1, 16, 4), **reach(gcs))
+    monkeypatch.setattr("arrayfs.core.copying.copy.Copy._largest_block", values.nbytes // 8)
+    words = [f"{gcs.source}/a", f"{gcs.source}/b", "--chunks", "16,1,4", *gcs.flags]
     with gcs.faults(match="^b/c/0/7/", status=403), pytest.raises(arrayfs.Denied):
         copy(*words)
     reads = gcs.reads("a/c/")
-    assert len(reads) == 32
-    assert reads.total() <= 32 + 3  # With the samples.
+    assert len(reads) == 16
+    assert reads.total() <= 16 + 3  # With the samples.
     copy(*words)
     assert gcs.reads("a/c/").total() <= 3
     np.testing.assert_array_equal(arrayfs.open(words[1], **reach(gcs)), values)
-    copy(words[1], tmp_path / "local", "--chunks", "1,32,32", *gcs.flags)
+    copy(words[1], tmp_path / "local", "--chunks", "1,16,4", *gcs.flags)
     assert {path.name for path in (tmp_path / "local").iterdir()} == {"c", "zarr.json"}
 
 
