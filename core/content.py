@@ -73,8 +73,8 @@ class FolderFormat:
     open: Callable[[Folder], Awaitable[Content | None]]
     markers: tuple[str, ...]
     """Files that show a folder to be of this format, where nothing can be listed."""
-    suffix: str = ""
-    """How the name of such a folder usually ends. Its first marker is then asked for early."""
+    suffix: str | None = None
+    """What such a folder's name usually has, if only none. Its first marker is then read early."""
 
 
 @dataclass(frozen=True)

@@ -53,8 +53,9 @@ async def follow(content: Content, path: Sequence[str]) -> Item:
 
 async def _view(content: Content, name: str, views: int) -> Content:
     word, _, arguments = name.partition("=")
-    verbs = registry.verbs_for(content)
-    if word not in verbs:
+    verb = registry.find_verb(content, word)
+    if verb is None:
+        verbs = registry.verbs_for(content)
         if word in plugins.broken:
             raise NotFound(f"{content.name}: there is no view {word}: {plugins.broken[word]}")
         known = f"; its views are {', '.join(verbs)}" if verbs else ""
@@ -62,10 +63,10 @@ async def _view(content: Content, name: str, views: int) -> Content:
     if views >= limits.VIEW_DEPTH:
         raise TooLarge(f"{content.name}: more views in a row than the limit of {limits.VIEW_DEPTH}")
     try:
-        return await verbs[word].apply(content, arguments)
+        return await verb.apply(content, arguments)
     except BadRequest as error:
         raise BadRequest(
-            f"{content.name}: bad view {name}: {error} (it is written {verbs[word].usage})"
+            f"{content.name}: bad view {name}: {error} (it is written {verb.usage})"
         ) from error
 
 

@@ -1,6 +1,7 @@
 """Every format, verb and encoding. A new one is a module, and a line here."""
 
 import functools
+import posixpath
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -118,7 +119,7 @@ def folder_markers() -> list[str]:
 def anticipate(parent: Folder, name: str) -> None:
     """Start now what opening `name` is likely to ask for, one request after another."""
     for format in FOLDER_FORMATS:
-        if parent.is_remote and format.suffix and name.endswith(format.suffix):
+        if parent.is_remote and posixpath.splitext(name)[1] == format.suffix:
             folder, marker = parent.child(name), format.markers[0]
             parent.engine.start_background(functools.partial(folder.has, marker))
             parent.engine.start_background(
@@ -153,16 +154,17 @@ def verbs_for(content: Content) -> Mapping[str, Verb[Any]]:
     return _by_name(type(content), _verbs)
 
 
+def find_verb(content: Content, name: str) -> Verb[Any] | None:
+    """Looking for plugins takes longer than a request, so a built-in verb does not wait for it."""
+    return _by_name(type(content), VERBS.copy).get(name) or verbs_for(content).get(name)
+
+
 def encodings_for(content: Content) -> Mapping[str, Encoding[Any]]:
-    return _by_name(type(content), _encodings)
+    return _by_name(type(content), ENCODINGS.copy)
 
 
 def _verbs() -> list[Verb[Any]]:
     return [*VERBS, *plugins.installed_verbs()]
-
-
-def _encodings() -> list[Encoding[Any]]:
-    return ENCODINGS
 
 
 @functools.cache

@@ -30,6 +30,7 @@ class Stalls:
     def __init__(self) -> None:
         self._waits: deque[float] = deque(maxlen=_REMEMBERED)
         self._suspects: set[Attempt] = set()
+        self._usual = 0.0
         self._allowance = float(_BURST)
         self._newest_answered = -math.inf  # When it was sent.
         self._proven_until = self._last_trial = -math.inf
@@ -46,7 +47,9 @@ class Stalls:
 
     def next_look(self, waited: float) -> float:
         """In how many seconds to judge an attempt that has been silent for `waited`."""
-        return max(_SHORTEST - waited, _SHORTEST / 5, waited / 8)
+        # When all are slow for want of CPU, looking often would make them slower still.
+        first = max(_SHORTEST, 0.75 * self._usual)
+        return max(first - waited, first / 5, waited / 8)
 
     def cut_if_stalled(self, attempt: Attempt, reissues: int) -> float:
         """The silence for which `attempt` has now been cut, or 0. End with `forget`."""
@@ -57,7 +60,7 @@ class Stalls:
         self._suspects.add(attempt)
         if len(self._waits) < _FEWEST_SAMPLES or self._allowance < 1 or reissues >= _REISSUES:
             return 0
-        usual = sorted(self._waits)[int(len(self._waits) * _USUAL_QUANTILE) - 1]
+        usual = self._usual = sorted(self._waits)[int(len(self._waits) * _USUAL_QUANTILE) - 1]
         proven = now < self._proven_until
         limit = max(_SHORTEST, 1.5 * usual) if proven else max(_SHORTEST_UNPROVEN, 3 * usual)
         limit *= 2**reissues

@@ -103,4 +103,4 @@ def _triple(value: object, what: str, least: int) -> tuple[int, ...]:
     return expect_shape(whole, what, least, rank=3)
 
 
-PRECOMPUTED = FolderFormat(open_precomputed, (_INFO,))
+PRECOMPUTED = FolderFormat(open_precomputed, (_INFO,), "")
