@@ -12,6 +12,7 @@ import pytest
 import zarr
 
 import arrayfs
+from arrayfs.daemon.why import explain
 from tests.support import servers
 from tests.support.mounts import raises_errno, run, wait_for
 
@@ -154,11 +155,12 @@ def test_readers_see_the_array_while_it_is_being_written(volume):
     ],
     ids=["shape", "dtype", "short", "text", "long-raw", "short-raw"],
 )
-def test_a_wrong_file_changes_nothing_and_says_why(volume, name, data, cause):
+def test_a_wrong_file_changes_nothing_and_says_why(volume, name, data, cause, capsys):
     with raises_errno(errno.EINVAL):
         (volume / "slice=1" / name).write_bytes(data)
     volume.check()
-    assert cause in volume.mount.why(volume / "slice=1" / name)
+    assert explain(str(volume / "slice=1" / name))
+    assert cause in capsys.readouterr().out
 
 
 def test_emptying_the_file_or_a_killed_writer_changes_nothing(volume):
