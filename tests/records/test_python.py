@@ -1,5 +1,6 @@
 """The reader and the writer."""
 
+import json
 import os
 import pickle
 import random
@@ -151,3 +152,14 @@ def test_the_example_in_the_docs(tmp_path):
     code = (CHECKOUT / "docs/records-python.md").read_text().split("```python\n")[1]
     (tmp_path / "example.py").write_text(code.partition("```")[0])
     assert run(sys.executable, "example.py", cwd=tmp_path).stderr == ""
+
+
+def test_a_spec_whose_keys_were_reordered(tmp_path):
+    spec = {"a": "utf8[]", "b": "utf8[]", "c": "int"}
+    points = [{"a": ["x"] * n, "b": ["y"] * (3 - n), "c": n} for n in range(3)]
+    write(tmp_path, spec, points[:2])
+    for order in "bac", "cba":
+        (tmp_path / "spec.json").write_text(json.dumps({key: spec[key] for key in order}))
+        assert list(DatasetReader(tmp_path)) == points[:2]
+    write(tmp_path, spec, points)
+    assert list(DatasetReader(tmp_path)) == points

@@ -51,7 +51,8 @@ def columns_of(spec: Mapping[str, Any], has_refs: bool) -> dict[str, Column]:
     if len(spec) > limits.COLUMNS:
         raise TooLarge(f"{len(spec):,} columns are over the limit of {limits.COLUMNS:,}")
     columns = {}
-    for key, stated in spec.items():
+    # Writers sort the keys, and references keep that order whatever later rewrites the spec.
+    for key, stated in sorted(spec.items()) if has_refs else spec.items():
         check_key(key)
         name = expect(stated, str, f"the type of {brief(key)}")
         sequence = has_refs and name.endswith("[]")

@@ -24,7 +24,7 @@ from arrayfs.core.records.values import decode_msgpack
 
 
 def check_spec(name: str, found: Mapping[str, Any], spec: Mapping[str, str]) -> None:
-    if list(found.items()) != list(spec.items()):
+    if dict(found) != dict(spec):
         raise BadRequest(f"{name}: the dataset has the spec {found}, not {dict(spec)}")
 
 
