@@ -85,6 +85,8 @@ async def _key_and_masks(
 
 async def _shown(records: Records, record: Record, value: Value, alone: bool) -> dict[str, Any]:
     extension, most = value.type.extension, _TEXT_BYTES_ALONE if alone else _TEXT_BYTES
+    if value.key.endswith("/counts"):  # Of a run-length mask, which is drawn only if whole.
+        most = _JSON_BYTES
     if extension in MEDIA_KINDS:
         return kinds.preview(extension, b"", 0)
     if value.data is None:

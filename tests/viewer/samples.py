@@ -137,6 +137,27 @@ def write_versions(folder):
         pets.commit(MARKUP)
 
 
+def blot():
+    values = np.zeros((60, 80), bool)
+    values[5:50, 30:33] = values[20:24, 33:36] = values[:, 40:50] = values[:9, 50] = True
+    return values
+
+
+def write_coco(folder):
+    packed, stripes = b"]h1]1?000?gNj0000l6mb0[_1", b"111" + b"0" * 4797  # By pycocotools.
+    changes = np.flatnonzero(np.diff(blot().ravel("F"))) + 1
+    listed = np.diff([0, *changes, 4800]).tolist()
+    with arrayfs.VersionedDataset(folder, create=True) as coco:
+        for key, counts in enumerate([listed, packed.decode(), packed, stripes, [1, 2]]):
+            coco[key] = {
+                "photo": arrayfs.Media(encoded(plain(RED)), "png"),
+                "objects": [{"segmentation": {"size": [60, 80], "counts": counts}}],
+                "bbox": [30, 5, 6, 9],
+                "label": "cat",
+            }
+        coco.commit()
+
+
 def write_bucket(root):
     for name, data in _files().items():
         (root / name).parent.mkdir(parents=True, exist_ok=True)
@@ -156,6 +177,7 @@ def write_bucket(root):
                 }
             )
     write_versions(root / "pets")
+    write_coco(root / "coco")
     spec = {"sound": "wav", "film": "webm", "depth": "array", "frames": "bytes[]"}
     with arrayfs.DatasetWriter(root / "media", spec) as writer:
         depth = np.linspace(-1, 1, 80, dtype="float32") * np.ones((60, 1), "float32")

@@ -157,6 +157,21 @@ def test_the_ways_of_writing_boxes(page):
     assert page.evaluate(script, {"quaternion": [1, 2, 3, 4], "boxer": [1, 2, 3, 4]}) == []
 
 
+def test_run_length_masks_and_labels_in_text_columns(page):
+    page.visit("coco@")
+    expect(page.locator(".masks path")).to_have_count(4)
+    expect(page.locator(".card text")).to_have_text(["cat"] * 5)
+    script = """path => Array.from({ length: 4800 }, (_, at) =>
+        path.isPointInFill(new DOMPoint((at % 80) + 0.5, Math.floor(at / 80) + 0.5)))"""
+    wanted = [samples.blot()] * 3 + [np.indices((60, 80))[0] % 2 == 1]
+    for path, values in zip(page.locator(".masks path").all(), wanted, strict=True):
+        np.testing.assert_array_equal(np.reshape(path.evaluate(script), (60, 80)), values)
+    picture = page.locator(".picture").first
+    assert colour_at(picture, 4, 55) == RED != colour_at(picture, 45, 55)
+    page.get_by_label("Masks", exact=True).uncheck()
+    assert colour_at(picture, 45, 55) == RED
+
+
 def test_sound_video_and_arrays(page):
     page.visit("media@")
     bars = page.locator(".wave path").get_attribute("d")

@@ -30,6 +30,8 @@ export function bindOverlays(signal) {
 export function overlayControls(records, place) {
   const { params } = current();
   const shapes = records.flatMap((record) => record.shapes);
+  const hasMasks =
+    records.some((record) => record.masks.length) || shapes.some((shape) => shape.runs);
   const switchOf = (name, label) =>
     el(
       "span",
@@ -43,7 +45,7 @@ export function overlayControls(records, place) {
   );
   format.setAttribute("aria-label", "What the four numbers of a box mean");
   return [
-    records.some((record) => record.masks.length) && [
+    hasMasks && [
       switchOf("masks", "Masks"),
       el("input.opacity", {
         type: "range",
@@ -52,7 +54,7 @@ export function overlayControls(records, place) {
         oninput: (event) => set({ opacity: event.target.value }),
       }),
     ],
-    shapes.length > 0 && switchOf("shapes", "Boxes"),
+    shapes.some((shape) => !shape.runs) && switchOf("shapes", "Boxes"),
     shapes.some((shape) => shape.box && !shape.format) && format,
   ];
 }

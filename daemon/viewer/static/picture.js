@@ -3,6 +3,7 @@
 import { request } from "./api.js";
 import { el, put, svg, tellIn, whenNear } from "./dom.js";
 import { hueOf } from "./format.js";
+import { pathOf } from "./runs.js";
 import { outline } from "./shapes.js";
 
 export function picture(cell, { large, signal, asMask, masks = [], shapes = [], boxFormat }) {
@@ -20,7 +21,11 @@ export function picture(cell, { large, signal, asMask, masks = [], shapes = [], 
     const { href, width, height } = await layer(cell.path, asMask ? "" : null);
     const image = (kind, source) =>
       svg("image", { class: kind, href: source, width, height, preserveAspectRatio: "none" });
-    const overlays = svg("g", { class: "masks" });
+    const overlays = svg(
+      "g",
+      { class: "masks" },
+      shapes.filter((shape) => shape.runs).map((mask, at) => filled(mask, at, width, height)),
+    );
     const unit = Math.max(width, height) / (large ? 45 : 18);
     put(
       holder,
@@ -32,7 +37,9 @@ export function picture(cell, { large, signal, asMask, masks = [], shapes = [], 
         svg(
           "g",
           { class: "shapes" },
-          shapes.map((shape) => drawn(outline(shape, boxFormat, width, height), unit)),
+          shapes
+            .filter((shape) => !shape.runs)
+            .map((shape) => drawn(outline(shape, boxFormat, width, height), unit)),
         ),
       ),
     );
@@ -46,6 +53,16 @@ export function picture(cell, { large, signal, asMask, masks = [], shapes = [], 
 
   whenNear(holder, () => draw().catch(tellIn(holder)), signal);
   return holder;
+}
+
+/** Each has a colour of its own, since objects of one class often touch. */
+function filled({ runs, size }, number, width, height) {
+  return svg("path", {
+    d: pathOf(runs, size[0]),
+    transform: `scale(${width / size[1]} ${height / size[0]})`,
+    fill: `hsl(${140 + number * 137.5} 95% 55%)`,
+    "shape-rendering": "crispEdges",
+  });
 }
 
 function drawn({ points, closed, label }, unit) {

@@ -1,4 +1,6 @@
-// Finding boxes and outlines in a record's values, as the usual tools write them.
+// Finding boxes, outlines and run-length masks in a record's values, as the usual tools write them.
+
+import { runsOf } from "./runs.js";
 
 export const BOX_FORMATS = [
   ["xywh", "x, y, width, height"],
@@ -34,15 +36,21 @@ const arePoints = (list) =>
   list.every((each) => areNumbers(each) && each.length === 2);
 const isLabel = (value) => typeof value === "string" || typeof value === "number";
 
-/** Each is {box, format, label} or {points, closed, label}. A bare list of four has no format. */
+/**
+ * Each is {box, format, label}, {points, closed, label} or {runs, size}. A bare list of four has
+ * no format.
+ */
 export function shapesIn(cells) {
   const record = Object.create(null);
-  for (const { column, item, text } of cells.filter((cell) => cell.kind === "json")) {
+  for (const { column, item, kind, text, cut } of cells) {
     // Columns such as image/object/bbox/xmin belong together.
     const [, group, name] = /^(?:(.*)\/)?(.*)$/s.exec(column);
+    const isWanted = kind === "text" && !cut && (name === "counts" || LABEL_NAMES.includes(name));
+    if (kind !== "json" && !isWanted) continue;
+    const value = kind === "json" ? JSON.parse(text) : text;
     const home = group ? (record[`${group}/`] ??= Object.create(null)) : record;
-    if (item == null) home[name] = JSON.parse(text);
-    else (home[name] ??= []).push(JSON.parse(text));
+    if (item == null) home[name] = value;
+    else (home[name] ??= []).push(value);
   }
   const found = [];
   for (const shape of search(record, "")) if (found.push(shape) === MOST) break;
@@ -66,6 +74,8 @@ function* search(value, name, label) {
   } else if (Array.isArray(value)) {
     for (const [at, item] of value.entries()) yield* search(item, name, labelAt(at));
   } else if (value && typeof value === "object") {
+    const runs = runsOf(value);
+    if (runs) return yield { runs, size: value.size };
     label = LABEL_NAMES.map((key) => value[key]).find((each) => each != null) ?? label;
     for (const [format, ...keys] of NAMED_BOXES) {
       const sides = keys.map((key) => [value[key]].flat());
