@@ -45,6 +45,9 @@ _FLAGS = [
     ),
     click.option("--encoding", metavar="NAME", help="Of text files, if it cannot be told."),
     click.option("--delimiter", metavar="CHAR", help="Of a CSV file, if it cannot be told."),
+    click.option(
+        "--quotes/--no-quotes", default=None, help="Whether quotes enclose cells or are only text."
+    ),
     click.option("--decimal", metavar="CHAR", help="The decimal mark, for --type."),
     click.option(
         "--header-line", type=click.IntRange(1), metavar="N", help="Where a CSV file's header is."

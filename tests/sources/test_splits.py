@@ -134,3 +134,12 @@ def test_media_are_linked_at_their_commit(from_hub):
         "_hf_split": "test",
     }
     assert "banner.png" in read.said
+
+
+def test_splits_in_capitals_with_a_plot_beside_them(tmp_path):
+    files = {"Train.CSV": "x\n1\n", "Test.csv": "x\n2\n", "plot.png": "x"}
+    read = Read(fill(tmp_path / "tables", files))
+    assert {row["_hf_split"]: row["x"] for row in read.rows} == {"train": "1", "test": "2"}
+    assert "plot.png" in read.said
+    files = {"train_1.jpg": "x", "train_1.json": "{}"}
+    assert Read(fill(tmp_path / "sidecars", files)).keys == ["train_1.jpg"]

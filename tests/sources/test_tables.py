@@ -18,7 +18,7 @@ import pytest
 from arrayfs.core.datasets.sources import text
 from arrayfs.core.datasets.sources.opening import open_source
 from arrayfs.core.datasets.sources.source import Options, Reading
-from arrayfs.core.errors import ArrayfsError
+from arrayfs.core.errors import ArrayfsError, Damaged
 from arrayfs.core.stores.sources import Access
 from tests.sources.support import Read, read_file
 
@@ -228,3 +228,28 @@ def test_arrow_types(tmp_path, write):
     write(pa.concat_tables([table, table]).combine_chunks(), tmp_path / "t")
     expected = [{name: value for name, (_, value) in columns.items()}, dict.fromkeys(columns)]
     assert Read(tmp_path / "t").rows == expected * 2
+
+
+def test_quotes_that_are_only_text(tmp_path):
+    data = 'id\ttext\n1\t"open\n2\tok\n3\t5 ft 3"\n'
+    with pytest.raises(Damaged, match=r"line 2: a quote joins 3 lines.*--no-quotes"):
+        read_file(tmp_path, "a.tsv", data)
+    rows = read_file(tmp_path, "a.tsv", data, quotes=False).rows
+    assert [row["text"] for row in rows] == ['"open', "ok", '5 ft 3"']
+    assert len(read_file(tmp_path, "a.tsv", data, quotes=True).rows) == 1
+    assert read_file(tmp_path, "a.tsv", 'id\ttext\n1\t"a\nb"\n').rows[0]["text"] == "a\nb"
+
+
+@pytest.mark.parametrize("mark", ",;")
+def test_a_column_of_sentences_is_not_taken_for_a_table_under_a_title(tmp_path, mark):
+    lines = ["Hello", f"Yes{mark} please", f"No{mark} thanks"]
+    data = "\n".join(["text", *lines])
+    with pytest.raises(Damaged, match=r"line 3: .*--header-line 3.*--delimiter tab"):
+        read_file(tmp_path, "a.csv", data)
+    assert read_file(tmp_path, "a.csv", data, delimiter="\t").rows == [{"text": t} for t in lines]
+    assert len(read_file(tmp_path, "a.csv", data, header_line=3).rows) == 1
+
+
+def test_a_title_as_wide_as_its_table_is_pointed_out(tmp_path):
+    assert "line 1: taken for the header" in read_file(tmp_path, "a.csv", "Pets\n\nname\nRex").said
+    assert not read_file(tmp_path, "a.csv", "name\n\nRex\n\nTom\n").said

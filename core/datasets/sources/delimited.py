@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from arrayfs.core import limits
-from arrayfs.core.datasets.sources.source import Reading
+from arrayfs.core.datasets.sources.source import Options, Reading
 from arrayfs.core.datasets.sources.text import read_text, split_lines
 from arrayfs.core.datasets.sources.tree import Stored
 from arrayfs.core.errors import Damaged, brief
@@ -84,9 +84,8 @@ def _take_sample(lines: Iterator[str], skipped: int) -> list[str]:
 
 
 def _choose_layout(sample: list[str], given: str | None, usual: str, reading: Reading) -> _Layout:
-    may_have_title = reading.options.header_line is None
     delimiters = given or dict.fromkeys(usual + _DELIMITERS)
-    layouts = [found for each in delimiters if (found := _layout(sample, each, may_have_title))]
+    layouts = [found for each in delimiters if (found := _layout(sample, each, reading.options))]
     if not layouts:
         raise Damaged(f"{reading.file}: it is empty, so it has no header")
     best = layouts[0]
@@ -102,10 +101,32 @@ def _choose_layout(sample: list[str], given: str | None, usual: str, reading: Re
     else:  # The likeliest, by which the row that does not fit is found and named.
         plausible = [each for each in layouts if not (is_one_column and each.titles)]
         best = max(plausible or layouts, key=lambda each: (each.fit, len(each.header.cells) > 1))
+    if reading.options.header_line is None:
+        _check_header(best, given is None, reading)
     for title in best.titles:
         text = brief(best.delimiter.join(title.cells[: title.width]), 40)
         reading.warn(f"{reading.file}, line {title.number}: left out {text}, above the header")
     return best
+
+
+def _check_header(layout: _Layout, is_guessed: bool, reading: Reading) -> None:
+    header, titles, below = layout.header, layout.titles, layout.below
+    if titles:
+        is_adjacent = header.number == titles[0].number + len(titles)
+        are_lone = all(len(each.cells) == 1 and each.cells[0][0] != "#" for each in titles)
+        if is_guessed and layout.is_padded and is_adjacent and are_lone:
+            raise Damaged(
+                f"{reading.file}, line {header.number}: either this is the header, or the file is "
+                f"one column of text with {layout.delimiter!r} in it; give --header-line "
+                f"{header.number} for the first, or --delimiter tab for the second"
+            )
+        return
+    is_apart = len(below) > 1 and header.number + 1 < below[0].number == below[1].number - 1
+    if is_apart and not any(map(_NUMBER.fullmatch, below[0].cells)):
+        reading.warn(
+            f"{reading.file}, line {header.number}: taken for the header, although a blank row "
+            f"sets it off like a title; {_ELSEWHERE}"
+        )
 
 
 def _rank(layout: _Layout) -> tuple[bool, int]:
@@ -113,9 +134,9 @@ def _rank(layout: _Layout) -> tuple[bool, int]:
 
 
 def _layout(
-    sample: list[str], delimiter: str, may_have_title: bool, padded: bool = False
+    sample: list[str], delimiter: str, options: Options, padded: bool = False
 ) -> _Layout | None:
-    reader = csv.reader(sample, **_dialect(delimiter, padded))
+    reader = csv.reader(sample, **_dialect(delimiter, padded, options))
     rows, number = [], 1
     with suppress(csv.Error):
         for cells in reader:
@@ -125,12 +146,12 @@ def _layout(
         rows.pop()  # The sample may end within it.
     if not (filled := [row for row in rows if row.filled]):
         return None
-    at = _header_position(filled, rows) if may_have_title else 0
+    at = _header_position(filled, rows) if options.header_line is None else 0
     header, below = filled[at], filled[at + 1 :]
     pairs = [*itertools.pairwise(header.cells), *(row.cells[:2] for row in below[:1])]
     spaced = (len(pair) > 1 and " " in pair[0][-1:] + pair[1][:1] for pair in pairs)
     if not padded and below and all(spaced):  # A quote after a space then opens a cell too.
-        return _layout(sample, delimiter, may_have_title, padded=True)
+        return _layout(sample, delimiter, options, padded=True)
     return _Layout(delimiter, header, below, filled[:at], padded)
 
 
@@ -156,8 +177,12 @@ def _header_position(filled: list[_Line], rows: list[_Line]) -> int:
     return 0
 
 
-def _dialect(delimiter: str, padded: bool) -> dict[str, Any]:
-    return {"delimiter": delimiter, "skipinitialspace": padded and delimiter != " "}
+def _dialect(delimiter: str, padded: bool, options: Options) -> dict[str, Any]:
+    return {
+        "delimiter": delimiter,
+        "skipinitialspace": padded and delimiter != " ",
+        "quoting": csv.QUOTE_NONE if options.quotes is False else csv.QUOTE_MINIMAL,
+    }
 
 
 def _names(header: list[str], reading: Reading) -> list[str]:
@@ -178,7 +203,7 @@ def _names(header: list[str], reading: Reading) -> list[str]:
 
 def _rows(lines: Iterable[str], layout: _Layout, reading: Reading) -> Iterator[dict[str, Any]]:
     padded = layout.is_padded
-    reader = csv.reader(lines, strict=True, **_dialect(layout.delimiter, padded))
+    reader = csv.reader(lines, strict=True, **_dialect(layout.delimiter, padded, reading.options))
     header: list[str] = []
     names: list[str] = []
     unnamed: list[int] = []
@@ -192,13 +217,15 @@ def _rows(lines: Iterable[str], layout: _Layout, reading: Reading) -> Iterator[d
             cause = "has text after its closing quote" if "after" in str(error) else "never ends"
             raise Damaged(
                 f"{reading.place}: a quoted cell {cause}; a quote within a cell is written "
-                '"" and the cell is put in quotes'
+                '"" and the cell is put in quotes, or give --no-quotes if quotes are only text'
             ) from error
         if cells is None:
             if last and len(names) > 1 and _TOTAL.fullmatch(first := last[1][0].strip()):
                 reading.warn(f"{reading.file}, line {last[0]}: kept {first!r} as a row of data")
             return
         following = reader.line_num + 1
+        if following > reading.position + 1 and reading.options.quotes is None:
+            _check_not_rows(cells, layout.delimiter, reading)
         if not "".join(cells).strip() and not (cells == [""] and len(names) == 1):
             continue
         if not header:
@@ -215,6 +242,18 @@ def _rows(lines: Iterable[str], layout: _Layout, reading: Reading) -> Iterator[d
             del row[""]
         last = reading.position, cells
         yield row
+
+
+def _check_not_rows(cells: list[str], delimiter: str, reading: Reading) -> None:
+    """Many TSV files quote nothing, so two stray quotes would swallow the rows between them."""
+    if delimiter != "\t" or sum("\t" in cell or "\n" in cell for cell in cells) != 1:
+        return
+    lines = list(filter(None, "\t".join(cells).split("\n")))
+    if len(lines) > 1 and all(line.count("\t") == len(cells) - 1 > 0 for line in lines):
+        raise Damaged(
+            f"{reading.place}: a quote joins {len(lines):,} lines that each look like a row; give "
+            "--no-quotes if quotes are only text, or --quotes if this is one row"
+        )
 
 
 def _check_width(

@@ -64,7 +64,8 @@ def _open_file(file: Stored, source: str, reading: Reading) -> Source:
             return open_records(_records(source, [file.path], reading), reading)
         format = tables.format_found(file, reading)
     is_json, is_csv = format in ("json", "jsonl"), format in ("csv", "tsv")
-    allowed = ["encoding", "select"] * is_json + ["encoding", "delimiter", "header_line"] * is_csv
+    allowed = ["encoding", "select"] * is_json
+    allowed += ["encoding", "delimiter", "quotes", "header_line"] * is_csv
     reading.options.allow_only(f"a {format} file", "key", "types", "decimal", *allowed)
     rows = ((None, row) for row in tables.table_rows(file, format, reading))
     return Source(tables.keyed(rows, reading), tables.count_rows(file, format), reading)
@@ -89,6 +90,7 @@ def _open_folder(tree: Tree, source: str, names: list[str], reading: Reading) ->
     card = splits.read_card(tree, paths, reading)
     options, has_metadata = reading.options, any(map(is_metadata, others))
     is_laid_out = scheme_of(source) == "hf" or "configs" in card or splits.is_saved(paths)
+    is_laid_out = is_laid_out or (not has_metadata and splits.are_illustrated_tables(paths))
     if is_laid_out or options.split or options.subset or not (media or has_metadata):
         return splits.open_splits(tree, paths, card, reading)
     options.allow_only("a folder of media", "link", "labels", "key", *TEXT_OPTIONS)

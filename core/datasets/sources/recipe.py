@@ -149,6 +149,7 @@ _KEYS: dict[str, Callable[[yaml.Node, str], Any]] = {
     "types": _types,
     "encoding": _text,
     "delimiter": _text,
+    "quotes": _truth,
     "decimal": _text,
     "header_line": _number,
     "select": _text,

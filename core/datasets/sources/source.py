@@ -23,6 +23,7 @@ class Options:
     types: Mapping[str, str] = field(default_factory=dict)
     encoding: str | None = None
     delimiter: str | None = None
+    quotes: bool | None = None
     decimal: str | None = None
     header_line: int | None = None
     select: str | None = None
@@ -34,10 +35,11 @@ class Options:
         for name, default in vars(Options()).items():
             if name not in names and getattr(self, name) != default:
                 flag = {"labels": "no-labels", "types": "type"}.get(name, name.replace("_", "-"))
+                flag = "no-quotes" if name == "quotes" and not self.quotes else flag
                 raise BadRequest(f"--{flag} does not apply to {what}")
 
 
-TEXT_OPTIONS = ("types", "encoding", "delimiter", "decimal", "header_line", "select")
+TEXT_OPTIONS = ("types", "encoding", "delimiter", "quotes", "decimal", "header_line", "select")
 
 
 def _encoding(name: str) -> str:

@@ -24,7 +24,7 @@ from arrayfs.core.errors import BadRequest, Damaged, brief
 _CARD = re.compile(r"\s*---[ \t]*\n(.*?\n)---", re.DOTALL)
 _SHARD = re.compile(r"data/(\w+?)-[0-9]{5}-of-[0-9]{5}.*\..*")
 _SPLIT_WORDS = {
-    split: re.compile(rf"(?:^|[-._ 0-9/])(?:{words})[-._ 0-9/]")
+    split: re.compile(rf"(?:^|[-._ 0-9/])(?:{words})[-._ 0-9/]", re.IGNORECASE)
     for split, words in {
         "train": "train|training",
         "validation": "validation|valid|dev|val",
@@ -52,6 +52,20 @@ def is_incidental(path: str) -> bool:
 def is_saved(paths: Sequence[str]) -> bool:
     """By `save_to_disk`."""
     return "dataset_dict.json" in paths or ("state.json" in paths and "dataset_info.json" in paths)
+
+
+def are_illustrated_tables(paths: Sequence[str]) -> bool:
+    """Such as `train.csv` and `test.csv` with a plot beside them."""
+    media = list(filter(is_media, paths))
+    stems = {path.rpartition(".")[0] for path in media}
+    tables = [
+        path
+        for path in paths
+        if format_named(path)
+        and path.rpartition(".")[0] not in stems
+        and any(words.search(path.rpartition("/")[2]) for words in _SPLIT_WORDS.values())
+    ]
+    return len(tables) >= len(media)
 
 
 def read_card(tree: Tree, paths: Sequence[str], reading: Reading) -> dict[str, Any]:
