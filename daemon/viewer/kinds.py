@@ -9,6 +9,7 @@ from arrayfs.core.records.formats.example import sniff
 
 SNIFFED_BYTES = 256
 _TEXT_EXTENSIONS = ("txt", "csv", "tsv", "log", "md")  # In whatever encoding.
+_HEIF = (b"ftypheic", b"ftypheix", b"ftypmif1")
 _BYTE_ORDER_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 
 
@@ -21,6 +22,8 @@ def kind_of(extension: str, head: Bytes) -> str:
     """`image`, `svg`, `audio`, `video`, `text` or `binary`."""
     if extension in _TEXT_EXTENSIONS:
         return "text"
+    if bytes(head[4:12]) in _HEIF:  # It starts as a film does, but is none.
+        return "image"
     if extension not in MEDIA_KINDS:
         start = bytes(head[:SNIFFED_BYTES])
         extension = sniff(start).extension

@@ -90,6 +90,7 @@ def _files():
         "files/empty.txt": b"",
         "files/page.html": SCRIPT,
         "files/drawing.svg": SVG,
+        "files/phone.HEIC": b"\0\0\0\x18ftypheic" + bytes(20),
         "files/clip.webm": CLIP,
         "files/bomb.png": claiming(9000, 9000),
         "files/larger-bomb.png": claiming(90_000, 90_000),

@@ -158,6 +158,10 @@ def test_pictures_that_are_refused(viewer, name, words):
     assert words in sentence
 
 
+def test_a_phones_picture_is_not_taken_for_a_film(viewer):
+    assert viewer.json("about/files/phone.HEIC")["preview"]["kind"] == "image"
+
+
 def thumbnail(viewer, data, query="side=40"):
     (viewer.root / "picture").write_bytes(data)
     reply = viewer.get("picture/picture", query)
