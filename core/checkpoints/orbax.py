@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import re
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -31,6 +32,7 @@ _ARRAY_MARKERS = (".zarray", "zarr.json")
 _ARRAY_TYPES = ("jax.Array", "np.ndarray", "scalar")
 _USUAL_ITEMS = ("default", "state")
 _UNFINISHED = ".orbax-checkpoint-tmp"
+_RECORD_SHARD = re.compile(r"\.(tfrecords?|bagz)\b|-[0-9]+-of-[0-9]+")
 _SAMPLED_FOLDERS = 4
 _DEEPEST = 16
 
@@ -58,6 +60,8 @@ async def _is_store(folder: Folder, entries: Sequence[Entry]) -> bool:
     """Without side files, the sign is arrays in folders that are not named as datasets."""
     if await _is_marked(folder):
         return True
+    if any(entry.info and _RECORD_SHARD.search(entry.name) for entry in entries):
+        return False  # A record dataset, which may keep an array of statistics beside its shards.
     sampled = [entry.name for entry in entries if entry.info is None][:_SAMPLED_FOLDERS]
     for name in sampled:
         child = folder.child(name)

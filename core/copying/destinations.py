@@ -11,6 +11,7 @@ from arrayfs.core.arrays.array import Array
 from arrayfs.core.arrays.multiscale import Level
 from arrayfs.core.arrays.precomputed.chunks import Scale
 from arrayfs.core.bucket.folder import Folder
+from arrayfs.core.checkpoints.checkpoint import Checkpoint
 from arrayfs.core.copying import ome
 from arrayfs.core.copying.describing import Note, Wishes, fitted, layout_of, spec_for
 from arrayfs.core.errors import BadRequest, Exists
@@ -48,6 +49,8 @@ async def plan_destination(
     folder: Folder, level: int | None, source: Array, wishes: Wishes, note: Note
 ) -> Destination:
     pyramid = None if level is None else await registry.open_folder(folder)
+    if isinstance(pyramid, Checkpoint) and [each.name for each in pyramid.tensors] == ["0"]:
+        pyramid = None  # A first level, whose copy was stopped just before the group's metadata.
     if pyramid and level is not None:
         if not isinstance(pyramid, Level) or pyramid.format == "n5":
             raise BadRequest(

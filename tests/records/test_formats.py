@@ -12,6 +12,7 @@ import msgpack
 import numpy as np
 import pytest
 
+import arrayfs
 from arrayfs.core.errors import Damaged, NotFound
 from tests.records.clips import CLIP_SPEC, CLIPS
 from tests.records.support import (
@@ -226,3 +227,10 @@ async def test_columns_are_arrays(tmp_path):
         assert (await paths.load("e@/columns/f/slice=:3")).tolist() == [0, 0.5, 2]
         with pytest.raises(Damaged, match=r"record 69.*shape \(3,\)"):
             await paths.load("e@/columns/a")
+
+
+async def test_an_array_beside_the_shards_does_not_make_a_checkpoint(tmp_path):
+    arrayfs.create(tmp_path / "d/mean", shape=(3,), dtype="float32")
+    (tmp_path / "d/train-00000-of-00001").write_bytes(frame(example({"n": [1]})))
+    async with open_paths(tmp_path) as paths:
+        assert (await paths.info("d@"))["kind"] == "records"

@@ -12,6 +12,7 @@ import zarr
 import arrayfs
 from arrayfs.core import blocking
 from arrayfs.core.arrays.regions import Grid
+from arrayfs.core.errors import StoreFailed
 from arrayfs.core.scaleout.blocks import block_grid, blocks
 from tests.scaleout.support import by_tensorstore, copy, forked, noise, reach
 from tests.support.mounts import wait_for
@@ -97,6 +98,19 @@ def test_nothing_is_overwritten_unasked(tmp_path):
     copy(tmp_path / "a", tmp_path / "b", "--overwrite")
     assert files(tmp_path / "b") == files(tmp_path / "a")
     np.testing.assert_array_equal(arrayfs.open(tmp_path / "b"), VOLUME)
+
+
+def test_a_first_level_resumes_although_only_its_group_is_missing(tmp_path, monkeypatch):
+    async def stop(group, level, image):
+        await level.publish(exist_ok=True)
+        raise StoreFailed("stopped")
+
+    make(tmp_path / "a")
+    with monkeypatch.context() as patch, pytest.raises(Exception, match="stopped"):
+        patch.setattr("arrayfs.core.copying.ome.publish_first", stop)
+        copy(tmp_path / "a", f"{tmp_path}/image@/scale=0")
+    copy(tmp_path / "a", f"{tmp_path}/image@/scale=0")
+    np.testing.assert_array_equal(arrayfs.open(tmp_path / "image").scale(0).read(), VOLUME)
 
 
 def test_levels_are_added_to_precomputed(tmp_path):
