@@ -2,7 +2,7 @@
 
 import json
 import re
-from contextlib import suppress
+from contextlib import aclosing, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -141,8 +141,9 @@ async def create(
 async def check_vacant(folder: Folder) -> None:
     """Raise Exists if anything lies in `folder`: a new array would take it for its chunks."""
     fresh = folder.fresh()
-    if not await fresh.exists():
-        return
+    async with aclosing(fresh.entries()) as entries:
+        if await anext(entries, None) is None:
+            return
     for marker in MARKERS.values():
         if await fresh.has(marker):
             raise Exists(f"{folder.locate()}: there is an array or group already")

@@ -18,6 +18,7 @@ from scripts.fakestore.storage import Blob, Refusal, Storage
 UPLOAD = re.compile(r"/upload/storage/v1/b/([^/]+)/o/?")
 OBJECT = re.compile(r"/storage/v1/b/([^/]+)/o/([^/]+)(?:/rewriteTo/b/([^/]+)/o/([^/]+))?")
 CONTENT_RANGE = re.compile(r"bytes (?:(\d+)-(\d+)|\*)/(\d+|\*)")
+MULTIPART = re.compile(rb"\s*--(\S+).*?\r?\n\r?\n(.*?)\r?\n--\1.*?\r?\n\r?\n", re.DOTALL)
 QUANTUM = 256 << 10  # Every part of a resumable upload but the last is a multiple of it.
 
 
@@ -83,11 +84,10 @@ class Write:
             self.resource = json.loads(body or "{}")
         elif style == "multipart":
             boundary = self.headers["Content-Type"].partition("boundary=")[2].strip("\"'").encode()
-            mark = rb"--" + re.escape(boundary) + rb".*?\r?\n\r?\n"
-            if not (head := re.match(rb"\s*" + mark + rb"(.*?)\r?\n" + mark, body, re.DOTALL)):
+            if not (head := MULTIPART.match(body)) or head[1] != boundary:
                 raise Refusal(400, "Bad multipart body.")
             newline = b"\r\n" if head[0].endswith(b"\r\n") else b"\n"
-            self.resource = json.loads(head[1])
+            self.resource = json.loads(head[2])
             self.data = self.data[head.end() : body.rindex(newline + b"--" + boundary)]
         self.name = self.query.get("name") or self.resource.get("name", "")
         if not self.name or len(self.name.encode()) > 1024 or re.search("[\r\n]", self.name):
