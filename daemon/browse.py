@@ -8,6 +8,7 @@ from contextlib import aclosing, asynccontextmanager, closing, suppress
 import trio
 
 from arrayfs.core.checkpoints.checkpoint import Checkpoint
+from arrayfs.core.datasets.documents import CATALOGUE
 from arrayfs.core.errors import BadRequest, NotFound
 from arrayfs.core.limits import MiB
 from arrayfs.core.metadata import dump_json
@@ -78,7 +79,17 @@ async def show_info(location: str, settings: Settings, as_json: bool) -> None:
             described = {"kind": "file", "size": node.size, "modified": modified}
             sys.stdout.buffer.write(dump_json(described))
         else:
+            await _explain_empty_dataset(root, names)
             sys.stdout.buffer.write(dump_json({"kind": "folder"}))
+
+
+async def _explain_empty_dataset(root: Directory, names: Sequence[str]) -> None:
+    """One whose versions are all removed has no inside, and looking for it says why."""
+    try:
+        await walk(root, [*names, CATALOGUE])
+    except (NotFound, BadRequest):
+        return
+    await walk(root, [*names[:-1], "".join(names[-1:]) + "@"])
 
 
 async def print_files(locations: Sequence[str], settings: Settings) -> None:

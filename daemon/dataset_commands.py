@@ -206,6 +206,12 @@ class Commands:
 
     def remove(self, text: str, force: bool) -> None:
         repository, name = self._find(text)
+        if (
+            name is None
+            and text.rstrip("/").endswith(("@", "/version="))
+            and "@" not in (Location.parse(text, self._access).name)
+        ):  # As `pets@$VERSION` gives, if that is not set.
+            raise BadRequest(f"{text}: the version is missing; to remove all, leave out the @")
         names = _names(self._run(partial(repository.remove, name, for_good=force)))
         line = f"removed {', '.join(names) or 'nothing'}"
         if names:

@@ -1,27 +1,26 @@
 """`gc`: deleting the objects that no version needs, live or recoverable."""
 
-import re
 import time
-from contextlib import aclosing, closing
+from contextlib import closing
 from dataclasses import dataclass, field
 
 import trio
 
-from arrayfs.core.bucket.folder import Folder
 from arrayfs.core.datasets.documents import MANIFESTS, Catalogue, manifest_name, timestamp
 from arrayfs.core.datasets.leases import COLLECTOR, LEASES, Lease
 from arrayfs.core.datasets.progress import Meter
 from arrayfs.core.datasets.repository import Repository
 from arrayfs.core.datasets.scratch import Scratch, scratch_errors
+from arrayfs.core.datasets.shelves import Shelf, objects_in
 from arrayfs.core.datasets.survey import survey
+from arrayfs.core.datasets.thinning import thin
 from arrayfs.core.datasets.tree import Ref, Tree
-from arrayfs.core.datasets.volumes import INDEX, SHELVES, VolumeWriter, volume_name
+from arrayfs.core.datasets.volumes import INDEX, TABLE, VALUES, VolumeWriter, volume_name
 from arrayfs.core.errors import Damaged, NotFound
 from arrayfs.core.stores.backend import Condition
 from arrayfs.core.tasks import for_each, gather
 
 KEEP_DAYS = 7
-_OURS = re.compile(r"[0-9a-f]{32}\.bag|[0-9a-f]{64}\.json")
 _RELEASING_SECONDS = 20
 
 
@@ -62,7 +61,7 @@ async def _check_is_dataset(repository: Repository) -> None:
     """A first build that was killed leaves volumes and a lease, but no catalogue."""
     _, stored = await repository.stored_catalogue(fresh=True)
     if stored is Condition.ABSENT:
-        if await _objects(repository.folder, MANIFESTS):
+        if await objects_in(repository.folder, MANIFESTS):
             raise Damaged(
                 f"{repository.name}: it has manifests but no catalogue, so nothing tells which of "
                 "them are needed"
@@ -92,15 +91,21 @@ async def _collect(
         catalogue = await forget((await repository.stored_catalogue(fresh=True))[0])
     versions = await gather(lambda each: repository.load(each, catalogue), catalogue.versions)
     meter.begin("Reading the tables", sum(each.manifest.rows for each in versions), "rows")
-    needed = await survey(versions, scratch, meter.advance)
-    needed |= {manifest_name(each.id) for each in catalogue.versions}
+    await survey(versions, scratch, meter.advance)
+    needed = {manifest_name(each.id) for each in catalogue.versions}
+    found = await objects_in(folder, MANIFESTS)
     if lease:
         needed |= await _renew_index(repository, lease, scratch, catalogue.index)
-    garbage: dict[str, int] = {}
-    for shelf in (MANIFESTS, *SHELVES):
-        found = await _objects(folder, shelf) if lease or shelf != INDEX else {}
-        garbage |= {name: size for name, size in found.items() if name not in needed}
-    result.deleted_objects, result.freed_bytes = len(garbage), sum(garbage.values())
+        found |= await objects_in(folder, INDEX)
+    for name in TABLE, VALUES:
+        shelf = await Shelf.listed(folder, name)
+        kept, grown = await thin(shelf, scratch, lease, meter)
+        needed |= kept
+        found |= shelf.sizes
+        result.freed_bytes -= grown
+    garbage = {name: size for name, size in found.items() if name not in needed}
+    result.deleted_objects = len(garbage)
+    result.freed_bytes = max(0, result.freed_bytes + sum(garbage.values()))
 
     async def delete(name: str) -> None:
         assert lease
@@ -131,13 +136,3 @@ async def _renew_index(
 
     await repository.change(replace)
     return {volume_name(INDEX, ref.volume) async for ref, _ in Tree(folder, INDEX, root).walk()}
-
-
-async def _objects(folder: Folder, shelf: str) -> dict[str, int]:
-    """Whatever else somebody has put there is left alone."""
-    async with aclosing(folder.fresh().child(shelf).entries()) as entries:
-        return {
-            f"{shelf}/{entry.name}": entry.info.size
-            async for entry in entries
-            if entry.info and _OURS.fullmatch(entry.name)
-        }

@@ -1,30 +1,34 @@
-"""Copying a version to another dataset. It keeps its id, so its volumes go as they are."""
+"""Copying a version to another dataset, with nothing that only other versions need."""
 
-import hashlib
-import tempfile
-from contextlib import aclosing
+import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-import trio
-
 from arrayfs.core.bucket.folder import Folder
-from arrayfs.core.cache.buffers import Bytes
+from arrayfs.core.datasets.cells import ID_BYTES
 from arrayfs.core.datasets.documents import Catalogue, Listed, manifest_name
+from arrayfs.core.datasets.maps import Extent, VolumeMap, map_name, read_map
 from arrayfs.core.datasets.progress import Meter
 from arrayfs.core.datasets.repository import Repository, Version
-from arrayfs.core.datasets.scratch import scratch_errors
+from arrayfs.core.datasets.scratch import Scratch, indexed_places, scratch_errors
 from arrayfs.core.datasets.session import Session
-from arrayfs.core.datasets.survey import survey
-from arrayfs.core.datasets.volumes import TABLE, VALUES, VOLUME_BYTES, open_volume
-from arrayfs.core.errors import Damaged, StoreFailed
-from arrayfs.core.files.file import File
-from arrayfs.core.limits import MiB
+from arrayfs.core.datasets.shelves import (
+    END_BYTES,
+    VOLUMES_AT_ONCE,
+    Needed,
+    Shelf,
+    packed,
+    place_in,
+    write_bag,
+)
+from arrayfs.core.datasets.survey import needed_in, needed_volumes, survey
+from arrayfs.core.datasets.tree import Tree
+from arrayfs.core.datasets.volumes import INDEX, TABLE, VALUES, StoredVolume, volume_name
+from arrayfs.core.errors import Changed, Damaged, Uncertain
 from arrayfs.core.stores.backend import Condition
-from arrayfs.core.stores.uploads import FileUpload, Upload, as_upload
-from arrayfs.core.tasks import for_each, gather
+from arrayfs.core.tasks import for_each
 
-_VOLUMES_AT_ONCE = 4
-_PART_BYTES = 8 * MiB
+_ATTEMPTS = 100
 
 
 @dataclass
@@ -56,17 +60,15 @@ async def _copy(version: Version, session: Session, meter: Meter, force: bool) -
             for tag in () if force else version.listed.tags:
                 catalogue.check_free(tag, identity)
 
-    check_tags(await session.begin())
+    check_tags(start := await session.begin())
     meter.begin("Reading the table", version.manifest.rows, "rows")
-    needed = sorted(await survey([version], session.scratch, meter.advance))
-    session.scratch.db.execute("CREATE INDEX by_volume ON content (volume, offset)")
-    volumes = await gather(lambda name: open_volume(version.folder, name), needed)
-    present = await _sizes(there, VALUES) | await _sizes(there, TABLE)
-    files = {name: volume.file for name, volume in zip(needed, volumes, strict=True)}
-    missing = [name for name, file in files.items() if present.get(name) != file.size]
-    size = sum(files[name].size for name in missing)
-    meter.begin("Copying", size, "bytes")
-    await for_each(lambda name: _send(name, files[name], session, meter), missing, _VOLUMES_AT_ONCE)
+    await survey([version], session.scratch, meter.advance)
+    sender = _Sender(version.folder, session.scratch, Tree(there, INDEX, start.index), meter)
+    shelves = [await Shelf.listed(there, name) for name in (VALUES, TABLE)]
+    volumes = [(s, volume) for s in shelves for volume in needed_volumes(session.scratch, s.name)]
+    (size,) = session.scratch.db.execute("SELECT total(size) FROM needed").fetchone()
+    meter.begin("Copying", int(size), "bytes")
+    await for_each(lambda each: sender.send(*each), volumes, VOLUMES_AT_ONCE)
     manifest = await Repository(version.folder).manifest_bytes(version.listed)
     if not await there.fresh().has(manifest_name(identity)):
         await there.write(manifest_name(identity), manifest, replaces=Condition.ANY)
@@ -81,49 +83,68 @@ async def _copy(version: Version, session: Session, meter: Meter, force: bool) -
 
     listed, is_latest = await session.publish(edit)
     copied = Version(there, listed, version.manifest, is_latest)
-    return Copied(copied, len(missing), size, len(needed) - len(missing))
+    return Copied(copied, sender.volumes, sender.size, len(volumes) - sender.volumes)
 
 
-async def _sizes(folder: Folder, shelf: str) -> dict[str, int]:
-    async with aclosing(folder.fresh().child(shelf).entries()) as entries:
-        return {f"{shelf}/{each.name}": each.info.size async for each in entries if each.info}
+class _Sender:
+    def __init__(self, source: Folder, scratch: Scratch, index: Tree, meter: Meter) -> None:
+        self.volumes = 0
+        self.size = 0
+        self._source = source
+        self._scratch = scratch
+        self._index = index
+        self._meter = meter
+
+    async def send(self, shelf: Shelf, volume: bytes) -> None:
+        """What the destination lacks of a volume. All of one goes under its own name."""
+        needed, there = needed_in(self._scratch, shelf.name, volume), await shelf.map_of(volume)
+        missing = [each for each in needed if not place_in(there, each.offset, each.size)]
+        extents = []
+        if is_cut_short := bool(missing and shelf.bag_size(volume)):
+            missing = needed
+        elif shelf.name == VALUES:
+            extents = await self._held_otherwise(shelf, missing)
+            held = {each.offset for each in extents}
+            missing = [each for each in missing if each.offset not in held]
+        size = sum(each.size for each in missing)
+        self._meter.advance(sum(each.size for each in needed) - size)
+        if missing:
+            source = StoredVolume(self._source, shelf.name, volume)
+            whole, size = await source.whole(), size + END_BYTES * len(missing)
+            is_whole = whole is not None and whole.size == size
+            bag = volume if is_whole else os.urandom(ID_BYTES)
+            name = volume_name(shelf.name, bag)
+            if is_cut_short and not is_whole:
+                name = shelf.folder.locate(volume_name(shelf.name, volume))
+                raise Damaged(f"{name}: it is cut short; delete it, and copy its versions again")
+            await write_bag(source, missing, shelf.folder, name, self._meter.advance)
+            self.volumes += 1
+            self.size += size
+            extents += [] if is_whole else packed(missing, bag)
+        if extents:
+            await _add_to_map(shelf, volume, extents)
+
+    async def _held_otherwise(self, shelf: Shelf, values: Sequence[Needed]) -> list[Extent]:
+        """Those that the destination has under other volumes, as after a build of its own."""
+        places = await indexed_places([each.digest for each in values], self._index)
+        maps = {volume: await shelf.map_of(volume) for volume in {v for v, _ in places.values()}}
+        extents = []
+        for each in values:
+            if each.digest in places:
+                volume, offset = places[each.digest]
+                if place := place_in(maps[volume], offset, each.size):
+                    extents.append(place._replace(offset=each.offset))
+        return extents
 
 
-async def _send(name: str, file: File, session: Session, meter: Meter) -> None:
-    async def fetch(offset: int) -> Bytes:
-        part = await file.read_planned(offset, _PART_BYTES, keep=False)
-        meter.advance(len(part) // 2)
-        return part
-
-    async def send(body: Upload) -> None:
-        if name.startswith(VALUES):
-            query = "SELECT offset, size, digest FROM content WHERE volume = ?"
-            volume = bytes.fromhex(name.removeprefix(f"{VALUES}/").removesuffix(".bag"))
-            values = session.scratch.db.execute(query, (volume,)).fetchall()
-            await trio.to_thread.run_sync(_check, file.name, body, values)
-        await session.folder.write(name, body, replaces=Condition.ANY)
-        meter.advance(file.size - file.size // 2)
-
-    offsets = range(0, file.size, _PART_BYTES)
-    if file.size <= 2 * VOLUME_BYTES:
-        await send(as_upload(await gather(fetch, offsets)))
+async def _add_to_map(shelf: Shelf, volume: bytes, extents: Sequence[Extent]) -> None:
+    """Another copy may be adding to it too. Where both have a range, either will do."""
+    name, new = map_name(shelf.name, volume), VolumeMap(extents)
+    for _ in range(_ATTEMPTS):
+        old, stored = await read_map(shelf.folder.fresh(), name)
+        try:
+            await shelf.folder.write(name, old.overlaid(new).dump(), replaces=stored)
+        except (Changed, Uncertain):
+            continue
         return
-    try:
-        with tempfile.TemporaryFile() as spool:
-            for at in range(0, len(offsets), _VOLUMES_AT_ONCE):
-                parts = await gather(fetch, offsets[at : at + _VOLUMES_AT_ONCE])
-                await trio.to_thread.run_sync(spool.writelines, parts)
-            spool.flush()
-            await send(FileUpload(spool.fileno()))
-    except OSError as error:
-        raise StoreFailed(f"cannot hold {file.name} in TMPDIR: {error.strerror}") from error
-
-
-def _check(name: str, body: Upload, values: list[tuple[int, int, bytes]]) -> None:
-    """Damage must not spread."""
-    for offset, size, expected in values:
-        digest = hashlib.sha256()
-        for piece in body.pieces(range(body.size)[offset : offset + size]):
-            digest.update(piece)
-        if digest.digest() != expected:
-            raise Damaged(f"{name}: the value at byte {offset} does not match its checksum")
+    raise Changed(f"{shelf.folder.locate(name)}: other writers came first {_ATTEMPTS} times")

@@ -7,7 +7,7 @@ import dataclasses
 import os
 import posixpath
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 from urllib.parse import unquote
 from weakref import WeakKeyDictionary
@@ -16,10 +16,12 @@ import trio
 
 from arrayfs.core.bucket.bucket import Bucket, BucketFolder
 from arrayfs.core.bucket.folder import Folder
+from arrayfs.core.cache.buffers import Bytes
 from arrayfs.core.datasets.cells import Linked
 from arrayfs.core.datasets.values import Link
-from arrayfs.core.datasets.volumes import CheckedVolume, digest_of
+from arrayfs.core.datasets.volumes import CheckedVolume, check_reaches, digest_of
 from arrayfs.core.errors import BadRequest, Damaged, Denied, NotFound, brief
+from arrayfs.core.files.file import File
 from arrayfs.core.records.volume import ObjectVolume
 from arrayfs.core.records.walker import HELD_BYTES
 from arrayfs.core.stores.backend import ObjectInfo
@@ -171,6 +173,7 @@ class LinkedVolume(CheckedVolume):
         super().__init__(near, brief(cell.url, 300))
         self._near = near
         self._url = cell.url
+        self._opened: ObjectVolume | None = None
         self._stamp = cell.pin if isinstance(cell.pin, str) else None
 
     def add(self, cell: Linked) -> range:
@@ -178,6 +181,17 @@ class LinkedVolume(CheckedVolume):
         if isinstance(cell.pin, bytes):
             self.expect(span, cell.pin, "it has changed since it was linked")
         return span
+
+    async def section(self, span: range) -> File:
+        return (await self._reaching(span.stop)).file.section(span.start, span.stop)
+
+    async def _fetch(self, spans: Sequence[range], bulk: bool) -> list[Bytes]:
+        return await (await self._reaching(max(s.stop for s in spans))).read(spans, bulk=bulk)
+
+    async def _reaching(self, end: int) -> ObjectVolume:
+        self._opened = self._opened or await self._open()
+        check_reaches(self._opened, end)
+        return self._opened
 
     async def _open(self) -> ObjectVolume:
         volume = await _follow(self._near, self._url)

@@ -15,7 +15,7 @@ from arrayfs.core.datasets.cells import Linked, SmallArray, Stored
 from arrayfs.core.datasets.documents import CATALOGUE, LATEST, Catalogue
 from arrayfs.core.datasets.links import LinkedVolume
 from arrayfs.core.datasets.repository import Repository, Version
-from arrayfs.core.datasets.volumes import VALUES, CheckedVolume, StoredVolume, volume_name
+from arrayfs.core.datasets.volumes import VALUES, CheckedVolume, StoredVolume
 from arrayfs.core.errors import BadRequest, Damaged, brief, naming
 from arrayfs.core.limits import MiB
 from arrayfs.core.records.dataset import Dataset, Mask, Record, Value
@@ -81,8 +81,7 @@ class Sources:
                 self._volumes[slot] = LinkedVolume(self._folder, cell)
             return self._volumes[slot], self._volumes[slot].add(cell)
         if not (volume := self._volumes.get(cell.volume)):
-            name = volume_name(VALUES, cell.volume)
-            volume = self._volumes[cell.volume] = StoredVolume(self._folder, name)
+            volume = self._volumes[cell.volume] = StoredVolume(self._folder, VALUES, cell.volume)
         if cell.size:
             volume.expect(cell.span, cell.digest, f"{what} does not match its checksum")
         return volume, cell.span

@@ -47,14 +47,7 @@ class Scratch:
         """The volume and offset of those values that are remembered, or in `index`."""
         query = "SELECT digest, volume, offset FROM content WHERE digest IN"
         found = {digest: (volume, offset) for digest, volume, offset in self.among(query, digests)}
-        stored = await index.find([digest for digest in digests if digest not in found])
-        for digest, packed in stored.items():
-            match cells.unpack(packed):
-                case [bytes(volume), int(offset)] if len(volume) == cells.ID_BYTES and offset >= 0:
-                    found[digest] = volume, offset
-                case _:
-                    raise Damaged(f"{index.folder.locate(index.shelf)}: an entry is malformed")
-        return found
+        return found | await indexed_places([d for d in digests if d not in found], index)
 
     async def indexed(self, index: Tree, writer: VolumeWriter, *, only: bool = False) -> Ref | None:
         """`index` with the remembered values added, or with `only` those."""
@@ -66,6 +59,17 @@ class Scratch:
             return new if only else old or new
 
         return await rewrite(index, edits, merge, writer, everywhere=only)
+
+
+async def indexed_places(digests: Sequence[bytes], index: Tree) -> dict[bytes, tuple[bytes, int]]:
+    found = {}
+    for digest, packed in (await index.find(digests)).items():
+        match cells.unpack(packed):
+            case [bytes(volume), int(offset)] if len(volume) == cells.ID_BYTES and offset >= 0:
+                found[digest] = volume, offset
+            case _:
+                raise Damaged(f"{index.folder.locate(index.shelf)}: an entry is malformed")
+    return found
 
 
 @contextmanager

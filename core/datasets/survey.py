@@ -1,4 +1,4 @@
-"""Which volumes some versions need, and what lies in them."""
+"""Which pages and values some versions need, by volume."""
 
 from collections.abc import Callable, Iterable
 
@@ -8,6 +8,7 @@ from arrayfs.core.datasets import cells
 from arrayfs.core.datasets.cells import Stored
 from arrayfs.core.datasets.repository import Version
 from arrayfs.core.datasets.scratch import Scratch
+from arrayfs.core.datasets.shelves import Needed
 from arrayfs.core.datasets.tree import Ref
 from arrayfs.core.datasets.volumes import TABLE, VALUES, volume_name
 from arrayfs.core.errors import naming
@@ -15,16 +16,15 @@ from arrayfs.core.errors import naming
 
 async def survey(
     versions: Iterable[Version], scratch: Scratch, report: Callable[[int], object]
-) -> set[str]:
+) -> None:
     """`scratch` is told every value, and `report` how many more rows have been dealt with."""
-    scratch.db.execute("CREATE TABLE visited (digest, volume, PRIMARY KEY (digest, volume))")
-    pages: set[bytes] = set()
-    values: set[bytes] = set()
+    scratch.db.execute("""CREATE TABLE needed (shelf, volume, offset, size, digest,
+        PRIMARY KEY (shelf, volume, offset, size, digest)) WITHOUT ROWID""")
+    note = "INSERT OR IGNORE INTO needed VALUES (?, ?, ?, ?, ?)"
 
     def is_visited(ref: Ref) -> bool:
-        pages.add(ref.volume)
-        statement = "INSERT OR IGNORE INTO visited VALUES (?, ?)"
-        if visited := not scratch.db.execute(statement, (ref.digest, ref.volume)).rowcount:
+        page = TABLE, ref.volume, ref.offset, ref.size, ref.digest
+        if visited := not scratch.db.execute(note, page).rowcount:
             report(ref.entries)
         return visited
 
@@ -36,7 +36,17 @@ async def survey(
             with naming(version.folder.locate(volume_name(TABLE, ref.volume))):
                 files = cells.files_in(list(map(cells.unpack_row, page.items)), -1)
                 stored = [cell for cell in files if isinstance(cell, Stored)]
-            values.update(cell.volume for cell in stored)
+            values = ((VALUES, c.volume, c.offset, c.size, c.digest) for c in stored if c.size)
+            scratch.db.executemany(note, values)
             scratch.remember((cell.digest, cell.volume, cell.offset, cell.size) for cell in stored)
             report(ref.entries)
-    return {volume_name(TABLE, each) for each in pages} | {volume_name(VALUES, v) for v in values}
+
+
+def needed_volumes(scratch: Scratch, shelf: str) -> list[bytes]:
+    query = "SELECT DISTINCT volume FROM needed WHERE shelf = ?"
+    return [volume for (volume,) in scratch.db.execute(query, (shelf,))]
+
+
+def needed_in(scratch: Scratch, shelf: str, volume: bytes) -> list[Needed]:
+    query = "SELECT offset, size, digest FROM needed WHERE shelf = ? AND volume = ? ORDER BY offset"
+    return list(map(Needed._make, scratch.db.execute(query, (shelf, volume))))

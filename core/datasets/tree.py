@@ -17,7 +17,7 @@ from arrayfs.core import compression, limits
 from arrayfs.core.bucket.folder import Folder
 from arrayfs.core.cache.buffers import Bytes
 from arrayfs.core.datasets.cells import DIGEST_BYTES, ID_BYTES
-from arrayfs.core.datasets.volumes import StoredVolume, digest_of, volume_name
+from arrayfs.core.datasets.volumes import StoredVolume, digest_of
 from arrayfs.core.errors import Damaged, brief, naming
 from arrayfs.core.tasks import for_each
 
@@ -114,7 +114,7 @@ class Tree:
                 missing[ref.volume].append(ref)
 
         async def load(identity: bytes) -> None:
-            volume = StoredVolume(self.folder, volume_name(self.shelf, identity), paged=True)
+            volume = StoredVolume(self.folder, self.shelf, identity, paged=True)
             spans = [range(ref.offset, ref.offset + ref.size) for ref in missing[identity]]
             for ref, data in zip(missing[identity], await volume.read(spans), strict=True):
                 with naming(f"{volume.name}: the page at byte {ref.offset}"):

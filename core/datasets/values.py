@@ -116,7 +116,7 @@ def checked_key(key: object) -> Key:
     if isinstance(key, str):
         try:
             if len(key.encode()) <= KEY_BYTES:
-                return str(key)
+                return "".join(key)  # `str` would give the name of an enum's member.
         except UnicodeEncodeError:
             raise BadRequest(f"the key {brief(key)} is not valid Unicode") from None
         raise BadRequest(f"the key {brief(key)} is over the limit of {KEY_BYTES} bytes")

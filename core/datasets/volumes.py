@@ -1,24 +1,31 @@
 """Volumes: immutable bags with random names, which hold values or the pages of a tree."""
 
 import hashlib
+import itertools
 import os
 import struct
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import suppress
+from typing import TypeVar
 
 import trio
 
 from arrayfs.core.bucket.folder import Folder
 from arrayfs.core.cache.buffers import Bytes, allocate
 from arrayfs.core.datasets.cells import ID_BYTES
-from arrayfs.core.errors import ArrayfsError, Damaged
-from arrayfs.core.files.file import File
+from arrayfs.core.datasets.maps import Extent, VolumeMap, map_name, read_map
+from arrayfs.core.errors import ArrayfsError, Changed, Damaged, NotFound
+from arrayfs.core.files.file import File, JoinedFile
 from arrayfs.core.limits import MiB
 from arrayfs.core.records.volume import ObjectVolume, Volume
 from arrayfs.core.records.walker import HELD_BYTES
 from arrayfs.core.stores.backend import Condition
 from arrayfs.core.stores.uploads import Data
+from arrayfs.core.tasks import gather
+
+T = TypeVar("T")
 
 VALUES, TABLE, INDEX = SHELVES = "volumes", "table", "index"
 """The folders that hold volumes."""
@@ -34,14 +41,6 @@ def digest_of(data: Bytes) -> bytes:
     return hashlib.sha256(data).digest()
 
 
-async def open_volume(folder: Folder, name: str) -> ObjectVolume:
-    # A cached listing may be older than the version that names the volume.
-    volume = await ObjectVolume.open(folder, name) or await ObjectVolume.open(folder.fresh(), name)
-    if volume is None:
-        raise Damaged(f"{folder.locate(name)}: this volume of the dataset is missing")
-    return volume
-
-
 class CheckedVolume(Volume):
     """Opened at the first read, so that a fault harms only the values in it.
 
@@ -55,24 +54,23 @@ class CheckedVolume(Volume):
         self.size = 0
         self.file = _Section(self, range(0))
         self._engine = folder.engine
-        self._opened: ObjectVolume | None = None
         self._unchecked: dict[range, tuple[bytes, str]] = {}
 
     @abstractmethod
-    async def _open(self) -> ObjectVolume: ...
+    async def _fetch(self, spans: Sequence[range], bulk: bool) -> list[Bytes]: ...
+
+    @abstractmethod
+    async def section(self, span: range) -> File:
+        """Where those bytes lie now. They are not checked."""
+
+    def forget(self) -> None:
+        """Look again where its bytes lie, if they can have moved."""
 
     def expect(self, span: range, digest: bytes, complaint: str) -> None:
         self._unchecked[span] = digest, complaint
 
-    async def opened(self, end: int) -> ObjectVolume:
-        self._opened = self._opened or await self._open()
-        if end > self._opened.size:
-            raise Damaged(f"{self.name}: it has {self._opened.size} bytes, but {end} are needed")
-        return self._opened
-
     async def read(self, spans: Sequence[range], *, bulk: bool = False) -> list[Bytes]:
-        volume = await self.opened(max(span.stop for span in spans))
-        found = await volume.read(spans, bulk=bulk)
+        found = await self._fetch(spans, bulk)
 
         def check() -> None:
             for span, data in zip(spans, found, strict=True):
@@ -85,16 +83,93 @@ class CheckedVolume(Volume):
         return found
 
 
-class StoredVolume(CheckedVolume):
-    def __init__(self, folder: Folder, name: str, *, paged: bool = False) -> None:
-        super().__init__(folder, folder.locate(name))
-        self._folder = folder
-        self._key = name
-        self._paged = paged
+def check_reaches(volume: ObjectVolume, end: int) -> None:
+    if end > volume.size:
+        raise Damaged(f"{volume.name}: it has {volume.size} bytes, but {end} are needed")
 
-    async def _open(self) -> ObjectVolume:
-        volume = await open_volume(self._folder, self._key)
-        return volume.paged() if self._paged else volume
+
+class StoredVolume(CheckedVolume):
+    """The bag of its name, or if there is none, what its map leads to."""
+
+    def __init__(self, folder: Folder, shelf: str, volume: bytes, *, paged: bool = False) -> None:
+        super().__init__(folder, folder.locate(volume_name(shelf, volume)))
+        self._folder = folder
+        self._shelf = shelf
+        self._id = volume
+        self._paged = paged
+        self._bags: dict[bytes, ObjectVolume | None] = {}
+        self._map: VolumeMap | None = None
+
+    async def whole(self) -> ObjectVolume | None:
+        return await self._bag(self._id)
+
+    async def section(self, span: range) -> File:
+        async def find() -> File:
+            (pieces,) = await self._pieces([span])
+            bags = [await self._holding(each.bag, each.span.stop) for each in pieces]
+            files = [
+                bag.file.section(each.at, each.span.stop)
+                for bag, each in zip(bags, pieces, strict=True)
+            ]
+            return files[0] if len(files) == 1 else JoinedFile(self.name, files)
+
+        return await self._anew_if_stale(find)
+
+    def forget(self) -> None:
+        self._folder, self._bags, self._map = self._folder.fresh(), {}, None
+
+    async def _fetch(self, spans: Sequence[range], bulk: bool) -> list[Bytes]:
+        async def fetch() -> list[Bytes]:
+            if all(spans) and (whole := await self.whole()):
+                check_reaches(whole, max(span.stop for span in spans))
+                return await whole.read(spans, bulk=bulk)
+            pieces = await self._pieces(spans)
+            wanted = defaultdict(list)
+            for each in itertools.chain.from_iterable(pieces):
+                wanted[each.bag].append(each.span)
+
+            async def read(name: bytes) -> Iterator[Bytes]:
+                bag = await self._holding(name, max(span.stop for span in wanted[name]))
+                return iter(await bag.read(wanted[name], bulk=bulk))
+
+            found = dict(zip(wanted, await gather(read, list(wanted)), strict=True))
+            parts = [[next(found[each.bag]) for each in some] for some in pieces]
+            return [some[0] if len(some) == 1 else b"".join(some) for some in parts]
+
+        return await self._anew_if_stale(fetch)
+
+    async def _anew_if_stale(self, work: Callable[[], Awaitable[T]]) -> T:
+        """What is cached may be older than the version, or than a `gc` that has moved values."""
+        try:
+            return await work()
+        except (Damaged, Changed, NotFound):
+            self.forget()
+        return await work()
+
+    async def _pieces(self, spans: Sequence[range]) -> list[list[Extent]]:
+        if not any(spans) or await self.whole():
+            return [[Extent(s.start, len(s), self._id, s.start)] if s else [] for s in spans]
+        if (known := self._map) is None:
+            known, _ = await read_map(self._folder, map_name(self._shelf, self._id))
+            self._map = known
+        found = [pieces for span in spans if (pieces := known.pieces(span)) is not None]
+        if len(found) < len(spans):
+            what = "a part of this volume" if known.extents else "this volume"
+            raise Damaged(f"{self.name}: {what} of the dataset is missing")
+        return found
+
+    async def _bag(self, name: bytes) -> ObjectVolume | None:
+        if name not in (bags := self._bags):
+            bag = await ObjectVolume.open(self._folder, volume_name(self._shelf, name))
+            bags[name] = bag.paged() if bag and self._paged else bag
+        return bags[name]
+
+    async def _holding(self, name: bytes, end: int) -> ObjectVolume:
+        if (bag := await self._bag(name)) is None:
+            place = self._folder.locate(volume_name(self._shelf, name))
+            raise Damaged(f"{place}: this volume of the dataset is missing")
+        check_reaches(bag, end)
+        return bag
 
 
 class _Section(File):
@@ -104,26 +179,40 @@ class _Section(File):
         self._volume = volume
         self._span = span
         self._file: File | None = None
+        self._readers: list[File] = []
 
     def section(self, start: int, stop: int) -> File:
         return _Section(self._volume, range(start, stop))
 
     async def _real(self) -> File:
-        volume = await self._volume.opened(self._span.stop)
-        self._file = self._file or volume.file.section(self._span.start, self._span.stop)
+        if self._file is None:
+            file = await self._volume.section(self._span)
+            self._file = self._file or file
         return self._file
 
+    async def _where_it_lies(self, work: Callable[[File], Awaitable[T]]) -> T:
+        try:
+            return await work(await self._real())
+        except (Changed, NotFound):
+            self._volume.forget()
+            self._file = None
+        return await work(await self._real())
+
     async def open(self) -> File:
-        await (await self._real()).open()
+        async def announce(file: File) -> None:
+            await file.open()
+            self._readers.append(file)
+
+        await self._where_it_lies(announce)
         return self
 
     def close(self) -> None:
-        if self._file:
-            self._file.close()
+        if self._readers:
+            self._readers.pop().close()
 
     async def read(self, offset: int, size: int) -> Bytes:
         if self.size > HELD_BYTES:
-            return await (await self._real()).read(offset, size)
+            return await self._where_it_lies(lambda file: file.read(offset, size))
         (data,) = await self._volume.read([self._span])
         return data[offset : offset + size]
 

@@ -109,6 +109,7 @@ def test_a_copy_between_two_kinds_of_store(gcs, s3, monkeypatch):
         ("build breeds.csv --from photos", "it is a file"),
         ("info pets@v9", "the latest is v0"),
         ("gc photos", "no versioned dataset"),
+        ("remove pets@ --force", "the version is missing"),
         ("recover pets@v0", "not removed"),
     ],
 )

@@ -105,7 +105,7 @@ def test_a_commit_that_is_tried_again_appends_once(tmp_path, monkeypatch):
 
 
 def test_a_dataset_on_a_web_server_can_be_read_and_copied(tmp_path, plain_http, monkeypatch):
-    monkeypatch.setattr("arrayfs.core.datasets.copying.VOLUME_BYTES", 1000)  # So they are spooled.
+    monkeypatch.setattr("arrayfs.core.datasets.shelves.VOLUME_BYTES", 1000)  # So they are spooled.
     commit(plain_http.root / "d", pictures(range(3)))
     for file in plain_http.root.rglob("*"):
         os.utime(file, (0, 1e9))  # One of this very second would be waited for.
