@@ -17,10 +17,9 @@ from arrayfs.core.copying.describing import Note, Wishes, fitted, layout_of, spe
 from arrayfs.core.errors import BadRequest, Exists
 from arrayfs.core.writing.creating import Draft, draft
 from arrayfs.core.writing.documents import NANOMETRES, array_of
-from arrayfs.core.writing.spec import ArraySpec
+from arrayfs.core.writing.spec import ArraySpec, format_by_suffix
 
 _LEVEL = re.compile(r"(.*?)/?@/+scale=([^/]*)/*", re.DOTALL)
-_SUFFIX_FORMATS = {".n5": "n5", ".precomputed": "precomputed"}
 
 
 @dataclass(frozen=True)
@@ -60,8 +59,7 @@ async def plan_destination(
         return await _next_level(folder, pyramid, level, source, wishes, note)
     if level:
         raise BadRequest(f"{folder.locate()}: there is no pyramid; its first level is scale=0")
-    usual = (name for end, name in _SUFFIX_FORMATS.items() if folder.locate().endswith(end))
-    wishes = dataclasses.replace(wishes, format=wishes.format or next(usual, "zarr3"))
+    wishes = dataclasses.replace(wishes, format=wishes.format or format_by_suffix(folder.locate()))
     spec = await spec_for(source, wishes, note)
     if level is None or wishes.format == "precomputed":
         new = _draft(folder, spec)

@@ -1,6 +1,7 @@
 """`LazyArray`: an array of the engine, for Python code."""
 
 import math
+import operator
 import os
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import closing
@@ -16,13 +17,15 @@ from arrayfs.core import blocking, paths, writing
 from arrayfs.core.arrays import regions
 from arrayfs.core.arrays.array import Array, describe_unit
 from arrayfs.core.arrays.dtypes import DType, describe_dtype, little_endian
-from arrayfs.core.errors import BadRequest
+from arrayfs.core.errors import BadRequest, Changed
 from arrayfs.core.files.file import File
 from arrayfs.core.limits import MiB
 from arrayfs.core.python import futures, transactions
+from arrayfs.core.python.claims import Claim, claim_of, in_order, stored_under
 from arrayfs.core.python.futures import Future
 from arrayfs.core.python.indexing import Step, spell_axis, spell_basic, spell_take, views_for
 from arrayfs.core.python.sources import Fresh, Source, as_array
+from arrayfs.core.python.staleness import check_current, note_opened
 from arrayfs.core.python.transactions import Transaction
 from arrayfs.core.views.points import Points
 
@@ -36,15 +39,21 @@ class LazyArray:
     """
 
     def __init__(
-        self, source: Source, path: Sequence[Step] = (), array: Array | None = None
+        self,
+        source: Source,
+        path: Sequence[Step] = (),
+        array: Array | None = None,
+        root: tuple[int, ...] | None = None,
     ) -> None:
         """Use `arrayfs.open`, `arrayfs.create` or `arrayfs.computed`."""
         self._source = source
         self._path = tuple(path)
         self._opened = array
+        self._root = root
+        """The shape to which `path` was applied. In another, `a[-1]` would be other elements."""
 
     def __reduce__(self) -> Any:
-        return LazyArray, (self._source, self._path)
+        return LazyArray, (self._source, self._path, None, self._root)
 
     def __repr__(self) -> str:
         return f"<arrayfs array {self.dtype} {self.shape}>"
@@ -172,7 +181,7 @@ class LazyArray:
                 await array.read(regions.whole(out.shape), out)
             return out
 
-        future = self._start_reading(read, transaction)
+        future = self._start_reading(read, transaction, wait)
         return futures.wait_for(future) if wait else future
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
@@ -197,7 +206,7 @@ class LazyArray:
 
     def __eq__(self, other: object) -> Any:
         """Reads, since `a[0] == 5` must not be false whatever the value."""
-        is_value = isinstance(other, int | float | complex | np.ndarray | np.generic)
+        is_value = np.isscalar(other) or isinstance(other, list | tuple | np.ndarray | LazyArray)
         return self.read() == other if is_value else NotImplemented
 
     def __ne__(self, other: object) -> Any:
@@ -235,12 +244,22 @@ class LazyArray:
         # As in NumPy's assignment, a Python number must fit, and an array is cast.
         given = np.asarray(values, None if hasattr(values, "dtype") else array.dtype)
 
+        claim = claim_of(array)
+        check = partial(check_current, claim, self._source.ttl, writes=True)
+
         def prepare() -> Callable[..., Awaitable[None]]:
-            return partial(_write, array, given if wait else _snapshot(given))
+            own = given if wait else _snapshot(given)
+
+            async def write(held: writing.Transaction | None = None) -> None:
+                await check()
+                await writing.write(array, regions.whole(array.shape), own, held)
+
+            return in_order(write, claim, writes=True, waited=wait or bool(transaction))
 
         size = 0 if wait else _without_repeats(given).nbytes
         if transaction:
             future = transaction._start(prepare, size, writes=True)
+            transaction._check_at_commit(claim, self._source.ttl)
         else:
             future = futures.start(prepare()) if wait else futures.start_writing(prepare, size)
         return futures.wait_for(future) if wait else future
@@ -261,9 +280,13 @@ class LazyArray:
         async def resize() -> None:
             await writing.resize(array, shape)
             source = self._source.anew()
-            self._source, self._opened = source, await _follow(runtime, source, self._path)
+            opened = await _follow(runtime, source, self._path)
+            self._source, self._opened, self._root = source, opened, None
 
-        return runtime.run(resize) if wait else futures.start_writing(lambda: resize)
+        stored = stored_under(array)
+        claim = None if stored is None else Claim(stored, ())
+        prepare = partial(in_order, resize, claim, writes=True, waited=wait)
+        return runtime.run(prepare()) if wait else futures.start_writing(prepare)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a local file in the encoding that its suffix names, such as `.tif`."""
@@ -278,7 +301,7 @@ class LazyArray:
                     for offset in range(0, file.size, MiB):
                         await output.write(await file.read(offset, MiB))
 
-        futures.wait_for(self._start_reading(write, None))
+        futures.wait_for(self._start_reading(write, None, True))
 
     def to_dask(self, chunks: int | Sequence[int] | None = None) -> Any:
         """A Dask array whose blocks are whole chunks, at least `chunks` in shape."""
@@ -287,30 +310,45 @@ class LazyArray:
         return to_dask(self, chunks)
 
     def _start_reading(
-        self, use: Callable[[Array], Awaitable[R]], transaction: Transaction | None
+        self, use: Callable[[Array], Awaitable[R]], transaction: Transaction | None, wait: bool
     ) -> Future[R]:
         array, ttl = self._array(), self._source.ttl
+        claim = claim_of(array)
 
         async def work(held: writing.Transaction | None = None) -> R:
+            await check_current(claim, ttl, writes=False)
             since = blocking.runtime().trusted_since(ttl)
             return await use(Fresh(held.view(array) if held else array, since))
 
         transaction = transaction or transactions.ambient()
-        return transaction._start(lambda: work) if transaction else futures.start(work)
+        ordered = in_order(work, claim, writes=False, waited=wait or bool(transaction))
+        return transaction._start(lambda: ordered) if transaction else futures.start(ordered)
 
     def _view(self, *steps: Step) -> "LazyArray":
         array = blocking.runtime().run(partial(_apply, self._array(), steps))
-        return LazyArray(self._source, (*self._path, *steps), array)
+        root = self._root if self._path or not steps else self.shape
+        return LazyArray(self._source, (*self._path, *steps), array, root)
 
     def _array(self) -> Array:
         runtime, array = blocking.runtime(), self._opened
         if array is None or array.engine is not runtime.engine:  # Another after a fork.
-            self._opened = array = runtime.run(partial(_follow, runtime, self._source, self._path))
+            follow = partial(_follow, runtime, self._source, self._path, self._root)
+            self._opened = array = runtime.run(follow)
         return array
 
 
-async def _follow(runtime: blocking.Runtime, source: Source, path: Sequence[Step]) -> Array:
-    return await _apply(await source.array(runtime), path)
+async def _follow(
+    runtime: blocking.Runtime,
+    source: Source,
+    path: Sequence[Step],
+    root: tuple[int, ...] | None = None,
+) -> Array:
+    array = await source.array(runtime)
+    if root is not None and root != array.shape and not str(path[0]).startswith("scale="):
+        if len(root) != len(array.shape) or any(map(operator.gt, root, array.shape)):
+            raise Changed(f"{array.name}: a view of the shape {root}, which is {array.shape} now")
+        path = ["slice=" + spell_basic(tuple(map(slice, root))), *path]
+    return await _apply(array, path)
 
 
 async def _apply(array: Array, steps: Sequence[Step]) -> Array:
@@ -319,13 +357,8 @@ async def _apply(array: Array, steps: Sequence[Step]) -> Array:
             array = await as_array((await paths.lookup(array, step)).item)
         else:
             array = Points(array, step)
+    await note_opened(array)
     return array
-
-
-async def _write(
-    array: Array, values: NDArray[Any], held: writing.Transaction | None = None
-) -> None:
-    await writing.write(array, regions.whole(array.shape), values, held)
 
 
 def _flat(items: Sequence[Any]) -> tuple[Any, ...]:

@@ -18,6 +18,7 @@ from arrayfs.core.python.array import LazyArray
 from arrayfs.core.python.futures import Future
 from arrayfs.core.python.sources import Function, Stored
 from arrayfs.core.stores.sources import Access, split_location
+from arrayfs.core.writing.spec import format_by_suffix
 
 Location = str | os.PathLike[str]
 
@@ -35,7 +36,7 @@ class _Creating(Reaching, total=False):
     dtype: Required[DTypeLike]
     chunks: int | Sequence[int] | None
     shards: int | Sequence[int] | None
-    format: str
+    format: str | None
     codec: str | None
     fill_value: Any
     labels: Sequence[str] | None
@@ -83,7 +84,7 @@ def create(
     dtype: DTypeLike,
     chunks: int | Sequence[int] | None = None,
     shards: int | Sequence[int] | None = None,
-    format: str = "zarr3",
+    format: str | None = None,
     codec: str | None = None,
     fill_value: Any = 0,
     labels: Sequence[str] | None = None,
@@ -109,7 +110,7 @@ def create(
         dtype=np.dtype(dtype) if extended is None else extended,
         chunks=_each_axis(chunks, len(shape)),
         shards=_each_axis(shards, len(shape)),
-        format=format,
+        format=format or format_by_suffix("".join(source.names).removesuffix("@")),
         codec=codec or "",
         fill_value=fill_value,
         labels=_each_axis(labels, 0),
@@ -121,7 +122,7 @@ def create(
     async def make() -> LazyArray:
         folder = await source.place(runtime)
         array = await writing.create(folder, spec, exist_ok=exist_ok, overwrite=overwrite)
-        source.remember(runtime, array)
+        await source.remember(runtime, array)
         return LazyArray(source, (), array)
 
     return runtime.run(make) if wait else futures.start_writing(lambda: make)

@@ -23,6 +23,7 @@ from arrayfs.core.blocking import Runtime
 from arrayfs.core.bucket.folder import Folder
 from arrayfs.core.content import Content, Item
 from arrayfs.core.errors import BadRequest, CannotList, Denied, Exists, NotFound, StoreFailed, brief
+from arrayfs.core.python.staleness import note_opened
 from arrayfs.core.stores.sources import Access, local_path
 from arrayfs.core.tasks import current_purpose, for_purpose
 from arrayfs.core.views import references
@@ -47,14 +48,15 @@ class Source(ABC):
         array = _opened.get(key) or await runtime.engine.flights.share(
             key, lambda: self._open(runtime)
         )
-        self.remember(runtime, array)
+        await self.remember(runtime, array)
         return array
 
     def anew(self) -> Self:
         """The same, but to be opened again."""
         return replace(self, token=uuid.uuid4().hex)
 
-    def remember(self, runtime: Runtime, array: Array) -> None:
+    async def remember(self, runtime: Runtime, array: Array) -> None:
+        await note_opened(array)
         _opened[runtime, self.token] = array
         _opened.move_to_end((runtime, self.token))
         if len(_opened) > _REMEMBERED_ARRAYS:

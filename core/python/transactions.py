@@ -9,9 +9,12 @@ from typing import Any, Literal, Self, TypeVar, overload
 import trio
 
 from arrayfs.core import writing
+from arrayfs.core.arrays.chunked import ChunkedArray
 from arrayfs.core.errors import BadRequest
 from arrayfs.core.python import futures
+from arrayfs.core.python.claims import Claim
 from arrayfs.core.python.futures import Future
+from arrayfs.core.python.staleness import check_current
 
 T = TypeVar("T")
 
@@ -25,7 +28,10 @@ class Transaction:
         self._held = writing.Transaction(atomic=atomic, repeatable_read=repeatable_read)
         self._process = os.getpid()
         self._lock = threading.Lock()
-        self._last: trio.Event | None = None
+        self._last: list[trio.Event] = []
+        """The last write, and the reads that may still be under way."""
+        self._last_write: list[trio.Event] = []
+        self._written: dict[ChunkedArray, tuple[Claim, float]] = {}
         self._failure: BaseException | None = None
         self._ended = False
         self._entered: list[Token[Transaction | None]] = []
@@ -39,11 +45,12 @@ class Transaction:
 
         async def commit() -> None:
             if self._failure:
-                self._held.abort()
                 raise BadRequest(
                     f"nothing was committed, since a write of the transaction failed: "
                     f"{self._failure!r}"
                 ) from self._failure
+            for claim, ttl in list(self._written.values()):
+                await check_current(claim, ttl, writes=True)
             await self._held.commit()
 
         future = self._start(lambda: lambda _: commit(), ends=True)
@@ -84,6 +91,14 @@ class Transaction:
             self.abort()
         return None if self._ended or failed else self.commit(wait=False)
 
+    def _check_at_commit(self, claim: Claim | None, ttl: float) -> None:
+        if claim is not None:
+            with self._lock:
+                before, _ = self._written.get(claim.array, (claim, ttl))
+                pairs = zip(before.box, claim.box, strict=True)
+                box = [range(max(a.stop, b.stop)) for a, b in pairs]
+                self._written[claim.array] = Claim(claim.array, box), ttl
+
     def _start(
         self,
         prepare: Callable[[], Callable[[writing.Transaction], Awaitable[T]]],
@@ -92,7 +107,7 @@ class Transaction:
         writes: bool = False,
         ends: bool = False,
     ) -> Future[T]:
-        """Each step follows the writes that were asked for before it, waited for or not."""
+        """Each step follows those asked for before it, waited for or not, unless both read."""
         if self._process != os.getpid():
             raise BadRequest("the transaction belongs to the process that began it")
         done = trio.Event()
@@ -102,19 +117,25 @@ class Transaction:
             with self._lock:
                 if self._ended:
                     raise BadRequest("the transaction has ended")
-                self._ended, before = ends, self._last
-                self._last = done if writes else before
+                self._ended = ends
+                if writes or ends:
+                    before, self._last, self._last_write = self._last, [done], [done]
+                else:
+                    before = self._last_write
+                    self._last = [*(each for each in self._last if not each.is_set()), done]
 
             async def run() -> T:
                 try:
-                    if before is not None:
-                        await before.wait()
+                    for event in before:
+                        await event.wait()
                     return await work(self._held)
                 except BaseException as error:
                     self._failure = self._failure or (error if writes else None)
                     raise
                 finally:
                     done.set()
+                    if ends:
+                        self._held.abort()
 
             return run
 

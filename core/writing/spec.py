@@ -113,6 +113,10 @@ class ArraySpec:
         return fill
 
 
+def format_by_suffix(name: str) -> str:
+    return next((each for each in ("n5", "precomputed") if name.endswith(f".{each}")), "zarr3")
+
+
 def whole_numbers(values: Sequence[int], what: str, least: int) -> tuple[int, ...]:
     try:
         numbers = tuple(map(operator.index, values))
