@@ -9,7 +9,7 @@ import trio
 
 from arrayfs.core.checkpoints.checkpoint import Checkpoint
 from arrayfs.core.datasets.documents import CATALOGUE
-from arrayfs.core.errors import BadRequest, NotFound
+from arrayfs.core.errors import BadRequest, Denied, NotFound
 from arrayfs.core.limits import MiB
 from arrayfs.core.metadata import dump_json
 from arrayfs.core.registry import INFO
@@ -87,7 +87,7 @@ async def _explain_empty_dataset(root: Directory, names: Sequence[str]) -> None:
     """One whose versions are all removed has no inside, and looking for it says why."""
     try:
         await walk(root, [*names, CATALOGUE])
-    except (NotFound, BadRequest):
+    except (NotFound, Denied):
         return
     await walk(root, [*names[:-1], "".join(names[-1:]) + "@"])
 

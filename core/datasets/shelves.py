@@ -119,8 +119,8 @@ async def write_bag(
         report(size - sum(len(part) // 2 for part in parts))
 
     if size <= 2 * VOLUME_BYTES:
-        if len(parts) > 2 * VOLUMES_AT_ONCE:  # So that close neighbours come in one request.
-            found = await source.read(parts)
+        if len(parts) > 2 * VOLUMES_AT_ONCE:  # Scattered, so a request for each would be slow.
+            found = await source.read(parts, bulk=4 * size > parts[-1].stop - parts[0].start)
             report(sum(len(part) // 2 for part in parts))
         else:
             found = await gather(fetch, parts)

@@ -16,7 +16,7 @@ from arrayfs.core.bucket.folder import Folder
 from arrayfs.core.cache.buffers import Bytes, allocate
 from arrayfs.core.datasets.cells import ID_BYTES
 from arrayfs.core.datasets.maps import Extent, VolumeMap, map_name, read_map
-from arrayfs.core.errors import ArrayfsError, Changed, Damaged, NotFound
+from arrayfs.core.errors import ArrayfsError, Changed, Damaged, Denied, NotFound
 from arrayfs.core.files.file import File, JoinedFile
 from arrayfs.core.limits import MiB
 from arrayfs.core.records.volume import ObjectVolume, Volume
@@ -101,7 +101,14 @@ class StoredVolume(CheckedVolume):
         self._map: VolumeMap | None = None
 
     async def whole(self) -> ObjectVolume | None:
-        return await self._bag(self._id)
+        try:
+            return await self._bag(self._id)
+        except Denied:  # As S3 says of what is absent, to those who may not list.
+            with suppress(Denied):
+                if (await self._read_map()).extents:
+                    self._bags[self._id] = None
+                    return None
+            raise
 
     async def section(self, span: range) -> File:
         async def find() -> File:
@@ -149,14 +156,18 @@ class StoredVolume(CheckedVolume):
     async def _pieces(self, spans: Sequence[range]) -> list[list[Extent]]:
         if not any(spans) or await self.whole():
             return [[Extent(s.start, len(s), self._id, s.start)] if s else [] for s in spans]
-        if (known := self._map) is None:
-            known, _ = await read_map(self._folder, map_name(self._shelf, self._id))
-            self._map = known
+        known = await self._read_map()
         found = [pieces for span in spans if (pieces := known.pieces(span)) is not None]
         if len(found) < len(spans):
             what = "a part of this volume" if known.extents else "this volume"
             raise Damaged(f"{self.name}: {what} of the dataset is missing")
         return found
+
+    async def _read_map(self) -> VolumeMap:
+        if (known := self._map) is None:
+            known, _ = await read_map(self._folder, map_name(self._shelf, self._id))
+            self._map = known
+        return known
 
     async def _bag(self, name: bytes) -> ObjectVolume | None:
         if name not in (bags := self._bags):

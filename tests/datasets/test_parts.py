@@ -8,14 +8,17 @@ from io import BytesIO
 
 import msgpack
 import pytest
+import trio
 from numcodecs import zstd
 
 from arrayfs import DatasetReader, Media, VersionedDataset
 from arrayfs.core.bucket.bucket import Bucket
 from arrayfs.core.datasets import volumes
 from arrayfs.core.datasets.reading import Sources
-from arrayfs.core.errors import Damaged, StoreFailed
+from arrayfs.core.errors import Damaged, Denied, NotFound, StoreFailed
+from arrayfs.daemon.browse import show_info
 from arrayfs.daemon.cli import cli
+from arrayfs.daemon.settings import parse_settings
 from tests.datasets.support import commit, contents, gc, picture, repository, run, stored_bytes
 from tests.datasets.test_writers import copy_version, intercept_writes, pictures
 
@@ -78,6 +81,28 @@ def test_gc_frees_a_part_of_a_volume_under_a_reader(tmp_path, capfdbinary):
     with tarfile.open(fileobj=BytesIO(capfdbinary.readouterr().out)) as tar:
         found = [tar.extractfile(member).read() for member in tar]
     assert found == [row["image"].data for row in (pictures([0]) | large).values()]
+
+
+def test_maps_are_found_where_what_is_absent_is_denied(tmp_path, monkeypatch):
+    commit(tmp_path / "d", pictures(range(2)))
+    commit(tmp_path / "d", {0: None})
+    copy_version(tmp_path / "d", "v1", there := tmp_path / "there")
+    real = Bucket.lookup
+
+    async def lookup(*arguments):
+        if (entry := await real(*arguments)) is None:
+            raise Denied("403")
+        return entry
+
+    monkeypatch.setattr(Bucket, "lookup", lookup)
+    assert contents(there) == pictures([1])
+
+
+def test_info_says_that_the_versions_were_removed(tmp_path):
+    commit(tmp_path / "d", pictures([0]))
+    run(partial(repository(tmp_path / "d").remove, None))
+    with pytest.raises(NotFound, match="recover"):
+        trio.run(show_info, str(tmp_path / "d"), parse_settings({}), False)
 
 
 @pytest.mark.parametrize("content", [b"", msgpack.packb([[0, 9, b"x", 0]]), msgpack.packb([])])
