@@ -34,7 +34,7 @@ class _GcsSession(Session):
     def __init__(self, backend: "GcsBackend", put: Put) -> None:
         self._backend = backend
         self._put = put
-        self._crc: int | None = None
+        self._crc = ""
         self._condition = {}
         if isinstance(put.expected, ObjectInfo):
             self._condition = {"ifGenerationMatch": put.expected.generation}
@@ -51,17 +51,29 @@ class _GcsSession(Session):
 
         body = self._put.source
         assert isinstance(body, Upload)
-        if self._crc is None:
+        if not self._crc:
             crc = 0
             for piece in body.pieces():
                 crc = crc32c(piece, crc)
                 attempt.progress()
-            self._crc = crc
-        return base64.b64encode(self._crc.to_bytes(4)).decode()
+            self._crc = base64.b64encode(crc.to_bytes(4)).decode()
+        return self._crc
 
     def _stored(self, reply: Reply) -> ObjectInfo:
         key = self._put.key
-        return self._backend.describe(self._backend.document(reply, key), key)
+        item = self._backend.document(reply, key)
+        info = self._backend.describe(item, key)
+        # A look-alike may store whatever arrives, without a glance at our checksum.
+        if info.size != self._put.size or (item.get("crc32c") or self._crc) != self._crc:
+            raise StoreFailed(
+                f"{self._backend.locate(key)}: the store now holds other bytes than were sent"
+            )
+        return info
+
+    def _upload_url(self, kind: str) -> str:
+        # The name is in the resource too, but some emulators look only here.
+        name = self._backend.name_of(self._put.key)
+        return self._backend.upload_url({"uploadType": kind, "name": name, **self._condition})
 
 
 class _Single(_GcsSession):
@@ -79,7 +91,7 @@ class _Single(_GcsSession):
         tail = f"\r\n--{boundary}--".encode()
         pieces = itertools.chain([head], self._payload.stream(attempt), [tail])
         body = Body(len(head) + self._put.size + len(tail), pieces)
-        url = self._backend.upload_url({"uploadType": "multipart", **self._condition})
+        url = self._upload_url("multipart")
         headers = {"Content-Type": f"multipart/related; boundary={boundary}"}
         with self._backend.send("POST", url, headers, self._put.key, attempt, body) as reply:
             return self._stored(reply)
@@ -97,16 +109,18 @@ class _Resumable(_GcsSession):
         """How many bytes GCS has; None after a failure."""
 
     def begin(self, attempt: Attempt) -> None:
-        url = self._backend.upload_url({"uploadType": "resumable", **self._condition})
+        url = self._upload_url("resumable")
         headers = {"Content-Type": _JSON, "X-Upload-Content-Length": str(self._put.size)}
         body = Body.of(self._resource({"crc32c": self._checksum(attempt)}))
         with self._backend.send("POST", url, headers, self._put.key, attempt, body) as reply:
             session = urlsplit(reply.headers.get("Location", ""))
-        if not session.query:
+        if not (session.query or session.path):
             raise StoreFailed(f"{self._backend.locate(self._put.key)}: no upload was started")
         if not attempt.abandoned:
             # On our own endpoint whatever it says, as the credentials go along.
-            self._url = urlsplit(url)._replace(query=session.query).geturl()
+            ours = urlsplit(url)
+            path = ours.path if session.query else session.path
+            self._url = ours._replace(path=path, query=session.query).geturl()
 
     def send(self, part: int, attempt: Attempt) -> None:
         self._send(part, attempt)
