@@ -130,3 +130,29 @@ def test_what_cannot_be_resumed_is_refused(where):
         DatasetWriter(url, SPECS["split"], shardlen=2, **options)
     with pytest.raises(ReadOnly):
         DatasetWriter("http://127.0.0.1:1/x", SPECS["split"])
+
+
+@pytest.mark.parametrize("spec", SPECS.values(), ids=SPECS)
+@pytest.mark.filterwarnings("ignore:.*(writer|shards|bags)")
+def test_an_upload_that_another_writer_resumes_cannot_finish(where, spec, tmp_path, monkeypatch):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    (url, options), others = where, []
+    with proxying(options["endpoint"]) as proxy:
+        first = DatasetWriter(url, spec, anonymous=True, endpoint=proxy.url)
+        first.append(record(spec, 1))
+        first.flush()
+        first.append(record(spec, 2, "first"))
+
+        def resume(exchange):
+            others.append(DatasetWriter(url, spec, **options))
+            return exchange.forward()
+
+        proxy.once(resume, lambda exchange: exchange.changes and ".idx" in exchange.path)
+        with pytest.raises(Changed):
+            first.flush()
+        with pytest.raises(Changed):
+            first.close()
+    assert records(url, **options) == [record(spec, 1)]
+    with others[0] as second:
+        second.append(record(spec, 5, "second"))
+    assert records(url, **options) == [record(spec, 1), record(spec, 5, "second")]

@@ -2,6 +2,9 @@
 
 They go up in an order that leaves, at every moment, a state that a killed local writer could have
 left: bags before the indexes that point into them. Each upload is conditional on what we last saw.
+
+Of two writers only one adds records: one file of each step goes first, which one of them loses, and
+whoever resumes an unfinished upload first makes sure that it can never be finished.
 """
 
 import os
@@ -22,6 +25,7 @@ from arrayfs.core.errors import BadRequest, Changed, Damaged, NotFound
 from arrayfs.core.limits import MiB
 from arrayfs.core.metadata import read_json
 from arrayfs.core.records.dataset import Column
+from arrayfs.core.records.formats.bag import ENTRY
 from arrayfs.core.records.formats.granular import REFS, SHARD_NAME, SPEC, Granular
 from arrayfs.core.records.python.shard_writer import Shard, check_spec
 from arrayfs.core.stores.backend import Condition, ObjectInfo, check_expected
@@ -177,12 +181,33 @@ class RemoteShard:
     async def _claim(self) -> None:
         """Store the files that are new, and cut the indexes back to the records that were kept."""
         await self._store(SPEC)
+        if any(map(self._is_new, self._stored)):
+            await self._fence()
         await self._store_all([name for name in self._bags if name not in self._stored])
-        await self._store(self._last_index)
-        await self._store_all(self._indexes)
+        for names in [self._last_index], self._indexes:
+            await self._store_all([name for name in names if name not in self._stored])
         for name in self._bags:  # One that was cut may grow back to the size that is stored.
             if self._is_new(name):
                 del self._alike[name]
+
+    async def _fence(self) -> None:
+        """We drop what an upload has left. Its writer may be alive, and must not point into it.
+
+        So each index gets a torn entry, which readers ignore: in S3 the same bytes would be the
+        same version. Those that the upload has not reached go first, before any is cut.
+        """
+        whole, cut = list[str](), list[str]()
+        for name in filter(self._stored.__contains__, [*self._indexes, self._last_index]):
+            dropped = self._stored[name].size - (self._staging / name).stat().st_size
+            (whole if dropped < ENTRY else cut).append(name)
+
+        async def tear(name: str) -> None:
+            body = [(self._staging / name).read_bytes(), os.urandom(ENTRY - 1)]
+            self._stored[name] = await self._folder.write(name, body, replaces=self._stored[name])
+            self._alike[name] = self._stored[name].size
+
+        for names in whole, cut:
+            await for_each(tear, names, _FILES_AT_ONCE)
 
     async def _publish(self) -> None:
         if not any(map(self._is_new, self._names)):
@@ -209,7 +234,10 @@ class RemoteShard:
             except Exception as error:
                 failures.append(error)
 
-        await for_each(store, names, _FILES_AT_ONCE)
+        names = list(filter(self._is_new, names))
+        for name in names[:1]:
+            await self._store(name)
+        await for_each(store, names[1:], _FILES_AT_ONCE)
         if failures:
             raise failures[0]
 
