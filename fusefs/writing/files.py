@@ -21,13 +21,14 @@ from arrayfs.fusefs.nodes import Directory, FileNode
 from arrayfs.fusefs.operations import Operations, Owner, decode_name, path_number
 from arrayfs.fusefs.plain import ObjectNode, Tree
 from arrayfs.fusefs.refreshing import depends_on, stored_key
+from arrayfs.fusefs.writing.blanks import Blanks
 from arrayfs.fusefs.writing.descriptors import still_writes
 from arrayfs.fusefs.writing.draft import Draft, DraftNode
 from arrayfs.fusefs.writing.object_draft import ObjectDraft
 from arrayfs.fusefs.writing.opening import Outdated, array_of, draft_for, new_draft
 from arrayfs.fusefs.writing.stamps import Stamps
 from arrayfs.fusefs.writing.table import WritableInodes, draft_of, path_in
-from arrayfs.fusefs.writing.whole_draft import CreatingDraft
+from arrayfs.fusefs.writing.whole_draft import CreatingDraft, ReplacingDraft, WholeDraft
 
 log = logging.getLogger(__name__)
 
@@ -40,6 +41,7 @@ class _Writer:
     inode: Inode
     draft: Draft
     pid: int
+    reads: bool
 
 
 class FileWrites(Operations):
@@ -57,6 +59,7 @@ class FileWrites(Operations):
         self._bucket = tree.bucket
         self._spool_dir = spool_dir
         self._stamps = Stamps()
+        self._blanks = Blanks()
         self._writers: dict[int, _Writer] = {}
         self._opened: dict[int, Inode] = {}
         self._users: Counter[Inode] = Counter()
@@ -68,10 +71,12 @@ class FileWrites(Operations):
     async def lookup(
         self, parent_inode: InodeT, name: FileNameT, ctx: RequestContext
     ) -> pyfuse3.EntryAttributes:
-        if not (self._releasing or self._sent_back):
+        if not (self._releasing or self._sent_back or self._blanks):
             return await super().lookup(parent_inode, name, ctx)
         parent, text = self._inode(parent_inode), decode_name(name)
         path = path_in(parent, text)
+        if blank := self._blanks.take(ctx.pid, path, CreatingDraft):  # Or there is none to open.
+            await self._store_zeros(*blank)
         # `munmap` does not wait for its pages to be stored, so the next open must.
         for done, names in list(self._releasing.items()):
             if depends_on(path, names):
@@ -97,6 +102,9 @@ class FileWrites(Operations):
     async def open(self, inode: InodeT, flags: FlagT, ctx: RequestContext) -> pyfuse3.FileInfo:
         found = self._inode(inode)
         if flags & _WRITING:
+            blank = self._blanks.take(ctx.pid, found.path, ReplacingDraft)
+            if blank and flags & _WRITING == os.O_RDWR:
+                await self._store_zeros(*blank)
             with self._refusing(found.path):
                 return await self._open_writer(found, flags, ctx.pid)
         if found.outdated or not isinstance(draft_of(found), ObjectDraft | None):
@@ -132,6 +140,11 @@ class FileWrites(Operations):
             numbers = inode.number, path_number(inode.path)
             more = await still_writes(writer.pid, inode.name, numbers)
             if more or (more is None and isinstance(draft, ObjectDraft) and draft.base):
+                return
+            if writer.reads and isinstance(draft, WholeDraft) and draft.is_blank:
+                with suppress(pyfuse3.FUSEError):  # For `why`, should it not be opened again.
+                    await self._commit(inode, draft)
+                self._blanks.add(writer.pid, inode, draft)
                 return
         await self._commit(inode, draft)
 
@@ -207,9 +220,9 @@ class FileWrites(Operations):
                 self._stamps.attach(inode, stamp).mtime_ns = None if draft.dirty else stamp.mtime_ns
             await self._reopen_readers(inode)
         info = await self._open_handle(inode, flags & ~_WRITING)
-        self._writers[info.fh] = _Writer(inode, draft, pid)
         # Without the page cache writes come whole, but a shared mapping needs it.
         direct = flags & os.O_ACCMODE == os.O_WRONLY
+        self._writers[info.fh] = _Writer(inode, draft, pid, reads=not direct)
         return pyfuse3.FileInfo(info.fh, direct_io=direct, keep_cache=False)
 
     async def _open_handle(self, inode: Inode, flags: int) -> pyfuse3.FileInfo:
@@ -248,6 +261,14 @@ class FileWrites(Operations):
             if isinstance(draft, ObjectDraft) and draft.beaten:
                 await self._retire([inode])
             raise refusal from None
+
+    async def _store_zeros(self, inode: Inode, draft: WholeDraft) -> None:
+        try:
+            await draft.store_zeros()
+        except Exception as error:
+            raise self._unsaved(inode, error) from None
+        self._failures.forget(inode.path)
+        await self._announce(inode, draft)
 
     async def _announce(self, inode: Inode, draft: Draft) -> None:
         """Take from the kernel the names of what `draft` has replaced."""

@@ -1,21 +1,32 @@
 """An array's file that was emptied first. Nothing is stored until every byte has been written."""
 
+import logging
 from abc import abstractmethod
+
+import numpy as np
 
 from arrayfs.core import limits
 from arrayfs.core.arrays import regions
 from arrayfs.core.arrays.array import Array
+from arrayfs.core.arrays.dtypes import little_endian
 from arrayfs.core.arrays.regions import Region
 from arrayfs.core.bucket.folder import Folder
 from arrayfs.core.cache.buffers import Bytes
+from arrayfs.core.encodings.npy import npy_header
 from arrayfs.core.engine import Engine
-from arrayfs.core.errors import BadRequest
+from arrayfs.core.errors import ArrayfsError, BadRequest, Changed
+from arrayfs.core.stores.backend import Condition
 from arrayfs.core.writing import creating
 from arrayfs.core.writing.spec import ArraySpec
+from arrayfs.core.writing.stored import objects_under
 from arrayfs.core.writing.write import write
 from arrayfs.fusefs.writing.draft import Draft
 from arrayfs.fusefs.writing.elements import Form, Mapped, by_tile, parse_form
 from arrayfs.fusefs.writing.intervals import Intervals
+
+log = logging.getLogger(__name__)
+
+_CLAIM = "arrayfs-creating.json"
 
 
 class WholeDraft(Draft):
@@ -33,6 +44,19 @@ class WholeDraft(Draft):
 
     @abstractmethod
     async def _store_form(self, form: Form) -> None: ...
+
+    @abstractmethod
+    async def store_zeros(self) -> None:
+        """In place of the elements. It needs no spool, so the file may have been closed."""
+
+    @property
+    def is_blank(self) -> bool:
+        """Whether it is only a header, of the layout in which the array's file will be shown."""
+        if not (form := self._form) or self._spoilt or self.is_whole:
+            return False
+        dtype = little_endian(form.dtype)
+        shown = Form(len(npy_header(form.shape, dtype)), form.shape, dtype)
+        return form == shown and list(self._written) == [range(form.start)]
 
     @property
     def is_whole(self) -> bool:
@@ -79,8 +103,8 @@ class WholeDraft(Draft):
         written = sum(map(len, self._written))
         of = f"of {self._form.size:,} bytes" if self._form else "bytes, and no whole header,"
         hint = ""
-        if self._form and written == self._form.start:
-            hint = ' (to change an array in place, open it with mode="r+")'
+        if self._form and written == self._form.start and not self.is_blank:
+            hint = " (open_memmap needs C order and a little-endian dtype)"
         raise BadRequest(
             f"{self.name}: incomplete: {written:,} {of} were written, so nothing was stored{hint}"
         )
@@ -109,6 +133,15 @@ class ReplacingDraft(WholeDraft):
     async def _store_form(self, form: Form) -> None:
         await self._fill(self._array, form)
 
+    async def store_zeros(self) -> None:
+        array = self._array
+
+        async def store(tile: Region) -> None:
+            zeros = np.broadcast_to(np.zeros((), array.dtype), tuple(map(len, tile)))
+            await write(array, tile, zeros)
+
+        await by_tile(array, regions.whole(array.shape), store)
+
 
 class CreatingDraft(WholeDraft):
     """The `data.npy` of an array that is yet to be."""
@@ -131,9 +164,39 @@ class CreatingDraft(WholeDraft):
     async def _store_form(self, form: Form) -> None:
         assert self._new
         if not self._begun:
-            await creating.check_vacant(self._folder)
+            await self._claim()
             self._begun = True
         await self._fill(self._new.array, form)
+        await self._publish()
+
+    async def store_zeros(self) -> None:
+        await self._claim()
+        await self._publish()
+
+    async def _publish(self) -> None:
+        assert self._new
         if not self.published:
             await self._new.publish()
             self.published = True
+            await self._unclaim()
+
+    async def _claim(self) -> None:
+        """Chunks are stored on no condition, so only one writer may begin."""
+        beaten = Changed(f"{self.name}: another writer was first")
+        try:
+            await self._folder.write(_CLAIM, b'{"version": 1}\n', replaces=Condition.ABSENT)
+        except Changed:
+            raise beaten from None
+        try:
+            # Only now, as the first writer may have finished and taken its claim away.
+            if (await objects_under(self._folder)).keys() - {_CLAIM}:
+                raise beaten
+        except ArrayfsError:
+            await self._unclaim()
+            raise
+
+    async def _unclaim(self) -> None:
+        try:
+            await self._folder.delete(_CLAIM)
+        except ArrayfsError as error:
+            log.warning("%s remains, and can be deleted: %s", self._folder.locate(_CLAIM), error)

@@ -3,6 +3,7 @@
 import errno
 import io
 import os
+import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -165,8 +166,11 @@ def test_a_wrong_file_changes_nothing_and_says_why(volume, name, data, cause, ca
 
 def test_emptying_the_file_or_a_killed_writer_changes_nothing(volume):
     (volume / "data.raw").write_bytes(b"")
-    with raises_errno(errno.EINVAL):
-        np.lib.format.open_memmap(volume / "data.npy", "w+", START.dtype, START.shape)
+    with open(volume / "data.npy", "w+b") as file:
+        file.write(npy(START)[: -START.nbytes])
+    for dtype, fortran in (">i4", False), ("<i4", True):  # They would be mapped wrongly.
+        with raises_errno(errno.EINVAL):
+            np.lib.format.open_memmap(volume / "data.npy", "w+", dtype, START.shape, fortran)
     script = (
         "import os, sys; os.write(os.open(sys.argv[1], 513), bytes(9000)); os.kill(os.getpid(), 9)"
     )
@@ -232,3 +236,43 @@ def test_a_new_arrays_metadata_is_stored_last(module_gcs, mount):
     assert len(written) > 2
     assert written.index("big.zarr/zarr.json") == len(written) - 1
     np.testing.assert_array_equal(np.load(mounted / "big.zarr@/data.npy"), values)
+
+
+def test_open_memmap_starts_from_zeros(volume, site):
+    mapped = np.lib.format.open_memmap(volume / "slice=2/data.npy", "w+", "i4", (40, 50))
+    assert not mapped.any()
+    volume.expected[2] = 0
+    mapped[3] = volume.expected[2, 3] = 7
+    del mapped
+    volume.check()
+    os.mkdir(site[1] / "mapped.zarr@")
+    mapped = np.lib.format.open_memmap(site[1] / "mapped.zarr@/data.npy", "w+", "i4", START.shape)
+    mapped[:] = START
+    mapped.flush()
+    np.testing.assert_array_equal(zarr.open_array(site[0].root / "mapped.zarr")[...], START)
+
+
+def test_of_two_who_create_an_array_the_first_wins(site, capsys):
+    bucket, mount = site
+
+    def close(file):
+        try:
+            file.close()
+        except OSError as error:
+            return error.errno
+
+    for name, at_once in ("raced", 2), ("late", 1):
+        os.mkdir(mount / f"{name}@")
+        path = mount / f"{name}@/data.npy"
+        files = [path.open("wb", buffering=0) for _ in range(2)]
+        for number, file in enumerate(files):
+            file.write(npy(START + number))
+        with ThreadPoolExecutor(at_once) as pool:
+            results = list(pool.map(close, files))
+        assert set(results) == {None, errno.ESTALE}
+        winner = results.index(None)
+        np.testing.assert_array_equal(zarr.open_array(bucket.root / name)[...], START + winner)
+        assert sorted(os.listdir(bucket.root / name)) == ["c", "zarr.json"]
+    explain(str(path))
+    kept = re.search(r"kept in (\S+)", capsys.readouterr().out)[1]
+    np.testing.assert_array_equal(np.load(kept), START + 1)
