@@ -93,13 +93,19 @@ async def _serve(source: str, mountpoint: str, settings: Settings, host: Host) -
             await shake_hands()
             operations.read_ahead = ReadAhead(mount.device)
             service = Service(mount, settings, tree, operations, failures)
+            unmounted = trio.Event()
+
+            async def serve_kernel() -> None:
+                await serve_requests()
+                unmounted.set()
+
             async with task_group() as nursery:
 
                 async def ending_with(work: Callable[[], Awaitable[object]]) -> None:
                     await work()
                     nursery.cancel_scope.cancel()
 
-                nursery.start_soon(ending_with, serve_requests)
+                nursery.start_soon(ending_with, serve_kernel)
                 nursery.start_soon(service.sample_rates)
                 await nursery.start(_answer_callers, service, host.control)
                 if scraped:
@@ -112,6 +118,7 @@ async def _serve(source: str, mountpoint: str, settings: Settings, host: Host) -
                 log.info("ending on %s", signal.Signals(await anext(signals)).name)
                 _end_soon(mount)
                 nursery.cancel_scope.cancel()
+            await operations.finish(unmounted.is_set())
     log.info("unmounted %s", mountpoint)
 
 

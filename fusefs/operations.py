@@ -179,6 +179,9 @@ class Operations(pyfuse3.Operations):
                     stale.append(inode)
         await self.evictions.now(stale)
 
+    async def finish(self, unmounted: bool) -> None:
+        """Call when no more requests are served: it was `unmounted`, or else told to end."""
+
     def close(self) -> None:
         """Call before `pyfuse3.close`."""
         self.evictions.stop()

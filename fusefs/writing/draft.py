@@ -102,6 +102,9 @@ class Draft(File):
         self._check()
         try:
             await self._store()
+        except trio.Cancelled:
+            self.untried = True
+            raise
         except Exception as error:
             if not self.is_whole or self.bare:
                 raise

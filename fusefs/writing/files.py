@@ -2,6 +2,7 @@
 
 import errno
 import logging
+import math
 import os
 from collections import Counter
 from collections.abc import Iterator
@@ -14,6 +15,7 @@ import trio
 from pyfuse3 import FileHandleT, FileNameT, FlagT, InodeT, ModeT, RequestContext
 
 from arrayfs.core.names import lies_in
+from arrayfs.core.tasks import for_each
 from arrayfs.fusefs.failures import Failures
 from arrayfs.fusefs.inodes import Inode
 from arrayfs.fusefs.inside import DerivedNode
@@ -33,6 +35,8 @@ from arrayfs.fusefs.writing.whole_draft import CreatingDraft, ReplacingDraft, Wh
 log = logging.getLogger(__name__)
 
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_TRUNC
+_FINISHING_SECONDS = 3  # After a signal the process has 5, and must still keep what is left.
+_FINISHED_AT_ONCE = 8
 _EVICTION_SECONDS = 1  # The kernel may be waiting for the very request that asks it to forget.
 
 
@@ -160,6 +164,21 @@ class FileWrites(Operations):
             self._drop_user(self._opened.pop(fh))
             await super().release(fh)
 
+    async def finish(self, unmounted: bool) -> None:
+        """Nobody waits for a `release`: a signal cuts it short, and unmounting drops it."""
+        held = set() if unmounted else {writer.draft for writer in self._writers.values()}
+
+        async def store(inode: Inode) -> None:
+            draft = self._table.drafts[inode]
+            if draft.untried and draft not in held:
+                try:
+                    await draft.commit()
+                except Exception as error:
+                    self._unsaved(inode, error)
+
+        with trio.move_on_after(math.inf if unmounted else _FINISHING_SECONDS):
+            await for_each(store, list(self._table.drafts), _FINISHED_AT_ONCE)
+
     def close(self) -> None:
         for draft in self._table.drafts.values():
             if draft.dirty and not draft.bare:
@@ -212,6 +231,7 @@ class FileWrites(Operations):
             stamp = self._stamps.of(inode)
             inode.node, inode.rewritten = DraftNode(draft), True
             self._table.drafts[inode] = draft
+            await draft.open()  # A `release` that is cut short must leave the spool to `finish`.
             if not isinstance(draft, ObjectDraft):
                 self._table.unname(inode)
             elif inode.parent:
@@ -300,7 +320,7 @@ class FileWrites(Operations):
         draft.writers -= 1
         if draft.writers:
             return
-        del self._table.drafts[inode]
+        self._table.drafts.pop(inode).close()
         if isinstance(draft, ObjectDraft) and draft.unlinked:
             return
         if isinstance(draft, ObjectDraft) and draft.base and not draft.dirty:

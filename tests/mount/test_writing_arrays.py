@@ -4,6 +4,7 @@ import errno
 import io
 import os
 import re
+import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -16,6 +17,7 @@ import arrayfs
 from arrayfs.daemon.why import explain
 from tests.support import servers
 from tests.support.mounts import raises_errno, run, wait_for
+from tests.support.proxy import proxying
 
 START = np.arange(8 * 40 * 50, dtype="i4").reshape(8, 40, 50)
 
@@ -276,3 +278,25 @@ def test_of_two_who_create_an_array_the_first_wins(site, capsys):
     explain(str(path))
     kept = re.search(r"kept in (\S+)", capsys.readouterr().out)[1]
     np.testing.assert_array_equal(np.load(kept), START + 1)
+
+
+def test_pages_that_are_being_stored_outlast_a_signal(module_gcs, mount):
+    url, options = f"{module_gcs.source}/ending", {"anonymous": True, "endpoint": module_gcs.url}
+    arrayfs.create(f"{url}/a", shape=(9,), dtype="u1", **options)
+    # Python's own mmap keeps a descriptor, whose `close` would store the page.
+    script = (
+        "import ctypes as c, os, sys; m = c.CDLL(None).mmap; m.restype = c.c_void_p;"
+        "at = m(None, 9, 3, 1, d := os.open(sys.argv[1], 2), c.c_long(0));"
+        "os.close(d); c.memset(at, 7, 2)"
+    )
+    with proxying(module_gcs.url) as proxy:
+        mounted = mount(url, "--anonymous", "--endpoint", proxy.url, "--allow-writes")
+
+        def interrupt(exchange):
+            os.kill(mounted.pid, signal.SIGTERM)
+            wait_for(lambda: not mounted.is_running(), "the end")
+
+        proxy.once(interrupt)
+        run(sys.executable, "-Sc", script, mounted / "a@/data.raw")
+        wait_for(lambda: not mounted.is_running(), "the mount to end")
+    assert arrayfs.open(f"{url}/a", **options).read()[:3].tolist() == [7, 7, 0]
