@@ -23,7 +23,7 @@ T = TypeVar("T")
 
 MIB = 1 << 20
 PATIENCE = 60  # Seconds for anything that should be quick, on a busy machine.
-DEADLINE, SHORT_DEADLINE = 1800, 100
+DEADLINE, SHORT_DEADLINE = 3600, 100
 PR_SET_PDEATHSIG = 1
 FORK = multiprocessing.get_context("fork")
 
