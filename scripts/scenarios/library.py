@@ -97,7 +97,7 @@ class Library:
         with _uncached(root / f"large/{number}") as file:
             for offset in range(start, stop, step):
                 size = min(step, self.large_bytes - offset)
-                expect(os.pread(file, step, offset), content(LARGE + number, size, 0, offset))
+                expect(_pread(file, step, offset), content(LARGE + number, size, 0, offset))
         return stop - start
 
     def scattered_reads(self, root: Path, random: Random) -> int:
@@ -105,7 +105,7 @@ class Library:
         with _uncached(root / f"large/{number}") as file:
             for _ in range(4):
                 offset = random.randrange(self.large_bytes - 5000)
-                expect(os.pread(file, 5000, offset), content(LARGE + number, 5000, 0, offset))
+                expect(_pread(file, 5000, offset), content(LARGE + number, 5000, 0, offset))
         return 4 * 5000
 
     def mapped_file(self, root: Path, random: Random) -> int:
@@ -150,7 +150,7 @@ class Library:
         size = min(depth - first, 12) * plane_bytes
         with _uncached(root / f"{name}@/data.raw") as file:
             offsets = range(first * plane_bytes, first * plane_bytes + size, plane_bytes)
-            found = b"".join(os.pread(file, plane_bytes, offset) for offset in offsets)
+            found = b"".join(_pread(file, plane_bytes, offset) for offset in offsets)
         expect(found, content(ARRAY + ARRAYS.index(name), size, 0, offsets.start))
         return size
 
@@ -262,6 +262,14 @@ def _uncached(path: Path) -> Iterator[int]:
         yield descriptor
     finally:
         os.close(descriptor)
+
+
+def _pread(file: int, size: int, offset: int) -> bytes:
+    """The kernel gives the pages before a failed one, and the error at the next call."""
+    data = b""
+    while len(data) < size and (more := os.pread(file, size - len(data), offset + len(data))):
+        data += more
+    return data
 
 
 def _read(path: Path) -> bytes:
