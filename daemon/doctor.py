@@ -114,8 +114,10 @@ def _key_file(path: str) -> _Finding:
     with suppress(configparser.Error):
         profiles.read_string(text)
         kind = "AWS" if profiles.sections() else kind
+    if text.startswith("hf_") and len(text.split()) == 1:
+        kind = "Hugging Face"
     if not kind:
-        mend = "name a service account's JSON key, or a file like ~/.aws/credentials"
+        mend = "name a service account's JSON key, a file like ~/.aws/credentials, or a Hub token"
         return _Finding(_PROBLEM, "credentials", f"{path} holds no credentials; {mend}")
     if mode & stat.S_IROTH:
         return _Finding(_NOTE, "credentials", f"every user can read {path}: `chmod o-r` it")

@@ -100,13 +100,18 @@ class Settings:
     )
     credentials: str | None = field(
         default=None,
-        metadata=_about("A Google key file or an AWS credentials file.", _path, "FILE", False),
+        metadata=_about(
+            "A Google key file, an AWS credentials file or a Hugging Face token file.",
+            _path,
+            "FILE",
+            False,
+        ),
     )
     endpoint: str | None = field(
         default=None,
         metadata=_about(
-            "Another server than the provider's. Also from STORAGE_EMULATOR_HOST or "
-            "AWS_ENDPOINT_URL.",
+            "Another server than the provider's. Also from STORAGE_EMULATOR_HOST, "
+            "AWS_ENDPOINT_URL or HF_ENDPOINT.",
             str,
             "URL",
             False,

@@ -176,3 +176,10 @@ def test_doctor_says_how_to_mend_things(module_gcs, tmp_path, capsys):
     problems = [line for line in capsys.readouterr().out.splitlines() if "PROBLEM" in line]
     assert [line.split()[1] for line in problems] == ["credentials", "cache", "daemon", "source"]
     assert not any("hunter2" in line for line in problems)
+
+
+def test_doctor_accepts_a_hub_token(tmp_path, capsys):
+    (token := tmp_path / "token").write_text("hf_madeUp\n")
+    token.chmod(0o600)
+    assert not doctor.examine(str(tmp_path), None, Settings(credentials=str(token)))
+    assert "holds Hugging Face credentials" in capsys.readouterr().out
