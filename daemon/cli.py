@@ -105,7 +105,7 @@ def unmount(mountpoint: str, lazy: bool) -> None:
 @cli.command(epilog=_examples("arrayfs why /mnt/b/vol.zarr@/data.npy", "arrayfs why /mnt/b"))
 @click.argument("path")
 def why(path: str) -> None:
-    """Say why PATH cannot be opened, or why its last read failed.
+    """Say why PATH cannot be opened, or why its last read or write failed.
 
     For a mount point, list the recent failures. Exits with 1 if something is wrong.
     """
