@@ -1,7 +1,7 @@
 """Dask arrays whose blocks are whole chunks or shards, so that no two tasks share an object."""
 
 import uuid
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,13 +14,14 @@ from arrayfs.core.python.array import LazyArray
 from arrayfs.core.scaleout.blocks import block_grid, cuts
 from arrayfs.core.scaleout.extras import extra
 from arrayfs.core.scaleout.grids import read_grid, rounded_up, stored_grid
+from arrayfs.core.scaleout.in_place import Tasks, check_order, share_storage
 
 
 class _Blocks:
     """An array as Dask expects one: indexing reads."""
 
-    def __init__(self, array: LazyArray) -> None:
-        self.array = array
+    def __init__(self, array: LazyArray, reads: Tasks | None = None) -> None:
+        self.array, self.reads = array, reads
         self.shape, self.dtype, self.ndim = array.shape, array.dtype, array.ndim
 
     def __getitem__(self, index: Any) -> NDArray[Any]:
@@ -38,10 +39,11 @@ def to_dask(array: LazyArray, chunks: int | Sequence[int] | None) -> Any:
     else:
         grids = rounded_up(array, read_grid(array), chunks)
     # A name from the URL would let a cluster answer with what it computed before a write.
+    reads = Tasks(f"arrayfs-{uuid.uuid4().hex}", array, _sizes(array.shape, grids))
     return arrays.from_array(
-        _Blocks(array),
-        _sizes(array.shape, grids),
-        name=f"arrayfs-{uuid.uuid4().hex}",
+        _Blocks(array, reads),
+        reads.sizes,
+        name=reads.name,
         fancy=False,
         meta=np.empty((0,) * array.ndim, array.dtype),
     )
@@ -72,10 +74,28 @@ def store(values: Any, array: LazyArray, *, compute: bool = True) -> Any:
         chunks=tuple((1,) * len(sizes) for sizes in values.chunks),
         meta=np.empty((0,) * array.ndim, bool),
     )
+    if reads := [each for each in _reads_in(values) if share_storage(each.array, array)]:
+        stored = _in_place(stored, reads, Tasks(stored.name, array, values.chunks))
     if not compute:
         return stored
     stored.compute()
     return None
+
+
+def _reads_in(values: Any) -> Iterator[Tasks]:
+    for name, layer in values.dask.layers.items():
+        if str(name).startswith("original-arrayfs-"):  # Where `from_array` keeps its argument.
+            for held in layer.values():
+                if isinstance(blocks := getattr(held, "value", held), _Blocks) and blocks.reads:
+                    yield blocks.reads
+
+
+def _in_place(stored: Any, reads: Sequence[Tasks], writes: Tasks) -> Any:
+    keys = [(stored.name, *position) for position in np.ndindex(*stored.numblocks)]
+    graph, needs = extra("dask.optimization", "dask").cull(dict(stored.dask), keys)
+    check_order(reads, writes, needs)
+    # As plain tasks, since fusing layers would repeat a read in each task that uses it.
+    return type(stored)(graph, stored.name, stored.chunks, meta=stored._meta)
 
 
 def _write_block(values: Any, target: _Blocks, block_info: Any = None) -> NDArray[np.bool_]:

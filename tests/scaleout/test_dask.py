@@ -119,3 +119,26 @@ def test_the_manual(tmp_path, monkeypatch):
     with dask.config.set(scheduler="threads"):
         exec(examples("scale-out.md", "python")[0], {})
     assert abs(arrayfs.open("centred.zarr").read().mean()) < 1e-3
+
+
+def test_an_array_is_stored_into_itself_only_where_each_read_comes_first(client, tmp_path):
+    array = create(tmp_path / "a", chunks=(10, 20))
+    array.write(VALUES)
+    x = array.to_dask(chunks=1)
+    reopened = arrayfs.open(tmp_path / "a")[::-1].to_dask(chunks=1)
+    for values in (x[::-1], reopened, da.roll(x, 10, axis=0)):
+        with pytest.raises(arrayfs.ArrayfsError, match="store it in another array"):
+            array.write(values)
+    np.testing.assert_array_equal(array, VALUES)
+
+    array.write(x + 1)
+    expected = VALUES + 1
+    array.write(x + array[:1].to_dask(chunks=1))
+    expected = expected + expected[:1]
+    array.write(x - x.max())
+    expected = expected - expected.max()
+    array.write(da.roll(x, 1, axis=0))
+    expected = np.roll(expected, 1, axis=0)
+    array[:20] = x[30:][::-1]
+    expected[:20] = expected[30:][::-1]
+    np.testing.assert_array_equal(array, expected)
