@@ -21,6 +21,8 @@ from arrayfs.core.writing.spec import ArraySpec
 from arrayfs.core.writing.stored import objects_under
 from arrayfs.core.writing.targets import storage_of
 
+CLAIM = "arrayfs-creating.json"  # Holds the place of an array that a mount is still filling.
+
 _NUMBERED = re.compile(r"c|[0-9]+([./][0-9]+)*")  # Chunks of zarr v2 and N5, or anyone's files.
 _CHUNK_NAME = re.compile(
     r"c([./][0-9]+)+"  # zarr v3
@@ -159,7 +161,8 @@ async def clear(folder: Folder, *, drafted: bool = False) -> None:
     names = await objects_under(folder)
     markers = [name for name in MARKERS.values() if name in names]
     metadata = markers + [".zattrs"] * (".zattrs" in names)
-    chunks = [name for name in names if name not in metadata]
+    chunks = [name for name in names if name not in metadata and name != CLAIM]
+    drafted = drafted or CLAIM in names
     foreign = [name for name in markers if not await _describes_array(folder, name)]
     foreign += [
         name
@@ -173,6 +176,8 @@ async def clear(folder: Folder, *, drafted: bool = False) -> None:
     for name in metadata:  # First, so that no reader takes a deleted chunk for fill values.
         await folder.delete(name)
     await for_each(folder.delete, chunks, CONCURRENT_OBJECTS)
+    if CLAIM in names:  # Last, so that what an interruption leaves can still be cleared.
+        await folder.delete(CLAIM)
 
 
 async def _describes_array(folder: Folder, name: str) -> bool:

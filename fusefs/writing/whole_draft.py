@@ -17,6 +17,7 @@ from arrayfs.core.engine import Engine
 from arrayfs.core.errors import ArrayfsError, BadRequest, Changed
 from arrayfs.core.stores.backend import Condition
 from arrayfs.core.writing import creating
+from arrayfs.core.writing.creating import CLAIM
 from arrayfs.core.writing.spec import ArraySpec
 from arrayfs.core.writing.stored import objects_under
 from arrayfs.core.writing.write import write
@@ -25,8 +26,6 @@ from arrayfs.fusefs.writing.elements import Form, Mapped, by_tile, parse_form
 from arrayfs.fusefs.writing.intervals import Intervals
 
 log = logging.getLogger(__name__)
-
-_CLAIM = "arrayfs-creating.json"
 
 
 class WholeDraft(Draft):
@@ -184,12 +183,12 @@ class CreatingDraft(WholeDraft):
         """Chunks are stored on no condition, so only one writer may begin."""
         beaten = Changed(f"{self.name}: another writer was first")
         try:
-            await self._folder.write(_CLAIM, b'{"version": 1}\n', replaces=Condition.ABSENT)
+            await self._folder.write(CLAIM, b'{"version": 1}\n', replaces=Condition.ABSENT)
         except Changed:
             raise beaten from None
         try:
             # Only now, as the first writer may have finished and taken its claim away.
-            if (await objects_under(self._folder)).keys() - {_CLAIM}:
+            if (await objects_under(self._folder)).keys() - {CLAIM}:
                 raise beaten
         except ArrayfsError:
             await self._unclaim()
@@ -197,6 +196,6 @@ class CreatingDraft(WholeDraft):
 
     async def _unclaim(self) -> None:
         try:
-            await self._folder.delete(_CLAIM)
+            await self._folder.delete(CLAIM)
         except ArrayfsError as error:
-            log.warning("%s remains, and can be deleted: %s", self._folder.locate(_CLAIM), error)
+            log.warning("%s remains, and can be deleted: %s", self._folder.locate(CLAIM), error)

@@ -259,3 +259,13 @@ def test_the_examples_of_the_manual(page, tmp_path, monkeypatch):
     code = "\n".join(examples(page, "python"))
     assert "assert" in code
     exec(code, {})
+
+
+@pytest.mark.parametrize("chunk", ["c/0/0", "0/0"])
+def test_overwriting_clears_what_a_killed_mount_left_of_a_new_array(tmp_path, chunk):
+    (tmp_path / chunk).parent.mkdir(parents=True)
+    (tmp_path / chunk).write_bytes(b"left")
+    (tmp_path / "arrayfs-creating.json").write_text('{"version": 1}\n')
+    array = arrayfs.create(tmp_path, shape=(2, 2), dtype="uint8", overwrite=True)
+    assert not array.read().any()
+    assert [path.name for path in tmp_path.rglob("*") if path.is_file()] == ["zarr.json"]
