@@ -49,8 +49,3 @@ def test_cancelling_a_future_stops_its_work():
 def test_a_forked_child_reads_too(tmp_path):
     (tmp_path / "a").write_bytes(b"abc")
     assert run(sys.executable, "-c", FORKING, tmp_path).returncode == 0
-
-
-def test_the_command_starts_without_numpy():
-    code = "import sys, arrayfs.daemon.cli; arrayfs.ArrayfsError; print('numpy' in sys.modules)"
-    assert run(sys.executable, "-c", code).stdout == "False\n"

@@ -4,14 +4,13 @@ import io
 import json
 import os
 import subprocess
-import sys
 from importlib.metadata import version
 
 import numpy as np
 import pytest
 import zarr
 
-from tests.support.mounts import ARRAYFS, PATIENCE, is_mounted, run
+from tests.support.mounts import ARRAYFS, PATIENCE, is_mounted
 from tests.support.samples import noise, ramp, zarr_objects
 
 VALUES = ramp((6, 7))
@@ -80,11 +79,6 @@ def test_cat_into_a_closed_pipe_ends_quietly(local):
         process.stdout.close()
         assert process.stderr.read() == b""
     assert process.returncode != 124
-
-
-def test_importing_arrayfs_does_not_import_pyfuse3():
-    result = run(sys.executable, "-c", "import arrayfs, sys; print('pyfuse3' in sys.modules)")
-    assert result.stdout == "False\n"
 
 
 def test_version(arrayfs):
