@@ -1,13 +1,11 @@
 """A progress bar for work in several steps, which count rows, bytes or objects."""
 
-import sys
-
-from rich.console import Console
-from rich.progress import BarColumn, Progress, ProgressColumn, Task, TimeRemainingColumn
+from rich.progress import BarColumn, ProgressColumn, Task
 from rich.text import Text
 
 from arrayfs.core.datasets.progress import Meter
 from arrayfs.core.limits import human_size
+from arrayfs.daemon.progress import progress_of
 
 
 class _Amount(ProgressColumn):
@@ -20,15 +18,7 @@ class _Amount(ProgressColumn):
 
 class Bar(Meter):
     def __init__(self) -> None:
-        self.progress = Progress(
-            "{task.description}",
-            BarColumn(),
-            _Amount(),
-            TimeRemainingColumn(),
-            console=Console(stderr=True, soft_wrap=True),
-            transient=True,
-            redirect_stdout=sys.stdout.isatty(),
-        )
+        self.progress = progress_of("{task.description}", BarColumn(), _Amount())
 
     def begin(self, step: str, total: int | None, unit: str) -> None:
         for task in self.progress.task_ids:

@@ -7,16 +7,19 @@ from rich.progress import (
     BarColumn,
     DownloadColumn,
     Progress,
+    ProgressColumn,
     TimeRemainingColumn,
     TransferSpeedColumn,
 )
 
 
 def byte_progress() -> Progress:
+    return progress_of(BarColumn(), DownloadColumn(binary_units=True), TransferSpeedColumn())
+
+
+def progress_of(*columns: str | ProgressColumn) -> Progress:
     return Progress(
-        BarColumn(),
-        DownloadColumn(binary_units=True),
-        TransferSpeedColumn(),
+        *columns,
         TimeRemainingColumn(),
         console=Console(stderr=True, soft_wrap=True),
         transient=True,

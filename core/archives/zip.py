@@ -15,7 +15,6 @@ from arrayfs.core.files.file import BytesFile, File
 from arrayfs.core.limits import KiB, human_size
 
 MAGIC = b"PK\3\4"
-EMPTY_MAGIC = b"PK\5\6"
 
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
 _TAIL_BYTES = 66 * KiB  # The closing records, behind the longest comment.

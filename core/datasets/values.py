@@ -125,7 +125,3 @@ def checked_key(key: object) -> Key:
     if not -(1 << 63) <= (number := operator.index(key)) < 1 << 63:
         raise BadRequest(f"the key {brief(number)} does not fit 64 bits; make it text")
     return number
-
-
-def key_order(key: Key) -> tuple[bool, Key]:
-    return isinstance(key, str), key
