@@ -121,7 +121,7 @@ def test_the_manual(tmp_path, monkeypatch):
     assert abs(arrayfs.open("centred.zarr").read().mean()) < 1e-3
 
 
-def test_an_array_is_stored_into_itself_only_where_each_read_comes_first(client, tmp_path):
+def test_an_array_is_stored_into_itself_only_where_each_read_comes_first(tmp_path):
     array = create(tmp_path / "a", chunks=(10, 20))
     array.write(VALUES)
     x = array.to_dask(chunks=1)
