@@ -28,7 +28,6 @@ from arrayfs.daemon.spooling import prepare_spool
 from arrayfs.fusefs.failures import Failures
 from arrayfs.fusefs.handshake import shake_hands
 from arrayfs.fusefs.operations import Operations, Owner
-from arrayfs.fusefs.read_ahead import ReadAhead
 from arrayfs.fusefs.session import serve_requests
 
 log = logging.getLogger(__name__)
@@ -91,7 +90,7 @@ async def _serve(source: str, mountpoint: str, settings: Settings, host: Host) -
             stack.enter_context(_mounted(operations, url, target, settings))
             mount = mounts.list_mounts()[mountpoint]
             await shake_hands()
-            operations.read_ahead = ReadAhead(mount.device)
+            operations.adapt_to(mount.device, tree.bucket.engine.cache)
             service = Service(mount, settings, tree, operations, failures)
             unmounted = trio.Event()
 

@@ -12,12 +12,16 @@ from dataclasses import dataclass
 
 import trio
 
+from arrayfs.core.cache.memory import MemoryCache
 from arrayfs.core.errors import NotFound
 from arrayfs.fusefs.nodes import Directory, FileNode, Node
 
 ROOT = 1
 _SWEEP_SECONDS = 30
 _KEPT_FILES = 40_000
+# `find` lists 100,000 names before it looks at any. Given the memory, none is looked up twice.
+_MOST_FILES = 120_000
+_FILE_BYTES = 1024
 _KEPT_DIRECTORIES = 20_000
 
 
@@ -49,6 +53,8 @@ class Inodes:
 
     def __init__(self, root: Directory, evict: Callable[[Inode], None]) -> None:
         self._evict = evict
+        self._cache: MemoryCache | None = None
+        self._kept_files = _KEPT_FILES
         self._next_sweep = 0.0
         self._numbers = itertools.count(ROOT + 1)
         self._by_number = {ROOT: Inode(ROOT, None, "", root)}
@@ -59,6 +65,10 @@ class Inodes:
 
     def __getitem__(self, number: int) -> Inode:
         return self._by_number[number]
+
+    def borrow_from(self, cache: MemoryCache) -> None:
+        """Let the table grow into a sixteenth of the memory budget."""
+        self._cache = cache
 
     async def lookup(self, parent: Inode, name: str) -> Inode:
         """Counts as a reference."""
@@ -115,7 +125,9 @@ class Inodes:
         queue = self._queue_of(inode)
         queue[inode] = None
         queue.move_to_end(inode)
-        if len(queue) > (_KEPT_FILES if queue is self._files else _KEPT_DIRECTORIES):
+        if len(self._files) > self._kept_files:
+            self._grow()
+        if len(queue) > (self._kept_files if queue is self._files else _KEPT_DIRECTORIES):
             self._evict(queue.popitem(last=False)[0])
         above: Inode | None = inode.parent
         while above in self._directories and above:
@@ -143,6 +155,13 @@ class Inodes:
             else:
                 inode.node = None
         return [inode for _, inode in found]
+
+    def _grow(self) -> None:
+        if self._cache and self._kept_files < _MOST_FILES:
+            lent = (self._kept_files + 1000 - _KEPT_FILES) * _FILE_BYTES
+            if lent <= self._cache.budget // 16:
+                self._kept_files += 1000
+                self._cache.lend(lent)
 
     def _sweep(self, now: float) -> None:
         """Let go of what has expired behind an `@`: its metadata is outside the memory budget."""

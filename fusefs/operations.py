@@ -14,6 +14,7 @@ import trio
 from pyfuse3 import FileHandleT, FileNameT, FlagT, InodeT, ModeT, RequestContext
 
 from arrayfs.core import trace
+from arrayfs.core.cache.memory import MemoryCache
 from arrayfs.core.errors import NotFound
 from arrayfs.core.limits import NAME_BYTES
 from arrayfs.fusefs.evictions import Evictions
@@ -47,7 +48,7 @@ class Operations(pyfuse3.Operations):
         self._failures = failures
         self._owner = owner
         self.evictions = Evictions()
-        self.read_ahead: ReadAhead | None = None
+        self._read_ahead: ReadAhead | None = None
         self._inodes = Inodes(root, self.evictions.soon)
         self._handle_numbers = itertools.count(1)
         self._files: dict[int, Handle] = {}
@@ -132,8 +133,8 @@ class Operations(pyfuse3.Operations):
             raise pyfuse3.FUSEError(failed.errno) from None
         number = next(self._handle_numbers)
         self._files[number] = handle
-        if self.read_ahead:
-            self.read_ahead.prepare_for(found.name, handle.node.size)
+        if self._read_ahead:
+            self._read_ahead.prepare_for(found.name, handle.node.size)
         return pyfuse3.FileInfo(FileHandleT(number), direct_io=direct, keep_cache=not direct)
 
     async def read(self, fh: FileHandleT, off: int, size: int) -> bytes:
@@ -181,6 +182,11 @@ class Operations(pyfuse3.Operations):
 
     async def finish(self, unmounted: bool) -> None:
         """Call when no more requests are served: it was `unmounted`, or else told to end."""
+
+    def adapt_to(self, device: str, cache: MemoryCache) -> None:
+        """Call once the mount is there."""
+        self._read_ahead = ReadAhead(device)
+        self._inodes.borrow_from(cache)
 
     def close(self) -> None:
         """Call before `pyfuse3.close`."""

@@ -31,7 +31,7 @@ class MemoryCache:
         self.hits = self.misses = 0
         self._ordinary: OrderedDict[Hashable, _Entry] = OrderedDict()
         self._awaited: OrderedDict[Hashable, _Entry] = OrderedDict()
-        self._awaited_bytes = 0
+        self._awaited_bytes = self._lent = 0
 
     def get(self, key: Hashable) -> Any:
         """The value, or None."""
@@ -80,6 +80,12 @@ class MemoryCache:
     def drop_where(self, condition: Callable[[Any], bool]) -> None:
         for key in list(filter(condition, [*self._ordinary, *self._awaited])):
             self.drop(key)
+
+    def lend(self, size: int) -> None:
+        """Keep `size` bytes of the budget free, for the one user whose memory is not ours."""
+        self.used += size - self._lent
+        self._lent = size
+        self._make_room()
 
     def resize(self, budget: int) -> None:
         self.budget = budget

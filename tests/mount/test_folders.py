@@ -84,7 +84,7 @@ def test_more_names_than_inodes_are_kept(local, mount):
     (local.root / "first").touch()
     for number in range(count):
         os.link(local.root / "first", local.root / f"{number:05}")
-    mnt = mount(local)
+    mnt = mount(local, "--memory=64M")  # With more, the table would grow.
     assert len(os.listdir(mnt.path)) == count + 1
     assert (mnt / "00000").stat().st_size == 0
     run("fusermount3", "-u", mnt.path)
