@@ -4,15 +4,13 @@ A format says where a chunk is and how to decode it. The rest is here.
 """
 
 import dataclasses
-import itertools
 import math
 import operator
 from abc import abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 import trio
@@ -23,6 +21,9 @@ from arrayfs.core.arrays import regions
 from arrayfs.core.arrays.array import Array, Axis, Cost
 from arrayfs.core.arrays.dtypes import DType
 from arrayfs.core.arrays.layout import Layout
+from arrayfs.core.arrays.needs import Cell as Cell
+from arrayfs.core.arrays.needs import Location as Location
+from arrayfs.core.arrays.needs import Need, needs_of
 from arrayfs.core.arrays.placing import place
 from arrayfs.core.arrays.regions import Grid, Region
 from arrayfs.core.bucket.folder import Folder
@@ -34,8 +35,6 @@ from arrayfs.core.stores.backend import ObjectInfo, Span
 from arrayfs.core.stores.store import Fetched
 from arrayfs.core.tasks import current_purpose, for_each
 
-Cell: TypeAlias = tuple[int, ...]
-
 _CONCURRENT_FETCHES = 96
 _RANGE_BLOCK = 64 * KiB  # Ranges of uncompressed chunks are whole blocks, to be of use again.
 _RANGE_BYTES = 4 * MiB  # Larger uncompressed chunks are fetched as several ranges at once.
@@ -44,40 +43,6 @@ _TILE_CHUNKS = 1024
 _TILES = 4
 PLANNED_CHUNKS = _TILE_CHUNKS * _TILES
 """How many chunks one read has planned at a time."""
-
-
-class Location(NamedTuple):
-    """Where a chunk is stored: a whole object, or a `part` of the `pinned` version of one."""
-
-    name: str
-    part: range | None = None
-    pinned: ObjectInfo | None = None
-
-
-@dataclass(slots=True)
-class _Need:
-    """What one read wants of one chunk."""
-
-    cell: Cell
-    inside: Region
-    out: NDArray[Any]
-    use: Callable[[NDArray[Any]], None] | None = None
-    """Takes the values instead of `out`, which then only has their shape and type."""
-    location: Location = Location("")  # noqa: RUF009 - it is immutable
-    ranged: range | None = None
-    """The bytes to fetch of an uncompressed chunk, if not all."""
-    keep: bool = False
-    """Whether to cache the decoded chunk."""
-    asked: float = 0
-    """When a chunk to be kept was first looked for, on trio's clock."""
-
-    def give(self, values: NDArray[Any]) -> None:
-        if not self.use:
-            place(self.out, values)
-        elif values.shape == self.out.shape:
-            self.use(values.astype(self.out.dtype, copy=False))
-        else:
-            self.use(np.broadcast_to(values, self.out.shape))
 
 
 class ChunkedArray(Array):
@@ -190,13 +155,13 @@ class ChunkedArray(Array):
     ) -> None:
         for rereads in range(_REREADS, -1, -1):
             try:
-                return await self._read(self._needs(region, out, use))
+                return await self._read(needs_of(region, self.chunk_shape, self.grids, out, use))
             except Changed:  # A shard was replaced between its index and its chunks.
                 if not rereads:
                     raise
         return None
 
-    async def _read(self, wanted: Sequence[_Need]) -> None:
+    async def _read(self, wanted: Sequence[Need]) -> None:
         needs, ready, asked = [], [], trio.current_time()
         for need in wanted:
             decoded = self.engine.cache.get(("decoded", self._token, need.cell))
@@ -224,33 +189,10 @@ class ChunkedArray(Array):
             batches.sort(key=self._is_cached, reverse=True)
         await for_each(self._read_batch, batches, _CONCURRENT_FETCHES)
 
-    def _needs(
-        self, region: Region, out: NDArray[Any], use: Callable[[NDArray[Any]], None] | None
-    ) -> list[_Need]:
-        cuts = []
-        for indices, size, grid in zip(region, self.chunk_shape, self.grids, strict=True):
-            cut = []
-            for cell, at in Grid(size).split(indices):
-                first = indices[at.start] - cell * size
-                inside = range(first, first + (at.stop - at.start) * indices.step, indices.step)
-                if grid.size == size:
-                    cut.append((cell, inside, at))
-                    continue
-                for _, sub in grid.split(inside):
-                    cut.append(
-                        (cell, inside[sub], slice(at.start + sub.start, at.start + sub.stop))
-                    )
-            cuts.append(cut)
-        needs = []
-        for picks in itertools.product(*cuts):
-            cells, insides, places = zip(*picks, strict=True) if picks else ((), (), ())
-            needs.append(_Need(cells, insides, out[(*places, ...)], use))
-        return needs
-
-    def _batches(self, needs: Sequence[_Need]) -> list[list[_Need]]:
+    def _batches(self, needs: Sequence[Need]) -> list[list[Need]]:
         """Group `needs` by the request that will serve them."""
-        batches: list[list[_Need]] = []
-        sharded: defaultdict[tuple[str, ObjectInfo], list[_Need]] = defaultdict(list)
+        batches: list[list[Need]] = []
+        sharded: defaultdict[tuple[str, ObjectInfo], list[Need]] = defaultdict(list)
         for need in needs:
             need.ranged = self._range_to_fetch(need)
             if need.location.pinned:
@@ -258,11 +200,11 @@ class ChunkedArray(Array):
             else:
                 batches.append([need])
         for together in sharded.values():
-            runs = merge_ranges([_stored_range(need) for need in together])
+            runs = merge_ranges([need.stored_range for need in together])
             batches += [[together[index] for index in run] for run in runs]
         return batches
 
-    def _range_to_fetch(self, need: _Need) -> range | None:
+    def _range_to_fetch(self, need: Need) -> range | None:
         layout, location = self._uncompressed, need.location
         if not layout or self.folder.is_cached(*location):
             return None
@@ -274,20 +216,20 @@ class ChunkedArray(Array):
         worthwhile = layout.size > _RANGE_BYTES or 2 * (stop - start) <= layout.size
         return range(start, stop) if worthwhile else None
 
-    def _is_cached(self, batch: Sequence[_Need]) -> bool:
+    def _is_cached(self, batch: Sequence[Need]) -> bool:
         return all(
-            self.folder.is_cached(need.location.name, _stored_part(need), need.location.pinned)
+            self.folder.is_cached(need.location.name, need.stored_part, need.location.pinned)
             for need in batch
         )
 
-    async def _read_batch(self, batch: Sequence[_Need]) -> None:
+    async def _read_batch(self, batch: Sequence[Need]) -> None:
         name = batch[0].location.name
         try:
             if self._is_cached(batch):
                 await self._assemble(batch, *await self._fetch_batch(batch))
                 return
             guess = self.chunk_bytes  # One chunk says nothing of how well the next compresses.
-            size = sum(guess if (p := _stored_part(need)) is None else len(p) for need in batch)
+            size = sum(guess if (p := need.stored_part) is None else len(p) for need in batch)
             # The gate stays shut until the bytes are used, but by then the cache counts them.
             async with self.engine.fetching.hold(size):
                 with self.engine.cache.charge(size):
@@ -304,12 +246,12 @@ class ChunkedArray(Array):
             self.forget(name)
             raise
 
-    async def _fetch_batch(self, batch: Sequence[_Need]) -> tuple[Sequence[Bytes] | None, str]:
+    async def _fetch_batch(self, batch: Sequence[Need]) -> tuple[Sequence[Bytes] | None, str]:
         """The stored bytes of each need, or None for an absent object; and their version."""
         need = batch[0]
         name, _, pinned = need.location
         if pinned:
-            parts = [_stored_range(each) for each in batch]
+            parts = [each.stored_range for each in batch]
             return await self.folder.read_parts(name, parts, pinned), pinned.generation
         if need.ranged and self._uncompressed:
             span = Span(need.ranged.start, need.ranged.stop)
@@ -326,7 +268,7 @@ class ChunkedArray(Array):
         return ([fetched.data], fetched.info.generation) if fetched else (None, "absent")
 
     async def _assemble(
-        self, batch: Sequence[_Need], stored: Sequence[Bytes] | None, version: str
+        self, batch: Sequence[Need], stored: Sequence[Bytes] | None, version: str
     ) -> None:
         for need in batch:
             self._check_version(need, version)
@@ -346,7 +288,7 @@ class ChunkedArray(Array):
             )
             await self.engine.compute(partial(self._decode_into, direct), size)
 
-    def _worth_keeping(self, needs: Sequence[_Need]) -> Sequence[_Need]:
+    def _worth_keeping(self, needs: Sequence[Need]) -> Sequence[Need]:
         """Small reads tend to come back to a chunk. A stream takes all it needs in one visit."""
         if current_purpose().streaming or self._uncompressed:
             return ()
@@ -354,10 +296,10 @@ class ChunkedArray(Array):
         room = self.engine.budget // (2 if len(needs) == 1 else 8)
         return partly_read if len(partly_read) * self.chunk_bytes <= room else ()
 
-    def _is_partial(self, need: _Need) -> bool:
+    def _is_partial(self, need: Need) -> bool:
         return regions.shape_of(need.inside) != self.extent(need.cell)
 
-    async def _decode_and_keep(self, need: _Need, data: Bytes, version: str) -> NDArray[Any]:
+    async def _decode_and_keep(self, need: Need, data: Bytes, version: str) -> NDArray[Any]:
         """A chunk that was distrusted, but has not changed, is not decoded again."""
         key, name = ("decoded", self._token, need.cell), need.location.name
         known: _Decoded | None = self.engine.cache.get(key)
@@ -373,7 +315,7 @@ class ChunkedArray(Array):
         self.engine.cache.put(key, _Decoded(chunk, version, name, asked), self.chunk_bytes)
         return chunk
 
-    def _decode_into(self, pairs: Sequence[tuple[_Need, Bytes]]) -> None:
+    def _decode_into(self, pairs: Sequence[tuple[Need, Bytes]]) -> None:
         for need, data in pairs:
             with naming(self._describe_chunk(need)):
                 if need.ranged and self._uncompressed:
@@ -383,7 +325,7 @@ class ChunkedArray(Array):
                 else:
                     self.decode_into(data, need.cell, need.inside, need.out)
 
-    async def _copy(self, pairs: Sequence[tuple[_Need, NDArray[Any]]]) -> None:
+    async def _copy(self, pairs: Sequence[tuple[Need, NDArray[Any]]]) -> None:
         def copy() -> None:
             with trace.step("assemble"):
                 for need, values in pairs:
@@ -391,12 +333,12 @@ class ChunkedArray(Array):
 
         await self.engine.compute(copy, sum(need.out.nbytes for need, _ in pairs) // 8)
 
-    def _absent(self, need: _Need) -> NDArray[Any]:
+    def _absent(self, need: Need) -> NDArray[Any]:
         if self._fill is None:
             raise Damaged(f"{self.folder.locate(need.location.name)}: chunk {need.cell} is missing")
         return self._fill
 
-    def _check_version(self, need: _Need, version: str) -> None:
+    def _check_version(self, need: Need, version: str) -> None:
         """A file that takes a chunk in several reads must get the same version each time."""
         file = current_purpose().file
         if file is not None and self._is_partial(need):
@@ -404,7 +346,7 @@ class ChunkedArray(Array):
             if self.engine.first_version(key, version) != version:
                 raise Changed(f"{self.name}: chunk {need.cell} changed while it was being read")
 
-    def _describe_chunk(self, need: _Need) -> str:
+    def _describe_chunk(self, need: Need) -> str:
         name = self.folder.locate(need.location.name)
         return f"{name}, chunk {need.cell}" if need.location.pinned else name
 
@@ -415,15 +357,3 @@ class _Decoded(NamedTuple):
     name: str
     asked: float
     """It is the chunk as it was then, or later."""
-
-
-def _stored_part(need: _Need) -> range | None:
-    """The bytes to fetch of the object; None for all."""
-    part, ranged = need.location.part, need.ranged
-    if part is None or ranged is None:
-        return ranged or part
-    return part[ranged.start : ranged.stop]
-
-
-def _stored_range(need: _Need) -> range:
-    return _stored_part(need) or range(0)

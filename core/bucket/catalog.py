@@ -32,7 +32,7 @@ _ENTRY_BYTES = 450
 _NAMES_PER_LOOKUP = 16
 _MISSES_BEFORE_LISTING = 3
 _PAGES_PER_MISS = 2
-_LISTING_WAIT_SECONDS = 0.25  # For pages under way, before a lookup asks for itself.
+_LISTING_WAIT_SECONDS = 0.5  # For pages under way, before a lookup asks for itself.
 _REMEMBERED_FOLDERS = 4096
 
 

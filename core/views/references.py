@@ -85,11 +85,13 @@ async def _stored(folder: Folder, name: str) -> File | Folder | None:
 
 
 async def _inside(folder: Folder, name: str) -> Content:
-    from arrayfs.core import paths, registry
+    from arrayfs.core import names, paths, registry
 
     async def find(stem: str) -> tuple[str, File | Folder] | None:
         return (stem, stored) if (stored := await _stored(folder, stem)) else None
 
+    if names.is_usable(name[:-1]):
+        registry.anticipate(folder, name[:-1])
     outers = await paths.outers(name, find)
     for stem, outer in outers:
         if isinstance(outer, File):

@@ -20,7 +20,8 @@ In process, `with Server() as server:` serves from a thread. Do not read a mount
 process: page faults and NumPy's seeks wait for the mount while they hold the GIL.
 """
 
-from scripts.fakestore.server import Request, Server, Settings
+from scripts.fakestore.server import Server
+from scripts.fakestore.settings import Request, Settings
 from scripts.fakestore.storage import Blob, Storage
 
 __all__ = ["Blob", "Request", "Server", "Settings", "Storage"]

@@ -20,11 +20,9 @@ VALUES = noise((50, 37))
 
 @pytest.fixture(scope="module")
 def client():
-    settings = {"distributed.worker.multiprocessing-method": "fork"}
     options = {"host": "127.0.0.1", "dashboard_address": None, "threads_per_worker": 1}
     options["scheduler_kwargs"] = {"dashboard": False, "dashboard_address": "127.0.0.1:0"}
     with (
-        dask.config.set(settings),
         distributed.LocalCluster(n_workers=3, **options) as cluster,
         distributed.Client(cluster) as client,
     ):
