@@ -33,7 +33,6 @@ from arrayfs.fusefs.session import serve_requests
 log = logging.getLogger(__name__)
 
 _ENDING_SECONDS = 5
-_YOUNG_OBJECTS = 20_000  # Most of what a read makes is gone before so many have gathered.
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 
 
@@ -62,7 +61,6 @@ def serve(source: str, mountpoint: str, settings: Settings, host: Host) -> None:
     _check_apart(source, mountpoint, settings.cache_dir)
     _tune_malloc()
     gc.freeze()
-    gc.set_threshold(_YOUNG_OBJECTS)
     trio.run(_serve, source, mountpoint, settings, host)
 
 
@@ -181,4 +179,4 @@ def _tune_malloc() -> None:
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_ARENA_MAX, 2)
         mallopt(_M_MMAP_THRESHOLD, 4 * MiB)
-        mallopt(_M_TRIM_THRESHOLD, 16 * MiB)
+        mallopt(_M_TRIM_THRESHOLD, 8 * MiB)

@@ -2,6 +2,9 @@
 
 The call waits for the folder's lock, which a request to us may hold, so it runs in a thread.
 pyfuse3 has such a thread, but it works on through its queue after the mount has ended.
+
+In a busy folder it gets the lock once for each request, so a request may add only one name when it
+has fallen behind.
 """
 
 import queue
@@ -14,12 +17,23 @@ import trio
 
 from arrayfs.fusefs.inodes import Inode
 
+_BEHIND = 2_000
+_FAR_BEHIND = 10_000
+
 
 class Evictions:
     def __init__(self) -> None:
         self._waiting: queue.SimpleQueue[Inode] = queue.SimpleQueue()
         self._thread: threading.Thread | None = None
         self._stopped = False
+
+    @property
+    def is_behind(self) -> bool:
+        return self._waiting.qsize() > _BEHIND
+
+    async def give_a_turn(self) -> None:
+        if self._waiting.qsize() > _FAR_BEHIND:
+            await trio.sleep(0.001)
 
     def soon(self, inode: Inode) -> None:
         self._waiting.put(inode)

@@ -17,6 +17,7 @@ from arrayfs.core import trace
 from arrayfs.core.cache.memory import MemoryCache
 from arrayfs.core.errors import NotFound
 from arrayfs.core.limits import NAME_BYTES
+from arrayfs.fusefs.bare import make_bare
 from arrayfs.fusefs.evictions import Evictions
 from arrayfs.fusefs.failures import Failures
 from arrayfs.fusefs.handles import Failed, Handle
@@ -60,6 +61,7 @@ class Operations(pyfuse3.Operations):
         if len(name) > NAME_BYTES:
             raise pyfuse3.FUSEError(errno.ENAMETOOLONG)
         parent, text = self._inode(parent_inode), decode_name(name)
+        await self.evictions.give_a_turn()
         try:
             return self._entry(await self._inodes.lookup(parent, text))
         except Exception as error:
@@ -85,7 +87,7 @@ class Operations(pyfuse3.Operations):
 
     async def readdir(self, fh: FileHandleT, start_id: int, token: pyfuse3.ReaddirToken) -> None:
         directory, listing = self._listings[fh]
-        position = start_id
+        position, is_crowded = start_id, self.evictions.is_behind
         try:
             await listing.seek(max(0, position - len(_DOTS)))
             await listing.at(max(0, position - len(_DOTS)))
@@ -99,9 +101,12 @@ class Operations(pyfuse3.Operations):
             while entry := await listing.at(position - len(_DOTS)):
                 child = self._inodes.assign(directory, *entry)
                 name = FileNameT(_encode(entry[0]))
-                if not pyfuse3.readdir_reply(token, name, self._entry(child), position + 1):
+                attributes = self._entry(child)
+                bare = is_crowded and make_bare(attributes)
+                if not pyfuse3.readdir_reply(token, name, attributes, position + 1):
                     return
-                self._inodes.reference(child)
+                if not bare:
+                    self._inodes.reference(child)
                 position += 1
         except Exception as error:
             # An error would discard entries that are counted already; the next call meets it.

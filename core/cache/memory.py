@@ -9,7 +9,8 @@ from arrayfs.core.cache import buffers
 from arrayfs.core.limits import MiB
 
 _ENTRY_OVERHEAD = 600  # The key, the entry and their places in the table.
-_UNCOUNTED_SLACK = 32 * MiB  # Of idle buffers, and as much again of gaps between live ones.
+_UNCOUNTED_GAPS = 16 * MiB  # Between live buffers.
+_UNCOUNTED_IDLE = 8 * MiB  # Buffers kept for reuse.
 
 
 class _Entry(NamedTuple):
@@ -102,10 +103,10 @@ class MemoryCache:
             self.used -= size
 
     def _make_room(self) -> None:
-        room = self.budget - max(0, buffers.fragmented_bytes() - _UNCOUNTED_SLACK)
+        room = self.budget - max(0, buffers.fragmented_bytes() - _UNCOUNTED_GAPS)
         while self.used > room and (self._ordinary or self._awaited):
             crowded = self._awaited_bytes > self.budget // 2
             self.drop(
                 next(iter(self._awaited if crowded or not self._ordinary else self._ordinary))
             )
-        buffers.release_idle(keep=max(0, room - self.used) + _UNCOUNTED_SLACK)
+        buffers.release_idle(keep=max(0, room - self.used) + _UNCOUNTED_IDLE)
