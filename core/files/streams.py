@@ -70,8 +70,10 @@ class Streams:
         if self._sequential and (last := self._sequential[-1]).position == wanted.start:
             last.advance(wanted)
             return last
-        stream = self._candidates.pop(wanted.start, None) or self._take_sequential(wanted.start)
-        stream = stream or Stream(wanted.start)
+        candidate = self._candidates.pop(wanted.start, None)
+        # memcpy touches the end of a mapped tensor first, and the stream then skips that stretch.
+        began = wanted.start - (candidate.consumed if candidate else 0)
+        stream = self._take_sequential(began) or candidate or Stream(wanted.start)
         stream.advance(wanted)
         if stream.is_sequential:
             self._sequential.append(stream)

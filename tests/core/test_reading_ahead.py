@@ -11,6 +11,7 @@ import trio.testing
 from arrayfs.core.cache import buffers
 from arrayfs.core.cache.gate import Gate
 from arrayfs.core.encodings.raw import ArrayFile
+from arrayfs.core.files.streams import Streams
 from arrayfs.core.stores.memory import MemoryBackend
 from arrayfs.core.tasks import Purpose, for_each, for_purpose
 from tests.support.inprocess import open_paths
@@ -203,3 +204,12 @@ def test_a_buffer_is_not_reused_while_any_view_of_it_lives():
         buffers.allocate(MiB)[:] = 0
     buffers.release_idle(keep=0)
     assert bytes(view) == np.full(25, 7, "uint32").tobytes()
+
+
+def test_a_stream_goes_on_over_a_stretch_that_was_read_before():
+    streams, step = Streams(lambda stream: None), 128 << 10
+    first = streams.follow(range(step))
+    for stop in range(40, 400, 40):  # As memcpy does to each tensor of a mapping.
+        for block in [stop - 1, *range(max(1, stop - 40), stop - 1)]:
+            stream = streams.follow(range(block * step, (block + 1) * step))
+        assert stream is first
