@@ -19,6 +19,7 @@ from arrayfs.core.tasks import Purpose, current_purpose, for_purpose, gather
 
 _STRAGGLER_BYTES = 1 * MiB  # How far behind a stream a late read may still arrive.
 _NEARBY_WINDOW = 16 * MiB
+_LARGE_PIECE = 64 * MiB
 _FILE_OVERHEAD = 4 * KiB  # A cached piece keeps its file alive.
 _AVOID_SECONDS = 10
 
@@ -144,6 +145,8 @@ class PagedFile(File):
             self._hold(stream, current)
         share = self._engine.stream_share(stream)
         window = min(stream.window, _NEARBY_WINDOW) if self.nearby else stream.window
+        if len(current.span) > _LARGE_PIECE:  # One ahead keeps the processors busy.
+            window = min(window, len(current.span) * 5 // 4)
         horizon = max(stream.position + window, current.span.stop + stream.is_eager)
         horizon = min(horizon, self.size)
         while (offset := held[-1].span.stop) < horizon and not self._is_avoided(offset):
