@@ -80,13 +80,15 @@ def test_a_listing_of_many_pages_has_each_name_once(mnt):
 
 
 def test_more_names_than_inodes_are_kept(local, mount):
-    count = 45_000
+    count = 50_000
     (local.root / "first").touch()
     for number in range(count):
         os.link(local.root / "first", local.root / f"{number:05}")
     mnt = mount(local, "--memory=64M")  # With more, the table would grow.
-    assert len(os.listdir(mnt.path)) == count + 1
-    assert (mnt / "00000").stat().st_size == 0
+    entries = list(os.scandir(mnt.path))
+    assert len({entry.name for entry in entries}) == len(entries) == count + 1
+    assert all(entry.is_file() and entry.inode() for entry in entries)
+    assert entries[0].stat().st_size == entries[-1].stat().st_size == 0
     run("fusermount3", "-u", mnt.path)
     wait_for(lambda: "unmounted" in mnt.log(), "the process to end")
     assert "Traceback" not in mnt.log()

@@ -4,10 +4,12 @@ import math
 import os
 from pathlib import Path
 
+import pyfuse3
 import pytest
 
 from arrayfs.core.cache.memory import MemoryCache
 from arrayfs.core.stores.backend import ObjectInfo
+from arrayfs.fusefs.bare import make_bare
 from arrayfs.fusefs.inodes import ROOT, Inodes
 from arrayfs.fusefs.plain import ObjectNode
 from tests.support.daemons import needs_root
@@ -37,3 +39,9 @@ def test_the_table_of_inodes_grows_at_the_cost_of_the_cache(budget, kept):
         inodes.reference(inodes.assign(inodes[ROOT], str(number), node))
     assert [inode.name for inode in evicted] == list(map(str, range(50_000 - kept)))
     assert cache.used == (kept - 40_000) * 1024
+
+
+def test_the_installed_pyfuse3_can_list_a_name_without_an_inode():
+    attributes = pyfuse3.EntryAttributes()
+    attributes.st_ino = 7
+    assert make_bare(attributes)

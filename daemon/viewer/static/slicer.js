@@ -161,7 +161,10 @@ export class SliceViewer {
       window: this.isGuess ? null : window?.join(),
       labels: asLabels ? "" : null,
     };
-    this.noting = setTimeout(() => this.signal.aborted || remember(state), 100);
+    // The address changes before the event that ends this screen.
+    const address = location.hash;
+    const isLeft = () => this.signal.aborted || location.hash !== address;
+    this.noting = setTimeout(() => isLeft() || remember(state), 100);
   }
 
   describe(place) {
