@@ -25,7 +25,7 @@ from scripts.benchmarks.mount import (
 )
 from scripts.benchmarks.report import Figure, Row
 from scripts.benchmarks.servers import Store, arrayfs, gcsfuse
-from scripts.benchmarks.timing import Failed, Reading, checksum, checksum_parts, timed
+from scripts.benchmarks.timing import Failed, Reading, checksum_parts, timed
 
 READERS = 8
 STUCK_READERS = 32
@@ -76,7 +76,7 @@ def disk_cache(bench: Bench) -> Iterator[Row]:
     bucket = object_bucket(bench)
 
     def reread(mount: servers.Mount) -> Run:
-        run = bench.measure(partial(read_dd, "big.bin", mount.path), checksum(b""), mount)
+        run = bench.measure(partial(read_dd, "big.bin", mount.path), bucket.facts["all"], mount)
         if run.counts["bytes"]:
             raise Failed("a read that should come from the cache fetched data")
         return run
