@@ -122,9 +122,11 @@ def read_dd(name: str, root: Path) -> Reading:
 
 
 def read_blocks(name: str, root: Path, touch: int = TOUCHED_BYTES) -> Reading:
-    with (root / name).open("rb") as file:
-        seconds, found = timed(lambda: checksum_parts(iter(partial(file.read, MIB), b"")), touch)
-    return Reading(seconds, found)
+    def read() -> str:
+        with (root / name).open("rb") as file:  # Timed too: a small data.raw is made in `open`.
+            return checksum_parts(iter(partial(file.read, MIB), b""))
+
+    return Reading(*timed(read, touch))
 
 
 def read_files(names: list[str], root: Path) -> Reading:
