@@ -3,7 +3,7 @@
 import os
 import shutil
 import subprocess
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -174,16 +174,21 @@ def small_files(bench: Bench) -> Iterator[Row]:
     yield Row.limit(work, requests(runs), "under 1,150", under=1150)
 
 
-@case
-def faults(bench: Bench) -> Iterator[Row]:
-    """The zarr, the object and the small files, with 10% of replies 503 and 10% cut off."""
+def basic_reads(bench: Bench) -> list[tuple[str, int, Bucket, Callable[[Path], Reading], str]]:
+    """Each has its name, its size, its bucket, its reader and the checksum to expect."""
     volume, big, files = zarr_bucket(bench), object_bucket(bench), files_bucket(bench)
     picked = partial(read_files, files.facts["names"])
-    for work, size, bucket, reader, expected in [
+    return [
         ("1 GiB zarr", GIB, volume, read_zarr, volume.facts["all"]),
         ("1 GiB object", GIB, big, read_object, big.facts["all"]),
         (f"{FILES_READ:,} files", FILES_READ * FILE_BYTES, files, picked, files.facts["picked"]),
-    ]:
+    ]
+
+
+@case
+def faults(bench: Bench) -> Iterator[Row]:
+    """The zarr, the object and the small files, with 10% of replies 503 and 10% cut off."""
+    for work, size, bucket, reader, expected in basic_reads(bench):
         with bench.store.faulty(fail=0.1, cut=0.1):
             runs = bench.repeat(partial(bench.cold, bucket, reader, expected))
         # A wrong byte would have failed the case by now.

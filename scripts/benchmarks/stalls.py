@@ -5,17 +5,7 @@ from functools import partial
 from pathlib import Path
 
 from scripts.benchmarks.harness import OURS, Bench, Bucket, Run, case, speed
-from scripts.benchmarks.mount import (
-    FILE_BYTES,
-    FILES_READ,
-    GIB,
-    files_bucket,
-    object_bucket,
-    read_files,
-    read_object,
-    read_zarr,
-    zarr_bucket,
-)
+from scripts.benchmarks.mount import basic_reads
 from scripts.benchmarks.report import Row
 from scripts.benchmarks.timing import Reading
 
@@ -33,13 +23,7 @@ def cold_with_stalls(
 @case
 def stalls(bench: Bench) -> Iterator[Row]:
     """The zarr, the object and the small files, with 1% of replies stalling for 10 s."""
-    volume, big, files = zarr_bucket(bench), object_bucket(bench), files_bucket(bench)
-    picked = partial(read_files, files.facts["names"])
-    for work, size, bucket, reader, expected in [
-        ("1 GiB zarr", GIB, volume, read_zarr, volume.facts["all"]),
-        ("1 GiB object", GIB, big, read_object, big.facts["all"]),
-        (f"{FILES_READ:,} files", FILES_READ * FILE_BYTES, files, picked, files.facts["picked"]),
-    ]:
+    for work, size, bucket, reader, expected in basic_reads(bench):
         cold = partial(cold_with_stalls, bench, bucket, reader, expected)
         runs = bench.take_turns({OURS: partial(cold, SHARE), CALM: partial(cold, 0)})
         ours, calm = (speed(name, size, runs[name]) for name in (OURS, CALM))
