@@ -6,8 +6,8 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-from arrayfs.core.errors import BadRequest
-from arrayfs.core.limits import KiB
+from arrayfs.core.base.errors import BadRequest
+from arrayfs.core.base.limits import KiB
 from arrayfs.daemon import mounts
 from arrayfs.daemon.settings import Settings
 

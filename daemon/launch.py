@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
-from arrayfs.core.errors import ArrayfsError, BadRequest
+from arrayfs.core.base.errors import ArrayfsError, BadRequest
 from arrayfs.daemon import logs, mounts
 from arrayfs.daemon.settings import Settings
 

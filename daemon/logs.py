@@ -8,8 +8,8 @@ from io import TextIOWrapper
 from pathlib import Path
 from urllib.parse import quote
 
-from arrayfs.core.errors import BadRequest
-from arrayfs.core.limits import MiB
+from arrayfs.core.base.errors import BadRequest
+from arrayfs.core.base.limits import MiB
 
 _UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 _PRIORITIES = {logging.CRITICAL: 2, logging.ERROR: 3, logging.WARNING: 4, logging.DEBUG: 7}

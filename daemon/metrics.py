@@ -8,9 +8,9 @@ from typing import Any, TypeAlias
 
 import trio
 
-from arrayfs.core.errors import BadRequest
-from arrayfs.core.limits import KiB
-from arrayfs.core.tasks import task_group
+from arrayfs.core.base.errors import BadRequest
+from arrayfs.core.base.limits import KiB
+from arrayfs.core.base.tasks import task_group
 from arrayfs.daemon.logs import printable
 
 Figures: TypeAlias = Mapping[str, Mapping[str, float]]

@@ -3,8 +3,8 @@
 import os
 from contextlib import AbstractContextManager
 
-from arrayfs.core.errors import NotFound
-from arrayfs.core.registry import INFO
+from arrayfs.core.base.errors import NotFound
+from arrayfs.core.namespace.registry import INFO
 from arrayfs.core.stores.backend import Attempt, Backend
 from arrayfs.core.stores.local import LocalBackend
 from arrayfs.daemon import mounts

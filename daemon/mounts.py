@@ -10,7 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from arrayfs.core.errors import BadRequest
+from arrayfs.core.base.errors import BadRequest
 from arrayfs.daemon.settings import Settings
 
 SUBTYPE = "arrayfs"

@@ -15,10 +15,10 @@ from pathlib import Path
 import pyfuse3
 import trio
 
-from arrayfs.core.errors import ArrayfsError, BadRequest, TimedOut
-from arrayfs.core.limits import MiB, human_size
+from arrayfs.core.base.errors import ArrayfsError, BadRequest, TimedOut
+from arrayfs.core.base.limits import MiB, human_size
+from arrayfs.core.base.tasks import task_group
 from arrayfs.core.stores.sources import local_path
-from arrayfs.core.tasks import task_group
 from arrayfs.daemon import metrics, mounts
 from arrayfs.daemon.control.server import listen, serve_control
 from arrayfs.daemon.control.service import Service

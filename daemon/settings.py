@@ -8,8 +8,13 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from arrayfs.core.budget import DEFAULT_CACHE_SIZE, default_memory, parse_cache_size, parse_memory
-from arrayfs.core.errors import BadRequest
+from arrayfs.core.base.errors import BadRequest
+from arrayfs.core.runtime.budget import (
+    DEFAULT_CACHE_SIZE,
+    default_memory,
+    parse_cache_size,
+    parse_memory,
+)
 
 _TRUTH = {"": True, "true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 # What mount(8) and fstab pass along. We are always nosuid and nodev, and rw does not allow writes.

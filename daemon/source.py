@@ -3,11 +3,11 @@
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
-from arrayfs.core.connect import open_bucket
+from arrayfs.core.io.connect import open_bucket
+from arrayfs.core.namespace.plain import Tree
 from arrayfs.daemon.backends import backend_for
 from arrayfs.daemon.mounted import without_views
 from arrayfs.daemon.settings import Settings
-from arrayfs.fusefs.plain import Tree
 
 
 @asynccontextmanager

@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from arrayfs.core.errors import BadRequest
+from arrayfs.core.base.errors import BadRequest
 from arrayfs.daemon.logs import state_folder
 
 _FOR_THE_HOMELESS = "/var/tmp"  # Such as the service's user. What we keep there is private.

@@ -6,7 +6,7 @@ import time
 from collections import OrderedDict
 from dataclasses import dataclass
 
-from arrayfs.core import errors
+from arrayfs.core.base import errors
 
 log = logging.getLogger(__name__)
 
@@ -31,12 +31,6 @@ _REPEAT_SECONDS = 10
 
 def errno_of(error: Exception) -> int:
     return next((code for kind, code in _ERRNOS.items() if isinstance(error, kind)), errno.EIO)
-
-
-def sentence_of(error: Exception) -> str:
-    if isinstance(error, errors.ArrayfsError):
-        return str(error)
-    return f"internal error, with details in the log: {type(error).__name__}: {error}"
 
 
 def _let_go_of_frames(error: BaseException | None) -> None:
@@ -71,7 +65,7 @@ class Failures:
     def record(
         self, path: str, error: Exception, *, of_file: bool = False, span: range | None = None
     ) -> Failure:
-        failure = Failure(path, errno_of(error), sentence_of(error), time.time(), span)
+        failure = Failure(path, errno_of(error), errors.sentence_of(error), time.time(), span)
         if of_file:
             self.unresolved.pop(path, None)
             self.unresolved[path] = failure

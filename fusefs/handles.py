@@ -7,11 +7,11 @@ from dataclasses import dataclass
 
 import trio
 
-from arrayfs.core.cache.buffers import Bytes
-from arrayfs.core.errors import ArrayfsError, Changed, Damaged, Denied, NotFound, StoreFailed
-from arrayfs.core.files.file import File
+from arrayfs.core.base.errors import ArrayfsError, Changed, Damaged, Denied, NotFound, StoreFailed
+from arrayfs.core.io.file import File
+from arrayfs.core.namespace.nodes import FileNode
+from arrayfs.core.runtime.buffers import Bytes
 from arrayfs.fusefs.failures import Failure, Failures
-from arrayfs.fusefs.nodes import FileNode
 
 _KERNEL_RETRY_SECONDS = 0.5
 

@@ -13,8 +13,8 @@ from contextlib import suppress
 
 import trio
 
-from arrayfs.core.limits import MiB
-from arrayfs.core.tasks import task_group
+from arrayfs.core.base.limits import MiB
+from arrayfs.core.base.tasks import task_group
 from arrayfs.fusefs.session import never_block, serve_requests
 
 _FUSE_DEVICE = os.makedev(10, 229)

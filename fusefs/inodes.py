@@ -12,9 +12,9 @@ from dataclasses import dataclass
 
 import trio
 
-from arrayfs.core.cache.memory import MemoryCache
-from arrayfs.core.errors import NotFound
-from arrayfs.fusefs.nodes import Directory, FileNode, Node
+from arrayfs.core.base.errors import NotFound
+from arrayfs.core.namespace.nodes import Directory, FileNode, Node
+from arrayfs.core.runtime.memory_cache import MemoryCache
 
 ROOT = 1
 _SWEEP_SECONDS = 30

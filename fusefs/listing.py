@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import AsyncGenerator, Awaitable, Callable
 
-from arrayfs.fusefs.nodes import Directory, Node
+from arrayfs.core.namespace.nodes import Directory, Node
 
 _Entry = tuple[str, Node | None]
 

@@ -13,10 +13,12 @@ import pyfuse3
 import trio
 from pyfuse3 import FileHandleT, FileNameT, FlagT, InodeT, ModeT, RequestContext
 
-from arrayfs.core import trace
-from arrayfs.core.cache.memory import MemoryCache
-from arrayfs.core.errors import NotFound
-from arrayfs.core.limits import NAME_BYTES
+from arrayfs.core.base import trace
+from arrayfs.core.base.errors import NotFound
+from arrayfs.core.base.limits import NAME_BYTES
+from arrayfs.core.namespace.nodes import Directory, FileNode
+from arrayfs.core.namespace.refreshing import depends_on
+from arrayfs.core.runtime.memory_cache import MemoryCache
 from arrayfs.fusefs import page_cache
 from arrayfs.fusefs.evictions import Evictions
 from arrayfs.fusefs.failures import Failures
@@ -24,9 +26,7 @@ from arrayfs.fusefs.handles import Failed, Handle
 from arrayfs.fusefs.inodes import Inode, Inodes
 from arrayfs.fusefs.listing import Listing
 from arrayfs.fusefs.node_ids import CAN_SET_NODE_ID, set_node_id
-from arrayfs.fusefs.nodes import Directory, FileNode
 from arrayfs.fusefs.read_ahead import ReadAhead
-from arrayfs.fusefs.refreshing import depends_on
 
 _FOREVER = 10 * 365 * 86400
 _BLOCK = 4096  # Python sizes its read buffer by it, so a larger one would widen small reads.

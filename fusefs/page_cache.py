@@ -10,7 +10,7 @@ from contextlib import suppress
 
 import pyfuse3
 
-from arrayfs.core.cache.buffers import Bytes
+from arrayfs.core.runtime.buffers import Bytes
 
 
 def fill(inode: int, parts: Sequence[Bytes]) -> None:

@@ -7,7 +7,7 @@ other files more would only make each random touch of a mapping fetch more.
 from contextlib import suppress
 from pathlib import Path
 
-from arrayfs.core.limits import KiB, MiB
+from arrayfs.core.base.limits import KiB, MiB
 
 _MAPPED = (".safetensors", ".bt", ".pt", ".pth", ".gguf")
 _LARGE_BYTES = 64 * MiB

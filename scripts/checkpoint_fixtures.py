@@ -1,4 +1,4 @@
-"""Remakes tests/checkpoints/fixtures with the real producers, which are too large to be locked.
+"""Remakes the checkpoint fixtures with the real producers, which are too large to be locked.
 
 Run it as `python scripts/checkpoint_fixtures.py torch tensorflow orbax`, or for any one of them,
 where that producer is installed. Each `expect.json` maps a way in to the tensors found there.
@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-FIXTURES = Path(__file__).resolve().parents[1] / "tests/checkpoints/fixtures"
+FIXTURES = Path(__file__).resolve().parents[1] / "tests/core/formats/checkpoints/fixtures"
 Expected = dict[str, dict[str, Any]]
 
 

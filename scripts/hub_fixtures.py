@@ -1,4 +1,4 @@
-"""Remakes tests/sources/fixtures with Hugging Face's `datasets`, which is too large to be locked.
+"""Remakes the fixtures of builds with Hugging Face's `datasets`, which is too large to be locked.
 
 Run it as `python scripts/hub_fixtures.py` where `datasets` and Pillow are installed.
 """
@@ -12,7 +12,7 @@ import datasets
 import PIL.Image
 import yaml
 
-FIXTURES = Path(__file__).resolve().parents[1] / "tests/sources/fixtures"
+FIXTURES = Path(__file__).resolve().parents[1] / "tests/core/api/datasets/sources/fixtures"
 
 
 def sound() -> bytes:

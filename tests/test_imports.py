@@ -13,9 +13,9 @@ ROOT = Path(__file__).parents[1]
 HEAVY = {"numpy", "numcodecs", "trio", "pyfuse3", "rich"}
 NOT_FOR_READING = {
     *("dask", "apache_beam", "yaml", "PIL", "botocore", "pyarrow"),
-    *("arrayfs.core.writing", "arrayfs.core.copying", "arrayfs.core.scaleout"),
-    *("arrayfs.core.python", "arrayfs.core.records.python", "arrayfs.core.checkpoints.saving"),
-    *("arrayfs.core.datasets.sources", "arrayfs.fusefs.writing", "arrayfs.daemon.viewer"),
+    *("arrayfs.core.writing", "arrayfs.core.api.copying", "arrayfs.core.api.scaleout"),
+    *("arrayfs.core.api.arrays", "arrayfs.core.api.records", "arrayfs.core.api.checkpoints"),
+    *("arrayfs.core.api.datasets.sources", "arrayfs.fusefs.writing", "arrayfs.daemon.viewer"),
 }
 REMOTE_STORES = {
     f"arrayfs.core.stores.{name}" for name in ("gcs", "s3", "hub", "web", "http_client")

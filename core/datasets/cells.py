@@ -7,10 +7,10 @@ from typing import Any, TypeAlias
 
 import msgpack
 
-from arrayfs.core import limits
-from arrayfs.core.cache.buffers import Bytes
+from arrayfs.core.base import limits
+from arrayfs.core.base.errors import Damaged, brief
 from arrayfs.core.datasets.values import Box, Key, Link, Polygon
-from arrayfs.core.errors import Damaged, brief
+from arrayfs.core.runtime.buffers import Bytes
 
 Cells: TypeAlias = dict[str, Any]
 """A row whose files are `Stored`, `Linked` or `SmallArray`, so that nothing had to be fetched."""

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 
 import trio
 
+from arrayfs.core.base.errors import Damaged, NotFound
+from arrayfs.core.base.tasks import for_each, gather
 from arrayfs.core.datasets.documents import MANIFESTS, Catalogue, manifest_name, timestamp
 from arrayfs.core.datasets.leases import COLLECTOR, LEASES, Lease
 from arrayfs.core.datasets.progress import Meter
@@ -16,9 +18,7 @@ from arrayfs.core.datasets.survey import survey
 from arrayfs.core.datasets.thinning import thin
 from arrayfs.core.datasets.tree import Ref, Tree
 from arrayfs.core.datasets.volumes import INDEX, TABLE, VALUES, VolumeWriter, volume_name
-from arrayfs.core.errors import Damaged, NotFound
 from arrayfs.core.stores.backend import Condition
-from arrayfs.core.tasks import for_each, gather
 
 KEEP_DAYS = 7
 _RELEASING_SECONDS = 20

@@ -4,7 +4,8 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from arrayfs.core.bucket.folder import Folder
+from arrayfs.core.base.errors import Changed, Damaged, Uncertain
+from arrayfs.core.base.tasks import for_each
 from arrayfs.core.datasets.cells import ID_BYTES
 from arrayfs.core.datasets.documents import Catalogue, Listed, manifest_name
 from arrayfs.core.datasets.maps import Extent, VolumeMap, map_name, read_map
@@ -24,9 +25,8 @@ from arrayfs.core.datasets.shelves import (
 from arrayfs.core.datasets.survey import needed_in, needed_volumes, survey
 from arrayfs.core.datasets.tree import Tree
 from arrayfs.core.datasets.volumes import INDEX, TABLE, VALUES, StoredVolume, volume_name
-from arrayfs.core.errors import Changed, Damaged, Uncertain
+from arrayfs.core.io.folder import Folder
 from arrayfs.core.stores.backend import Condition
-from arrayfs.core.tasks import for_each
 
 _ATTEMPTS = 100
 

@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Any, Self
 
-from arrayfs.core import limits
-from arrayfs.core.cache.buffers import Bytes
+from arrayfs.core.base import limits
+from arrayfs.core.base.errors import BadRequest, Damaged, NotFound, brief
 from arrayfs.core.datasets.tree import Ref
-from arrayfs.core.errors import BadRequest, Damaged, NotFound, brief
-from arrayfs.core.metadata import dump_json, expect, parse_json
+from arrayfs.core.io.metadata import dump_json, expect, parse_json
+from arrayfs.core.runtime.buffers import Bytes
 
 FORMAT_VERSION = 1
 CATALOGUE = "arrayfs-dataset.json"

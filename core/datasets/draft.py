@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from arrayfs.core.base.errors import BadRequest, brief
 from arrayfs.core.datasets import cells
 from arrayfs.core.datasets.cells import TEXT_KEYS, Cells, Pending, pack_key, unpack_key
 from arrayfs.core.datasets.documents import Catalogue, Listed, Manifest, manifest_name, timestamp
@@ -20,7 +21,6 @@ from arrayfs.core.datasets.storing import store
 from arrayfs.core.datasets.tree import Tree
 from arrayfs.core.datasets.values import checked_key
 from arrayfs.core.datasets.volumes import TABLE, VALUES, digest_of
-from arrayfs.core.errors import BadRequest, brief
 from arrayfs.core.stores.backend import Condition
 
 _INSERT = "INSERT INTO edits (key, action, row, appended) VALUES (?, ?, ?, ?)"

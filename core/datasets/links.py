@@ -14,16 +14,16 @@ from weakref import WeakKeyDictionary
 
 import trio
 
-from arrayfs.core.bucket.bucket import Bucket, BucketFolder
-from arrayfs.core.bucket.folder import Folder
-from arrayfs.core.cache.buffers import Bytes
+from arrayfs.core.base.errors import BadRequest, Damaged, Denied, NotFound, brief
 from arrayfs.core.datasets.cells import Linked
 from arrayfs.core.datasets.values import Link
 from arrayfs.core.datasets.volumes import CheckedVolume, check_reaches, digest_of
-from arrayfs.core.errors import BadRequest, Damaged, Denied, NotFound, brief
-from arrayfs.core.files.file import File
-from arrayfs.core.records.volume import ObjectVolume
-from arrayfs.core.records.walker import HELD_BYTES
+from arrayfs.core.io.bucket import Bucket, BucketFolder
+from arrayfs.core.io.file import File
+from arrayfs.core.io.folder import Folder
+from arrayfs.core.io.volume import ObjectVolume
+from arrayfs.core.model.records.walker import HELD_BYTES
+from arrayfs.core.runtime.buffers import Bytes
 from arrayfs.core.stores.backend import ObjectInfo
 from arrayfs.core.stores.hub_names import split_repository
 from arrayfs.core.stores.sources import Access, local_path, open_backend, scheme_of

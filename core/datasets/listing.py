@@ -4,11 +4,11 @@ import posixpath
 from contextlib import aclosing
 from typing import Any
 
-from arrayfs.core.bucket.folder import Folder
+from arrayfs.core.base.errors import Damaged, Denied, NotFound, TooLarge
+from arrayfs.core.base.tasks import gather
 from arrayfs.core.datasets.documents import CATALOGUE
 from arrayfs.core.datasets.repository import Repository
-from arrayfs.core.errors import Damaged, Denied, NotFound, TooLarge
-from arrayfs.core.tasks import gather
+from arrayfs.core.io.folder import Folder
 
 
 async def datasets_in(folder: Folder) -> list[dict[str, Any]]:

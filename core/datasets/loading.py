@@ -4,18 +4,18 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from arrayfs.core import limits
-from arrayfs.core.bucket.folder import Folder
-from arrayfs.core.cache.buffers import Bytes
+from arrayfs.core.base import limits
+from arrayfs.core.base.errors import TooLarge
+from arrayfs.core.base.tasks import for_each
 from arrayfs.core.datasets import cells
 from arrayfs.core.datasets.cells import MASK, Cells, Linked, SmallArray, Stored
 from arrayfs.core.datasets.reading import Sources
 from arrayfs.core.datasets.repository import Version
 from arrayfs.core.datasets.values import Key, Link, Media
 from arrayfs.core.datasets.volumes import CheckedVolume, VolumeWriter
-from arrayfs.core.errors import TooLarge
-from arrayfs.core.records.values import type_named
-from arrayfs.core.tasks import for_each
+from arrayfs.core.io.folder import Folder
+from arrayfs.core.model.records.values import type_named
+from arrayfs.core.runtime.buffers import Bytes
 
 _READABLE_BYTES = 1 * limits.MiB
 

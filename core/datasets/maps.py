@@ -9,11 +9,11 @@ from typing import NamedTuple, Self
 
 import msgpack
 
-from arrayfs.core import limits
-from arrayfs.core.bucket.folder import Folder
-from arrayfs.core.cache.buffers import Bytes
+from arrayfs.core.base import limits
+from arrayfs.core.base.errors import Damaged, naming
 from arrayfs.core.datasets.cells import ID_BYTES
-from arrayfs.core.errors import Damaged, naming
+from arrayfs.core.io.folder import Folder
+from arrayfs.core.runtime.buffers import Bytes
 from arrayfs.core.stores.backend import Condition, Expected
 
 _EXTENT_WEIGHT = 250

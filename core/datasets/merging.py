@@ -3,11 +3,11 @@
 from collections import Counter
 from typing import TypeAlias
 
-from arrayfs.core import limits
+from arrayfs.core.base import limits
+from arrayfs.core.base.errors import BadRequest, TooLarge, brief
 from arrayfs.core.datasets import cells
 from arrayfs.core.datasets.cells import SCALAR_TYPES, Cells, Linked, Stored
 from arrayfs.core.datasets.documents import Manifest
-from arrayfs.core.errors import BadRequest, TooLarge, brief
 
 SET, UPDATE, DELETE = range(3)
 Edit: TypeAlias = tuple[int, bytes]

@@ -7,21 +7,21 @@ from typing import Any
 
 import numpy as np
 
-from arrayfs.core.bucket.folder import Folder
-from arrayfs.core.cache.buffers import Bytes
-from arrayfs.core.content import Content, FolderFormat, Member, Verb
+from arrayfs.core.base.errors import BadRequest, Damaged, brief, naming
+from arrayfs.core.base.limits import MiB
 from arrayfs.core.datasets import cells
 from arrayfs.core.datasets.cells import Linked, SmallArray, Stored
 from arrayfs.core.datasets.documents import CATALOGUE, LATEST, Catalogue
 from arrayfs.core.datasets.links import LinkedVolume
 from arrayfs.core.datasets.repository import Repository, Version
 from arrayfs.core.datasets.volumes import VALUES, CheckedVolume, StoredVolume
-from arrayfs.core.errors import BadRequest, Damaged, brief, naming
-from arrayfs.core.limits import MiB
-from arrayfs.core.records.dataset import Dataset, Mask, Record, Value
-from arrayfs.core.records.records import Records
-from arrayfs.core.records.values import BYTES, ValueType, type_named
-from arrayfs.core.records.volume import Volume
+from arrayfs.core.io.folder import Folder
+from arrayfs.core.io.volume import Volume
+from arrayfs.core.model.content import Content, FolderFormat, Member, Verb
+from arrayfs.core.model.records.dataset import Dataset, Mask, Record, Value
+from arrayfs.core.model.records.records import Records
+from arrayfs.core.model.records.values import BYTES, ValueType, type_named
+from arrayfs.core.runtime.buffers import Bytes
 from arrayfs.core.stores.backend import Condition
 from arrayfs.core.verify.audit import read_through
 

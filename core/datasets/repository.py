@@ -8,8 +8,17 @@ from typing import Any, TypeVar
 
 import trio
 
-from arrayfs.core import limits
-from arrayfs.core.bucket.folder import Folder
+from arrayfs.core.base import limits
+from arrayfs.core.base.errors import (
+    BadRequest,
+    Changed,
+    Damaged,
+    NotFound,
+    Uncertain,
+    brief,
+    naming,
+)
+from arrayfs.core.base.tasks import gather
 from arrayfs.core.datasets.cells import Cells, pack_key, unpack_key, unpack_row
 from arrayfs.core.datasets.documents import (
     CATALOGUE,
@@ -24,10 +33,9 @@ from arrayfs.core.datasets.documents import (
 from arrayfs.core.datasets.tree import Tree
 from arrayfs.core.datasets.values import Key
 from arrayfs.core.datasets.volumes import TABLE, digest_of
-from arrayfs.core.errors import BadRequest, Changed, Damaged, NotFound, Uncertain, brief, naming
-from arrayfs.core.records.dataset import Column
+from arrayfs.core.io.folder import Folder
+from arrayfs.core.model.records.dataset import Column
 from arrayfs.core.stores.backend import Condition, Expected
-from arrayfs.core.tasks import gather
 
 T = TypeVar("T")
 

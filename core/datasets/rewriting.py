@@ -6,9 +6,9 @@ from typing import Any, Generic, TypeAlias, TypeVar
 
 import trio
 
+from arrayfs.core.base.limits import KiB
 from arrayfs.core.datasets.tree import Page, Ref, Tree, encode_page
 from arrayfs.core.datasets.volumes import VolumeWriter, digest_of
-from arrayfs.core.limits import KiB
 
 T = TypeVar("T")
 Merge: TypeAlias = Callable[[bytes | None, T | None], bytes | None]

@@ -7,11 +7,11 @@ from typing import Any
 
 import msgpack
 
+from arrayfs.core.base.errors import Damaged, StoreFailed
 from arrayfs.core.datasets import cells
 from arrayfs.core.datasets.rewriting import rewrite
 from arrayfs.core.datasets.tree import Ref, Tree
 from arrayfs.core.datasets.volumes import VolumeWriter
-from arrayfs.core.errors import Damaged, StoreFailed
 
 _CACHE_KIB = 32 * 1024
 _VARIABLES = 900

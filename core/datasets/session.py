@@ -6,13 +6,13 @@ from typing import TypeVar
 
 import trio
 
+from arrayfs.core.base.errors import BadRequest, Changed, brief
 from arrayfs.core.datasets.documents import CATALOGUE, MANIFESTS, Catalogue
 from arrayfs.core.datasets.leases import LEASES, WRITER, Lease
 from arrayfs.core.datasets.repository import Repository
 from arrayfs.core.datasets.scratch import Scratch
 from arrayfs.core.datasets.tree import Tree
 from arrayfs.core.datasets.volumes import INDEX, SHELVES, VolumeWriter
-from arrayfs.core.errors import BadRequest, Changed, brief
 from arrayfs.core.stores.backend import Condition
 
 T = TypeVar("T")

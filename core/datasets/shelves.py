@@ -11,15 +11,15 @@ from typing import NamedTuple, Self
 
 import trio
 
-from arrayfs.core.bucket.folder import Folder
-from arrayfs.core.cache.buffers import Bytes
+from arrayfs.core.base.errors import Damaged, StoreFailed
+from arrayfs.core.base.limits import MiB
+from arrayfs.core.base.tasks import gather
 from arrayfs.core.datasets.maps import Extent, VolumeMap, map_name, read_map
 from arrayfs.core.datasets.volumes import VOLUME_BYTES, StoredVolume, volume_name
-from arrayfs.core.errors import Damaged, StoreFailed
-from arrayfs.core.limits import MiB
+from arrayfs.core.io.folder import Folder
+from arrayfs.core.runtime.buffers import Bytes
 from arrayfs.core.stores.backend import Condition
 from arrayfs.core.stores.uploads import FileUpload, Upload, as_upload
-from arrayfs.core.tasks import gather
 
 END_BYTES = 8
 """What a bag's tail takes for each record."""

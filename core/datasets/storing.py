@@ -8,18 +8,18 @@ from functools import partial
 
 import trio
 
-from arrayfs.core.bucket.folder import Folder
-from arrayfs.core.cache.buffers import Bytes
+from arrayfs.core.base.errors import BadRequest, Changed
+from arrayfs.core.base.limits import MiB
+from arrayfs.core.base.tasks import for_each, gather
 from arrayfs.core.datasets.cells import Pending, Stored
 from arrayfs.core.datasets.links import pin_remote, stat_remote
 from arrayfs.core.datasets.session import Session
 from arrayfs.core.datasets.tree import Tree
 from arrayfs.core.datasets.values import Link
 from arrayfs.core.datasets.volumes import INDEX, VALUES, digest_of
-from arrayfs.core.errors import BadRequest, Changed
-from arrayfs.core.limits import MiB
+from arrayfs.core.io.folder import Folder
+from arrayfs.core.runtime.buffers import Bytes
 from arrayfs.core.stores.uploads import FileUpload
-from arrayfs.core.tasks import for_each, gather
 
 _HASHED_BYTES = 2 * MiB  # In one job.
 

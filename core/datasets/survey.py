@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 
 import trio
 
+from arrayfs.core.base.errors import naming
 from arrayfs.core.datasets import cells
 from arrayfs.core.datasets.cells import Stored
 from arrayfs.core.datasets.repository import Version
@@ -11,7 +12,6 @@ from arrayfs.core.datasets.scratch import Scratch
 from arrayfs.core.datasets.shelves import Needed
 from arrayfs.core.datasets.tree import Ref
 from arrayfs.core.datasets.volumes import TABLE, VALUES, volume_name
-from arrayfs.core.errors import naming
 
 
 async def survey(

@@ -3,6 +3,8 @@
 import os
 from collections.abc import Callable
 
+from arrayfs.core.base.errors import Damaged
+from arrayfs.core.base.tasks import for_each
 from arrayfs.core.datasets.cells import ID_BYTES
 from arrayfs.core.datasets.leases import Lease
 from arrayfs.core.datasets.maps import Extent, VolumeMap, map_name, read_map
@@ -19,8 +21,6 @@ from arrayfs.core.datasets.shelves import (
 )
 from arrayfs.core.datasets.survey import needed_in, needed_volumes
 from arrayfs.core.datasets.volumes import StoredVolume, volume_name
-from arrayfs.core.errors import Damaged
-from arrayfs.core.tasks import for_each
 
 _WASTE = 0.1  # Less of a bag is not worth writing it again for.
 _EXTENT_BYTES = 36

@@ -13,13 +13,14 @@ from typing import Any, NamedTuple, TypeAlias
 
 import msgpack
 
-from arrayfs.core import compression, limits
-from arrayfs.core.bucket.folder import Folder
-from arrayfs.core.cache.buffers import Bytes
+from arrayfs.core.base import limits
+from arrayfs.core.base.errors import Damaged, brief, naming
+from arrayfs.core.base.tasks import for_each
+from arrayfs.core.codecs import compression
 from arrayfs.core.datasets.cells import DIGEST_BYTES, ID_BYTES
 from arrayfs.core.datasets.volumes import StoredVolume, digest_of
-from arrayfs.core.errors import Damaged, brief, naming
-from arrayfs.core.tasks import for_each
+from arrayfs.core.io.folder import Folder
+from arrayfs.core.runtime.buffers import Bytes
 
 Entry: TypeAlias = tuple[bytes, bytes]
 

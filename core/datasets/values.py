@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, TypeAlias
 
-from arrayfs.core.errors import BadRequest, brief
+from arrayfs.core.base.errors import BadRequest, brief
 
 Key: TypeAlias = int | str
 """Rows are in the order of their keys: integers first, then text by code point."""

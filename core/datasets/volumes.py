@@ -12,18 +12,18 @@ from typing import TypeVar
 
 import trio
 
-from arrayfs.core.bucket.folder import Folder
-from arrayfs.core.cache.buffers import Bytes, allocate
+from arrayfs.core.base.errors import ArrayfsError, Changed, Damaged, Denied, NotFound
+from arrayfs.core.base.limits import MiB
+from arrayfs.core.base.tasks import gather
 from arrayfs.core.datasets.cells import ID_BYTES
 from arrayfs.core.datasets.maps import Extent, VolumeMap, map_name, read_map
-from arrayfs.core.errors import ArrayfsError, Changed, Damaged, Denied, NotFound
-from arrayfs.core.files.file import File, JoinedFile
-from arrayfs.core.limits import MiB
-from arrayfs.core.records.volume import ObjectVolume, Volume
-from arrayfs.core.records.walker import HELD_BYTES
+from arrayfs.core.io.file import File, JoinedFile
+from arrayfs.core.io.folder import Folder
+from arrayfs.core.io.volume import ObjectVolume, Volume
+from arrayfs.core.model.records.walker import HELD_BYTES
+from arrayfs.core.runtime.buffers import Bytes, allocate
 from arrayfs.core.stores.backend import Condition
 from arrayfs.core.stores.uploads import Data
-from arrayfs.core.tasks import gather
 
 T = TypeVar("T")
 

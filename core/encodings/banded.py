@@ -14,14 +14,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from arrayfs.core import limits
-from arrayfs.core.arrays import regions
-from arrayfs.core.arrays.array import Array
-from arrayfs.core.cache.buffers import Bytes
+from arrayfs.core.base import limits
+from arrayfs.core.base.errors import Changed, TooLarge, naming
+from arrayfs.core.base.limits import human_size
 from arrayfs.core.encodings.raw import ArrayFile
-from arrayfs.core.errors import Changed, TooLarge, naming
-from arrayfs.core.files.file import File
-from arrayfs.core.limits import human_size
+from arrayfs.core.io.file import File
+from arrayfs.core.model.array import Array
+from arrayfs.core.numeric import regions
+from arrayfs.core.runtime.buffers import Bytes
 
 Encoder = Callable[[NDArray[Any], int], bytes]
 """Given flat elements and the number of the first. It runs in a thread, at first in order."""

@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from arrayfs.core.arrays.array import Array
-from arrayfs.core.arrays.dtypes import DType, widened
-from arrayfs.core.content import Encoding
 from arrayfs.core.encodings.raw import ArrayFile
-from arrayfs.core.files.file import BytesFile, File, JoinedFile
+from arrayfs.core.io.file import BytesFile, File, JoinedFile
+from arrayfs.core.model.array import Array
+from arrayfs.core.model.content import Encoding
+from arrayfs.core.numeric.dtypes import DType, widened
 from arrayfs.core.views.cast import cast
 
 _ALIGNMENT = 64

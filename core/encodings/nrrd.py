@@ -5,14 +5,14 @@ import re
 
 import numpy as np
 
-from arrayfs.core.arrays.array import Array, Axis
-from arrayfs.core.arrays.dtypes import widened
-from arrayfs.core.arrays.regions import Grid
-from arrayfs.core.content import Encoding
+from arrayfs.core.base.errors import BadRequest
 from arrayfs.core.encodings.pictures import ascii_unit, refuse_empty, wrong_type
 from arrayfs.core.encodings.raw import ArrayFile
-from arrayfs.core.errors import BadRequest
-from arrayfs.core.files.file import BytesFile, File, JoinedFile
+from arrayfs.core.io.file import BytesFile, File, JoinedFile
+from arrayfs.core.model.array import Array, Axis
+from arrayfs.core.model.content import Encoding
+from arrayfs.core.numeric.dtypes import widened
+from arrayfs.core.numeric.regions import Grid
 from arrayfs.core.views.cast import cast
 
 _NAME = "data.nrrd"

@@ -1,7 +1,7 @@
 """Which axes of an array are a picture's pages, rows, columns and colours."""
 
-from arrayfs.core.arrays.array import Array
-from arrayfs.core.errors import BadRequest
+from arrayfs.core.base.errors import BadRequest
+from arrayfs.core.model.array import Array
 from arrayfs.core.views.indexed import Pick, reindex, whole_axes
 
 _COLOUR_LABELS = {"", "c", "channel", "channels", "band", "color", "colour", "rgb", "rgba"}

@@ -10,15 +10,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from arrayfs.core import limits
-from arrayfs.core.arrays.array import Array
-from arrayfs.core.arrays.dtypes import integer_bounds, kind_of, widened
-from arrayfs.core.content import Encoding
+from arrayfs.core.base import limits
+from arrayfs.core.base.errors import BadRequest
+from arrayfs.core.base.limits import MiB, human_size
 from arrayfs.core.encodings.banded import BandedFile, too_large
 from arrayfs.core.encodings.pictures import as_pages
-from arrayfs.core.errors import BadRequest
-from arrayfs.core.files.file import File
-from arrayfs.core.limits import MiB, human_size
+from arrayfs.core.io.file import File
+from arrayfs.core.model.array import Array
+from arrayfs.core.model.content import Encoding
+from arrayfs.core.numeric.dtypes import integer_bounds, kind_of, widened
 from arrayfs.core.views.cast import cast
 
 _NAME = "data.png"

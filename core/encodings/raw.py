@@ -12,19 +12,19 @@ from contextlib import AbstractAsyncContextManager, suppress
 
 import numpy as np
 
-from arrayfs.core import limits
-from arrayfs.core.arrays import regions
-from arrayfs.core.arrays.array import Array, Cost
-from arrayfs.core.arrays.chunked import PLANNED_CHUNKS
-from arrayfs.core.arrays.regions import Region
-from arrayfs.core.cache.buffers import Bytes, allocate
-from arrayfs.core.content import Encoding
-from arrayfs.core.errors import Damaged, Denied, TooLarge
-from arrayfs.core.files.file import File
-from arrayfs.core.files.paged import PagedFile, Plan
-from arrayfs.core.files.streams import GROWTH, Stream
-from arrayfs.core.limits import KiB, MiB, human_size
-from arrayfs.core.tasks import for_each
+from arrayfs.core.base import limits
+from arrayfs.core.base.errors import Damaged, Denied, TooLarge
+from arrayfs.core.base.limits import KiB, MiB, human_size
+from arrayfs.core.base.tasks import for_each
+from arrayfs.core.io.file import File
+from arrayfs.core.io.paged import PagedFile, Plan
+from arrayfs.core.io.streams import GROWTH, Stream
+from arrayfs.core.model.array import Array, Cost
+from arrayfs.core.model.chunked import PLANNED_CHUNKS
+from arrayfs.core.model.content import Encoding
+from arrayfs.core.numeric import regions
+from arrayfs.core.numeric.regions import Region
+from arrayfs.core.runtime.buffers import Bytes, allocate
 
 _RESOLVED_BYTES = 16 * MiB
 _SMALL_BYTES = 1 * MiB

@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from arrayfs.core import limits
-from arrayfs.core.arrays.array import Array
-from arrayfs.core.arrays.dtypes import widened
-from arrayfs.core.content import Encoding
+from arrayfs.core.base import limits
+from arrayfs.core.base.errors import BadRequest, Damaged
+from arrayfs.core.base.limits import KiB
 from arrayfs.core.encodings.banded import BandedFile, too_large
-from arrayfs.core.errors import BadRequest, Damaged
-from arrayfs.core.files.file import BytesFile, File, JoinedFile
-from arrayfs.core.limits import KiB
+from arrayfs.core.io.file import BytesFile, File, JoinedFile
+from arrayfs.core.model.array import Array
+from arrayfs.core.model.content import Encoding
+from arrayfs.core.numeric.dtypes import widened
 from arrayfs.core.views.cast import cast
 
 _NAME = "data.csv"

@@ -10,15 +10,15 @@ from fractions import Fraction
 
 import numpy as np
 
-from arrayfs.core import limits
-from arrayfs.core.arrays.array import Array
-from arrayfs.core.arrays.dtypes import widened
-from arrayfs.core.cache.buffers import Bytes
-from arrayfs.core.content import Encoding
+from arrayfs.core.base import limits
+from arrayfs.core.base.errors import BadRequest, TooLarge
 from arrayfs.core.encodings.pictures import as_pages, ascii_unit, wrong_type
 from arrayfs.core.encodings.raw import ArrayFile
-from arrayfs.core.errors import BadRequest, TooLarge
-from arrayfs.core.files.file import BytesFile, File, JoinedFile
+from arrayfs.core.io.file import BytesFile, File, JoinedFile
+from arrayfs.core.model.array import Array
+from arrayfs.core.model.content import Encoding
+from arrayfs.core.numeric.dtypes import widened
+from arrayfs.core.runtime.buffers import Bytes
 from arrayfs.core.views.cast import cast
 
 _NAME = "data.tif"

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import NamedTuple
 
-from arrayfs.core.errors import Changed, ReadOnly
+from arrayfs.core.base.errors import Changed, ReadOnly
 from arrayfs.core.stores.uploads import Upload as Upload
 
 

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from arrayfs.core.limits import KiB, MiB
+from arrayfs.core.base.limits import KiB, MiB
 from arrayfs.core.stores.backend import Attempt, Backend, Expected, ObjectInfo, Upload
 from arrayfs.core.stores.uploads import Bytes
 

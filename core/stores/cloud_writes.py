@@ -16,7 +16,8 @@ from typing import TypeVar
 
 import trio
 
-from arrayfs.core.errors import ArrayfsError, Changed, NotFound, StoreFailed, Uncertain
+from arrayfs.core.base.errors import ArrayfsError, Changed, NotFound, StoreFailed, Uncertain
+from arrayfs.core.base.tasks import for_each
 from arrayfs.core.stores.backend import (
     Attempt,
     Change,
@@ -30,7 +31,6 @@ from arrayfs.core.stores.backend import (
 )
 from arrayfs.core.stores.cloud import CloudBackend, Head, Put, Session
 from arrayfs.core.stores.retry import Retrier
-from arrayfs.core.tasks import for_each
 
 T = TypeVar("T")
 log = logging.getLogger(__name__)

@@ -9,8 +9,8 @@ from contextlib import contextmanager, suppress
 from typing import Any
 from urllib.parse import quote
 
-from arrayfs.core.errors import CannotList, Denied, NotFound, StoreFailed
-from arrayfs.core.limits import MiB
+from arrayfs.core.base.errors import CannotList, Denied, NotFound, StoreFailed
+from arrayfs.core.base.limits import MiB
 from arrayfs.core.stores.backend import (
     Attempt,
     Declined,

@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
-from arrayfs.core.errors import NotFound, StoreFailed
+from arrayfs.core.base.errors import NotFound, StoreFailed
 from arrayfs.core.stores.backend import Attempt, Condition, ObjectInfo, Transient, Upload
 from arrayfs.core.stores.cloud import HISTORY, Head, Payload, Put, Session, split
 from arrayfs.core.stores.http_reply import Body, Reply
@@ -47,7 +47,7 @@ class _GcsSession(Session):
         return json.dumps({**labels, "name": name, "metadata": metadata}).encode()
 
     def _checksum(self, attempt: Attempt) -> str:
-        from arrayfs.core.checksums import crc32c
+        from arrayfs.core.codecs.checksums import crc32c
 
         body = self._put.source
         assert isinstance(body, Upload)

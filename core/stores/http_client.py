@@ -12,7 +12,7 @@ from contextlib import contextmanager, suppress
 from urllib.parse import SplitResult, quote, unquote, urljoin, urlsplit
 
 from arrayfs import __version__
-from arrayfs.core.errors import StoreFailed
+from arrayfs.core.base.errors import StoreFailed
 from arrayfs.core.stores.backend import Attempt, Declined, Transient
 from arrayfs.core.stores.connections import Connection, as_connection
 from arrayfs.core.stores.http_reply import NETWORK_ERRORS, Body, describe

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from datetime import datetime
 from email.utils import parsedate_to_datetime
 
-from arrayfs.core.errors import Changed, Denied, NotFound, StoreFailed
-from arrayfs.core.limits import MiB
+from arrayfs.core.base.errors import Changed, Denied, NotFound, StoreFailed
+from arrayfs.core.base.limits import MiB
 from arrayfs.core.stores.backend import WHOLE, Declined, Download, Span, Transient, Unchanged
 from arrayfs.core.stores.http_client import Reply
 

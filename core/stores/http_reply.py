@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 import httptools
 
-from arrayfs.core.errors import StoreFailed
-from arrayfs.core.limits import KiB
+from arrayfs.core.base.errors import StoreFailed
+from arrayfs.core.base.limits import KiB
 from arrayfs.core.stores.backend import Attempt, Transient
 from arrayfs.core.stores.connections import Connection
 from arrayfs.core.stores.uploads import Bytes

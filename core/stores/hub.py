@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 from urllib.parse import quote, unquote, urljoin, urlsplit
 
-from arrayfs.core.errors import Denied, NotFound, StoreFailed
+from arrayfs.core.base.errors import Denied, NotFound, StoreFailed
 from arrayfs.core.stores.backend import (
     Attempt,
     Backend,

@@ -2,7 +2,7 @@
 
 import re
 
-from arrayfs.core.errors import BadRequest
+from arrayfs.core.base.errors import BadRequest
 
 _SOURCE = re.compile(
     r"(?P<repo>(?i:hf)://(?:(?P<kind>models|datasets|spaces)/)?(?P<id>[\w.-]+/[\w.-]+)"

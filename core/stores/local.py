@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from typing import NamedTuple
 
-from arrayfs.core.errors import (
+from arrayfs.core.base.errors import (
     ArrayfsError,
     BadRequest,
     CannotList,

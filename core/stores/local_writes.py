@@ -9,7 +9,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from arrayfs.core.limits import MiB
+from arrayfs.core.base.limits import MiB
 from arrayfs.core.stores.backend import Attempt, Transient
 from arrayfs.core.stores.uploads import Upload
 

@@ -10,12 +10,12 @@ from typing import TypeVar
 import trio
 from outcome import Outcome, capture
 
-from arrayfs.core import trace
-from arrayfs.core.cache.gate import Gate
-from arrayfs.core.errors import StoreFailed, TimedOut
+from arrayfs.core.base import trace
+from arrayfs.core.base.errors import StoreFailed, TimedOut
+from arrayfs.core.base.tasks import current_purpose
+from arrayfs.core.runtime.gate import Gate
 from arrayfs.core.stores.backend import Attempt, Transient
 from arrayfs.core.stores.stalls import Stalls
-from arrayfs.core.tasks import current_purpose
 
 T = TypeVar("T")
 

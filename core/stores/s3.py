@@ -10,7 +10,7 @@ from typing import Any
 from urllib.parse import quote, unquote_plus, urlencode
 from xml.etree import ElementTree
 
-from arrayfs.core.errors import CannotList, Changed, Denied, NotFound, StoreFailed
+from arrayfs.core.base.errors import CannotList, Changed, Denied, NotFound, StoreFailed
 from arrayfs.core.stores.backend import (
     Attempt,
     Declined,

@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING
 from xml.sax.saxutils import escape
 
-from arrayfs.core.errors import NotFound, StoreFailed
+from arrayfs.core.base.errors import NotFound, StoreFailed
 from arrayfs.core.stores.backend import Attempt, Condition, ObjectInfo
 from arrayfs.core.stores.cloud import HISTORY, Head, Payload, Put, Session, split
 from arrayfs.core.stores.http_objects import header_time_ns

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from urllib.parse import unquote, urlsplit
 
-from arrayfs.core.errors import BadRequest
+from arrayfs.core.base.errors import BadRequest
 from arrayfs.core.stores.backend import Backend
 from arrayfs.core.stores.hub_names import split_repository
 from arrayfs.core.stores.local import LocalBackend

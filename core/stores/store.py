@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TypeVar
 
-from arrayfs.core import limits
-from arrayfs.core.cache.buffers import Bytes, allocate
-from arrayfs.core.errors import BadRequest, Changed, NotFound, StoreFailed, TooLarge, brief
-from arrayfs.core.limits import MiB, human_size
+from arrayfs.core.base import limits
+from arrayfs.core.base.errors import BadRequest, Changed, NotFound, StoreFailed, TooLarge, brief
+from arrayfs.core.base.limits import MiB, human_size
+from arrayfs.core.runtime.buffers import Bytes, allocate
 from arrayfs.core.stores.backend import (
     WHOLE,
     Attempt,

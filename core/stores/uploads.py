@@ -6,8 +6,8 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 
-from arrayfs.core.errors import StoreFailed
-from arrayfs.core.limits import MiB
+from arrayfs.core.base.errors import StoreFailed
+from arrayfs.core.base.limits import MiB
 
 Bytes = bytes | memoryview  # As in `cache.buffers`, whose NumPy the daemon must not import.
 

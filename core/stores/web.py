@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from urllib.parse import quote, urlsplit
 
-from arrayfs.core import limits
-from arrayfs.core.errors import CannotList, NotFound, TooLarge
-from arrayfs.core.limits import MiB, human_size
+from arrayfs.core.base import limits
+from arrayfs.core.base.errors import CannotList, NotFound, TooLarge
+from arrayfs.core.base.limits import MiB, human_size
 from arrayfs.core.stores.backend import Attempt, Backend, Download, Listing, ObjectInfo, Span
 from arrayfs.core.stores.http_client import HttpClient, Reply, basic_login
 from arrayfs.core.stores.http_objects import (

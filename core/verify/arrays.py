@@ -6,15 +6,15 @@ from collections.abc import Callable
 from contextlib import aclosing
 from functools import partial
 
-from arrayfs.core.arrays import regions
-from arrayfs.core.arrays.array import Array
-from arrayfs.core.arrays.regions import Region
-from arrayfs.core.cache.buffers import Bytes
-from arrayfs.core.content import Content
+from arrayfs.core.base.errors import Damaged, TooLarge
+from arrayfs.core.base.limits import MiB
+from arrayfs.core.base.tasks import Purpose, for_each, for_purpose
 from arrayfs.core.encodings.raw import ArrayFile
-from arrayfs.core.errors import Damaged, TooLarge
-from arrayfs.core.limits import MiB
-from arrayfs.core.tasks import Purpose, for_each, for_purpose
+from arrayfs.core.model.array import Array
+from arrayfs.core.model.content import Content
+from arrayfs.core.numeric import regions
+from arrayfs.core.numeric.regions import Region
+from arrayfs.core.runtime.buffers import Bytes
 from arrayfs.core.verify.audit import Audit, Verifier, combine, read_through
 from arrayfs.core.views.elementwise import largest_tile_bytes, read_tile
 

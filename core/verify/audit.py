@@ -6,11 +6,11 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from typing import Any, Generic
 
-from arrayfs.core.cache.buffers import Bytes
-from arrayfs.core.content import C, Content
-from arrayfs.core.errors import Damaged, TooLarge
-from arrayfs.core.files.file import File
-from arrayfs.core.limits import MiB
+from arrayfs.core.base.errors import Damaged, TooLarge
+from arrayfs.core.base.limits import MiB
+from arrayfs.core.io.file import File
+from arrayfs.core.model.content import C, Content
+from arrayfs.core.runtime.buffers import Bytes
 
 
 class Audit:

@@ -4,12 +4,12 @@ from collections import deque
 from contextlib import aclosing
 from functools import partial
 
-from arrayfs.core.cache.buffers import Bytes
-from arrayfs.core.cache.gate import Gate
-from arrayfs.core.checkpoints.checkpoint import Checkpoint
-from arrayfs.core.checkpoints.tensor import Checksum, Flaw, Tensor
-from arrayfs.core.limits import MiB
-from arrayfs.core.tasks import for_each
+from arrayfs.core.base.limits import MiB
+from arrayfs.core.base.tasks import for_each
+from arrayfs.core.model.checkpoint import Checkpoint
+from arrayfs.core.model.tensor import Checksum, Flaw, Tensor
+from arrayfs.core.runtime.buffers import Bytes
+from arrayfs.core.runtime.gate import Gate
 from arrayfs.core.verify.arrays import hash_array
 from arrayfs.core.verify.audit import Audit, Verifier, combine, read_through
 

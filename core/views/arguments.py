@@ -3,8 +3,8 @@
 import re
 from urllib.parse import unquote
 
-from arrayfs.core.arrays.array import Array
-from arrayfs.core.errors import BadRequest, brief
+from arrayfs.core.base.errors import BadRequest, brief
+from arrayfs.core.model.array import Array
 
 _INTEGER = re.compile(r"[+-]?[0-9]{1,255}")
 _NUMBER = re.compile(r"[+-]?([0-9]+(\.[0-9]*)?|\.[0-9]+)([eE][+-]?[0-9]+)?")

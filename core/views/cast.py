@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from arrayfs.core import limits
-from arrayfs.core.arrays.array import Array
-from arrayfs.core.arrays.dtypes import DType, integer_bounds, is_ml, kind_of, ml_dtype, widened
-from arrayfs.core.arrays.placing import have_dense_rows
-from arrayfs.core.content import Verb
-from arrayfs.core.errors import BadRequest, Damaged, brief
+from arrayfs.core.base import limits
+from arrayfs.core.base.errors import BadRequest, Damaged, brief
+from arrayfs.core.model.array import Array
+from arrayfs.core.model.content import Verb
 from arrayfs.core.native import widen_rows
+from arrayfs.core.numeric.dtypes import DType, integer_bounds, is_ml, kind_of, ml_dtype, widened
+from arrayfs.core.numeric.placing import have_dense_rows
 from arrayfs.core.views.elementwise import Elementwise
 
 _TYPE_NAME = re.compile(r"[<|=]?[A-Za-z_][A-Za-z0-9_]*(\[[0-9]*[A-Za-z]+\])?")

@@ -16,15 +16,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from arrayfs.core import limits
-from arrayfs.core.arrays import regions
-from arrayfs.core.arrays.array import Array, Axis, Cost, View
-from arrayfs.core.arrays.dtypes import kind_of
-from arrayfs.core.arrays.regions import Grid, Region
-from arrayfs.core.content import Verb
-from arrayfs.core.errors import BadRequest, TooLarge, brief
-from arrayfs.core.limits import human_size
-from arrayfs.core.tasks import for_each
+from arrayfs.core.base import limits
+from arrayfs.core.base.errors import BadRequest, TooLarge, brief
+from arrayfs.core.base.limits import human_size
+from arrayfs.core.base.tasks import for_each
+from arrayfs.core.model.array import Array, Axis, Cost, View
+from arrayfs.core.model.content import Verb
+from arrayfs.core.numeric import regions
+from arrayfs.core.numeric.dtypes import kind_of
+from arrayfs.core.numeric.regions import Grid, Region
 from arrayfs.core.views.arguments import parse_integer, split_arguments
 from arrayfs.core.views.elementwise import (
     CONCURRENT_TILES,

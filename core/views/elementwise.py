@@ -7,14 +7,14 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from arrayfs.core.arrays import regions
-from arrayfs.core.arrays.array import Array, Cost, View
-from arrayfs.core.arrays.dtypes import DType
-from arrayfs.core.arrays.regions import Grid, Region
-from arrayfs.core.cache.buffers import allocate_array
-from arrayfs.core.errors import naming
-from arrayfs.core.limits import KiB, MiB
-from arrayfs.core.tasks import for_each
+from arrayfs.core.base.errors import naming
+from arrayfs.core.base.limits import KiB, MiB
+from arrayfs.core.base.tasks import for_each
+from arrayfs.core.model.array import Array, Cost, View
+from arrayfs.core.numeric import regions
+from arrayfs.core.numeric.dtypes import DType
+from arrayfs.core.numeric.regions import Grid, Region
+from arrayfs.core.runtime.buffers import allocate_array
 
 TILE_BYTES = 4 * MiB
 CONCURRENT_TILES = 64

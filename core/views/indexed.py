@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
-from arrayfs.core.arrays.array import Array, Axis, Cost, View
-from arrayfs.core.arrays.regions import Grid, Region
+from arrayfs.core.model.array import Array, Axis, Cost, View
+from arrayfs.core.numeric.regions import Grid, Region
 from arrayfs.core.views.scattered import Indices, read_scattered, scattered_cost
 
 

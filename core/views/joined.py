@@ -9,11 +9,11 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from arrayfs.core import limits
-from arrayfs.core.arrays.array import Array, Axis, Cost
-from arrayfs.core.arrays.regions import Grid, Region
-from arrayfs.core.errors import BadRequest, TooLarge
-from arrayfs.core.tasks import for_each
+from arrayfs.core.base import limits
+from arrayfs.core.base.errors import BadRequest, TooLarge
+from arrayfs.core.base.tasks import for_each
+from arrayfs.core.model.array import Array, Axis, Cost
+from arrayfs.core.numeric.regions import Grid, Region
 from arrayfs.core.views.indexed import Pick, reindex, whole_axes
 
 _CONCURRENT_PARTS = 64

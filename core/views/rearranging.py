@@ -1,9 +1,9 @@
 """`take=`, `transpose=`, `broadcast=` and `shard=`, each as its namesake in NumPy."""
 
-from arrayfs.core import limits
-from arrayfs.core.arrays.array import Array
-from arrayfs.core.content import Verb
-from arrayfs.core.errors import BadRequest
+from arrayfs.core.base import limits
+from arrayfs.core.base.errors import BadRequest
+from arrayfs.core.model.array import Array
+from arrayfs.core.model.content import Verb
 from arrayfs.core.views.arguments import parse_axis, parse_index, parse_integer, split_arguments
 from arrayfs.core.views.indexed import Pick, reindex, whole_axes
 from arrayfs.core.views.scattered import Indices

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from arrayfs.core.arrays.dtypes import DType, integer_bounds, kind_of, widened
 from arrayfs.core.native import sum_blocks
+from arrayfs.core.numeric.dtypes import DType, integer_bounds, kind_of, widened
 
 _SLICED_FACTOR = 16  # Up to this, adding slices beats NumPy's reduction over a short axis.
 

@@ -10,10 +10,10 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from arrayfs.core.arrays import regions
-from arrayfs.core.arrays.array import Array, Cost
-from arrayfs.core.arrays.regions import Grid, Region
-from arrayfs.core.tasks import for_each
+from arrayfs.core.base.tasks import for_each
+from arrayfs.core.model.array import Array, Cost
+from arrayfs.core.numeric import regions
+from arrayfs.core.numeric.regions import Grid, Region
 from arrayfs.core.views.elementwise import CONCURRENT_TILES, read_tile, tiles_of
 
 Indices: TypeAlias = range | tuple[int, ...]

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 
-from arrayfs.core.arrays.array import Array
-from arrayfs.core.content import Verb
-from arrayfs.core.errors import BadRequest, brief
+from arrayfs.core.base.errors import BadRequest, brief
+from arrayfs.core.model.array import Array
+from arrayfs.core.model.content import Verb
 from arrayfs.core.views.arguments import parse_axis, parse_index, parse_integer, split_arguments
 from arrayfs.core.views.indexed import Pick, reindex
 

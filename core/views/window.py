@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from arrayfs.core.arrays.array import Array
-from arrayfs.core.arrays.dtypes import kind_of
-from arrayfs.core.content import Verb
-from arrayfs.core.errors import BadRequest
+from arrayfs.core.base.errors import BadRequest
+from arrayfs.core.model.array import Array
+from arrayfs.core.model.content import Verb
+from arrayfs.core.numeric.dtypes import kind_of
 from arrayfs.core.views.arguments import parse_number, split_arguments
 from arrayfs.core.views.elementwise import Elementwise
 

@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from arrayfs.core import limits
-from arrayfs.core.arrays.chunked import ChunkedArray
-from arrayfs.core.bucket.folder import Folder
-from arrayfs.core.errors import BadRequest, Changed, Damaged, Exists, brief
-from arrayfs.core.metadata import dump_json, parse_json, read_json
+from arrayfs.core.base import limits
+from arrayfs.core.base.errors import BadRequest, Changed, Damaged, Exists, brief
+from arrayfs.core.base.tasks import for_each
+from arrayfs.core.io.folder import Folder
+from arrayfs.core.io.metadata import dump_json, parse_json, read_json
+from arrayfs.core.model.chunked import ChunkedArray
 from arrayfs.core.stores.backend import Condition
-from arrayfs.core.tasks import for_each
 from arrayfs.core.writing.documents import MARKERS, Documents, array_of, documents_for
 from arrayfs.core.writing.rewriting import CONCURRENT_OBJECTS, until_unopposed
 from arrayfs.core.writing.spec import ArraySpec

@@ -8,19 +8,19 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from arrayfs.core.arrays.array import Axis
-from arrayfs.core.arrays.axes import with_quantities
-from arrayfs.core.arrays.chunked import ChunkedArray
-from arrayfs.core.arrays.dtypes import DType, is_ml, kind_of
-from arrayfs.core.arrays.n5.container import n5_dataset
-from arrayfs.core.arrays.precomputed.sharded import Sharding
-from arrayfs.core.arrays.precomputed.volume import open_scale
-from arrayfs.core.arrays.regions import Grid
-from arrayfs.core.arrays.zarr import v2, v3
-from arrayfs.core.arrays.zarr.array import ZarrArray
-from arrayfs.core.bucket.folder import Folder
-from arrayfs.core.encodings.zarr_store import v3_data_type
-from arrayfs.core.errors import BadRequest
+from arrayfs.core.base.errors import BadRequest
+from arrayfs.core.formats.n5.container import n5_dataset
+from arrayfs.core.formats.precomputed.sharded import Sharding
+from arrayfs.core.formats.precomputed.volume import open_scale
+from arrayfs.core.formats.zarr import v2, v3
+from arrayfs.core.formats.zarr.array import ZarrArray
+from arrayfs.core.formats.zarr.encoding import v3_data_type
+from arrayfs.core.io.folder import Folder
+from arrayfs.core.model.array import Axis
+from arrayfs.core.model.axes import with_quantities
+from arrayfs.core.model.chunked import ChunkedArray
+from arrayfs.core.numeric.dtypes import DType, is_ml, kind_of
+from arrayfs.core.numeric.regions import Grid
 from arrayfs.core.writing.spec import ArraySpec, Compression
 
 Documents: TypeAlias = dict[str, dict[str, Any]]

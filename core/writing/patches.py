@@ -9,13 +9,13 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from arrayfs.core.arrays import regions
-from arrayfs.core.arrays.array import Array, View
-from arrayfs.core.arrays.chunked import Cell
-from arrayfs.core.arrays.dtypes import DType, kind_of, widened
-from arrayfs.core.arrays.regions import Grid, Region
-from arrayfs.core.cache.buffers import allocate_array
-from arrayfs.core.errors import BadRequest
+from arrayfs.core.base.errors import BadRequest
+from arrayfs.core.model.array import Array, View
+from arrayfs.core.model.chunked import Cell
+from arrayfs.core.numeric import regions
+from arrayfs.core.numeric.dtypes import DType, kind_of, widened
+from arrayfs.core.numeric.regions import Grid, Region
+from arrayfs.core.runtime.buffers import allocate_array
 from arrayfs.core.views.cast import convert
 from arrayfs.core.views.indexed import Indexed, compose
 from arrayfs.core.views.points import Points

@@ -15,19 +15,19 @@ from typing import Any
 
 import numpy as np
 
-from arrayfs.core import limits
-from arrayfs.core.arrays import regions
-from arrayfs.core.arrays.array import Array, View
-from arrayfs.core.arrays.chunked import Cell, ChunkedArray
-from arrayfs.core.arrays.precomputed.chunks import Scale
-from arrayfs.core.bucket.folder import Folder
-from arrayfs.core.cache.buffers import Bytes
-from arrayfs.core.errors import BadRequest, Changed, NotFound, ReadOnly, naming
-from arrayfs.core.metadata import parse_json
+from arrayfs.core.base import limits
+from arrayfs.core.base.errors import BadRequest, Changed, NotFound, ReadOnly, naming
+from arrayfs.core.base.tasks import for_each
+from arrayfs.core.formats.precomputed.chunks import Scale
+from arrayfs.core.formats.precomputed.writing import ShardedStorage
+from arrayfs.core.io.folder import Folder
+from arrayfs.core.io.metadata import parse_json
+from arrayfs.core.model.array import Array, View
+from arrayfs.core.model.chunked import Cell, ChunkedArray
+from arrayfs.core.numeric import regions
+from arrayfs.core.runtime.buffers import Bytes
 from arrayfs.core.stores.backend import ObjectInfo
-from arrayfs.core.tasks import for_each
 from arrayfs.core.writing.documents import MARKERS, array_of
-from arrayfs.core.writing.precomputed import ShardedStorage
 from arrayfs.core.writing.rewriting import (
     CONCURRENT_OBJECTS,
     edited,

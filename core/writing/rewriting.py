@@ -12,16 +12,16 @@ from weakref import WeakValueDictionary
 import trio
 from numpy.typing import NDArray
 
-from arrayfs.core import limits
-from arrayfs.core.arrays import regions
-from arrayfs.core.arrays.chunked import Cell
-from arrayfs.core.bucket.folder import Folder
-from arrayfs.core.cache.buffers import Bytes, allocate_array
-from arrayfs.core.errors import Changed, Damaged, naming
-from arrayfs.core.limits import MiB
+from arrayfs.core.base import limits
+from arrayfs.core.base.errors import Changed, Damaged, naming
+from arrayfs.core.base.limits import MiB
+from arrayfs.core.base.tasks import Purpose, for_each, for_purpose
+from arrayfs.core.io.folder import Folder
+from arrayfs.core.model.chunked import Cell
+from arrayfs.core.numeric import regions
+from arrayfs.core.runtime.buffers import Bytes, allocate_array
 from arrayfs.core.stores.backend import Condition, Expected, ObjectInfo
 from arrayfs.core.stores.store import Fetched
-from arrayfs.core.tasks import Purpose, for_each, for_purpose
 from arrayfs.core.writing.patches import Change, Patch
 from arrayfs.core.writing.storage import Storage
 

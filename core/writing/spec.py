@@ -11,10 +11,10 @@ from numcodecs import blosc
 from numpy.lib.recfunctions import repack_fields
 from numpy.typing import NDArray
 
-from arrayfs.core import limits
-from arrayfs.core.arrays.dtypes import DType, kind_of, little_endian
-from arrayfs.core.errors import BadRequest, brief
-from arrayfs.core.limits import MiB
+from arrayfs.core.base import limits
+from arrayfs.core.base.errors import BadRequest, brief
+from arrayfs.core.base.limits import MiB
+from arrayfs.core.numeric.dtypes import DType, kind_of, little_endian
 
 FORMATS = ("zarr3", "zarr2", "n5", "precomputed")
 _USUAL_CHUNK_BYTES = 2 * MiB

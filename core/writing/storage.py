@@ -8,10 +8,10 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from arrayfs.core.arrays.chunked import Cell, ChunkedArray
-from arrayfs.core.arrays.regions import Region
-from arrayfs.core.cache.buffers import Bytes
-from arrayfs.core.errors import ReadOnly
+from arrayfs.core.base.errors import ReadOnly
+from arrayfs.core.model.chunked import Cell, ChunkedArray
+from arrayfs.core.numeric.regions import Region
+from arrayfs.core.runtime.buffers import Bytes
 from arrayfs.core.stores.store import Fetched
 
 _NUMBER = re.compile(r"[0-9]+")

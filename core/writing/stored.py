@@ -5,12 +5,12 @@ import math
 from collections.abc import Callable
 from contextlib import aclosing
 
-from arrayfs.core.arrays.array import Array
-from arrayfs.core.arrays.chunked import Cell
-from arrayfs.core.bucket.folder import Folder
+from arrayfs.core.base.tasks import for_each
+from arrayfs.core.formats.precomputed.writing import ShardedStorage
+from arrayfs.core.io.folder import Folder
+from arrayfs.core.model.array import Array
+from arrayfs.core.model.chunked import Cell
 from arrayfs.core.stores.backend import ObjectInfo
-from arrayfs.core.tasks import for_each
-from arrayfs.core.writing.precomputed import ShardedStorage
 from arrayfs.core.writing.targets import storage_of
 
 _CONCURRENT_LISTINGS = 32

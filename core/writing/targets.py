@@ -2,21 +2,21 @@
 
 import numpy as np
 
-from arrayfs.core.arrays.array import Array, View
-from arrayfs.core.arrays.dtypes import widened
-from arrayfs.core.arrays.n5.blocks import N5Array
-from arrayfs.core.arrays.precomputed.sharded import ShardedScale
-from arrayfs.core.arrays.precomputed.unsharded import UnshardedScale
-from arrayfs.core.arrays.regions import Grid
-from arrayfs.core.arrays.zarr.array import ZarrArray
-from arrayfs.core.errors import ReadOnly
+from arrayfs.core.base.errors import ReadOnly
+from arrayfs.core.formats.n5.blocks import N5Array
+from arrayfs.core.formats.n5.writing import N5Storage
+from arrayfs.core.formats.precomputed.sharded import ShardedScale
+from arrayfs.core.formats.precomputed.unsharded import UnshardedScale
+from arrayfs.core.formats.precomputed.writing import ShardedStorage, UnshardedStorage
+from arrayfs.core.formats.zarr.array import ZarrArray
+from arrayfs.core.formats.zarr.writing import ZarrStorage
+from arrayfs.core.model.array import Array, View
+from arrayfs.core.numeric.dtypes import widened
+from arrayfs.core.numeric.regions import Grid
 from arrayfs.core.views.cast import Cast
 from arrayfs.core.views.indexed import Indexed, picked_grid
 from arrayfs.core.views.points import Points
-from arrayfs.core.writing.n5 import N5Storage
-from arrayfs.core.writing.precomputed import ShardedStorage, UnshardedStorage
 from arrayfs.core.writing.storage import Storage
-from arrayfs.core.writing.zarr import ZarrStorage
 
 
 def why_read_only(array: Array) -> str | None:

@@ -12,13 +12,13 @@ import numpy as np
 import trio
 from numpy.typing import NDArray
 
-from arrayfs.core.arrays import regions
-from arrayfs.core.arrays.array import Array, Cost, View
-from arrayfs.core.arrays.regions import Region
-from arrayfs.core.errors import BadRequest, Changed, ReadOnly, TooLarge
-from arrayfs.core.limits import KiB, human_size
+from arrayfs.core.base.errors import BadRequest, Changed, ReadOnly, TooLarge
+from arrayfs.core.base.limits import KiB, human_size
+from arrayfs.core.base.tasks import current_purpose, for_each, for_purpose
+from arrayfs.core.model.array import Array, Cost, View
+from arrayfs.core.numeric import regions
+from arrayfs.core.numeric.regions import Region
 from arrayfs.core.stores.backend import Condition, Expected, Span
-from arrayfs.core.tasks import current_purpose, for_each, for_purpose
 from arrayfs.core.writing.patches import Change, Patch, cut_axis, outer_index, split
 from arrayfs.core.writing.rewriting import CONCURRENT_OBJECTS, expectation, is_same, rewrite
 from arrayfs.core.writing.storage import Storage

@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from arrayfs.core.arrays.array import Array
-from arrayfs.core.arrays.regions import Region
-from arrayfs.core.tasks import for_each
+from arrayfs.core.base.tasks import for_each
+from arrayfs.core.model.array import Array
+from arrayfs.core.numeric.regions import Region
 from arrayfs.core.writing.patches import lower, split
 from arrayfs.core.writing.rewriting import CONCURRENT_OBJECTS, rewrite
 from arrayfs.core.writing.targets import storage_of

@@ -5,7 +5,7 @@ import sys
 import click
 
 from arrayfs import __version__
-from arrayfs.core.errors import ArrayfsError
+from arrayfs.core.base.errors import ArrayfsError
 from arrayfs.daemon import logs
 from arrayfs.daemon.cli import data, datasets, mounting, operating
 from arrayfs.daemon.cli.flags import examples

@@ -126,7 +126,7 @@ def copy(
 
     If it is interrupted, the same command goes on where it stopped.
     """
-    from arrayfs.core.copying.describing import Wishes
+    from arrayfs.core.api.copying.describing import Wishes
     from arrayfs.daemon.commands.copying import copy_array
 
     settings = settings_from(flags)

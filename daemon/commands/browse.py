@@ -7,19 +7,19 @@ from contextlib import aclosing, asynccontextmanager, closing, suppress
 
 import trio
 
-from arrayfs.core.checkpoints.checkpoint import Checkpoint
+from arrayfs.core.base.errors import BadRequest, Denied, NotFound
+from arrayfs.core.base.limits import MiB
 from arrayfs.core.datasets.documents import CATALOGUE
-from arrayfs.core.errors import BadRequest, Denied, NotFound
-from arrayfs.core.limits import MiB
-from arrayfs.core.metadata import dump_json
-from arrayfs.core.registry import INFO
+from arrayfs.core.io.metadata import dump_json
+from arrayfs.core.model.checkpoint import Checkpoint
+from arrayfs.core.namespace.inside import InsideDirectory
+from arrayfs.core.namespace.nodes import Directory, FileNode, Node, walk
+from arrayfs.core.namespace.registry import INFO
 from arrayfs.core.stores.sources import split_location
 from arrayfs.daemon import logs
 from arrayfs.daemon.commands.tables import checkpoint_table
 from arrayfs.daemon.settings import Settings
 from arrayfs.daemon.source import open_tree
-from arrayfs.fusefs.inside import InsideDirectory
-from arrayfs.fusefs.nodes import Directory, FileNode, Node, walk
 
 
 @asynccontextmanager

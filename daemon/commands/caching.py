@@ -8,8 +8,8 @@ from collections.abc import Callable
 from contextlib import ExitStack, closing
 from typing import Any
 
-from arrayfs.core.errors import BadRequest, StoreFailed
-from arrayfs.core.limits import human_size
+from arrayfs.core.base.errors import BadRequest, StoreFailed
+from arrayfs.core.base.limits import human_size
 from arrayfs.daemon import logs, mounts
 from arrayfs.daemon.control import client
 from arrayfs.daemon.settings import Settings
@@ -79,10 +79,10 @@ async def _warm_source(
 ) -> dict[str, object]:
     import trio
 
+    from arrayfs.core.base.tasks import task_group
+    from arrayfs.core.namespace.warming import Warming
     from arrayfs.core.stores.sources import split_location
-    from arrayfs.core.tasks import task_group
     from arrayfs.daemon.source import open_tree
-    from arrayfs.fusefs.warming import Warming
 
     source, names = split_location(location)
     warming = Warming({})
@@ -101,9 +101,9 @@ async def _warm_source(
 
 
 async def _refresh_source(location: str, settings: Settings) -> None:
+    from arrayfs.core.namespace.refreshing import drop_stored
     from arrayfs.core.stores.sources import split_location
     from arrayfs.daemon.source import open_tree
-    from arrayfs.fusefs.refreshing import drop_stored
 
     source, names = split_location(location)
     async with open_tree(source, settings) as tree:
@@ -122,7 +122,7 @@ def _in_use() -> list[str]:
 
 
 def _usage(directory: str, clear: bool) -> dict[str, Any]:
-    from arrayfs.core.cache.disk_index import FOLDER, Index
+    from arrayfs.core.stores.disk.index import FOLDER, Index
 
     try:
         owner = os.lstat(os.path.join(directory, FOLDER))

@@ -7,13 +7,13 @@ from contextlib import ExitStack
 
 from rich.progress import Progress
 
-from arrayfs.core import blocking
-from arrayfs.core.copying.copy import Copy, InProcess, Runner
-from arrayfs.core.copying.describing import Wishes
-from arrayfs.core.copying.destinations import split_level
-from arrayfs.core.limits import human_size
-from arrayfs.core.python.opening import stored_at
-from arrayfs.core.python.sources import Stored
+from arrayfs.core.api import blocking
+from arrayfs.core.api.arrays.opening import stored_at
+from arrayfs.core.api.arrays.sources import Stored
+from arrayfs.core.api.copying.copy import Copy, InProcess, Runner
+from arrayfs.core.api.copying.describing import Wishes
+from arrayfs.core.api.copying.destinations import split_level
+from arrayfs.core.base.limits import human_size
 from arrayfs.daemon import logs
 from arrayfs.daemon.commands.progress import byte_progress
 from arrayfs.daemon.settings import Settings
@@ -58,7 +58,7 @@ def copy_array(
     with ExitStack() as stack:
         runner: Runner = InProcess(runtime)
         if scheduler:
-            from arrayfs.core.copying.cluster import cluster_at
+            from arrayfs.core.api.copying.cluster import cluster_at
 
             runner = cluster = stack.enter_context(cluster_at(scheduler))
             if not cluster.threads:

@@ -13,7 +13,7 @@ from pathlib import Path
 import numcodecs
 import numpy as np
 
-from arrayfs.core.errors import BadRequest
+from arrayfs.core.base.errors import BadRequest
 
 _SHAPE, _CHUNKS = (64, 256, 256), (16, 64, 64)
 _NOTES = "A sample bucket. vol.zarr is a zarr v3 volume of three blurred spheres.\n"

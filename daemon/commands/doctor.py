@@ -15,9 +15,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from arrayfs.core.cache.disk_index import FOLDER
-from arrayfs.core.errors import ArrayfsError
-from arrayfs.core.limits import human_size
+from arrayfs.core.base.errors import ArrayfsError
+from arrayfs.core.base.limits import human_size
+from arrayfs.core.stores.disk.index import FOLDER
 from arrayfs.daemon import launch, mounts
 from arrayfs.daemon.logs import printable
 from arrayfs.daemon.settings import Settings

@@ -5,7 +5,7 @@ import os
 import sys
 from collections.abc import Sequence
 
-from arrayfs.core.errors import ArrayfsError
+from arrayfs.core.base.errors import ArrayfsError
 from arrayfs.daemon import launch, logs
 from arrayfs.daemon.settings import OPTIONS, parse_settings, split_mount_options
 

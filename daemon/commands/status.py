@@ -8,8 +8,8 @@ from typing import Any
 
 import click
 
-from arrayfs.core.errors import BadRequest, Denied, StoreFailed
-from arrayfs.core.limits import human_size
+from arrayfs.core.base.errors import BadRequest, Denied, StoreFailed
+from arrayfs.core.base.limits import human_size
 from arrayfs.daemon import mounts
 from arrayfs.daemon.commands.why import describe_failure
 from arrayfs.daemon.control import client

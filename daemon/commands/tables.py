@@ -3,10 +3,10 @@
 import unicodedata
 from collections.abc import Iterator
 
-from arrayfs.core.checkpoints.checkpoint import Checkpoint
-from arrayfs.core.checkpoints.tensor import Flaw
-from arrayfs.core.errors import brief
-from arrayfs.core.limits import human_size
+from arrayfs.core.base.errors import brief
+from arrayfs.core.base.limits import human_size
+from arrayfs.core.model.checkpoint import Checkpoint
+from arrayfs.core.model.tensor import Flaw
 from arrayfs.daemon.logs import printable
 
 _WIDEST_COLUMN = 100  # One long name must not push every row apart.

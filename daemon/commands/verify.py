@@ -4,15 +4,15 @@ import sys
 
 from rich.progress import Progress
 
-from arrayfs.core import registry
-from arrayfs.core.errors import BadRequest, Damaged
-from arrayfs.core.limits import human_size
+from arrayfs.core.base.errors import BadRequest, Damaged
+from arrayfs.core.base.limits import human_size
+from arrayfs.core.namespace import registry
+from arrayfs.core.namespace.inside import InsideDirectory
 from arrayfs.core.verify.audit import Audit
 from arrayfs.daemon import logs
 from arrayfs.daemon.commands.browse import enter, open_location
 from arrayfs.daemon.commands.progress import byte_progress
 from arrayfs.daemon.settings import Settings
-from arrayfs.fusefs.inside import InsideDirectory
 
 
 class _ShownAudit(Audit):

@@ -14,7 +14,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from arrayfs.core.errors import ArrayfsError, BadRequest, Denied, StoreFailed
+from arrayfs.core.base.errors import ArrayfsError, BadRequest, Denied, StoreFailed
 from arrayfs.daemon.mounts import Mount
 
 PROTOCOL = 1

@@ -11,9 +11,9 @@ from typing import Any, TypeAlias
 
 import trio
 
-from arrayfs.core.errors import ArrayfsError
-from arrayfs.core.limits import KiB
-from arrayfs.core.tasks import task_group
+from arrayfs.core.base.errors import ArrayfsError
+from arrayfs.core.base.limits import KiB
+from arrayfs.core.base.tasks import task_group
 from arrayfs.daemon.control.access import Caller
 from arrayfs.daemon.control.client import PROTOCOL
 

@@ -11,18 +11,18 @@ from typing import Any
 
 import trio
 
-from arrayfs.core import limits, trace
-from arrayfs.core.cache.disk import DiskCachedStore
-from arrayfs.core.errors import BadRequest
+from arrayfs.core.base import limits, trace
+from arrayfs.core.base.errors import BadRequest
+from arrayfs.core.namespace.diagnosis import diagnose
+from arrayfs.core.namespace.plain import Tree
+from arrayfs.core.namespace.refreshing import drop_stored
+from arrayfs.core.namespace.warming import Warming
+from arrayfs.core.stores.disk.cache import DiskCachedStore
 from arrayfs.daemon.control.server import Call, Command
 from arrayfs.daemon.mounts import Mount
 from arrayfs.daemon.settings import Settings
-from arrayfs.fusefs.diagnosis import diagnose
 from arrayfs.fusefs.failures import Failures
 from arrayfs.fusefs.operations import Operations
-from arrayfs.fusefs.plain import Tree
-from arrayfs.fusefs.refreshing import drop_stored
-from arrayfs.fusefs.warming import Warming
 
 log = logging.getLogger(__name__)
 
@@ -119,9 +119,12 @@ class Service:
         }
 
     async def _why(self, call: Call) -> dict[str, Any]:
-        if names := call.request["names"]:
-            return {"sentence": await diagnose(self.tree.root(), self.failures, names)}
-        return {"recent": self._recent()}
+        if not (names := call.request["names"]):
+            return {"recent": self._recent()}
+        path = "/".join(names)
+        if failure := self.failures.unresolved.get(path) or self.failures.unsaved.get(path):
+            return {"sentence": failure.sentence}
+        return {"sentence": await diagnose(self.tree.root(), names)}
 
     def _recent(self) -> list[dict[str, Any]]:
         return [

@@ -3,8 +3,8 @@
 from rich.progress import BarColumn, ProgressColumn, Task
 from rich.text import Text
 
+from arrayfs.core.base.limits import human_size
 from arrayfs.core.datasets.progress import Meter
-from arrayfs.core.limits import human_size
 from arrayfs.daemon.commands.progress import progress_of
 
 

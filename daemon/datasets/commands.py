@@ -10,22 +10,22 @@ from contextlib import aclosing, closing, redirect_stdout
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from arrayfs.core import blocking
-from arrayfs.core.budget import default_memory
+from arrayfs.core.api import blocking
+from arrayfs.core.api.datasets.building import build
+from arrayfs.core.api.datasets.locations import Location
+from arrayfs.core.base.errors import BadRequest
+from arrayfs.core.base.limits import MiB, human_size
 from arrayfs.core.datasets import cells, loading
-from arrayfs.core.datasets.building import build
 from arrayfs.core.datasets.collecting import collect
 from arrayfs.core.datasets.copying import copy
 from arrayfs.core.datasets.diff import diff
 from arrayfs.core.datasets.documents import LATEST, Listed
 from arrayfs.core.datasets.draft import Commit
 from arrayfs.core.datasets.listing import datasets_in
-from arrayfs.core.datasets.locations import Location
 from arrayfs.core.datasets.repository import Repository, Version
-from arrayfs.core.errors import BadRequest
-from arrayfs.core.limits import MiB, human_size
-from arrayfs.core.metadata import dump_json
-from arrayfs.core.records.values import jsonable
+from arrayfs.core.io.metadata import dump_json
+from arrayfs.core.model.records.values import jsonable
+from arrayfs.core.runtime.budget import default_memory
 from arrayfs.core.stores.sources import Access
 from arrayfs.daemon import logs
 from arrayfs.daemon.datasets import output

@@ -6,12 +6,12 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+from arrayfs.core.base.limits import human_size
 from arrayfs.core.datasets import cells
 from arrayfs.core.datasets.cells import MASK, Linked, SmallArray, Stored
 from arrayfs.core.datasets.documents import SHORT_ID
 from arrayfs.core.datasets.progress import Meter
-from arrayfs.core.limits import human_size
-from arrayfs.core.records.values import jsonable
+from arrayfs.core.model.records.values import jsonable
 from arrayfs.daemon.commands.tables import text_width
 from arrayfs.daemon.logs import printable
 

@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from arrayfs.core.datasets.sources.handler import is_handler, open_handler
-from arrayfs.core.datasets.sources.opening import open_source
-from arrayfs.core.datasets.sources.recipe import read_recipe
-from arrayfs.core.datasets.sources.source import CHECKS, Options, Reading, Source, Warn
-from arrayfs.core.errors import BadRequest, brief
+from arrayfs.core.api.datasets.sources.handler import is_handler, open_handler
+from arrayfs.core.api.datasets.sources.opening import open_source
+from arrayfs.core.api.datasets.sources.recipe import read_recipe
+from arrayfs.core.api.datasets.sources.source import CHECKS, Options, Reading, Source, Warn
+from arrayfs.core.base.errors import BadRequest, brief
 from arrayfs.core.stores.sources import Access, scheme_of
 from arrayfs.daemon import mounts
 

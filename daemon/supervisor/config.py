@@ -11,9 +11,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from arrayfs.core.budget import parse_memory, parse_size
-from arrayfs.core.errors import ArrayfsError, BadRequest, brief
-from arrayfs.core.limits import KiB, MiB, human_size
+from arrayfs.core.base.errors import ArrayfsError, BadRequest, brief
+from arrayfs.core.base.limits import KiB, MiB, human_size
+from arrayfs.core.runtime.budget import parse_memory, parse_size
 from arrayfs.daemon import mounts
 from arrayfs.daemon.backends import backend_for
 from arrayfs.daemon.settings import OPTIONS, Settings, parse_settings

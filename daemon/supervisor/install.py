@@ -7,7 +7,7 @@ from importlib import resources
 from pathlib import Path
 from typing import NamedTuple
 
-from arrayfs.core.errors import BadRequest
+from arrayfs.core.base.errors import BadRequest
 from arrayfs.daemon.logs import printable
 from arrayfs.daemon.supervisor import config
 

@@ -18,7 +18,7 @@ from typing import Any, TypeVar
 
 import trio
 
-from arrayfs.core.errors import ArrayfsError, StoreFailed, TimedOut
+from arrayfs.core.base.errors import ArrayfsError, StoreFailed, TimedOut
 from arrayfs.daemon import kernel, launch, mounts
 from arrayfs.daemon.control.server import listen
 from arrayfs.daemon.supervisor.config import MountConfig

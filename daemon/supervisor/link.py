@@ -15,7 +15,7 @@ from typing import Any
 
 import trio
 
-from arrayfs.core.limits import KiB
+from arrayfs.core.base.limits import KiB
 
 BEAT_SECONDS = 0.25
 PACKET_BYTES = 128 * KiB

@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 import arrayfs
-from arrayfs.core.errors import BadRequest, Denied
+from arrayfs.core.base.errors import BadRequest, Denied
 from arrayfs.daemon.kernel import call_libc
 from arrayfs.daemon.settings import Settings
 

@@ -11,9 +11,9 @@ from typing import Any
 
 import trio
 
-from arrayfs.core.cache.disk_index import FOLDER
-from arrayfs.core.errors import BadRequest
-from arrayfs.core.tasks import for_each, task_group
+from arrayfs.core.base.errors import BadRequest
+from arrayfs.core.base.tasks import for_each, task_group
+from arrayfs.core.stores.disk.index import FOLDER
 from arrayfs.daemon import logs, metrics
 from arrayfs.daemon.control import client
 from arrayfs.daemon.control.server import Call, listen, serve_control

@@ -7,7 +7,7 @@ import os
 import socket
 import sys
 
-from arrayfs.core.errors import ArrayfsError
+from arrayfs.core.base.errors import ArrayfsError
 from arrayfs.daemon import launch, logs
 from arrayfs.daemon.settings import Settings
 from arrayfs.daemon.supervisor import privileges

@@ -5,8 +5,8 @@ from contextlib import suppress
 
 import trio
 
-from arrayfs.core.errors import StoreFailed
-from arrayfs.core.tasks import task_group
+from arrayfs.core.base.errors import StoreFailed
+from arrayfs.core.base.tasks import task_group
 from arrayfs.daemon.control.service import Service
 from arrayfs.daemon.serve import Host
 from arrayfs.daemon.supervisor.link import BEAT_SECONDS, Link

@@ -9,9 +9,10 @@ from functools import partial
 
 import trio
 
-from arrayfs.core.errors import ArrayfsError, BadRequest
+from arrayfs.core.base.errors import ArrayfsError, BadRequest
+from arrayfs.core.base.tasks import task_group
+from arrayfs.core.namespace.nodes import FileNode, walk
 from arrayfs.core.stores.sources import split_location
-from arrayfs.core.tasks import task_group
 from arrayfs.daemon import logs
 from arrayfs.daemon.settings import Settings
 from arrayfs.daemon.source import open_tree
@@ -19,7 +20,6 @@ from arrayfs.daemon.urls import without_secrets
 from arrayfs.daemon.viewer.places import Places, quote_path
 from arrayfs.daemon.viewer.server import serve_connection
 from arrayfs.daemon.viewer.site import Site
-from arrayfs.fusefs.nodes import FileNode, walk
 
 _LOOPBACK = "127.0.0.1"
 

@@ -6,13 +6,13 @@ from collections.abc import AsyncGenerator
 from contextlib import closing
 from urllib.parse import quote
 
-from arrayfs.core.cache.buffers import Bytes
-from arrayfs.core.errors import Changed
-from arrayfs.core.limits import FILE_BYTES, KiB, MiB
+from arrayfs.core.base.errors import Changed
+from arrayfs.core.base.limits import FILE_BYTES, KiB, MiB
+from arrayfs.core.namespace.nodes import FileNode
+from arrayfs.core.runtime.buffers import Bytes
 from arrayfs.daemon.viewer.kinds import extension_of
 from arrayfs.daemon.viewer.messages import TEXT, Reply, Request, text_reply
 from arrayfs.daemon.viewer.places import Path, Places
-from arrayfs.fusefs.nodes import FileNode
 
 _RANGE = re.compile(r"bytes=([0-9]{0,30})-([0-9]{0,30})")
 # Nothing here can run: HTML is text, and what is not named is only ever saved.

@@ -4,20 +4,20 @@ import json
 from contextlib import aclosing
 from typing import Any
 
-from arrayfs.core import registry
-from arrayfs.core.arrays.array import Array
-from arrayfs.core.checkpoints.checkpoint import Checkpoint
-from arrayfs.core.content import Content
-from arrayfs.core.errors import ArrayfsError, BadRequest, NotFound
-from arrayfs.core.limits import KiB
-from arrayfs.core.metadata import dump_json
-from arrayfs.core.records.records import Records
+from arrayfs.core.base.errors import ArrayfsError, BadRequest, NotFound
+from arrayfs.core.base.limits import KiB
+from arrayfs.core.io.metadata import dump_json
+from arrayfs.core.model.array import Array
+from arrayfs.core.model.checkpoint import Checkpoint
+from arrayfs.core.model.content import Content
+from arrayfs.core.model.records.records import Records
+from arrayfs.core.namespace import registry
+from arrayfs.core.namespace.inside import InsideDirectory
+from arrayfs.core.namespace.nodes import Directory, FileNode
 from arrayfs.daemon.viewer import kinds, planes, versions
 from arrayfs.daemon.viewer.files import read_start
 from arrayfs.daemon.viewer.messages import Reply, Request, json_reply
 from arrayfs.daemon.viewer.places import Path, Places
-from arrayfs.fusefs.inside import InsideDirectory
-from arrayfs.fusefs.nodes import Directory, FileNode
 
 _PREVIEW_BYTES = 64 * KiB
 _PAGE = 1000

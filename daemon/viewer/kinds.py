@@ -3,9 +3,9 @@
 import codecs
 from typing import Any
 
-from arrayfs.core.cache.buffers import Bytes
 from arrayfs.core.datasets.values import MEDIA_KINDS
-from arrayfs.core.records.formats.example import sniff
+from arrayfs.core.formats.tfrecord.example import sniff
+from arrayfs.core.runtime.buffers import Bytes
 
 SNIFFED_BYTES = 256
 _TEXT_EXTENSIONS = ("txt", "csv", "tsv", "log", "md")  # In whatever encoding.

@@ -5,8 +5,8 @@ import re
 from collections.abc import AsyncGenerator, Mapping
 from dataclasses import dataclass, field
 
-from arrayfs.core.cache.buffers import Bytes
-from arrayfs.core.errors import BadRequest, brief
+from arrayfs.core.base.errors import BadRequest, brief
+from arrayfs.core.runtime.buffers import Bytes
 
 TEXT = "text/plain; charset=utf-8"
 

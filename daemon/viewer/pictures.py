@@ -12,8 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageOps, UnidentifiedImageError
 
-from arrayfs.core.errors import ArrayfsError, Damaged, TooLarge, naming
-from arrayfs.core.limits import MiB, human_size
+from arrayfs.core.base.errors import ArrayfsError, Damaged, TooLarge, naming
+from arrayfs.core.base.limits import MiB, human_size
 from arrayfs.daemon.viewer.files import read_start
 from arrayfs.daemon.viewer.messages import Reply, Request
 from arrayfs.daemon.viewer.places import Path, Places

@@ -7,12 +7,12 @@ from urllib.parse import quote
 
 import trio
 
-from arrayfs.core.cache.flights import Flights
-from arrayfs.core.content import Content
-from arrayfs.core.errors import BadRequest, NotFound
-from arrayfs.fusefs.inside import InsideDirectory
-from arrayfs.fusefs.nodes import Directory, FileNode, Node
-from arrayfs.fusefs.plain import Tree
+from arrayfs.core.base.errors import BadRequest, NotFound
+from arrayfs.core.model.content import Content
+from arrayfs.core.namespace.inside import InsideDirectory
+from arrayfs.core.namespace.nodes import Directory, FileNode, Node
+from arrayfs.core.namespace.plain import Tree
+from arrayfs.core.runtime.flights import Flights
 
 Path: TypeAlias = tuple[str, ...]
 C = TypeVar("C", bound=Content)

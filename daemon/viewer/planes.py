@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from arrayfs.core.arrays import regions
-from arrayfs.core.arrays.array import Array
-from arrayfs.core.arrays.dtypes import kind_of, widened
-from arrayfs.core.errors import BadRequest, TooLarge
-from arrayfs.core.limits import GiB, MiB, human_size
+from arrayfs.core.base.errors import BadRequest, TooLarge
+from arrayfs.core.base.limits import GiB, MiB, human_size
+from arrayfs.core.model.array import Array
+from arrayfs.core.numeric import regions
+from arrayfs.core.numeric.dtypes import kind_of, widened
 from arrayfs.daemon.viewer.messages import Reply, Request, text_reply
 from arrayfs.daemon.viewer.places import Path, Places
 

@@ -5,16 +5,16 @@ from typing import Any
 
 import numpy as np
 
+from arrayfs.core.base.errors import ArrayfsError, Changed
+from arrayfs.core.base.limits import KiB, MiB
+from arrayfs.core.base.tasks import gather
 from arrayfs.core.datasets.cells import MASK, Linked, Stored, flatten
 from arrayfs.core.datasets.reading import VersionDataset
 from arrayfs.core.datasets.values import MEDIA_KINDS
-from arrayfs.core.errors import ArrayfsError, Changed
-from arrayfs.core.limits import KiB, MiB
-from arrayfs.core.records.dataset import Record, Value
-from arrayfs.core.records.records import Records, naming_value
-from arrayfs.core.records.tree import path_of
-from arrayfs.core.records.values import jsonable
-from arrayfs.core.tasks import gather
+from arrayfs.core.model.records.dataset import Record, Value
+from arrayfs.core.model.records.records import Records, naming_value
+from arrayfs.core.model.records.tree import path_of
+from arrayfs.core.model.records.values import jsonable
 from arrayfs.daemon.viewer import kinds
 from arrayfs.daemon.viewer.messages import Reply, Request, json_reply
 from arrayfs.daemon.viewer.pictures import is_picture

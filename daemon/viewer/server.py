@@ -10,8 +10,8 @@ from urllib.parse import parse_qsl, unquote
 import h11
 import trio
 
-from arrayfs.core.errors import ArrayfsError
-from arrayfs.core.tasks import task_group
+from arrayfs.core.base.errors import ArrayfsError
+from arrayfs.core.base.tasks import task_group
 from arrayfs.daemon.viewer.messages import Reply, Request, text_reply
 
 log = logging.getLogger(__name__)

@@ -10,11 +10,11 @@ import re
 from collections.abc import Awaitable, Callable
 from importlib import resources
 
-from arrayfs.core import errors, names
+from arrayfs.core.base import errors, names
+from arrayfs.core.base.errors import sentence_of
 from arrayfs.daemon.viewer import files, folders, pictures, planes, records, tensors, versions
 from arrayfs.daemon.viewer.messages import Reply, Request, text_reply
 from arrayfs.daemon.viewer.places import Path, Places
-from arrayfs.fusefs.failures import sentence_of
 
 log = logging.getLogger(__name__)
 

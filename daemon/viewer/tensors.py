@@ -1,7 +1,7 @@
 """A page of a checkpoint's table of tensors."""
 
-from arrayfs.core.checkpoints.checkpoint import Checkpoint
-from arrayfs.core.checkpoints.tensor import Flaw, Tensor
+from arrayfs.core.model.checkpoint import Checkpoint
+from arrayfs.core.model.tensor import Flaw, Tensor
 from arrayfs.daemon.viewer.messages import Reply, Request, json_reply
 from arrayfs.daemon.viewer.places import Path, Places
 

@@ -6,16 +6,16 @@ from typing import Any
 
 import trio
 
+from arrayfs.core.base.errors import BadRequest
+from arrayfs.core.base.tasks import gather
 from arrayfs.core.datasets.diff import Difference, diff
 from arrayfs.core.datasets.reading import Latest, VersionDataset
 from arrayfs.core.datasets.repository import Repository
-from arrayfs.core.errors import BadRequest
-from arrayfs.core.records.records import Records
-from arrayfs.core.tasks import gather
+from arrayfs.core.model.records.records import Records
+from arrayfs.core.namespace.inside import InsideDirectory
 from arrayfs.daemon.viewer.messages import Reply, Request, json_reply
 from arrayfs.daemon.viewer.places import Path, Places
 from arrayfs.daemon.viewer.records import row
-from arrayfs.fusefs.inside import InsideDirectory
 
 _PAGE = 200
 _COUNTED_AHEAD = 10_000  # Counting every change of a large dataset would hold up the page.

@@ -6,13 +6,13 @@ from contextlib import suppress
 import pyfuse3
 import trio
 
-from arrayfs.core.bucket.bucket import Bucket
-from arrayfs.core.names import lies_in
-from arrayfs.core.tasks import for_each
+from arrayfs.core.base.names import lies_in
+from arrayfs.core.base.tasks import for_each
+from arrayfs.core.io.bucket import Bucket
+from arrayfs.core.namespace.refreshing import depends_on, stored_key
 from arrayfs.fusefs.evictions import Evictions
 from arrayfs.fusefs.failures import Failures
 from arrayfs.fusefs.inodes import Inode
-from arrayfs.fusefs.refreshing import depends_on, stored_key
 from arrayfs.fusefs.writing.draft import Draft
 from arrayfs.fusefs.writing.object_draft import ObjectDraft
 from arrayfs.fusefs.writing.stamps import Stamps

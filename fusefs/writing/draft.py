@@ -9,12 +9,11 @@ from typing import TypeVar
 
 import trio
 
-from arrayfs.core.cache.buffers import Bytes
-from arrayfs.core.engine import Engine
-from arrayfs.core.errors import ArrayfsError, StoreFailed
-from arrayfs.core.files.file import File
-from arrayfs.fusefs.failures import sentence_of
-from arrayfs.fusefs.nodes import FileNode
+from arrayfs.core.base.errors import ArrayfsError, StoreFailed, sentence_of
+from arrayfs.core.io.file import File
+from arrayfs.core.namespace.nodes import FileNode
+from arrayfs.core.runtime.buffers import Bytes
+from arrayfs.core.runtime.engine import Engine
 from arrayfs.fusefs.writing.spool import Spool
 
 T = TypeVar("T")

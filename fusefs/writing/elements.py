@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from arrayfs.core.arrays import regions
-from arrayfs.core.arrays.array import Array
-from arrayfs.core.arrays.dtypes import DType, little_endian
-from arrayfs.core.arrays.numpy_files import locate_header, parse_header
-from arrayfs.core.arrays.regions import Region
-from arrayfs.core.errors import BadRequest, Damaged
-from arrayfs.core.limits import FILE_BYTES, MiB
-from arrayfs.core.tasks import for_each
+from arrayfs.core.base.errors import BadRequest, Damaged
+from arrayfs.core.base.limits import FILE_BYTES, MiB
+from arrayfs.core.base.tasks import for_each
+from arrayfs.core.formats.numpy.files import locate_header, parse_header
+from arrayfs.core.model.array import Array
+from arrayfs.core.numeric import regions
+from arrayfs.core.numeric.dtypes import DType, little_endian
+from arrayfs.core.numeric.regions import Region
 from arrayfs.core.writing.targets import write_grid
 from arrayfs.fusefs.writing.spool import Spool
 

@@ -14,12 +14,12 @@ import pyfuse3
 import trio
 from pyfuse3 import FileHandleT, FileNameT, FlagT, InodeT, ModeT, RequestContext
 
+from arrayfs.core.namespace.inside import DerivedNode
+from arrayfs.core.namespace.nodes import Directory, FileNode
+from arrayfs.core.namespace.plain import ObjectNode, Tree
 from arrayfs.fusefs.failures import Failures
 from arrayfs.fusefs.inodes import Inode
-from arrayfs.fusefs.inside import DerivedNode
-from arrayfs.fusefs.nodes import Directory, FileNode
 from arrayfs.fusefs.operations import Operations, Owner, decode_name, path_number
-from arrayfs.fusefs.plain import ObjectNode, Tree
 from arrayfs.fusefs.writing.blanks import Blanks
 from arrayfs.fusefs.writing.commits import Commits
 from arrayfs.fusefs.writing.descriptors import still_writes

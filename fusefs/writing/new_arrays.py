@@ -4,9 +4,9 @@ import math
 import time
 from collections.abc import AsyncGenerator
 
-from arrayfs.core.bucket.folder import Folder
-from arrayfs.core.errors import NotFound
-from arrayfs.fusefs.nodes import Directory, Node
+from arrayfs.core.base.errors import NotFound
+from arrayfs.core.io.folder import Folder
+from arrayfs.core.namespace.nodes import Directory, Node
 
 
 class NewArray(Directory):

@@ -2,11 +2,11 @@
 
 from contextlib import closing, suppress
 
-from arrayfs.core import limits
-from arrayfs.core.bucket.bucket import Bucket
-from arrayfs.core.cache.buffers import Bytes
-from arrayfs.core.errors import ArrayfsError, Changed, Exists, TooLarge
-from arrayfs.core.limits import MiB, human_size
+from arrayfs.core.base import limits
+from arrayfs.core.base.errors import ArrayfsError, Changed, Exists, TooLarge
+from arrayfs.core.base.limits import MiB, human_size
+from arrayfs.core.io.bucket import Bucket
+from arrayfs.core.runtime.buffers import Bytes
 from arrayfs.core.stores.backend import Condition, Expected, ObjectInfo
 from arrayfs.core.stores.uploads import FileUpload
 from arrayfs.fusefs.writing.draft import Draft

@@ -3,20 +3,20 @@
 import os
 from contextlib import suppress
 
-from arrayfs.core import limits
-from arrayfs.core.arrays.array import Array
-from arrayfs.core.arrays.dtypes import widened
-from arrayfs.core.bucket.bucket import Bucket
+from arrayfs.core.base import limits
+from arrayfs.core.base.errors import BadRequest, Exists, NotFound, ReadOnly, TooLarge, brief
+from arrayfs.core.base.limits import human_size
 from arrayfs.core.encodings.npy import NPY, npy_header
 from arrayfs.core.encodings.raw import RAW
-from arrayfs.core.errors import BadRequest, Exists, NotFound, ReadOnly, TooLarge, brief
-from arrayfs.core.limits import human_size
+from arrayfs.core.io.bucket import Bucket
+from arrayfs.core.model.array import Array
+from arrayfs.core.namespace.inside import DerivedNode, InsideDirectory
+from arrayfs.core.namespace.plain import ObjectNode, PlainDirectory
+from arrayfs.core.numeric.dtypes import widened
 from arrayfs.core.stores.backend import ObjectInfo
 from arrayfs.core.views.cast import cast
 from arrayfs.core.writing.targets import storage_of
 from arrayfs.fusefs.inodes import Inode
-from arrayfs.fusefs.inside import DerivedNode, InsideDirectory
-from arrayfs.fusefs.plain import ObjectNode, PlainDirectory
 from arrayfs.fusefs.writing.draft import Draft
 from arrayfs.fusefs.writing.elements import Form
 from arrayfs.fusefs.writing.new_arrays import NewArray

@@ -11,14 +11,14 @@ import pyfuse3
 import trio
 from pyfuse3 import FileHandleT, FileNameT, FlagT, InodeT, ModeT, RequestContext
 
-from arrayfs.core.errors import CannotMove, Exists, NotEmpty, NotFound, ReadOnly, Unsupported
+from arrayfs.core.base.errors import CannotMove, Exists, NotEmpty, NotFound, ReadOnly, Unsupported
+from arrayfs.core.namespace.inside import DerivedNode
+from arrayfs.core.namespace.nodes import Directory, FileNode
+from arrayfs.core.namespace.plain import ObjectNode, PlainDirectory
 from arrayfs.core.stores.backend import Condition
 from arrayfs.core.writing.creating import check_vacant
 from arrayfs.fusefs.inodes import Inode
-from arrayfs.fusefs.inside import DerivedNode
-from arrayfs.fusefs.nodes import Directory, FileNode
 from arrayfs.fusefs.operations import decode_name
-from arrayfs.fusefs.plain import ObjectNode, PlainDirectory
 from arrayfs.fusefs.writing.draft import DraftNode
 from arrayfs.fusefs.writing.files import FileWrites
 from arrayfs.fusefs.writing.new_arrays import NewArray

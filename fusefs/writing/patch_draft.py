@@ -10,13 +10,13 @@ import mmap
 
 import numpy as np
 
-from arrayfs.core.arrays import regions
-from arrayfs.core.arrays.array import Array
-from arrayfs.core.arrays.regions import Region
-from arrayfs.core.cache.buffers import Bytes
+from arrayfs.core.base.errors import BadRequest, Changed
+from arrayfs.core.base.limits import KiB, MiB
 from arrayfs.core.encodings.raw import ArrayFile
-from arrayfs.core.errors import BadRequest, Changed
-from arrayfs.core.limits import KiB, MiB
+from arrayfs.core.model.array import Array
+from arrayfs.core.numeric import regions
+from arrayfs.core.numeric.regions import Region
+from arrayfs.core.runtime.buffers import Bytes
 from arrayfs.core.writing.transaction import Transaction
 from arrayfs.core.writing.write import write
 from arrayfs.fusefs.writing.draft import Draft

@@ -10,8 +10,8 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from arrayfs.core.cache.buffers import Bytes
-from arrayfs.core.errors import ArrayfsError, NoSpace, StoreFailed, TooLarge
+from arrayfs.core.base.errors import ArrayfsError, NoSpace, StoreFailed, TooLarge
+from arrayfs.core.runtime.buffers import Bytes
 
 _KINDS: dict[int | None, type[ArrayfsError]] = {
     errno.ENOSPC: NoSpace,

@@ -4,9 +4,9 @@ from collections import OrderedDict
 from collections.abc import Hashable
 from dataclasses import dataclass
 
+from arrayfs.core.namespace.nodes import FileNode
+from arrayfs.core.namespace.plain import ObjectNode
 from arrayfs.fusefs.inodes import Inode
-from arrayfs.fusefs.nodes import FileNode
-from arrayfs.fusefs.plain import ObjectNode
 
 _REMEMBERED = 50_000
 

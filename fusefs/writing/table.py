@@ -7,11 +7,11 @@ from contextlib import aclosing
 
 import trio
 
-from arrayfs.core.errors import NotFound
+from arrayfs.core.base.errors import NotFound
+from arrayfs.core.namespace.nodes import Directory, Node
+from arrayfs.core.namespace.plain import ObjectNode, PlainDirectory, Tree
 from arrayfs.core.stores.backend import ObjectInfo
 from arrayfs.fusefs.inodes import ROOT, Inode, Inodes
-from arrayfs.fusefs.nodes import Directory, Node
-from arrayfs.fusefs.plain import ObjectNode, PlainDirectory, Tree
 from arrayfs.fusefs.writing.draft import Draft, DraftNode
 from arrayfs.fusefs.writing.new_arrays import NewArray
 from arrayfs.fusefs.writing.object_draft import ObjectDraft

@@ -5,16 +5,16 @@ from abc import abstractmethod
 
 import numpy as np
 
-from arrayfs.core import limits
-from arrayfs.core.arrays import regions
-from arrayfs.core.arrays.array import Array
-from arrayfs.core.arrays.dtypes import little_endian
-from arrayfs.core.arrays.regions import Region
-from arrayfs.core.bucket.folder import Folder
-from arrayfs.core.cache.buffers import Bytes
+from arrayfs.core.base import limits
+from arrayfs.core.base.errors import ArrayfsError, BadRequest, Changed
 from arrayfs.core.encodings.npy import npy_header
-from arrayfs.core.engine import Engine
-from arrayfs.core.errors import ArrayfsError, BadRequest, Changed
+from arrayfs.core.io.folder import Folder
+from arrayfs.core.model.array import Array
+from arrayfs.core.numeric import regions
+from arrayfs.core.numeric.dtypes import little_endian
+from arrayfs.core.numeric.regions import Region
+from arrayfs.core.runtime.buffers import Bytes
+from arrayfs.core.runtime.engine import Engine
 from arrayfs.core.stores.backend import Condition
 from arrayfs.core.writing import creating
 from arrayfs.core.writing.creating import CLAIM

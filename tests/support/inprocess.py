@@ -7,11 +7,11 @@ from contextlib import asynccontextmanager, closing
 
 import numpy as np
 
-from arrayfs.core.connect import open_bucket
+from arrayfs.core.io.connect import open_bucket
+from arrayfs.core.namespace.inside import InsideDirectory, Opening
+from arrayfs.core.namespace.nodes import walk
+from arrayfs.core.namespace.plain import Tree
 from arrayfs.core.stores.local import LocalBackend
-from arrayfs.fusefs.inside import InsideDirectory, Opening
-from arrayfs.fusefs.nodes import walk
-from arrayfs.fusefs.plain import Tree
 from tests.support.memory import MemoryBackend
 
 

@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
-from arrayfs.core.errors import NotFound
+from arrayfs.core.base.errors import NotFound
 from arrayfs.core.stores.backend import (
     Attempt,
     Backend,

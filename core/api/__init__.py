@@ -1,0 +1,1 @@
+"""What `import arrayfs` gives, and the work behind `arrayfs copy` and `arrayfs dataset`."""

@@ -1,0 +1,167 @@
+"""Work that goes on while its caller does something else."""
+
+import concurrent.futures
+import os
+import sys
+import threading
+from collections.abc import Awaitable, Callable, Generator
+from contextlib import suppress
+from typing import Any, TypeVar
+
+import trio
+
+from arrayfs.core.api import blocking
+from arrayfs.core.base.errors import BadRequest
+
+T = TypeVar("T")
+
+
+class Future(concurrent.futures.Future[T]):
+    """A `concurrent.futures.Future` that trio and asyncio can also await.
+
+    Cancelling it, or a task that awaits it, cancels the work.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._runtime = blocking.runtime()
+
+    def result(self, timeout: float | None = None) -> T:
+        self.exception(timeout)
+        return super().result()
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        self._check_may_end()
+        error = super().exception(timeout)
+        _writes.claim(self)
+        return error
+
+    def __await__(self) -> Generator[Any, None, T]:
+        return self._wait().__await__()
+
+    def _check_may_end(self) -> None:
+        if not self.done():
+            if self._runtime is not blocking.runtime():
+                raise BadRequest("the future belongs to the process that was forked from")
+            self._runtime.check_may_wait()
+
+    async def _wait(self) -> T:
+        self._check_may_end()
+        try:
+            if not self.done():
+                await (
+                    self._wait_in_trio()
+                    if trio.lowlevel.in_trio_task()
+                    else self._wait_in_asyncio()
+                )
+        finally:
+            self.cancel()
+        return self.result()
+
+    async def _wait_in_trio(self) -> None:
+        done, token = trio.Event(), trio.lowlevel.current_trio_token()
+
+        def wake(_: object) -> None:
+            with suppress(trio.RunFinishedError):
+                token.run_sync_soon(done.set)
+
+        self.add_done_callback(wake)
+        await done.wait()
+
+    async def _wait_in_asyncio(self) -> None:
+        import asyncio
+
+        done, loop = asyncio.Event(), asyncio.get_running_loop()
+
+        def wake(_: object) -> None:
+            with suppress(RuntimeError):  # The loop has closed.
+                loop.call_soon_threadsafe(done.set)
+
+        self.add_done_callback(wake)
+        await done.wait()
+
+
+def start(work: Callable[[], Awaitable[T]]) -> Future[T]:
+    future: Future[T] = Future()
+    blocking.runtime().submit(work, future)
+    return future
+
+
+def start_writing(prepare: Callable[[], Callable[[], Awaitable[T]]], size: int = 0) -> Future[T]:
+    """`start` for work that must not be lost at exit. `prepare` copies `size` bytes for it."""
+    future: Future[T] = Future()
+    _writes.admit(future, size)
+    try:
+        blocking.runtime().submit(prepare(), future)
+    except BaseException:
+        future.cancel()
+        raise
+    return future
+
+
+def wait_for(future: Future[T]) -> T:
+    """Ctrl-C cancels the work."""
+    try:
+        return future.result()
+    finally:
+        future.cancel()
+
+
+class _Writes:
+    """Holds the process open until they are done, and tells of failures that nobody asked for.
+
+    A thread does that rather than `atexit`, which the children of multiprocessing never run.
+    """
+
+    def __init__(self) -> None:
+        self._changed = threading.Condition()
+        self._pending: dict[object, int] = {}
+        self._bytes = 0
+        self._unclaimed: dict[object, str] = {}
+        self._is_watched = False
+
+    def admit(self, future: Future[Any], size: int) -> None:
+        room = blocking.runtime().engine.budget // 2
+        if size:
+            blocking.runtime().check_may_wait()
+        with self._changed:
+            self._changed.wait_for(
+                lambda: not size or not self._bytes or self._bytes + size <= room
+            )
+            if not self._is_watched:
+                threading.Thread(target=self._watch, name="arrayfs writes", daemon=False).start()
+                self._is_watched = True
+            self._pending[future] = size
+            self._bytes += size
+            self._unclaimed[future] = ""
+        future.add_done_callback(self._finish)
+
+    def claim(self, future: Future[Any]) -> None:
+        with self._changed:
+            self._unclaimed.pop(future, None)
+
+    def _finish(self, future: concurrent.futures.Future[Any]) -> None:
+        error = None if future.cancelled() else concurrent.futures.Future.exception(future)
+        with self._changed:
+            if self._unclaimed.pop(future, None) is not None and error:
+                self._unclaimed[future] = str(error)
+            self._bytes -= self._pending.pop(future)
+            self._changed.notify_all()
+
+    def _watch(self) -> None:
+        threading.main_thread().join()
+        with self._changed:
+            self._changed.wait_for(lambda: not self._pending)
+            for message in dict.fromkeys(self._unclaimed.values()):
+                print(f"arrayfs: a write that nobody waited for failed: {message}", file=sys.stderr)
+            self._unclaimed.clear()
+            self._is_watched = False
+
+
+def _leave_to_parent() -> None:
+    global _writes
+    _writes = _Writes()
+
+
+_writes = _Writes()
+os.register_at_fork(after_in_child=_leave_to_parent)

@@ -1,0 +1,168 @@
+"""The engine for callers that block: one for the process, on a trio thread of its own.
+
+It starts at first use. A forked child starts its own, and must not touch what its parent opened,
+so whoever keeps something from the engine also keeps its `Runtime`, and compares.
+"""
+
+import concurrent.futures
+import logging
+import os
+import threading
+from collections.abc import Awaitable, Callable, Hashable
+from concurrent.futures import Future
+from contextlib import suppress
+from typing import TypeVar
+
+import trio
+
+from arrayfs.core.base.errors import BadRequest
+from arrayfs.core.base.tasks import task_group
+from arrayfs.core.io.bucket import Bucket
+from arrayfs.core.namespace import registry
+from arrayfs.core.runtime.budget import DEFAULT_CACHE_SIZE, default_memory, parse_memory
+from arrayfs.core.runtime.engine import Engine, open_engine
+from arrayfs.core.stores.sources import Access, open_backend
+from arrayfs.core.stores.store import Store
+
+T = TypeVar("T")
+
+MEMORY_VARIABLE = "ARRAYFS_MEMORY"
+_TTL_SECONDS = 60
+_TIMEOUT_SECONDS = 60
+
+logging.getLogger("arrayfs").addHandler(logging.NullHandler())
+
+
+class Runtime:
+    def __init__(self, engine: Engine, nursery: trio.Nursery) -> None:
+        self.engine = engine
+        self._nursery = nursery
+        self._thread = threading.get_ident()
+        self._token = trio.lowlevel.current_trio_token()
+        self._buckets: dict[Hashable, Bucket] = {}
+
+    def bucket(self, source: str, access: Access) -> Bucket:
+        """The same one for all callers, who so share its caches. Call it on the trio thread."""
+        if (source, access) not in self._buckets:
+            store = Store(open_backend(source, access), _TIMEOUT_SECONDS)
+            markers = registry.folder_markers()
+            self._buckets[source, access] = Bucket(self.engine, store, _TTL_SECONDS, markers)
+        return self._buckets[source, access]
+
+    async def caching_bucket(self, source: str, access: Access, cache_dir: str | None) -> Bucket:
+        """`bucket`, behind a disk cache if there is a `cache_dir`."""
+        if cache_dir is None:
+            return self.bucket(source, access)
+        from arrayfs.core.stores.disk.cache import DiskCachedStore
+
+        if (key := (source, access, cache_dir)) not in self._buckets:
+            backend = open_backend(source, access)
+            store = DiskCachedStore(backend, _TIMEOUT_SECONDS, cache_dir, DEFAULT_CACHE_SIZE)
+            self._buckets[key] = Bucket(self.engine, store, _TTL_SECONDS, registry.folder_markers())
+            await store.resize(DEFAULT_CACHE_SIZE)
+        return self._buckets[key]
+
+    def trusted_since(self, ttl: float) -> float:
+        """What is cached from before then is older than `ttl`, or than a write of this process.
+
+        Each bucket forgets what is written through it, but two may reach the same object.
+        """
+        return max(trio.current_time() - ttl, self.engine.last_write)
+
+    def submit(self, work: Callable[[], Awaitable[T]], into: Future[T] | None = None) -> Future[T]:
+        """Start `work` on the trio thread. Cancelling the future cancels it."""
+        future: Future[T] = into or Future()
+        scope = trio.CancelScope()
+
+        async def serve() -> None:
+            with scope, suppress(concurrent.futures.InvalidStateError):
+                try:
+                    result = await work()
+                except Exception as error:
+                    future.set_exception(_picklable(error))
+                else:
+                    future.set_result(result)
+
+        def stop_if_cancelled(_: Future[T]) -> None:
+            if future.cancelled():
+                self._token.run_sync_soon(scope.cancel)
+
+        future.add_done_callback(stop_if_cancelled)
+        self._token.run_sync_soon(self._nursery.start_soon, serve)
+        return future
+
+    def check_may_wait(self) -> None:
+        if threading.get_ident() == self._thread:
+            raise BadRequest("the callback of a future must not wait for arrayfs, which runs it")
+
+    def run(self, work: Callable[[], Awaitable[T]]) -> T:
+        """Wait for `work`, from any other thread. Ctrl-C cancels it."""
+        self.check_may_wait()
+        future = self.submit(work)
+        try:
+            return future.result()
+        finally:
+            future.cancel()
+
+
+def _picklable(error: Exception) -> Exception:
+    """Without trio's cancellations as its context: Dask pickles all that led to an error."""
+    links: list[BaseException] = [error]
+    for link in links:
+        context = link.__context__
+        if isinstance(context, BaseExceptionGroup | trio.Cancelled):
+            link.__context__ = None
+        links += [each for each in {link.__cause__, link.__context__} if each and each not in links]
+    return error
+
+
+_lock = threading.Lock()
+_current: Runtime | None = None
+_inherited: list[Runtime] = []
+
+
+def memory_budget() -> int:
+    if not (text := os.environ.get(MEMORY_VARIABLE)):
+        return default_memory()
+    try:
+        return parse_memory(text)
+    except ValueError as error:
+        raise BadRequest(f"bad {MEMORY_VARIABLE} {text!r}: {error}") from error
+
+
+def runtime() -> Runtime:
+    """That of this process."""
+    global _current
+    with _lock:
+        _current = _current or _start(memory_budget())
+        return _current
+
+
+def _start(budget: int) -> Runtime:
+    started: Future[Runtime] = Future()
+
+    async def serve() -> None:
+        async with open_engine(budget) as engine, task_group() as nursery:
+            started.set_result(Runtime(engine, nursery))
+            await trio.sleep_forever()
+
+    def main() -> None:
+        try:
+            trio.run(serve)
+        except Exception as error:
+            if started.done():
+                raise
+            started.set_exception(error)
+
+    threading.Thread(target=main, name="arrayfs engine", daemon=True).start()
+    return started.result()
+
+
+def _leave_to_parent() -> None:
+    global _current, _lock
+    if _current:
+        _inherited.append(_current)  # Finalizing it would act on the parent's connections.
+    _current, _lock = None, threading.Lock()
+
+
+os.register_at_fork(after_in_child=_leave_to_parent)

@@ -1,0 +1,187 @@
+"""A copy from beginning to end: the journal, then the chunks, then the metadata."""
+
+import hashlib
+import itertools
+import json
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Protocol
+
+from arrayfs.core import writing
+from arrayfs.core.api.arrays.sources import Source, Stored
+from arrayfs.core.api.blocking import Runtime
+from arrayfs.core.api.copying import journal as journals
+from arrayfs.core.api.copying.describing import Wishes, fitted
+from arrayfs.core.api.copying.destinations import Destination, plan_destination
+from arrayfs.core.api.copying.identity import check_apart, fingerprint
+from arrayfs.core.api.copying.journal import Journal, read_journal
+from arrayfs.core.api.copying.passes import (
+    Block,
+    Drafted,
+    Pass,
+    grid_between,
+    stage_chunks,
+    unfinished_blocks,
+)
+from arrayfs.core.api.scaleout.blocks import cell_region
+from arrayfs.core.base.errors import Exists, brief
+from arrayfs.core.base.limits import MiB
+from arrayfs.core.base.tasks import for_each
+from arrayfs.core.io.deleting import delete_all
+from arrayfs.core.io.folder import Folder
+from arrayfs.core.model.array import Array
+from arrayfs.core.numeric import regions
+
+_STAGE = "arrayfs-copy-stage"
+_BLOCK_BYTES = 16 * MiB
+_CONCURRENT_BLOCKS = 16
+
+
+class Watcher(Protocol):
+    def note(self, message: str) -> None: ...
+    def begin(self, total: int, done: int) -> None:
+        """In bytes. A copy through a stage counts each twice."""
+
+    def advance(self, size: int) -> None: ...
+
+
+class Runner(Protocol):
+    def block_bytes(self, total: int) -> int:
+        """The least size of a block that keeps it busy."""
+
+    async def run(self, step: Pass, blocks: Iterable[Block], done: Callable[[Block], None]) -> None:
+        """Copy the blocks."""
+
+
+@dataclass(frozen=True)
+class InProcess:
+    runtime: Runtime
+
+    def block_bytes(self, total: int) -> int:
+        return min(_BLOCK_BYTES, self.runtime.engine.budget // 16)
+
+    async def run(self, step: Pass, blocks: Iterable[Block], done: Callable[[Block], None]) -> None:
+        async def copy(block: Block) -> None:
+            await step.copy(self.runtime, block)
+            done(block)
+
+        await for_each(copy, blocks, _CONCURRENT_BLOCKS)
+
+
+@dataclass(frozen=True)
+class Copy:
+    runtime: Runtime
+    source: Stored
+    place: Stored
+    level: int | None
+    wishes: Wishes
+    overwrite: bool
+    runner: Runner
+    watcher: Watcher
+
+    @property
+    def _largest_block(self) -> int:
+        return self.runtime.engine.budget // 4
+
+    async def run(self) -> Array:
+        """Gives the new array."""
+        source, top = await self.source.array(self.runtime), await self.place.place(self.runtime)
+        destination = await plan_destination(
+            top, self.level, source, self.wishes, self.watcher.note
+        )
+        new = destination.draft
+        home, source = new.folder.child(destination.own), fitted(source, new.array.format)
+        check_apart(source, home)
+        journal = await self._begin(source, destination, home)
+        await self._fill(source, destination, home, journal)
+        await journal.check_current(home)
+        if journal.stage_chunks:
+            await delete_all(home.child(_STAGE))
+        await destination.publish()
+        await home.delete(journals.NAME)
+        return new.array
+
+    async def _begin(self, source: Array, destination: Destination, home: Folder) -> Journal:
+        """The journal of the copy to go on with, or else a new one in an empty folder."""
+        found, new = await read_journal(home), destination.draft
+        if not found and not self.overwrite:
+            await self._check_vacant(destination, home)
+        layout = hashlib.sha256(json.dumps(new.documents, sort_keys=True).encode()).hexdigest()
+        ours = Journal.new(
+            "/".join([f"{source.name}@", *self.source.names[1:]]).removesuffix("@"),
+            await fingerprint(source),
+            layout,
+            stage_chunks(source, new.array, self._largest_block),
+        )
+        if found:
+            if not (difference := _difference(found, ours)):
+                return found
+            if not self.overwrite:
+                raise Exists(
+                    f"{home.locate()}: it holds an unfinished copy, {difference}; "
+                    "--overwrite starts anew"
+                )
+        if found and destination.is_level:
+            await delete_all(home, sparing=journals.NAME)
+        elif found:
+            await delete_all(home.child(_STAGE))
+        if found:
+            await home.delete(journals.NAME)
+        if self.overwrite and not destination.is_level:
+            await writing.clear(home, drafted=bool(found))
+        elif self.overwrite:
+            await writing.check_vacant(home)
+        await ours.store(home)
+        return ours
+
+    async def _check_vacant(self, destination: Destination, home: Folder) -> None:
+        try:
+            await writing.check_vacant(home)
+        except Exists as error:
+            if destination.is_level:
+                raise
+            raise Exists(
+                f"{error}; --overwrite replaces an array, and DST@/scale=NUMBER adds a level"
+            ) from None
+
+    async def _fill(
+        self, source: Array, destination: Destination, home: Folder, journal: Journal
+    ) -> None:
+        new, own = destination.draft, "/".join(filter(None, [destination.below, destination.own]))
+        stops: list[Source] = [self.source]
+        if journal.stage_chunks:
+            spec = writing.ArraySpec(source.shape, source.dtype, journal.stage_chunks)
+            documents = writing.draft(home.child(_STAGE), spec).documents
+            stops.append(Drafted(self.place, f"{own or '.'}/{_STAGE}", "zarr3", documents))
+        stops.append(Drafted(self.place, destination.below, new.array.format, new.documents))
+
+        itemsize, total = source.dtype.itemsize, math.prod(source.shape) * source.dtype.itemsize
+        work, left = [], 0
+        for before, after in reversed(list(itertools.pairwise(stops))):
+            assert isinstance(after, Drafted)
+            origin = source if before is self.source else await before.array(self.runtime)
+            target = await after.array(self.runtime)
+            done, cells = await writing.stored_cells(target), writing.write_grid(target)
+            finished = sum(regions.count(cell_region(target.shape, cells, cell)) for cell in done)
+            if finished * itemsize == total:
+                break  # What leads here is needed no more.
+            left += total - finished * itemsize
+            grids = grid_between(
+                origin, target, self.runner.block_bytes(total), self._largest_block
+            )
+            work.append((Pass(before, after, journal, own), unfinished_blocks(target, grids, done)))
+        whole = total * (len(stops) - 1)
+        self.watcher.begin(whole, whole - left)
+        for step, blocks in reversed(work):
+            await self.runner.run(
+                step, blocks, lambda block: self.watcher.advance(block.elements * itemsize)
+            )
+
+
+def _difference(found: Journal, ours: Journal) -> str:
+    if found.source != ours.source:
+        return f"of {brief(found.source, 300)}"
+    if found.fingerprint != ours.fingerprint:
+        return "and the source has changed since"
+    return "with another format, chunks or codec" if found.layout != ours.layout else ""

@@ -1,0 +1,1 @@
+"""Versioned datasets for callers that block: the Python API, and builds."""

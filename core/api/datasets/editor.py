@@ -1,0 +1,143 @@
+"""A draft for callers that block: it gathers their rows into batches for the engine's thread."""
+
+from collections.abc import Awaitable, Callable, Iterable
+from concurrent.futures import Future
+from typing import TypeVar
+
+import trio
+
+from arrayfs.core.api.blocking import Runtime
+from arrayfs.core.api.datasets.preparing import Preparer
+from arrayfs.core.base.errors import BadRequest
+from arrayfs.core.base.limits import MiB
+from arrayfs.core.datasets.cells import Pending, pack_key
+from arrayfs.core.datasets.documents import check_tag
+from arrayfs.core.datasets.draft import Change, Commit, Draft
+from arrayfs.core.datasets.merging import DELETE
+from arrayfs.core.datasets.repository import Repository, Version
+from arrayfs.core.datasets.scratch import scratch_errors
+from arrayfs.core.datasets.session import check_destination
+from arrayfs.core.datasets.storing import pin_links
+from arrayfs.core.datasets.values import Key, Link, Row, checked_key
+
+T = TypeVar("T")
+
+_BATCH_ROWS = 2048
+_BATCH_BYTES = 8 * MiB
+
+
+class Editor:
+    """For one thread at a time. Always `close` it.
+
+    A row that is refused is left out, and no harm is done. After any other failure, some rows may
+    be lost, so nothing can be committed.
+    """
+
+    def __init__(self, runtime: Runtime, repository: Repository, *, unique: bool = False) -> None:
+        self.runtime = runtime
+        self.draft = Draft(repository, unique=unique)
+        self._preparer = Preparer()
+        self._changes: list[Change] = []
+        self._pending: list[Pending] = []
+        self._places: list[str] = []
+        self._size = 0
+        self._sending: Future[None] | None = None
+        self._turn = trio.Lock()  # Work that was cancelled may still be on its way out.
+        self._failure: BaseException | None = None
+
+    @property
+    def has_failed(self) -> bool:
+        return self._failure is not None
+
+    def check(self, tags: Iterable[str], force: bool) -> None:
+        """Raise now for what would stop the commit."""
+        repository = self.draft.repository
+        catalogue = self.runtime.run(lambda: check_destination(repository))
+        with repository.named():
+            for tag in tags:
+                check_tag(tag)
+                if not force:
+                    catalogue.check_free(tag)
+
+    def put(
+        self,
+        key: Key,
+        row: Row,
+        action: int,
+        *,
+        appended: bool = False,
+        alone: bool = False,
+        place: str = "",
+    ) -> None:
+        """Unless it comes `alone`, its remote links are looked at later, with those of others."""
+        packed = pack_key(checked_key(key))
+        prepared, pending = self._preparer.prepare(row)
+        if alone and any(isinstance(value.source, Link) for value in pending):
+            self.runtime.run(lambda: pin_links(self.draft.folder, pending))
+        self._changes.append(Change(packed, action, prepared, appended))
+        self._places.append(place)
+        self._size += len(prepared)
+        if pending:
+            self._pending += pending
+            self._size += sum(len(v.source) for v in pending if isinstance(v.source, bytes))
+            if any(isinstance(value.source, str) for value in pending):
+                self.flush()  # The caller may be about to reuse that file.
+        if len(self._changes) >= _BATCH_ROWS or self._size >= _BATCH_BYTES:
+            # Small rows keep the interpreter busy on both sides, so taking turns is quicker.
+            self.flush(wait=self._size < _BATCH_BYTES)
+
+    def delete(self, key: Key) -> None:
+        self._changes.append(Change(pack_key(checked_key(key)), DELETE, b""))
+        if len(self._changes) >= _BATCH_ROWS:
+            self.flush()
+
+    def flush(self, *, wait: bool = True) -> None:
+        if self._failure:
+            raise BadRequest(
+                f"these changes cannot be used, since an earlier step failed: {self._failure!r}"
+            ) from self._failure
+        try:
+            self._wait()
+            if changes := self._changes:
+                pending, places = self._pending, self._places
+                self._changes, self._pending, self._places, self._size = [], [], [], 0
+                self._sending = self._submit(lambda: self.draft.add(changes, pending, places))
+            if wait:
+                self._wait()
+        except BaseException as error:
+            self._failure = error
+            raise
+
+    def run(self, work: Callable[[], Awaitable[T]]) -> T:
+        """`work` may use the draft, which by then has every row."""
+        self.flush()
+        future = self._submit(work)
+        try:
+            return future.result()
+        finally:
+            future.cancel()
+
+    def commit(self, commit: Commit) -> Version:
+        for tag in commit.tags:
+            check_tag(tag)
+        return self.run(lambda: self.draft.commit(commit))
+
+    def close(self, *, wait: bool = True) -> None:
+        if self._sending:
+            self._sending.cancel()
+        closed = self._submit(self.draft.close)
+        if wait:
+            closed.result()
+
+    def _submit(self, work: Callable[[], Awaitable[T]]) -> Future[T]:
+        async def in_turn() -> T:
+            async with self._turn:
+                with scratch_errors():
+                    return await work()
+
+        return self.runtime.submit(in_turn)
+
+    def _wait(self) -> None:
+        if self._sending:
+            self._sending.result()
+            self._sending = None

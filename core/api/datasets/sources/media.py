@@ -1,0 +1,210 @@
+"""A folder of pictures, sounds or films: a row for each, keyed by its path. Nothing is decoded."""
+
+import re
+import unicodedata
+from collections import defaultdict
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import closing, suppress
+from typing import Any
+
+from arrayfs.core.api.datasets.sources.features import is_mask, media_type
+from arrayfs.core.api.datasets.sources.source import Reading, some
+from arrayfs.core.api.datasets.sources.tables import check_types, format_named, table_rows
+from arrayfs.core.api.datasets.sources.text import plain_text
+from arrayfs.core.api.datasets.sources.tree import Stored, Tree, suffix_of
+from arrayfs.core.base.errors import BadRequest, Damaged, brief
+from arrayfs.core.datasets.values import MEDIA_KINDS, KeyedRow, Media
+
+_SUFFIXES = {suffix: suffix for suffix in [*MEDIA_KINDS, "heic", "heif", "aiff", "mpg", "wmv"]}
+_SUFFIXES |= {"jpeg": "jpg", "jpe": "jpg", "jfif": "jpg", "aif": "aiff", "mpeg": "mpg"}
+_NAME_COLUMN = re.compile("file[ _-]?name", re.IGNORECASE)
+_MORE_FILES = "_file_name"
+_TOLD_ROWS = 5
+
+
+def is_media(path: str) -> bool:
+    return suffix_of(path) in _SUFFIXES
+
+
+def is_metadata(path: str) -> bool:
+    name = path.rpartition("/")[2].lower()
+    return name.partition(".")[0] == "metadata" and format_named(name) is not None
+
+
+def _composed(path: str) -> str:
+    """A key is the same in any locale, and from macOS, which keeps accents apart from letters."""
+    if path.isascii():
+        return path
+    with suppress(UnicodeError):
+        path = path.encode(errors="surrogateescape").decode()
+    return unicodedata.normalize("NFC", path)
+
+
+class MediaFolder:
+    def __init__(self, tree: Tree, paths: Sequence[str], reading: Reading) -> None:
+        self._tree, self._reading = tree, reading
+        self._paths = self._by_key(paths)
+        self._folded: dict[str, list[str]] = defaultdict(list)
+        self._columns: dict[str, dict[str, Any]] = {}
+        self._attached: dict[str, dict[str, str]] = defaultdict(dict)
+        self._captions: dict[str, str] = {}
+        media = set(filter(is_media, self._paths))
+        others = sorted(self._paths.keys() - media)
+        tables = list(filter(is_metadata, others))
+        texts = [key for key in others if suffix_of(key) == "txt"]
+        for key in self._paths if tables else ():
+            self._folded[key.casefold()].append(key)
+        self._read_metadata(tables)
+        check_types(reading)
+        attached = {key for columns in self._attached.values() for key in columns.values()}
+        self.keys = sorted((media - attached) | self._columns.keys())
+        self._find_captions(texts)
+        used = {*self.keys, *tables, *attached, *self._captions.values()}
+        self.left_out = [key for key in others if key not in used]
+
+    def path_of(self, key: str) -> str:
+        return self._paths[key]
+
+    def rows(self, keys: Sequence[str]) -> Generator[KeyedRow]:
+        reading, overruled = self._reading, set[str]()
+        wanted = (self._paths[each] for key in keys for each in self._files_of(key))
+        with closing(self._tree.contents_or_paths(wanted)) as contents:
+            for key in keys:
+                reading.enter(self._tree.locate(key))
+                row: dict[str, Any] = {"file": self._media(key, contents), "file_name": key}
+                if reading.options.labels and (folder := key.rpartition("/")[0]):
+                    row["label"] = folder.rpartition("/")[2]
+                if key in self._captions:
+                    row["caption"] = self._caption(self._captions[key], next(contents))
+                for column, other in self._attached.get(key, {}).items():
+                    row[column] = self._media(other, contents, is_mask(column))
+                if key in self._columns:
+                    self._merge(row, self._columns[key], overruled)
+                yield key, row
+
+    def _files_of(self, key: str) -> Iterator[str]:
+        """What `rows` reads for one row, in its order."""
+        is_stored = not self._reading.options.link
+        if is_stored:
+            yield key
+        if key in self._captions:
+            yield self._captions[key]
+        if is_stored and key in self._attached:
+            yield from self._attached[key].values()
+
+    def _caption(self, key: str, data: bytes | str) -> str:
+        if isinstance(data, str):
+            [data] = self._tree.contents([self._paths[key]])
+        name, reading = self._tree.locate(key), self._reading
+        return plain_text(data, name, reading.options.encoding, reading.warn).strip()
+
+    def _media(self, key: str, contents: Iterator[bytes | str], mask: bool = False) -> Media:
+        data = self._tree.link(self._paths[key]) if self._reading.options.link else next(contents)
+        if data == b"":
+            self._reading.warn(f"{self._tree.locate(key)}: the file is empty")
+        return Media(data, _SUFFIXES.get(suffix_of(key)) or media_type(key), mask=mask)
+
+    def _merge(self, row: dict[str, Any], columns: dict[str, Any], overruled: set[str]) -> None:
+        for column, value in columns.items():
+            if column in row and value in (None, ""):
+                continue
+            if row.get(column, value) != value and column not in overruled:
+                overruled.add(column)
+                self._reading.warn(
+                    f"{self._reading.place}: the metadata gives the {column} {brief(value, 40)} "
+                    f"rather than {brief(row[column], 40)}, and wins in every row"
+                )
+            row[column] = value
+
+    def _by_key(self, paths: Sequence[str]) -> dict[str, str]:
+        found: dict[str, str] = {}
+        for path in paths:
+            key = _composed(path)
+            if not key.isascii() and re.search("[\ud800-\udfff]", key):
+                if is_media(path):
+                    name = self._tree.locate(path).encode(errors="surrogateescape")
+                    raise Damaged(f"{repr(name)[2:-1]}: its name is not UTF-8; rename it")
+            elif found.setdefault(key, path) != path:
+                raise Damaged(
+                    f"{self._tree.locate(key)}: two files have this name, with its accents "
+                    "written in different ways; rename or remove one"
+                )
+        return found
+
+    def _find_captions(self, texts: list[str]) -> None:
+        """That of cat.jpg is cat.txt or cat.jpg.txt."""
+        by_stem = defaultdict(list)
+        for text in texts:
+            by_stem[text[:-4]].append(text)
+        for key in self.keys if texts else ():
+            found = by_stem.get(key) or by_stem.get(key.rpartition(".")[0])
+            if found and found != [key]:
+                if len(found) > 1:
+                    raise Damaged(f"{self._tree.locate(key)}: {some(found)} both caption it")
+                self._captions[key] = found[0]
+
+    def _read_metadata(self, tables: list[str]) -> None:
+        folders: dict[str, str] = {}
+        places: dict[str, str] = {}
+        for key in tables:
+            if (other := folders.setdefault(key.rpartition("/")[0], key)) != key:
+                raise Damaged(f"{self._tree.locate(key)}: {other} lies beside it; keep only one")
+        for key in tables:
+            file, matched, unmatched = Stored(self._tree, self._paths[key]), 0, []
+            for row in table_rows(file, format_named(key) or "", self._reading):
+                written = self._pop_name(row)
+                if (found := self._find(file, written)) is None:
+                    unmatched.append(f"{self._reading.place}: there is no file {brief(written)}")
+                    continue
+                if found in places:
+                    raise Damaged(
+                        f"{self._reading.place}: {brief(written)} has a row already, at "
+                        f"{places[found]}"
+                    )
+                places[found], matched = self._reading.place, matched + 1
+                self._attach(file, found, row)
+                self._columns[found] = row
+            if unmatched and not matched:
+                raise Damaged(
+                    f"{unmatched[0]}, nor any other that it names, relative to its folder"
+                )
+            for problem in unmatched[:_TOLD_ROWS]:
+                self._reading.warn(f"{problem}, so its row is left out")
+            if more := len(unmatched[_TOLD_ROWS:]):
+                self._reading.warn(f"{file.name}: left out {more:,} more rows that have no file")
+
+    def _pop_name(self, row: dict[str, Any]) -> str:
+        named = [name for name in row if _NAME_COLUMN.fullmatch(name)] or {"file"} & row.keys()
+        column = "file_name" if "file_name" in row else next(iter(named), None)
+        if column is None:
+            raise Damaged(
+                f"{self._reading.place}: no column 'file_name' says which file the row is for; "
+                f"it has {some(list(row), 20)}"
+            )
+        if not isinstance(written := row.pop(column), str) or not written.strip():
+            raise Damaged(f"{self._reading.place}: {column} is {brief(written)}, not a file's name")
+        if "file" in row:
+            raise Damaged(f"{self._reading.place}: 'file' is the column of the media; rename yours")
+        return written
+
+    def _attach(self, file: Stored, key: str, row: dict[str, Any]) -> None:
+        """A column `mask_file_name` names the file for the column `mask`."""
+        for name, written in row.items():
+            column = name.removesuffix(_MORE_FILES)
+            is_free = column and column not in row and column not in ("file", "label", "caption")
+            if is_free and isinstance(written, str) and written.strip():
+                if (found := self._find(file, written)) is None:
+                    raise Damaged(f"{self._reading.place}: there is no file {brief(written)}")
+                self._attached[key][column] = found
+
+    def _find(self, table: Stored, written: str) -> str | None:
+        """Names were often typed where case does not count."""
+        try:
+            keys = [_composed(table.beside(name)) for name in (written, written.strip())]
+        except BadRequest as error:
+            raise Damaged(f"{self._reading.place}: {error}") from None
+        if exact := next((key for key in keys if key in self._paths), None):
+            return exact
+        if len(alike := self._folded.get(keys[1].casefold(), [])) > 1:
+            raise Damaged(f"{self._reading.place}: {brief(written)} may be any of {some(alike)}")
+        return alike[0] if alike else None

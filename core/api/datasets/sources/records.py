@@ -1,0 +1,138 @@
+"""Any record dataset that we read, or a view of one."""
+
+from collections import deque
+from collections.abc import Awaitable, Callable, Generator, Sequence
+from concurrent.futures import Future
+from functools import partial
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from arrayfs.core.api import blocking
+from arrayfs.core.api.datasets.sources.source import Reading, Source
+from arrayfs.core.api.datasets.sources.tables import keyed
+from arrayfs.core.base.errors import Damaged
+from arrayfs.core.base.limits import MiB
+from arrayfs.core.datasets import loading
+from arrayfs.core.datasets.reading import VersionDataset
+from arrayfs.core.datasets.repository import Version
+from arrayfs.core.datasets.values import MEDIA_KINDS, Key, KeyedRow, Link, Media
+from arrayfs.core.io.volume import ObjectVolume
+from arrayfs.core.model.records.dataset import Record, Value
+from arrayfs.core.model.records.records import Records, named
+from arrayfs.core.model.records.values import BYTES, decode_text
+
+_Batch: TypeAlias = tuple[list[tuple[Key | None, dict[str, Any]]], int]
+"""Rows, and the bytes that they hold."""
+
+_BATCH_RECORDS = 1024
+_BATCH_BYTES = 8 * MiB
+_BATCHES_AHEAD = 3
+
+
+def open_records(records: Records, reading: Reading) -> Source:
+    reading.options.allow_only("a record dataset", "key", "link")
+    for warning in records.dataset.warnings:
+        reading.warn(warning)
+    read: Callable[[range], Awaitable[_Batch]] = _Reader(records, reading).read
+    if isinstance(records.dataset, VersionDataset):
+        reading.options.allow_only("a versioned dataset, whose own links are kept", "key")
+        read = partial(_read_version, records, records.dataset.source)
+    return Source(keyed(_rows(records, read, reading), reading), records.length, reading)
+
+
+def _rows(
+    records: Records, read: Callable[[range], Awaitable[_Batch]], reading: Reading
+) -> Generator[KeyedRow]:
+    runtime = blocking.runtime()
+    ahead: deque[Future[_Batch]] = deque()
+    remaining, count = range(records.length), 1
+    reading.enter(records.name, "row")
+    try:
+        while remaining or ahead:
+            while remaining and len(ahead) < _BATCHES_AHEAD:
+                ahead.append(runtime.submit(partial(read, remaining[:count])))
+                remaining = remaining[count:]
+            rows, size = ahead[0].result()
+            ahead.popleft()
+            count = max(1, min(4 * count, _BATCH_RECORDS, _BATCH_BYTES * len(rows) // (size + 1)))
+            for row in rows:
+                reading.position += 1
+                yield row
+    finally:
+        for future in ahead:
+            future.cancel()
+
+
+async def _read_version(records: Records, version: Version, positions: range) -> _Batch:
+    """Keys, nesting, masks, boxes and links come as they were given."""
+    rows = await version.rows(await records.order.numbers(records.engine, positions))
+    if records.keys is not None:
+        rows = [(key, _selected(row, records.keys)) for key, row in rows]
+    stored = loading.stored_in(row for _, row in rows)
+    fetched = await loading.fetch(version.folder, stored, None)
+    size = sum(cell.size for cell in stored)
+    return [(key, loading.restored(row, fetched)) for key, row in rows], size
+
+
+def _selected(cell: Any, columns: Sequence[str]) -> Any:
+    """As a record, a row shows its nested files in columns such as `views/left`."""
+    kept = {}
+    for name, item in cell.items() if isinstance(cell, dict) else enumerate(cell):
+        below = [each.removeprefix(f"{name}/") for each in columns if each.startswith(f"{name}/")]
+        if str(name) in columns:
+            kept[name] = item
+        elif below and isinstance(item, dict | list):
+            kept[name] = _selected(item, below)
+    return kept if isinstance(cell, dict) else list(kept.values())
+
+
+class _Reader:
+    def __init__(self, records: Records, reading: Reading) -> None:
+        self._records, self._reading = records, reading
+        self._has_warned = False
+
+    async def read(self, positions: range) -> _Batch:
+        batch = await self._records.read(positions, needs=self._needs)
+        size = sum(len(value.data or b"") for record in batch for value in record.values)
+        return [(None, self._row(record)) for record in batch], size
+
+    def _needs(self, record: Record) -> Sequence[Value]:
+        return [value for value in record.values if not self._is_linked(value)]
+
+    def _is_linked(self, value: Value) -> bool:
+        is_file = value.type is BYTES or value.type.extension in MEDIA_KINDS
+        if not (self._reading.options.link and is_file):
+            return False
+        if value.is_verbatim and isinstance(value.volume, ObjectVolume):
+            return True
+        if not self._has_warned:
+            self._has_warned = True
+            self._reading.warn(
+                f"{self._records.name}: its values are compressed or framed, so they are stored "
+                "rather than linked"
+            )
+        return False
+
+    def _row(self, record: Record) -> dict[str, Any]:
+        row: dict[str, Any] = {key: [] for key in record.lengths}
+        for value in record.values:
+            try:
+                converted = self._convert(value)
+            except Damaged as error:
+                raise named(error, record, value) from error
+            if value.item is None:
+                row[value.key] = converted
+            else:
+                row[value.key].append(converted)
+        return row
+
+    def _convert(self, value: Value) -> Any:
+        extension = value.type.extension
+        if value.data is None:
+            link = Link(value.volume.name, value.span.start, len(value.span))
+            return Media(link, extension) if extension in MEDIA_KINDS else link
+        if extension in MEDIA_KINDS:
+            return Media(bytes(value.data), extension)
+        decoded = decode_text(value.data) if extension == "txt" else value.type.decode(value.data)
+        return decoded.item() if isinstance(decoded, np.generic) else decoded

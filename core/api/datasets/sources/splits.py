@@ -1,0 +1,233 @@
+"""A dataset laid out as Hugging Face does it: which files make which split of which subset.
+
+`configs` in the README's card says so, or `save_to_disk` does, or else the names of the files.
+"""
+
+import fnmatch
+import re
+from collections import defaultdict
+from collections.abc import Generator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import yaml
+
+from arrayfs.core.api.datasets.sources.features import card_features
+from arrayfs.core.api.datasets.sources.media import MediaFolder, is_media, is_metadata
+from arrayfs.core.api.datasets.sources.source import TEXT_OPTIONS, Reading, Source, some
+from arrayfs.core.api.datasets.sources.tables import format_named, keyed, table_rows
+from arrayfs.core.api.datasets.sources.text import plain_text
+from arrayfs.core.api.datasets.sources.tree import Stored, Tree
+from arrayfs.core.base.errors import BadRequest, Damaged, brief
+from arrayfs.core.datasets.values import KeyedRow
+
+_CARD = re.compile(r"\s*---[ \t]*\n(.*?\n)---", re.DOTALL)
+_SHARD = re.compile(r"data/(\w+?)-[0-9]{5}-of-[0-9]{5}.*\..*")
+_SPLIT_WORDS = {
+    split: re.compile(rf"(?:^|[-._ 0-9/])(?:{words})[-._ 0-9/]", re.IGNORECASE)
+    for split, words in {
+        "train": "train|training",
+        "validation": "validation|valid|dev|val",
+        "test": "test|testing|eval|evaluation",
+    }.items()
+}
+_NOT_DATA = {"dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json"}
+_NOT_DATA |= {"config.json", "readme.md", "license", "license.txt", "license.md", "dataset.yaml"}
+_DEFAULT = "default"
+_KEY_DIGITS = 9
+
+
+@dataclass
+class _Subset:
+    name: str
+    splits: dict[str, list[str]]
+    features: Any = None
+    left_out: list[str] = field(default_factory=list)
+
+
+def is_incidental(path: str) -> bool:
+    return path.rpartition("/")[2].lower() in _NOT_DATA
+
+
+def is_saved(paths: Sequence[str]) -> bool:
+    """By `save_to_disk`."""
+    return "dataset_dict.json" in paths or ("state.json" in paths and "dataset_info.json" in paths)
+
+
+def are_illustrated_tables(paths: Sequence[str]) -> bool:
+    """Such as `train.csv` and `test.csv` with a plot beside them."""
+    media = list(filter(is_media, paths))
+    stems = {path.rpartition(".")[0] for path in media}
+    tables = [
+        path
+        for path in paths
+        if format_named(path)
+        and path.rpartition(".")[0] not in stems
+        and any(words.search(path.rpartition("/")[2]) for words in _SPLIT_WORDS.values())
+    ]
+    return len(tables) >= len(media)
+
+
+def read_card(tree: Tree, paths: Sequence[str], reading: Reading) -> dict[str, Any]:
+    if "README.md" not in paths:
+        return {}
+    [data] = tree.contents(["README.md"])
+    if not data.lstrip(b"\xef\xbb\xbf \r\n").startswith(b"---"):
+        return {}
+    name = tree.locate("README.md")
+    found = _CARD.match(plain_text(data, name, None, reading.warn))
+    try:
+        card = yaml.load(found[1], yaml.BaseLoader) if found else None  # It makes only text.
+    except (yaml.YAMLError, RecursionError) as error:
+        mark = getattr(error, "problem_mark", None)
+        cause = getattr(error, "problem", None) or "it cannot be parsed"
+        raise Damaged(f"{name}, line {mark.line + 2 if mark else 1}: bad card: {cause}") from error
+    return card if isinstance(card, dict) else {}
+
+
+def open_splits(tree: Tree, paths: list[str], card: dict[str, Any], reading: Reading) -> Source:
+    subset = _subset(tree, sorted(paths), card, reading)
+    splits, wanted = subset.splits, reading.options.split
+    if wanted is not None:
+        if wanted not in splits:
+            known = some(list(splits), 20)
+            raise BadRequest(f"{tree.locate()}: no split {brief(wanted)}; it has {known}")
+        splits = {wanted: splits[wanted]}
+    files = [path for each in splits.values() for path in each]
+    if not any(format_named(path) or is_media(path) or is_metadata(path) for path in files):
+        there = f", only {some(files)}" if files else ""
+        script = " (a loading script is never run)" * any(path.endswith(".py") for path in paths)
+        raise BadRequest(f"{tree.locate()}: no media, Parquet, JSON or CSV files{there}{script}")
+    if subset.left_out:
+        reading.warn(f"{tree.locate()}: left out what is in no split: {some(subset.left_out)}")
+    if all(map(format_named, files)):
+        reading.options.allow_only("tables", "key", "subset", "split", *TEXT_OPTIONS)
+        return Source(keyed(_table_rows(tree, subset, splits, reading), reading), None, reading)
+    reading.options.allow_only("media", "link", "labels", "key", "subset", "split", *TEXT_OPTIONS)
+    return _media_source(tree, paths, subset, splits, reading)
+
+
+def _table_rows(
+    tree: Tree, subset: _Subset, splits: dict[str, list[str]], reading: Reading
+) -> Generator[KeyedRow]:
+    for split, paths in splits.items():
+        prefix = f"{split}/" if subset.name == _DEFAULT else f"{subset.name}/{split}/"
+        number = 0
+        for path in paths:
+            file = Stored(tree, path)
+            for row in table_rows(file, format_named(path) or "", reading, subset.features):
+                row.setdefault("_hf_subset", subset.name)
+                row.setdefault("_hf_split", split)
+                yield f"{prefix}{number:0{_KEY_DIGITS}}", row
+                number += 1
+
+
+def _media_source(
+    tree: Tree, paths: list[str], subset: _Subset, splits: dict[str, list[str]], reading: Reading
+) -> Source:
+    folder = MediaFolder(tree, paths, reading)
+    split_of = {path: split for split, each in splits.items() for path in each}
+    keys = [key for key in folder.keys if folder.path_of(key) in split_of]
+    unused = [key for key in folder.left_out if folder.path_of(key) in split_of]
+    if unused:
+        reading.warn(f"{tree.locate()}: left out what is not media: {some(unused)}")
+
+    def rows() -> Generator[KeyedRow]:
+        for key, row in folder.rows(keys):
+            origin = {"_hf_subset": subset.name, "_hf_split": split_of[folder.path_of(str(key))]}
+            yield key, origin | dict(row)
+
+    return Source(keyed(rows(), reading), len(keys), reading)
+
+
+def _subset(tree: Tree, paths: list[str], card: dict[str, Any], reading: Reading) -> _Subset:
+    configs = {_name(each): each for each in _entries(card.get("configs"))} or {_DEFAULT: {}}
+    marked = [name for name, each in configs.items() if each.get("default") in ("true", "True")]
+    usual = marked or (list(configs) if len(configs) == 1 else configs.keys() & {_DEFAULT})
+    name = reading.options.subset or next(iter(usual), None)
+    if name is None or name not in configs:
+        problem = f"no subset {brief(name)}" if name else "choose a subset with --subset"
+        raise BadRequest(f"{tree.locate()}: {problem}; it has {some(list(configs), 50)}")
+    if len(configs) > 1 and not reading.options.subset:
+        others = some([each for each in configs if each != name])
+        reading.warn(f"{tree.locate()}: took the subset {name!r}; --subset may name {others}")
+    infos = [each for each in _entries(card.get("dataset_info")) if _name(each) == name]
+    features = card_features(infos[0].get("features")) if infos else None
+    if is_saved(paths):
+        saved = defaultdict(list)
+        for path in paths:
+            folder, _, leaf = path.rpartition("/")
+            if leaf.endswith(".arrow") and not leaf.startswith("cache-"):
+                saved[folder or "train"].append(path)
+        return _Subset(name, saved)
+    folder = str(configs[name].get("data_dir") or "").removeprefix("./").strip("/")
+    prefix = "" if folder in ("", ".") else folder + "/"
+    inside = [path for path in paths if path.startswith(prefix) and not is_incidental(path)]
+    if declared := configs[name].get("data_files"):
+        return _Subset(name, _declared_splits(declared, prefix, inside, tree), features)
+    splits, left_out = _named_splits(prefix, inside)
+    return _Subset(name, splits, features, left_out)
+
+
+def _entries(value: Any) -> list[dict[str, Any]]:
+    return [each for each in _listed(value) if isinstance(each, dict)]
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
+def _name(config: dict[str, Any]) -> str:
+    return str(config.get("config_name") or _DEFAULT)
+
+
+def _declared_splits(
+    declared: Any, prefix: str, paths: list[str], tree: Tree
+) -> dict[str, list[str]]:
+    if isinstance(declared, dict) and "path" not in declared:
+        declared = [{"split": split, "path": path} for split, path in declared.items()]
+    splits: dict[str, dict[str, None]] = defaultdict(dict)
+    for entry in _listed(declared):
+        entry = entry if isinstance(entry, dict) else {"path": entry}
+        for pattern in _listed(entry.get("path")):
+            parts = (prefix + str(pattern).removeprefix("./")).split("/")
+            if not (found := [path for path in paths if _matches(path.split("/"), parts)]):
+                card = tree.locate("README.md")
+                raise Damaged(f"{card}: no file matches {brief(pattern)}, from its data_files")
+            splits[str(entry.get("split") or "train")] |= dict.fromkeys(found)
+    return {split: list(found) for split, found in splits.items()}
+
+
+def _matches(names: list[str], pattern: list[str]) -> bool:
+    """As a glob, in which only `**` crosses folders."""
+    reached = {0}
+    for part in pattern:
+        if "**" in part and reached:
+            reached = set(range(min(reached), len(names) + 1))
+        if part != "**":
+            fitting = (at for at in reached if at < len(names))
+            reached = {at + 1 for at in fitting if fnmatch.fnmatchcase(names[at], part)}
+    return len(names) in reached
+
+
+def _named_splits(prefix: str, paths: list[str]) -> tuple[dict[str, list[str]], list[str]]:
+    """The splits, and the data that is in none. A picture in a README makes no media dataset."""
+    tables = [path for path in paths if format_named(path) and not is_metadata(path)]
+    media = list(filter(is_media, paths))
+    is_packed = any(format_named(path) in ("parquet", "arrow") for path in tables)
+    has_metadata = any(map(is_metadata, paths))
+    is_tabular = not media or (not has_metadata and (is_packed or len(tables) >= len(media)))
+    data = (tables or paths) if is_tabular else [path for path in paths if not is_metadata(path)]
+    splits: dict[str, list[str]] = defaultdict(list)
+    for path in data:
+        if found := _SHARD.fullmatch(path.removeprefix(prefix)):
+            splits[found[1]].append(path)
+    for by_folder in (True, False):
+        for path in () if splits else data:
+            name = path.removeprefix(prefix)
+            name = name.rpartition("/")[0] + "/" if by_folder else name
+            if split := next((s for s, words in _SPLIT_WORDS.items() if words.search(name)), None):
+                splits[split].append(path)
+    splits = splits or {"train": data}
+    taken = {path for each in splits.values() for path in each}
+    return splits, [path for path in paths if path not in taken and not is_metadata(path)]

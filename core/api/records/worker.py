@@ -1,0 +1,126 @@
+"""A process that makes batches, and the handle that its `Loader` has on it.
+
+It is a plain subprocess: `multiprocessing` would run the caller's main module again, or fork its
+threads, and could not be used from a worker of PyTorch's. A result travels in a memory file, so a
+worker never waits for its caller, and nothing is left behind by a kill.
+"""
+
+import ctypes
+import os
+import pickle
+import signal
+import socket
+import subprocess
+import sys
+import traceback
+from contextlib import suppress
+
+import cloudpickle
+import numpy as np
+
+from arrayfs.core.api.records.batches import Batch, Job, Recipe
+
+_START = (
+    "import sys; sys.path[:] = sys.argv[2:]; "
+    "from arrayfs.core.api.records.worker import serve; serve(int(sys.argv[1]))"
+)
+_MFD_CLOEXEC = 1
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+class Worker:
+    """Results come in the order of their jobs."""
+
+    def __init__(self, environment: dict[str, str]) -> None:
+        self._channel, theirs = socket.socketpair()
+        self._owner = os.getpid()
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-c", _START, str(theirs.fileno()), *map(str, sys.path)],
+                stdin=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                env=os.environ | environment,
+            )
+
+    def send(self, pickled: bytes) -> None:
+        """First the `Recipe`, then each `Job`."""
+        with suppress(ConnectionError):  # `receive` tells why.
+            self._channel.sendall(pickled, socket.MSG_NOSIGNAL)
+
+    def receive(self) -> Batch:
+        with open(self._next_result(), "rb") as file:
+            file.seek(0)
+            sizes, body = pickle.load(file)
+            buffers = [np.empty(size, np.uint8) for size in sizes]
+            for buffer in buffers:
+                file.readinto(buffer.data)
+        result: Batch | Exception = pickle.loads(body, buffers=buffers)
+        if isinstance(result, Exception):
+            raise result
+        return result
+
+    def discard(self) -> None:
+        os.close(self._next_result())
+
+    def _next_result(self) -> int:
+        with suppress(ConnectionError):
+            _, descriptors, _, _ = socket.recv_fds(self._channel, 1, 1)
+            if descriptors:
+                return descriptors[0]
+        self._process.kill()
+        code = self._process.wait()
+        how = f"signal {-code}" if code < 0 else f"exit status {code}"
+        raise RuntimeError(f"a worker process of the loader ended with {how}")
+
+    def close(self) -> None:
+        self._channel.close()
+        if os.getpid() == self._owner:
+            self._process.kill()
+            self._process.wait()
+
+
+def serve(descriptor: int) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the caller to handle.
+    sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
+    channel = socket.socket(fileno=descriptor)
+    channel.set_inheritable(False)
+    with channel.makefile("rb") as requests, suppress(EOFError, ConnectionError):
+        try:
+            recipe: Recipe = pickle.load(requests)
+        except Exception as error:
+            _reply(channel, _portable(error))
+            return
+        while True:
+            job: Job = pickle.load(requests)
+            try:
+                _reply(channel, recipe.make(job))
+            except Exception as error:
+                _reply(channel, _portable(error))
+
+
+def _portable(error: Exception) -> Exception:
+    text = "".join(traceback.format_exception(error))
+    try:
+        copy: Exception = pickle.loads(cloudpickle.dumps(error))
+    except Exception:
+        copy = RuntimeError(f"{type(error).__name__}: {error}")
+    copy.add_note(f"In a worker process of the loader:\n{text}")
+    return copy
+
+
+def _memory_file() -> int:
+    """conda's Python is built for an old C library, and so has no `os.memfd_create`."""
+    descriptor: int = _libc.memfd_create(b"arrayfs batch", _MFD_CLOEXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return descriptor
+
+
+def _reply(channel: socket.socket, result: Batch | Exception) -> None:
+    buffers: list[pickle.PickleBuffer] = []
+    body = cloudpickle.dumps(result, 5, buffers.append)
+    with open(_memory_file(), "wb") as file:
+        pickle.dump(([buffer.raw().nbytes for buffer in buffers], body), file)
+        file.writelines(buffer.raw() for buffer in buffers)
+        file.flush()
+        socket.send_fds(channel, [b"."], [file.fileno()])

@@ -1,0 +1,43 @@
+"""Where a `LazyArray` is best cut."""
+
+import operator
+from collections.abc import Sequence
+
+from arrayfs.core import writing
+from arrayfs.core.api.arrays.array import LazyArray
+from arrayfs.core.base.errors import BadRequest, brief
+from arrayfs.core.numeric.regions import Grid
+
+
+def read_grid(array: LazyArray) -> tuple[Grid, ...]:
+    """Between chunks, which a slice may have shifted. Uncompressed ones have finer grids."""
+    inner = array._array()
+    if writing.why_read_only(inner):
+        return inner.grids
+    stored, chunks = writing.write_grid(inner), array.chunks
+    return tuple(
+        Grid(n, outer.phase % n) if n > grid.size and outer.size % n == 0 else grid
+        for grid, outer, n in zip(inner.grids, stored, chunks, strict=True)
+    )
+
+
+def stored_grid(array: LazyArray) -> tuple[Grid, ...]:
+    """Between stored objects. Raises ReadOnly if it cannot be written."""
+    return writing.write_grid(array._array())
+
+
+def rounded_up(
+    array: LazyArray, cells: Sequence[Grid], chunks: int | Sequence[int]
+) -> tuple[Grid, ...]:
+    """`chunks` as whole `cells`. One number is for every axis, and -1 is a whole axis."""
+    try:
+        given = chunks if isinstance(chunks, Sequence) else [chunks] * array.ndim
+        sizes = list(map(operator.index, given))
+    except TypeError:
+        sizes = [0]
+    if len(sizes) != array.ndim or not all(size > 0 or size == -1 for size in sizes):
+        raise BadRequest(f"chunks must be {array.ndim} positive numbers or -1, not {brief(chunks)}")
+    return tuple(
+        Grid(max(1, -(-(size if size > 0 else whole + phase) // cell)) * cell, phase)
+        for size, whole, (cell, phase) in zip(sizes, array.shape, cells, strict=True)
+    )

@@ -1,1 +1,0 @@
-"""The array interface, and the formats that store arrays."""

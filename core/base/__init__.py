@@ -1,0 +1,1 @@
+"""Errors, limits, names, task groups and tracing, which every layer uses."""

@@ -1,1 +1,0 @@
-"""A store as folders and files, cached."""

@@ -1,1 +1,0 @@
-"""Memory under one budget: buffers, admission, and the cache."""

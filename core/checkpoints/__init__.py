@@ -1,1 +1,0 @@
-"""Model checkpoints, as folders of tensors."""

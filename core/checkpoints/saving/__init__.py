@@ -1,1 +1,0 @@
-"""Saving checkpoints from Python, and restoring them."""

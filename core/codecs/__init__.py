@@ -1,0 +1,1 @@
+"""From stored bytes to values and back. Nothing here does I/O."""

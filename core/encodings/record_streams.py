@@ -1,0 +1,213 @@
+"""A whole view as one file: `stream.*`, made as it is read, and `data.*`, measured beforehand."""
+
+import bisect
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from contextlib import closing
+
+import trio
+
+from arrayfs.core.base import limits
+from arrayfs.core.base.errors import BadRequest, TooLarge
+from arrayfs.core.base.limits import MiB, human_size
+from arrayfs.core.base.tasks import current_purpose
+from arrayfs.core.io.file import BytesFile, File
+from arrayfs.core.io.paged import PagedFile, Plan
+from arrayfs.core.io.streams import Stream
+from arrayfs.core.model.records.dataset import Record, Value
+from arrayfs.core.model.records.feed import Feed
+from arrayfs.core.model.records.records import Records
+from arrayfs.core.runtime.buffers import Bytes
+
+_PIECE_BYTES = 4 * MiB
+
+
+class Encoder(ABC):
+    suffix: str
+    trailer = b""
+
+    def __init__(self, records: Records) -> None:
+        self.records = records
+
+    @abstractmethod
+    def needs(self, record: Record) -> Sequence[Value]:
+        """The values that `encode` wants loaded."""
+
+    def needs_for_size(self, record: Record) -> Sequence[Value]:
+        """Those without which it cannot tell the size."""
+        return self.needs(record)
+
+    @abstractmethod
+    def encode(self, records: list[Record]) -> File:
+        """Their stretch of the file. It may run in any thread."""
+
+
+class StreamFile(File):
+    is_stream = True
+    size = 0
+
+    def __init__(self, encoder: Encoder) -> None:
+        self.name = encoder.records.name
+        self._encoder = encoder
+
+    async def open(self) -> File:
+        return _OpenStream(self._encoder)
+
+    async def read(self, offset: int, size: int) -> Bytes:
+        with closing(await self.open()) as stream:
+            return await stream.read(offset, size)
+
+
+class _OpenStream(File):
+    """One reader's place. Seeking ahead reads what lies between; seeking far back starts again."""
+
+    is_stream = True
+    size = 0
+
+    def __init__(self, encoder: Encoder) -> None:
+        self.name = encoder.records.name
+        self._encoder = encoder
+        self._lock = trio.StrictFIFOLock()
+        self._feed: Feed[File] | None = None
+        self._piece: File = BytesFile(self.name, b"")
+        self._start = 0
+        """The offset of `_piece`."""
+        self._position = 0
+        """Of the first record after `_piece`; past the length once the trailer is reached."""
+
+    async def read(self, offset: int, size: int) -> Bytes:
+        async with self._lock:
+            passed = self._start if offset >= self._start else 0
+            if offset - passed - self._piece.size > limits.SKIPPED_BYTES:
+                raise BadRequest(
+                    f"{self.name}: a stream cannot seek over more than "
+                    f"{human_size(limits.SKIPPED_BYTES)}; use slice= to begin at a later record"
+                )
+            if offset < self._start:
+                self.close()
+                self._start = self._position = 0
+            parts: list[Bytes] = []
+            stop = offset + size
+            while offset < stop:
+                try:
+                    if offset >= self._start + self._piece.size:
+                        if not await self._advance():
+                            break
+                        continue
+                    parts.append(await self._piece.read(offset - self._start, stop - offset))
+                except Exception:
+                    if parts:
+                        break  # The next read meets the error.
+                    raise
+                offset += len(parts[-1])
+            return parts[0] if len(parts) == 1 else b"".join(parts)
+
+    async def _advance(self) -> bool:
+        encoder = self._encoder
+        if self._position > encoder.records.length:
+            return False
+        self._feed = self._feed or Feed(
+            encoder.records, encoder.needs, encoder.encode, self._position
+        )
+        try:
+            batch = await self._feed.next()
+            if batch and batch.error:
+                raise batch.error
+            piece = await ((batch and batch.result) or BytesFile(self.name, encoder.trailer)).open()
+        except BaseException:
+            self._stop_feed()  # Another read tries again from this record.
+            raise
+        self._start += self._piece.size
+        self._piece.close()
+        self._piece = piece
+        self._position = batch.positions.stop if batch else self._position + 1
+        return True
+
+    def _stop_feed(self) -> None:
+        if self._feed:
+            self._feed.close()
+            self._feed = None
+
+    def close(self) -> None:
+        self._stop_feed()
+        self._piece.close()
+        self._piece = BytesFile(self.name, b"")
+
+
+class SizedFile(PagedFile):
+    """It knows where each batch of records begins, and encodes any of them again at need."""
+
+    derived = True
+
+    def __init__(self, encoder: Encoder, positions: list[int], offsets: list[int]) -> None:
+        records = encoder.records
+        super().__init__(records.engine, records.name, offsets[-1] + len(encoder.trailer))
+        self._encoder = encoder
+        self._positions = positions
+        self._offsets = [*offsets, self.size]
+
+    @classmethod
+    async def measure(cls, encoder: Encoder) -> File:
+        records = encoder.records
+
+        def refusal(excess: str) -> TooLarge:
+            return TooLarge(
+                f"{records.name}: data.{encoder.suffix} would need {excess}; "
+                f"read stream.{encoder.suffix}, or take a slice first"
+            )
+
+        if records.length > limits.SIZED_VALUES:
+            raise refusal(f"more than the limit of {limits.SIZED_VALUES:,} values")
+        positions, offsets, values, fetched = [0], [0], 0, 0
+
+        def measure(batch: list[Record]) -> tuple[int, int]:
+            return encoder.encode(batch).size, sum(len(record.values) for record in batch)
+
+        with closing(Feed(records, encoder.needs_for_size, measure)) as feed:
+            while batch := await feed.next():
+                if batch.error:
+                    raise batch.error
+                assert batch.result
+                positions.append(batch.positions.stop)
+                offsets.append(offsets[-1] + batch.result[0])
+                if (values := values + batch.result[1]) > limits.SIZED_VALUES:
+                    raise refusal(f"more than the limit of {limits.SIZED_VALUES:,} values")
+                if (fetched := fetched + batch.stored) > limits.SIZED_BYTES:
+                    most = human_size(limits.SIZED_BYTES)
+                    raise refusal(f"more than the limit of {most} read to tell its size")
+        return cls(encoder, positions, offsets)
+
+    def plan(self, wanted: range, free: range, stream: Stream, share: int) -> Plan:
+        number = bisect.bisect_right(self._offsets, wanted.start) - 1
+        start, stop = self._offsets[number : number + 2]
+        most = max(MiB, min(_PIECE_BYTES, self._engine.budget // 16))
+        start += (wanted.start - start) // most * most
+        return Plan(range(start, min(stop, start + most)))
+
+    async def load(self, span: range) -> Bytes:
+        parts = []
+        while span:
+            number = bisect.bisect_right(self._offsets, span.start) - 1
+            start, stop = self._offsets[number : number + 2]
+            file = await self._batch(number, stop - start)
+            parts.append(await file.read(span.start - start, len(span)))
+            span = span[stop - span.start :]
+        return parts[0] if len(parts) == 1 else b"".join(parts)
+
+    async def _batch(self, number: int, size: int) -> File:
+        if size <= _PIECE_BYTES:
+            return await self._encode(number)
+        # Several pieces come from it. Its largest values are not in memory.
+        held = min(size, self._engine.budget // 8)
+        key = (self._token, number)
+        return await self._engine.cached(key, lambda: self._encode(number), lambda _: held)
+
+    async def _encode(self, number: int) -> File:
+        encoder, view = self._encoder, self._encoder.records
+        if number == len(self._positions) - 1:
+            return BytesFile(self.name, encoder.trailer)
+        bulk = current_purpose().streaming and view.suits_bulk(self.size / view.length)
+        positions = range(*self._positions[number : number + 2])
+        records = await view.read(positions, None, encoder.needs, bulk=bulk)
+        size = sum(len(value.data or b"") for record in records for value in record.values)
+        return await self._engine.compute(lambda: encoder.encode(records), size)

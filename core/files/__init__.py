@@ -1,1 +1,0 @@
-"""Things with a size and bytes, and reading ahead in them."""

@@ -1,0 +1,1 @@
+"""One package for each format. Its `__init__` holds the descriptor."""

@@ -1,0 +1,110 @@
+"""A bag by itself, of Granular or of bagz: a dataset of one column."""
+
+import posixpath
+from collections.abc import Sequence
+
+from arrayfs.core.base import limits
+from arrayfs.core.base.errors import Damaged, Denied
+from arrayfs.core.codecs import compression
+from arrayfs.core.formats.bag.bag import Bag
+from arrayfs.core.io.file import File
+from arrayfs.core.io.folder import Folder
+from arrayfs.core.io.volume import ObjectVolume
+from arrayfs.core.model.content import Content, FileFormat
+from arrayfs.core.model.records.dataset import Column, Dataset, Mask, Record, Value
+from arrayfs.core.model.records.records import Records
+from arrayfs.core.model.records.values import BYTES
+from arrayfs.core.runtime.buffers import Bytes
+
+VALUE = "value"
+SUFFIXES = (".bag", ".bagz")
+_ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
+_ROS_MAGIC = b"#ROSBAG"  # Another format with the same suffix.
+_CHECKED_RECORDS = 512
+
+
+def _decompress(data: Bytes) -> Bytes:
+    return compression.unzstd(data, limits.VALUE_BYTES) if data else data
+
+
+class LoneBag(Dataset):
+    def __init__(self, folder: Folder, format: str, bag: Bag, compressed: bool) -> None:
+        super().__init__(
+            folder.engine, bag.volume.name, format, bag.length, {VALUE: Column("bytes")}
+        )
+        self._bag = bag
+        self._unpack = _decompress if compressed else None
+
+    async def locate(self, numbers: Sequence[int], mask: Mask) -> list[Record]:
+        if mask is not None and VALUE not in mask:
+            return [Record() for _ in numbers]
+        return [
+            Record([Value(VALUE, None, BYTES, self._bag.volume, span, self._unpack)])
+            for span in await self._bag.spans(numbers)
+        ]
+
+
+async def open_bag(folder: Folder, name: str, file: File) -> LoneBag:
+    data, suffix = ObjectVolume(folder, name, file), posixpath.splitext(name)[1].lower()
+    if suffix != ".bagz" and (index := await _sibling(folder, name[: -len(suffix)] + ".idx")):
+        return LoneBag(folder, "bag", Bag.split(data, index), False)
+    if index := await _sibling(folder, f"limits.{name}"):
+        bag = Bag.split(data, index)
+    else:
+        bag = await Bag.with_tail(data, may_list_starts=suffix != ".bagz")
+    if suffix == ".bagz":
+        return LoneBag(folder, "bagz", bag, await _is_compressed(bag))
+    return LoneBag(folder, "bagz" if index else "bag", bag, False)
+
+
+async def _sibling(folder: Folder, name: str) -> ObjectVolume | None:
+    try:
+        return await ObjectVolume.open(folder, name)
+    except Denied:  # A missing name looks so to those who may not list.
+        return None
+
+
+async def _is_compressed(bag: Bag) -> bool:
+    """A writer's options can overrule the suffix. Two records are asked, as one may be damaged."""
+    starts = [0]
+    try:
+        spans = await bag.spans(range(min(bag.length, _CHECKED_RECORDS)))
+        starts += [span.start for span in spans if span][1:2]
+    except Damaged:
+        pass
+    heads = [range(start, min(start + len(_ZSTD_MAGIC), bag.data_size)) for start in starts]
+    return _ZSTD_MAGIC in map(bytes, await bag.volume.read(heads))
+
+
+async def _open_unnamed(folder: Folder, name: str, file: File) -> LoneBag | None:
+    """A bag has no magic number, so the whole end of its index must make sense."""
+    data = ObjectVolume(folder, name, file)
+    try:
+        bag = await Bag.with_tail(data, may_list_starts=False)
+        everything = range(bag.length)
+        await bag.spans(everything[:_CHECKED_RECORDS])
+        await bag.spans(everything[-_CHECKED_RECORDS:])
+    except Damaged:
+        return None
+    if not bag.data_size:
+        return None
+    if await _is_compressed(bag):
+        return LoneBag(folder, "bagz", bag, True)
+    return LoneBag(folder, "bag", await Bag.with_tail(data), False)
+
+
+async def open_lone_bag(folder: Folder, name: str, file: File) -> Content | None:
+    dataset: LoneBag | None
+    if not name.lower().endswith(SUFFIXES) or name.lower() in SUFFIXES:
+        dataset = await _open_unnamed(folder, name, file)
+    else:
+        try:
+            dataset = await open_bag(folder, name, file)
+        except Damaged:
+            if await file.read(0, len(_ROS_MAGIC)) == _ROS_MAGIC:
+                return None
+            raise
+    return Records(dataset) if dataset else None
+
+
+LONE_BAG = FileFormat(open_lone_bag, SUFFIXES)

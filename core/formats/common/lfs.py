@@ -1,0 +1,15 @@
+"""What a clone without Git LFS leaves in place of the weights."""
+
+from arrayfs.core.base.errors import Damaged
+from arrayfs.core.base.limits import KiB
+from arrayfs.core.io.file import File
+
+_MAGIC = b"version https://git-lfs"
+
+
+async def refuse_pointer(file: File) -> None:
+    if file.size <= KiB and await file.read_planned(0, len(_MAGIC)) == _MAGIC:
+        raise Damaged(
+            f"{file.name}: it is a Git LFS pointer, not the data; run `git lfs pull` in its "
+            "repository, or mount that as hf://org/repo"
+        )

@@ -1,0 +1,71 @@
+"""Encoding N5 blocks. Those at the edge are stored at full size, so the dataset can grow."""
+
+import struct
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numcodecs import lz4
+from numpy.typing import NDArray
+
+from arrayfs.core.base.limits import KiB
+from arrayfs.core.codecs.compressors import Encode, compressor
+from arrayfs.core.formats.n5 import blocks
+from arrayfs.core.formats.zarr.writing import laid_out
+from arrayfs.core.model.chunked import Cell
+from arrayfs.core.numeric.layout import Layout
+from arrayfs.core.runtime.buffers import Bytes
+from arrayfs.core.writing.storage import Storage
+
+_LZ4_RECORD_BYTES = 64 * KiB
+_LZ4_LEVEL = 6  # lz4-java's name for records of that size: 2^(10 + 6).
+
+
+class N5Storage(Storage):
+    def __init__(self, array: blocks.N5Array) -> None:
+        shape = array.chunk_shape
+        super().__init__(array, np.zeros((), array.dtype), shape, shape)
+        self._compress = _compressor(array.compression, array.dtype.itemsize)
+        self._layout = Layout.dense(shape, array.dtype.newbyteorder(">"), range(len(shape))[::-1])
+        self._header = struct.pack(f">HH{len(shape)}I", 0, len(shape), *shape)
+
+    def name_of(self, cell: Cell) -> str:
+        return "/".join(map(str, cell)) or "0"
+
+    def decode(self, data: Bytes, cell: Cell) -> NDArray[Any]:
+        return self.array.decode(data, cell)
+
+    def encode(self, chunk: NDArray[Any]) -> Bytes:
+        return b"".join((self._header, self._compress(laid_out(chunk, self._layout))))
+
+
+def _compressor(settings: Mapping[str, Any], itemsize: int) -> Encode:
+    match settings["type"]:
+        case "raw":
+            return lambda data: data
+        case "lz4":
+            return _lz4_java
+        case "bzip2":
+            return compressor("bz2", {"level": settings.get("blockSize", 9)}, itemsize)
+        case "xz":
+            return compressor("lzma", {"preset": settings.get("preset", 6)}, itemsize)
+    return compressor(settings["type"], settings, itemsize)
+
+
+def _lz4_java(data: Bytes) -> Bytes:
+    import xxhash
+
+    def record(method: int, body: Bytes, size: int, checksum: int) -> bytes:
+        token = method << 4 | _LZ4_LEVEL
+        return blocks.LZ4_RECORD.pack(blocks.LZ4_MAGIC, token, len(body), size, checksum) + body
+
+    records = []
+    for start in range(0, len(data), _LZ4_RECORD_BYTES):
+        part = data[start : start + _LZ4_RECORD_BYTES]
+        checksum = xxhash.xxh32_intdigest(part, blocks.LZ4_SEED) & blocks.LZ4_CHECKSUM_MASK
+        packed = lz4.compress(part)[4:]
+        if len(packed) < len(part):
+            records.append(record(blocks.LZ4_COMPRESSED, packed, len(part), checksum))
+        else:
+            records.append(record(blocks.LZ4_STORED, part, len(part), checksum))
+    return b"".join([*records, record(blocks.LZ4_STORED, b"", 0, 0)])

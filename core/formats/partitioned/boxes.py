@@ -1,0 +1,61 @@
+"""Writing a process's boxes of a partitioned checkpoint."""
+
+import itertools
+import math
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from arrayfs.core.base.tasks import for_each
+from arrayfs.core.codecs.checksums import crc32c
+from arrayfs.core.formats.partitioned.checkpoint import box_chunks, box_document
+from arrayfs.core.formats.partitioned.parts import Held, raw_bytes
+from arrayfs.core.formats.partitioned.plan import Duty
+from arrayfs.core.io.folder import Folder
+from arrayfs.core.io.metadata import dump_json
+from arrayfs.core.numeric import regions
+from arrayfs.core.runtime.buffers import Bytes
+from arrayfs.core.stores.backend import Condition
+
+_CONCURRENT_WRITES = 64
+
+
+async def write_boxes(held: Sequence[Held], folder: Folder, duties: Sequence[Duty]) -> None:
+    writes = (
+        write
+        for duty in duties
+        for write in _writes(folder.child(duty.folder), held[duty.held].values, duty.chunks)
+    )
+    await for_each(lambda write: write(), writes, _CONCURRENT_WRITES)
+
+
+def _writes(
+    folder: Folder, values: NDArray[Any], largest: Sequence[int]
+) -> Iterator[Callable[[], Awaitable[object]]]:
+    chunks = box_chunks(values.shape, largest)
+    document = dump_json(box_document(values.shape, values.dtype.name, chunks))
+    yield partial(folder.write, "zarr.json", document, replaces=Condition.ANY)
+    counts = [-(-size // n) for size, n in zip(values.shape, chunks, strict=True)]
+    for cell in itertools.product(*map(range, counts)):
+        where = tuple(range(i * n, (i + 1) * n) for i, n in zip(cell, chunks, strict=True))
+        name = ".".join(map(str, ["c", *cell]))
+        yield partial(_write_chunk, folder, name, values[regions.as_index(where)], chunks)
+
+
+async def _write_chunk(
+    folder: Folder, name: str, values: NDArray[Any], chunks: Sequence[int]
+) -> None:
+    def encode() -> list[Bytes]:
+        whole = values
+        if values.shape != chunks:
+            whole = np.zeros(chunks, values.dtype)
+            whole[tuple(map(slice, values.shape))] = values
+        data = raw_bytes(whole)
+        return [data, crc32c(data).to_bytes(4, "little")]
+
+    size = math.prod(chunks) * values.itemsize
+    async with folder.engine.reserve_piece(size):
+        await folder.write(name, await folder.engine.compute(encode, size), replaces=Condition.ANY)

@@ -1,0 +1,176 @@
+"""Our own checkpoint, which many processes save at once. docs/saving.md gives the layout.
+
+Each tensor is cut into the boxes that the processes held, and each box is a zarr v3 array. One
+regular grid over a whole tensor would not do: for 1000 rows in three parts, its chunks would have
+one row. The index says all that the boxes' own `zarr.json` do, so reading needs none of those.
+"""
+
+import functools
+import math
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from numpy.typing import NDArray
+
+from arrayfs.core.base.errors import Damaged, brief, naming
+from arrayfs.core.formats.zarr import v3
+from arrayfs.core.formats.zarr.array import ZarrArray
+from arrayfs.core.formats.zarr.datatypes import v3_dtype
+from arrayfs.core.io.folder import Folder
+from arrayfs.core.io.metadata import expect, expect_shape, read_json
+from arrayfs.core.model.array import Array, Axis, Cost
+from arrayfs.core.model.checkpoint import Checkpoint
+from arrayfs.core.model.content import FolderFormat
+from arrayfs.core.model.sliced import SlicedArray, check_cover
+from arrayfs.core.model.tensor import Tensor, check_count, check_shape, dtype_named
+from arrayfs.core.numeric import regions
+from arrayfs.core.numeric.regions import Grid, Region
+
+FORMAT = "arrayfs-checkpoint"
+VERSION = 1
+MARKER = "arrayfs-checkpoint.json"
+INDEX = "index.json"
+FINISHED = "finished"
+ROUND = re.compile(r"save-[0-9a-f]{32}")
+"""The name of the folder of one try at saving."""
+
+_NUMERIC = re.compile(r"bool|(u?int|b?float|complex)\d+(_\w+)?")
+
+
+def is_storable(dtype: str) -> bool:
+    try:
+        return bool(_NUMERIC.fullmatch(dtype)) and v3_dtype(dtype).name == dtype
+    except Damaged:
+        return False
+
+
+def check_marker(marker: Mapping[str, Any]) -> None:
+    if marker.get("format") != FORMAT:
+        raise Damaged(f"its format is {brief(marker.get('format'))}, not {FORMAT}")
+    if (version := expect(marker.get("version"), int, "version")) != VERSION:
+        raise Damaged(f"it has version {version}, and this arrayfs knows {VERSION}; upgrade it")
+    expect(marker.get("state"), str, "state")
+    if not ROUND.fullmatch(expect(marker.get("folder"), str, "folder")):
+        raise Damaged(f"{brief(marker['folder'])} is not the name of a save's folder")
+
+
+def dump_box(box: Region) -> list[list[int]]:
+    return [[axis.start, axis.stop] for axis in box]
+
+
+def parse_box(value: object, rank: int) -> Region:
+    bounds = expect(value, list, "a box")
+    if len(bounds) != rank:
+        raise Damaged(f"a box has {len(bounds)} axes where the tensor has {rank}")
+    return tuple(range(*expect_shape(each, "a box's bounds", rank=2)) for each in bounds)
+
+
+def box_folder(tensor: int, box: int) -> str:
+    return f"{tensor}.{box}"
+
+
+def box_chunks(shape: Sequence[int], chunks: Sequence[int]) -> tuple[int, ...]:
+    return tuple(max(1, min(pair)) for pair in zip(shape, chunks, strict=True))
+
+
+def box_document(shape: Sequence[int], dtype: str, chunks: Sequence[int]) -> dict[str, Any]:
+    """The `zarr.json` of a box."""
+    grid = {"chunk_shape": list(box_chunks(shape, chunks))}
+    return {
+        "zarr_format": 3,
+        "node_type": "array",
+        "shape": list(shape),
+        "data_type": dtype,
+        "chunk_grid": {"name": "regular", "configuration": grid},
+        "chunk_key_encoding": {"name": "default", "configuration": {"separator": "."}},
+        "fill_value": False if dtype == "bool" else [0, 0] if dtype.startswith("complex") else 0,
+        "codecs": [{"name": "bytes", "configuration": {"endian": "little"}}, {"name": "crc32c"}],
+    }
+
+
+class _Box(Array):
+    """Opened when it is read: a process wants one of what may be thousands."""
+
+    def __init__(
+        self, folder: Folder, shape: Sequence[int], dtype: str, chunks: Sequence[int]
+    ) -> None:
+        axes = list(map(Axis, shape, map(Grid, box_chunks(shape, chunks))))
+        super().__init__(folder.engine, folder.locate(), FORMAT, axes, dtype_named(dtype), {})
+        self._folder = folder
+
+    @functools.cached_property
+    def _stored(self) -> ZarrArray:
+        document = box_document(self.shape, self.dtype.name, [grid.size for grid in self.grids])
+        with naming(self.name):
+            array = ZarrArray(self._folder, v3.parse_array(document))
+        array.require_every_chunk()
+        return array
+
+    def cost(self, region: Region) -> Cost:
+        return self._stored.cost(region)
+
+    async def read(self, region: Region, out: NDArray[Any]) -> None:
+        await self._stored.read(region, out)
+
+
+def _tensor(folder: Folder, number: int, entry: object, partitions: Sequence[object]) -> Tensor:
+    fields = expect(entry, dict, "a tensor")
+    name = expect(fields.get("name"), str, "a tensor's name")
+    with naming(f"tensor {brief(name)}"):
+        shape = check_shape(name, expect_shape(fields.get("shape"), "shape"))
+        chunks = expect_shape(fields.get("chunks"), "chunks", least=1, rank=len(shape))
+        if not is_storable(dtype := expect(fields.get("dtype"), str, "dtype")):
+            raise Damaged(f"the dtype {brief(dtype)} is not one that arrayfs knows")
+        if not 0 <= (at := expect(fields.get("partition"), int, "partition")) < len(partitions):
+            raise Damaged(f"there is no partition {at}")
+    subject = f"{folder.locate()}, tensor {brief(name)}"
+
+    @functools.cache
+    def join() -> Array:
+        with naming(subject):
+            boxes = [parse_box(box, len(shape)) for box in expect(partitions[at], list, "boxes")]
+            check_cover(shape, boxes)
+        pieces = [
+            (box, _Box(folder.child(box_folder(number, n)), regions.shape_of(box), dtype, chunks))
+            for n, box in enumerate(boxes or [regions.whole(shape)])
+        ]
+        array = SlicedArray(shape, pieces, chunks)
+        array.name = subject
+        return array
+
+    async def open_tensor() -> Array:
+        return join()
+
+    slab = math.prod([*chunks[:1], *shape[1:]])
+    return Tensor(name, dtype, shape, open_tensor, slab=max(1, slab))
+
+
+async def _open(folder: Folder) -> Checkpoint | None:
+    marker = await read_json(folder, MARKER) if await folder.has(MARKER) else None
+    if marker is None:
+        return None
+    with naming(folder.locate(MARKER)):
+        check_marker(marker)
+    if marker["state"] != FINISHED:
+        cause = "its processes are still saving it, or were killed"
+        if error := marker.get("error"):
+            cause = f"saving it failed: {brief(error, 500)}"
+        raise Damaged(f"{folder.locate()}: this checkpoint is unfinished; {cause}")
+    saved = folder.child(marker["folder"])
+    index = await read_json(saved, INDEX)
+    with naming(saved.locate(INDEX)):
+        if index is None:
+            raise Damaged("it is missing")
+        entries = expect(index.get("tensors"), list, "tensors")
+        check_count(len(entries))
+        partitions = expect(index.get("partitions"), list, "partitions")
+        tensors = [_tensor(saved, n, entry, partitions) for n, entry in enumerate(entries)]
+        if len({tensor.name for tensor in tensors}) < len(tensors):
+            raise Damaged("two tensors have the same name")
+        metadata = expect(index.get("metadata", {}), dict, "metadata")
+    carried = {key: value for key, value in metadata.items() if isinstance(value, str)}
+    return Checkpoint(folder.engine, folder.locate(), FORMAT, tensors, metadata, carried)
+
+
+PARTITIONED_CHECKPOINT = FolderFormat(_open, (MARKER,))

@@ -1,0 +1,135 @@
+"""The features of a `tf.train.Example`, which states no shapes and no media types."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from arrayfs.core.base.errors import Damaged
+from arrayfs.core.codecs import protobuf
+from arrayfs.core.model.records.dataset import Column
+from arrayfs.core.model.records.values import BYTES, ValueType, decode_text
+from arrayfs.core.runtime.buffers import Bytes
+
+_KINDS = {1: "bytes", 2: "float32", 3: "int64"}
+_MAGIC = re.compile(
+    rb"(?P<jpg>\xff\xd8\xff)|(?P<png>\x89PNG\r\n)|(?P<gif>GIF8[79]a)|(?P<webp>RIFF....WEBP)"
+    rb"|(?P<wav>RIFF....WAVE)|(?P<flac>fLaC[\0\x80])|(?P<ogg>OggS\0)|(?P<mp3>ID3[\2-\4]\0)"
+    rb"|(?P<avif>....ftypavif)|(?P<mp4>\0\0..ftyp)|(?P<webm>\x1a\x45\xdf\xa3)|(?P<tif>II\*\0|MM\0\*)",
+    re.DOTALL,
+)
+_CONTROL = re.compile(rb"[\x00-\x08\x0e-\x1f\x7f]")
+_BY_EXTENSION = {name: ValueType(name) for name in [*_MAGIC.groupindex, "txt"]}
+_VARINT_BYTES = 10
+
+
+class Feature(NamedTuple):
+    kind: str
+    items: Sequence[Bytes]
+    """For numbers, one item: all of them, little-endian."""
+
+    @property
+    def length(self) -> int:
+        if self.kind == "bytes":
+            return len(self.items)
+        return len(self.items[0]) // np.dtype(self.kind).itemsize
+
+
+def _messages(data: Bytes, allowed: Sequence[int]) -> Iterator[tuple[int, memoryview]]:
+    """Strict about other fields, since only that tells an Example from any other message."""
+    for number, _, value in protobuf.fields(data):
+        if number not in allowed or isinstance(value, int):
+            raise Damaged(f"not a tf.train.Example: it has a field {number}")
+        yield number, value
+
+
+def parse_example(data: Bytes) -> dict[str, Feature]:
+    features = {}
+    # Field 2 holds the lists of a SequenceExample, whose context is read as an Example's features.
+    for part, content in _messages(data, (1, 2)):
+        for _, entry in _messages(content, (1,)) if part == 1 else ():
+            fields = dict(_messages(entry, (1, 2)))
+            features[decode_text(fields.get(1, b""))] = _parse_feature(fields.get(2, b""))
+    return features
+
+
+def _parse_feature(data: Bytes) -> Feature:
+    kind, items = "bytes", list[Bytes]()
+    for number, content in _messages(data, tuple(_KINDS)):
+        if _KINDS[number] != kind:
+            kind, items = _KINDS[number], []
+        for field, wire, value in protobuf.fields(content):
+            items.append(_parse_item(kind, field, wire, value))
+    return Feature(kind, items if kind == "bytes" else [b"".join(items)])
+
+
+def _parse_item(kind: str, field: int, wire: int, value: int | memoryview) -> Bytes:
+    match field, kind, wire, value:
+        case 1, "bytes", _, memoryview() as content:
+            return content
+        case 1, "float32", _, memoryview() as content if len(content) % 4 == 0:
+            return content
+        case 1, "float32", protobuf.FIXED32, int(bits):
+            return bits.to_bytes(4, "little")
+        case 1, "int64", _, memoryview() as content:
+            return _unpack_varints(content)
+        case 1, "int64", protobuf.VARINT, int(bits):
+            return bits.to_bytes(8, "little")
+    raise Damaged(f"not a tf.train.Example: a list of {kind} holds something else")
+
+
+def _unpack_varints(data: memoryview) -> bytes:
+    if len(data) <= 1 and not any(byte >> 7 for byte in data):
+        return bytes(data).ljust(8 * len(data), b"\0")
+    groups = np.frombuffer(data, np.uint8)
+    ends = np.flatnonzero(groups < 0x80) + 1
+    sizes = np.diff(ends, prepend=0)
+    if groups[-1] >= 0x80 or sizes.max() > _VARINT_BYTES:
+        raise Damaged("not a tf.train.Example: a list of int64 holds a broken number")
+    numbers = np.zeros(len(ends), "<u8")
+    for place in range(sizes.max()):
+        reaching = sizes > place
+        bits = groups[(ends - sizes)[reaching] + place] & 0x7F
+        numbers[reaching] |= bits.astype(np.uint64) << np.uint64(7 * place)
+    return numbers.tobytes()
+
+
+def infer_columns(examples: Sequence[Mapping[str, Feature]]) -> dict[str, Column]:
+    """A feature is a single value if it is one in every example that has it."""
+    columns = {}
+    for key in sorted({key for example in examples for key in example}):
+        seen = [example[key] for example in examples if key in example]
+        kind = max(seen, key=lambda feature: feature.length).kind
+        is_list = any(feature.length != 1 for feature in seen)
+        if kind == "bytes":
+            columns[key] = Column(kind, is_list)
+        else:
+            columns[key] = Column(f"{kind}_list" if is_list else kind, numeric=True)
+    return columns
+
+
+def _numbers(dtype: str, single: bool, data: Bytes) -> Any:
+    numbers = np.frombuffer(bytes(data), dtype)
+    return numbers[0] if single else numbers
+
+
+NUMBERS = {
+    (kind, single): ValueType("json", partial(_numbers, kind, single), numeric=True)
+    for kind in ("float32", "int64")
+    for single in (False, True)
+}
+
+
+def sniff(data: Bytes) -> ValueType:
+    """Python gets bytes whatever this says, so that a feature has one type."""
+    if found := _MAGIC.match(data):
+        return _BY_EXTENSION[str(found.lastgroup)]
+    if _CONTROL.search(data):
+        return BYTES
+    try:
+        decode_text(data)
+    except Damaged:
+        return BYTES
+    return _BY_EXTENSION["txt"]

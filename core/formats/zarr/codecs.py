@@ -1,0 +1,213 @@
+"""The allow-list of codecs. numcodecs' own registry is never consulted: it holds `pickle`."""
+
+import base64
+import lzma
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+import numcodecs
+import numpy as np
+
+from arrayfs.core.base import limits
+from arrayfs.core.base.errors import Damaged, TooLarge, brief
+from arrayfs.core.base.limits import KiB, human_size
+from arrayfs.core.codecs import compression
+from arrayfs.core.codecs.checksums import crc32c
+from arrayfs.core.formats.zarr.datatypes import v2_dtype
+from arrayfs.core.io.metadata import expect
+from arrayfs.core.numeric.dtypes import DType
+from arrayfs.core.runtime.buffers import Bytes, bytes_of
+
+Settings = Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Codec:
+    """A step from bytes to bytes."""
+
+    name: str
+    decode: Callable[[Bytes, int], Bytes]
+    """Takes the most bytes that it may give."""
+    encoded_size: Callable[[int], int]
+    """The most bytes that encoding gives for so many."""
+    fixed: bool = True
+    """Whether it always gives exactly that many."""
+    encoded_dtype: DType | None = None
+    """For a filter, which works on elements: their type once encoded."""
+    library: Any = None
+    """The numcodecs object that it runs, if any."""
+    settings: Settings = field(default_factory=dict)
+
+
+class Pipeline:
+    """Codecs in the order of encoding, for at most `size` bytes; `exact` if always so many."""
+
+    def __init__(self, codecs: Sequence[Codec], size: int, exact: bool = True) -> None:
+        if len(codecs) > limits.CODECS:
+            raise TooLarge(f"{len(codecs)} codecs are over the limit of {limits.CODECS}")
+        self.codecs = codecs
+        self.size = size
+        self._exact = exact
+        self._limits = []
+        for codec in codecs:
+            self._limits.append(size)
+            size = codec.encoded_size(size)
+        self.stored_size = size
+        self.fixed = exact and all(codec.fixed for codec in codecs)
+        if (
+            self.size <= limits.CHUNK_BYTES
+            and max(self._limits, default=0) > 2 * limits.CHUNK_BYTES
+        ):
+            raise TooLarge(f"its filters widen a chunk past {human_size(2 * limits.CHUNK_BYTES)}")
+
+    def decode(self, data: Bytes) -> Bytes:
+        if self.size and not data:
+            raise Damaged("the chunk is empty")
+        for codec, limit in zip(reversed(self.codecs), reversed(self._limits), strict=True):
+            data = codec.decode(data, limit)
+        if self._exact and len(data) != self.size:
+            problem = "truncated, or of the wrong size" if len(data) < self.size else "wrong size"
+            raise Damaged(f"{problem}: it decodes to {len(data)} bytes, not {self.size}")
+        return data
+
+
+def make_codec(name: str, settings: Settings, dtype: DType) -> Codec:
+    """`name` is a numcodecs id. `dtype` is what filters work on unless their settings say."""
+    if name not in _ALLOWED:
+        reason = "would run code" if name == "pickle" else "is not one that arrayfs knows"
+        raise Damaged(f"the codec {brief(name)} {reason}")
+    try:
+        return replace(_ALLOWED[name](name, settings, dtype), settings=settings)
+    except (TypeError, ValueError, KeyError) as error:
+        raise Damaged(f"the codec {name} has bad settings {brief(settings)}") from error
+
+
+def _compressor(
+    decode: Callable[[Bytes, int], Bytes], name: str, settings: Settings, dtype: DType
+) -> Codec:
+    if name == "lzma" and settings.get("format") == lzma.FORMAT_RAW:
+        decode = partial(
+            compression.unlzma, raw_filters=expect(settings["filters"], list, "filters")
+        )
+    return Codec(name, decode, lambda size: size + size // 8 + 4 * KiB, fixed=False)
+
+
+def _crc32c(name: str, settings: Settings, dtype: DType) -> Codec:
+    at_start = settings.get("location") == "start"
+
+    def decode(data: Bytes, limit: int) -> Bytes:
+        data = memoryview(data)
+        stored, body = (data[:4], data[4:]) if at_start else (data[-4:], data[:-4])
+        if crc32c(body).to_bytes(4, "little") != stored:
+            raise Damaged("the crc32c checksum does not match")
+        return body
+
+    return Codec(name, decode, lambda size: size + 4)
+
+
+def _checksum(kind: Any, keys: Sequence[str], name: str, settings: Settings, dtype: DType) -> Codec:
+    codec = kind(**{key: settings[key] for key in keys if settings.get(key) is not None})
+
+    def decode(data: Bytes, limit: int) -> Bytes:
+        if len(data) <= 4:
+            raise Damaged(f"truncated: too short for its {name} checksum")
+        return _run(codec, data, f"the {name} checksum does not match")
+
+    return Codec(name, decode, lambda size: size + 4, library=codec)
+
+
+def _shuffle(name: str, settings: Settings, dtype: DType) -> Codec:
+    width = expect(settings.get("elementsize", dtype.itemsize), int, "elementsize")
+    codec = numcodecs.Shuffle(width)
+    problem = "it cannot be unshuffled"
+    return Codec(name, lambda data, _: _run(codec, data, problem), lambda n: n, library=codec)
+
+
+def _base64(name: str, settings: Settings, dtype: DType) -> Codec:
+    def decode(data: Bytes, limit: int) -> Bytes:
+        try:
+            return base64.b64decode(data)
+        except ValueError as error:
+            raise Damaged(f"not base64: {error}") from error
+
+    return Codec(name, decode, lambda size: -(-size // 3) * 4)
+
+
+def _bitround(name: str, settings: Settings, dtype: DType) -> Codec:
+    """Rounding happens on the way in; the stored bits are the values."""
+    return Codec(name, lambda data, _: data, lambda size: size, encoded_dtype=dtype)
+
+
+def _packbits(name: str, settings: Settings, dtype: DType) -> Codec:
+    return _filter(name, numcodecs.PackBits(), lambda size: 1 + -(-size // 8), np.dtype(np.uint8))
+
+
+def _converter(name: str, settings: Settings, dtype: DType) -> Codec:
+    keys = ("decode_dtype", "encode_dtype") if name == "astype" else ("dtype", "astype")
+    decoded = filter_dtype(settings.get(keys[0]), dtype)
+    encoded = filter_dtype(
+        settings.get(keys[1]), np.dtype("u1") if name == "categorize" else decoded
+    )
+    if name == "delta":
+        codec = numcodecs.Delta(decoded, encoded)
+    elif name == "fixedscaleoffset":
+        offset, scale = settings["offset"], settings["scale"]
+        if not (isinstance(offset, int | float) and isinstance(scale, int | float)):
+            raise TypeError
+        codec = numcodecs.FixedScaleOffset(offset, scale, decoded, encoded)
+    elif name == "categorize":
+        codec = numcodecs.Categorize(settings["labels"], decoded, encoded)
+    else:
+        codec = numcodecs.AsType(encoded, decoded)  # Decoding `quantize` is no more than this.
+    return _filter(name, codec, lambda size: size // decoded.itemsize * encoded.itemsize, encoded)
+
+
+def filter_dtype(spec: object, default: DType) -> DType:
+    if isinstance(spec, str) and spec in np.sctypeDict:
+        spec = np.dtype(spec).str
+    return default if spec is None else v2_dtype(spec)
+
+
+def _filter(name: str, codec: Any, encoded_size: Callable[[int], int], encoded: DType) -> Codec:
+    def decode(data: Bytes, limit: int) -> Bytes:
+        if len(data) > encoded_size(limit):
+            raise Damaged(f"wrong size: {len(data)} bytes are too many for the {name} filter")
+        return _run(codec, data, f"wrong size or content for the {name} filter")
+
+    return Codec(name, decode, encoded_size, encoded_dtype=encoded, library=codec)
+
+
+def _run(codec: Any, data: Bytes, problem: str) -> Bytes:
+    try:
+        with np.errstate(all="ignore"):
+            decoded = codec.decode(np.frombuffer(data, np.uint8))
+    except (RuntimeError, ValueError, TypeError, IndexError, OverflowError) as error:
+        raise Damaged(f"{problem} ({error})") from error
+    return bytes_of(np.ascontiguousarray(decoded)) if isinstance(decoded, np.ndarray) else decoded
+
+
+_ALLOWED: dict[str, Callable[[str, Settings, DType], Codec]] = {
+    "blosc": partial(_compressor, compression.unblosc),
+    "bz2": partial(_compressor, compression.unbz2),
+    "gzip": partial(_compressor, compression.gunzip),
+    "lz4": partial(_compressor, compression.unlz4),
+    "lzma": partial(_compressor, compression.unlzma),
+    "zlib": partial(_compressor, compression.unzlib),
+    "zstd": partial(_compressor, compression.unzstd),
+    "adler32": partial(_checksum, numcodecs.Adler32, ["location"]),
+    "crc32": partial(_checksum, numcodecs.CRC32, ["location"]),
+    "crc32c": _crc32c,
+    "fletcher32": partial(_checksum, numcodecs.Fletcher32, []),
+    "jenkins_lookup3": partial(_checksum, numcodecs.JenkinsLookup3, ["initval"]),
+    "astype": _converter,
+    "base64": _base64,
+    "bitround": _bitround,
+    "categorize": _converter,
+    "delta": _converter,
+    "fixedscaleoffset": _converter,
+    "packbits": _packbits,
+    "quantize": _converter,
+    "shuffle": _shuffle,
+}

@@ -1,0 +1,69 @@
+"""The way in for each codec of `arrays/zarr/codecs.py`."""
+
+import base64
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import numcodecs
+import numpy as np
+
+from arrayfs.core.base.errors import ReadOnly, brief
+from arrayfs.core.codecs.checksums import crc32c
+from arrayfs.core.codecs.compressors import COMPRESSORS, Encode, compressor
+from arrayfs.core.formats.zarr.codecs import Codec, filter_dtype
+from arrayfs.core.numeric.dtypes import DType
+from arrayfs.core.runtime.buffers import Bytes, bytes_of
+
+
+def pipeline(codecs: Sequence[Codec], dtype: DType) -> Encode:
+    """Applies `codecs` in turn to elements of `dtype`."""
+    steps = []
+    for codec in codecs:
+        try:
+            steps.append(_step(codec, dtype))
+        except (TypeError, ValueError, KeyError, AttributeError) as error:
+            settings = brief(dict(codec.settings))
+            raise ReadOnly(f"the codec {codec.name} cannot encode with {settings}") from error
+        dtype = dtype if codec.encoded_dtype is None else codec.encoded_dtype
+
+    def encode(data: Bytes) -> Bytes:
+        for step in steps:
+            data = step(data)
+        return data
+
+    return encode
+
+
+def _step(codec: Codec, dtype: DType) -> Encode:
+    name, settings = codec.name, codec.settings
+    if name in COMPRESSORS:
+        return compressor(name, settings, dtype.itemsize)
+    if name == "bytes":
+        return lambda data: bytes_of(np.frombuffer(data, f"u{dtype.itemsize}").byteswap())
+    if name == "crc32c":
+        return partial(_with_crc32c, settings.get("location") == "start")
+    if name == "base64":
+        return base64.b64encode
+    if name == "bitround":
+        rounding = partial(_run, numcodecs.BitRound(settings["keepbits"]), dtype)
+        rounding(bytes(dtype.itemsize))  # It checks the type only now.
+        return rounding
+    if name == "quantize":
+        decoded = filter_dtype(settings.get("dtype"), dtype)
+        quantize = numcodecs.Quantize(settings["digits"], decoded, codec.encoded_dtype)
+        return partial(_run, quantize, decoded)
+    if codec.library:
+        return partial(_run, codec.library, np.dtype(np.uint8))
+    raise ReadOnly(f"the codec {name} cannot encode")
+
+
+def _with_crc32c(at_start: bool, data: Bytes) -> Bytes:
+    checksum = crc32c(data).to_bytes(4, "little")
+    return b"".join((checksum, data) if at_start else (data, checksum))
+
+
+def _run(library: Any, dtype: DType, data: Bytes) -> Bytes:
+    with np.errstate(all="ignore"):
+        encoded = library.encode(np.frombuffer(data, dtype))
+    return bytes_of(np.ascontiguousarray(encoded)) if isinstance(encoded, np.ndarray) else encoded

@@ -1,0 +1,231 @@
+"""`data.zarr/`: an array as a zarr v3 store. `dataset.zarr/`: the same in a group, for xarray.
+
+Chunks are uncompressed, so their size is known without making them.
+"""
+
+import base64
+import dataclasses
+import math
+import re
+import struct
+from collections.abc import AsyncGenerator, Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from arrayfs.core.base.errors import BadRequest
+from arrayfs.core.base.limits import KiB, MiB
+from arrayfs.core.encodings.raw import ArrayFile
+from arrayfs.core.io.file import BytesFile, File
+from arrayfs.core.io.metadata import dump_json
+from arrayfs.core.model.array import Array, Cost, View, describe_unit
+from arrayfs.core.model.content import Content, Encoding, Item, Member
+from arrayfs.core.numeric import regions
+from arrayfs.core.numeric.dtypes import DType, is_ml, widened
+from arrayfs.core.numeric.regions import Region
+from arrayfs.core.views.cast import cast
+
+_SMALLEST_BYTES = 256 * KiB  # Each chunk costs its reader a lookup and an open.
+_LARGEST_BYTES = 16 * MiB
+_CHEAP = Cost(64, 64 * MiB)
+_NUMBER = re.compile(r"0|[1-9][0-9]{0,18}")
+_SIZED = {"U": "fixed_length_utf32", "S": "null_terminated_bytes", "V": "raw_bytes"}
+_VARIABLE = "data"
+# These describe how the source is stored, and would mislead a reader of the view.
+OF_THE_SOURCE = {
+    *("_ARRAY_DIMENSIONS", "coordinates", "multiscales", "ome"),
+    *("_FillValue", "dimension_units"),  # Written anew, for the view.
+    *("axes", "resolution", "pixelResolution", "downsamplingFactors"),
+    *("dimensions", "blockSize", "dataType", "compression", "n5"),
+}
+
+
+class _Chunk(View):
+    """One chunk at its full size, so with zeros past the array's edge."""
+
+    def __init__(self, base: Array, shape: tuple[int, ...], cell: tuple[int, ...]) -> None:
+        self._covered = tuple(
+            range(size)[index * extent : (index + 1) * extent]
+            for size, extent, index in zip(base.shape, shape, cell, strict=True)
+        )
+        axes = [
+            dataclasses.replace(a, size=n, grid=a.grid._replace(phase=a.grid.phase + part.start))
+            for a, n, part in zip(base.axes, shape, self._covered, strict=True)
+        ]
+        super().__init__(base, axes, base.dtype)
+
+    def cost(self, region: Region) -> Cost:
+        part = regions.select(self._covered, region)
+        return self.base.cost(part) if all(part) else Cost()
+
+    async def read(self, region: Region, out: NDArray[Any]) -> None:
+        part = regions.select(self._covered, region)
+        if regions.shape_of(part) != out.shape:
+            await self.engine.compute(lambda: np.copyto(out, np.zeros((), out.dtype)), out.nbytes)
+        if all(part):
+            await self.base.read(part, out[regions.as_index(regions.whole(regions.shape_of(part)))])
+
+
+class _Folder(Content):
+    kind = None
+    format = "zarr3"
+
+    def __init__(self, name: str, items: Mapping[str, Item]) -> None:
+        self.name = name
+        self._items = items
+
+    async def member(self, name: str) -> "Item | None":
+        return self._items.get(name)
+
+    async def members(self) -> AsyncGenerator[Member]:
+        for name, item in self._items.items():
+            yield Member(name, item if isinstance(item, File) else None)
+
+
+class _Chunks(Content):
+    """The chunks whose cell starts with `cell`, by their index on the next axis."""
+
+    kind = None
+    format = "zarr3"
+
+    def __init__(self, array: Array, shape: tuple[int, ...], cell: tuple[int, ...]) -> None:
+        self.name = array.name
+        self._array, self._shape, self._cell = array, shape, cell
+        self._count = -(-array.shape[len(cell)] // shape[len(cell)])
+
+    async def member(self, name: str) -> "Item | None":
+        if _NUMBER.fullmatch(name) and int(name) < self._count:
+            return _chunks(self._array, self._shape, (*self._cell, int(name)))
+        return None
+
+    async def members(self) -> AsyncGenerator[Member]:
+        for index in range(self._count):
+            item = _chunks(self._array, self._shape, (*self._cell, index))
+            yield Member(str(index), item if isinstance(item, File) else None)
+
+
+def _chunks(array: Array, shape: tuple[int, ...], cell: tuple[int, ...]) -> Item:
+    if len(cell) < len(shape):
+        return _Chunks(array, shape, cell)
+    return ArrayFile(_Chunk(array, shape, cell), bare=True)
+
+
+def _chunk_shape(array: Array) -> tuple[int, ...]:
+    """That of the source, unless it is too large, or so small that several are as cheap."""
+    shape = [max(1, min(axis.grid.size, axis.size)) for axis in array.axes]
+    if 0 in array.shape:
+        return tuple(shape)
+    width = array.dtype.itemsize
+    while math.prod(shape) * width > max(width, _LARGEST_BYTES):
+        first = next(number for number, extent in enumerate(shape) if extent > 1)
+        shape[first] = -(-shape[first] // 2)
+    while math.prod(shape) * width < _SMALLEST_BYTES:
+        short = [n for n in reversed(range(len(shape))) if shape[n] < array.shape[n]]
+        if not short:
+            break
+        # The last two axes grow first, so that a viewer's plane fetches no more planes.
+        axis = min(short, key=lambda n: (n < len(shape) - 2, shape[n]))
+        wider = [*shape[:axis], min(array.shape[axis], 2 * shape[axis]), *shape[axis + 1 :]]
+        cost = array.cost(regions.whole(wider))
+        if cost.chunks > _CHEAP.chunks or cost.decoded > _CHEAP.decoded:
+            break
+        shape = wider
+    return tuple(shape)
+
+
+def v3_data_type(dtype: DType) -> object:
+    """Beyond numbers, the names are those of zarr-python."""
+    if dtype.names:
+        fields = [[name, v3_data_type(dtype[name])] for name in dtype.names]
+        return {"name": "structured", "configuration": {"fields": fields}}
+    if dtype.subdtype or dtype.char in "gG":
+        raise BadRequest(f"zarr v3 has no type for {dtype}; use cast=float64, or data.npy")
+    if dtype.kind in _SIZED and not is_ml(dtype):
+        return {"name": _SIZED[dtype.kind], "configuration": {"length_bytes": dtype.itemsize}}
+    if dtype.kind in "Mm":
+        unit, scale = np.datetime_data(dtype)
+        name = f"numpy.{dtype.type.__name__}"
+        return {"name": name, "configuration": {"unit": unit, "scale_factor": scale}}
+    return dtype.name
+
+
+def _fill_value(dtype: DType) -> object:
+    if dtype.kind == "V":
+        return base64.b64encode(bytes(dtype.itemsize)).decode()
+    return {"b": False, "f": 0.0, "c": [0.0, 0.0], "S": "", "U": ""}.get(dtype.kind, 0)
+
+
+def _attributes(array: Array) -> dict[str, Any]:
+    kept = {key: value for key, value in array.attributes.items() if key not in OF_THE_SOURCE}
+    if isinstance(kept.get("units"), list):  # N5's, one for each of the source's axes.
+        del kept["units"]
+    if any(axis.spacing for axis in array.axes):
+        kept["dimension_units"] = [a.spacing and describe_unit(a) for a in array.axes]
+    if (missing := v3_missing(array)) is not None:
+        kept["_FillValue"] = missing
+    return kept
+
+
+def v3_missing(array: Array) -> int | str | None:
+    """xarray spells it by the dtype, and fails on the spelling of a type from before a cast."""
+    value = array.attributes.get("_FillValue", array.missing)
+    try:
+        if isinstance(value, str):
+            (value,) = struct.unpack("<d", base64.b64decode(value))
+        if type(value) not in (int, float):
+            return None
+        if array.dtype.kind == "f":
+            with np.errstate(over="ignore"):
+                return base64.b64encode(struct.pack("<d", array.dtype.type(value))).decode()
+        if array.dtype.kind in "iu" and int(value) == value:
+            return int(array.dtype.type(int(value)))
+    except (ValueError, OverflowError, struct.error):
+        pass  # It is no value of this type.
+    return None
+
+
+def _dimension_names(array: Array) -> list[str]:
+    labels = [axis.label for axis in array.axes]
+    names = [label or f"dim_{number}" for number, label in enumerate(labels)]
+    return names if len(set(names)) == len(names) else [f"dim_{n}" for n in range(len(names))]
+
+
+def _store(array: Array, *, named: bool) -> tuple[Content, dict[str, Any]]:
+    array = cast(array, widened(array.dtype))
+    shape = _chunk_shape(array)
+    try:
+        data_type = v3_data_type(array.dtype)
+    except BadRequest as error:
+        raise BadRequest(f"{array.name}: {error}") from error
+    metadata = {
+        "zarr_format": 3,
+        "node_type": "array",
+        "shape": array.shape,
+        "data_type": data_type,
+        "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": shape}},
+        "chunk_key_encoding": {"name": "default", "configuration": {"separator": "/"}},
+        "fill_value": _fill_value(array.dtype),
+        "codecs": [{"name": "bytes", "configuration": {"endian": "little"}}],
+        "attributes": _attributes(array),
+    }
+    if named or any(axis.label for axis in array.axes):
+        metadata["dimension_names"] = _dimension_names(array)
+    items: dict[str, Item] = {"zarr.json": BytesFile(array.name, dump_json(metadata))}
+    return _Folder(array.name, items | {"c": _chunks(array, shape, ())}), metadata
+
+
+async def encode_zarr(array: Array) -> Content:
+    return _store(array, named=False)[0]
+
+
+async def encode_dataset(array: Array) -> Content:
+    store, metadata = _store(array, named=True)
+    consolidated = {"kind": "inline", "must_understand": False, "metadata": {_VARIABLE: metadata}}
+    group = {"zarr_format": 3, "node_type": "group", "consolidated_metadata": consolidated}
+    items: dict[str, Item] = {"zarr.json": BytesFile(array.name, dump_json(group))}
+    return _Folder(array.name, items | {_VARIABLE: store})
+
+
+ZARR_ARRAY = Encoding("data.zarr", Array, encode_zarr)
+ZARR_DATASET = Encoding("dataset.zarr", Array, encode_dataset)

@@ -1,0 +1,227 @@
+"""Zarr v3 metadata: `zarr.json`, and its chain of codecs."""
+
+import math
+from collections.abc import Callable, Container, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from arrayfs.core.base import limits
+from arrayfs.core.base.errors import Damaged, TooLarge, brief
+from arrayfs.core.base.limits import human_size
+from arrayfs.core.formats.zarr.array import ZarrMetadata
+from arrayfs.core.formats.zarr.codecs import Codec, Settings, make_codec
+from arrayfs.core.formats.zarr.datatypes import fill_value, v3_dtype
+from arrayfs.core.formats.zarr.decoders import Decoder, DenseDecoder, FilterDecoder, swap_bytes
+from arrayfs.core.formats.zarr.sharding import ShardDecoder
+from arrayfs.core.io.metadata import expect, expect_shape
+from arrayfs.core.model.chunked import Cell
+from arrayfs.core.numeric.dtypes import DType, is_ml, little_endian
+from arrayfs.core.numeric.layout import Layout
+
+_GROUP_KEYS = {"zarr_format", "node_type", "attributes", "consolidated_metadata"}
+_ARRAY_KEYS = {
+    *_GROUP_KEYS,
+    *("shape", "data_type", "chunk_grid", "chunk_key_encoding", "fill_value", "codecs"),
+    *("dimension_names", "storage_transformers"),
+}
+_UNPREFIXED = {"blosc", "crc32c", "gzip", "zstd", "bitround", "zlib", "bz2"}
+_STRUCTURAL = {"transpose", "bytes", "endian", "sharding_indexed"}
+
+
+@dataclass(frozen=True)
+class _Chunk:
+    """A chunk on its way through the codecs. Its shape keeps the array's order of axes."""
+
+    shape: tuple[int, ...]
+    fill: NDArray[Any]
+    order: tuple[int, ...]
+    """The array's axis that is now first, second and so on."""
+    nesting: int = 0
+
+    @property
+    def dtype(self) -> DType:
+        return self.fill.dtype
+
+
+def parse_group(document: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The group's attributes."""
+    return _check_node(document, _GROUP_KEYS, "group")
+
+
+def parse_array(document: Mapping[str, Any]) -> ZarrMetadata:
+    attributes = _check_node(document, _ARRAY_KEYS, "array")
+    for spec in expect(document.get("storage_transformers") or [], list, "storage_transformers"):
+        if not _is_optional(spec):
+            raise Damaged(f"the storage transformer {brief(spec)} is not one that arrayfs knows")
+    shape = expect_shape(document.get("shape"), "shape")
+    grid, settings = _extension(document.get("chunk_grid"), "chunk_grid")
+    if grid != "regular":
+        raise Damaged(f"the chunk grid {brief(grid)} is not one that arrayfs knows")
+    chunks = expect_shape(settings.get("chunk_shape"), "chunk_shape", rank=len(shape))
+    if any(size and not chunk for size, chunk in zip(shape, chunks, strict=True)):
+        raise Damaged(f"chunk_shape {list(chunks)} holds a 0")
+    dtype = v3_dtype(document.get("data_type"))
+    if "fill_value" not in document:
+        raise Damaged("fill_value is missing")
+    fill = fill_value(document["fill_value"], dtype)
+    chunk = _Chunk(tuple(max(1, size) for size in chunks), fill, tuple(range(len(shape))))
+    names = expect(document.get("dimension_names") or [None] * len(shape), list, "dimension_names")
+    if len(names) != len(shape):
+        raise Damaged(f"dimension_names has {len(names)} items for {len(shape)} axes")
+    return ZarrMetadata(
+        format="zarr3",
+        shape=shape,
+        fill=fill,
+        decoder=_chain(document.get("codecs"), chunk),
+        key=_key_encoding(document.get("chunk_key_encoding")),
+        labels=[expect(name or "", str, "a dimension name") for name in names],
+        attributes=attributes,
+    )
+
+
+def _check_node(document: Mapping[str, Any], known: Container[str], kind: str) -> Mapping[str, Any]:
+    if document.get("zarr_format") != 3:
+        raise Damaged(f"zarr_format is {brief(document.get('zarr_format'))}, not 3")
+    if document.get("node_type") != kind:
+        raise Damaged(f"node_type is {brief(document.get('node_type'))}, not array or group")
+    for key, value in document.items():
+        if key not in known and not _is_optional(value):
+            raise Damaged(f"the key {brief(key)} is an extension that arrayfs does not know")
+    return expect(document.get("attributes") or {}, dict, "attributes")
+
+
+def _is_optional(spec: object) -> bool:
+    return isinstance(spec, dict) and spec.get("must_understand") is False
+
+
+def _extension(spec: object, what: str) -> tuple[str, Settings]:
+    if isinstance(spec, str):
+        return spec, {}
+    fields = expect(spec, dict, what)
+    name = expect(fields.get("name"), str, f"the name of {what}")
+    return name, expect(fields.get("configuration") or {}, dict, f"the configuration of {what}")
+
+
+def _key_encoding(spec: object) -> Callable[[Cell], str]:
+    name, settings = _extension(spec, "chunk_key_encoding")
+    if name not in ("default", "v2"):
+        raise Damaged(f"the chunk key encoding {brief(name)} is not one that arrayfs knows")
+    separator = expect(settings.get("separator", "." if name == "v2" else "/"), str, "separator")
+    if separator not in (".", "/"):
+        raise Damaged(f'the separator must be "." or "/", not {brief(separator)}')
+    if name == "v2":
+        return lambda cell: separator.join(map(str, cell)) or "0"
+    return lambda cell: separator.join(["c", *map(str, cell)])
+
+
+def _chain(specs: object, chunk: _Chunk) -> Decoder:
+    listed = expect(specs, list, "codecs")
+    if len(listed) > limits.CODECS:
+        raise TooLarge(f"{len(listed)} codecs are over the limit of {limits.CODECS}")
+    steps = []
+    for spec in listed:
+        name, settings = _extension(spec, "a codec")
+        if name in _STRUCTURAL | _UNPREFIXED or name.startswith("numcodecs."):
+            steps.append((name, settings))
+        elif not _is_optional(spec):
+            raise Damaged(f"the codec {brief(name)} is not one that arrayfs knows")
+    return _decoder(steps, chunk)
+
+
+def _decoder(steps: Sequence[tuple[str, Settings]], chunk: _Chunk) -> Decoder:
+    if not steps:
+        raise Damaged("the codecs hold no step from array to bytes")
+    (name, settings), rest = steps[0], steps[1:]
+    if name == "transpose":
+        order = _permutation(settings.get("order"), len(chunk.order))
+        return _decoder(rest, replace(chunk, order=tuple(chunk.order[axis] for axis in order)))
+    if name == "sharding_indexed":
+        return _shard(settings, _byte_codecs(rest, chunk), chunk)
+    if name in ("bytes", "endian"):
+        return _dense(settings, _byte_codecs(rest, chunk), chunk)
+    codec = make_codec(name.removeprefix("numcodecs."), settings, chunk.dtype)
+    if codec.encoded_dtype is None:
+        raise Damaged(f"the codec {name} works on bytes, but comes before the array is bytes")
+    encoded = replace(chunk, fill=_encoded_fill(chunk.fill, codec.encoded_dtype))
+    if codec.name == "packbits":
+        encoded = replace(encoded, shape=(codec.encoded_size(math.prod(chunk.shape)),), order=(0,))
+    return FilterDecoder(codec, _decoder(rest, encoded), chunk.shape, chunk.dtype, chunk.order)
+
+
+def _encoded_fill(fill: NDArray[Any], dtype: DType) -> NDArray[Any]:
+    """What an absent inner chunk holds after a filter. Writers leave the value as it is."""
+    with np.errstate(all="ignore"):
+        try:
+            return fill.astype(little_endian(dtype))
+        except (ValueError, TypeError):
+            return np.zeros((), little_endian(dtype))
+
+
+def _byte_codecs(steps: Sequence[tuple[str, Settings]], chunk: _Chunk) -> list[Codec]:
+    codecs = []
+    for name, settings in steps:
+        codec = None
+        if name not in _STRUCTURAL:
+            codec = make_codec(name.removeprefix("numcodecs."), settings, chunk.dtype)
+        if codec is None or codec.encoded_dtype is not None:
+            raise Damaged(f"the codec {name} works on an array, but comes after it is bytes")
+        codecs.append(codec)
+    return codecs
+
+
+def _permutation(order: object, rank: int) -> Sequence[int]:
+    if order in ("C", "F"):  # From drafts of the specification.
+        return range(rank) if order == "C" else range(rank)[::-1]
+    axes = expect_shape(order, "the transpose order", rank=rank)
+    if sorted(axes) != list(range(rank)):
+        raise Damaged(f"the transpose order {list(axes)} is no permutation")
+    return axes
+
+
+def _dense(settings: Settings, codecs: list[Codec], chunk: _Chunk) -> Decoder:
+    dtype, endian = chunk.dtype, settings.get("endian")
+    # zarr-python leaves it out for structures, which it stores little-endian.
+    if endian is None and (dtype.itemsize == 1 or dtype.kind in "SV") and dtype.name != "bfloat16":
+        endian = "little"
+    if endian not in ("little", "big"):
+        raise Damaged(f"the bytes codec needs an endian of little or big, not {brief(endian)}")
+    if endian == "big" and not is_ml(dtype):
+        dtype = dtype.newbyteorder(">")
+    elif endian == "big" and dtype.itemsize > 1:
+        codecs = [swap_bytes(dtype.itemsize), *codecs]
+    return DenseDecoder(Layout.dense(chunk.shape, dtype, chunk.order), codecs)
+
+
+def _shard(settings: Settings, codecs: list[Codec], chunk: _Chunk) -> Decoder:
+    if chunk.nesting >= limits.SHARD_NESTING:
+        raise TooLarge(f"shards nest deeper than the limit of {limits.SHARD_NESTING}")
+    rank = len(chunk.shape)
+    # A transpose before the shard has reordered the axes that its settings speak of.
+    stated = expect_shape(settings.get("chunk_shape"), "the inner chunk_shape", 1, rank)
+    outer = [chunk.shape[axis] for axis in chunk.order]
+    if any(size % part for size, part in zip(outer, stated, strict=True)):
+        raise Damaged(f"the inner chunk_shape {list(stated)} does not divide the shard's {outer}")
+    inner_shape = tuple(stated[chunk.order.index(axis)] for axis in range(rank))
+    inner_chunk = replace(chunk, shape=inner_shape, nesting=chunk.nesting + 1)
+    inner = _chain(settings.get("codecs"), inner_chunk)
+    index_shape = (*(size // part for size, part in zip(outer, stated, strict=True)), 2)
+    index_chunk = _Chunk(
+        index_shape, np.zeros((), np.uint64), tuple(range(rank + 1)), chunk.nesting + 1
+    )
+    index = _chain(settings.get("index_codecs"), index_chunk)
+    if not index.fixed:
+        raise Damaged("index_codecs must give the shard index a fixed size")
+    if index.stored_size > limits.SHARD_INDEX_BYTES:
+        raise TooLarge(
+            f"a shard index of {human_size(index.stored_size)} is over the limit of "
+            f"{human_size(limits.SHARD_INDEX_BYTES)}"
+        )
+    location = settings.get("index_location", "end")
+    if location not in ("start", "end"):
+        raise Damaged(f"index_location must be start or end, not {brief(location)}")
+    return ShardDecoder(
+        chunk.shape, chunk.order, inner, index, location == "start", codecs, chunk.fill
+    )

@@ -1,0 +1,213 @@
+"""A source with its caches, and the folders through which formats read it."""
+
+import math
+import posixpath
+from collections import OrderedDict
+from collections.abc import AsyncGenerator, Sequence
+from typing import Any
+from weakref import WeakValueDictionary
+
+import trio
+
+from arrayfs.core.base.errors import CannotList, Damaged, brief
+from arrayfs.core.base.limits import KiB
+from arrayfs.core.base.names import lies_in
+from arrayfs.core.base.tasks import current_purpose
+from arrayfs.core.io.catalog import Catalog, Entry
+from arrayfs.core.io.file import File
+from arrayfs.core.io.folder import Folder
+from arrayfs.core.io.object_file import ObjectFile
+from arrayfs.core.io.objects import Objects
+from arrayfs.core.runtime.buffers import Bytes
+from arrayfs.core.runtime.engine import Engine
+from arrayfs.core.stores.backend import WHOLE, Condition, Expected, ObjectInfo, Span
+from arrayfs.core.stores.store import Fetched, Store
+from arrayfs.core.stores.uploads import Data
+
+_CHECK_SECONDS = 5
+_REMEMBERED_CHANGES = 10_000
+
+
+class Bucket:
+    def __init__(self, engine: Engine, store: Store, ttl: float, markers: Sequence[str]) -> None:
+        self.engine = engine
+        self.store = store
+        self.ttl = ttl
+        self.catalog = Catalog(engine, store, ttl, markers)
+        self.objects = Objects(engine, store)
+        self._files: WeakValueDictionary[tuple[str, ObjectInfo], ObjectFile] = WeakValueDictionary()
+        self._changed: OrderedDict[str, float] = OrderedDict()
+        self._forgotten_until = self._last_write = -math.inf
+
+    async def check(self) -> bool:
+        """Raise the cause if the source cannot be used. False if it is known to be empty."""
+        retrier, now = self.store.retrier, trio.current_time()
+        # A wrong address is likelier than a passing fault, and someone is waiting to hear.
+        retrier.failure_timeout = min(retrier.timeout, _CHECK_SECONDS)
+        try:
+            await self.store.check()
+            return await self.folder("", now).exists()
+        except CannotList:
+            if self.store.backend.lists and not await self.catalog.is_marked("", now):
+                raise
+        finally:
+            retrier.failure_timeout = retrier.timeout
+        return True
+
+    def folder(self, prefix: str, since: float) -> "BucketFolder":
+        return BucketFolder(self, prefix, since)
+
+    def file(self, key: str, info: ObjectInfo) -> ObjectFile:
+        """The same object for the same version, so that all its readers share their fetches."""
+        file = self._files.get((key, info)) if info.generation else None
+        if file is None:
+            file = self._files[key, info] = ObjectFile(self.engine, self.store, key, info)
+        return file
+
+    async def lookup(self, prefix: str, name: str, since: float) -> Entry | None:
+        return await self.catalog.lookup(prefix, name, self.trusted_since(prefix + name, since))
+
+    def forget(self, key: str) -> None:
+        """Distrust all that was learnt of `key` until now."""
+        self._changed[key] = trio.current_time()
+        self._changed.move_to_end(key)
+        if len(self._changed) > _REMEMBERED_CHANGES:
+            self._forgotten_until = self._changed.popitem(last=False)[1]
+
+    async def write(self, key: str, data: Data, *, replaces: Expected) -> ObjectInfo:
+        try:
+            return await self.store.write(key, data, replaces=replaces)
+        finally:
+            self.note_change(key)
+
+    async def delete(self, key: str, *, expected: Expected = Condition.ANY) -> None:
+        try:
+            await self.store.delete(key, expected=expected)
+        finally:
+            self.note_change(key)
+
+    async def move(self, old: str, info: ObjectInfo, key: str, *, replaces: Expected) -> ObjectInfo:
+        try:
+            return await self.store.move(old, info, key, replaces=replaces)
+        finally:
+            self.note_change(old)
+            self.note_change(key)
+
+    def has_written(self, prefix: str, since: float) -> bool:
+        """Whether anything under `prefix` may have been changed through us after `since`."""
+        return self._last_write > since and self.trusted_since(prefix, since) > since
+
+    def note_change(self, key: str) -> None:
+        """Forget `key`, and the folders above it, which may have come or gone with it."""
+        self.engine.last_write = trio.current_time()
+        while key:
+            self.forget(key)
+            key, slash, _ = key.rpartition("/")
+            self.forget(key + slash)
+        self._last_write = trio.current_time()
+
+    def drop(self, key: str) -> None:
+        """Let go of `key`, of all below it, and of the listings above it."""
+
+        def concerned(slot: Any) -> bool:
+            # The catalog and the objects both keep things under (kind, themselves, key or prefix).
+            if type(slot) is not tuple or len(slot) < 3:
+                return False
+            ours = slot[1] is self.catalog or slot[1] is self.objects
+            place = slot[2].rstrip("/") if ours else ""
+            return ours and (lies_in(place, key) or lies_in(key, place))
+
+        self.forget(key)
+        self.engine.cache.drop_where(concerned)
+        for version in [version for version in self._files if lies_in(version[0], key)]:
+            self._files.pop(version, None)
+
+    def trusted_since(self, key: str, since: float) -> float:
+        return max(since, self._changed.get(key, self._forgotten_until))
+
+
+class BucketFolder(Folder):
+    def __init__(self, bucket: Bucket, prefix: str, since: float) -> None:
+        self.engine = bucket.engine
+        self.is_remote = bucket.store.backend.remote
+        self.is_writable = bucket.store.backend.writable
+        self.realm = bucket.store.backend.realm
+        self.bucket = bucket
+        self.prefix = prefix
+        self.since = since
+
+    def locate(self, name: str = "") -> str:
+        return self.bucket.store.locate((self.prefix + name).rstrip("/"))
+
+    def child(self, name: str) -> "BucketFolder":
+        key = self._key(name)
+        return BucketFolder(self.bucket, key and key + "/", self.since)
+
+    async def entries(self) -> AsyncGenerator[Entry]:
+        since = self.bucket.trusted_since(self.prefix, self.since)
+        async for page in self.bucket.catalog.entries(self.prefix, since):
+            for entry in page:
+                yield entry
+
+    async def exists(self) -> bool:
+        # A folder may hold nothing but its marker, or keys that cannot be paths.
+        return await super().exists() or await self.bucket.store.is_folder(self.prefix)
+
+    async def has(self, name: str) -> bool:
+        key, since = self._resolve(name)
+        folder, slash, leaf = key.rpartition("/")
+        return await self.bucket.catalog.has_file(folder + slash, leaf, since)
+
+    async def file(self, name: str) -> File | None:
+        key = self._key(name)
+        folder, slash, leaf = key.rpartition("/")
+        entry = await self.bucket.lookup(folder + slash, leaf, self.since)
+        return self.bucket.file(key, entry.info) if entry and entry.info else None
+
+    async def read(self, name: str, span: Span = WHOLE, *, limit: int) -> Fetched | None:
+        key, since = self._resolve(name)
+        return await self.bucket.objects.read(key, span, limit, since)
+
+    async def read_parts(
+        self, name: str, parts: Sequence[range], pinned: ObjectInfo, gap: int = KiB
+    ) -> list[Bytes]:
+        key, since = self._resolve(name)
+        return await self.bucket.objects.read_parts(key, parts, pinned, gap, since)
+
+    async def write(self, name: str, data: Data, *, replaces: Expected) -> ObjectInfo:
+        return await self.bucket.write(self._key(name), data, replaces=replaces)
+
+    async def delete(self, name: str, *, expected: Expected = Condition.ANY) -> None:
+        await self.bucket.delete(self._key(name), expected=expected)
+
+    def fresh(self) -> "BucketFolder":
+        return BucketFolder(self.bucket, self.prefix, trio.current_time())
+
+    def trusted_since(self, name: str) -> float:
+        return self._resolve(name)[1]
+
+    def is_cached(
+        self, name: str, part: range | None = None, pinned: ObjectInfo | None = None
+    ) -> bool:
+        key, since = self._resolve(name)
+        return self.bucket.objects.is_cached(key, part, pinned, since)
+
+    def discard(
+        self, name: str, part: range | None = None, pinned: ObjectInfo | None = None
+    ) -> None:
+        key, since = self._resolve(name)
+        self.engine.cache.drop(self.bucket.objects.slot(key, part, pinned, since))
+
+    def forget(self, name: str) -> None:
+        self.bucket.forget(self._key(name))
+
+    def _resolve(self, name: str) -> tuple[str, float]:
+        key = self._key(name)
+        return key, self.bucket.trusted_since(key, max(self.since, current_purpose().since))
+
+    def _key(self, name: str) -> str:
+        """Names come from stored metadata, so this is where the source's boundary is kept."""
+        key = posixpath.normpath(self.prefix + name)
+        if name.startswith("/") or key.partition("/")[0] == ".." or "\0" in key:
+            raise Damaged(f"{self.locate()}: the path {brief(name)} leads out of the source")
+        return "" if key == "." else key

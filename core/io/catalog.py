@@ -1,0 +1,294 @@
+"""Names: what is a file and what a folder, answered from listing pages wherever possible.
+
+A folder that sees several misses is listed ahead, so that reading many of its files costs one
+request each. An answer carries the time when it was asked for; callers say how old it may be.
+
+A folder wins over a file of the same name. The key `a/` sorts after `a` and may come a page later,
+so a page settles the names whose `name/` it spans, and hands later files on to the next.
+"""
+
+import bisect
+import logging
+from collections import OrderedDict
+from collections.abc import AsyncIterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from typing import NamedTuple
+
+import trio
+
+from arrayfs.core.base import names
+from arrayfs.core.base.errors import CannotList, Denied, NotFound, brief
+from arrayfs.core.base.tasks import gather
+from arrayfs.core.runtime.engine import Engine
+from arrayfs.core.stores.backend import Listing, ObjectInfo
+from arrayfs.core.stores.store import Store
+
+log = logging.getLogger(__name__)
+
+_LAST = "\U0010ffff" * 2  # Sorts after every name.
+_ENTRY_BYTES = 450
+_NAMES_PER_LOOKUP = 16
+_MISSES_BEFORE_LISTING = 3
+_PAGES_PER_MISS = 2
+_LISTING_WAIT_SECONDS = 0.5  # For pages under way, before a lookup asks for itself.
+_REMEMBERED_FOLDERS = 4096
+
+
+class Entry(NamedTuple):
+    name: str
+    info: ObjectInfo | None
+    """None for a folder."""
+    seen: float
+    """On trio's clock."""
+
+
+class _Start(NamedTuple):
+    """Where a page begins."""
+
+    after: str = ""
+    cursor: object = None
+    carried: Sequence[Entry] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class _Page:
+    after: str
+    last: str
+    entries: dict[str, Entry]
+    seen: float
+    next: _Start | None = None
+
+    def settles(self, name: str) -> bool:
+        return self.after < name + "/" <= self.last
+
+
+@dataclass(slots=True)
+class _FolderState:
+    created: float
+    page_starts: list[str] = field(default_factory=list)
+    misses: int = 0
+    pages_ahead: int = 0
+    ahead: _Start | None = field(default_factory=_Start)
+    next_page: trio.Event | None = None
+    """While the folder is being listed ahead."""
+    unlistable: bool = False
+
+    def announce_page(self, more: bool) -> None:
+        if self.next_page is not None:
+            self.next_page.set()
+        self.next_page = trio.Event() if more else None
+
+
+class Catalog:
+    def __init__(self, engine: Engine, store: Store, ttl: float, markers: Sequence[str]) -> None:
+        """Where nothing can be listed, a folder is known by holding one of `markers`."""
+        self._engine = engine
+        self._store = store
+        self._ttl = ttl
+        self._markers = markers
+        self._folders: OrderedDict[str, _FolderState] = OrderedDict()
+
+    async def lookup(self, prefix: str, name: str, since: float) -> Entry | None:
+        """What `name` under `prefix` was, at `since` or later."""
+        if not names.is_usable(name):
+            return None
+        page = self._settling_page(prefix, name, since)
+        if page is None:
+            state = self._count_miss(prefix)
+            with trio.move_on_after(_LISTING_WAIT_SECONDS):
+                while state.next_page is not None and not page:
+                    await state.next_page.wait()
+                    page = self._settling_page(prefix, name, since)
+        if page is None:
+            page = await self._engine.flights.share(
+                ("lookup", self, prefix, name), lambda: self._ask(prefix, name), since
+            )
+        return page.entries.get(name)
+
+    async def has_file(self, prefix: str, name: str, since: float) -> bool:
+        """For telling formats apart: one listing usually answers for all the names tried."""
+        if self._store.backend.remote and not self._settling_page(prefix, name, since):
+            with suppress(CannotList):
+                await self._page(prefix, _Start(), since)
+        if page := self._settling_page(prefix, name, since):
+            return name in page.entries and page.entries[name].info is not None
+        return await self._exists(prefix + name, since)
+
+    async def entries(self, prefix: str, since: float) -> AsyncIterator[Sequence[Entry]]:
+        """The folder, a page at a time, holding only the page at hand."""
+        start: _Start | None = _Start()
+        while start:
+            page = await self._page(prefix, start, since)
+            if page.next and page.after and self._ttl:
+                # A reader past the first page will want the next.
+                self._engine.start_background(partial(self._page, prefix, page.next, since))
+            yield list(page.entries.values())
+            start = page.next
+
+    def _settling_page(self, prefix: str, name: str, since: float) -> _Page | None:
+        keys = [("name", self, prefix, name), ("name", self, prefix, name.rstrip("@"))]
+        if (state := self._folders.get(prefix)) and state.page_starts:
+            index = bisect.bisect_left(state.page_starts, name + "/")
+            keys.append(("page", self, prefix, state.page_starts[max(0, index - 1)]))
+        pages: list[_Page | None] = [self._engine.cache.get(key) for key in keys]
+        fresh = [
+            page
+            for page in pages
+            if page and page.settles(name) and page.entries.get(name, page).seen >= since
+        ]
+        return max(fresh, key=lambda page: page.seen, default=None)
+
+    async def _ask(self, prefix: str, name: str) -> _Page:
+        now = trio.current_time()
+        state = self._state(prefix)
+        if self._store.backend.remote and not state.unlistable:
+            # One request tells file from folder, and settles both NAME@ and NAME.
+            stem = name.rstrip("@") or name
+            try:
+                listing = await self._store.list(prefix, stem=stem, limit=_NAMES_PER_LOOKUP)
+            except CannotList:
+                state.unlistable = True
+            else:
+                last = stem + _LAST if listing.cursor is None else _last_key(listing, stem)
+                page = _Page(stem, last, _entries_of(listing, now), now)
+                if page.settles(name):
+                    self._keep(("name", self, prefix, stem), page)
+                    return page
+        entry = await self._probe(prefix, name, now, state.unlistable)
+        page = _Page(name, name + "/", {name: entry} if entry else {}, now)
+        self._keep(("name", self, prefix, name), page)
+        return page
+
+    async def _probe(self, prefix: str, name: str, now: float, blind: bool) -> Entry | None:
+        key = prefix + name
+        if not blind and await self._store.is_folder(key + "/"):
+            return Entry(name, None, now)
+        denied = None
+        try:
+            return Entry(name, await self._store.stat(key), now)
+        except NotFound:
+            pass
+        except Denied as error:
+            denied = error  # What a store says of a missing key, to those who may not list.
+        if blind and await self._seems_a_folder(key, now, presume=not denied):
+            return Entry(name, None, now)
+        if denied:
+            raise denied
+        return None
+
+    async def _seems_a_folder(self, key: str, now: float, presume: bool) -> bool:
+        try:
+            if await self._store.is_folder(key + "/"):
+                return True
+        except CannotList:
+            # The server cannot tell. A false folder is harmless, but hiding a real one would
+            # make other readers take its chunks for fill values.
+            name = key.rpartition("/")[2]
+            if presume and "." not in name and not name.endswith("@"):
+                return True
+        return not key.endswith("@") and await self.is_marked(key + "/", now)
+
+    async def is_marked(self, prefix: str, since: float) -> bool:
+        """Whether a file that marks some format lies directly under `prefix`."""
+
+        async def readable(marker: str) -> bool:
+            try:
+                return await self._exists(prefix + marker, since)
+            except Denied:
+                return False
+
+        return any(await gather(readable, self._markers))
+
+    async def _exists(self, key: str, since: float) -> bool:
+        known: tuple[bool, float] | None = self._engine.cache.get(("exists", self, key))
+        if known is None or known[1] < since:
+            known = (True, trio.current_time())
+            try:
+                await self._store.stat(key)
+            except NotFound:
+                known = (False, known[1])
+            self._engine.cache.put(("exists", self, key), known, len(key))
+        return known[0]
+
+    async def _page(self, prefix: str, start: _Start, since: float) -> _Page:
+        key = ("page", self, prefix, start.after)
+        page: _Page | None = self._engine.cache.get(key)
+        if page and page.seen >= since:
+            return page
+        return await self._engine.flights.share(key, lambda: self._list(prefix, start), since)
+
+    async def _list(self, prefix: str, start: _Start) -> _Page:
+        now = trio.current_time()
+        listing = await self._store.list(prefix, start.cursor)
+        while listing.cursor is not None and _last_key(listing, start.after) == start.after:
+            # Empty, or only the folder's marker.
+            listing = await self._store.list(prefix, listing.cursor)
+        last = _LAST if listing.cursor is None else _last_key(listing, start.after)
+        found = {entry.name: entry for entry in start.carried} | _entries_of(listing, now)
+        entries, carried = {}, []
+        for name in sorted(found):
+            if name and name + "/" > last:
+                carried.append(found[name])
+            elif not names.is_usable(name):
+                if name or found[name].info is None:  # An empty file name is the folder's marker.
+                    key = brief(prefix + name + "/" * (found[name].info is None), 400)
+                    log.warning(
+                        "%s: skipped %s, which cannot be a path", self._store.locate(""), key
+                    )
+            elif name + "/" > start.after:
+                entries[name] = found[name]
+        following = None if listing.cursor is None else _Start(last, listing.cursor, carried)
+        page = _Page(start.after, last, entries, now - listing.age, following)
+        self._keep(("page", self, prefix, start.after), page)
+        starts = self._state(prefix).page_starts
+        starts[bisect.bisect_left(starts, start.after) : bisect.bisect_left(starts, last)] = [
+            start.after
+        ]
+        return page
+
+    def _keep(self, key: tuple[object, ...], page: _Page) -> None:
+        self._engine.cache.put(key, page, sum(_ENTRY_BYTES + len(name) for name in page.entries))
+
+    def _count_miss(self, prefix: str) -> _FolderState:
+        """Each miss earns a few pages, so listing never costs far more than the misses did."""
+        state = self._state(prefix)
+        state.misses += 1
+        worthwhile = (
+            self._ttl and self._store.backend.remote and not state.unlistable and state.ahead
+        )
+        if worthwhile and state.misses >= _MISSES_BEFORE_LISTING and state.next_page is None:
+            state.next_page = trio.Event()
+            self._engine.start_background(lambda: self._list_ahead(prefix, state))
+        return state
+
+    async def _list_ahead(self, prefix: str, state: _FolderState) -> None:
+        try:
+            while state.ahead and state.pages_ahead < state.misses * _PAGES_PER_MISS:
+                state.pages_ahead += 1
+                since = trio.current_time() - self._ttl / 2
+                state.ahead = (await self._page(prefix, state.ahead, since)).next
+                state.announce_page(more=True)
+        finally:
+            state.announce_page(more=False)
+
+    def _state(self, prefix: str) -> _FolderState:
+        now = trio.current_time()
+        state = self._folders.get(prefix)
+        if state is None or state.created < now - max(self._ttl, 1):
+            state = _FolderState(now, state.page_starts if state else [])
+            self._folders[prefix] = state
+        self._folders.move_to_end(prefix)
+        if len(self._folders) > _REMEMBERED_FOLDERS:
+            self._folders.popitem(last=False)
+        return state
+
+
+def _entries_of(listing: Listing, seen: float) -> dict[str, Entry]:
+    files = {name: Entry(name, info, seen) for name, info in listing.objects.items()}
+    return files | {name: Entry(name, None, seen) for name in listing.folders}
+
+
+def _last_key(listing: Listing, at_least: str) -> str:
+    return max([at_least, *listing.objects, *(name + "/" for name in listing.folders)])

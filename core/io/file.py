@@ -1,0 +1,115 @@
+"""The file interface: a size and "these bytes"."""
+
+import bisect
+import itertools
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from contextlib import ExitStack
+
+from arrayfs.core.base.tasks import gather
+from arrayfs.core.runtime.buffers import Bytes
+
+
+class File(ABC):
+    """Immutable: every read sees the same content, or raises. Any number of tasks may read."""
+
+    name: str
+    """For messages."""
+    size: int
+    hides_errors = False
+    """Whether its usual readers take a failed read for the end, as `numpy.fromfile` does."""
+    is_stream = False
+    """Its `size` is 0, and it ends where a read gives nothing. Any read may come back short."""
+
+    @abstractmethod
+    async def read(self, offset: int, size: int) -> Bytes:
+        """Exactly `size` bytes, unless the file ends first."""
+
+    async def read_planned(self, offset: int, size: int, *, keep: bool = True) -> Bytes:
+        """`read` for a caller who knows what it needs: nothing is read ahead.
+
+        Without `keep` the bytes will not be wanted again, so they need not be cached.
+        """
+        return await self.read(offset, size)
+
+    async def open(self) -> "File":
+        """Announce a reader, who reads from the result and then closes it."""
+        return self
+
+    def hand_over(self) -> list[Bytes] | None:
+        """All of an open file, if that is in memory, for a caller who will keep it from now on."""
+        return None
+
+    def close(self) -> None:  # noqa: B027 - optional
+        """When the last reader has left, reading ahead stops."""
+
+    def section(self, start: int, stop: int) -> "File":
+        """Those bytes as a file of their own. That of an object never reads ahead past its end."""
+        return _Section(self, range(self.size)[start:stop])
+
+
+class BytesFile(File):
+    def __init__(self, name: str, data: bytes) -> None:
+        self.name = name
+        self.size = len(data)
+        self._data = data
+
+    async def read(self, offset: int, size: int) -> Bytes:
+        return memoryview(self._data)[offset : offset + size]
+
+    def hand_over(self) -> list[Bytes] | None:
+        return [self._data]
+
+
+class JoinedFile(File):
+    """Several files end to end, such as a header and an array."""
+
+    def __init__(self, name: str, parts: Sequence[File]) -> None:
+        self.name = name
+        self._parts = parts
+        self._starts = [0, *itertools.accumulate(part.size for part in parts)]
+        self.size = self._starts[-1]
+
+    async def read(self, offset: int, size: int) -> Bytes:
+        stop = min(offset + size, self.size)
+        first = bisect.bisect_right(self._starts, offset) - 1
+        touched = range(first, bisect.bisect_left(self._starts, stop)) if offset < stop else ()
+
+        async def read_part(index: int) -> Bytes:
+            start = max(offset, self._starts[index])
+            return await self._parts[index].read(start - self._starts[index], stop - start)
+
+        if len(touched) == 1:
+            return await read_part(first)
+        if len(touched) == 2 and isinstance(self._parts[first], BytesFile):  # A header: no wait.
+            return b"".join([await read_part(first), await read_part(first + 1)])
+        return b"".join(await gather(read_part, touched))
+
+    async def open(self) -> File:
+        with ExitStack() as opened:
+            for part in self._parts:
+                opened.callback((await part.open()).close)
+            opened.pop_all()
+        return self
+
+    def hand_over(self) -> list[Bytes] | None:
+        if len(self._parts) != 2 or not isinstance(self._parts[0], BytesFile):
+            return None  # Some parts might be let go of, and then another not be there.
+        header, body = (part.hand_over() for part in self._parts)
+        return [*header, *body] if header and body else None
+
+    def close(self) -> None:
+        for part in self._parts:
+            part.close()
+
+
+class _Section(File):
+    def __init__(self, whole: File, part: range) -> None:
+        self.name = whole.name
+        self.size = len(part)
+        self._whole = whole
+        self._part = part
+
+    async def read(self, offset: int, size: int) -> Bytes:
+        part = self._part[offset : offset + size]
+        return await self._whole.read(part.start, len(part))

@@ -1,0 +1,277 @@
+"""A file that is loaded in pieces, which are cached, shared, and fetched ahead of its readers."""
+
+import bisect
+from abc import abstractmethod
+from contextlib import AbstractAsyncContextManager, suppress
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+import trio
+
+from arrayfs.core.base.errors import Changed, Damaged, Denied, TooLarge
+from arrayfs.core.base.limits import KiB, MiB
+from arrayfs.core.base.tasks import FileToken, Purpose, current_purpose, for_purpose, gather
+from arrayfs.core.io.file import File
+from arrayfs.core.io.streams import WIDEST_WINDOW, Piece, Stream, Streams
+from arrayfs.core.runtime.buffers import Bytes
+from arrayfs.core.runtime.engine import Engine
+
+_STRAGGLER_BYTES = 1 * MiB  # How far behind a stream a late read may still arrive.
+_NEARBY_WINDOW = 16 * MiB
+_LARGE_PIECE = 64 * MiB
+_FILE_OVERHEAD = 4 * KiB  # A cached piece keeps its file alive.
+_AVOID_SECONDS = 10
+
+
+class Plan(NamedTuple):
+    span: range
+    alone: bool = False
+    """Loading it beside other pieces would evict what they share, so it waits its turn."""
+
+
+class PagedFile(File):
+    """A subclass says which piece to load for a read, and how. Pieces never overlap."""
+
+    derived = False
+    """Whether pieces are made from cached data, so that a large one is dropped once it is read."""
+    nearby = False
+    """Whether pieces come from a local disk, so that a few reused buffers beat many fresh ones."""
+    is_handed_over = False
+
+    def __init__(self, engine: Engine, name: str, size: int) -> None:
+        self.name = name
+        self.size = size
+        self._engine = engine
+        self._token = FileToken()
+        self._pieces: list[Piece] = []
+        self._streams: Streams | None = None
+        self._readers = 0
+        self._was_loaded = False
+        self._reading_ahead: set[trio.CancelScope] = set()
+        self._avoided = (range(0), 0.0)
+
+    @abstractmethod
+    def plan(self, wanted: range, free: range, stream: Stream, share: int) -> Plan:
+        """The piece to load for `wanted`. It must hold at least the first byte.
+
+        No piece lies in `free`; those that the plan overlaps are dropped. `share` is the memory
+        that the stream may hold.
+        """
+
+    @abstractmethod
+    async def load(self, span: range) -> Bytes:
+        """The bytes of any `span`."""
+
+    def reserve(self, span: range) -> AbstractAsyncContextManager[None]:
+        """Held during `load`, which therefore must not read another file that reserves alike."""
+        return self._engine.reserve_piece(len(span))
+
+    def input_bytes(self) -> int:
+        """How much passes through memory when all of it is read."""
+        return self.size
+
+    async def prepare(self) -> None:
+        """Work to do when a reader opens the file."""
+
+    async def load_whole(self) -> None:
+        if self.size:
+            piece = self._find(0)
+            whole = range(self.size)
+            await self._data(piece if piece and piece.span == whole else self._add(whole, False))
+
+    async def open(self) -> File:
+        await self.prepare()
+        self._readers += 1
+        return self
+
+    def hand_over(self) -> list[Bytes] | None:
+        piece = self._find(0)
+        data = self._engine.cache.get(piece) if piece and len(piece.span) == self.size else None
+        if data is None:
+            return None
+        if self.derived and not self.hides_errors:
+            self._engine.cache.drop(piece)  # Its buffer serves the next file.
+        self.is_handed_over = True
+        return [data]
+
+    def close(self) -> None:
+        self._readers -= 1
+        if not self._readers:
+            for scope in self._reading_ahead:
+                scope.cancel()
+            if self._streams:
+                self._streams.end_all()
+                self._streams = None
+
+    async def read(self, offset: int, size: int) -> Bytes:
+        wanted = range(offset, min(offset + size, self.size))
+        if not wanted:
+            return b""
+        self._streams = self._streams or Streams(self._end_stream)
+        stream = self._streams.follow(wanted)
+        needs: list[tuple[Piece, range]] = []
+        while wanted:
+            piece = self._find(wanted.start) or self._piece_for(wanted, stream)
+            needs.append((piece, wanted[: piece.span.stop - wanted.start]))
+            wanted = wanted[piece.span.stop - wanted.start :]
+        if stream.is_sequential and stream.position >= stream.next_review:
+            self._review(stream, offset, piece)
+        if len(needs) == 1:
+            return await self._serve(needs[0])
+        return b"".join(await gather(self._serve, needs))
+
+    async def _serve(self, need: tuple[Piece, range]) -> Bytes:
+        piece, wanted = need
+        try:
+            data = await self._data(piece)
+        except (Damaged, Denied):
+            if piece.span == wanted or not self.derived:
+                raise
+            # The fault may lie outside what was asked for.
+            self._avoided = (piece.span, trio.current_time() + _AVOID_SECONDS)
+            return await self._data(self._add(wanted, False))
+        return memoryview(data)[wanted.start - piece.span.start : wanted.stop - piece.span.start]
+
+    def _piece_for(self, wanted: range, stream: Stream) -> Piece:
+        if self._is_avoided(wanted.start):
+            return self._add(wanted, False)
+        return self._add(self._plan(wanted, stream).span, stream.is_sequential)
+
+    def _plan(self, wanted: range, stream: Stream) -> Plan:
+        after = bisect.bisect_right(self._pieces, wanted.start, key=_start)
+        free = range(
+            self._pieces[after - 1].span.stop if after else 0,
+            self._pieces[after].span.start if after < len(self._pieces) else self.size,
+        )
+        share = self._engine.stream_share(stream) if stream.is_sequential else 0
+        return self.plan(wanted, free, stream, share)
+
+    def _is_avoided(self, offset: int) -> bool:
+        span, until = self._avoided
+        return offset in span and trio.current_time() < until
+
+    def _review(self, stream: Stream, serving: int, current: Piece) -> None:
+        """Let go of what lies well before the offset `serving`, and start on what comes next."""
+        stream.next_review = stream.position + min(stream.consumed // 4, MiB)
+        held = stream.held
+        while held and held[0].span.stop + _STRAGGLER_BYTES < serving:
+            self._release(held.popleft())
+        if not held or (current not in held and current.span.stop >= held[-1].span.stop):
+            self._hold(stream, current)
+        share = self._engine.stream_share(stream)
+        window = self._window(stream, len(current.span))
+        horizon = max(stream.position + window, current.span.stop + stream.is_eager)
+        horizon = min(horizon, self.size)
+        while (offset := held[-1].span.stop) < horizon and not self._is_avoided(offset):
+            if piece := self._find(offset):
+                plan = Plan(piece.span)
+            else:
+                try:
+                    plan = self._plan(range(offset, offset + 1), stream)
+                except TooLarge:
+                    return
+            busy = len(held) > 1 or self._engine.cache.get(held[0]) is None
+            if plan.span.stop - current.span.start > share or (plan.alone and busy):
+                return
+            if piece is None:
+                piece = self._add(plan.span, True)
+                scope = trio.CancelScope()
+                self._reading_ahead.add(scope)
+                self._engine.start_background(partial(self._load_ahead, piece, scope))
+            self._hold(stream, piece)
+
+    def _window(self, stream: Stream, piece_bytes: int) -> int:
+        """How far ahead to read. Further than is needed costs the touching of fresh memory."""
+        widest = _NEARBY_WINDOW if self.nearby else WIDEST_WINDOW
+        if piece_bytes > _LARGE_PIECE:  # One ahead keeps the processors busy.
+            widest = min(widest, piece_bytes * 5 // 4)
+        if self._token.has_stalled:  # The reader should have enough while a request is made again.
+            widest *= 2
+        return min(stream.earned, widest)
+
+    async def _load_ahead(self, piece: Piece, scope: trio.CancelScope) -> None:
+        try:
+            with scope:
+                await self._data(piece)
+        finally:
+            self._reading_ahead.discard(scope)
+
+    def _hold(self, stream: Stream, piece: Piece) -> None:
+        piece.holders += 1
+        stream.held.append(piece)
+
+    def _release(self, piece: Piece) -> None:
+        piece.holders -= 1
+        if piece.holders:
+            return
+        spent = self.derived or self.nearby or self._engine.is_scan(self.size)
+        if spent and piece.streaming and len(piece.span) > _STRAGGLER_BYTES:
+            self._engine.cache.drop(piece)  # The page cache has it, and its buffer is hot.
+        else:
+            self._engine.cache.demote(piece)
+
+    def _end_stream(self, stream: Stream) -> None:
+        while stream.held:
+            self._release(stream.held.popleft())
+        self._engine.end_stream(stream)
+
+    async def _data(self, piece: Piece) -> Bytes:
+        data: Bytes | None = self._engine.cache.get(piece)
+        if data is not None:
+            return data
+        return await self._engine.flights.share(piece, partial(self._load, piece))
+
+    async def _load(self, piece: Piece) -> Bytes:
+        streaming = piece.streaming or current_purpose().streaming
+        started = trio.current_time() if streaming else 0
+        whole = len(piece.span) == self.size
+        scan = (streaming or whole) and self._engine.is_scan(self.input_bytes())
+        try:
+            with for_purpose(Purpose(streaming, self._token, started, scan)):
+                async with self.reserve(piece.span):
+                    data = await self._load_settled(piece.span)
+        except BaseException:
+            self._remove(piece)
+            raise
+        if self._find(piece.span.start) is piece:
+            self._engine.cache.put(
+                piece,
+                data,
+                len(data) + _FILE_OVERHEAD,
+                awaited=piece.holders > 0,
+                on_drop=partial(self._remove, piece),
+            )
+        return data
+
+    async def _load_settled(self, span: range) -> Bytes:
+        """A file that is made in one piece can start again if a chunk changes, until it is seen."""
+        is_first, self._was_loaded = not self._was_loaded, True
+        if not (is_first and self.derived and len(span) == self.size):
+            return await self.load(span)
+        with suppress(Changed):
+            return await self.load(span)
+        self._token = FileToken()
+        with for_purpose(replace(current_purpose(), file=self._token)):
+            return await self.load(span)
+
+    def _find(self, offset: int) -> Piece | None:
+        index = bisect.bisect_right(self._pieces, offset, key=_start) - 1
+        return self._pieces[index] if index >= 0 and offset in self._pieces[index].span else None
+
+    def _add(self, span: range, streaming: bool) -> Piece:
+        first = bisect.bisect_right(self._pieces, span.start, key=lambda piece: piece.span.stop)
+        last = bisect.bisect_left(self._pieces, span.stop, key=_start)
+        piece, overlapped = Piece(span, streaming), self._pieces[first:last]
+        self._pieces[first:last] = [piece]
+        for old in overlapped:
+            self._engine.cache.drop(old)
+        return piece
+
+    def _remove(self, piece: Piece) -> None:
+        if self._find(piece.span.start) is piece:
+            del self._pieces[bisect.bisect_left(self._pieces, piece.span.start, key=_start)]
+
+
+def _start(piece: Piece) -> int:
+    return piece.span.start

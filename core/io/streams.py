@@ -1,0 +1,103 @@
+"""Telling the sequential readers of a file from the random ones.
+
+Streams belong to the file, not to a handle: threads share the handle of a mapping, and readers
+who share the page cache each send only a part of the reads.
+"""
+
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from arrayfs.core.base.limits import KiB, MiB
+
+GROWTH = 8
+"""A stream may have this many times as much fetched for it as it has read."""
+WIDEST_WINDOW = 256 * MiB
+
+_SEQUENTIAL_BYTES = 384 * KiB  # More than touching a mapping, or two, makes the kernel read.
+_SEQUENTIAL_READS = 3
+_OPENING_BYTES = 512 * KiB  # Whoever asks for this much at once wants the whole file.
+_TOLERATED_SEEK = 2 * MiB
+_CANDIDATES = 128
+_STREAMS = 64
+
+
+@dataclass(slots=True, eq=False)
+class Piece:
+    """A stretch of a file that is cached or being loaded."""
+
+    span: range
+    streaming: bool
+    holders: int = 0
+
+
+@dataclass(slots=True, eq=False)
+class Stream:
+    position: int
+    """The end of the furthest read."""
+    consumed: int = 0
+    reads: int = 0
+    is_sequential: bool = False
+    is_eager: bool = False
+    """It began the file with a large read, so it keeps a piece ahead however large that is."""
+    held: deque[Piece] = field(default_factory=deque)
+    """The pieces that it is in or has yet to reach, in order."""
+    next_review: int = 0
+    """The position at which to think again about reading ahead."""
+
+    @property
+    def earned(self) -> int:
+        """How far ahead it has earned to read."""
+        return self.consumed * GROWTH
+
+    @property
+    def window(self) -> int:
+        return min(self.earned, WIDEST_WINDOW)
+
+    def advance(self, wanted: range) -> None:
+        self.consumed += max(0, min(len(wanted), wanted.stop - self.position))
+        self.position = max(self.position, wanted.stop)
+        self.reads += 1
+        steady = self.reads >= _SEQUENTIAL_READS and self.consumed >= _SEQUENTIAL_BYTES
+        self.is_eager |= wanted.start < _SEQUENTIAL_BYTES and len(wanted) >= _OPENING_BYTES
+        self.is_sequential |= steady or self.is_eager
+
+
+class Streams:
+    def __init__(self, on_end: Callable[[Stream], None]) -> None:
+        self._on_end = on_end
+        self._candidates: dict[int, Stream] = {}
+        self._sequential: list[Stream] = []
+
+    def follow(self, wanted: range) -> Stream:
+        """The stream that this read continues, or a new one."""
+        if self._sequential and (last := self._sequential[-1]).position == wanted.start:
+            last.advance(wanted)
+            return last
+        candidate = self._candidates.pop(wanted.start, None)
+        # memcpy touches the end of a mapped tensor first, and the stream then skips that stretch.
+        began = wanted.start - (candidate.consumed if candidate else 0)
+        stream = self._take_sequential(began) or candidate or Stream(wanted.start)
+        stream.advance(wanted)
+        if stream.is_sequential:
+            self._sequential.append(stream)
+            if len(self._sequential) > _STREAMS:
+                self._on_end(self._sequential.pop(0))
+        else:
+            # Only an exact continuation counts, or random reads would often pass for a stream.
+            self._candidates[stream.position] = stream
+            if len(self._candidates) > _CANDIDATES:
+                del self._candidates[next(iter(self._candidates))]
+        return stream
+
+    def _take_sequential(self, offset: int) -> Stream | None:
+        nearest = min(self._sequential, key=lambda s: abs(s.position - offset), default=None)
+        if nearest is None or abs(nearest.position - offset) > _TOLERATED_SEEK:
+            return None
+        self._sequential.remove(nearest)
+        return nearest
+
+    def end_all(self) -> None:
+        self._candidates.clear()
+        while self._sequential:
+            self._on_end(self._sequential.pop())

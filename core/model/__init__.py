@@ -1,0 +1,1 @@
+"""What stored data means in any format: arrays, groups, checkpoints and records."""

@@ -1,0 +1,129 @@
+"""The array interface, which every format and every view implements."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from numpy.typing import NDArray
+
+from arrayfs.core.base import limits
+from arrayfs.core.base.errors import TooLarge
+from arrayfs.core.base.limits import human_size
+from arrayfs.core.model.content import Content
+from arrayfs.core.numeric.dtypes import DType, describe_dtype, widened
+from arrayfs.core.numeric.regions import Grid, Region
+from arrayfs.core.runtime.engine import Engine
+
+
+@dataclass(frozen=True, slots=True)
+class Axis:
+    size: int
+    grid: Grid
+    """Where reads are best cut. A hint: any region can be read."""
+    origin: int = 0
+    """The coordinate of index 0."""
+    label: str = ""
+    spacing: float | None = None
+    """The distance between neighbours, in `unit`."""
+    unit: str = ""
+
+
+class Cost(NamedTuple):
+    """The work that a read would cause with nothing cached."""
+
+    chunks: int = 0
+    decoded: int = 0
+    """Bytes."""
+
+    def plus(self, other: "Cost") -> "Cost":
+        return Cost(self.chunks + other.chunks, self.decoded + other.decoded)
+
+    def is_allowed(self) -> bool:
+        return self.chunks <= limits.READ_CHUNKS and self.decoded <= limits.READ_BYTES
+
+    def check(self, subject: str) -> None:
+        """A read cannot be interrupted, so too much work is refused before it starts."""
+        if not self.is_allowed():
+            raise TooLarge(
+                f"{subject}: one read would decode {human_size(self.decoded)} in {self.chunks:,} "
+                f"chunks, over the limit of {human_size(limits.READ_BYTES)} or "
+                f"{limits.READ_CHUNKS:,} chunks; take a smaller slice first"
+            )
+
+
+class Array(Content):
+    kind = "array"
+    depth = 0
+    """How many layers of scratch memory a read holds at once; see `Engine.reserve_scratch`."""
+    missing: float | None = None
+    """The value that marks an element as unknown, by the CF conventions. It is never applied."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        name: str,
+        format: str,
+        axes: Sequence[Axis],
+        dtype: DType,
+        attributes: Mapping[str, Any],
+    ) -> None:
+        if len(axes) > limits.RANK:
+            raise TooLarge(f"{name}: {len(axes)} axes are over the limit of {limits.RANK}")
+        self.engine = engine
+        self.name = name
+        self.format = format
+        self.axes = tuple(axes)
+        self.shape = tuple(axis.size for axis in axes)
+        self.grids = tuple(axis.grid for axis in axes)
+        self.dtype = dtype
+        self.attributes = attributes
+
+    @abstractmethod
+    async def read(self, region: Region, out: NDArray[Any]) -> None:
+        """Fill `out`, of this dtype and the region's shape but any strides.
+
+        The region is within bounds and not empty. After a failure, `out` holds anything.
+        """
+
+    async def lend(self, region: Region, use: Callable[[NDArray[Any]], None]) -> bool:
+        """Have `use` called, in a thread, on `region` as it is decoded, if that saves a copy.
+
+        It must not change or keep the values. False if nothing was done.
+        """
+        return False
+
+    @abstractmethod
+    def cost(self, region: Region) -> Cost:
+        """What `read` would do, worked out without visiting the chunks."""
+
+    async def describe(self) -> dict[str, Any]:
+        return {
+            "shape": list(self.shape),
+            "dtype": describe_dtype(self.dtype),
+            "npy_dtype": describe_dtype(widened(self.dtype)),
+            "origin": [axis.origin for axis in self.axes],
+            "labels": [axis.label for axis in self.axes],
+            "units": [describe_unit(axis) for axis in self.axes],
+            "scales": [],
+            "chunks": [max(1, min(axis.grid.size, axis.size)) for axis in self.axes],
+            "attributes": dict(self.attributes),
+        }
+
+
+class View(Array):
+    """An array made from another, whose name, format and attributes it keeps."""
+
+    is_transparent = False
+    """Whether its elements are those of its base, in the same places."""
+
+    def __init__(self, base: Array, axes: Sequence[Axis], dtype: DType) -> None:
+        super().__init__(base.engine, base.name, base.format, axes, dtype, base.attributes)
+        self.base = base
+        self.depth = base.depth
+        self.missing = base.missing
+
+
+def describe_unit(axis: Axis) -> str | None:
+    spacing = "" if axis.spacing is None else f"{axis.spacing:.15g}"
+    return f"{spacing} {axis.unit}".strip() or None

@@ -1,0 +1,189 @@
+"""Arrays whose chunks a Python function makes on demand. Only Python code can supply one."""
+
+import itertools
+import math
+from abc import abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike, NDArray
+
+from arrayfs.core.base import limits
+from arrayfs.core.base.errors import BadRequest, Damaged, TooLarge
+from arrayfs.core.base.limits import KiB, human_size
+from arrayfs.core.base.tasks import for_each
+from arrayfs.core.model.array import Array, Axis, Cost
+from arrayfs.core.numeric import regions
+from arrayfs.core.numeric.dtypes import DType, little_endian
+from arrayfs.core.numeric.regions import Region
+from arrayfs.core.runtime.buffers import allocate_array
+from arrayfs.core.runtime.engine import Engine
+
+_CONCURRENT_CHUNKS = 64
+_LEAST_WORK = 64 * KiB  # However small its chunk, a stranger's function stays off the event loop.
+
+
+class _ByChunk(Array):
+    """A chunk is a cell of the grid, clipped to the array. It is made whole, and cached."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        name: str,
+        format: str,
+        axes: Sequence[Axis],
+        dtype: DTypeLike,
+        attributes: Mapping[str, Any],
+    ) -> None:
+        super().__init__(engine, name, format, axes, _plain_dtype(dtype), attributes)
+        extents = [min(axis.grid.size, axis.size) for axis in axes]
+        self._chunk_bytes = math.prod(extents) * self.dtype.itemsize
+        if self._chunk_bytes > limits.CHUNK_BYTES:
+            raise TooLarge(
+                f"{name}: a chunk of {human_size(self._chunk_bytes)} is over the limit of "
+                f"{human_size(limits.CHUNK_BYTES)}"
+            )
+        self._token = object()
+
+    @abstractmethod
+    async def _make(self, box: Region) -> NDArray[Any]: ...
+
+    def cost(self, region: Region) -> Cost:
+        chunks = math.prod(grid.count(axis) for grid, axis in zip(self.grids, region, strict=True))
+        return Cost(chunks, chunks * self._chunk_bytes)
+
+    async def read(self, region: Region, out: NDArray[Any]) -> None:
+        async def read(cuts: tuple[tuple[int, slice], ...]) -> None:
+            box = self._box([cell for cell, _ in cuts])
+            positions = tuple(range(at.start, at.stop) for _, at in cuts)
+            target = out[regions.as_index(positions)]
+            async with self.engine.reserve_scratch(self._chunk_bytes, self.depth - 1):
+                make = partial(self._make, box)
+                chunk = await self.engine.cached((self._token, box), make, lambda c: c.nbytes)
+                copy = partial(
+                    np.copyto, target, _part(chunk, box, regions.select(region, positions))
+                )
+                await self.engine.compute(copy, target.nbytes // 8)
+
+        cuts = [list(grid.split(axis)) for grid, axis in zip(self.grids, region, strict=True)]
+        await for_each(read, itertools.product(*cuts), _CONCURRENT_CHUNKS)
+
+    def _box(self, cell: Sequence[int]) -> Region:
+        return tuple(
+            range(max(0, axis.grid.start(index)), min(axis.size, axis.grid.start(index + 1)))
+            for axis, index in zip(self.axes, cell, strict=True)
+        )
+
+    async def _call(
+        self, call: Callable[[], ArrayLike], box: Region, given: Region
+    ) -> NDArray[Any]:
+        """`box` of what `call` gives for the `given` box around it, as a copy of our own."""
+
+        def checked() -> NDArray[Any]:
+            where = ",".join(f"{axis.start}:{axis.stop}" for axis in given)
+            try:
+                values = np.asarray(call())
+                if values.shape != regions.shape_of(given):
+                    raise ValueError(f"it gave the shape {values.shape}")
+                return _part(values, given, box).astype(self.dtype)
+            except (Exception, SystemExit) as error:
+                raise Damaged(f"{self.name}: computing [{where}] failed: {error!r}") from error
+
+        return await self.engine.compute(checked, max(_LEAST_WORK, self._chunk_bytes))
+
+
+class Computed(_ByChunk):
+    """`function` is given one slice for each axis, and gives those elements."""
+
+    depth = 1
+
+    def __init__(
+        self,
+        engine: Engine,
+        name: str,
+        axes: Sequence[Axis],
+        dtype: DTypeLike,
+        function: Callable[[tuple[slice, ...]], ArrayLike],
+    ) -> None:
+        super().__init__(engine, name, "computed", axes, dtype, {})
+        self._function = function
+
+    async def _make(self, box: Region) -> NDArray[Any]:
+        index = tuple(slice(axis.start, axis.stop) for axis in box)
+        return await self._call(partial(self._function, index), box, box)
+
+
+class _Mapped(_ByChunk):
+    def __init__(
+        self,
+        base: Array,
+        function: Callable[[NDArray[Any]], ArrayLike],
+        dtype: DTypeLike,
+        halo: Sequence[int],
+    ) -> None:
+        super().__init__(base.engine, base.name, base.format, base.axes, dtype, base.attributes)
+        self.depth = base.depth + 2  # Its input, and above that the chunk made of it.
+        self._base, self._function, self._halo = base, function, halo
+        extents = [min(a.size, a.grid.size + 2 * n) for a, n in zip(self.axes, halo, strict=True)]
+        if (size := math.prod(extents) * base.dtype.itemsize) > limits.HALO_BYTES and any(halo):
+            raise TooLarge(
+                f"{base.name}: a chunk with its halo has {human_size(size)}, over the limit of "
+                f"{human_size(limits.HALO_BYTES)}"
+            )
+
+    def cost(self, region: Region) -> Cost:
+        middle = self._box(
+            [g.cell(r[len(r) // 2]) for g, r in zip(self.grids, region, strict=True)]
+        )
+        each, chunks = self._base.cost(self._with_halo(middle)), super().cost(region).chunks
+        return Cost(each.chunks * chunks, max(each.decoded, self._chunk_bytes) * chunks)
+
+    async def _make(self, box: Region) -> NDArray[Any]:
+        given, base = self._with_halo(box), self._base
+        size = regions.count(given) * base.dtype.itemsize
+        async with self.engine.reserve_scratch(size, base.depth):
+            values = allocate_array(regions.shape_of(given), base.dtype)
+            await base.read(given, values)
+            return await self._call(partial(self._function, values), box, given)
+
+    def _with_halo(self, box: Region) -> Region:
+        return tuple(
+            range(max(0, axis.start - halo), min(size, axis.stop + halo))
+            for axis, halo, size in zip(box, self._halo, self.shape, strict=True)
+        )
+
+
+def map_chunks(
+    array: Array,
+    function: Callable[[NDArray[Any]], ArrayLike],
+    *,
+    dtype: DTypeLike | None = None,
+    halo: int | Sequence[int] = 0,
+) -> Array:
+    """`array` with `function` applied to each chunk, whose shape it must keep.
+
+    It also gets `halo` more elements on each side, as far as the array goes, and what it makes of
+    those is dropped. It runs in several threads at once.
+    """
+    halos = [halo] * len(array.shape) if isinstance(halo, int) else list(halo)
+    if len(halos) != len(array.shape) or any(each < 0 for each in halos):
+        raise BadRequest(f"the halo must be at least 0 for each of {len(array.shape)} axes")
+    return _Mapped(array, function, array.dtype if dtype is None else dtype, halos)
+
+
+def _part(values: NDArray[Any], box: Region, wanted: Region) -> NDArray[Any]:
+    """`wanted` of `values`, which hold `box`."""
+    inside = tuple(
+        range(axis.start - whole.start, axis.stop - whole.start, axis.step)
+        for axis, whole in zip(wanted, box, strict=True)
+    )
+    return values[regions.as_index(inside)]
+
+
+def _plain_dtype(given: DTypeLike) -> DType:
+    dtype = little_endian(np.dtype(given))
+    if dtype.hasobject or dtype.subdtype or not dtype.itemsize:
+        raise BadRequest(f"{dtype} is no type of a fixed size")
+    return dtype

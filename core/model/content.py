@@ -1,0 +1,111 @@
+"""What lies behind an `@`, and the three ways to extend it: formats, verbs and encodings."""
+
+from abc import ABC
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable
+from dataclasses import dataclass
+from typing import Any, ClassVar, Generic, TypeAlias, TypeVar
+
+from arrayfs.core.base.errors import Denied
+from arrayfs.core.io.file import File
+from arrayfs.core.io.folder import Folder
+
+Item: TypeAlias = "Content | File"
+
+
+@dataclass(frozen=True, slots=True)
+class Member:
+    """A line of a listing."""
+
+    name: str
+    file: File | None = None
+    """None for a folder, which is not opened until it is entered."""
+
+
+class Content(ABC):
+    """Something decoded, shown as a folder. Immutable, and it fetches no data until asked."""
+
+    kind: ClassVar[str | None]
+    """As in `info.json`. None for a mere folder of members, which lists no `info.json`."""
+    format: str
+    name: str
+    """The stored thing that it comes from, for messages."""
+
+    async def describe(self) -> dict[str, Any]:
+        """What `info.json` says besides `kind`, `format`, `files` and `views`."""
+        return {}
+
+    async def member(self, name: str) -> "Item | None":
+        """The member whose unescaped name is `name`."""
+        return None
+
+    async def members(self) -> AsyncGenerator[Member]:
+        nothing: tuple[Member, ...] = ()
+        for member in nothing:
+            yield member
+
+
+C = TypeVar("C", bound=Content)
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+@dataclass(frozen=True)
+class Verb(Generic[C]):
+    """`name=arguments` in a path. `apply` raises BadRequest for bad arguments."""
+
+    name: str
+    applies_to: type[C]
+    usage: str
+    apply: Callable[[C, str], Awaitable[Content]]
+
+
+@dataclass(frozen=True)
+class Encoding(Generic[C]):
+    """A file, or folder, that every content of a kind has."""
+
+    name: str
+    applies_to: type[C]
+    encode: Callable[[C], Awaitable[Item]]
+    listed: bool = False
+
+
+@dataclass(frozen=True)
+class FolderFormat:
+    """A format stored as a folder. `open` gives None unless the folder claims to be one."""
+
+    open: Callable[[Folder], Awaitable[Content | None]]
+    markers: tuple[str, ...]
+    """Files that show a folder to be of this format, where nothing can be listed."""
+    suffix: str | None = None
+    """What such a folder's name usually has, if only none. Its first marker is then read early."""
+
+
+@dataclass(frozen=True)
+class FileFormat:
+    """A format entered by a file, given with its folder and its name there.
+
+    `open` gives None unless the name or the first bytes claim the format; after that, any fault
+    is Damaged. The first bytes are cached, so every format may look at them.
+    """
+
+    open: Callable[[Folder, str, File], Awaitable[Content | None]]
+    suffixes: tuple[str, ...] = ()
+    """Only a listing goes by names: it cannot look into every file to show its `@`."""
+    implied_suffix: str = ""
+    """Where there is no NAME, `NAME@` enters the file whose name is NAME and this."""
+
+
+async def first_recognised(
+    candidates: Iterable[T], attempt: Callable[[T], Awaitable[R | None]]
+) -> R | None:
+    """A missing marker is Denied to those who may not list, so that counts only if none fits."""
+    denied = None
+    for candidate in candidates:
+        try:
+            if found := await attempt(candidate):
+                return found
+        except Denied as error:
+            denied = denied or error
+    if denied:
+        raise denied
+    return None

@@ -1,0 +1,1 @@
+"""Record datasets in any format, and the folders that show them."""

@@ -1,0 +1,139 @@
+"""The interface that a format of records implements.
+
+Reading has two steps. `locate` consults only indexes and says where values lie; the engine then
+decides what to fetch, when, and in which ranges. Views, streams and prefetch lie above both.
+"""
+
+import bisect
+import itertools
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+from arrayfs.core.base.errors import Damaged, brief
+from arrayfs.core.base.tasks import gather
+from arrayfs.core.io.volume import Volume
+from arrayfs.core.model.records.values import ValueType
+from arrayfs.core.runtime.buffers import Bytes
+from arrayfs.core.runtime.engine import Engine
+
+Mask: TypeAlias = Mapping[str, range | None] | None
+"""The wanted keys, each with the wanted items if it is a sequence. None stands for all."""
+
+
+@dataclass(frozen=True, slots=True)
+class Column:
+    type: str
+    """As the format names it, without the `[]` of a sequence."""
+    sequence: bool = False
+    numeric: bool = False
+    """Whether it may be an array."""
+
+    def __str__(self) -> str:
+        return self.type + "[]" * self.sequence
+
+
+@dataclass(slots=True)
+class Value:
+    key: str
+    item: int | None
+    """Its place in its sequence; None in a plain column."""
+    type: ValueType
+    volume: Volume
+    span: range
+    unpack: Callable[[Bytes], Bytes] | None = None
+    """From the bytes at `span` to the value's own, where they are compressed or checksummed."""
+    data: Bytes | None = None
+    """Its own bytes, once loaded."""
+
+    @property
+    def loaded(self) -> Bytes:
+        assert self.data is not None
+        return self.data
+
+    @property
+    def is_verbatim(self) -> bool:
+        """Whether its file is just `span` of its volume's, so that it need not be loaded."""
+        return not (self.unpack or self.type.is_converted) and self.volume.file is not None
+
+
+@dataclass(slots=True)
+class Record:
+    """Belongs to whoever located it. Records of one dataset may differ in keys and types."""
+
+    values: list[Value] = field(default_factory=list)
+    """The items of a sequence follow each other, in order."""
+    lengths: dict[str, int] = field(default_factory=dict)
+    """The full length of each wanted sequence."""
+    number: int = 0
+    """In the whole dataset. `Records` sets it."""
+
+
+class Dataset(ABC):
+    derives = False
+    """Whether the columns are parsed out of stored values, and so may go beyond `columns`."""
+    unlisted: tuple[str, ...] = ()
+    """Columns that a record has only when a mask names them."""
+    version: str | None = None
+    """What `version=` takes to give these very records again, if the format has versions."""
+
+    def __init__(
+        self, engine: Engine, name: str, format: str, length: int, columns: Mapping[str, Column]
+    ) -> None:
+        self.engine = engine
+        self.name = name
+        self.format = format
+        self.length = length
+        self.columns = columns
+        self.warnings: list[str] = []
+
+    @abstractmethod
+    async def locate(self, numbers: Sequence[int], mask: Mask) -> list[Record]:
+        """Item ranges have a step of 1, and are clipped. Unknown keys in `mask` are passed over."""
+
+    def derive(self, record: Record, mask: Mask) -> None:
+        """Where `derives`: replace the loaded values of `record` by the wanted ones."""
+        raise NotImplementedError
+
+    def describe(self) -> dict[str, Any]:
+        """What `info.json` says of this format only."""
+        return {}
+
+    def parts(self) -> Sequence["Dataset"]:
+        return [self]
+
+    async def check(self) -> None:  # noqa: B027 - optional
+        """Raise for damage that reading every record would not show."""
+
+
+class Joined(Dataset):
+    """Shards end to end. Any of them may be short, or empty."""
+
+    def __init__(self, name: str, shards: Sequence[Dataset]) -> None:
+        # A shard whose writer was stopped before its first record may not tell its layout.
+        first = next((shard for shard in shards if shard.length), shards[0])
+        for shard in shards:
+            if shard.length and shard.columns != first.columns:
+                ours, theirs = ({k: str(c) for k, c in s.columns.items()} for s in (shard, first))
+                raise Damaged(
+                    f"{shard.name}: its columns {brief(ours, 200)} differ from those of "
+                    f"{first.name}, {brief(theirs, 200)}"
+                )
+        self._shards = shards
+        self._starts = [0, *itertools.accumulate(shard.length for shard in shards)]
+        super().__init__(first.engine, name, first.format, self._starts[-1], first.columns)
+        self.warnings = [warning for shard in shards for warning in shard.warnings]
+
+    def parts(self) -> Sequence[Dataset]:
+        return self._shards
+
+    async def locate(self, numbers: Sequence[int], mask: Mask) -> list[Record]:
+        owners = [bisect.bisect_right(self._starts, number) - 1 for number in numbers]
+        wanted = defaultdict(list)
+        for owner, number in zip(owners, numbers, strict=True):
+            wanted[owner].append(number - self._starts[owner])
+        found = await gather(lambda at: self._shards[at].locate(wanted[at], mask), list(wanted))
+        records = dict(zip(wanted, map(iter, found), strict=True))
+        return [next(records[owner]) for owner in owners]

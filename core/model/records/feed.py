@@ -1,0 +1,193 @@
+"""Reading a view from end to end, far ahead of whoever takes the results.
+
+One task locates records and cuts them into batches; each batch is fetched by a task of its own.
+The reader earns the window, so `head` fetches little, and an idle reader causes no work.
+"""
+
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Generic, TypeVar
+from weakref import WeakKeyDictionary
+
+import trio
+
+from arrayfs.core.base.errors import Damaged, TooLarge
+from arrayfs.core.base.limits import KiB, MiB
+from arrayfs.core.base.tasks import Purpose, for_purpose, task_group
+from arrayfs.core.io.streams import GROWTH
+from arrayfs.core.model.records.dataset import Record
+from arrayfs.core.model.records.records import Needs, Records
+from arrayfs.core.runtime.engine import Engine
+
+T = TypeVar("T")
+
+_VALUE_OVERHEAD = 1 * KiB  # Its Python objects, and its header in a tar.
+_FIRST_WINDOW = 256 * KiB
+_WIDEST_WINDOW = 64 * MiB
+_BATCH_BYTES = 2 * MiB
+_FIRST_LOCATED = 4
+_LOCATED_VALUES = 4096
+_BULK_AFTER_BYTES = 2 * MiB
+
+_held: WeakKeyDictionary[Engine, int] = WeakKeyDictionary()
+"""By all feeds together. One whose reader has paused keeps its window, though not its share."""
+
+
+@dataclass
+class Batch(Generic[T]):
+    positions: range
+    records: list[Record]
+    stored: int = 0
+    """The bytes to fetch."""
+    weight: int = 0
+    result: T | None = None
+    error: Exception | None = None
+    """Damaged and TooLarge are of a single record."""
+    ready: trio.Event = field(default_factory=trio.Event)
+    taken: trio.Event = field(default_factory=trio.Event)
+
+
+class Feed(Generic[T]):
+    """For one task at a time. Close it when done."""
+
+    def __init__(
+        self, records: Records, needs: Needs, finish: Callable[[list[Record]], T], start: int = 0
+    ) -> None:
+        """`finish` makes a result of loaded records. It runs in a worker thread."""
+        self._records = records
+        self._engine = records.engine
+        self._needs = needs
+        self._finish = finish
+        self._position = start
+        self._queue: deque[Batch[T]] = deque()
+        self._suspects: deque[int] = deque()
+        self._changed = trio.Event()
+        self._ahead = self._consumed = 0
+        self._seen_bytes = self._seen_records = 0
+        self._swelling = 1.0
+        self._scope = trio.CancelScope()
+        self._engine.start_background(partial(self._run, start))
+
+    async def next(self) -> Batch[T] | None:
+        """None at the end. After damage it can go on; after any other error it must be closed."""
+        if self._suspects:
+            return await self._single(self._suspects.popleft())
+        if self._position >= self._records.length:
+            return None
+        while not self._queue:
+            await self._changed.wait()
+        await self._queue[0].ready.wait()
+        batch = self._queue.popleft()
+        self._position = batch.positions.stop
+        self._ahead -= batch.weight
+        self._consumed += batch.weight
+        batch.taken.set()
+        self._signal()
+        if isinstance(batch.error, Damaged | TooLarge) and len(batch.positions) > 1:
+            self._suspects.extend(batch.positions)
+            return await self.next()
+        return batch
+
+    def close(self) -> None:
+        self._scope.cancel()
+        self._engine.end_stream(self)
+
+    def _signal(self) -> None:
+        self._changed.set()
+        self._changed = trio.Event()
+
+    async def _run(self, start: int) -> None:
+        with self._scope, for_purpose(Purpose(streaming=True)):
+            async with task_group() as nursery:
+                count = _FIRST_LOCATED
+                while start < self._records.length:
+                    positions = range(start, self._records.length)[:count]
+                    try:
+                        located = await self._records.locate(positions)
+                    except Exception as error:
+                        is_damage = isinstance(error, Damaged | TooLarge)
+                        if is_damage and len(positions) > 1:
+                            count = max(1, len(positions) // 4)
+                            continue
+                        batches = iter([Batch[T](positions, [], 0, _VALUE_OVERHEAD, None, error)])
+                    else:
+                        batches = self._cut(start, located)
+                        values = sum(max(1, len(record.values)) for record in located)
+                        count = max(1, min(4 * count, _LOCATED_VALUES * len(located) // values))
+                        del located
+                    for batch in batches:
+                        while self._queue and not self._has_room(batch.weight):
+                            await self._changed.wait()
+                        self._queue.append(batch)
+                        self._ahead += batch.weight
+                        nursery.start_soon(self._hold, batch)
+                        self._signal()
+                        await trio.lowlevel.checkpoint()
+                    start = positions.stop
+
+    def _window(self) -> int:
+        share = self._engine.stream_share(self) // 4
+        return min(max(_FIRST_WINDOW, GROWTH * self._consumed), share, _WIDEST_WINDOW)
+
+    def _has_room(self, weight: int) -> bool:
+        crowded = _held.get(self._engine, 0) > self._engine.budget // 4
+        return self._ahead + weight <= self._window() and not crowded
+
+    def _cut(self, start: int, located: Sequence[Record]) -> Iterator[Batch[T]]:
+        remaining = deque(located)
+        while remaining:
+            batch = Batch[T](range(0), [])
+            most, extent = min(_BATCH_BYTES, self._window() // 4), 0
+            while remaining and batch.weight < most and extent < 4 * _BATCH_BYTES:
+                batch.records.append(record := remaining.popleft())
+                stored = sum(len(value.span) for value in self._records.needed(record, self._needs))
+                batch.stored += stored
+                overhead = _VALUE_OVERHEAD * max(1, len(record.values))
+                batch.weight += int(stored * self._swelling) + overhead
+                extent += sum(len(value.span) for value in record.values)
+            batch.positions = range(start, start := start + len(batch.records))
+            self._seen_bytes += batch.stored
+            self._seen_records += len(batch.records)
+            yield batch
+
+    async def _hold(self, batch: Batch[T]) -> None:
+        _held[self._engine] = _held.get(self._engine, 0) + batch.weight
+        try:
+            with self._engine.cache.charge(batch.weight):
+                if not batch.error:
+                    await self._fill(batch)
+                batch.ready.set()
+                await batch.taken.wait()
+        finally:
+            _held[self._engine] -= batch.weight
+
+    async def _single(self, position: int) -> Batch[T]:
+        batch = Batch[T](range(position, position + 1), [])
+        try:
+            batch.records = await self._records.locate(batch.positions)
+        except Exception as error:
+            batch.error = error
+        else:
+            await self._fill(batch)
+        return batch
+
+    async def _fill(self, batch: Batch[T]) -> None:
+        view, records = self._records, batch.records
+        batch.records = []
+        record_bytes = self._seen_bytes / max(1, self._seen_records)
+        earned = min(_BULK_AFTER_BYTES, record_bytes * view.length / 64)
+        bulk = self._consumed >= earned and view.suits_bulk(record_bytes)
+        # What unpacks to far more than was expected is taken again, a record at a time.
+        room = {"most": 4 * batch.weight + MiB} if len(records) > 1 else {}
+        try:
+            await view.load(records, None, self._needs, bulk=bulk, **room)
+            size = sum(len(value.data or b"") for record in records for value in record.values)
+            if batch.stored:
+                self._swelling = max(1, size / batch.stored)
+            batch.result = await self._engine.compute(partial(self._finish, records), size)
+        except Exception as error:
+            if isinstance(error, TooLarge):
+                self._swelling *= 2
+            batch.error = error

@@ -1,0 +1,86 @@
+"""Which record of a dataset stands at each position of a view."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from arrayfs.core.base.errors import TooLarge
+from arrayfs.core.base.limits import human_size
+from arrayfs.core.runtime.engine import Engine
+
+
+class Shuffle(NamedTuple):
+    length: int
+    seed: int
+    epoch: int
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return np.min_scalar_type(self.length)
+
+    @property
+    def size(self) -> int:
+        return self.length * self.dtype.itemsize
+
+    def permutation(self) -> NDArray[Any]:
+        """Equal to `default_rng([seed, epoch]).permutation(length)`, in a narrower type."""
+        numbers = np.arange(self.length, dtype=self.dtype)
+        np.random.default_rng([self.seed, self.epoch]).shuffle(numbers)
+        return numbers
+
+    def check(self, engine: Engine, subject: str) -> None:
+        if self.size > engine.budget // 2:
+            raise TooLarge(
+                f"{subject}: the order of {self.length:,} shuffled records takes "
+                f"{human_size(self.size)}, over the limit of half the memory budget; "
+                "raise it, or take a shard first"
+            )
+
+    async def cached(self, engine: Engine) -> NDArray[Any]:
+        return await engine.cached(
+            ("shuffle", self), lambda: engine.compute(self.permutation, self.size), _nbytes
+        )
+
+
+def _nbytes(array: NDArray[Any]) -> int:
+    return array.nbytes
+
+
+@dataclass(frozen=True)
+class Order:
+    """Maps from positions to positions, the last of which is applied first."""
+
+    steps: tuple[Sequence[int] | Shuffle, ...]
+
+    @property
+    def length(self) -> int:
+        last = self.steps[-1]
+        return last.length if isinstance(last, Shuffle) else len(last)
+
+    @property
+    def shuffled_extent(self) -> int | None:
+        """The length of the stretch of the dataset that it jumps about in; None if it does not."""
+        first = self.steps[0]
+        if len(self.steps) == 1 or not first or not isinstance(first, range):
+            return None
+        return abs(first[-1] - first[0]) + 1
+
+    def sliced(self, part: slice) -> "Order":
+        *before, last = self.steps
+        if isinstance(last, Shuffle):
+            return self.then(range(last.length)[part])
+        return Order((*before, last[part]))
+
+    def then(self, step: Sequence[int] | Shuffle) -> "Order":
+        return Order((*self.steps, step))
+
+    async def numbers(self, engine: Engine, positions: Sequence[int]) -> Sequence[int]:
+        for step in reversed(self.steps):
+            if not isinstance(step, Shuffle):
+                positions = [step[position] for position in positions]
+            elif positions:
+                positions = (await step.cached(engine))[list(positions)].tolist()
+        return positions

@@ -1,0 +1,100 @@
+"""An array over the uncompressed bytes of a file, read by range."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any
+
+from numpy.typing import NDArray
+
+from arrayfs.core.base.errors import Damaged
+from arrayfs.core.base.limits import KiB, MiB
+from arrayfs.core.base.tasks import current_purpose, for_each
+from arrayfs.core.io.file import File
+from arrayfs.core.model.array import Array, Axis, Cost
+from arrayfs.core.numeric import regions
+from arrayfs.core.numeric.dtypes import little_endian, widened
+from arrayfs.core.numeric.layout import Layout
+from arrayfs.core.numeric.regions import Grid, Region
+from arrayfs.core.runtime.engine import Engine
+
+_RANGE_BYTES = 4 * MiB
+_GAP_BYTES = 256 * KiB  # Skipping less than this is not worth another request.
+_CONCURRENT_RANGES = 64
+
+
+class StridedArray(Array):
+    """Element 0 is at byte `offset` of `file`. Strides may overlap, or be 0."""
+
+    depth = 1
+
+    def __init__(
+        self,
+        engine: Engine,
+        name: str,
+        format: str,
+        file: File,
+        layout: Layout,
+        offset: int = 0,
+    ) -> None:
+        """Raises Damaged if `layout` reaches outside `file`."""
+        if any(number < 0 for number in (*layout.shape, *layout.strides)):
+            raise Damaged(f"{name}: a size or a stride is negative")
+        needed = layout.span(regions.whole(layout.shape)).stop if all(layout.shape) else 0
+        if needed > (size := file.size - offset):
+            raise Damaged(f"{name}: truncated: it needs {needed} bytes and has {size}")
+        cell = layout.contiguous_cell(_RANGE_BYTES)
+        axes = [Axis(size, Grid(max(1, n))) for size, n in zip(layout.shape, cell, strict=True)]
+        # Widening packs a structure, whose padding would otherwise show stale memory.
+        dtype = little_endian(widened(layout.dtype) if layout.dtype.names else layout.dtype)
+        super().__init__(engine, name, format, axes, dtype, {})
+        self.offset = offset
+        self.file = file
+        self.layout = layout
+
+    def cost(self, region: Region) -> Cost:
+        if not regions.count(region):
+            return Cost()
+        extents, size = self._tile(region)
+        count = math.prod(-(-len(axis) // n) for axis, n in zip(region, extents, strict=True))
+        return Cost(count, count * size)
+
+    async def read(self, region: Region, out: NDArray[Any]) -> None:
+        async def read_tile(positions: Region) -> None:
+            await self._read_range(
+                regions.select(region, positions), out[regions.as_index(positions)]
+            )
+
+        await for_each(read_tile, _tiles(region, self._tile(region)[0]), _CONCURRENT_RANGES)
+
+    def _tile(self, region: Region) -> tuple[list[int], int]:
+        """How many indices of each axis one range should serve, and its size in bytes."""
+        steps = [axis.step * n for axis, n in zip(region, self.layout.strides, strict=True)]
+        extents, size = [1] * len(region), self.layout.dtype.itemsize
+        for axis in sorted(range(len(region)), key=steps.__getitem__):
+            step = steps[axis]
+            if step - size > _GAP_BYTES:
+                break
+            fitting = 1 + max(0, _RANGE_BYTES - size) // step if step else len(region[axis])
+            extents[axis] = min(len(region[axis]), fitting)
+            size += (extents[axis] - 1) * step
+        return extents, size
+
+    async def _read_range(self, region: Region, out: NDArray[Any]) -> None:
+        span = self.layout.span(region)
+        # A stream that uses every byte of a range will not come back to it.
+        keep = not current_purpose().streaming or out.nbytes != len(span)
+        async with self.engine.reserve_scratch(len(span), 0):
+            data = await self.file.read_planned(self.offset + span.start, len(span), keep=keep)
+            values = self.layout.view(data, region, span.start)
+            await self.engine.compute(partial(out.__setitem__, ..., values), out.nbytes // 8)
+
+
+def _tiles(region: Region, extents: Sequence[int]) -> Iterator[Region]:
+    return itertools.product(
+        *(
+            [range(len(axis))[start : start + extent] for start in range(0, len(axis), extent)]
+            for axis, extent in zip(region, extents, strict=True)
+        )
+    )

@@ -1,0 +1,158 @@
+"""The bucket as it is, and the `@` that leads from it to the inside of things."""
+
+import math
+import time
+from collections.abc import AsyncGenerator, Hashable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+import trio
+
+from arrayfs.core.base import names
+from arrayfs.core.base.errors import Damaged, Denied, NotFound, TooLarge
+from arrayfs.core.base.tasks import gather
+from arrayfs.core.io.bucket import Bucket, BucketFolder
+from arrayfs.core.io.catalog import Entry
+from arrayfs.core.io.file import File
+from arrayfs.core.namespace import entering, registry
+from arrayfs.core.namespace.entering import Outer
+from arrayfs.core.namespace.inside import InsideDirectory, Opening
+from arrayfs.core.namespace.nodes import Directory, FileNode, Node
+from arrayfs.core.stores.backend import ObjectInfo
+
+
+@dataclass(frozen=True)
+class Tree:
+    bucket: Bucket
+    list_views: bool = False
+    started_ns: int = field(default_factory=time.time_ns)
+    """The time of every folder, since a store keeps none."""
+
+    def root(self) -> "PlainDirectory":
+        return PlainDirectory(self, "", math.inf)
+
+
+class ObjectNode(FileNode):
+    __slots__ = ("_bucket", "_expires", "_file", "info", "key")
+
+    def __init__(self, bucket: Bucket, key: str, info: ObjectInfo, expires: float) -> None:
+        self._bucket = bucket
+        self.key = key
+        self.info = info
+        self._file: File | None = None
+        self._expires = expires
+
+    @property
+    def expires(self) -> float:
+        return self._expires
+
+    @property
+    def mtime_ns(self) -> int:
+        return self.info.mtime_ns
+
+    @property
+    def size(self) -> int:
+        return self.info.size
+
+    @property
+    def version(self) -> Hashable:
+        # With no generation to compare, only a fresh look can be trusted.
+        return self.info if self.info.generation else (self.info, self._expires)
+
+    def file(self) -> File:
+        # Kept, so that a small file that the page cache has is not fetched at every open.
+        self._file = self._file or self._bucket.file(self.key, self.info)
+        return self._file
+
+    def expire(self) -> None:
+        self._expires = -math.inf
+        self._bucket.forget(self.key)
+
+
+class PlainDirectory(Directory):
+    __slots__ = ("_bucket", "_expires", "_prefix", "_tree")
+
+    def __init__(self, tree: Tree, prefix: str, expires: float) -> None:
+        self._tree = tree
+        self._bucket = tree.bucket
+        self._prefix = prefix
+        self._expires = expires
+
+    @property
+    def expires(self) -> float:
+        return self._expires
+
+    @property
+    def mtime_ns(self) -> int:
+        return self._tree.started_ns
+
+    async def lookup(self, name: str) -> Node:
+        since = trio.current_time() - self._bucket.ttl
+        here = self._bucket.folder(self._prefix, since)
+        entering.anticipate(here, name)
+        if entry := await self._entry(name, since):
+            return self._node(entry)
+        if not name.endswith("@"):
+            raise NotFound(f"{here.locate(name)}: no such file or folder")
+        return await self._inside(here, name)
+
+    async def entries(self) -> AsyncGenerator[tuple[str, Node | None]]:
+        since = trio.current_time() - self._bucket.ttl
+        listed = self._bucket.trusted_since(self._prefix, since)
+        async for page in self._bucket.catalog.entries(self._prefix, listed):
+            for entry in page:
+                yield entry.name, self._node(entry)
+            if self._tree.list_views:
+                for name in await self._views_of(page, since):
+                    yield name, None
+
+    async def _entry(self, name: str, since: float) -> Entry | None:
+        if not name:
+            return Entry("", None, trio.current_time())  # A bare @ enters this folder itself.
+        if not name.endswith("@"):
+            return await self._bucket.lookup(self._prefix, name, since)
+        with suppress(Denied):  # A missing name looks so to those who may not list.
+            return await self._bucket.lookup(self._prefix, name, since)
+        return None
+
+    def _node(self, entry: Entry) -> Node:
+        key, expires = self._prefix + entry.name, entry.seen + self._bucket.ttl
+        if entry.info is None:
+            return PlainDirectory(self._tree, key + "/", expires)
+        return ObjectNode(self._bucket, key, entry.info, expires)
+
+    def _outer(self, entry: Entry) -> Outer[BucketFolder]:
+        # Counting from when the name was seen keeps the ages of caches from adding up.
+        here = self._bucket.folder(self._prefix, entry.seen)
+        file = self._bucket.file(self._prefix + entry.name, entry.info) if entry.info else None
+        return Outer(here, entry.name, file)
+
+    async def _inside(self, here: BucketFolder, name: str) -> InsideDirectory:
+        async def find(stem: str) -> Outer[BucketFolder] | None:
+            entry = await self._entry(stem, here.since)
+            return self._outer(entry) if entry else None
+
+        began = trio.current_time()
+        outer, content = await entering.open_inside(here, name, find)
+        key, expires = self._prefix + outer.name, outer.parent.since + self._bucket.ttl
+        # What is entered by a file may have other files beside it, or below them.
+        scope = key + "/" if outer.name and outer.file is None else self._prefix
+        return InsideDirectory(Opening(self._bucket, key, expires, scope, began), content)
+
+    async def _views_of(self, page: Sequence[Entry], since: float) -> list[str]:
+        async def view_name(entry: Entry) -> str | None:
+            try:
+                if not await self._outer(entry).open():
+                    return None
+            except (Damaged, TooLarge):
+                pass  # Entering it tells why.
+            except Denied:
+                return None
+            name = entry.name + "@"
+            while await self._entry(name, since):
+                name += "@"
+            return name if names.is_usable(name) else None
+
+        suffixes = tuple(suffix for each in registry.FILE_FORMATS for suffix in each.suffixes)
+        likely = [e for e in page if e.info is None or e.name.lower().endswith(suffixes)]
+        return [name for name in dict.fromkeys(await gather(view_name, likely)) if name]

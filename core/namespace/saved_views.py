@@ -1,0 +1,127 @@
+"""`NAME.view.json`: a path to a view, or several arrays stacked or concatenated.
+
+A saved view may name others. Each is opened anew wherever it is named, and all that one opens
+count against one limit, so that no small file can stand for unbounded work.
+"""
+
+import difflib
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import partial
+from typing import Any
+
+from arrayfs.core.base import limits
+from arrayfs.core.base.errors import BadRequest, Damaged, NotFound, TooLarge, brief
+from arrayfs.core.base.limits import human_size
+from arrayfs.core.base.tasks import gather
+from arrayfs.core.io.file import File
+from arrayfs.core.io.folder import Folder
+from arrayfs.core.io.metadata import expect, parse_json
+from arrayfs.core.model.array import Array
+from arrayfs.core.model.content import Content, FileFormat
+from arrayfs.core.namespace.references import Allowance, expand, resolve
+from arrayfs.core.views.arguments import parse_axis
+from arrayfs.core.views.joined import Concatenated, stack
+
+_SUFFIX = ".view.json"
+_FORMAT = "view"
+_VERSION = 1
+_OPTIONS = {"path": (), "stack": ("axis", "label"), "concatenate": ("axis",)}
+_WHOLE = re.compile(r"(-?[0-9]{1,9})(\.0)?")
+_ALWAYS = ("version", "description")
+
+
+_opening: ContextVar[tuple[tuple[str, ...], Allowance] | None] = ContextVar("saved", default=None)
+
+
+@contextmanager
+def _entering(name: str) -> Iterator[Allowance]:
+    chain, allowance = _opening.get() or ((), Allowance())
+    if name in chain:
+        raise Damaged("it is part of a cycle of saved views")
+    if len(chain) >= limits.SAVED_VIEW_NESTING:
+        raise TooLarge(f"saved views are nested past the limit of {limits.SAVED_VIEW_NESTING}")
+    token = _opening.set(((*chain, name), allowance))
+    try:
+        yield allowance
+    finally:
+        _opening.reset(token)
+
+
+async def open_saved_view(folder: Folder, name: str, file: File) -> Content | None:
+    if not name.lower().endswith(_SUFFIX):
+        return None
+    location = folder.locate(name)
+    try:
+        with _entering(location) as allowance:
+            if file.size > limits.SAVED_VIEW_BYTES:
+                raise TooLarge(f"it is over the limit of {human_size(limits.SAVED_VIEW_BYTES)}")
+            parse = partial(parse_json, await file.read(0, file.size))
+            document = await folder.engine.compute(parse, file.size)
+            given = {key: value for key, value in document.items() if value is not None}
+            content = await _build(folder, name, given, allowance)
+            if isinstance(content, Array) and content.depth > 2 * limits.VIEW_DEPTH:
+                raise TooLarge(f"more views in a row than the limit of {limits.VIEW_DEPTH}")
+            return content
+    except (BadRequest, Damaged, NotFound) as error:  # The fault is the file's, not the caller's.
+        raise Damaged(f"{location}: {error}") from error
+    except TooLarge as error:
+        raise TooLarge(f"{location}: {error}") from error
+
+
+async def _build(
+    folder: Folder, name: str, document: dict[str, Any], allowance: Allowance
+) -> Content:
+    operation = _operation(document)
+    if operation == "path":
+        allowance.spend(paths=1)
+        return await resolve(folder, expect(document["path"], str, "path"))
+    given, paths = document[operation], []
+    for item in [given] if isinstance(given, str) else expect(given, list, operation):
+        paths += await expand(folder, expect(item, str, "each path"), name, allowance)
+    if not paths:
+        raise Damaged(f"{operation} names no arrays")
+
+    async def open_part(path: str) -> Array:
+        if not isinstance(part := await resolve(folder, path), Array):
+            raise Damaged(f"{brief(path)} is a {part.kind}, not an array")
+        return part
+
+    # Alone at first: if it is one of a cycle or of too many, so may all the others be.
+    parts = [await open_part(paths[0]), *await gather(open_part, paths[1:])]
+    axis, location = document.get("axis", 0), folder.locate(name)
+    if operation == "concatenate":
+        text = axis if isinstance(axis, str) else str(_whole(axis, "axis"))
+        return Concatenated(location, _FORMAT, parts, parse_axis(text, parts[0]))
+    rank, axis = len(parts[0].shape) + 1, _whole(axis, "axis")
+    if not -rank <= axis < rank:
+        raise Damaged(f"there is no axis {brief(axis)} in a stack of {rank} axes")
+    label = expect(document.get("label", ""), str, "label")
+    return stack(location, _FORMAT, parts, axis % rank, label)
+
+
+def _whole(value: object, what: str) -> int:
+    """People also write 1.0 and "1"."""
+    if isinstance(value, str | float) and (found := _WHOLE.fullmatch(str(value))):
+        return int(found[1])
+    return expect(value, int, what)
+
+
+def _operation(document: dict[str, Any]) -> str:
+    if (version := _whole(document.get("version", _VERSION), "version")) != _VERSION:
+        raise Damaged(f"its version is {brief(version)}, and this arrayfs reads only {_VERSION}")
+    operations = [key for key in _OPTIONS if key in document]
+    known = [*_ALWAYS, *_OPTIONS, *_OPTIONS[operations[0] if operations else "stack"]]
+    for key in document:
+        if key not in known:
+            close = difflib.get_close_matches(key[:80].lower(), known, 1)
+            hint = f"; did you mean {close[0]}?" if close else ""
+            raise Damaged(f"the key {brief(key)} means nothing here{hint}")
+    if len(operations) != 1:
+        raise Damaged("it must have exactly one of the keys path, stack and concatenate")
+    return operations[0]
+
+
+SAVED_VIEW = FileFormat(open_saved_view, (_SUFFIX,))

@@ -1,0 +1,87 @@
+"""Fetching what a file, a folder or a view needs, by reading it and keeping nothing."""
+
+from contextlib import aclosing, nullcontext
+from dataclasses import dataclass
+
+import trio
+
+from arrayfs.core.base import names
+from arrayfs.core.base.errors import StoreFailed
+from arrayfs.core.base.tasks import task_group
+from arrayfs.core.io.bucket import Bucket
+from arrayfs.core.namespace import registry
+from arrayfs.core.namespace.inside import InsideDirectory
+from arrayfs.core.namespace.nodes import Directory, FileNode, Node, walk
+from arrayfs.core.namespace.plain import Tree
+from arrayfs.core.stores.disk.cache import DiskCachedStore
+from arrayfs.core.verify.audit import read_through
+
+_READERS = 32
+_LARGE_READERS = 4  # Each more would shrink the others' share of memory.
+_LARGE_BYTES = 16 << 20
+_FOUND_AHEAD = 10_000
+_WHOLE_OF = {"array": "data.raw", "records": "stream.tar"}
+
+
+@dataclass
+class Warming:
+    """Updates `progress` as it goes: `done` bytes, of a `total` that grows as files are found."""
+
+    progress: dict[str, int]
+
+    async def run(self, bucket: Bucket, path: list[str]) -> dict[str, object]:
+        store = bucket.store
+        disk = store if isinstance(store, DiskCachedStore) else None
+        if disk:
+            # A bucket of our own finds nothing in memory, which may hold what the disk has lost.
+            bucket = Bucket(bucket.engine, store, bucket.ttl, registry.folder_markers())
+        before = (store.fetched_bytes, disk.errors if disk else 0)
+        self.progress.update(files=0, done=0, total=0)
+        found, waiting = trio.open_memory_channel[FileNode](_FOUND_AHEAD)
+        large = trio.Semaphore(_LARGE_READERS)
+        async with task_group() as nursery:
+            for _ in range(_READERS):
+                nursery.start_soon(self._read_all, waiting, large)
+            with found:
+                await self._find(await walk(Tree(bucket).root(), path), found)
+        if disk and (disk.errors > before[1] or disk.is_resting()):
+            raise StoreFailed(disk.last_error)
+        return {
+            **self.progress,
+            "fetched": store.fetched_bytes - before[0],
+            "on_disk": disk is not None,
+            "room": disk.extents.capacity if disk else bucket.engine.budget,
+        }
+
+    async def _find(self, node: Node, found: trio.MemorySendChannel[FileNode]) -> None:
+        if isinstance(node, FileNode):
+            self.progress["total"] += node.size
+            await found.send(node)
+        elif isinstance(node, InsideDirectory):
+            if whole := _WHOLE_OF.get(node.content.kind or ""):
+                await self._find(await node.lookup(whole), found)
+                return
+            reserved = registry.own_names(node.content)
+            async with aclosing(node.content.members()) as members:
+                async for member in members:
+                    await self._find(await node.lookup(names.escape(member.name, reserved)), found)
+        elif isinstance(node, Directory):
+            async with aclosing(node.entries()) as entries:
+                async for name, child in entries:
+                    await self._find(child or await node.lookup(name), found)
+
+    async def _read_all(
+        self, waiting: trio.MemoryReceiveChannel[FileNode], large: trio.Semaphore
+    ) -> None:
+        async for node in waiting:
+            async with large if node.size > _LARGE_BYTES else nullcontext():
+                await self._read(node)
+
+    async def _read(self, node: FileNode) -> None:
+        async with aclosing(read_through(node.file())) as parts:
+            async for part in parts:
+                self.progress["done"] += len(part)
+                if not node.size:  # A stream states none.
+                    self.progress["total"] += len(part)
+                await trio.lowlevel.checkpoint()  # A cache hit would not let others run.
+        self.progress["files"] += 1

@@ -1,0 +1,1 @@
+"""Element types, regions and memory layouts. Nothing here does I/O."""

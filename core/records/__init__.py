@@ -1,1 +1,0 @@
-"""Record datasets: formats, views, the tree of folders, streams, and the Python classes."""

@@ -1,1 +1,0 @@
-"""Granular, bagz and TFRecord, each as a `Dataset`."""

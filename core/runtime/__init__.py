@@ -1,0 +1,1 @@
+"""What all reads share: the memory budget, buffers, the memory cache and worker threads."""

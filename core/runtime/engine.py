@@ -1,0 +1,156 @@
+"""What all reads of a process share: the memory budget, worker threads and background tasks.
+
+Memory is admitted in layers. A piece of a file may wait for a view's scratch space, that for the
+view below it, that for a fetch, and that for a decode, but never the other way round. Each layer
+has a gate of its own, so waiting cannot form a cycle.
+"""
+
+import logging
+import math
+import weakref
+from collections import OrderedDict
+from collections.abc import AsyncIterator, Awaitable, Callable, Hashable
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, closing
+from contextvars import Context
+from typing import TypeVar
+
+import trio
+
+from arrayfs.core.base import trace
+from arrayfs.core.base.errors import ArrayfsError
+from arrayfs.core.base.limits import KiB, MiB
+from arrayfs.core.base.tasks import FileToken, current_purpose, task_group
+from arrayfs.core.runtime.flights import Flights
+from arrayfs.core.runtime.gate import Gate
+from arrayfs.core.runtime.memory_cache import MemoryCache
+from arrayfs.core.runtime.workers import Workers
+
+T = TypeVar("T")
+log = logging.getLogger(__name__)
+
+_INLINE_BYTES = 32 * KiB  # Work on less than this is quicker than a hop to a thread.
+_UNCHARGED_BYTES = 16 * MiB  # Small jobs are bounded by the number of threads alone.
+_STREAM_IDLE_SECONDS = 5
+_REMEMBERED_VERSIONS = 50_000
+
+
+class Engine:
+    def __init__(self, budget: int, nursery: trio.Nursery, workers: Workers) -> None:
+        self.cache = MemoryCache(budget)
+        self.flights = Flights()
+        self.last_write = -math.inf
+        """When any object was last written or deleted, on trio's clock."""
+        self.resize(budget)
+        self._workers = workers
+        self._nursery = nursery
+        self._streams: OrderedDict[int, float] = OrderedDict()
+        self._versions: OrderedDict[tuple[weakref.ref[FileToken], Hashable], str] = OrderedDict()
+
+    def resize(self, budget: int) -> None:
+        """Work that was admitted under the old budget finishes under the old gates."""
+        self.budget = budget
+        self.cache.resize(budget)
+        self.fetching = Gate(budget // 4)
+        self._pieces = Gate(budget * 5 // 8, budget // 2)
+        self._scratch: dict[int, Gate] = {}
+        self._decoding = Gate(budget // 8)
+
+    def reserve_piece(self, size: int) -> AbstractAsyncContextManager[None]:
+        """Room for a piece of a file while it is being made."""
+        return self._reserve(self._pieces, size)
+
+    def reserve_scratch(self, size: int, depth: int) -> AbstractAsyncContextManager[None]:
+        """Room for a view to read into, from an array of that `depth`."""
+        if depth not in self._scratch:
+            self._scratch[depth] = Gate(max(1, self.budget // 8 >> depth // 2))
+        return self._reserve(self._scratch[depth], size)
+
+    def reserve_fetch(self, size: int) -> AbstractAsyncContextManager[None]:
+        """Room for stored bytes while they are fetched."""
+        return self._reserve(self.fetching, size)
+
+    def reserve_decode(self, size: int) -> AbstractAsyncContextManager[None]:
+        """Room to decode or parse in. Its holder must not wait for a read."""
+        return self._reserve(self._decoding, size)
+
+    @asynccontextmanager
+    async def _reserve(self, gate: Gate, size: int) -> AsyncIterator[None]:
+        async with gate.hold(size):
+            with self.cache.charge(size):
+                yield
+
+    async def compute(self, work: Callable[[], T], size: int) -> T:
+        """Run `work`, which needs about `size` bytes while it runs, off the event loop."""
+        if trace.recorder:
+            work = trace.marked("decode", work)
+        if size < _INLINE_BYTES:
+            await trio.lowlevel.checkpoint()
+            return work()
+        rank = current_purpose().started
+        if size * self._workers.count <= _UNCHARGED_BYTES:
+            return await self._workers.run(work, rank)
+        async with self.reserve_decode(size):
+            return await self._workers.run(work, rank)
+
+    async def cached(
+        self, key: Hashable, load: Callable[[], Awaitable[T]], size: Callable[[T], int]
+    ) -> T:
+        """The value under `key`, loaded once however many ask. The key must name its version."""
+
+        async def load_and_keep() -> T:
+            value = await load()
+            self.cache.put(key, value, size(value))
+            return value
+
+        kept: T | None = self.cache.get(key)
+        return kept if kept is not None else await self.flights.share(key, load_and_keep)
+
+    def start_background(self, work: Callable[[], Awaitable[object]]) -> None:
+        """Run `work` that nobody waits for. Whoever needs its result meets its error again."""
+
+        async def guarded() -> None:
+            try:
+                await work()
+            except ArrayfsError as error:
+                log.debug("reading ahead failed: %s", error)
+            except Exception:
+                log.exception("reading ahead failed")
+
+        Context().run(self._nursery.start_soon, guarded)
+
+    def stream_share(self, stream: object) -> int:
+        """Count `stream` as active, and give the bytes that it may hold ahead of its reader."""
+        now = trio.current_time()
+        self._streams[id(stream)] = now
+        self._streams.move_to_end(id(stream))
+        while next(iter(self._streams.values())) < now - _STREAM_IDLE_SECONDS:
+            self._streams.popitem(last=False)
+        return self.budget // 2 // len(self._streams)
+
+    def is_scan(self, size: int) -> bool:
+        """Whether streaming through `size` bytes would flush the cache for nobody's benefit.
+
+        Reusing the buffers instead is also quicker than touching fresh memory.
+        """
+        return size > self.budget // 4 and len(self._streams) <= 1
+
+    def end_stream(self, stream: object) -> None:
+        self._streams.pop(id(stream), None)
+
+    def first_version(self, file: FileToken, key: Hashable, version: str) -> str:
+        """The version of `key` that `file` saw first. Not in the cache, which may turn over."""
+        versions, slot = self._versions, (weakref.ref(file), key)
+        first = versions.setdefault(slot, version)
+        versions.move_to_end(slot)
+        while len(versions) > _REMEMBERED_VERSIONS or next(iter(versions))[0]() is None:
+            versions.popitem(last=False)
+        return first
+
+
+@asynccontextmanager
+async def open_engine(budget: int) -> AsyncIterator[Engine]:
+    """An engine within `budget` bytes. Leaving cancels its background work."""
+    with closing(Workers()) as workers:
+        async with task_group() as nursery:
+            yield Engine(budget, nursery, workers)
+            nursery.cancel_scope.cancel()

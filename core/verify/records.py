@@ -1,0 +1,61 @@
+"""Verifying a record dataset: every index entry, every checksum, and every value's encoding."""
+
+import hashlib
+from contextlib import closing
+
+from arrayfs.core.encodings.tar import Tar
+from arrayfs.core.io.file import File
+from arrayfs.core.model.records.dataset import Record
+from arrayfs.core.model.records.feed import Feed
+from arrayfs.core.model.records.records import Records, naming_value
+from arrayfs.core.model.records.values import BYTES
+from arrayfs.core.runtime.buffers import Bytes
+from arrayfs.core.verify.audit import Audit, Verifier, read_through
+
+_REPORTED_FAULTS = 1000
+
+
+async def verify_records(records: Records, audit: Audit, name: str) -> str | None:
+    """The digest is that of `stream.tar`."""
+    tar, digest, done, expected = Tar(records), hashlib.sha256(), 0, 0
+
+    def check(batch: list[Record]) -> File:
+        for record in batch:
+            for value in record.values:
+                decodes = value.type.decode is not BYTES.decode and not value.type.is_converted
+                if decodes and value.data is not None:  # The tar converts the others.
+                    with naming_value(record, value):
+                        value.type.decode(value.data)
+        return tar.encode(batch)
+
+    async def update(data: Bytes) -> None:
+        await records.engine.compute(lambda: digest.update(data), len(data))
+        audit.advance(len(data))
+
+    for warning in records.dataset.warnings:
+        audit.skip(name or records.name, warning)
+    for part in records.dataset.parts():
+        with audit.part():
+            await part.check()
+    with closing(Feed(records, tar.needs, check)) as feed:
+        while batch := await feed.next():
+            with audit.part():
+                if batch.error:
+                    raise batch.error
+                assert batch.result
+                done += batch.result.size
+                estimate = done * records.length // batch.positions.stop
+                audit.expect(estimate - expected)
+                expected = estimate
+                async for data in read_through(batch.result):
+                    await update(data)
+            if len(audit.faults) >= _REPORTED_FAULTS:
+                audit.skip(name or records.name, f"all from record {batch.positions.stop} on")
+                break
+    digest.update(tar.trailer)
+    if name and not audit.faults:
+        audit.hashed(name, digest.hexdigest())
+    return digest.hexdigest()
+
+
+RECORDS_VERIFIER = Verifier(Records, verify_records)

@@ -1,0 +1,173 @@
+"""What is fetched, and in how many requests."""
+
+from collections import Counter
+from contextlib import closing, contextmanager
+
+import pytest
+import trio
+
+import arrayfs
+from arrayfs.core.base.errors import Changed, Denied
+from arrayfs.core.stores.web import WebBackend
+from tests.core.formats.records.support import (
+    FIXTURES,
+    frame,
+    numbers_in,
+    objects_of,
+    permutation,
+    write_granular,
+)
+from tests.support.inprocess import open_paths
+from tests.support.memory import MemoryBackend
+
+COUNT, SIZE = 600, 40_000
+
+
+class Counting(MemoryBackend):
+    def __init__(self, objects):
+        super().__init__(objects)
+        self.reads = []
+        self.refuses = False
+
+    @contextmanager
+    def download(self, key, span, *rest):
+        if self.refuses:
+            raise Denied("refused")
+        with super().download(key, span, *rest) as reply:
+            self.reads.append((key, len(span.within(reply.size))))
+            yield reply
+
+    def take(self):
+        """Requests and bytes by key, since the last call."""
+        reads, self.reads, sizes = self.reads, [], Counter()
+        for key, size in reads:
+            sizes[key] += size
+        return Counter(key for key, _ in reads), sizes
+
+
+@pytest.fixture(scope="module")
+def objects(tmp_path_factory):
+    write_granular(folder := tmp_path_factory.mktemp("d"), COUNT, SIZE)
+    return objects_of(folder)
+
+
+@pytest.fixture
+def store(objects):
+    return Counting(objects)
+
+
+async def test_one_value_and_one_column(store):
+    async with open_paths(store) as paths:
+        await paths.read("d@/records/7/blob.bin")
+        assert store.take()[1] == {"d/spec.json": 79, "d/blob.idx": 8 * COUNT, "d/blob.bag": SIZE}
+        await paths.read("d@/records/490/blob.bin")
+        assert store.take()[0] == {"d/blob.bag": 1}
+        await paths.load("d@/shuffle=1/columns/id")
+        assert store.take()[0] == {"d/id.idx": 1, "d/id.bag": 1}
+        await paths.read("d@/stream.jsonl")
+        await paths.node("d@/data.tar")
+        assert "d/blob.bag" not in store.take()[0]
+
+
+async def test_ten_frames_of_a_long_sequence(tmp_path):
+    with arrayfs.DatasetWriter(tmp_path, {"frames": "jpg[]"}) as writer:
+        writer.append({"frames": [bytes(5000)] * 2000})
+    store = Counting(objects_of(tmp_path))
+    async with open_paths(store) as paths:
+        assert len(await paths.list("d@/records/0/frames")) == 2000
+        assert store.take()[1]["d/frames.bag"] <= 64 << 10
+        for item in range(700, 710):
+            await paths.read(f"d@/records/0/frames/{item}.jpg")
+        assert store.take()[1] == {"d/frames.bag": 10 * 5000}
+
+
+@pytest.mark.parametrize(
+    ("view", "memory", "most_requests", "most_bytes"),
+    [
+        ("slice=:", 256, 60, 1.01),
+        ("shuffle=1", 256, COUNT // 3, 1.4),
+        ("shuffle=1", 16, COUNT, 1.05),
+        ("shuffle=1/shard=0,8", 256, COUNT // 8, 1.05 / 8),
+    ],
+)
+async def test_a_stream_fetches_each_byte_about_once(
+    store, view, memory, most_requests, most_bytes
+):
+    async with open_paths(store, memory=memory << 20) as paths:
+        numbers = numbers_in(await paths.read(f"d@/{view}/stream.tar"))
+    order = permutation(COUNT, 1) if "shuffle" in view else list(range(COUNT))
+    assert numbers == order[:: 8 if "shard" in view else 1]
+    requests, sizes = store.take()
+    assert requests["d/blob.bag"] <= most_requests
+    assert sizes["d/blob.bag"] <= most_bytes * COUNT * SIZE
+
+
+async def test_the_start_of_a_stream_is_cheap_and_closing_frees_it(store):
+    async with open_paths(store) as paths:
+        cache = paths.bucket.engine.cache
+        with closing(await (await paths.node("d@/shuffle=1/stream.tar")).file().open()) as file:
+            await file.read(0, 4096)
+            await trio.sleep(0.1)
+            held = cache.used
+        await trio.sleep(0.05)
+        assert cache.used < held
+        assert store.take()[1]["d/blob.bag"] < 30 * SIZE
+
+
+async def test_a_stream_goes_on_after_the_store_has_failed(store):
+    async with open_paths(store, memory=16 << 20) as paths:
+        with closing(await (await paths.node("d@/shuffle=1/stream.tar")).file().open()) as file:
+            data = bytearray(await file.read(0, 1 << 20))
+            store.refuses = True
+            with pytest.raises(Denied):
+                while part := await file.read(len(data), 1 << 20):
+                    data += part
+            store.refuses = False
+            while part := await file.read(len(data), 1 << 20):
+                data += part
+    assert numbers_in(bytes(data)) == permutation(COUNT, 1)
+
+
+async def test_a_walk_is_prefetched_in_its_columns(store):
+    async with open_paths(store) as paths:
+        folder = await paths.node("d@/shuffle=5/records")
+
+        async def visit(position):
+            node = await (await folder.lookup(str(position))).lookup("blob.bin")
+            (await node.file().open()).close()
+
+        for position in range(10):
+            await visit(position)
+        await trio.sleep(0.3)
+        assert set(store.take()[0]) == {"d/spec.json", "d/blob.idx", "d/blob.bag"}
+        store.refuses = True
+        for position in range(10, 40):
+            await visit(position)
+
+
+async def test_a_dataset_that_grows_is_never_mixed(tmp_path):
+    spec = {"blob": "bytes"}
+    with arrayfs.DatasetWriter(tmp_path / "d", spec) as writer:
+        for _ in range(3):
+            writer.append({"blob": bytes(5000)})
+        async with open_paths(tmp_path) as paths:
+            opened = await paths.node("d@")
+            await opened.content.locate([0])
+            writer.append({"blob": b"more"})
+            with pytest.raises(Changed):
+                await (await opened.lookup("stream.tar")).file().read(0, 100)
+
+
+async def test_a_server_without_listings(plain_http):
+    plain_http.put_all(objects_of(FIXTURES / "granular-0.21.2", "d/000000"))
+    async with open_paths(WebBackend(plain_http.url + "/d")) as paths:
+        assert numbers_in(await paths.read("@/stream.tar")) == [0, 1, 2, 3, 4]
+
+
+async def test_a_tfrecord_is_scanned_once():
+    store = Counting({"a": b"".join(frame(bytes([n]) * 50_000) for n in range(200))})
+    async with open_paths(store, ttl=0) as paths:
+        await paths.info("a@")
+        assert store.take()[1]["a"] < 1.3 * 200 * 50_000
+        assert await paths.read("a@/records/150/value.bin") == bytes([150]) * 50_000
+        assert store.take()[1]["a"] == 50_016

@@ -1,0 +1,270 @@
+"""The disk cache, in process: any ranges, generations, damage, size, and a failing disk."""
+
+import gzip
+import random
+import shutil
+import signal
+import sqlite3
+import stat
+import subprocess
+import sys
+import threading
+from contextlib import asynccontextmanager, closing
+
+import numpy as np
+import pytest
+import trio
+
+from arrayfs.core.base.errors import BadRequest, Changed, NotFound, TooLarge
+from arrayfs.core.base.limits import KiB, MiB
+from arrayfs.core.stores.backend import Span
+from arrayfs.core.stores.disk import cache
+from arrayfs.core.stores.disk.cache import DiskCachedStore
+from arrayfs.core.stores.disk.extents import Extents
+from arrayfs.core.stores.gcs import GcsBackend
+from tests.support.inprocess import open_paths
+from tests.support.memory import MemoryBackend
+from tests.support.mounts import run
+from tests.support.samples import noise, zarr_objects
+
+
+@asynccontextmanager
+async def cached(backend, folder, size=64 * MiB):
+    store = DiskCachedStore(backend, 20, str(folder), size)
+    try:
+        yield store
+    finally:
+        await store.close()
+
+
+def extent_files(folder):
+    return sorted(folder.glob("arrayfs-v1/??/*"))
+
+
+def disk_bytes(folder):
+    return sum(path.stat().st_blocks * 512 for path in folder.rglob("*"))
+
+
+def gcs_backend(gcs, root=""):
+    return GcsBackend(gcs.bucket, root, gcs.url, True, None)
+
+
+async def test_random_reads_of_changing_objects_match_a_model(tmp_path):
+    dice, backend, model = random.Random(0), MemoryBackend(), {}
+    hits = 0
+    for _ in range(4):
+        async with cached(backend, tmp_path, 3 * MiB) as store:
+            for _ in range(100):
+                key = dice.choice("abc")
+                if key not in model or dice.random() < 0.05:
+                    model[key] = dice.randbytes(dice.choice([0, 5, 300_000, 1_500_000]))
+                    backend.put(key, model[key])
+                start = dice.randrange(len(model[key]) + 10)
+                span = dice.choice(
+                    [Span(), Span(-start - 1), Span(start, start + dice.randrange(400_000))]
+                )
+                pinned = await store.stat(key) if dice.random() < 0.5 else None
+                fetched = await store.read(key, span, pinned=pinned)
+                assert bytes(fetched.data) == model[key][span.start : span.stop]
+                assert fetched.info == await store.stat(key)
+            assert store.errors == store.extents.damaged == 0
+            hits += store.hit_bytes
+        assert disk_bytes(tmp_path) <= 3 * MiB
+    assert hits > 5 * MiB
+
+
+async def test_other_bounds_after_a_restart_fetch_only_what_is_missing(tmp_path):
+    data = noise(MiB)
+    backend = MemoryBackend({"a": data})
+    async with cached(backend, tmp_path) as store:
+        info = await store.stat("a")
+        for start in range(0, 900_000, 100_000):
+            await store.read("a", Span(start, start + 100_000), pinned=info)
+    async with cached(backend, tmp_path) as store:
+        assert (await store.read("a", Span(7, 777_777), pinned=info)).data == data[7:777_777]
+        assert store.fetched_bytes == 0
+        assert (await store.read("a")).data == data
+        assert store.fetched_bytes == MiB - 900_000
+        with pytest.raises(TooLarge):
+            await store.read("a", limit=100)
+
+
+async def test_a_changed_or_deleted_object_is_not_served(tmp_path):
+    backend = MemoryBackend({"a": b"old bytes", "b": b"doomed"})
+    async with cached(backend, tmp_path) as store:
+        old = (await store.read("a", Span(0, 3))).info
+        await store.read("b")
+    backend.put("a", b"new bytes")
+    backend.delete("b")
+    async with cached(backend, tmp_path) as store:
+        with pytest.raises(Changed):
+            await store.read("a", pinned=old)
+        assert (await store.read("a", since=-np.inf)).data == b"new bytes"
+        with pytest.raises(NotFound):
+            await store.read("b", since=-np.inf)
+    assert len(extent_files(tmp_path)) == 1
+
+
+async def test_the_same_url_at_another_endpoint_is_another_source(tmp_path):
+    backend = MemoryBackend({"a": b"abc"})
+    for backend.realm in ("http://one?secret", "http://two"):
+        async with cached(backend, tmp_path) as store:
+            await store.read("a", pinned=await store.stat("a"))
+            assert store.hit_bytes == 0
+    assert not any(b"secret" in path.read_bytes() for path in tmp_path.glob("*/index*"))
+
+
+def flip(files):
+    data = bytearray(files[0].read_bytes())
+    data[len(data) // 2] ^= 1
+    files[0].write_bytes(data)
+
+
+def swap(files):
+    first, second = (path.read_bytes() for path in files)
+    files[0].write_bytes(second)
+    files[1].write_bytes(first)
+
+
+DAMAGE = {
+    "flipped": flip,
+    "swapped": swap,
+    "cut": lambda files: files[0].write_bytes(b"x"),
+    "deleted": lambda files: files[0].unlink(),
+    "index": lambda files: (files[0].parents[1] / "index.sqlite").write_bytes(noise(20_000)),
+    "folder": lambda files: shutil.rmtree(files[0].parents[1]),
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+async def test_damage_is_fetched_again_and_mended(tmp_path, damage):
+    objects = {"a": noise(300_000, 1), "b": noise(300_000, 2)}
+    backend = MemoryBackend(objects)
+    for round in range(4):
+        async with cached(backend, tmp_path) as store:
+            for key, data in objects.items():
+                assert (await store.read(key)).data == data
+        if round == 0:
+            DAMAGE[damage](extent_files(tmp_path))
+        if round in (1, 3):
+            assert bool(store.fetched_bytes) == (round == 1)
+
+
+async def test_clearing_under_a_running_store(tmp_path):
+    async with cached(MemoryBackend({"a": b"abc"}), tmp_path) as store:
+        await store.read("a")
+        Extents(str(tmp_path), MiB).index.clear()
+        assert [(await store.read("a")).data for _ in range(2)] == [b"abc"] * 2
+        assert (store.fetched_bytes, store.hit_bytes, store.errors) == (6, 3, 0)
+
+
+async def test_the_least_recently_used_goes_first_and_files_are_private(tmp_path):
+    backend = MemoryBackend({str(n): noise(500 * KiB, n) for n in range(20)})
+    async with cached(backend, tmp_path / "cache", 4 * MiB) as store:
+        for number in range(1, 20):
+            await store.read("0")
+            await store.read(str(number))
+            assert disk_bytes(tmp_path) <= 4 * MiB
+        assert store.fetched_bytes == 20 * 500 * KiB
+        assert not any(stat.S_IMODE(path.stat().st_mode) & 0o077 for path in tmp_path.rglob("*"))
+        await store.resize(2 * MiB)
+        assert disk_bytes(tmp_path) <= 2 * MiB
+
+
+async def test_a_disk_that_hangs_is_left_alone(tmp_path, monkeypatch):
+    monkeypatch.setattr(cache, "_PATIENCE_SECONDS", 0.1)
+    release = threading.Event()
+    async with cached(MemoryBackend({"a": b"abc"}), tmp_path) as store:
+        monkeypatch.setattr(store.extents, "read", lambda *_: release.wait(30))
+        assert [(await store.read("a")).data for _ in range(20)] == [b"abc"] * 20
+        assert store.errors == 1
+        release.set()
+
+
+def test_a_full_disk_fails_no_read(tmp_path):
+    (tmp_path / "cache").mkdir()
+    (tmp_path / "big").write_bytes(data := noise(6 * MiB))
+    script = 'mount -t tmpfs -o size=1M none cache && "$0" -m arrayfs cat big --cache-dir cache'
+    result = run("unshare", "-rm", "sh", "-c", script, sys.executable, cwd=tmp_path, text=False)
+    assert result.stdout == data
+    assert b"cannot write the disk cache" in result.stderr
+
+
+def test_a_wrong_folder_is_refused(tmp_path):
+    (tmp_path / "file").touch()
+    (tmp_path / "arrayfs-v1").symlink_to("/")
+    for folder in (tmp_path / "file", tmp_path / "file/below", tmp_path):
+        with pytest.raises(BadRequest, match=r"cannot use the cache .*[Nn]ot a"):
+            Extents(str(folder), MiB)
+
+
+CHURN = """
+import random, sys, trio
+from arrayfs.core.stores.disk.cache import DiskCachedStore
+from arrayfs.core.stores.backend import Span
+from arrayfs.core.stores.local import LocalBackend
+
+async def churn():
+    store = DiskCachedStore(LocalBackend("."), 20, "cache", 4 << 20)
+    data, dice = open("big", "rb").read(), random.Random(sys.argv[1])
+    for turn in range(10**5):
+        start = dice.randrange(len(data))
+        fetched = await store.read("big", Span(start, start + 200_000))
+        assert fetched.data == data[start : start + 200_000]
+        if turn == 60:
+            print(store.hit_bytes > 0, store.errors, flush=True)
+
+trio.run(churn)
+"""
+
+
+def test_several_processes_that_are_killed_leave_a_sound_cache(tmp_path):
+    (tmp_path / "big").write_bytes(data := noise(8 * MiB))
+    processes = [
+        subprocess.Popen([sys.executable, "-c", CHURN, seed], cwd=tmp_path, stdout=subprocess.PIPE)
+        for seed in "123"
+    ]
+    try:
+        assert [process.stdout.readline() for process in processes] == [b"True 0\n"] * 3
+    finally:
+        for process in processes:
+            process.kill()
+            process.communicate()
+    assert [process.returncode for process in processes] == [-signal.SIGKILL] * 3
+    assert disk_bytes(tmp_path / "cache") <= 4 * MiB
+    with closing(sqlite3.connect(tmp_path / "cache/arrayfs-v1/index.sqlite")) as index:
+        counted = {str(extent) for (extent,) in index.execute("SELECT id FROM extents")}
+    assert {f.name for f in extent_files(tmp_path / "cache") if f.stat().st_size} <= counted
+
+    async def reread():
+        async with open_paths(tmp_path, cache_dir=str(tmp_path / "cache")) as paths:
+            assert await paths.read("big") == data
+            assert paths.bucket.store.fetched_bytes <= len(data)
+            assert paths.bucket.store.errors == 0
+
+    trio.run(reread)
+
+
+async def test_a_slab_too_large_for_memory_spills_and_survives_a_restart(module_gcs, tmp_path):
+    gcs = module_gcs
+    values = np.frombuffer(noise(24 * MiB), np.uint8).reshape(8, 1536, 2048)
+    gcs.put_all(zarr_objects(values, (8, 256, 256)), "spill/v")
+    options = {"memory": 16 * MiB, "cache_dir": str(tmp_path)}
+    gcs.log()
+    async with open_paths(gcs_backend(gcs), **options) as paths:
+        assert await paths.read("spill/v@/data.raw", MiB) == values.tobytes()
+        assert paths.bucket.store.hit_bytes > 0
+    assert list(gcs.reads("spill/v/c/").values()) == [1] * 48
+    async with open_paths(gcs_backend(gcs, "spill/"), **options) as paths:
+        assert await paths.read("v@/data.raw", MiB) == values.tobytes()
+        assert paths.bucket.store.fetched_bytes == 0
+
+
+async def test_a_content_encoding_is_remembered(module_gcs, tmp_path):
+    values = np.arange(1, 101)
+    for key, data in zarr_objects(values, (50,), compressors=None).items():
+        module_gcs.put(f"packed/{key}", gzip.compress(data), encoding="gzip")
+    for _ in range(2):
+        async with open_paths(gcs_backend(module_gcs), cache_dir=str(tmp_path)) as paths:
+            np.testing.assert_array_equal(await paths.load("packed@"), values)
+    assert paths.bucket.store.fetched_bytes == 0

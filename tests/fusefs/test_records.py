@@ -1,0 +1,116 @@
+"""Real readers, through the kernel."""
+
+import errno
+import io
+import json
+import os
+import tarfile
+
+import numpy as np
+import pandas as pd
+import pytest
+import webdataset
+
+from arrayfs import DatasetReader, DatasetWriter
+from tests.core.formats.records.support import frame, numbers_in, permutation, point, write_granular
+from tests.support.mounts import raises_errno, run
+
+COUNT, SIZE = 200, 9000
+ORDER = permutation(COUNT, 7)
+
+
+def write_texts(folder, count):
+    with DatasetWriter(folder, {"a": "utf8", "b": "utf8"}) as writer:
+        for number in range(len(writer), count):
+            writer.append({"a": f"a{number}", "b": f"b{number}"})
+
+
+@pytest.fixture(scope="module")
+def root(module_gcs, module_mount):
+    write_granular(module_gcs.root / "d", COUNT, SIZE, shardlen=90)
+    frames = frame(b"good") + frame(b"good")[:-1] + b"\0" + frame(b"fine")
+    (module_gcs.root / "bad.tfrecord").write_bytes(frames)
+    write_texts(module_gcs.root / "growing", 3)
+    (folder := module_gcs.root / "huge").mkdir()
+    (folder / "spec.json").write_text('{"text": "utf8"}')
+    (folder / "text.bag").touch()
+    (folder / "text.idx").touch()
+    os.truncate(folder / "text.idx", 8 * 100_000_000)
+    return module_mount(module_gcs)
+
+
+def test_python_reads_a_view_by_its_path_in_a_mount(root):
+    with DatasetReader(root / "d@/shuffle=7") as reader:
+        assert reader[0]["id"] == point(ORDER[0], SIZE)["id"]
+
+
+@pytest.mark.parametrize("name", ["stream.tar", "data.tar"])
+def test_tar_readers(root, name, tmp_path):
+    path = root / f"d@/shuffle=7/{name}"
+    samples = list(webdataset.WebDataset(str(path), shardshuffle=False).decode())
+    assert [sample["__key__"] for sample in samples] == [f"{number:06}" for number in ORDER]
+    keys = {"blob": "bin", "id": "json", "meta": "json", "text": "txt", "x": "npy"}
+    found = {key: samples[-1][f"{key}.{extension}"] for key, extension in keys.items()}
+    np.testing.assert_equal(found, point(ORDER[-1], SIZE))
+    assert run("tar", "-xf", path, "-C", tmp_path).stderr == ""
+    assert (tmp_path / "000123.blob.bin").read_bytes() == point(123, SIZE)["blob"]
+    with tarfile.open(path) as tar:
+        assert run("tar", "-tf", path).stdout.split() == tar.getnames()
+
+
+def test_copies_of_a_stream_are_whole(root, tmp_path):
+    stream, whole = root / "d@/shuffle=7/stream.tar", (root / "d@/shuffle=7/data.tar").read_bytes()
+    assert numbers_in(whole) == ORDER
+    assert stream.stat().st_size == 0
+    run("sh", "-c", 'cp "$0" cp; cat "$0" > cat; cat "$0" | cat > pipe', stream, cwd=tmp_path)
+    copies = {path.name: path.read_bytes() == whole for path in [stream, *tmp_path.iterdir()]}
+    assert copies == dict.fromkeys(["stream.tar", "cp", "cat", "pipe"], True)
+
+
+@pytest.mark.parametrize("name", ["stream.jsonl", "data.jsonl"])
+def test_jsonl_readers(root, name):
+    path = root / f"d@/shuffle=7/{name}"
+    assert json.loads(run("jq", "-s", "map(.id)", path).stdout) == ORDER
+    table = pd.read_json(path, lines=True)
+    assert table["text"].tolist() == [point(number)["text"] for number in ORDER]
+    assert (root / "d@" / table["blob"][0]).read_bytes() == point(ORDER[0], SIZE)["blob"]
+
+
+def test_folders_and_columns(root):
+    assert len(os.listdir(root / "d@/records")) == COUNT
+    for position in range(30):
+        files = {
+            f.name: f.read_bytes() for f in (root / f"d@/shuffle=7/records/{position}").iterdir()
+        }
+        np.testing.assert_equal(np.load(io.BytesIO(files["x.npy"])), point(ORDER[position])["x"])
+    assert np.load(root / "d@/shuffle=7/columns/id/data.npy").tolist() == ORDER
+
+
+@pytest.mark.parametrize("folder", ["records", "records/3", "columns"])
+def test_every_folder_has_an_info_file(root, folder):
+    assert json.loads((root / "d@" / folder / "info.json").read_text())["kind"] == "group"
+    assert "info.json" not in os.listdir(root / "d@" / folder)
+
+
+def test_listing_a_huge_dataset_ends_soon_and_says_so(root):
+    result = run("ls", root / "huge@/records", check=False)
+    assert result.returncode and result.stdout.split()[:2] == ["00000000", "00000001"]
+    assert os.listdir(root / "huge@/records/99999999") == ["text.txt"]
+
+
+def test_a_dataset_that_grew_is_opened_anew(root, module_gcs):
+    assert (root / "growing@/records/0/a.txt").read_text() == "a0"
+    write_texts(module_gcs.root / "growing", 4)
+    assert (root / "growing@/records/1/b.txt").read_text() == "b1"
+    assert json.loads((root / "growing@/info.json").read_text())["length"] == 4
+
+
+def test_damage(root, arrayfs, module_gcs):
+    assert (root / "bad.tfrecord@/records/2/value.bin").read_bytes() == b"fine"
+    with (root / "bad.tfrecord@/stream.tar").open("rb", buffering=0) as stream:
+        assert b"good" in stream.read(1 << 16)
+        with raises_errno(errno.EIO):
+            stream.read(1 << 16)
+    assert "record 1" in root.why("bad.tfrecord@/stream.tar")
+    result = arrayfs("verify", module_gcs.root / "bad.tfrecord", check=False)
+    assert result.returncode == 1 and "DAMAGED  record 1" in result.stdout
