@@ -4,6 +4,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 from arrayfs.core.io.connect import open_bucket
+from arrayfs.core.namespace import registry
 from arrayfs.core.namespace.plain import Tree
 from arrayfs.daemon.backends import backend_for
 from arrayfs.daemon.mounted import without_views
@@ -21,6 +22,7 @@ async def open_tree(
         memory=settings.memory,
         ttl=settings.ttl,
         timeout=settings.timeout,
+        markers=registry.folder_markers(),
         cache_dir=settings.cache_dir,
         cache_size=settings.cache_size,
     ) as bucket:

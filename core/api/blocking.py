@@ -18,11 +18,11 @@ import trio
 from arrayfs.core.base.errors import BadRequest
 from arrayfs.core.base.tasks import task_group
 from arrayfs.core.io.bucket import Bucket
+from arrayfs.core.io.connect import connect
 from arrayfs.core.namespace import registry
-from arrayfs.core.runtime.budget import DEFAULT_CACHE_SIZE, default_memory, parse_memory
+from arrayfs.core.runtime.budget import default_memory, parse_memory
 from arrayfs.core.runtime.engine import Engine, open_engine
 from arrayfs.core.stores.sources import Access, open_backend
-from arrayfs.core.stores.store import Store
 
 T = TypeVar("T")
 
@@ -41,25 +41,19 @@ class Runtime:
         self._token = trio.lowlevel.current_trio_token()
         self._buckets: dict[Hashable, Bucket] = {}
 
-    def bucket(self, source: str, access: Access) -> Bucket:
+    def bucket(self, source: str, access: Access, cache_dir: str | None = None) -> Bucket:
         """The same one for all callers, who so share its caches. Call it on the trio thread."""
-        if (source, access) not in self._buckets:
-            store = Store(open_backend(source, access), _TIMEOUT_SECONDS)
-            markers = registry.folder_markers()
-            self._buckets[source, access] = Bucket(self.engine, store, _TTL_SECONDS, markers)
-        return self._buckets[source, access]
-
-    async def caching_bucket(self, source: str, access: Access, cache_dir: str | None) -> Bucket:
-        """`bucket`, behind a disk cache if there is a `cache_dir`."""
-        if cache_dir is None:
-            return self.bucket(source, access)
-        from arrayfs.core.stores.disk.cache import DiskCachedStore
-
         if (key := (source, access, cache_dir)) not in self._buckets:
-            backend = open_backend(source, access)
-            store = DiskCachedStore(backend, _TIMEOUT_SECONDS, cache_dir, DEFAULT_CACHE_SIZE)
-            self._buckets[key] = Bucket(self.engine, store, _TTL_SECONDS, registry.folder_markers())
-            await store.resize(DEFAULT_CACHE_SIZE)
+            bucket = self._buckets[key] = connect(
+                self.engine,
+                open_backend(source, access),
+                ttl=_TTL_SECONDS,
+                timeout=_TIMEOUT_SECONDS,
+                markers=registry.folder_markers(),
+                cache_dir=cache_dir,
+            )
+            if bucket.store.disk:
+                self.engine.start_background(bucket.store.disk.trim)
         return self._buckets[key]
 
     def trusted_since(self, ttl: float) -> float:

@@ -16,7 +16,7 @@ from arrayfs.core.api.arrays.futures import Future
 from arrayfs.core.api.arrays.opening import Location, Reaching, stored_at
 from arrayfs.core.base import limits
 from arrayfs.core.base.errors import BadRequest, Changed, Damaged, Exists, NotFound, TooLarge, brief
-from arrayfs.core.base.tasks import Purpose, for_each, for_purpose
+from arrayfs.core.base.tasks import for_each
 from arrayfs.core.formats.common.flat_encoding import CONTAINERS, lay_out
 from arrayfs.core.formats.partitioned.boxes import write_boxes
 from arrayfs.core.formats.partitioned.parts import (
@@ -35,6 +35,7 @@ from arrayfs.core.model.tensor import Flaw, Tensor, check_count
 from arrayfs.core.numeric import regions
 from arrayfs.core.numeric.regions import Region
 from arrayfs.core.runtime.buffers import Bytes
+from arrayfs.core.runtime.context import ReadContext
 from arrayfs.core.stores.backend import Condition
 
 _CONCURRENT_TENSORS = 32
@@ -128,10 +129,9 @@ def load_checkpoint(
             array = await tensor.open()
             out = arrays[tensor.name] = np.empty(regions.shape_of(region), array.dtype)
             if out.size:
-                await array.read(region, out)
+                await array.read_with(region, out, ReadContext(streaming=True, scan=True))
 
-        with for_purpose(Purpose(streaming=True, scan=True)):
-            await for_each(read, wanted, _CONCURRENT_TENSORS)
+        await for_each(read, wanted, _CONCURRENT_TENSORS)
         result = Restored((tensor.name, arrays[tensor.name]) for tensor, _ in wanted)
         result.metadata = dict(checkpoint.metadata)
         return result

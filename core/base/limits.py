@@ -1,5 +1,7 @@
 """The limits past which work is refused. docs/limits.md explains each."""
 
+from arrayfs.core.base.errors import TooLarge
+
 KiB = 1 << 10
 MiB = 1 << 20
 GiB = 1 << 30
@@ -59,3 +61,10 @@ def human_size(size: float) -> str:
             return f"{size:.4g} {unit}"
         size /= 1024
     return f"{size:.4g} EiB"
+
+
+def check_size(subject: str, size: int, limit: int) -> None:
+    if size > limit:
+        raise TooLarge(
+            f"{subject}: its size, {human_size(size)}, is over the limit of {human_size(limit)}"
+        )

@@ -1,65 +1,19 @@
-"""Running several steps at once, and what every step knows about the read that it serves."""
+"""Running several steps at once."""
 
-import math
 from collections.abc import (
     AsyncIterator,
     Awaitable,
     Callable,
     Iterable,
-    Iterator,
     Sequence,
 )
-from contextlib import asynccontextmanager, contextmanager
-from contextvars import ContextVar
-from dataclasses import dataclass
+from contextlib import asynccontextmanager
 from typing import TypeVar
 
 import trio
 
 T = TypeVar("T")
 R = TypeVar("R")
-
-
-class FileToken:
-    """Stands for a file. The versions of its chunks are remembered for as long as this lives."""
-
-    __slots__ = ("__weakref__", "has_stalled")
-
-    def __init__(self) -> None:
-        self.has_stalled = False
-        """A reply for it has stalled, so it is worth reading further ahead."""
-
-
-@dataclass(frozen=True, slots=True)
-class Purpose:
-    """Why a read happens. It travels in a context variable, so views need not pass it on."""
-
-    streaming: bool = False
-    """Bulk work for a sequential reader: it yields to other reads and keeps nothing decoded."""
-    file: FileToken | None = None
-    """The file being put together in several reads, which must not mix versions of a chunk."""
-    started: float = 0
-    """When streaming work began. The oldest is decoded first, as its reader needs it first."""
-    scan: bool = False
-    """Part of a scan, which should not leave what it has used up in the cache."""
-    since: float = -math.inf
-    """On trio's clock: what was cached of an object before then must be checked again."""
-
-
-_purpose = ContextVar("purpose", default=Purpose())  # noqa: B039 - it is immutable
-
-
-def current_purpose() -> Purpose:
-    return _purpose.get()
-
-
-@contextmanager
-def for_purpose(purpose: Purpose) -> Iterator[None]:
-    token = _purpose.set(purpose)
-    try:
-        yield
-    finally:
-        _purpose.reset(token)
 
 
 @asynccontextmanager

@@ -228,3 +228,15 @@ def _parts(
             raise Damaged(f"the {name} data is {'truncated' if data else 'empty'}")
         else:
             fed = b""
+
+
+DECOMPRESSORS: dict[str, Callable[[Bytes, int], Bytes]] = {
+    "blosc": unblosc,
+    "brotli": unbrotli,
+    "bz2": unbz2,
+    "gzip": gunzip,
+    "lz4": unlz4,
+    "lzma": unlzma,
+    "zlib": unzlib,
+    "zstd": unzstd,
+}

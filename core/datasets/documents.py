@@ -9,8 +9,8 @@ from typing import Any, Self
 
 from arrayfs.core.base import limits
 from arrayfs.core.base.errors import BadRequest, Damaged, NotFound, brief
+from arrayfs.core.codecs.metadata import dump_json, expect, parse_json
 from arrayfs.core.datasets.tree import Ref
-from arrayfs.core.io.metadata import dump_json, expect, parse_json
 from arrayfs.core.runtime.buffers import Bytes
 
 FORMAT_VERSION = 1

@@ -17,9 +17,9 @@ from typing import NamedTuple
 import trio
 
 from arrayfs.core.base.errors import ArrayfsError, Changed
+from arrayfs.core.codecs.metadata import dump_json
 from arrayfs.core.datasets.documents import FORMAT_VERSION, timestamp
 from arrayfs.core.io.folder import Folder
-from arrayfs.core.io.metadata import dump_json
 from arrayfs.core.stores.backend import Condition
 
 log = logging.getLogger(__name__)

@@ -19,15 +19,18 @@ from arrayfs.core.datasets.cells import Linked
 from arrayfs.core.datasets.values import Link
 from arrayfs.core.datasets.volumes import CheckedVolume, check_reaches, digest_of
 from arrayfs.core.io.bucket import Bucket, BucketFolder
+from arrayfs.core.io.buffered import BufferedSource
+from arrayfs.core.io.connect import connect
 from arrayfs.core.io.file import File
 from arrayfs.core.io.folder import Folder
-from arrayfs.core.io.volume import ObjectVolume
+from arrayfs.core.io.object_file import ObjectFile
+from arrayfs.core.io.source import FetchHint
 from arrayfs.core.model.records.walker import HELD_BYTES
 from arrayfs.core.runtime.buffers import Bytes
+from arrayfs.core.runtime.context import ReadContext
 from arrayfs.core.stores.backend import ObjectInfo
 from arrayfs.core.stores.hub_names import split_repository
 from arrayfs.core.stores.sources import Access, local_path, open_backend, scheme_of
-from arrayfs.core.stores.store import Store
 
 _WEB = ("http", "https")
 _OPEN_PLACES = 256
@@ -131,12 +134,12 @@ async def _bucket_at(own: Bucket, source: str) -> Bucket:
         )
         if len(known) >= _OPEN_PLACES:
             del known[next(iter(known))]
-        store = Store(backend, own.store.retrier.timeout)
-        known.setdefault(source, Bucket(own.engine, store, own.ttl, ()))
+        bucket = connect(own.engine, backend, ttl=own.ttl, timeout=own.store.retrier.timeout)
+        known.setdefault(source, bucket)
     return known[source]
 
 
-async def _follow(near: Folder, url: str) -> ObjectVolume | None:
+async def _follow(near: Folder, url: str) -> BufferedSource | None:
     try:
         address = Address.parse(url)
     except BadRequest as error:
@@ -147,12 +150,12 @@ async def _follow(near: Folder, url: str) -> ObjectVolume | None:
             continue
         assert isinstance(near, BucketFolder)
         if place.root and source == near.bucket.store.backend.url and not address.query:
-            return await ObjectVolume.open(near.bucket.folder("", near.since), key)
+            return await BufferedSource.of(near.bucket.folder("", near.since), key)
         if address.query:
             source = source.partition("?")[0] + address.query
         try:
             bucket = await _bucket_at(near.bucket, source)
-            return await ObjectVolume.open(bucket.folder("", near.since), key)
+            return await BufferedSource.of(bucket.folder("", near.since), key)
         except Denied as error:  # A symbolic link may lead into another of the places.
             refusal = error
     raise refusal or Denied(
@@ -173,7 +176,7 @@ class LinkedVolume(CheckedVolume):
         super().__init__(near, brief(cell.url, 300))
         self._near = near
         self._url = cell.url
-        self._opened: ObjectVolume | None = None
+        self._opened: BufferedSource | None = None
         self._stamp = cell.pin if isinstance(cell.pin, str) else None
 
     def add(self, cell: Linked) -> range:
@@ -182,21 +185,26 @@ class LinkedVolume(CheckedVolume):
             self.expect(span, cell.pin, "it has changed since it was linked")
         return span
 
-    async def section(self, span: range) -> File:
-        return (await self._reaching(span.stop)).file.section(span.start, span.stop)
+    async def stored_section(self, span: range) -> File:
+        return (await self._reaching(span.stop)).section(span.start, span.stop)
 
-    async def _fetch(self, spans: Sequence[range], bulk: bool) -> list[Bytes]:
-        return await (await self._reaching(max(s.stop for s in spans))).read(spans, bulk=bulk)
+    async def _fetch(
+        self, spans: Sequence[range], context: ReadContext, hint: FetchHint
+    ) -> list[Bytes]:
+        return await (await self._reaching(max(s.stop for s in spans))).read_ranges(
+            spans, context, hint
+        )
 
-    async def _reaching(self, end: int) -> ObjectVolume:
+    async def _reaching(self, end: int) -> BufferedSource:
         self._opened = self._opened or await self._open()
         check_reaches(self._opened, end)
         return self._opened
 
-    async def _open(self) -> ObjectVolume:
+    async def _open(self) -> BufferedSource:
         volume = await _follow(self._near, self._url)
         if volume is None:
             raise Damaged(f"{self.name}: the target of this link is gone")
+        assert isinstance(volume.file, ObjectFile)
         if self._stamp not in (None, _stamp(self._url, volume.file.info)):
             raise Damaged(f"{self.name}: it has changed since it was linked")
         return volume

@@ -16,6 +16,7 @@ from arrayfs.core.datasets.volumes import CheckedVolume, VolumeWriter
 from arrayfs.core.io.folder import Folder
 from arrayfs.core.model.records.values import type_named
 from arrayfs.core.runtime.buffers import Bytes
+from arrayfs.core.runtime.context import FOREGROUND
 
 _READABLE_BYTES = 1 * limits.MiB
 
@@ -49,7 +50,9 @@ async def fetch(
 
     async def read(volume: CheckedVolume) -> None:
         spans = wanted[volume]
-        found.update(zip(spans, await volume.read(list(spans.values())), strict=True))
+        found.update(
+            zip(spans, await volume.read_ranges(list(spans.values()), FOREGROUND), strict=True)
+        )
 
     await for_each(read, list(wanted), 64)
     return found

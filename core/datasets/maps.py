@@ -94,6 +94,6 @@ async def read_map(folder: Folder, name: str) -> tuple[VolumeMap, Expected]:
         with naming(folder.locate(name)):
             return VolumeMap.parse(fetched.data)
 
-    key = "volume map", folder.locate(name), fetched.info
+    key = "volume map", *folder.id.derived(name), fetched.info
     found = await folder.engine.cached(key, parse, lambda m: _EXTENT_WEIGHT * (len(m.extents) + 1))
     return found, fetched.info

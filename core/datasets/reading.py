@@ -15,15 +15,14 @@ from arrayfs.core.datasets.documents import CATALOGUE, LATEST, Catalogue
 from arrayfs.core.datasets.links import LinkedVolume
 from arrayfs.core.datasets.repository import Repository, Version
 from arrayfs.core.datasets.volumes import VALUES, CheckedVolume, StoredVolume
+from arrayfs.core.io.file import File, read_through
 from arrayfs.core.io.folder import Folder
-from arrayfs.core.io.volume import Volume
 from arrayfs.core.model.content import Content, FolderFormat, Member, Verb
 from arrayfs.core.model.records.dataset import Dataset, Mask, Record, Value
 from arrayfs.core.model.records.records import Records
 from arrayfs.core.model.records.values import BYTES, ValueType, type_named
 from arrayfs.core.runtime.buffers import Bytes
 from arrayfs.core.stores.backend import Condition
-from arrayfs.core.verify.audit import read_through
 
 FORMAT = "arrayfs-dataset"
 KEY = "_key"
@@ -50,7 +49,7 @@ def _media_type(extension: str) -> ValueType:
     return ValueType(extension, BYTES.decode, is_opaque=True)
 
 
-class _Inline(Volume):
+class _Inline(File):
     """The small values of some rows, which came with their page."""
 
     def __init__(self, name: str) -> None:
@@ -63,8 +62,8 @@ class _Inline(Volume):
         self._values[span], self.size = data, span.stop
         return span
 
-    async def read(self, spans: Sequence[range], *, bulk: bool = False) -> list[Bytes]:
-        return [self._values[span] for span in spans]
+    async def read(self, offset: int, size: int) -> Bytes:
+        return self._values[range(offset, offset + size)]
 
 
 class Sources:
@@ -157,7 +156,7 @@ class VersionDataset(Dataset):
     async def _check_value(self, cell: Stored) -> None:
         volume, span = Sources(self.source.folder).place(cell, "a value")
         digest = hashlib.sha256()
-        async for data in read_through(volume.file.section(span.start, span.stop)):
+        async for data in read_through(volume.section(span.start, span.stop)):
             digest.update(data)
         if digest.digest() != cell.digest:
             raise Damaged(f"{volume.name}: a value does not match its checksum")

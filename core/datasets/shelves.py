@@ -17,7 +17,9 @@ from arrayfs.core.base.tasks import gather
 from arrayfs.core.datasets.maps import Extent, VolumeMap, map_name, read_map
 from arrayfs.core.datasets.volumes import VOLUME_BYTES, StoredVolume, volume_name
 from arrayfs.core.io.folder import Folder
+from arrayfs.core.io.source import ONCE, FetchHint
 from arrayfs.core.runtime.buffers import Bytes
+from arrayfs.core.runtime.context import FOREGROUND
 from arrayfs.core.stores.backend import Condition
 from arrayfs.core.stores.uploads import FileUpload, Upload, as_upload
 
@@ -99,7 +101,7 @@ async def write_bag(
     parts = [run[at : at + _PART_BYTES] for run in runs for at in range(0, len(run), _PART_BYTES)]
 
     async def fetch(part: range) -> Bytes:
-        data = await (await source.section(part)).read_planned(0, len(part), keep=False)
+        data = await (await source.stored_section(part)).read_at(0, len(part), hint=ONCE)
         report(len(part) // 2)
         return data
 
@@ -120,7 +122,8 @@ async def write_bag(
 
     if size <= 2 * VOLUME_BYTES:
         if len(parts) > 2 * VOLUMES_AT_ONCE:  # Scattered, so a request for each would be slow.
-            found = await source.read(parts, bulk=4 * size > parts[-1].stop - parts[0].start)
+            hint = FetchHint(bulk=4 * size > parts[-1].stop - parts[0].start)
+            found = await source.read_ranges(parts, FOREGROUND, hint)
             report(sum(len(part) // 2 for part in parts))
         else:
             found = await gather(fetch, parts)

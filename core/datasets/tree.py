@@ -21,6 +21,7 @@ from arrayfs.core.datasets.cells import DIGEST_BYTES, ID_BYTES
 from arrayfs.core.datasets.volumes import StoredVolume, digest_of
 from arrayfs.core.io.folder import Folder
 from arrayfs.core.runtime.buffers import Bytes
+from arrayfs.core.runtime.context import FOREGROUND
 
 Entry: TypeAlias = tuple[bytes, bytes]
 
@@ -117,7 +118,9 @@ class Tree:
         async def load(identity: bytes) -> None:
             volume = StoredVolume(self.folder, self.shelf, identity, paged=True)
             spans = [range(ref.offset, ref.offset + ref.size) for ref in missing[identity]]
-            for ref, data in zip(missing[identity], await volume.read(spans), strict=True):
+            for ref, data in zip(
+                missing[identity], await volume.read_ranges(spans, FOREGROUND), strict=True
+            ):
                 with naming(f"{volume.name}: the page at byte {ref.offset}"):
                     found[ref] = page = _decode_page(ref, data)
                 if keep or ref.height:

@@ -17,11 +17,13 @@ from arrayfs.core.base.limits import MiB
 from arrayfs.core.base.tasks import gather
 from arrayfs.core.datasets.cells import ID_BYTES
 from arrayfs.core.datasets.maps import Extent, VolumeMap, map_name, read_map
+from arrayfs.core.io.buffered import BufferedSource
 from arrayfs.core.io.file import File, JoinedFile
 from arrayfs.core.io.folder import Folder
-from arrayfs.core.io.volume import ObjectVolume, Volume
+from arrayfs.core.io.source import EXACT, FetchHint
 from arrayfs.core.model.records.walker import HELD_BYTES
 from arrayfs.core.runtime.buffers import Bytes, allocate
+from arrayfs.core.runtime.context import FOREGROUND, ReadContext
 from arrayfs.core.stores.backend import Condition
 from arrayfs.core.stores.uploads import Data
 
@@ -41,26 +43,25 @@ def digest_of(data: Bytes) -> bytes:
     return hashlib.sha256(data).digest()
 
 
-class CheckedVolume(Volume):
+class CheckedVolume(File):
     """Opened at the first read, so that a fault harms only the values in it.
 
     A span that was announced with `expect` is checked when it is read whole.
     """
 
-    file: File
-
     def __init__(self, folder: Folder, name: str) -> None:
         self.name = name
         self.size = 0
-        self.file = _Section(self, range(0))
         self._engine = folder.engine
         self._unchecked: dict[range, tuple[bytes, str]] = {}
 
     @abstractmethod
-    async def _fetch(self, spans: Sequence[range], bulk: bool) -> list[Bytes]: ...
+    async def _fetch(
+        self, spans: Sequence[range], context: ReadContext, hint: FetchHint
+    ) -> list[Bytes]: ...
 
     @abstractmethod
-    async def section(self, span: range) -> File:
+    async def stored_section(self, span: range) -> File:
         """Where those bytes lie now. They are not checked."""
 
     def forget(self) -> None:
@@ -69,8 +70,16 @@ class CheckedVolume(Volume):
     def expect(self, span: range, digest: bytes, complaint: str) -> None:
         self._unchecked[span] = digest, complaint
 
-    async def read(self, spans: Sequence[range], *, bulk: bool = False) -> list[Bytes]:
-        found = await self._fetch(spans, bulk)
+    def section(self, start: int, stop: int) -> File:
+        return _Section(self, range(start, stop))
+
+    async def read(self, offset: int, size: int) -> Bytes:
+        return (await self.read_ranges([range(offset, offset + size)], FOREGROUND))[0]
+
+    async def read_ranges(
+        self, spans: Sequence[range], context: ReadContext, hint: FetchHint = EXACT
+    ) -> list[Bytes]:
+        found = await self._fetch(spans, context, hint)
 
         def check() -> None:
             for span, data in zip(spans, found, strict=True):
@@ -79,11 +88,11 @@ class CheckedVolume(Volume):
                 self._unchecked.pop(span, None)
 
         if self._unchecked:
-            await self._engine.compute(check, sum(map(len, spans)))
+            await self._engine.compute(check, sum(map(len, spans)), context)
         return found
 
 
-def check_reaches(volume: ObjectVolume, end: int) -> None:
+def check_reaches(volume: BufferedSource, end: int) -> None:
     if end > volume.size:
         raise Damaged(f"{volume.name}: it has {volume.size} bytes, but {end} are needed")
 
@@ -97,10 +106,10 @@ class StoredVolume(CheckedVolume):
         self._shelf = shelf
         self._id = volume
         self._paged = paged
-        self._bags: dict[bytes, ObjectVolume | None] = {}
+        self._bags: dict[bytes, BufferedSource | None] = {}
         self._map: VolumeMap | None = None
 
-    async def whole(self) -> ObjectVolume | None:
+    async def whole(self) -> BufferedSource | None:
         try:
             return await self._bag(self._id)
         except Denied:  # As S3 says of what is absent, to those who may not list.
@@ -110,13 +119,12 @@ class StoredVolume(CheckedVolume):
                     return None
             raise
 
-    async def section(self, span: range) -> File:
+    async def stored_section(self, span: range) -> File:
         async def find() -> File:
             (pieces,) = await self._pieces([span])
             bags = [await self._holding(each.bag, each.span.stop) for each in pieces]
             files = [
-                bag.file.section(each.at, each.span.stop)
-                for bag, each in zip(bags, pieces, strict=True)
+                bag.section(each.at, each.span.stop) for bag, each in zip(bags, pieces, strict=True)
             ]
             return files[0] if len(files) == 1 else JoinedFile(self.name, files)
 
@@ -125,11 +133,13 @@ class StoredVolume(CheckedVolume):
     def forget(self) -> None:
         self._folder, self._bags, self._map = self._folder.fresh(), {}, None
 
-    async def _fetch(self, spans: Sequence[range], bulk: bool) -> list[Bytes]:
+    async def _fetch(
+        self, spans: Sequence[range], context: ReadContext, hint: FetchHint
+    ) -> list[Bytes]:
         async def fetch() -> list[Bytes]:
             if all(spans) and (whole := await self.whole()):
                 check_reaches(whole, max(span.stop for span in spans))
-                return await whole.read(spans, bulk=bulk)
+                return await whole.read_ranges(spans, context, hint)
             pieces = await self._pieces(spans)
             wanted = defaultdict(list)
             for each in itertools.chain.from_iterable(pieces):
@@ -137,7 +147,7 @@ class StoredVolume(CheckedVolume):
 
             async def read(name: bytes) -> Iterator[Bytes]:
                 bag = await self._holding(name, max(span.stop for span in wanted[name]))
-                return iter(await bag.read(wanted[name], bulk=bulk))
+                return iter(await bag.read_ranges(wanted[name], context, hint))
 
             found = dict(zip(wanted, await gather(read, list(wanted)), strict=True))
             parts = [[next(found[each.bag]) for each in some] for some in pieces]
@@ -169,13 +179,13 @@ class StoredVolume(CheckedVolume):
             self._map = known
         return known
 
-    async def _bag(self, name: bytes) -> ObjectVolume | None:
+    async def _bag(self, name: bytes) -> BufferedSource | None:
         if name not in (bags := self._bags):
-            bag = await ObjectVolume.open(self._folder, volume_name(self._shelf, name))
+            bag = await BufferedSource.of(self._folder, volume_name(self._shelf, name))
             bags[name] = bag.paged() if bag and self._paged else bag
         return bags[name]
 
-    async def _holding(self, name: bytes, end: int) -> ObjectVolume:
+    async def _holding(self, name: bytes, end: int) -> BufferedSource:
         if (bag := await self._bag(name)) is None:
             place = self._folder.locate(volume_name(self._shelf, name))
             raise Damaged(f"{place}: this volume of the dataset is missing")
@@ -192,12 +202,9 @@ class _Section(File):
         self._file: File | None = None
         self._readers: list[File] = []
 
-    def section(self, start: int, stop: int) -> File:
-        return _Section(self._volume, range(start, stop))
-
     async def _real(self) -> File:
         if self._file is None:
-            file = await self._volume.section(self._span)
+            file = await self._volume.stored_section(self._span)
             self._file = self._file or file
         return self._file
 
@@ -224,7 +231,7 @@ class _Section(File):
     async def read(self, offset: int, size: int) -> Bytes:
         if self.size > HELD_BYTES:
             return await self._where_it_lies(lambda file: file.read(offset, size))
-        (data,) = await self._volume.read([self._span])
+        data = await self._volume.read(self._span.start, self.size)
         return data[offset : offset + size]
 
 

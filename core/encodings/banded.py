@@ -38,7 +38,6 @@ class BandedFile(File):
         self._encode = encode
         self._starts = [0]
         self._checksums: list[int] = []
-        self._token = object()
 
     @classmethod
     async def of(cls, array: Array, file: str, elements: int, encode: Encoder) -> File:
@@ -74,7 +73,7 @@ class BandedFile(File):
 
     async def _band(self, number: int) -> bytes:
         make = partial(self._make, number)
-        return await self._array.engine.cached((self._token, number), make, len)
+        return await self._array.engine.cached(("band", *self.id, number), make, len)
 
     async def _make(self, number: int) -> bytes:
         data = await self._source.read(number * self._band_bytes, self._band_bytes)

@@ -8,7 +8,7 @@ A random read touches only the chunks that it needs.
 
 import functools
 import math
-from contextlib import AbstractAsyncContextManager, suppress
+from contextlib import suppress
 
 import numpy as np
 
@@ -25,6 +25,8 @@ from arrayfs.core.model.content import Encoding
 from arrayfs.core.numeric import regions
 from arrayfs.core.numeric.regions import Region
 from arrayfs.core.runtime.buffers import Bytes, allocate
+from arrayfs.core.runtime.context import ReadContext
+from arrayfs.core.runtime.engine import Reservation
 
 _RESOLVED_BYTES = 16 * MiB
 _SMALL_BYTES = 1 * MiB
@@ -65,25 +67,25 @@ class ArrayFile(PagedFile):
     def input_bytes(self) -> int:
         return max(self.size, self._cost(range(self.size)).decoded)
 
-    def reserve(self, span: range) -> AbstractAsyncContextManager[None]:
+    def reserve(self, span: range, context: ReadContext) -> Reservation:
         cost = self._cost(span)
         cost.check(self.name)
         return self._engine.reserve_piece(
-            len(span) + min(cost.chunks, PLANNED_CHUNKS) * _PLAN_BYTES
+            len(span) + min(cost.chunks, PLANNED_CHUNKS) * _PLAN_BYTES, context
         )
 
     def check(self, span: range) -> None:
         """Refuse too much work, for a caller of `load` who does not `reserve`."""
         self._cost(span).check(self.name)
 
-    async def load(self, span: range) -> Bytes:
+    async def load(self, span: range, context: ReadContext) -> Bytes:
         elements = self._elements(span)
         buffer = allocate(len(elements) * self._width)
         jobs, offset = [], 0
         for box in self._boxes(span):
             jobs.append((box, np.ndarray(regions.shape_of(box), self._array.dtype, buffer, offset)))
             offset += regions.count(box) * self._width
-        await for_each(lambda job: self._array.read(*job), jobs, len(jobs))
+        await for_each(lambda job: self._array.read_with(*job, context), jobs, len(jobs))
         skip = span.start - elements.start * self._width
         return buffer.data[skip : skip + len(span)]
 

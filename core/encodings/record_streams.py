@@ -10,7 +10,6 @@ import trio
 from arrayfs.core.base import limits
 from arrayfs.core.base.errors import BadRequest, TooLarge
 from arrayfs.core.base.limits import MiB, human_size
-from arrayfs.core.base.tasks import current_purpose
 from arrayfs.core.io.file import BytesFile, File
 from arrayfs.core.io.paged import PagedFile, Plan
 from arrayfs.core.io.streams import Stream
@@ -18,6 +17,7 @@ from arrayfs.core.model.records.dataset import Record, Value
 from arrayfs.core.model.records.feed import Feed
 from arrayfs.core.model.records.records import Records
 from arrayfs.core.runtime.buffers import Bytes
+from arrayfs.core.runtime.context import ReadContext
 
 _PIECE_BYTES = 4 * MiB
 
@@ -184,30 +184,30 @@ class SizedFile(PagedFile):
         start += (wanted.start - start) // most * most
         return Plan(range(start, min(stop, start + most)))
 
-    async def load(self, span: range) -> Bytes:
+    async def load(self, span: range, context: ReadContext) -> Bytes:
         parts = []
         while span:
             number = bisect.bisect_right(self._offsets, span.start) - 1
             start, stop = self._offsets[number : number + 2]
-            file = await self._batch(number, stop - start)
+            file = await self._batch(number, stop - start, context)
             parts.append(await file.read(span.start - start, len(span)))
             span = span[stop - span.start :]
         return parts[0] if len(parts) == 1 else b"".join(parts)
 
-    async def _batch(self, number: int, size: int) -> File:
+    async def _batch(self, number: int, size: int, context: ReadContext) -> File:
         if size <= _PIECE_BYTES:
-            return await self._encode(number)
+            return await self._encode(number, context)
         # Several pieces come from it. Its largest values are not in memory.
         held = min(size, self._engine.budget // 8)
-        key = (self._token, number)
-        return await self._engine.cached(key, lambda: self._encode(number), lambda _: held)
+        key = ("batch", *self.id, number)
+        return await self._engine.cached(key, lambda: self._encode(number, context), lambda _: held)
 
-    async def _encode(self, number: int) -> File:
+    async def _encode(self, number: int, context: ReadContext) -> File:
         encoder, view = self._encoder, self._encoder.records
         if number == len(self._positions) - 1:
             return BytesFile(self.name, encoder.trailer)
-        bulk = current_purpose().streaming and view.suits_bulk(self.size / view.length)
+        bulk = context.streaming and view.suits_bulk(self.size / view.length)
         positions = range(*self._positions[number : number + 2])
-        records = await view.read(positions, None, encoder.needs, bulk=bulk)
+        records = await view.read(positions, None, encoder.needs, bulk=bulk, context=context)
         size = sum(len(value.data or b"") for record in records for value in record.values)
-        return await self._engine.compute(lambda: encoder.encode(records), size)
+        return await self._engine.compute(lambda: encoder.encode(records), size, context)

@@ -96,8 +96,8 @@ class _Run:
 
     def __init__(self, values: Sequence[Value]) -> None:
         first, self._start = values[0], values[0].span.start
-        joined = first.volume.file and all(
-            one.volume is other.volume and one.span.stop == other.span.start
+        joined = all(
+            one.source is other.source and one.span.stop == other.span.start
             for one, other in itertools.pairwise(values)
         )
         self._whole = _section(first, range(self._start, values[-1].span.stop)) if joined else None
@@ -109,8 +109,7 @@ class _Run:
 
 
 def _section(value: Value, span: range) -> File:
-    assert value.volume.file
-    return value.volume.file.section(span.start, span.stop)
+    return value.source.section(span.start, span.stop)
 
 
 class _Part(File):

@@ -1,6 +1,8 @@
 """A source with its caches, and the folders through which formats read it."""
 
+import hashlib
 import math
+import os
 import posixpath
 from collections import OrderedDict
 from collections.abc import AsyncGenerator, Sequence
@@ -10,18 +12,17 @@ from weakref import WeakValueDictionary
 import trio
 
 from arrayfs.core.base.errors import CannotList, Damaged, brief
-from arrayfs.core.base.limits import KiB
 from arrayfs.core.base.names import lies_in
-from arrayfs.core.base.tasks import current_purpose
 from arrayfs.core.io.catalog import Catalog, Entry
 from arrayfs.core.io.file import File
 from arrayfs.core.io.folder import Folder
 from arrayfs.core.io.object_file import ObjectFile
 from arrayfs.core.io.objects import Objects
-from arrayfs.core.runtime.buffers import Bytes
+from arrayfs.core.io.source import ByteSource, ObjectId
+from arrayfs.core.runtime.context import FOREGROUND, ReadContext
 from arrayfs.core.runtime.engine import Engine
-from arrayfs.core.stores.backend import WHOLE, Condition, Expected, ObjectInfo, Span
-from arrayfs.core.stores.store import Fetched, Store
+from arrayfs.core.stores.backend import WHOLE, Condition, Expected, Fetched, ObjectInfo, Span
+from arrayfs.core.stores.store import Store
 from arrayfs.core.stores.uploads import Data
 
 _CHECK_SECONDS = 5
@@ -29,13 +30,24 @@ _REMEMBERED_CHANGES = 10_000
 
 
 class Bucket:
-    def __init__(self, engine: Engine, store: Store, ttl: float, markers: Sequence[str]) -> None:
+    def __init__(
+        self, engine: Engine, store: Store, ttl: float, markers: Sequence[str], salt: str = ""
+    ) -> None:
+        backend = store.backend
+        # Readers with other credentials, or another disk cache, must not find this one's entries.
+        reach = backend.realm, backend.access, store.disk and store.disk.extents.index.directory
+        digest = hashlib.sha256(ascii((*reach, salt)).encode()).hexdigest()[:32]
+        self.source = f"{backend.url}#{digest}"
+        """Stands for the bucket in cache keys, which are (kind, source, key, ...)."""
         self.engine = engine
         self.store = store
         self.ttl = ttl
-        self.catalog = Catalog(engine, store, ttl, markers)
-        self.objects = Objects(engine, store)
-        self._files: WeakValueDictionary[tuple[str, ObjectInfo], ObjectFile] = WeakValueDictionary()
+        self.catalog = Catalog(engine, store, self.source, ttl, markers)
+        self.objects = Objects(engine, store, self.source)
+        self._markers = markers
+        self._files: WeakValueDictionary[tuple[ObjectId, ObjectInfo], ObjectFile] = (
+            WeakValueDictionary()
+        )
         self._changed: OrderedDict[str, float] = OrderedDict()
         self._forgotten_until = self._last_write = -math.inf
 
@@ -57,11 +69,19 @@ class Bucket:
     def folder(self, prefix: str, since: float) -> "BucketFolder":
         return BucketFolder(self, prefix, since)
 
-    def file(self, key: str, info: ObjectInfo) -> ObjectFile:
-        """The same object for the same version, so that all its readers share their fetches."""
-        file = self._files.get((key, info)) if info.generation else None
-        if file is None:
-            file = self._files[key, info] = ObjectFile(self.engine, self.store, key, info)
+    def detached(self) -> "Bucket":
+        """The same store, but sharing nothing with this bucket in the memory cache."""
+        return Bucket(self.engine, self.store, self.ttl, self._markers, os.urandom(8).hex())
+
+    def file(self, key: str, info: ObjectInfo, seen: float | None = None) -> ObjectFile:
+        """One object for each version, so that all its readers share their read-ahead.
+
+        Where the store tells no generation, the time at which `info` was `seen` stands in for it.
+        """
+        version = info.generation or (trio.current_time() if seen is None else seen)
+        id = ObjectId(self.source, key, f"{version} {info.size}")
+        if (file := self._files.get((id, info))) is None:
+            file = self._files[id, info] = ObjectFile(self.objects, id, info)
         return file
 
     async def lookup(self, prefix: str, name: str, since: float) -> Entry | None:
@@ -74,9 +94,11 @@ class Bucket:
         if len(self._changed) > _REMEMBERED_CHANGES:
             self._forgotten_until = self._changed.popitem(last=False)[1]
 
-    async def write(self, key: str, data: Data, *, replaces: Expected) -> ObjectInfo:
+    async def write(
+        self, key: str, data: Data, *, replaces: Expected, context: ReadContext = FOREGROUND
+    ) -> ObjectInfo:
         try:
-            return await self.store.write(key, data, replaces=replaces)
+            return await self.store.write(key, data, replaces=replaces, context=context)
         finally:
             self.note_change(key)
 
@@ -110,16 +132,14 @@ class Bucket:
         """Let go of `key`, of all below it, and of the listings above it."""
 
         def concerned(slot: Any) -> bool:
-            # The catalog and the objects both keep things under (kind, themselves, key or prefix).
-            if type(slot) is not tuple or len(slot) < 3:
+            if type(slot) is not tuple or slot[1:2] != (self.source,):
                 return False
-            ours = slot[1] is self.catalog or slot[1] is self.objects
-            place = slot[2].rstrip("/") if ours else ""
-            return ours and (lies_in(place, key) or lies_in(key, place))
+            place = slot[2].rstrip("/")
+            return lies_in(place, key) or lies_in(key, place)
 
         self.forget(key)
         self.engine.cache.drop_where(concerned)
-        for version in [version for version in self._files if lies_in(version[0], key)]:
+        for version in [version for version in self._files if lies_in(version[0].key, key)]:
             self._files.pop(version, None)
 
     def trusted_since(self, key: str, since: float) -> float:
@@ -132,6 +152,7 @@ class BucketFolder(Folder):
         self.is_remote = bucket.store.backend.remote
         self.is_writable = bucket.store.backend.writable
         self.realm = bucket.store.backend.realm
+        self.id = ObjectId(bucket.source, prefix)
         self.bucket = bucket
         self.prefix = prefix
         self.since = since
@@ -162,20 +183,24 @@ class BucketFolder(Folder):
         key = self._key(name)
         folder, slash, leaf = key.rpartition("/")
         entry = await self.bucket.lookup(folder + slash, leaf, self.since)
-        return self.bucket.file(key, entry.info) if entry and entry.info else None
+        return self.bucket.file(key, entry.info, entry.seen) if entry and entry.info else None
 
-    async def read(self, name: str, span: Span = WHOLE, *, limit: int) -> Fetched | None:
-        key, since = self._resolve(name)
-        return await self.bucket.objects.read(key, span, limit, since)
+    async def pinned(self, name: str, info: ObjectInfo | None, context: ReadContext) -> ByteSource:
+        if info is None:
+            return await super().pinned(name, info, context)
+        key, since = self._resolve(name, context)
+        return self.bucket.file(key, info, since)
 
-    async def read_parts(
-        self, name: str, parts: Sequence[range], pinned: ObjectInfo, gap: int = KiB
-    ) -> list[Bytes]:
-        key, since = self._resolve(name)
-        return await self.bucket.objects.read_parts(key, parts, pinned, gap, since)
+    async def read(
+        self, name: str, span: Span = WHOLE, *, limit: int, context: ReadContext = FOREGROUND
+    ) -> Fetched | None:
+        key, since = self._resolve(name, context)
+        return await self.bucket.objects.read(key, span, limit, since, context)
 
-    async def write(self, name: str, data: Data, *, replaces: Expected) -> ObjectInfo:
-        return await self.bucket.write(self._key(name), data, replaces=replaces)
+    async def write(
+        self, name: str, data: Data, *, replaces: Expected, context: ReadContext = FOREGROUND
+    ) -> ObjectInfo:
+        return await self.bucket.write(self._key(name), data, replaces=replaces, context=context)
 
     async def delete(self, name: str, *, expected: Expected = Condition.ANY) -> None:
         await self.bucket.delete(self._key(name), expected=expected)
@@ -183,27 +208,22 @@ class BucketFolder(Folder):
     def fresh(self) -> "BucketFolder":
         return BucketFolder(self.bucket, self.prefix, trio.current_time())
 
-    def trusted_since(self, name: str) -> float:
-        return self._resolve(name)[1]
+    def trusted_since(self, name: str, context: ReadContext) -> float:
+        return self._resolve(name, context)[1]
 
-    def is_cached(
-        self, name: str, part: range | None = None, pinned: ObjectInfo | None = None
-    ) -> bool:
-        key, since = self._resolve(name)
-        return self.bucket.objects.is_cached(key, part, pinned, since)
+    def is_cached(self, name: str, span: Span, context: ReadContext) -> bool:
+        key, since = self._resolve(name, context)
+        return self.bucket.objects.is_cached(key, span, since)
 
-    def discard(
-        self, name: str, part: range | None = None, pinned: ObjectInfo | None = None
-    ) -> None:
-        key, since = self._resolve(name)
-        self.engine.cache.drop(self.bucket.objects.slot(key, part, pinned, since))
+    def discard(self, name: str) -> None:
+        self.bucket.objects.discard(self._key(name))
 
     def forget(self, name: str) -> None:
         self.bucket.forget(self._key(name))
 
-    def _resolve(self, name: str) -> tuple[str, float]:
+    def _resolve(self, name: str, context: ReadContext = FOREGROUND) -> tuple[str, float]:
         key = self._key(name)
-        return key, self.bucket.trusted_since(key, max(self.since, current_purpose().since))
+        return key, self.bucket.trusted_since(key, max(self.since, context.since))
 
     def _key(self, name: str) -> str:
         """Names come from stored metadata, so this is where the source's boundary is kept."""

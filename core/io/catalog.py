@@ -82,10 +82,13 @@ class _FolderState:
 
 
 class Catalog:
-    def __init__(self, engine: Engine, store: Store, ttl: float, markers: Sequence[str]) -> None:
+    def __init__(
+        self, engine: Engine, store: Store, source: str, ttl: float, markers: Sequence[str]
+    ) -> None:
         """Where nothing can be listed, a folder is known by holding one of `markers`."""
         self._engine = engine
         self._store = store
+        self._source = source
         self._ttl = ttl
         self._markers = markers
         self._folders: OrderedDict[str, _FolderState] = OrderedDict()
@@ -103,7 +106,7 @@ class Catalog:
                     page = self._settling_page(prefix, name, since)
         if page is None:
             page = await self._engine.flights.share(
-                ("lookup", self, prefix, name), lambda: self._ask(prefix, name), since
+                ("lookup", self._source, prefix, name), lambda: self._ask(prefix, name), since
             )
         return page.entries.get(name)
 
@@ -128,10 +131,13 @@ class Catalog:
             start = page.next
 
     def _settling_page(self, prefix: str, name: str, since: float) -> _Page | None:
-        keys = [("name", self, prefix, name), ("name", self, prefix, name.rstrip("@"))]
+        keys = [
+            ("name", self._source, prefix, name),
+            ("name", self._source, prefix, name.rstrip("@")),
+        ]
         if (state := self._folders.get(prefix)) and state.page_starts:
             index = bisect.bisect_left(state.page_starts, name + "/")
-            keys.append(("page", self, prefix, state.page_starts[max(0, index - 1)]))
+            keys.append(("page", self._source, prefix, state.page_starts[max(0, index - 1)]))
         pages: list[_Page | None] = [self._engine.cache.get(key) for key in keys]
         fresh = [
             page
@@ -154,11 +160,11 @@ class Catalog:
                 last = stem + _LAST if listing.cursor is None else _last_key(listing, stem)
                 page = _Page(stem, last, _entries_of(listing, now), now)
                 if page.settles(name):
-                    self._keep(("name", self, prefix, stem), page)
+                    self._keep(("name", self._source, prefix, stem), page)
                     return page
         entry = await self._probe(prefix, name, now, state.unlistable)
         page = _Page(name, name + "/", {name: entry} if entry else {}, now)
-        self._keep(("name", self, prefix, name), page)
+        self._keep(("name", self._source, prefix, name), page)
         return page
 
     async def _probe(self, prefix: str, name: str, now: float, blind: bool) -> Entry | None:
@@ -202,18 +208,18 @@ class Catalog:
         return any(await gather(readable, self._markers))
 
     async def _exists(self, key: str, since: float) -> bool:
-        known: tuple[bool, float] | None = self._engine.cache.get(("exists", self, key))
+        known: tuple[bool, float] | None = self._engine.cache.get(("exists", self._source, key))
         if known is None or known[1] < since:
             known = (True, trio.current_time())
             try:
                 await self._store.stat(key)
             except NotFound:
                 known = (False, known[1])
-            self._engine.cache.put(("exists", self, key), known, len(key))
+            self._engine.cache.put(("exists", self._source, key), known, len(key))
         return known[0]
 
     async def _page(self, prefix: str, start: _Start, since: float) -> _Page:
-        key = ("page", self, prefix, start.after)
+        key = ("page", self._source, prefix, start.after)
         page: _Page | None = self._engine.cache.get(key)
         if page and page.seen >= since:
             return page
@@ -241,7 +247,7 @@ class Catalog:
                 entries[name] = found[name]
         following = None if listing.cursor is None else _Start(last, listing.cursor, carried)
         page = _Page(start.after, last, entries, now - listing.age, following)
-        self._keep(("page", self, prefix, start.after), page)
+        self._keep(("page", self._source, prefix, start.after), page)
         starts = self._state(prefix).page_starts
         starts[bisect.bisect_left(starts, start.after) : bisect.bisect_left(starts, last)] = [
             start.after

@@ -1,21 +1,21 @@
-"""The file interface: a size and "these bytes"."""
+"""Files: byte sources for readers who do not say what they will want next."""
 
 import bisect
 import itertools
-from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from contextlib import ExitStack
+from abc import abstractmethod
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import ExitStack, closing
 
+from arrayfs.core.base.limits import MiB
 from arrayfs.core.base.tasks import gather
+from arrayfs.core.io.source import EXACT, ByteSource, FetchHint, ObjectId
 from arrayfs.core.runtime.buffers import Bytes
+from arrayfs.core.runtime.context import ReadContext
 
 
-class File(ABC):
-    """Immutable: every read sees the same content, or raises. Any number of tasks may read."""
+class File(ByteSource):
+    """`read` may fetch ahead of a sequential reader. Any number of tasks may read at once."""
 
-    name: str
-    """For messages."""
-    size: int
     hides_errors = False
     """Whether its usual readers take a failed read for the end, as `numpy.fromfile` does."""
     is_stream = False
@@ -25,12 +25,10 @@ class File(ABC):
     async def read(self, offset: int, size: int) -> Bytes:
         """Exactly `size` bytes, unless the file ends first."""
 
-    async def read_planned(self, offset: int, size: int, *, keep: bool = True) -> Bytes:
-        """`read` for a caller who knows what it needs: nothing is read ahead.
-
-        Without `keep` the bytes will not be wanted again, so they need not be cached.
-        """
-        return await self.read(offset, size)
+    async def read_ranges(
+        self, ranges: Sequence[range], context: ReadContext, hint: FetchHint = EXACT
+    ) -> list[Bytes]:
+        return await gather(lambda part: self.read(part.start, len(part)), ranges)
 
     async def open(self) -> "File":
         """Announce a reader, who reads from the result and then closes it."""
@@ -40,7 +38,7 @@ class File(ABC):
         """All of an open file, if that is in memory, for a caller who will keep it from now on."""
         return None
 
-    def close(self) -> None:  # noqa: B027 - optional
+    def close(self) -> None:
         """When the last reader has left, reading ahead stops."""
 
     def section(self, start: int, stop: int) -> "File":
@@ -49,8 +47,10 @@ class File(ABC):
 
 
 class BytesFile(File):
-    def __init__(self, name: str, data: bytes) -> None:
+    def __init__(self, name: str, data: bytes, id: ObjectId | None = None) -> None:
         self.name = name
+        if id:
+            self.id = id
         self.size = len(data)
         self._data = data
 
@@ -109,7 +109,24 @@ class _Section(File):
         self.size = len(part)
         self._whole = whole
         self._part = part
+        self.id = whole.id.derived(f"{part.start}:{part.stop}")
+
+    async def read_ranges(
+        self, ranges: Sequence[range], context: ReadContext, hint: FetchHint = EXACT
+    ) -> list[Bytes]:
+        return await self._whole.read_ranges(
+            [self._part[r.start : r.stop] for r in ranges], context, hint
+        )
 
     async def read(self, offset: int, size: int) -> Bytes:
         part = self._part[offset : offset + size]
         return await self._whole.read(part.start, len(part))
+
+
+async def read_through(file: File, start: int = 0) -> AsyncGenerator[Bytes]:
+    """The file from `start`, in reads as large as the kernel's largest."""
+    with closing(await file.open()) as opened:
+        offset = start
+        while data := await opened.read(offset, MiB):
+            offset += len(data)
+            yield data

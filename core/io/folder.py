@@ -2,17 +2,19 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator
 from contextlib import aclosing
+from typing import Any
 
-from arrayfs.core.base.errors import ReadOnly
-from arrayfs.core.base.limits import KiB
+from arrayfs.core.base import limits
+from arrayfs.core.base.errors import Changed, ReadOnly, naming
+from arrayfs.core.codecs.metadata import PARSED_GROWTH, parse_json
 from arrayfs.core.io.catalog import Entry
 from arrayfs.core.io.file import File
-from arrayfs.core.runtime.buffers import Bytes
+from arrayfs.core.io.source import EXACT, ByteSource, ObjectId
+from arrayfs.core.runtime.context import FOREGROUND, ReadContext
 from arrayfs.core.runtime.engine import Engine
-from arrayfs.core.stores.backend import WHOLE, Condition, Expected, ObjectInfo, Span
-from arrayfs.core.stores.store import Fetched
+from arrayfs.core.stores.backend import WHOLE, Condition, Expected, Fetched, ObjectInfo, Span
 from arrayfs.core.stores.uploads import Data
 
 
@@ -23,6 +25,8 @@ class Folder(ABC):
     """
 
     engine: Engine
+    id: ObjectId
+    """Its key is the prefix of the keys in this folder."""
     is_remote = True
     """Whether a request is slow enough that fetching more than is wanted can pay."""
     is_writable = False
@@ -49,17 +53,30 @@ class Folder(ABC):
     async def file(self, name: str) -> File | None:
         """The object at its present version, with reading ahead; None if there is none."""
 
-    @abstractmethod
-    async def read(self, name: str, span: Span = WHOLE, *, limit: int) -> Fetched | None:
+    async def source(self, name: str) -> ByteSource | None:
+        """`file`, for a caller who knows its ranges."""
+        return await self.file(name)
+
+    async def pinned(self, name: str, info: ObjectInfo | None, context: ReadContext) -> ByteSource:
+        """The object at the version `info`, which `read` gave. Reading it may raise Changed."""
+        if (source := await self.source(name)) is None:
+            raise Changed(f"{self.locate(name)}: deleted while it was open")
+        return source
+
+    async def read(
+        self, name: str, span: Span = WHOLE, *, limit: int, context: ReadContext = FOREGROUND
+    ) -> Fetched | None:
         """What exists of `span`; None if there is no such object. TooLarge past `limit` bytes."""
+        if (source := await self.source(name)) is None:
+            return None
+        part = span.within(source.size)
+        limits.check_size(self.locate(name), len(part), limit)
+        data = await source.read_at(part.start, len(part), context, EXACT)
+        return Fetched(data, ObjectInfo(source.size, ascii(source.id[1:]), 0))
 
-    @abstractmethod
-    async def read_parts(
-        self, name: str, parts: Sequence[range], pinned: ObjectInfo, gap: int = KiB
-    ) -> list[Bytes]:
-        """Ranges within the `pinned` version, or Changed. Those up to `gap` apart are merged."""
-
-    async def write(self, name: str, data: Data, *, replaces: Expected) -> ObjectInfo:
+    async def write(
+        self, name: str, data: Data, *, replaces: Expected, context: ReadContext = FOREGROUND
+    ) -> ObjectInfo:
         """As `Store.write`. Whatever comes of it, what was cached of `name` is forgotten."""
         raise ReadOnly(f"{self.locate(name)}: cannot be written")
 
@@ -76,20 +93,26 @@ class Folder(ABC):
         async with aclosing(self.entries()) as entries:
             return await anext(entries, None) is not None
 
-    def trusted_since(self, name: str) -> float:
+    def trusted_since(self, name: str, context: ReadContext) -> float:
         """On trio's clock: what was learnt of `name` before then may be out of date."""
         return -math.inf
 
-    def is_cached(
-        self, name: str, part: range | None = None, pinned: ObjectInfo | None = None
-    ) -> bool:
-        """Whether `read`, or with `pinned` `read_parts`, would make no request."""
+    def is_cached(self, name: str, span: Span, context: ReadContext) -> bool:
+        """Whether `read` would make no request."""
         return False
 
-    def discard(  # noqa: B027 - optional
-        self, name: str, part: range | None = None, pinned: ObjectInfo | None = None
-    ) -> None:
-        """Free the memory of what `is_cached` speaks of."""
+    def discard(self, name: str) -> None:  # noqa: B027 - optional
+        """Free the memory that a read of the whole object has left in the cache."""
 
     def forget(self, name: str) -> None:  # noqa: B027 - optional
         """Distrust what is cached of `name`, which has changed or is damaged."""
+
+
+async def read_json(folder: Folder, name: str) -> dict[str, Any] | None:
+    """The JSON object stored as `name`; None if there is no such object."""
+    fetched = await folder.read(name, limit=limits.METADATA_BYTES)
+    if fetched is None:
+        return None
+    with naming(folder.locate(name)):
+        size = PARSED_GROWTH * len(fetched.data)
+        return await folder.engine.compute(lambda: parse_json(fetched.data), size)

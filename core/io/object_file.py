@@ -1,17 +1,19 @@
 """One version of an object, or a section of it, as a file."""
 
 from collections.abc import Sequence
-from contextlib import AbstractAsyncContextManager
+from functools import partial
 
 from arrayfs.core.base.limits import KiB, MiB
 from arrayfs.core.base.tasks import gather
 from arrayfs.core.io.file import File
+from arrayfs.core.io.objects import Objects, range_key
 from arrayfs.core.io.paged import PagedFile, Plan
+from arrayfs.core.io.source import EXACT, FetchHint, ObjectId
 from arrayfs.core.io.streams import Piece, Stream
 from arrayfs.core.runtime.buffers import Bytes
-from arrayfs.core.runtime.engine import Engine
+from arrayfs.core.runtime.context import ReadContext
+from arrayfs.core.runtime.engine import Reservation
 from arrayfs.core.stores.backend import ObjectInfo, Span
-from arrayfs.core.stores.store import Store
 
 _RANDOM_BYTES = 128 * KiB
 _SMALL_FILE_BYTES = 1 * MiB
@@ -22,42 +24,61 @@ class ObjectFile(PagedFile):
     """The stored bytes, also of an object with a `Content-Encoding`. Reads raise Changed."""
 
     def __init__(
-        self, engine: Engine, store: Store, key: str, info: ObjectInfo, part: range | None = None
+        self, objects: Objects, id: ObjectId, info: ObjectInfo, part: range | None = None
     ) -> None:
         self._part = range(info.size) if part is None else part
-        super().__init__(engine, store.locate(key), len(self._part))
+        super().__init__(objects.engine, objects.store.locate(id.key), len(self._part))
+        self.id = id if part is None else id.derived(f"{part.start}:{part.stop}")
         self.info = info
-        self._store = store
-        self._key = key
+        self._objects = objects
+        self._object = id
         self._opened_before = False
 
     async def prepare(self) -> None:
-        # Opens are not capped by the kernel as reads are. Later, the page cache has the file.
+        # The kernel limits the reads in flight, but not the opens. Later opens find the page cache.
         if self.size <= _SMALL_FILE_BYTES and not self._opened_before:
             await self.load_whole()
             self._opened_before = True
 
     def section(self, start: int, stop: int) -> File:
-        return ObjectFile(self._engine, self._store, self._key, self.info, self._part[start:stop])
+        return ObjectFile(self._objects, self._object, self.info, self._part[start:stop])
 
-    async def read_planned(self, offset: int, size: int, *, keep: bool = True) -> Bytes:
-        wanted = range(offset, min(offset + size, self.size))
-        if wanted and not keep and not self._find(offset):
-            async with self.reserve(wanted):
-                return await self.load(wanted)
+    async def read_ranges(
+        self, ranges: Sequence[range], context: ReadContext, hint: FetchHint = EXACT
+    ) -> list[Bytes]:
+        """The caller of an exact read has reserved the memory. Other reads reserve their own."""
+        store, key = self._objects.store, self._object.key
+        if hint.keep and not hint.nearby:
+            return await self._objects.read_ranges(
+                self._object, self.info, list(map(self._stored, ranges)), hint.gap, context
+            )
+        if hint.keep or store.backend.remote or len(ranges) == 1:
+            return await gather(partial(self._read_pieces, context, hint.keep), ranges)
+        async with self._engine.reserve_fetch(sum(map(len, ranges)), context):
+            return list(
+                await store.read_spans(key, list(map(self._stored, ranges)), self.info, context)
+            )
+
+    def is_cached(self, part: range) -> bool:
+        return self._engine.cache.get(range_key(self._object, self._stored(part))) is not None
+
+    def discard(self, part: range) -> None:
+        self._engine.cache.drop(range_key(self._object, self._stored(part)))
+
+    def _stored(self, part: range) -> range:
+        return range(self._part.start + part.start, self._part.start + part.stop)
+
+    async def _read_pieces(self, context: ReadContext, keep: bool, wanted: range) -> Bytes:
+        if wanted and not keep and not self._find(wanted.start):
+            async with self.reserve(wanted, context):
+                return await self.load(wanted, context)
         needs: list[tuple[Piece, range]] = []
         while wanted:
             piece = self._find(wanted.start) or self._piece_for(wanted, Stream(wanted.start))
             needs.append((piece, wanted[: piece.span.stop - wanted.start]))
             wanted = wanted[piece.span.stop - wanted.start :]
-        parts = await gather(self._serve, needs)
+        parts = await gather(partial(self._serve, context=context), needs)
         return parts[0] if len(parts) == 1 else b"".join(parts)
-
-    async def read_local(self, spans: Sequence[range]) -> Sequence[bytes]:
-        """Several spans of a file that is not remote. Only the kernel caches them."""
-        parts = [self._part[span.start : span.stop] for span in spans]
-        async with self._engine.reserve_fetch(sum(map(len, parts))):
-            return await self._store.read_spans(self._key, parts, self.info)
 
     def plan(self, wanted: range, free: range, stream: Stream, share: int) -> Plan:
         if stream.is_sequential:
@@ -69,11 +90,13 @@ class ObjectFile(PagedFile):
         stop = max(start + length, min(wanted.stop, start + _PART_BYTES))
         return Plan(range(start, min(stop, free.stop)))
 
-    def reserve(self, span: range) -> AbstractAsyncContextManager[None]:
-        return self._engine.reserve_fetch(len(span))
+    def reserve(self, span: range, context: ReadContext) -> Reservation:
+        return self._engine.reserve_fetch(len(span), context)
 
-    async def load(self, span: range) -> Bytes:
-        part = self._part[span.start : span.stop]
-        stored = await self._store.read(self._key, Span(part.start, part.stop), pinned=self.info)
+    async def load(self, span: range, context: ReadContext) -> Bytes:
+        part, store = self._stored(span), self._objects.store
+        stored = await store.read(
+            self._object.key, Span(part.start, part.stop), pinned=self.info, context=context
+        )
         self.nearby = stored.from_disk
         return stored.data

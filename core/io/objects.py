@@ -1,6 +1,7 @@
 """Cached reads of objects and their parts, for formats. One fetch serves any number of readers."""
 
 import dataclasses
+import math
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
@@ -10,10 +11,12 @@ from arrayfs.core.base.errors import Changed, NotFound, naming
 from arrayfs.core.base.limits import CHUNK_BYTES, KiB, MiB
 from arrayfs.core.base.tasks import for_each
 from arrayfs.core.codecs import compression
+from arrayfs.core.io.source import ObjectId
 from arrayfs.core.runtime.buffers import Bytes, allocate
+from arrayfs.core.runtime.context import ReadContext
 from arrayfs.core.runtime.engine import Engine
-from arrayfs.core.stores.backend import WHOLE, ObjectInfo, Span, Unchanged
-from arrayfs.core.stores.store import Fetched, Store
+from arrayfs.core.stores.backend import WHOLE, Fetched, ObjectInfo, Span, Unchanged
+from arrayfs.core.stores.store import Store
 
 _MERGED_BYTES = 4 * MiB
 
@@ -41,31 +44,42 @@ def merge_ranges(ranges: Sequence[range], gap: int = KiB) -> list[list[int]]:
 class Objects:
     """`Content-Encoding: gzip` is undone here, as the formats' own libraries undo it."""
 
-    def __init__(self, engine: Engine, store: Store) -> None:
-        self._engine = engine
-        self._store = store
+    def __init__(self, engine: Engine, store: Store, source: str) -> None:
+        self.source = source
+        self.engine = engine
+        self.store = store
 
-    async def read(self, key: str, span: Span, limit: int, since: float) -> Fetched | None:
+    async def read(
+        self, key: str, span: Span, limit: int, since: float, context: ReadContext
+    ) -> Fetched | None:
         """`span` as it was at `since` or later. An older copy is kept if the store confirms it."""
-        slot = ("object", self, key, span)
-        known: _Known | None = self._engine.cache.get(slot)
+        slot = ("object", self.source, key, span)
+        known: _Known | None = self.engine.cache.get(slot)
         if known and known.seen >= since:
             return known.fetched
 
         async def load() -> Fetched | None:
             now = trio.current_time()
-            fetched = await self._fetch(key, span, limit, since, known and known.fetched)
-            self._engine.cache.put(slot, _Known(fetched, now), len(fetched.data) if fetched else 0)
+            fetched = await self._fetch(key, span, limit, since, context, known and known.fetched)
+            self.engine.cache.put(slot, _Known(fetched, now), len(fetched.data) if fetched else 0)
             return fetched
 
-        return await self._engine.flights.share(slot, load, since)
+        return await self.engine.flights.share(slot, load, since)
 
     async def _fetch(
-        self, key: str, span: Span, limit: int, since: float, old: Fetched | None
+        self,
+        key: str,
+        span: Span,
+        limit: int,
+        since: float,
+        context: ReadContext,
+        old: Fetched | None,
     ) -> Fetched | None:
         try:
             unless = old.info.generation if old else ""
-            fetched = await self._store.read(key, span, unless=unless, limit=limit, since=since)
+            fetched = await self.store.read(
+                key, span, unless=unless, limit=limit, context=context, since=since
+            )
         except Unchanged:
             return old
         except NotFound:
@@ -73,75 +87,83 @@ class Objects:
         if not fetched.gzipped:
             return fetched
         if span != WHOLE:
-            whole = await self.read(key, WHOLE, CHUNK_BYTES, since)
+            whole = await self.read(key, WHOLE, CHUNK_BYTES, since, context)
             return whole and Fetched(bytes(whole.data[span.start : span.stop]), whole.info)
-        with naming(self._store.locate(key)):
-            data = await self._engine.compute(
-                lambda: compression.gunzip(fetched.data, limit), 4 * len(fetched.data)
+        with naming(self.store.locate(key)):
+            data = await self.engine.compute(
+                lambda: compression.gunzip(fetched.data, limit), 4 * len(fetched.data), context
             )
         return Fetched(data, dataclasses.replace(fetched.info, size=len(data), unpacked=True))
 
-    async def read_parts(
-        self, key: str, parts: Sequence[range], pinned: ObjectInfo, gap: int, since: float
+    async def read_ranges(
+        self,
+        id: ObjectId,
+        pinned: ObjectInfo,
+        parts: Sequence[range],
+        gap: int,
+        context: ReadContext,
     ) -> list[Bytes]:
         """Byte ranges of one version of an object. Those close together share a request."""
         if pinned.unpacked:
-            whole = await self.read(key, WHOLE, CHUNK_BYTES, since)
+            whole = await self.read(id.key, WHOLE, CHUNK_BYTES, -math.inf, context)
+            if whole and whole.info != pinned:  # The cached copy may be the older one.
+                whole = await self.read(id.key, WHOLE, CHUNK_BYTES, trio.current_time(), context)
             if whole is None or whole.info != pinned:
-                raise Changed(f"{self._store.locate(key)}: changed or deleted while it was open")
+                raise Changed(f"{self.store.locate(id.key)}: changed or deleted while it was open")
             return [memoryview(whole.data)[part.start : part.stop] for part in parts]
         found: dict[range, Bytes] = {}
         while missing := [part for part in dict.fromkeys(parts) if part not in found]:
             mine, theirs = {}, {}
             for part in missing:
-                slot = self._part_slot(key, part, pinned, since)
-                if (data := self._engine.cache.get(slot)) is not None:
+                slot = range_key(id, part)
+                if (data := self.engine.cache.get(slot)) is not None:
                     found[part] = data
-                elif flight := self._engine.flights.get(slot):
+                elif flight := self.engine.flights.get(slot):
                     theirs[part] = flight
                 else:
                     mine[part] = slot
             if mine:
-                found |= await self._fetch_parts(key, mine, pinned, gap)
+                found |= await self._fetch_parts(id.key, mine, pinned, gap, context)
             for part, flight in theirs.items():
                 if await flight.wait():
                     found[part] = flight.value
         return [found[part] for part in parts]
 
     async def _fetch_parts(
-        self, key: str, slots: dict[range, Hashable], pinned: ObjectInfo, gap: int
+        self,
+        key: str,
+        slots: dict[range, Hashable],
+        pinned: ObjectInfo,
+        gap: int,
+        context: ReadContext,
     ) -> dict[range, Bytes]:
         parts = list(slots)
 
         async def fetch(run: list[int]) -> None:
             start, stop = parts[run[0]].start, max(parts[index].stop for index in run)
-            whole = (await self._store.read(key, Span(start, stop), pinned=pinned)).data
+            span = Span(start, stop)
+            whole = (await self.store.read(key, span, pinned=pinned, context=context)).data
             for index in run:
                 data = whole[parts[index].start - start : parts[index].stop - start]
                 if len(run) > 1:  # A view would keep the whole reply alive, uncounted.
                     copy = allocate(len(data)).data
                     copy[:] = data
                     data = copy
-                self._engine.cache.put(slots[parts[index]], data, len(data))
+                self.engine.cache.put(slots[parts[index]], data, len(data))
                 flights[index].succeed(data)
 
-        with self._engine.flights.lead(list(slots.values())) as flights:
+        with self.engine.flights.lead(list(slots.values())) as flights:
             await for_each(fetch, merge_ranges(parts, gap), 64)
         return {part: flight.value for part, flight in zip(parts, flights, strict=True)}
 
-    def is_cached(
-        self, key: str, part: range | None, pinned: ObjectInfo | None, since: float
-    ) -> bool:
-        known = self._engine.cache.get(self.slot(key, part, pinned, since))
-        return known.seen >= since if isinstance(known, _Known) else known is not None
+    def is_cached(self, key: str, span: Span, since: float) -> bool:
+        known: _Known | None = self.engine.cache.get(("object", self.source, key, span))
+        return known is not None and known.seen >= since
 
-    def slot(
-        self, key: str, part: range | None, pinned: ObjectInfo | None, since: float
-    ) -> Hashable:
-        """Where in the cache `read`, or with `pinned` `read_parts`, keeps its result."""
-        if part is not None and pinned:
-            return self._part_slot(key, part, pinned, since)
-        return ("object", self, key, WHOLE if part is None else Span(part.start, part.stop))
+    def discard(self, key: str) -> None:
+        self.engine.cache.drop(("object", self.source, key, WHOLE))
 
-    def _part_slot(self, key: str, part: range, pinned: ObjectInfo, since: float) -> Hashable:
-        return ("part", self, key, pinned.generation or since, part.start, part.stop)
+
+def range_key(id: ObjectId, part: range) -> Hashable:
+    """Where `read_ranges` keeps a range in the cache."""
+    return ("range", *id, part.start, part.stop)

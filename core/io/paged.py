@@ -2,7 +2,7 @@
 
 import bisect
 from abc import abstractmethod
-from contextlib import AbstractAsyncContextManager, suppress
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -11,11 +11,12 @@ import trio
 
 from arrayfs.core.base.errors import Changed, Damaged, Denied, TooLarge
 from arrayfs.core.base.limits import KiB, MiB
-from arrayfs.core.base.tasks import FileToken, Purpose, current_purpose, for_purpose, gather
+from arrayfs.core.base.tasks import gather
 from arrayfs.core.io.file import File
 from arrayfs.core.io.streams import WIDEST_WINDOW, Piece, Stream, Streams
 from arrayfs.core.runtime.buffers import Bytes
-from arrayfs.core.runtime.engine import Engine
+from arrayfs.core.runtime.context import FOREGROUND, ReadContext, VersionPins
+from arrayfs.core.runtime.engine import Engine, Reservation
 
 _STRAGGLER_BYTES = 1 * MiB  # How far behind a stream a late read may still arrive.
 _NEARBY_WINDOW = 16 * MiB
@@ -43,7 +44,7 @@ class PagedFile(File):
         self.name = name
         self.size = size
         self._engine = engine
-        self._token = FileToken()
+        self._pins = VersionPins()
         self._pieces: list[Piece] = []
         self._streams: Streams | None = None
         self._readers = 0
@@ -60,12 +61,12 @@ class PagedFile(File):
         """
 
     @abstractmethod
-    async def load(self, span: range) -> Bytes:
+    async def load(self, span: range, context: ReadContext) -> Bytes:
         """The bytes of any `span`."""
 
-    def reserve(self, span: range) -> AbstractAsyncContextManager[None]:
+    def reserve(self, span: range, context: ReadContext) -> Reservation:
         """Held during `load`, which therefore must not read another file that reserves alike."""
-        return self._engine.reserve_piece(len(span))
+        return self._engine.reserve_piece(len(span), context)
 
     def input_bytes(self) -> int:
         """How much passes through memory when all of it is read."""
@@ -87,11 +88,14 @@ class PagedFile(File):
 
     def hand_over(self) -> list[Bytes] | None:
         piece = self._find(0)
-        data = self._engine.cache.get(piece) if piece and len(piece.span) == self.size else None
-        if data is None:
+        if (
+            not piece
+            or len(piece.span) < self.size
+            or (data := self._engine.cache.get(piece.key)) is None
+        ):
             return None
         if self.derived and not self.hides_errors:
-            self._engine.cache.drop(piece)  # Its buffer serves the next file.
+            self._engine.cache.drop(piece.key)  # Its buffer serves the next file.
         self.is_handed_over = True
         return [data]
 
@@ -121,16 +125,16 @@ class PagedFile(File):
             return await self._serve(needs[0])
         return b"".join(await gather(self._serve, needs))
 
-    async def _serve(self, need: tuple[Piece, range]) -> Bytes:
+    async def _serve(self, need: tuple[Piece, range], context: ReadContext = FOREGROUND) -> Bytes:
         piece, wanted = need
         try:
-            data = await self._data(piece)
+            data = await self._data(piece, context)
         except (Damaged, Denied):
             if piece.span == wanted or not self.derived:
                 raise
             # The fault may lie outside what was asked for.
             self._avoided = (piece.span, trio.current_time() + _AVOID_SECONDS)
-            return await self._data(self._add(wanted, False))
+            return await self._data(self._add(wanted, False), context)
         return memoryview(data)[wanted.start - piece.span.start : wanted.stop - piece.span.start]
 
     def _piece_for(self, wanted: range, stream: Stream) -> Piece:
@@ -171,7 +175,7 @@ class PagedFile(File):
                     plan = self._plan(range(offset, offset + 1), stream)
                 except TooLarge:
                     return
-            busy = len(held) > 1 or self._engine.cache.get(held[0]) is None
+            busy = len(held) > 1 or self._engine.cache.get(held[0].key) is None
             if plan.span.stop - current.span.start > share or (plan.alone and busy):
                 return
             if piece is None:
@@ -186,7 +190,7 @@ class PagedFile(File):
         widest = _NEARBY_WINDOW if self.nearby else WIDEST_WINDOW
         if piece_bytes > _LARGE_PIECE:  # One ahead keeps the processors busy.
             widest = min(widest, piece_bytes * 5 // 4)
-        if self._token.has_stalled:  # The reader should have enough while a request is made again.
+        if self._pins.has_stalled:  # The reader should have enough while a request is made again.
             widest *= 2
         return min(stream.earned, widest)
 
@@ -207,53 +211,53 @@ class PagedFile(File):
             return
         spent = self.derived or self.nearby or self._engine.is_scan(self.size)
         if spent and piece.streaming and len(piece.span) > _STRAGGLER_BYTES:
-            self._engine.cache.drop(piece)  # The page cache has it, and its buffer is hot.
+            self._engine.cache.drop(piece.key)  # The page cache has it, and its buffer is hot.
         else:
-            self._engine.cache.demote(piece)
+            self._engine.cache.demote(piece.key)
 
     def _end_stream(self, stream: Stream) -> None:
         while stream.held:
             self._release(stream.held.popleft())
         self._engine.end_stream(stream)
 
-    async def _data(self, piece: Piece) -> Bytes:
-        data: Bytes | None = self._engine.cache.get(piece)
+    async def _data(self, piece: Piece, context: ReadContext = FOREGROUND) -> Bytes:
+        data: Bytes | None = self._engine.cache.get(piece.key)
         if data is not None:
             return data
-        return await self._engine.flights.share(piece, partial(self._load, piece))
+        return await self._engine.flights.share(piece.key, partial(self._load, piece, context))
 
-    async def _load(self, piece: Piece) -> Bytes:
-        streaming = piece.streaming or current_purpose().streaming
+    async def _load(self, piece: Piece, outer: ReadContext) -> Bytes:
+        streaming = piece.streaming or outer.streaming
         started = trio.current_time() if streaming else 0
         whole = len(piece.span) == self.size
         scan = (streaming or whole) and self._engine.is_scan(self.input_bytes())
+        context = ReadContext(streaming, started, scan, pins=self._pins)
         try:
-            with for_purpose(Purpose(streaming, self._token, started, scan)):
-                async with self.reserve(piece.span):
-                    data = await self._load_settled(piece.span)
+            async with self.reserve(piece.span, context):
+                data = await self._load_settled(piece.span, context)
         except BaseException:
             self._remove(piece)
             raise
-        if self._find(piece.span.start) is piece:
+        # An equal piece may have replaced this one meanwhile, and shared its load.
+        if (current := self._find(piece.span.start)) and current.span == piece.span:
             self._engine.cache.put(
-                piece,
+                piece.key,
                 data,
                 len(data) + _FILE_OVERHEAD,
-                awaited=piece.holders > 0,
-                on_drop=partial(self._remove, piece),
+                awaited=current.holders > 0,
+                on_drop=partial(self._remove, current),
             )
         return data
 
-    async def _load_settled(self, span: range) -> Bytes:
+    async def _load_settled(self, span: range, context: ReadContext) -> Bytes:
         """A file that is made in one piece can start again if a chunk changes, until it is seen."""
         is_first, self._was_loaded = not self._was_loaded, True
         if not (is_first and self.derived and len(span) == self.size):
-            return await self.load(span)
+            return await self.load(span, context)
         with suppress(Changed):
-            return await self.load(span)
-        self._token = FileToken()
-        with for_purpose(replace(current_purpose(), file=self._token)):
-            return await self.load(span)
+            return await self.load(span, context)
+        self._pins = VersionPins()
+        return await self.load(span, replace(context, pins=self._pins))
 
     def _find(self, offset: int) -> Piece | None:
         index = bisect.bisect_right(self._pieces, offset, key=_start) - 1
@@ -262,10 +266,11 @@ class PagedFile(File):
     def _add(self, span: range, streaming: bool) -> Piece:
         first = bisect.bisect_right(self._pieces, span.start, key=lambda piece: piece.span.stop)
         last = bisect.bisect_left(self._pieces, span.stop, key=_start)
-        piece, overlapped = Piece(span, streaming), self._pieces[first:last]
+        piece = Piece(("piece", *self.id, span), span, streaming)
+        overlapped = self._pieces[first:last]
         self._pieces[first:last] = [piece]
         for old in overlapped:
-            self._engine.cache.drop(old)
+            self._engine.cache.drop(old.key)
         return piece
 
     def _remove(self, piece: Piece) -> None:

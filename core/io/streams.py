@@ -5,7 +5,7 @@ who share the page cache each send only a part of the reads.
 """
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 
 from arrayfs.core.base.limits import KiB, MiB
@@ -26,6 +26,8 @@ _STREAMS = 64
 class Piece:
     """A stretch of a file that is cached or being loaded."""
 
+    key: Hashable
+    """In the cache."""
     span: range
     streaming: bool
     holders: int = 0

@@ -5,14 +5,18 @@ import zipfile
 import zlib
 from collections.abc import Mapping
 from contextlib import AsyncExitStack
+from functools import partial
 
 from arrayfs.core.base import limits
 from arrayfs.core.base.errors import Damaged, TooLarge, brief
 from arrayfs.core.base.limits import KiB, human_size
+from arrayfs.core.codecs.incremental import RAW_DEFLATE, Inflater
 from arrayfs.core.io.bridge import run_parser
 from arrayfs.core.io.file import BytesFile, File
-from arrayfs.core.io.inflate import InflatedFile
+from arrayfs.core.io.seekable import DecompressedFile
+from arrayfs.core.io.source import ObjectId
 from arrayfs.core.runtime.buffers import Bytes
+from arrayfs.core.runtime.context import FOREGROUND
 from arrayfs.core.runtime.engine import Engine
 
 MAGIC = b"PK\3\4"
@@ -22,6 +26,7 @@ _TAIL_BYTES = 66 * KiB  # The closing records, behind the longest comment.
 _SMALL_MEMBER_BYTES = 16 * KiB
 _PARSED_GROWTH = 12
 _ENCRYPTED = 0x1
+_GREATEST_RATIO = 1032  # Of deflate.
 
 
 class ZipArchive:
@@ -31,6 +36,9 @@ class ZipArchive:
         self.members = members
         self._engine = engine
         self._file = file
+
+    def id_of(self, name: str) -> ObjectId:
+        return self._file.id.derived(f"member {name}")
 
     def locate(self, name: str) -> str:
         return f"{self._file.name}, member {brief(name)}"
@@ -42,7 +50,10 @@ class ZipArchive:
             raise Damaged(f"{subject}: it is encrypted")
         stored = await self._stored(member, subject)
         if member.compress_type == zipfile.ZIP_DEFLATED:
-            return InflatedFile(self._engine, subject, stored, member.file_size, member.CRC)
+            size, start = member.file_size, partial(Inflater, RAW_DEFLATE)
+            if size > _GREATEST_RATIO * stored.size:
+                raise Damaged(f"{subject}: {stored.size} deflated bytes cannot hold {size}")
+            return DecompressedFile(self._engine, subject, stored, start, size, member.CRC)
         if member.compress_type != zipfile.ZIP_STORED:
             raise Damaged(
                 f"{subject}: compression method {member.compress_type} is not supported, "
@@ -55,11 +66,7 @@ class ZipArchive:
     async def read(self, name: str, *, limit: int) -> Bytes:
         """A whole member, with its CRC checked. TooLarge, before fetching, past `limit` bytes."""
         member = self._find(name)
-        if member.file_size > limit:
-            raise TooLarge(
-                f"{self.locate(name)}: its size, {human_size(member.file_size)}, is over the "
-                f"limit of {human_size(limit)}"
-            )
+        limits.check_size(self.locate(name), member.file_size, limit)
         data = await (await self.open(name)).read(0, member.file_size)
         if await self._engine.compute(lambda: zlib.crc32(data), len(data) // 8) != member.CRC:
             raise Damaged(f"{self.locate(name)}: its CRC-32 checksum does not match")
@@ -75,7 +82,7 @@ class ZipArchive:
         file, start = self._file, member.header_offset
         if not 0 <= start <= file.size - _LOCAL_HEADER.size:
             raise Damaged(f"{subject}: its header lies outside the archive")
-        header = await file.read_planned(start, _LOCAL_HEADER.size)
+        header = await file.read_at(start, _LOCAL_HEADER.size)
         magic, name_bytes, extra_bytes = _LOCAL_HEADER.unpack(header)
         if magic != MAGIC:
             raise Damaged(f"{subject}: there is no zip header at byte {start}")
@@ -83,14 +90,15 @@ class ZipArchive:
         if start + member.compress_size > file.size:
             raise Damaged(f"{subject}: truncated: it reaches past the archive's end")
         if member.compress_size <= _SMALL_MEMBER_BYTES:  # It mostly came with its header.
-            return BytesFile(file.name, bytes(await file.read_planned(start, member.compress_size)))
+            data = bytes(await file.read_at(start, member.compress_size))
+            return BytesFile(file.name, data, file.id.derived(f"{start}:{start + len(data)}"))
         return file.section(start, start + member.compress_size)
 
 
 async def open_zip(engine: Engine, file: File) -> ZipArchive:
     """Raises Damaged if `file` is no zip archive."""
     start = max(0, file.size - _TAIL_BYTES)
-    tail = await file.read_planned(start, file.size - start)  # zipfile reads it in small steps.
+    tail = await file.read_at(start, file.size - start)  # zipfile reads it in small steps.
 
     async def read(offset: int, size: int) -> Bytes:
         if offset >= start:
@@ -100,9 +108,11 @@ async def open_zip(engine: Engine, file: File) -> ZipArchive:
                 f"{file.name}: its zip directory of {human_size(file.size - offset)} is over the "
                 f"limit of {human_size(limits.ZIP_DIRECTORY_BYTES)}"
             )
-        data = await file.read_planned(offset, size)
+        data = await file.read_at(offset, size)
         if size > _TAIL_BYTES:  # The directory, which is read once and then parsed.
-            await parsing.enter_async_context(engine.reserve_decode(_PARSED_GROWTH * size))
+            await parsing.enter_async_context(
+                engine.reserve_decode(_PARSED_GROWTH * size, FOREGROUND)
+            )
         return data
 
     try:

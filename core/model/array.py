@@ -1,7 +1,7 @@
 """The array interface, which every format and every view implements."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -10,9 +10,11 @@ from numpy.typing import NDArray
 from arrayfs.core.base import limits
 from arrayfs.core.base.errors import TooLarge
 from arrayfs.core.base.limits import human_size
+from arrayfs.core.io.executor import Visitor
 from arrayfs.core.model.content import Content
 from arrayfs.core.numeric.dtypes import DType, describe_dtype, widened
 from arrayfs.core.numeric.regions import Grid, Region
+from arrayfs.core.runtime.context import FOREGROUND, ReadContext
 from arrayfs.core.runtime.engine import Engine
 
 
@@ -79,15 +81,20 @@ class Array(Content):
         self.dtype = dtype
         self.attributes = attributes
 
-    @abstractmethod
     async def read(self, region: Region, out: NDArray[Any]) -> None:
         """Fill `out`, of this dtype and the region's shape but any strides.
 
         The region is within bounds and not empty. After a failure, `out` holds anything.
+        A subclass implements either this or `read_with`.
         """
+        await self.read_with(region, out, FOREGROUND)
 
-    async def lend(self, region: Region, use: Callable[[NDArray[Any]], None]) -> bool:
-        """Have `use` called, in a thread, on `region` as it is decoded, if that saves a copy.
+    async def read_with(self, region: Region, out: NDArray[Any], context: ReadContext) -> None:
+        """`read`, with the priority, freshness and pinned versions of `context`."""
+        await self.read(region, out)
+
+    async def visit_decoded(self, region: Region, visit: Visitor, context: ReadContext) -> bool:
+        """Call `visit`, in a thread, on `region` where it is decoded, if that saves a copy.
 
         It must not change or keep the values. False if nothing was done.
         """

@@ -13,6 +13,7 @@ from arrayfs.core.model.array import Array, Cost, View
 from arrayfs.core.model.content import Content, Member
 from arrayfs.core.model.tensor import Checksum, Tensor
 from arrayfs.core.numeric.regions import Region
+from arrayfs.core.runtime.context import ReadContext
 from arrayfs.core.runtime.engine import Engine
 
 # A deeper or longer name stays one component, since the kernel bounds a whole path.
@@ -139,8 +140,8 @@ class _Parent(View):
         super().__init__(base, base.axes, base.dtype)
         self._branch = branch
 
-    async def read(self, region: Region, out: NDArray[Any]) -> None:
-        await self.base.read(region, out)
+    async def read_with(self, region: Region, out: NDArray[Any], context: ReadContext) -> None:
+        await self.base.read_with(region, out, context)
 
     def cost(self, region: Region) -> Cost:
         return self.base.cost(region)

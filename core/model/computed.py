@@ -14,11 +14,13 @@ from arrayfs.core.base import limits
 from arrayfs.core.base.errors import BadRequest, Damaged, TooLarge
 from arrayfs.core.base.limits import KiB, human_size
 from arrayfs.core.base.tasks import for_each
+from arrayfs.core.io.source import unique_id
 from arrayfs.core.model.array import Array, Axis, Cost
 from arrayfs.core.numeric import regions
 from arrayfs.core.numeric.dtypes import DType, little_endian
 from arrayfs.core.numeric.regions import Region
 from arrayfs.core.runtime.buffers import allocate_array
+from arrayfs.core.runtime.context import ReadContext
 from arrayfs.core.runtime.engine import Engine
 
 _CONCURRENT_CHUNKS = 64
@@ -45,27 +47,29 @@ class _ByChunk(Array):
                 f"{name}: a chunk of {human_size(self._chunk_bytes)} is over the limit of "
                 f"{human_size(limits.CHUNK_BYTES)}"
             )
-        self._token = object()
+        self._id = unique_id(name)
 
     @abstractmethod
-    async def _make(self, box: Region) -> NDArray[Any]: ...
+    async def _make(self, box: Region, context: ReadContext) -> NDArray[Any]: ...
 
     def cost(self, region: Region) -> Cost:
         chunks = math.prod(grid.count(axis) for grid, axis in zip(self.grids, region, strict=True))
         return Cost(chunks, chunks * self._chunk_bytes)
 
-    async def read(self, region: Region, out: NDArray[Any]) -> None:
+    async def read_with(self, region: Region, out: NDArray[Any], context: ReadContext) -> None:
         async def read(cuts: tuple[tuple[int, slice], ...]) -> None:
             box = self._box([cell for cell, _ in cuts])
             positions = tuple(range(at.start, at.stop) for _, at in cuts)
             target = out[regions.as_index(positions)]
-            async with self.engine.reserve_scratch(self._chunk_bytes, self.depth - 1):
-                make = partial(self._make, box)
-                chunk = await self.engine.cached((self._token, box), make, lambda c: c.nbytes)
+            async with self.engine.reserve_scratch(self._chunk_bytes, self.depth - 1, context):
+                make = partial(self._make, box, context)
+                chunk = await self.engine.cached(
+                    ("computed", *self._id, box), make, lambda c: c.nbytes
+                )
                 copy = partial(
                     np.copyto, target, _part(chunk, box, regions.select(region, positions))
                 )
-                await self.engine.compute(copy, target.nbytes // 8)
+                await self.engine.compute(copy, target.nbytes // 8, context)
 
         cuts = [list(grid.split(axis)) for grid, axis in zip(self.grids, region, strict=True)]
         await for_each(read, itertools.product(*cuts), _CONCURRENT_CHUNKS)
@@ -77,7 +81,7 @@ class _ByChunk(Array):
         )
 
     async def _call(
-        self, call: Callable[[], ArrayLike], box: Region, given: Region
+        self, call: Callable[[], ArrayLike], box: Region, given: Region, context: ReadContext
     ) -> NDArray[Any]:
         """`box` of what `call` gives for the `given` box around it, as a copy of our own."""
 
@@ -91,7 +95,7 @@ class _ByChunk(Array):
             except (Exception, SystemExit) as error:
                 raise Damaged(f"{self.name}: computing [{where}] failed: {error!r}") from error
 
-        return await self.engine.compute(checked, max(_LEAST_WORK, self._chunk_bytes))
+        return await self.engine.compute(checked, max(_LEAST_WORK, self._chunk_bytes), context)
 
 
 class Computed(_ByChunk):
@@ -110,9 +114,9 @@ class Computed(_ByChunk):
         super().__init__(engine, name, "computed", axes, dtype, {})
         self._function = function
 
-    async def _make(self, box: Region) -> NDArray[Any]:
+    async def _make(self, box: Region, context: ReadContext) -> NDArray[Any]:
         index = tuple(slice(axis.start, axis.stop) for axis in box)
-        return await self._call(partial(self._function, index), box, box)
+        return await self._call(partial(self._function, index), box, box, context)
 
 
 class _Mapped(_ByChunk):
@@ -140,13 +144,13 @@ class _Mapped(_ByChunk):
         each, chunks = self._base.cost(self._with_halo(middle)), super().cost(region).chunks
         return Cost(each.chunks * chunks, max(each.decoded, self._chunk_bytes) * chunks)
 
-    async def _make(self, box: Region) -> NDArray[Any]:
+    async def _make(self, box: Region, context: ReadContext) -> NDArray[Any]:
         given, base = self._with_halo(box), self._base
         size = regions.count(given) * base.dtype.itemsize
-        async with self.engine.reserve_scratch(size, base.depth):
+        async with self.engine.reserve_scratch(size, base.depth, context):
             values = allocate_array(regions.shape_of(given), base.dtype)
-            await base.read(given, values)
-            return await self._call(partial(self._function, values), box, given)
+            await base.read_with(given, values, context)
+            return await self._call(partial(self._function, values), box, given, context)
 
     def _with_halo(self, box: Region) -> Region:
         return tuple(

@@ -14,6 +14,7 @@ from arrayfs.core.model.array import Array, Axis, Cost, View
 from arrayfs.core.model.content import Content, Member, Verb
 from arrayfs.core.model.group import Group
 from arrayfs.core.numeric.regions import Region
+from arrayfs.core.runtime.context import ReadContext
 
 _LEVEL_NUMBER = re.compile(r"-?[0-9]{1,9}")
 
@@ -37,8 +38,8 @@ class Level(View):
         super().__init__(base, axes, base.dtype)
         self.pyramid = pyramid
 
-    async def read(self, region: Region, out: NDArray[Any]) -> None:
-        await self.base.read(region, out)
+    async def read_with(self, region: Region, out: NDArray[Any], context: ReadContext) -> None:
+        await self.base.read_with(region, out, context)
 
     def cost(self, region: Region) -> Cost:
         return self.base.cost(region)

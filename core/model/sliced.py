@@ -17,6 +17,7 @@ from arrayfs.core.model.array import Array, Axis, Cost
 from arrayfs.core.numeric import regions
 from arrayfs.core.numeric.layout import Layout
 from arrayfs.core.numeric.regions import Grid, Region
+from arrayfs.core.runtime.context import ReadContext
 
 _CONCURRENT_PIECES = 64
 
@@ -57,9 +58,9 @@ class SlicedArray(Array):
         costs = (piece.cost(inside) for piece, inside, _ in self._touched(region))
         return functools.reduce(Cost.plus, costs, Cost())
 
-    async def read(self, region: Region, out: NDArray[Any]) -> None:
+    async def read_with(self, region: Region, out: NDArray[Any], context: ReadContext) -> None:
         await for_each(
-            lambda job: job[0].read(job[1], out[regions.as_index(job[2])]),
+            lambda job: job[0].read_with(job[1], out[regions.as_index(job[2])], context),
             list(self._touched(region)),
             _CONCURRENT_PIECES,
         )

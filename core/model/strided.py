@@ -1,4 +1,4 @@
-"""An array over the uncompressed bytes of a file, read by range."""
+"""An array over the uncompressed bytes of a source, read by range."""
 
 import itertools
 import math
@@ -10,13 +10,14 @@ from numpy.typing import NDArray
 
 from arrayfs.core.base.errors import Damaged
 from arrayfs.core.base.limits import KiB, MiB
-from arrayfs.core.base.tasks import current_purpose, for_each
-from arrayfs.core.io.file import File
+from arrayfs.core.base.tasks import for_each
+from arrayfs.core.io.source import NEARBY, ONCE, ByteSource
 from arrayfs.core.model.array import Array, Axis, Cost
 from arrayfs.core.numeric import regions
 from arrayfs.core.numeric.dtypes import little_endian, widened
 from arrayfs.core.numeric.layout import Layout
 from arrayfs.core.numeric.regions import Grid, Region
+from arrayfs.core.runtime.context import ReadContext
 from arrayfs.core.runtime.engine import Engine
 
 _RANGE_BYTES = 4 * MiB
@@ -25,7 +26,7 @@ _CONCURRENT_RANGES = 64
 
 
 class StridedArray(Array):
-    """Element 0 is at byte `offset` of `file`. Strides may overlap, or be 0."""
+    """Element 0 is at byte `offset` of `source`. Strides may overlap, or be 0."""
 
     depth = 1
 
@@ -34,15 +35,15 @@ class StridedArray(Array):
         engine: Engine,
         name: str,
         format: str,
-        file: File,
+        source: ByteSource,
         layout: Layout,
         offset: int = 0,
     ) -> None:
-        """Raises Damaged if `layout` reaches outside `file`."""
+        """Raises Damaged if `layout` reaches outside `source`."""
         if any(number < 0 for number in (*layout.shape, *layout.strides)):
             raise Damaged(f"{name}: a size or a stride is negative")
         needed = layout.span(regions.whole(layout.shape)).stop if all(layout.shape) else 0
-        if needed > (size := file.size - offset):
+        if needed > (size := source.size - offset):
             raise Damaged(f"{name}: truncated: it needs {needed} bytes and has {size}")
         cell = layout.contiguous_cell(_RANGE_BYTES)
         axes = [Axis(size, Grid(max(1, n))) for size, n in zip(layout.shape, cell, strict=True)]
@@ -50,7 +51,7 @@ class StridedArray(Array):
         dtype = little_endian(widened(layout.dtype) if layout.dtype.names else layout.dtype)
         super().__init__(engine, name, format, axes, dtype, {})
         self.offset = offset
-        self.file = file
+        self.source = source
         self.layout = layout
 
     def cost(self, region: Region) -> Cost:
@@ -60,10 +61,10 @@ class StridedArray(Array):
         count = math.prod(-(-len(axis) // n) for axis, n in zip(region, extents, strict=True))
         return Cost(count, count * size)
 
-    async def read(self, region: Region, out: NDArray[Any]) -> None:
+    async def read_with(self, region: Region, out: NDArray[Any], context: ReadContext) -> None:
         async def read_tile(positions: Region) -> None:
             await self._read_range(
-                regions.select(region, positions), out[regions.as_index(positions)]
+                regions.select(region, positions), out[regions.as_index(positions)], context
             )
 
         await for_each(read_tile, _tiles(region, self._tile(region)[0]), _CONCURRENT_RANGES)
@@ -81,14 +82,16 @@ class StridedArray(Array):
             size += (extents[axis] - 1) * step
         return extents, size
 
-    async def _read_range(self, region: Region, out: NDArray[Any]) -> None:
+    async def _read_range(self, region: Region, out: NDArray[Any], context: ReadContext) -> None:
         span = self.layout.span(region)
         # A stream that uses every byte of a range will not come back to it.
-        keep = not current_purpose().streaming or out.nbytes != len(span)
-        async with self.engine.reserve_scratch(len(span), 0):
-            data = await self.file.read_planned(self.offset + span.start, len(span), keep=keep)
+        hint = ONCE if context.streaming and out.nbytes == len(span) else NEARBY
+        async with self.engine.reserve_scratch(len(span), 0, context):
+            data = await self.source.read_at(self.offset + span.start, len(span), context, hint)
             values = self.layout.view(data, region, span.start)
-            await self.engine.compute(partial(out.__setitem__, ..., values), out.nbytes // 8)
+            await self.engine.compute(
+                partial(out.__setitem__, ..., values), out.nbytes // 8, context
+            )
 
 
 def _tiles(region: Region, extents: Sequence[int]) -> Iterator[Region]:

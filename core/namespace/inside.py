@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 
 from arrayfs.core.base import names
 from arrayfs.core.base.errors import BadRequest, Changed, TooLarge
+from arrayfs.core.codecs.metadata import dump_json
 from arrayfs.core.io.bucket import Bucket
 from arrayfs.core.io.file import File
-from arrayfs.core.io.metadata import dump_json
 from arrayfs.core.model.content import Content, Item
 from arrayfs.core.namespace import paths, registry
 from arrayfs.core.namespace.nodes import Directory, FileNode, Node
@@ -132,7 +132,6 @@ class _InfoFile(File):
         self.name = content.name
         self._engine = bucket.engine
         self._content = content
-        self._token = object()
 
     @classmethod
     async def of(cls, bucket: Bucket, content: Content) -> File:
@@ -144,7 +143,7 @@ class _InfoFile(File):
         return memoryview(await self._text())[offset : offset + size]
 
     async def _text(self) -> bytes:
-        return await self._engine.cached(self._token, self._describe, len)
+        return await self._engine.cached(("text", *self.id), self._describe, len)
 
     async def _describe(self) -> bytes:
         content = self._content

@@ -33,7 +33,7 @@ class Tree:
 
 
 class ObjectNode(FileNode):
-    __slots__ = ("_bucket", "_expires", "_file", "info", "key")
+    __slots__ = ("_bucket", "_expires", "_file", "_seen", "info", "key")
 
     def __init__(self, bucket: Bucket, key: str, info: ObjectInfo, expires: float) -> None:
         self._bucket = bucket
@@ -41,6 +41,7 @@ class ObjectNode(FileNode):
         self.info = info
         self._file: File | None = None
         self._expires = expires
+        self._seen = expires  # It tells this look at the object from others.
 
     @property
     def expires(self) -> float:
@@ -61,7 +62,7 @@ class ObjectNode(FileNode):
 
     def file(self) -> File:
         # Kept, so that a small file that the page cache has is not fetched at every open.
-        self._file = self._file or self._bucket.file(self.key, self.info)
+        self._file = self._file or self._bucket.file(self.key, self.info, self._seen)
         return self._file
 
     def expire(self) -> None:
@@ -124,7 +125,11 @@ class PlainDirectory(Directory):
     def _outer(self, entry: Entry) -> Outer[BucketFolder]:
         # Counting from when the name was seen keeps the ages of caches from adding up.
         here = self._bucket.folder(self._prefix, entry.seen)
-        file = self._bucket.file(self._prefix + entry.name, entry.info) if entry.info else None
+        file = (
+            self._bucket.file(self._prefix + entry.name, entry.info, entry.seen)
+            if entry.info
+            else None
+        )
         return Outer(here, entry.name, file)
 
     async def _inside(self, here: BucketFolder, name: str) -> InsideDirectory:

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 from arrayfs.core.base.names import lies_in
 from arrayfs.core.io.bucket import Bucket
-from arrayfs.core.stores.disk.cache import DiskCachedStore
 
 
 def stored_key(names: Sequence[str]) -> tuple[str, bool]:
@@ -25,9 +24,9 @@ async def drop_stored(bucket: Bucket, names: Sequence[str]) -> None:
     # A real name may end in @ too.
     keys = {stored_key(names)[0], "/".join(names)}
     try:
-        if isinstance(bucket.store, DiskCachedStore):
+        if bucket.store.disk:
             for key in keys:
-                await bucket.store.drop(key)
+                await bucket.store.disk.drop(key)
     finally:
         for key in keys:
             bucket.drop(key)

@@ -16,9 +16,9 @@ from arrayfs.core.base import limits
 from arrayfs.core.base.errors import BadRequest, Damaged, NotFound, TooLarge, brief
 from arrayfs.core.base.limits import human_size
 from arrayfs.core.base.tasks import gather
+from arrayfs.core.codecs.metadata import expect, parse_json
 from arrayfs.core.io.file import File
 from arrayfs.core.io.folder import Folder
-from arrayfs.core.io.metadata import expect, parse_json
 from arrayfs.core.model.array import Array
 from arrayfs.core.model.content import Content, FileFormat
 from arrayfs.core.namespace.references import Allowance, expand, resolve

@@ -9,12 +9,11 @@ from arrayfs.core.base import names
 from arrayfs.core.base.errors import StoreFailed
 from arrayfs.core.base.tasks import task_group
 from arrayfs.core.io.bucket import Bucket
+from arrayfs.core.io.file import read_through
 from arrayfs.core.namespace import registry
 from arrayfs.core.namespace.inside import InsideDirectory
 from arrayfs.core.namespace.nodes import Directory, FileNode, Node, walk
 from arrayfs.core.namespace.plain import Tree
-from arrayfs.core.stores.disk.cache import DiskCachedStore
-from arrayfs.core.verify.audit import read_through
 
 _READERS = 32
 _LARGE_READERS = 4  # Each more would shrink the others' share of memory.
@@ -30,11 +29,9 @@ class Warming:
     progress: dict[str, int]
 
     async def run(self, bucket: Bucket, path: list[str]) -> dict[str, object]:
-        store = bucket.store
-        disk = store if isinstance(store, DiskCachedStore) else None
-        if disk:
-            # A bucket of our own finds nothing in memory, which may hold what the disk has lost.
-            bucket = Bucket(bucket.engine, store, bucket.ttl, registry.folder_markers())
+        store, disk = bucket.store, bucket.store.disk
+        if disk:  # Memory may hold what the disk has lost, and would hide that.
+            bucket = bucket.detached()
         before = (store.fetched_bytes, disk.errors if disk else 0)
         self.progress.update(files=0, done=0, total=0)
         found, waiting = trio.open_memory_channel[FileNode](_FOUND_AHEAD)

@@ -7,6 +7,8 @@ from numpy.typing import NDArray
 
 from arrayfs.core.base.limits import KiB
 from arrayfs.core.native import copy_rows
+from arrayfs.core.numeric.layout import Layout
+from arrayfs.core.runtime.buffers import Bytes, allocate, bytes_of
 
 _SHORT_ROWS = range(32, KiB + 1)  # On longer ones the processor fetches ahead by itself.
 _WORTHWHILE_BYTES = 64 * KiB
@@ -36,3 +38,12 @@ def have_dense_rows(out: NDArray[Any], values: NDArray[Any]) -> bool:
         and out.shape[-1] > 1
         and (out.strides[-1], values.strides[-1]) == (out.itemsize, values.itemsize)
     )
+
+
+def laid_out(chunk: NDArray[Any], layout: Layout) -> Bytes:
+    """The bytes of `chunk` in a dense `layout`. Its own, if it lies so already."""
+    if chunk.dtype == layout.dtype and chunk.strides == layout.strides and chunk.flags.c_contiguous:
+        return bytes_of(chunk)
+    data = allocate(layout.size).data
+    place(np.ndarray(layout.shape, layout.dtype, data, strides=layout.strides), chunk)
+    return data

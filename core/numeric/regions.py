@@ -8,6 +8,8 @@ from typing import NamedTuple, TypeAlias
 
 Region: TypeAlias = tuple[range, ...]
 """The indices wanted on each axis, counted from 0 whatever the origin. Steps are positive."""
+Cell: TypeAlias = tuple[int, ...]
+"""The position of a chunk in its grid."""
 
 
 class Grid(NamedTuple):

@@ -2,16 +2,17 @@
 
 Memory is admitted in layers. A piece of a file may wait for a view's scratch space, that for the
 view below it, that for a fetch, and that for a decode, but never the other way round. Each layer
-has a gate of its own, so waiting cannot form a cycle.
+has a gate of its own, so waiting cannot form a cycle. What lies behind a nested `@` reads a file
+that is itself made through these gates, so it gets another set.
 """
 
+import copy
 import logging
 import math
 import weakref
 from collections import OrderedDict
 from collections.abc import AsyncIterator, Awaitable, Callable, Hashable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, closing
-from contextvars import Context
 from typing import TypeVar
 
 import trio
@@ -19,13 +20,15 @@ import trio
 from arrayfs.core.base import trace
 from arrayfs.core.base.errors import ArrayfsError
 from arrayfs.core.base.limits import KiB, MiB
-from arrayfs.core.base.tasks import FileToken, current_purpose, task_group
+from arrayfs.core.base.tasks import task_group
+from arrayfs.core.runtime.context import FOREGROUND, ReadContext, VersionPins
 from arrayfs.core.runtime.flights import Flights
 from arrayfs.core.runtime.gate import Gate
 from arrayfs.core.runtime.memory_cache import MemoryCache
 from arrayfs.core.runtime.workers import Workers
 
 T = TypeVar("T")
+Reservation = AbstractAsyncContextManager[None]
 log = logging.getLogger(__name__)
 
 _INLINE_BYTES = 32 * KiB  # Work on less than this is quicker than a hop to a thread.
@@ -35,62 +38,81 @@ _REMEMBERED_VERSIONS = 50_000
 
 
 class Engine:
+    _nested: "Engine | None"
+
     def __init__(self, budget: int, nursery: trio.Nursery, workers: Workers) -> None:
         self.cache = MemoryCache(budget)
         self.flights = Flights()
         self.last_write = -math.inf
         """When any object was last written or deleted, on trio's clock."""
+        self.nesting = 0
         self.resize(budget)
         self._workers = workers
         self._nursery = nursery
         self._streams: OrderedDict[int, float] = OrderedDict()
-        self._versions: OrderedDict[tuple[weakref.ref[FileToken], Hashable], str] = OrderedDict()
+        self._versions: OrderedDict[tuple[weakref.ref[VersionPins], Hashable], str] = OrderedDict()
 
     def resize(self, budget: int) -> None:
         """Work that was admitted under the old budget finishes under the old gates."""
-        self.budget = budget
         self.cache.resize(budget)
+        self._make_gates(budget)
+
+    @property
+    def budget(self) -> int:
+        return self.cache.budget
+
+    def nested(self) -> "Engine":
+        """For reading a file that this engine makes: the same in all but its smaller gates."""
+        if self._nested is None:
+            nested = self._nested = copy.copy(self)
+            nested.nesting += 1
+            nested._make_gates(self.budget // 4)
+        return self._nested
+
+    def _make_gates(self, budget: int) -> None:
+        self._nested = None
         self.fetching = Gate(budget // 4)
         self._pieces = Gate(budget * 5 // 8, budget // 2)
         self._scratch: dict[int, Gate] = {}
         self._decoding = Gate(budget // 8)
 
-    def reserve_piece(self, size: int) -> AbstractAsyncContextManager[None]:
+    def reserve_piece(self, size: int, context: ReadContext = FOREGROUND) -> Reservation:
         """Room for a piece of a file while it is being made."""
-        return self._reserve(self._pieces, size)
+        return self._reserve(self._pieces, size, context)
 
-    def reserve_scratch(self, size: int, depth: int) -> AbstractAsyncContextManager[None]:
+    def reserve_scratch(self, size: int, depth: int, context: ReadContext) -> Reservation:
         """Room for a view to read into, from an array of that `depth`."""
         if depth not in self._scratch:
             self._scratch[depth] = Gate(max(1, self.budget // 8 >> depth // 2))
-        return self._reserve(self._scratch[depth], size)
+        return self._reserve(self._scratch[depth], size, context)
 
-    def reserve_fetch(self, size: int) -> AbstractAsyncContextManager[None]:
+    def reserve_fetch(self, size: int, context: ReadContext) -> Reservation:
         """Room for stored bytes while they are fetched."""
-        return self._reserve(self.fetching, size)
+        return self._reserve(self.fetching, size, context)
 
-    def reserve_decode(self, size: int) -> AbstractAsyncContextManager[None]:
+    def reserve_decode(self, size: int, context: ReadContext) -> Reservation:
         """Room to decode or parse in. Its holder must not wait for a read."""
-        return self._reserve(self._decoding, size)
+        return self._reserve(self._decoding, size, context)
 
     @asynccontextmanager
-    async def _reserve(self, gate: Gate, size: int) -> AsyncIterator[None]:
-        async with gate.hold(size):
+    async def _reserve(self, gate: Gate, size: int, context: ReadContext) -> AsyncIterator[None]:
+        async with gate.hold(size, context):
             with self.cache.charge(size):
                 yield
 
-    async def compute(self, work: Callable[[], T], size: int) -> T:
+    async def compute(
+        self, work: Callable[[], T], size: int, context: ReadContext = FOREGROUND
+    ) -> T:
         """Run `work`, which needs about `size` bytes while it runs, off the event loop."""
         if trace.recorder:
             work = trace.marked("decode", work)
         if size < _INLINE_BYTES:
             await trio.lowlevel.checkpoint()
             return work()
-        rank = current_purpose().started
         if size * self._workers.count <= _UNCHARGED_BYTES:
-            return await self._workers.run(work, rank)
-        async with self.reserve_decode(size):
-            return await self._workers.run(work, rank)
+            return await self._workers.run(work, context.started)
+        async with self.reserve_decode(size, context):
+            return await self._workers.run(work, context.started)
 
     async def cached(
         self, key: Hashable, load: Callable[[], Awaitable[T]], size: Callable[[T], int]
@@ -116,7 +138,7 @@ class Engine:
             except Exception:
                 log.exception("reading ahead failed")
 
-        Context().run(self._nursery.start_soon, guarded)
+        self._nursery.start_soon(guarded)
 
     def stream_share(self, stream: object) -> int:
         """Count `stream` as active, and give the bytes that it may hold ahead of its reader."""
@@ -137,9 +159,9 @@ class Engine:
     def end_stream(self, stream: object) -> None:
         self._streams.pop(id(stream), None)
 
-    def first_version(self, file: FileToken, key: Hashable, version: str) -> str:
-        """The version of `key` that `file` saw first. Not in the cache, which may turn over."""
-        versions, slot = self._versions, (weakref.ref(file), key)
+    def first_version(self, pins: VersionPins, key: Hashable, version: str) -> str:
+        """The version of `key` that `pins` saw first. It is not kept in the cache, which evicts."""
+        versions, slot = self._versions, (weakref.ref(pins), key)
         first = versions.setdefault(slot, version)
         versions.move_to_end(slot)
         while len(versions) > _REMEMBERED_VERSIONS or next(iter(versions))[0]() is None:

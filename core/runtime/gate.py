@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager
 import trio
 
 from arrayfs.core.base import trace
-from arrayfs.core.base.tasks import current_purpose
+from arrayfs.core.runtime.context import FOREGROUND, ReadContext
 
 _SMALL, _BULKY, _STREAMING = range(3)
 
@@ -27,9 +27,9 @@ class Gate:
         self._held = [0, 0, 0]
 
     @asynccontextmanager
-    async def hold(self, amount: int = 1) -> AsyncIterator[None]:
+    async def hold(self, amount: int = 1, context: ReadContext = FOREGROUND) -> AsyncIterator[None]:
         lane = _SMALL if amount <= self._small else _BULKY
-        if current_purpose().streaming:
+        if context.streaming:
             lane = _STREAMING
         amount = min(amount, self._bulk_capacity)
         if not any(self._queues[: lane + 1]) and self._fits(lane, amount):

@@ -10,6 +10,8 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from arrayfs.core.base.errors import Changed, ReadOnly
+from arrayfs.core.runtime.context import FOREGROUND, ReadContext
+from arrayfs.core.stores.uploads import Bytes
 from arrayfs.core.stores.uploads import Upload as Upload
 
 
@@ -56,6 +58,8 @@ class Change:
     expected: Expected
     origin: tuple[str, Expected] | None = None
     """The key to move here, and what it must hold."""
+    context: ReadContext = FOREGROUND
+    """Bulk writes yield to reads, as bulk reads do."""
     applied: bool = False
     result: ObjectInfo | None = None
 
@@ -101,6 +105,17 @@ class Download:
     """Gives 0 only at a clean end."""
     gzipped: bool = False
     """The object is stored with `Content-Encoding: gzip`, and these are the stored bytes."""
+
+
+@dataclass(frozen=True, slots=True)
+class Fetched:
+    """Bytes of one version of an object."""
+
+    data: Bytes
+    info: ObjectInfo
+    gzipped: bool = False
+    from_disk: bool = False
+    """All of it came from the disk cache."""
 
 
 class Transient(Exception):

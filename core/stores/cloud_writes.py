@@ -206,4 +206,4 @@ class CloudChange:
         log.warning("%s: the parts of a failed upload may remain in the store", self._name)
 
     async def _run(self, call: Callable[[Attempt], T]) -> T:
-        return await self._retrier.run(self._name, call)
+        return await self._retrier.run(self._name, call, None, self._change.context)

@@ -12,7 +12,7 @@ from outcome import Outcome, capture
 
 from arrayfs.core.base import trace
 from arrayfs.core.base.errors import StoreFailed, TimedOut
-from arrayfs.core.base.tasks import current_purpose
+from arrayfs.core.runtime.context import FOREGROUND, ReadContext, VersionPins
 from arrayfs.core.runtime.gate import Gate
 from arrayfs.core.stores.backend import Attempt, Transient
 from arrayfs.core.stores.stalls import Stalls
@@ -49,17 +49,21 @@ class Retrier:
         self._down_since = self._hurry_until = -math.inf
 
     async def run(
-        self, subject: str, call: Callable[[Attempt], T], stalls: Stalls | None = None
+        self,
+        subject: str,
+        call: Callable[[Attempt], T],
+        stalls: Stalls | None = None,
+        context: ReadContext = FOREGROUND,
     ) -> T:
         """The result of the first attempt at `call` that does not fail transiently.
 
         With `stalls`, an attempt whose reply stalls is cut short and made again.
         """
-        async with self._slots.hold():
+        async with self._slots.hold(1, context):
             self.in_flight += 1
             try:
                 with trace.step("fetch", object=subject):
-                    return await self._retry(subject, call, stalls)
+                    return await self._retry(subject, call, stalls, context.pins)
             finally:
                 self.in_flight -= 1
 
@@ -76,7 +80,13 @@ class Retrier:
         if now < self._down_since + self.timeout:
             self._hurry_until = now + self._short_timeout
 
-    async def _retry(self, subject: str, call: Callable[[Attempt], T], stalls: Stalls | None) -> T:
+    async def _retry(
+        self,
+        subject: str,
+        call: Callable[[Attempt], T],
+        stalls: Stalls | None,
+        pins: VersionPins | None,
+    ) -> T:
         progressed = time.monotonic()
         hurried = progressed < self._hurry_until
         patience = self._short_timeout if hurried else self.timeout
@@ -93,8 +103,8 @@ class Retrier:
             except _Stalled as stalled:
                 cut.append(stalled.silence)
                 pause = 0
-                if file := current_purpose().file:
-                    file.has_stalled = True
+                if pins:
+                    pins.has_stalled = True
             except trio.TooSlowError:
                 silence = patience
                 if left > patience / 2 or attempt.last_progress:

@@ -8,14 +8,16 @@ from functools import partial
 
 from arrayfs.core.base.errors import Damaged, TooLarge
 from arrayfs.core.base.limits import MiB
-from arrayfs.core.base.tasks import Purpose, for_each, for_purpose
+from arrayfs.core.base.tasks import for_each
 from arrayfs.core.encodings.raw import ArrayFile
+from arrayfs.core.io.file import read_through
 from arrayfs.core.model.array import Array
 from arrayfs.core.model.content import Content
 from arrayfs.core.numeric import regions
 from arrayfs.core.numeric.regions import Region
 from arrayfs.core.runtime.buffers import Bytes
-from arrayfs.core.verify.audit import Audit, Verifier, combine, read_through
+from arrayfs.core.runtime.context import STREAMING
+from arrayfs.core.verify.audit import Audit, Verifier, combine
 from arrayfs.core.views.elementwise import largest_tile_bytes, read_tile
 
 _CONCURRENT_CELLS = 32
@@ -53,13 +55,12 @@ async def _find_all_damage(array: Array, audit: Audit, done: int, size: int) -> 
 
     async def check(cell: Region) -> None:
         with audit.part():
-            await read_tile(array, cell, lambda values: None)
+            await read_tile(array, STREAMING, cell, lambda values: None)
         audit.advance(regions.count(cell) * width)
 
-    with for_purpose(Purpose(streaming=True)):
-        for box in regions.c_order_boxes(array.shape, done // width, size // width):
-            tiles = regions.tiles(box, array.grids, 1, largest_tile_bytes(array) // width)
-            await for_each(check, map(partial(regions.select, box), tiles), _CONCURRENT_CELLS)
+    for box in regions.c_order_boxes(array.shape, done // width, size // width):
+        tiles = regions.tiles(box, array.grids, 1, largest_tile_bytes(array) // width)
+        await for_each(check, map(partial(regions.select, box), tiles), _CONCURRENT_CELLS)
 
 
 async def verify_array(array: Array, audit: Audit, name: str) -> str | None:

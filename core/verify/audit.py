@@ -1,16 +1,13 @@
 """What a verifier is, and what it reports to. A new one is a line in `registry.VERIFIERS`."""
 
 import hashlib
-from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator, Mapping
-from contextlib import closing, contextmanager
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Generic
 
 from arrayfs.core.base.errors import Damaged, TooLarge
-from arrayfs.core.base.limits import MiB
-from arrayfs.core.io.file import File
 from arrayfs.core.model.content import C, Content
-from arrayfs.core.runtime.buffers import Bytes
 
 
 class Audit:
@@ -66,15 +63,6 @@ class Verifier(Generic[C]):
 
     applies_to: type[C]
     run: Callable[[C, Audit, str], Awaitable[str | None]]
-
-
-async def read_through(file: File, start: int = 0) -> AsyncGenerator[Bytes]:
-    """The file from `start`, in reads as large as the kernel's largest."""
-    with closing(await file.open()) as opened:
-        offset = start
-        while data := await opened.read(offset, MiB):
-            offset += len(data)
-            yield data
 
 
 def combine(digests: Mapping[str, str]) -> str:

@@ -6,12 +6,13 @@ from functools import partial
 
 from arrayfs.core.base.limits import MiB
 from arrayfs.core.base.tasks import for_each
+from arrayfs.core.io.file import read_through
 from arrayfs.core.model.checkpoint import Checkpoint
 from arrayfs.core.model.tensor import Checksum, Flaw, Tensor
 from arrayfs.core.runtime.buffers import Bytes
 from arrayfs.core.runtime.gate import Gate
 from arrayfs.core.verify.arrays import hash_array
-from arrayfs.core.verify.audit import Audit, Verifier, combine, read_through
+from arrayfs.core.verify.audit import Audit, Verifier, combine
 
 _CONCURRENT_TENSORS = 32
 _CONCURRENT_BYTES = 64 * MiB  # A larger tensor keeps the store busy alone.

@@ -4,13 +4,13 @@ import hashlib
 from contextlib import closing
 
 from arrayfs.core.encodings.tar import Tar
-from arrayfs.core.io.file import File
+from arrayfs.core.io.file import File, read_through
 from arrayfs.core.model.records.dataset import Record
 from arrayfs.core.model.records.feed import Feed
 from arrayfs.core.model.records.records import Records, naming_value
 from arrayfs.core.model.records.values import BYTES
 from arrayfs.core.runtime.buffers import Bytes
-from arrayfs.core.verify.audit import Audit, Verifier, read_through
+from arrayfs.core.verify.audit import Audit, Verifier
 
 _REPORTED_FAULTS = 1000
 

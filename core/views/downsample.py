@@ -25,6 +25,7 @@ from arrayfs.core.model.content import Verb
 from arrayfs.core.numeric import regions
 from arrayfs.core.numeric.dtypes import kind_of
 from arrayfs.core.numeric.regions import Grid, Region
+from arrayfs.core.runtime.context import ReadContext
 from arrayfs.core.views.arguments import parse_integer, split_arguments
 from arrayfs.core.views.elementwise import (
     CONCURRENT_TILES,
@@ -119,7 +120,7 @@ class Downsampled(View):
         skipped = (outputs.step - 1) * self._blocks[number].grid.size
         return len(outputs) > 1 and skipped >= max(2, self.base.grids[number].size)
 
-    async def read(self, region: Region, out: NDArray[Any]) -> None:
+    async def read_with(self, region: Region, out: NDArray[Any], context: ReadContext) -> None:
         # Tiles are sized by the blocks that they span, those between the wanted ones included.
         spread, cuts = 1, []
         for number, outputs in enumerate(region):
@@ -143,17 +144,19 @@ class Downsampled(View):
                     yield regions.select(positions, tile)
 
         async def read(tile: Region) -> None:
-            await self._read_tile(regions.select(region, tile), out[regions.as_index(tile)])
+            await self._read_tile(
+                regions.select(region, tile), out[regions.as_index(tile)], context
+            )
 
         await for_each(read, tiles(), CONCURRENT_TILES)
 
-    async def _read_tile(self, outputs: Region, out: NDArray[Any]) -> None:
+    async def _read_tile(self, outputs: Region, out: NDArray[Any], context: ReadContext) -> None:
         inputs = tuple(b.inputs(axis) for b, axis in zip(self._blocks, outputs, strict=True))
         spanned = tuple(axis[-1] - axis[0] + 1 for axis in outputs)
         wanted = tuple(slice(None, None, axis.step) for axis in outputs)
         size = regions.count(inputs) * self.dtype.itemsize
         if isinstance(self._reducer, Accumulator) and size > _WHOLE_BLOCKS_BYTES:
-            out[...] = (await self._accumulate(self._reducer, inputs, spanned))[wanted]
+            out[...] = (await self._accumulate(self._reducer, inputs, spanned, context))[wanted]
             return
 
         def reduce(values: NDArray[Any]) -> None:
@@ -164,10 +167,10 @@ class Downsampled(View):
             if result is not out:
                 out[...] = result[wanted]
 
-        await read_tile(self.base, inputs, reduce)
+        await read_tile(self.base, context, inputs, reduce)
 
     async def _accumulate(
-        self, reducer: Accumulator, inputs: Region, spanned: tuple[int, ...]
+        self, reducer: Accumulator, inputs: Region, spanned: tuple[int, ...], context: ReadContext
     ) -> NDArray[Any]:
         lock = threading.Lock()
         grids = [blocks.grid for blocks in self._blocks]
@@ -178,7 +181,7 @@ class Downsampled(View):
                 slice(grid.cell(some.start) - grid.cell(every.start), None)
                 for grid, some, every in zip(grids, part, inputs, strict=True)
             )
-            await read_tile(self.base, part, functools.partial(add, part, state[skipped]))
+            await read_tile(self.base, context, part, functools.partial(add, part, state[skipped]))
 
         def add(part: Region, target: NDArray[Any], values: NDArray[Any]) -> None:
             with np.errstate(all="ignore"):
@@ -196,11 +199,11 @@ class Downsampled(View):
                 return reducer.finish(state, functools.reduce(np.multiply.outer, counts))
 
         async with self.engine.reserve_scratch(
-            _STATE_BYTES * math.prod(spanned), self.base.depth + 1
+            _STATE_BYTES * math.prod(spanned), self.base.depth + 1, context
         ):
             state = reducer.start(spanned)
             await for_each(read, tiles_of(self.base, inputs), CONCURRENT_TILES)
-            return await self.engine.compute(finish, state.nbytes)
+            return await self.engine.compute(finish, state.nbytes, context)
 
     def _equal_blocks(
         self, inputs: Region, values: NDArray[Any]

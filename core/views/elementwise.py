@@ -15,30 +15,37 @@ from arrayfs.core.numeric import regions
 from arrayfs.core.numeric.dtypes import DType
 from arrayfs.core.numeric.regions import Grid, Region
 from arrayfs.core.runtime.buffers import allocate_array
+from arrayfs.core.runtime.context import ReadContext
 
 TILE_BYTES = 4 * MiB
 CONCURRENT_TILES = 64
-_LENT_BYTES = 1 * MiB
+_VISITED_BYTES = 1 * MiB
 _STEP_ELEMENTS = 256 * KiB  # Keeps a function's temporaries small, and in the processor's cache.
 
 
 async def read_tile(
-    base: Array, region: Region, use: Callable[[NDArray[Any]], None], written: int = 0
+    base: Array,
+    context: ReadContext,
+    region: Region,
+    use: Callable[[NDArray[Any]], None],
+    written: int = 0,
 ) -> None:
     """`use` the values of `region`, read-only, in a thread that writes so many bytes."""
     size = regions.count(region) * base.dtype.itemsize
-    if size >= _LENT_BYTES and await base.lend(region, use):
+    if size >= _VISITED_BYTES and await base.visit_decoded(region, use, context):
         return
-    async with base.engine.reserve_scratch(size, base.depth):
+    async with base.engine.reserve_scratch(size, base.depth, context):
         values = allocate_array(regions.shape_of(region), base.dtype)
-        await base.read(region, values)
-        await base.engine.compute(lambda: use(values), min(max(size, written), 4 * TILE_BYTES))
+        await base.read_with(region, values, context)
+        await base.engine.compute(
+            lambda: use(values), min(max(size, written), 4 * TILE_BYTES), context
+        )
 
 
 def best_tile_bytes(array: Array) -> int:
     """A chunk that is worth a job of its own is used where it was decoded."""
     chunk = math.prod(grid.size for grid in array.grids) * array.dtype.itemsize
-    return chunk if _LENT_BYTES <= chunk < TILE_BYTES else TILE_BYTES
+    return chunk if _VISITED_BYTES <= chunk < TILE_BYTES else TILE_BYTES
 
 
 def largest_tile_bytes(array: Array) -> int:
@@ -73,10 +80,10 @@ class Elementwise(View):
     def cost(self, region: Region) -> Cost:
         return self.base.cost(region)
 
-    async def read(self, region: Region, out: NDArray[Any]) -> None:
+    async def read_with(self, region: Region, out: NDArray[Any], context: ReadContext) -> None:
         async def read(tile: Region) -> None:
             part = regions.select(region, tile)
-            await read_tile(self.base, part, partial(convert, out[regions.as_index(tile)]))
+            await read_tile(self.base, context, part, partial(convert, out[regions.as_index(tile)]))
 
         def convert(target: NDArray[Any], values: NDArray[Any]) -> None:
             if not self._in_steps:

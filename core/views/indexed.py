@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from arrayfs.core.model.array import Array, Axis, Cost, View
 from arrayfs.core.numeric.regions import Grid, Region
+from arrayfs.core.runtime.context import ReadContext
 from arrayfs.core.views.scattered import Indices, read_scattered, scattered_cost
 
 
@@ -42,7 +43,7 @@ class Indexed(View):
     def cost(self, region: Region) -> Cost:
         return scattered_cost(self.base, self._wanted(region))
 
-    async def read(self, region: Region, out: NDArray[Any]) -> None:
+    async def read_with(self, region: Region, out: NDArray[Any], context: ReadContext) -> None:
         # Turn `out` the way the base lies, behind one axis for each that repeats.
         flips = [
             0 if source is None and len(wanted) == 1 else _direction(compose(indices, wanted))
@@ -54,7 +55,7 @@ class Indexed(View):
         index: list[slice | None] = [slice(None)] * turned.ndim
         for axis in sorted(self.fixed):
             index.insert(repeats + axis, None)
-        await read_scattered(self.base, self._wanted(region), turned[(*index, ...)])
+        await read_scattered(self.base, self._wanted(region), turned[(*index, ...)], context)
 
     def _wanted(self, region: Region) -> list[Indices]:
         """The indices on each axis of the base. Ranges ascend."""

@@ -14,6 +14,7 @@ from arrayfs.core.base.errors import BadRequest, TooLarge
 from arrayfs.core.base.tasks import for_each
 from arrayfs.core.model.array import Array, Axis, Cost
 from arrayfs.core.numeric.regions import Grid, Region
+from arrayfs.core.runtime.context import ReadContext
 from arrayfs.core.views.indexed import Pick, reindex, whole_axes
 
 _CONCURRENT_PARTS = 64
@@ -48,10 +49,10 @@ class Concatenated(Array):
         costs = (part.cost(inside) for part, inside, _ in self._touched(region))
         return functools.reduce(Cost.plus, costs, Cost())
 
-    async def read(self, region: Region, out: NDArray[Any]) -> None:
+    async def read_with(self, region: Region, out: NDArray[Any], context: ReadContext) -> None:
         async def read(job: tuple[Array, Region, slice]) -> None:
             part, inside, positions = job
-            await part.read(inside, out[(*[slice(None)] * self._axis, positions)])
+            await part.read_with(inside, out[(*[slice(None)] * self._axis, positions)], context)
 
         await for_each(read, self._touched(region), _CONCURRENT_PARTS)
 

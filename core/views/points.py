@@ -11,6 +11,7 @@ from arrayfs.core.base.tasks import for_each
 from arrayfs.core.model.array import Array, Axis, Cost, View
 from arrayfs.core.numeric import regions
 from arrayfs.core.numeric.regions import Grid, Region
+from arrayfs.core.runtime.context import ReadContext
 from arrayfs.core.views.elementwise import (
     CONCURRENT_TILES,
     TILE_BYTES,
@@ -61,7 +62,7 @@ class Points(View):
             total = total.plus(self.base.cost(cluster.box + region[self.rank :]))
         return total
 
-    async def read(self, region: Region, out: NDArray[Any]) -> None:
+    async def read_with(self, region: Region, out: NDArray[Any], context: ReadContext) -> None:
         rest, count = region[self.rank :], len(self._coordinates)
 
         def jobs() -> Iterator[tuple[Cluster, Region]]:
@@ -77,7 +78,7 @@ class Points(View):
                 index: Any = (*cluster.positions, *regions.as_index(tile))
                 out[index] = values[cluster.offsets]
 
-            await read_tile(self.base, cluster.box + regions.select(rest, tile), pick)
+            await read_tile(self.base, context, cluster.box + regions.select(rest, tile), pick)
 
         await for_each(read, jobs(), CONCURRENT_TILES)
 

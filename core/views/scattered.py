@@ -14,6 +14,7 @@ from arrayfs.core.base.tasks import for_each
 from arrayfs.core.model.array import Array, Cost
 from arrayfs.core.numeric import regions
 from arrayfs.core.numeric.regions import Grid, Region
+from arrayfs.core.runtime.context import ReadContext
 from arrayfs.core.views.elementwise import CONCURRENT_TILES, read_tile, tiles_of
 
 Indices: TypeAlias = range | tuple[int, ...]
@@ -27,11 +28,13 @@ def scattered_cost(base: Array, wanted: Sequence[Indices]) -> Cost:
     return Cost(chunks * repeats, decoded * repeats)
 
 
-async def read_scattered(base: Array, wanted: Sequence[Indices], out: NDArray[Any]) -> None:
+async def read_scattered(
+    base: Array, wanted: Sequence[Indices], out: NDArray[Any], context: ReadContext
+) -> None:
     """Fill `out` with the `wanted` indices of each axis. It may have more axes, in front."""
     ranges = tuple(indices for indices in wanted if isinstance(indices, range))
     if len(ranges) == out.ndim:
-        await base.read(ranges, out)
+        await base.read_with(ranges, out, context)
         return
     listed = [axis for axis, indices in enumerate(wanted) if isinstance(indices, tuple)]
     others = [axis for axis in range(len(wanted)) if axis not in listed]
@@ -50,7 +53,7 @@ async def read_scattered(base: Array, wanted: Sequence[Indices], out: NDArray[An
         found = [_within(ordered[axis], part[axis]) for axis in listed]
         if all(positions for positions, _ in found):
             into = target[(..., *regions.as_index(tuple(tile[axis] for axis in others))[:-1])]
-            await read_tile(base, part, partial(place, into, found), into.nbytes)
+            await read_tile(base, context, part, partial(place, into, found), into.nbytes)
 
     def place(
         into: NDArray[Any], found: Sequence[tuple[list[int], list[int]]], values: NDArray[Any]

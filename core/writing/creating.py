@@ -11,8 +11,8 @@ import numpy as np
 from arrayfs.core.base import limits
 from arrayfs.core.base.errors import BadRequest, Changed, Damaged, Exists, brief
 from arrayfs.core.base.tasks import for_each
-from arrayfs.core.io.folder import Folder
-from arrayfs.core.io.metadata import dump_json, parse_json, read_json
+from arrayfs.core.codecs.metadata import dump_json, parse_json
+from arrayfs.core.io.folder import Folder, read_json
 from arrayfs.core.model.chunked import ChunkedArray
 from arrayfs.core.stores.backend import Condition
 from arrayfs.core.writing.documents import MARKERS, Documents, array_of, documents_for

@@ -11,10 +11,9 @@ from numpy.typing import NDArray
 
 from arrayfs.core.base.errors import BadRequest
 from arrayfs.core.model.array import Array, View
-from arrayfs.core.model.chunked import Cell
 from arrayfs.core.numeric import regions
 from arrayfs.core.numeric.dtypes import DType, kind_of, widened
-from arrayfs.core.numeric.regions import Grid, Region
+from arrayfs.core.numeric.regions import Cell, Grid, Region
 from arrayfs.core.runtime.buffers import allocate_array
 from arrayfs.core.views.cast import convert
 from arrayfs.core.views.indexed import Indexed, compose

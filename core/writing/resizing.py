@@ -18,13 +18,14 @@ import numpy as np
 from arrayfs.core.base import limits
 from arrayfs.core.base.errors import BadRequest, Changed, NotFound, ReadOnly, naming
 from arrayfs.core.base.tasks import for_each
+from arrayfs.core.codecs.metadata import parse_json
 from arrayfs.core.formats.precomputed.chunks import Scale
 from arrayfs.core.formats.precomputed.writing import ShardedStorage
 from arrayfs.core.io.folder import Folder
-from arrayfs.core.io.metadata import parse_json
 from arrayfs.core.model.array import Array, View
-from arrayfs.core.model.chunked import Cell, ChunkedArray
+from arrayfs.core.model.chunked import ChunkedArray
 from arrayfs.core.numeric import regions
+from arrayfs.core.numeric.regions import Cell
 from arrayfs.core.runtime.buffers import Bytes
 from arrayfs.core.stores.backend import ObjectInfo
 from arrayfs.core.writing.documents import MARKERS, array_of

@@ -15,13 +15,13 @@ from numpy.typing import NDArray
 from arrayfs.core.base import limits
 from arrayfs.core.base.errors import Changed, Damaged, naming
 from arrayfs.core.base.limits import MiB
-from arrayfs.core.base.tasks import Purpose, for_each, for_purpose
+from arrayfs.core.base.tasks import for_each
 from arrayfs.core.io.folder import Folder
-from arrayfs.core.model.chunked import Cell
 from arrayfs.core.numeric import regions
+from arrayfs.core.numeric.regions import Cell
 from arrayfs.core.runtime.buffers import Bytes, allocate_array
-from arrayfs.core.stores.backend import Condition, Expected, ObjectInfo
-from arrayfs.core.stores.store import Fetched
+from arrayfs.core.runtime.context import STREAMING, ReadContext
+from arrayfs.core.stores.backend import Condition, Expected, Fetched, ObjectInfo
 from arrayfs.core.writing.patches import Change, Patch
 from arrayfs.core.writing.storage import Storage
 
@@ -57,18 +57,18 @@ async def until_unopposed(attempt: Callable[[], Awaitable[T]]) -> T:
 
 
 @asynccontextmanager
-async def turn_at(storage: Storage, name: str, size: int) -> AsyncIterator[None]:
+async def turn_at(storage: Storage, name: str, size: int) -> AsyncIterator[ReadContext]:
     """Room for `size` bytes. This process's writers of one object queue rather than conflict."""
     engine = storage.array.engine
     lock = _turns.setdefault((engine, storage.folder.locate(name)), trio.Lock())
-    with for_purpose(Purpose(streaming=True, started=trio.current_time())):
-        async with lock, engine.reserve_fetch(size):
-            yield
+    context = ReadContext(streaming=True, started=trio.current_time())
+    async with lock, engine.reserve_fetch(size, context):
+        yield context
 
 
 async def read_afresh(folder: Folder, name: str) -> Fetched | None:
     fresh = folder.fresh()
-    stored = await fresh.read(name, limit=limits.REWRITTEN_BYTES)
+    stored = await fresh.read(name, limit=limits.REWRITTEN_BYTES, context=STREAMING)
     fresh.discard(name)  # It is about to be replaced.
     return stored
 
@@ -87,7 +87,9 @@ async def rewrite(change: Change, seen: Expected = Condition.ANY) -> None:
     )
 
     async def put(old: Mapping[Any, Bytes], replaces: Expected) -> None:
-        await folder.write(name, await _packed(change, old), replaces=replaces)
+        await folder.write(
+            name, await _packed(change, old, context), replaces=replaces, context=context
+        )
 
     async def merge() -> None:
         stored = await read_afresh(folder, name)
@@ -101,7 +103,9 @@ async def rewrite(change: Change, seen: Expected = Condition.ANY) -> None:
                 raise
             await put({}, found)
 
-    async with turn_at(storage, name, storage.chunk_bytes * (beside + (not whole) * len(edits))):
+    async with turn_at(
+        storage, name, storage.chunk_bytes * (beside + (not whole) * len(edits))
+    ) as context:
         if whole and not storage.overhangs(first):
             return await put({}, seen)
         if seen is not Condition.ANY:
@@ -124,10 +128,14 @@ async def unpacked(storage: Storage, name: str, stored: Fetched | None) -> dict[
     if stored is None:
         return {}
     with naming(storage.folder.locate(name)):
-        return await storage.array.engine.compute(partial(storage.unpack, stored), len(stored.data))
+        return await storage.array.engine.compute(
+            partial(storage.unpack, stored), len(stored.data), STREAMING
+        )
 
 
-async def _packed(change: Change, old: Mapping[Any, Bytes]) -> Sequence[Bytes]:
+async def _packed(
+    change: Change, old: Mapping[Any, Bytes], context: ReadContext
+) -> Sequence[Bytes]:
     """Chunks of a shard that are not edited keep their encoded bytes."""
     storage, name, edits = change
     engine, chunks, cells = storage.array.engine, dict(old), list(edits)
@@ -144,13 +152,15 @@ async def _packed(change: Change, old: Mapping[Any, Bytes]) -> Sequence[Bytes]:
 
     async def run_job(start: int) -> None:
         job = partial(encode, cells[start : start + per_job])
-        await engine.compute(job, 2 * per_job * storage.chunk_bytes)
+        await engine.compute(job, 2 * per_job * storage.chunk_bytes, context)
 
     with naming(storage.folder.locate(name)):
         if len(cells) <= per_job:
-            return await engine.compute(encode_and_pack, 2 * len(cells) * storage.chunk_bytes)
+            return await engine.compute(
+                encode_and_pack, 2 * len(cells) * storage.chunk_bytes, context
+            )
         await for_each(run_job, range(0, len(cells), per_job), _CONCURRENT_JOBS)
-        return await engine.compute(partial(storage.pack, chunks), MiB)
+        return await engine.compute(partial(storage.pack, chunks), MiB, context)
 
 
 def edited(

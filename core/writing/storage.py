@@ -9,10 +9,10 @@ from typing import Any
 from numpy.typing import NDArray
 
 from arrayfs.core.base.errors import ReadOnly
-from arrayfs.core.model.chunked import Cell, ChunkedArray
-from arrayfs.core.numeric.regions import Region
+from arrayfs.core.model.chunked import ChunkedArray
+from arrayfs.core.numeric.regions import Cell, Region
 from arrayfs.core.runtime.buffers import Bytes
-from arrayfs.core.stores.store import Fetched
+from arrayfs.core.stores.backend import Fetched
 
 _NUMBER = re.compile(r"[0-9]+")
 
@@ -53,9 +53,9 @@ class Storage(ABC):
     def name_of(self, cell: Cell) -> str:
         """The object that holds a chunk."""
 
-    @abstractmethod
     def decode(self, data: Bytes, cell: Cell) -> NDArray[Any]:
         """As much of the chunk as is stored."""
+        return self.array.codecs[0].decode(data, self.array.extent(cell))
 
     @abstractmethod
     def encode(self, chunk: NDArray[Any]) -> Bytes:

@@ -9,7 +9,7 @@ from arrayfs.core.base.tasks import for_each
 from arrayfs.core.formats.precomputed.writing import ShardedStorage
 from arrayfs.core.io.folder import Folder
 from arrayfs.core.model.array import Array
-from arrayfs.core.model.chunked import Cell
+from arrayfs.core.numeric.regions import Cell
 from arrayfs.core.stores.backend import ObjectInfo
 from arrayfs.core.writing.targets import storage_of
 

@@ -14,10 +14,11 @@ from numpy.typing import NDArray
 
 from arrayfs.core.base.errors import BadRequest, Changed, ReadOnly, TooLarge
 from arrayfs.core.base.limits import KiB, human_size
-from arrayfs.core.base.tasks import current_purpose, for_each, for_purpose
+from arrayfs.core.base.tasks import for_each
 from arrayfs.core.model.array import Array, Cost, View
 from arrayfs.core.numeric import regions
 from arrayfs.core.numeric.regions import Region
+from arrayfs.core.runtime.context import ReadContext
 from arrayfs.core.stores.backend import Condition, Expected, Span
 from arrayfs.core.writing.patches import Change, Patch, cut_axis, outer_index, split
 from arrayfs.core.writing.rewriting import CONCURRENT_OBJECTS, expectation, is_same, rewrite
@@ -100,7 +101,9 @@ class Transaction:
                 raise BadRequest(f"reads cannot be made repeatable, since {error}") from error
             return array
 
-    async def read(self, storage: Storage, region: Region, out: NDArray[Any]) -> None:
+    async def read(
+        self, storage: Storage, region: Region, out: NDArray[Any], context: ReadContext
+    ) -> None:
         self._check_open()
         await storage.prepare()
         cuts = list(map(cut_axis, region, storage.chunk_shape))
@@ -110,11 +113,10 @@ class Transaction:
             # If an object is at one version before and after, that is the version read.
             unseen = [name for name in names if _identity(storage, name) not in self._seen]
             await for_each(partial(self._observe, storage), unseen, CONCURRENT_OBJECTS)
-            with for_purpose(replace(current_purpose(), since=trio.current_time())):
-                await storage.array.read(region, out)
+            await storage.array.read_with(region, out, replace(context, since=trio.current_time()))
             await for_each(partial(self._observe, storage), names, CONCURRENT_OBJECTS)
         else:
-            await storage.array.read(region, out)
+            await storage.array.read_with(region, out, context)
         held = [self._changes.get(_identity(storage, name)) for name in names]
         edits = {cell: each for change in held if change for cell, each in change.edits.items()}
 
@@ -184,8 +186,8 @@ class _Overlay(View):
     def cost(self, region: Region) -> Cost:
         return self.base.cost(region)
 
-    async def read(self, region: Region, out: NDArray[Any]) -> None:
-        await self._read(region, out)
+    async def read_with(self, region: Region, out: NDArray[Any], context: ReadContext) -> None:
+        await self._read(region, out, context)
 
 
 def _identity(storage: Storage, name: str) -> Hashable:

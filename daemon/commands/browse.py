@@ -9,8 +9,8 @@ import trio
 
 from arrayfs.core.base.errors import BadRequest, Denied, NotFound
 from arrayfs.core.base.limits import MiB
+from arrayfs.core.codecs.metadata import dump_json
 from arrayfs.core.datasets.documents import CATALOGUE
-from arrayfs.core.io.metadata import dump_json
 from arrayfs.core.model.checkpoint import Checkpoint
 from arrayfs.core.namespace.inside import InsideDirectory
 from arrayfs.core.namespace.nodes import Directory, FileNode, Node, walk

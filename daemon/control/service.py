@@ -17,7 +17,6 @@ from arrayfs.core.namespace.diagnosis import diagnose
 from arrayfs.core.namespace.plain import Tree
 from arrayfs.core.namespace.refreshing import drop_stored
 from arrayfs.core.namespace.warming import Warming
-from arrayfs.core.stores.disk.cache import DiskCachedStore
 from arrayfs.daemon.control.server import Call, Command
 from arrayfs.daemon.mounts import Mount
 from arrayfs.daemon.settings import Settings
@@ -76,21 +75,21 @@ class Service:
             "memory_budget_bytes": engine.budget,
             "resident_bytes": _resident_bytes(),
         }
-        if isinstance(store, DiskCachedStore):
+        if disk := store.disk:
             figures |= {
-                "disk_hit_bytes": store.hit_bytes,
-                "disk_errors": store.errors,
-                "disk_damaged": store.extents.damaged,
-                "disk_used_bytes": store.extents.used,
-                "disk_size_bytes": store.extents.capacity,
+                "disk_hit_bytes": disk.hit_bytes,
+                "disk_errors": disk.errors,
+                "disk_damaged": disk.extents.damaged,
+                "disk_used_bytes": disk.extents.used,
+                "disk_size_bytes": disk.extents.capacity,
             }
         return figures
 
     async def resize(self, memory: int, cache_size: int) -> None:
         bucket = self.tree.bucket
         bucket.engine.resize(memory)
-        if isinstance(bucket.store, DiskCachedStore):
-            await bucket.store.resize(cache_size)
+        if bucket.store.disk:
+            await bucket.store.disk.resize(cache_size)
 
     async def sample_rates(self) -> None:
         while True:

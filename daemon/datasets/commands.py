@@ -15,6 +15,7 @@ from arrayfs.core.api.datasets.building import build
 from arrayfs.core.api.datasets.locations import Location
 from arrayfs.core.base.errors import BadRequest
 from arrayfs.core.base.limits import MiB, human_size
+from arrayfs.core.codecs.metadata import dump_json
 from arrayfs.core.datasets import cells, loading
 from arrayfs.core.datasets.collecting import collect
 from arrayfs.core.datasets.copying import copy
@@ -23,7 +24,6 @@ from arrayfs.core.datasets.documents import LATEST, Listed
 from arrayfs.core.datasets.draft import Commit
 from arrayfs.core.datasets.listing import datasets_in
 from arrayfs.core.datasets.repository import Repository, Version
-from arrayfs.core.io.metadata import dump_json
 from arrayfs.core.model.records.values import jsonable
 from arrayfs.core.runtime.budget import default_memory
 from arrayfs.core.stores.sources import Access

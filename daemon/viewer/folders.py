@@ -6,7 +6,7 @@ from typing import Any
 
 from arrayfs.core.base.errors import ArrayfsError, BadRequest, NotFound
 from arrayfs.core.base.limits import KiB
-from arrayfs.core.io.metadata import dump_json
+from arrayfs.core.codecs.metadata import dump_json
 from arrayfs.core.model.array import Array
 from arrayfs.core.model.checkpoint import Checkpoint
 from arrayfs.core.model.content import Content

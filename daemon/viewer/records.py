@@ -15,6 +15,7 @@ from arrayfs.core.model.records.dataset import Record, Value
 from arrayfs.core.model.records.records import Records, naming_value
 from arrayfs.core.model.records.tree import path_of
 from arrayfs.core.model.records.values import jsonable
+from arrayfs.core.runtime.context import FOREGROUND
 from arrayfs.daemon.viewer import kinds
 from arrayfs.daemon.viewer.messages import Reply, Request, json_reply
 from arrayfs.daemon.viewer.pictures import is_picture
@@ -91,7 +92,7 @@ async def _shown(records: Records, record: Record, value: Value, alone: bool) ->
         return kinds.preview(extension, b"", 0)
     if value.data is None:
         if value.is_verbatim and len(value.span) > most:
-            (head,) = await value.volume.read([value.span[:most]])
+            (head,) = await value.source.read_ranges([value.span[:most]], FOREGROUND)
             return kinds.preview(extension, head, len(value.span))
         if len(value.span) > _DECODED_BYTES:
             return {"kind": "binary", "hex": ""}

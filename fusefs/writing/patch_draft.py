@@ -17,6 +17,7 @@ from arrayfs.core.model.array import Array
 from arrayfs.core.numeric import regions
 from arrayfs.core.numeric.regions import Region
 from arrayfs.core.runtime.buffers import Bytes
+from arrayfs.core.runtime.context import FOREGROUND
 from arrayfs.core.writing.transaction import Transaction
 from arrayfs.core.writing.write import write
 from arrayfs.fusefs.writing.draft import Draft
@@ -78,7 +79,7 @@ class PatchDraft(Draft):
                 self._reading = True
             data = await self._stored.read(offset, len(span))
         except Changed:  # Others may be writing beside us, so versions of a chunk may mix here.
-            data = await self._stored.load(range(offset, offset + len(span)))
+            data = await self._stored.load(range(offset, offset + len(span)), FOREGROUND)
         await self._on_disk(len(span), self._spool.write, span.start, data)
         self._known.add(span)
 

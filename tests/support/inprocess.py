@@ -8,6 +8,7 @@ from contextlib import asynccontextmanager, closing
 import numpy as np
 
 from arrayfs.core.io.connect import open_bucket
+from arrayfs.core.namespace import registry
 from arrayfs.core.namespace.inside import InsideDirectory, Opening
 from arrayfs.core.namespace.nodes import walk
 from arrayfs.core.namespace.plain import Tree
@@ -52,5 +53,6 @@ async def open_paths(source, memory=256 << 20, ttl=60, timeout=20, **options):
         source = MemoryBackend(source)
     elif not hasattr(source, "download"):
         source = LocalBackend(str(source))
-    async with open_bucket(source, memory=memory, ttl=ttl, timeout=timeout, **options) as bucket:
+    options |= {"ttl": ttl, "timeout": timeout, "markers": registry.folder_markers()}
+    async with open_bucket(source, memory=memory, **options) as bucket:
         yield Paths(bucket)

@@ -9,6 +9,7 @@ from typing import TypeVar
 import trio
 
 from arrayfs.core.api import blocking
+from arrayfs.core.io.folder import Folder
 from arrayfs.core.model.array import Array, View
 from arrayfs.core.model.chunked import ChunkedArray
 from arrayfs.core.numeric import regions
@@ -38,7 +39,9 @@ class Claim:
 def stored_under(array: Array) -> ChunkedArray | None:
     while isinstance(array, View):
         array = array.base
-    return array if isinstance(array, ChunkedArray) and array.folder.is_writable else None
+    if isinstance(array, ChunkedArray) and isinstance(array.storage, Folder):
+        return array if array.storage.is_writable else None
+    return None
 
 
 def claim_of(array: Array) -> Claim | None:

@@ -26,13 +26,13 @@ from arrayfs.core.base.errors import (
     StoreFailed,
     brief,
 )
-from arrayfs.core.base.tasks import current_purpose, for_purpose
 from arrayfs.core.io.folder import Folder
 from arrayfs.core.model.array import Array, Axis, Cost, View
 from arrayfs.core.model.computed import Computed
 from arrayfs.core.model.content import Content, Item
 from arrayfs.core.namespace import entering, paths, registry
 from arrayfs.core.numeric.regions import Region
+from arrayfs.core.runtime.context import ReadContext
 from arrayfs.core.stores.sources import Access, local_path
 
 _REMEMBERED_ARRAYS = 256
@@ -79,7 +79,7 @@ class Stored(Source):
 
     async def parent(self, runtime: Runtime) -> Folder:
         """The folder that holds the first of `names`, as it is now."""
-        bucket = await runtime.caching_bucket(self.source, self.access, self.cache_dir)
+        bucket = runtime.bucket(self.source, self.access, self.cache_dir)
         return bucket.folder("", trio.current_time())
 
     async def made_parent(self, runtime: Runtime) -> Folder:
@@ -139,7 +139,7 @@ def _is_inside_in_mount(path: str) -> bool:
 
 
 class Fresh(View):
-    """Its reads check whatever was cached before `since`, in whichever task they run."""
+    """Its reads check whatever was cached before `since`."""
 
     def __init__(self, base: Array, since: float) -> None:
         super().__init__(base, base.axes, base.dtype)
@@ -148,9 +148,8 @@ class Fresh(View):
     def cost(self, region: Region) -> Cost:
         return self.base.cost(region)
 
-    async def read(self, region: Region, out: NDArray[Any]) -> None:
-        with for_purpose(replace(current_purpose(), since=self._since)):
-            await self.base.read(region, out)
+    async def read_with(self, region: Region, out: NDArray[Any], context: ReadContext) -> None:
+        await self.base.read_with(region, out, replace(context, since=self._since))
 
 
 async def as_array(item: Item) -> Array:

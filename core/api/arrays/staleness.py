@@ -1,6 +1,6 @@
 """Noticing that an open array has been deleted, replaced or shrunk."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -9,17 +9,17 @@ import trio
 from arrayfs.core.api.arrays.claims import Claim, stored_under
 from arrayfs.core.base import limits
 from arrayfs.core.base.errors import Changed, naming
-from arrayfs.core.base.tasks import current_purpose, for_purpose
+from arrayfs.core.codecs.chunks import ChunkCodec, DenseCodec, FilterCodec
+from arrayfs.core.codecs.metadata import expect, parse_json
 from arrayfs.core.formats.n5.blocks import N5Array
 from arrayfs.core.formats.precomputed.chunks import Scale
 from arrayfs.core.formats.zarr.array import ZarrArray
-from arrayfs.core.formats.zarr.decoders import Decoder, DenseDecoder, FilterDecoder
-from arrayfs.core.formats.zarr.sharding import ShardDecoder
+from arrayfs.core.formats.zarr.sharding import ShardCodec
 from arrayfs.core.io.folder import Folder
-from arrayfs.core.io.metadata import expect, parse_json
 from arrayfs.core.model.array import Array
 from arrayfs.core.model.chunked import ChunkedArray
-from arrayfs.core.stores.store import Fetched
+from arrayfs.core.runtime.context import FOREGROUND, ReadContext
+from arrayfs.core.stores.backend import Fetched
 from arrayfs.core.writing.documents import MARKERS, array_of
 
 _REMOTE_SECONDS = 1  # A run of small calls must not pay a round trip more for each.
@@ -51,8 +51,7 @@ async def check_current(claim: Claim | None, ttl: float, *, writes: bool) -> Non
     if claim is None or (known := _known.get(array := claim.array)) is None:
         return
     age = max(ttl, _REMOTE_SECONDS if array.folder.is_remote else 0)
-    with for_purpose(replace(current_purpose(), since=trio.current_time() - age)):
-        stored = await _metadata(array)
+    stored = await _metadata(array, ReadContext(since=trio.current_time() - age))
     if stored is None:
         raise Changed(f"{array.name}: it has been deleted since it was opened")
     if stored.info.generation != known.generation:
@@ -70,8 +69,10 @@ def _home(array: ChunkedArray) -> Folder:
     return array.volume if isinstance(array, Scale) else array.folder
 
 
-async def _metadata(array: ChunkedArray) -> Fetched | None:
-    return await _home(array).read(MARKERS[array.format], limit=limits.METADATA_BYTES)
+async def _metadata(array: ChunkedArray, context: ReadContext = FOREGROUND) -> Fetched | None:
+    return await _home(array).read(
+        MARKERS[array.format], limit=limits.METADATA_BYTES, context=context
+    )
 
 
 def _described(array: ChunkedArray, document: dict[str, Any]) -> ChunkedArray:
@@ -96,17 +97,17 @@ def _layout(found: ChunkedArray) -> dict[str, Any]:
     metadata = found.metadata
     return layout | {
         "fill value": metadata.fill.tobytes(),
-        "key encoding": metadata.key((0,) * len(found.shape)),
-        "codec": _coding(metadata.decoder),
+        "key encoding": metadata.keys.key((0,) * len(found.shape)),
+        "codec": _coding(metadata.codec),
     }
 
 
-def _coding(decoder: Decoder) -> object:
+def _coding(codec: ChunkCodec) -> object:
     """A compressor's settings are left out: its streams tell them."""
-    if isinstance(decoder, FilterDecoder):
-        return _coding(decoder.outer), _coding(decoder.inner)
-    assert isinstance(decoder, DenseDecoder | ShardDecoder)
-    codecs = [codec.name for codec in decoder.pipeline.codecs]
-    if isinstance(decoder, DenseDecoder):
-        return codecs, decoder.layout.dtype, decoder.layout.strides
-    return codecs, decoder.shape, decoder.index_at_start, decoder.index_size, _coding(decoder.inner)
+    if isinstance(codec, FilterCodec):
+        return _coding(codec.outer), _coding(codec.inner)
+    assert isinstance(codec, DenseCodec | ShardCodec)
+    codecs = [each.name for each in codec.pipeline.codecs]
+    if isinstance(codec, DenseCodec):
+        return codecs, codec.layout.dtype, codec.layout.strides
+    return codecs, codec.shape, codec.index_at_start, codec.index_size, _coding(codec.inner)

@@ -67,14 +67,14 @@ async def fingerprint(source: Array) -> str:
 
 async def _versions(stored: Array) -> str:
     digest = hashlib.sha256()
-    if isinstance(stored, ChunkedArray) and isinstance(stored.folder, BucketFolder):
+    if isinstance(stored, ChunkedArray) and isinstance(stored.storage, BucketFolder):
         with suppress(CannotList):
-            for name, info in sorted((await objects_under(stored.folder)).items()):
+            for name, info in sorted((await objects_under(stored.storage)).items()):
                 digest.update(ascii((name, info.size, info.generation)).encode())
     elif isinstance(stored, StridedArray):
-        file = stored.file.file if isinstance(stored.file, StoredBytes) else stored.file
-        if isinstance(file, ObjectFile):
-            digest.update(ascii(file.info.generation).encode())
+        source = stored.source.file if isinstance(stored.source, StoredBytes) else stored.source
+        if isinstance(source, ObjectFile):
+            digest.update(ascii(source.info.generation).encode())
     return digest.hexdigest()
 
 

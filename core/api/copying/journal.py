@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 
 from arrayfs.core.base.errors import Changed, Damaged, naming
-from arrayfs.core.io.folder import Folder
-from arrayfs.core.io.metadata import dump_json, expect, expect_shape, read_json
+from arrayfs.core.codecs.metadata import dump_json, expect, expect_shape
+from arrayfs.core.io.folder import Folder, read_json
 from arrayfs.core.stores.backend import Condition
 
 NAME = "arrayfs-copy.json"

@@ -8,8 +8,8 @@ from typing import Any
 
 from arrayfs.core.base import limits
 from arrayfs.core.base.errors import BadRequest, Changed, Damaged, Exists, NotFound, naming
+from arrayfs.core.codecs.metadata import dump_json, parse_json
 from arrayfs.core.io.folder import Folder
-from arrayfs.core.io.metadata import dump_json, parse_json
 from arrayfs.core.model.array import Array
 from arrayfs.core.stores.backend import Condition
 from arrayfs.core.writing.creating import Draft

@@ -15,13 +15,13 @@ from arrayfs.core.api.copying.journal import Journal
 from arrayfs.core.api.scaleout.blocks import block_grid, blocks, cell_region, cells_in, relative
 from arrayfs.core.base.errors import Changed
 from arrayfs.core.base.limits import MiB
-from arrayfs.core.base.tasks import Purpose, for_each, for_purpose
+from arrayfs.core.base.tasks import for_each
 from arrayfs.core.io.folder import Folder
 from arrayfs.core.model.array import Array
-from arrayfs.core.model.chunked import Cell
 from arrayfs.core.numeric import regions
-from arrayfs.core.numeric.regions import Grid, Region
+from arrayfs.core.numeric.regions import Cell, Grid, Region
 from arrayfs.core.runtime.buffers import allocate_array
+from arrayfs.core.runtime.context import ReadContext
 from arrayfs.core.writing.documents import Documents, array_of
 
 _STAGE_CHUNK_BYTES = 8 * MiB
@@ -76,13 +76,13 @@ class Pass:
                 target, part, values[regions.as_index(relative(part, block.region))]
             )
 
-        with for_purpose(Purpose(streaming=True, started=trio.current_time(), scan=True)):
-            size = regions.count(block.region) * source.dtype.itemsize
-            async with runtime.engine.reserve_piece(size):
-                values = allocate_array(regions.shape_of(block.region), source.dtype)
-                await source.read(block.region, values)
-                await self.journal.check_current(home)
-                await for_each(write, block.parts, _CONCURRENT_WRITES)
+        context = ReadContext(streaming=True, started=trio.current_time(), scan=True)
+        size = regions.count(block.region) * source.dtype.itemsize
+        async with runtime.engine.reserve_piece(size, context):
+            values = allocate_array(regions.shape_of(block.region), source.dtype)
+            await source.read_with(block.region, values, context)
+            await self.journal.check_current(home)
+            await for_each(write, block.parts, _CONCURRENT_WRITES)
 
 
 def unfinished_blocks(target: Array, grids: Sequence[Grid], done: Set[Cell]) -> Iterator[Block]:

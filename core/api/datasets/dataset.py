@@ -145,7 +145,7 @@ class VersionedDataset:
 
         async def fetch() -> bytes:
             volume, span = Sources(folder.fresh()).place(cell, "")
-            return bytes((await volume.read([span]))[0])
+            return bytes(await volume.read(span.start, len(span)))
 
         return self._run(fetch)
 

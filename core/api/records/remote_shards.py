@@ -27,7 +27,7 @@ from arrayfs.core.formats.bag.bag import ENTRY
 from arrayfs.core.formats.granular.dataset import REFS, SHARD_NAME, SPEC, Granular
 from arrayfs.core.formats.granular.writing import Shard, check_spec
 from arrayfs.core.io.bucket import BucketFolder
-from arrayfs.core.io.metadata import read_json
+from arrayfs.core.io.folder import read_json
 from arrayfs.core.model.records.dataset import Column
 from arrayfs.core.stores.backend import Condition, ObjectInfo, check_expected
 from arrayfs.core.stores.sources import Access

@@ -5,18 +5,21 @@ import struct
 from collections.abc import Sequence
 
 from arrayfs.core.base.errors import Damaged
-from arrayfs.core.io.volume import ObjectVolume
+from arrayfs.core.io.buffered import BufferedSource
+from arrayfs.core.runtime.context import FOREGROUND
 
 ENTRY = 8
 _SMALL_RECORD_BYTES = 512
 
 
 class Bag:
-    def __init__(self, data: ObjectVolume, index: ObjectVolume, start: int, data_size: int) -> None:
+    def __init__(
+        self, data: BufferedSource, index: BufferedSource, start: int, data_size: int
+    ) -> None:
         """The table runs from `start` to the end of `index`; a torn last entry does not count."""
         self.length = (index.size - start) // ENTRY
         is_small = data_size <= _SMALL_RECORD_BYTES * self.length
-        self.volume = data.paged() if is_small else data
+        self.source = data.paged() if is_small else data
         self.data_size = data_size
         self.lists_starts = index is data and start > data_size
         """Whether it is of Granular's oldest layout, in which the table begins with a 0."""
@@ -24,16 +27,16 @@ class Bag:
         self._start = start
 
     @classmethod
-    def split(cls, data: ObjectVolume, index: ObjectVolume) -> "Bag":
+    def split(cls, data: BufferedSource, index: BufferedSource) -> "Bag":
         return cls(data, index, 0, data.size)
 
     @classmethod
-    async def with_tail(cls, data: ObjectVolume, *, may_list_starts: bool = True) -> "Bag":
+    async def with_tail(cls, data: BufferedSource, *, may_list_starts: bool = True) -> "Bag":
         if not data.size:
             return cls(data, data, 0, 0)
         pages, end = data.paged(), data.size
         if data.size >= ENTRY:
-            (last,) = await pages.read([range(data.size - ENTRY, data.size)])
+            last = await pages.read_at(data.size - ENTRY, ENTRY)
             end = int.from_bytes(last, "little")
         if end > data.size - ENTRY or (data.size - end) % ENTRY:
             raise Damaged(
@@ -42,7 +45,7 @@ class Bag:
             )
         if not may_list_starts:
             return cls(data, data, end, end)
-        (first,) = await pages.read([range(end, end + ENTRY)])
+        first = await pages.read_at(end, ENTRY)
         return cls(data, data, end if any(first) else end + ENTRY, end)
 
     async def bounds(self, runs: Sequence[range]) -> list[Sequence[int]]:
@@ -50,7 +53,7 @@ class Bag:
         for run in runs:
             if run.stop > self.length:
                 raise Damaged(
-                    f"{self.volume.name}: record {run.stop - 1} is wanted, but it holds only "
+                    f"{self.source.name}: record {run.stop - 1} is wanted, but it holds only "
                     f"{self.length}"
                 )
         # With one more entry on each side: two swapped entries spoil the records beside them too.
@@ -81,8 +84,8 @@ class Bag:
 
     async def _entries(self, runs: Sequence[range]) -> list[list[int]]:
         at = self._start
-        found = await self._index.read(
-            [range(at + ENTRY * run.start, at + ENTRY * run.stop) for run in runs]
+        found = await self._index.read_ranges(
+            [range(at + ENTRY * run.start, at + ENTRY * run.stop) for run in runs], FOREGROUND
         )
         return [list(struct.unpack(f"<{len(data) // ENTRY}Q", data)) for data in found]
 
@@ -92,7 +95,7 @@ class Bag:
             if end > self.data_size:
                 raise Damaged(
                     f"{self._index.name}: record {at} ends at byte {end}, past the "
-                    f"{self.data_size} bytes of records in {self.volume.name}"
+                    f"{self.data_size} bytes of records in {self.source.name}"
                 )
         for at, (start, end) in enumerate(itertools.pairwise(ends), run.start - 1):
             if end < start <= self.data_size:

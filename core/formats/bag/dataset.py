@@ -7,14 +7,15 @@ from arrayfs.core.base import limits
 from arrayfs.core.base.errors import Damaged, Denied
 from arrayfs.core.codecs import compression
 from arrayfs.core.formats.bag.bag import Bag
+from arrayfs.core.io.buffered import BufferedSource
 from arrayfs.core.io.file import File
 from arrayfs.core.io.folder import Folder
-from arrayfs.core.io.volume import ObjectVolume
 from arrayfs.core.model.content import Content, FileFormat
 from arrayfs.core.model.records.dataset import Column, Dataset, Mask, Record, Value
 from arrayfs.core.model.records.records import Records
 from arrayfs.core.model.records.values import BYTES
 from arrayfs.core.runtime.buffers import Bytes
+from arrayfs.core.runtime.context import FOREGROUND
 
 VALUE = "value"
 SUFFIXES = (".bag", ".bagz")
@@ -30,7 +31,7 @@ def _decompress(data: Bytes) -> Bytes:
 class LoneBag(Dataset):
     def __init__(self, folder: Folder, format: str, bag: Bag, compressed: bool) -> None:
         super().__init__(
-            folder.engine, bag.volume.name, format, bag.length, {VALUE: Column("bytes")}
+            folder.engine, bag.source.name, format, bag.length, {VALUE: Column("bytes")}
         )
         self._bag = bag
         self._unpack = _decompress if compressed else None
@@ -39,13 +40,13 @@ class LoneBag(Dataset):
         if mask is not None and VALUE not in mask:
             return [Record() for _ in numbers]
         return [
-            Record([Value(VALUE, None, BYTES, self._bag.volume, span, self._unpack)])
+            Record([Value(VALUE, None, BYTES, self._bag.source, span, self._unpack)])
             for span in await self._bag.spans(numbers)
         ]
 
 
 async def open_bag(folder: Folder, name: str, file: File) -> LoneBag:
-    data, suffix = ObjectVolume(folder, name, file), posixpath.splitext(name)[1].lower()
+    data, suffix = BufferedSource(folder, name, file), posixpath.splitext(name)[1].lower()
     if suffix != ".bagz" and (index := await _sibling(folder, name[: -len(suffix)] + ".idx")):
         return LoneBag(folder, "bag", Bag.split(data, index), False)
     if index := await _sibling(folder, f"limits.{name}"):
@@ -57,9 +58,9 @@ async def open_bag(folder: Folder, name: str, file: File) -> LoneBag:
     return LoneBag(folder, "bagz" if index else "bag", bag, False)
 
 
-async def _sibling(folder: Folder, name: str) -> ObjectVolume | None:
+async def _sibling(folder: Folder, name: str) -> BufferedSource | None:
     try:
-        return await ObjectVolume.open(folder, name)
+        return await BufferedSource.of(folder, name)
     except Denied:  # A missing name looks so to those who may not list.
         return None
 
@@ -73,12 +74,12 @@ async def _is_compressed(bag: Bag) -> bool:
     except Damaged:
         pass
     heads = [range(start, min(start + len(_ZSTD_MAGIC), bag.data_size)) for start in starts]
-    return _ZSTD_MAGIC in map(bytes, await bag.volume.read(heads))
+    return _ZSTD_MAGIC in map(bytes, await bag.source.read_ranges(heads, FOREGROUND))
 
 
 async def _open_unnamed(folder: Folder, name: str, file: File) -> LoneBag | None:
     """A bag has no magic number, so the whole end of its index must make sense."""
-    data = ObjectVolume(folder, name, file)
+    data = BufferedSource(folder, name, file)
     try:
         bag = await Bag.with_tail(data, may_list_starts=False)
         everything = range(bag.length)

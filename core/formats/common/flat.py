@@ -10,6 +10,7 @@ from arrayfs.core.base.errors import Damaged, TooLarge, brief, naming
 from arrayfs.core.base.limits import KiB
 from arrayfs.core.formats.common.stored_tensors import StoredBytes, stored_array
 from arrayfs.core.io.file import File
+from arrayfs.core.io.source import NEARBY, ONCE
 from arrayfs.core.model.array import Array
 from arrayfs.core.model.checkpoint import Checkpoint
 from arrayfs.core.model.tensor import Flaw, Tensor, check_shape, flawed, item_bits
@@ -49,13 +50,13 @@ async def open_flat(engine: Engine, file: File, format: str, parse: Parser) -> C
         tensors = [_tensor(engine, file, format, start, slot) for slot in slots]
         return Checkpoint(engine, file.name, format, tensors, metadata, metadata)
 
-    return await engine.cached((format, file), load, lambda checkpoint: checkpoint.footprint)
+    return await engine.cached((format, *file.id), load, lambda checkpoint: checkpoint.footprint)
 
 
 async def _read_header(file: File) -> Bytes:
     if file.size < LENGTH_BYTES:
         raise Damaged(f"{file.name}: truncated: {file.size} bytes cannot hold a header length")
-    length = int.from_bytes(await file.read_planned(0, LENGTH_BYTES), "little")
+    length = int.from_bytes(await file.read_at(0, LENGTH_BYTES), "little")
     if length > limits.TENSOR_HEADER_BYTES:
         raise Damaged(
             f"{file.name}: the header length, {length} bytes, is over the limit of "
@@ -65,7 +66,7 @@ async def _read_header(file: File) -> Bytes:
         raise Damaged(
             f"{file.name}: truncated: the header length is {length} bytes, in a file of {file.size}"
         )
-    return await file.read_planned(LENGTH_BYTES, length, keep=length <= _FIRST_PAGE)
+    return await file.read_at(LENGTH_BYTES, length, hint=NEARBY if length <= _FIRST_PAGE else ONCE)
 
 
 def check_slots(slots: Sequence[Slot], data_size: int) -> None:

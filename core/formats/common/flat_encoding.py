@@ -11,13 +11,14 @@ from typing import NamedTuple
 from arrayfs.core.base import limits
 from arrayfs.core.base.errors import BadRequest, Damaged, TooLarge, brief, naming
 from arrayfs.core.base.limits import KiB, MiB
-from arrayfs.core.base.tasks import current_purpose, for_each
+from arrayfs.core.base.tasks import for_each
 from arrayfs.core.encodings.raw import ArrayFile
 from arrayfs.core.formats.bintensors import header as bintensors
 from arrayfs.core.formats.common.flat import Slot, frame_header
 from arrayfs.core.formats.safetensors import header as safetensors
 from arrayfs.core.io.file import BytesFile, File, JoinedFile
 from arrayfs.core.io.paged import PagedFile, Plan
+from arrayfs.core.io.source import NEARBY, ONCE
 from arrayfs.core.io.streams import Stream
 from arrayfs.core.model.array import Array
 from arrayfs.core.model.checkpoint import Checkpoint
@@ -25,6 +26,7 @@ from arrayfs.core.model.content import Encoding
 from arrayfs.core.model.tensor import Flaw, Tensor, is_floating, item_bits
 from arrayfs.core.numeric.dtypes import kind_of
 from arrayfs.core.runtime.buffers import Bytes, allocate
+from arrayfs.core.runtime.context import ReadContext
 
 _PIECE_BYTES = 4 * MiB
 _CONCURRENT_TENSORS = 64
@@ -83,33 +85,33 @@ class _TensorsFile(PagedFile):
             return Plan(range(start, stop))
         return Plan(range(start, min(stop, start + max(length, share // 4))), alone=True)
 
-    async def load(self, span: range) -> Bytes:
+    async def load(self, span: range, context: ReadContext) -> Bytes:
         first = bisect.bisect_right(self._starts, span.start) - 1
         touched = range(first, bisect.bisect_left(self._starts, span.stop))
         if len(touched) == 1:
-            return await self._load_part(first, span)
+            return await self._load_part(first, span, context)
         buffer = allocate(len(span)).data
 
         async def fill(index: int) -> None:
-            data = await self._load_part(index, span)
+            data = await self._load_part(index, span, context)
             offset = max(0, self._starts[index] - span.start)
             buffer[offset : offset + len(data)] = data
 
         await for_each(fill, touched, _CONCURRENT_TENSORS)
         return buffer
 
-    async def _load_part(self, index: int, span: range) -> Bytes:
+    async def _load_part(self, index: int, span: range, context: ReadContext) -> Bytes:
         start, stop = self._starts[index : index + 2]
         part = range(max(span.start, start) - start, min(span.stop, stop) - start)
         if verbatim := self._tensors[index].verbatim:
-            keep = len(part) < _SHARED_PAGE_BYTES or not current_purpose().streaming
-            return await verbatim[0].read_planned(verbatim[1] + part.start, len(part), keep=keep)
+            hint = ONCE if context.streaming and len(part) >= _SHARED_PAGE_BYTES else NEARBY
+            return await verbatim[0].read_at(verbatim[1] + part.start, len(part), context, hint)
         file = self._files.get(index) or ArrayFile(await self._tensors[index].open())
         file = self._files.setdefault(index, file)  # Pieces that race must share what it caches.
         if len(self._files) > _OPEN_TENSORS:
             del self._files[next(iter(self._files))]
         file.check(part)
-        return await file.load(part)
+        return await file.load(part, context)
 
 
 def _encode(container: Container, checkpoint: Checkpoint) -> File:

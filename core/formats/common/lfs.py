@@ -8,7 +8,7 @@ _MAGIC = b"version https://git-lfs"
 
 
 async def refuse_pointer(file: File) -> None:
-    if file.size <= KiB and await file.read_planned(0, len(_MAGIC)) == _MAGIC:
+    if file.size <= KiB and await file.read_at(0, len(_MAGIC)) == _MAGIC:
         raise Damaged(
             f"{file.name}: it is a Git LFS pointer, not the data; run `git lfs pull` in its "
             "repository, or mount that as hf://org/repo"

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,19 +10,21 @@ from numpy.typing import NDArray
 
 from arrayfs.core.base.limits import KiB
 from arrayfs.core.io.file import File
+from arrayfs.core.io.source import EXACT, ByteSource, FetchHint
 from arrayfs.core.model.array import Array
 from arrayfs.core.model.strided import StridedArray
 from arrayfs.core.model.tensor import Checksum, dtype_named
 from arrayfs.core.numeric.dtypes import is_ml
 from arrayfs.core.numeric.layout import Layout
 from arrayfs.core.runtime.buffers import Bytes
+from arrayfs.core.runtime.context import ReadContext
 from arrayfs.core.runtime.engine import Engine
 from arrayfs.core.views.elementwise import Elementwise
 
 _SMALL_BYTES = 64 * KiB
 
 
-class StoredBytes(File):
+class StoredBytes(ByteSource):
     """A part of a file. A read that happens to cover all of it checks its `checksum`."""
 
     def __init__(
@@ -29,6 +32,7 @@ class StoredBytes(File):
     ) -> None:
         self.name = file.name
         self.size = len(part)
+        self.id = file.id.derived(f"{part.start}:{part.stop}")
         self._engine = engine
         self._checksum = checksum
         # Small tensors share the pages of their file, rather than cost a request each.
@@ -36,25 +40,29 @@ class StoredBytes(File):
         self.file = file if self._small else file.section(part.start, part.stop)
         self._start = part.start if self._small else 0
 
-    async def read(self, offset: int, size: int) -> Bytes:
-        return await self.read_planned(offset, size)
-
-    async def read_planned(self, offset: int, size: int, *, keep: bool = True) -> Bytes:
+    async def read_ranges(
+        self, ranges: Sequence[range], context: ReadContext, hint: FetchHint = EXACT
+    ) -> list[Bytes]:
         if self._small:
-            data = await self.file.read_planned(self._start, self.size)
-        else:
-            data = await self.file.read_planned(offset, size, keep=keep)
+            whole = memoryview(await self.file.read_at(self._start, self.size, context))
+            await self._check(whole, context)
+            return [whole[part.start : part.stop] for part in ranges]
+        found = await self.file.read_ranges(ranges, context, hint)
+        for data in found:
+            await self._check(data, context)
+        return found
+
+    async def _check(self, data: Bytes, context: ReadContext) -> None:
         if (checksum := self._checksum) and len(data) == self.size:
-            update = checksum.algorithm.update
-            checksum.check(await self._engine.compute(lambda: update(data, 0), len(data) // 8))
-        return memoryview(data)[offset : offset + size] if self._small else data
+            update = partial(checksum.algorithm.update, data, 0)
+            checksum.check(await self._engine.compute(update, len(data) // 8, context))
 
 
 def stored_array(
     engine: Engine,
     subject: str,
     format: str,
-    file: File,
+    source: ByteSource,
     dtype_name: str,
     shape: Sequence[int],
     strides: Sequence[int] | None = None,
@@ -68,7 +76,7 @@ def stored_array(
     layout = Layout.dense(shape, stored, range(len(shape)))
     if strides is not None:
         layout = dataclasses.replace(layout, strides=tuple(n * dtype.itemsize for n in strides))
-    return reinterpret(StridedArray(engine, subject, format, file, layout), dtype_name)
+    return reinterpret(StridedArray(engine, subject, format, source, layout), dtype_name)
 
 
 def reinterpret(array: Array, dtype_name: str) -> Array:

@@ -13,16 +13,17 @@ from typing import Any
 from arrayfs.core.base import limits
 from arrayfs.core.base.errors import CannotList, Damaged, Denied, TooLarge, brief, naming
 from arrayfs.core.base.tasks import gather
+from arrayfs.core.codecs.metadata import expect
 from arrayfs.core.formats.bag.bag import ENTRY, Bag
 from arrayfs.core.formats.common.listing import every_entry, glance
+from arrayfs.core.io.buffered import BufferedSource
 from arrayfs.core.io.catalog import Entry
-from arrayfs.core.io.folder import Folder
-from arrayfs.core.io.metadata import expect, read_json
-from arrayfs.core.io.volume import ObjectVolume
+from arrayfs.core.io.folder import Folder, read_json
 from arrayfs.core.model.content import Content, FolderFormat
 from arrayfs.core.model.records.dataset import Column, Dataset, Joined, Mask, Record, Value
 from arrayfs.core.model.records.records import Records
 from arrayfs.core.model.records.values import ValueType, decode_msgpack, type_named
+from arrayfs.core.runtime.context import FOREGROUND
 
 log = logging.getLogger(__name__)
 
@@ -92,7 +93,7 @@ class Granular(Dataset):
             for file in await gather(self._folder.file, [f"{key}.bag" for key in self.columns]):
                 if file and file.size > ENTRY:
                     raise Damaged(
-                        f"{self._refs.volume.name}: it is empty although {file.name} is not, so "
+                        f"{self._refs.source.name}: it is empty although {file.name} is not, so "
                         "the writer was never closed"
                     )
 
@@ -129,7 +130,7 @@ class Granular(Dataset):
     async def _bag(self, key: str) -> Bag:
         if key not in self._bags:
             names = [f"{key}.bag", f"{key}.idx"]
-            data, index = await gather(self._volume, names)
+            data, index = await gather(self._source, names)
             if data is None or (index is None and self._is_split):
                 raise Damaged(f"{self._folder.locate(names[data is not None])}: it is missing")
             bag = Bag.split(data, index) if index else await Bag.with_tail(data)
@@ -138,10 +139,10 @@ class Granular(Dataset):
             self._bags.setdefault(key, bag)
         return self._bags[key]
 
-    async def _volume(self, name: str) -> ObjectVolume | None:
+    async def _source(self, name: str) -> BufferedSource | None:
         if name.endswith(".idx") and not await _has(self._folder, name):
             return None
-        return await ObjectVolume.open(self._folder, name)
+        return await BufferedSource.of(self._folder, name)
 
     async def check(self) -> None:
         if not self.warnings:
@@ -172,7 +173,7 @@ class Granular(Dataset):
             bag = await self._bag(key)
             spans = await bag.spans([ref[key] for ref in refs] if refs else numbers)
             kind = self._types[key]
-            return [[Value(key, None, kind, bag.volume, span)] for span in spans]
+            return [[Value(key, None, kind, bag.source, span)] for span in spans]
 
         for found in await gather(column, keys):
             for record, values in zip(records, found, strict=True):
@@ -189,7 +190,7 @@ class Granular(Dataset):
         for first, run in runs:
             ends = next(bounds) if run else ()
             spans = enumerate(map(range, ends, ends[1:]), first)
-            results.append([Value(key, item, kind, bag.volume, span) for item, span in spans])
+            results.append([Value(key, item, kind, bag.source, span) for item, span in spans])
         return results
 
     async def _read_refs(self, bag: Bag, numbers: Sequence[int]) -> list[dict[str, Any]]:
@@ -197,13 +198,15 @@ class Granular(Dataset):
         spans = await bag.spans(numbers)
         for number, span in zip(numbers, spans, strict=True):
             if len(span) > _REFS_BYTES_PER_KEY * (len(self.columns) + 1):
-                raise Damaged(f"{bag.volume.name}: record {number} is too long for its columns")
+                raise Damaged(f"{bag.source.name}: record {number} is too long for its columns")
         results = []
-        for number, data in zip(numbers, await bag.volume.read(spans), strict=True):
+        for number, data in zip(
+            numbers, await bag.source.read_ranges(spans, FOREGROUND), strict=True
+        ):
             try:
                 results.append(parse_refs(decode_msgpack(data), self.columns))
             except Damaged as error:
-                raise Damaged(f"{bag.volume.name}: record {number}: {error}") from error
+                raise Damaged(f"{bag.source.name}: record {number}: {error}") from error
         return results
 
 

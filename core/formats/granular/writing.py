@@ -11,9 +11,9 @@ from typing import Any
 import msgpack
 
 from arrayfs.core.base.errors import BadRequest, Damaged, naming
+from arrayfs.core.codecs.metadata import parse_json
 from arrayfs.core.formats.bag.writing import BagWriter, StoredBag, sync_folder, write_atomically
 from arrayfs.core.formats.granular.dataset import REFS, SHARD_NAME, SPEC, parse_refs
-from arrayfs.core.io.metadata import parse_json
 from arrayfs.core.model.records.dataset import Column
 from arrayfs.core.model.records.values import decode_msgpack
 

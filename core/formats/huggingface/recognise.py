@@ -21,8 +21,7 @@ from arrayfs.core.formats.tensorflow.bundle import INDEX_SUFFIX, open_bundle
 from arrayfs.core.io import zip as zips
 from arrayfs.core.io.catalog import Entry
 from arrayfs.core.io.file import File
-from arrayfs.core.io.folder import Folder
-from arrayfs.core.io.metadata import read_json
+from arrayfs.core.io.folder import Folder, read_json
 from arrayfs.core.model.checkpoint import Checkpoint
 from arrayfs.core.model.content import FileFormat, FolderFormat
 from arrayfs.core.runtime.engine import Engine
@@ -50,7 +49,7 @@ async def _by_content(folder: Folder, name: str, file: File) -> Checkpoint | Non
         if checkpoint := await _open_prefix(folder, data_file[1]):
             return checkpoint
         raise Damaged(f"{file.name}: its index, {data_file[1]}{INDEX_SUFFIX}, is missing")
-    head = bytes(await file.read_planned(0, _HEAD_BYTES))
+    head = bytes(await file.read_at(0, _HEAD_BYTES))
     if _SHARD_INDEX.match(head):
         return await _open_index(folder, name)
     if head.startswith(b"model_checkpoint_path:"):
@@ -62,7 +61,7 @@ async def _open_weights(engine: Engine, file: File, head: bytes) -> Checkpoint |
     """A checkpoint that is one file."""
     if head.startswith(zips.MAGIC):
         load = partial(_open_zip, engine, file, head)
-        return await engine.cached(("pytorch", file), load, lambda c: c.footprint if c else 0)
+        return await engine.cached(("pytorch", *file.id), load, lambda c: c.footprint if c else 0)
     if head.startswith(pytorch.LEGACY_MAGIC):
         raise Damaged(
             f"{file.name}: PyTorch's format from before 1.6, which is no zip, is not supported; "
@@ -106,7 +105,7 @@ async def _by_name(folder: Folder, name: str, file: File) -> Checkpoint | None:
         raise Damaged(f"{file.name}: this zip has no {pytorch.PICKLE}, so it is not PyTorch's")
     if name == MANIFEST:
         return await orbax.open_orbax(folder, ())
-    tail = await file.read_planned(max(0, file.size - len(table.MAGIC)), len(table.MAGIC))
+    tail = await file.read_at(max(0, file.size - len(table.MAGIC)), len(table.MAGIC))
     if tail == table.MAGIC or await _has_data_files(folder, name):
         return await open_bundle(folder, name, file)
     return None
@@ -132,7 +131,7 @@ async def _open_shard(folder: Folder, name: str) -> Checkpoint | None:
     if file is None:
         return None
     await refuse_pointer(file)
-    head = bytes(await file.read_planned(0, _HEAD_BYTES))
+    head = bytes(await file.read_at(0, _HEAD_BYTES))
     if checkpoint := await _open_weights(folder.engine, file, head):
         return checkpoint
     if name.endswith(_TORCH_SUFFIXES):

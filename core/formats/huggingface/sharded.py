@@ -6,8 +6,8 @@ from typing import Any
 from arrayfs.core.base import names
 from arrayfs.core.base.errors import Damaged, brief, naming
 from arrayfs.core.base.tasks import gather
+from arrayfs.core.codecs.metadata import expect
 from arrayfs.core.io.folder import Folder
-from arrayfs.core.io.metadata import expect
 from arrayfs.core.model.checkpoint import Checkpoint
 from arrayfs.core.model.tensor import Tensor, check_count
 

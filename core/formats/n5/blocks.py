@@ -3,6 +3,7 @@
 import math
 import struct
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -10,14 +11,16 @@ from numpy.typing import NDArray
 
 from arrayfs.core.base.errors import Damaged
 from arrayfs.core.codecs import compression
+from arrayfs.core.codecs.chunks import ChunkCodec, Shape
+from arrayfs.core.codecs.specs import check_decoded_size
 from arrayfs.core.io.folder import Folder
+from arrayfs.core.io.plan import KeyPattern, Locations
 from arrayfs.core.model.array import Axis
-from arrayfs.core.model.chunked import Cell, ChunkedArray, Location
+from arrayfs.core.model.chunked import ChunkedArray
 from arrayfs.core.numeric import regions
 from arrayfs.core.numeric.dtypes import DType
 from arrayfs.core.runtime.buffers import Bytes
-
-Decompress = Callable[[Bytes, int], Bytes]
+from arrayfs.core.runtime.context import ReadContext
 
 _PLAIN, _COUNTED = 0, 1
 LZ4_RECORD = struct.Struct("<8sBIII")
@@ -27,6 +30,9 @@ LZ4_SEED = 0x9747B28C
 LZ4_CHECKSUM_MASK = 0x0FFFFFFF
 
 
+KEYS = KeyPattern("/")
+
+
 class N5Array(ChunkedArray):
     def __init__(
         self,
@@ -34,28 +40,34 @@ class N5Array(ChunkedArray):
         axes: Sequence[Axis],
         dtype: DType,
         attributes: Mapping[str, Any],
-        decompress: Decompress,
         compression: Mapping[str, Any],
     ) -> None:
-        super().__init__(folder, "n5", axes, dtype, attributes, np.zeros((), dtype))
+        codec = BlockCodec(tuple(axis.grid.size for axis in axes), dtype, compression["type"])
+        super().__init__(
+            folder.engine, folder, "n5", axes, dtype, attributes, np.zeros((), dtype), [codec]
+        )
         self.compression = compression
-        self._decompress = decompress
 
-    async def locate(self, cells: Sequence[Cell]) -> Sequence[Location | None]:
-        return [Location("/".join(map(str, cell)) or "0") for cell in cells]
+    async def locate(self, cells: NDArray[np.int64], context: ReadContext) -> Locations:
+        return KEYS
 
-    def decode(self, data: Bytes, cell: Cell) -> NDArray[Any]:
+
+@dataclass(frozen=True)
+class BlockCodec(ChunkCodec):
+    shape: Shape
+    dtype: DType
+    compression: str
+
+    def decode(self, data: Bytes, extent: Shape) -> NDArray[Any]:
         shape, start = self._parse_header(data)
         size = math.prod(shape) * self.dtype.itemsize
-        body = self._decompress(memoryview(data)[start:], size)
-        if len(body) != size:
-            problem = "truncated" if len(body) < size else "wrong size"
-            raise Damaged(f"{problem}: it decodes to {len(body)} bytes, not {size}")
+        body = DECOMPRESSORS[self.compression](memoryview(data)[start:], size)
+        check_decoded_size(body, size)
         block: NDArray[Any] = np.ndarray(shape, self.dtype.newbyteorder(">"), body, order="F")
-        if all(size >= needed for size, needed in zip(shape, self.extent(cell), strict=True)):
+        if all(size >= needed for size, needed in zip(shape, extent, strict=True)):
             return block
         # It was an edge block before the dataset grew.
-        padded = np.zeros(self.chunk_shape, self.dtype)
+        padded = np.zeros(self.shape, self.dtype)
         padded[regions.as_index(regions.whole(shape))] = block
         return padded
 
@@ -73,9 +85,9 @@ class N5Array(ChunkedArray):
         except struct.error:
             raise Damaged(f"truncated: {len(data)} bytes cannot hold the block's header") from None
         shape = numbers[:rank]
-        if any(size > most for size, most in zip(shape, self.chunk_shape, strict=True)):
+        if any(size > most for size, most in zip(shape, self.shape, strict=True)):
             raise Damaged(
-                f"the block's size {list(shape)} is over the blockSize {list(self.chunk_shape)}"
+                f"the block's size {list(shape)} is over the blockSize {list(self.shape)}"
             )
         if mode == _COUNTED and numbers[-1] != math.prod(shape):
             raise Damaged(f"the block holds {numbers[-1]} values for a size of {list(shape)}")
@@ -112,3 +124,12 @@ def unlz4_java(data: Bytes, limit: int) -> Bytes:
 
 def _unlz4_bare(data: Bytes, size: int) -> Bytes:
     return compression.unlz4(size.to_bytes(4, "little") + data, size)
+
+
+DECOMPRESSORS: dict[str, Callable[[Bytes, int], Bytes]] = {
+    **{name: compression.DECOMPRESSORS[name] for name in ("gzip", "zlib", "blosc", "zstd")},
+    "raw": lambda data, _: data,
+    "bzip2": compression.unbz2,
+    "xz": compression.unlzma,
+    "lz4": unlz4_java,
+}

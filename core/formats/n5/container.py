@@ -6,11 +6,10 @@ from typing import Any
 import numpy as np
 
 from arrayfs.core.base.errors import CannotList, Damaged, brief, naming
-from arrayfs.core.codecs import compression
+from arrayfs.core.codecs.metadata import expect, expect_shape
 from arrayfs.core.formats.common.pyramids import open_multiscales, open_pyramid
-from arrayfs.core.formats.n5.blocks import Decompress, N5Array, unlz4_java
-from arrayfs.core.io.folder import Folder
-from arrayfs.core.io.metadata import expect, expect_shape, read_json
+from arrayfs.core.formats.n5.blocks import DECOMPRESSORS, N5Array
+from arrayfs.core.io.folder import Folder, read_json
 from arrayfs.core.model.array import Array, Axis
 from arrayfs.core.model.axes import annotate, per_axis, scaled
 from arrayfs.core.model.content import Content, FolderFormat
@@ -21,16 +20,6 @@ _ATTRIBUTES = "attributes.json"
 _DATASET_KEYS = {"dimensions", "blockSize", "dataType"}
 _TYPES = {f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)}
 _TYPES |= {"float32", "float64"}
-_COMPRESSIONS: dict[str, Decompress] = {
-    "raw": lambda data, _: data,
-    "gzip": compression.gunzip,
-    "zlib": compression.unzlib,
-    "bzip2": compression.unbz2,
-    "xz": compression.unlzma,
-    "blosc": compression.unblosc,
-    "zstd": compression.unzstd,
-    "lz4": unlz4_java,
-}
 
 
 async def open_n5(folder: Folder) -> Content | None:
@@ -82,8 +71,7 @@ def n5_dataset(folder: Folder, attributes: Mapping[str, Any]) -> N5Array:
     axes = [Axis(size, Grid(extent)) for size, extent in zip(shape, block, strict=True)]
     structural = {*_DATASET_KEYS, "compression", "compressionType"}
     own = {key: value for key, value in attributes.items() if key not in structural}
-    dtype, decompress = np.dtype(name.lower()), _COMPRESSIONS[settings["type"]]
-    return N5Array(folder, _annotate(axes, attributes), dtype, own, decompress, settings)
+    return N5Array(folder, _annotate(axes, attributes), np.dtype(name.lower()), own, settings)
 
 
 def _compression(attributes: Mapping[str, Any]) -> dict[str, Any]:
@@ -92,7 +80,7 @@ def _compression(attributes: Mapping[str, Any]) -> dict[str, Any]:
     else:
         settings = {"type": attributes["compressionType"]}  # Before version 2.
     name = expect(settings.get("type"), str, "the type of compression")
-    if name not in _COMPRESSIONS:
+    if name not in DECOMPRESSORS:
         raise Damaged(f"the compression {brief(name)} is not one that arrayfs knows")
     return settings | {"type": "zlib" if name == "gzip" and settings.get("useZlib") else name}
 

@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 from arrayfs.core.base.limits import KiB
 from arrayfs.core.codecs.compressors import Encode, compressor
 from arrayfs.core.formats.n5 import blocks
-from arrayfs.core.formats.zarr.writing import laid_out
-from arrayfs.core.model.chunked import Cell
 from arrayfs.core.numeric.layout import Layout
+from arrayfs.core.numeric.placing import laid_out
+from arrayfs.core.numeric.regions import Cell
 from arrayfs.core.runtime.buffers import Bytes
 from arrayfs.core.writing.storage import Storage
 
@@ -30,10 +30,7 @@ class N5Storage(Storage):
         self._header = struct.pack(f">HH{len(shape)}I", 0, len(shape), *shape)
 
     def name_of(self, cell: Cell) -> str:
-        return "/".join(map(str, cell)) or "0"
-
-    def decode(self, data: Bytes, cell: Cell) -> NDArray[Any]:
-        return self.array.decode(data, cell)
+        return blocks.KEYS.key(cell)
 
     def encode(self, chunk: NDArray[Any]) -> Bytes:
         return b"".join((self._header, self._compress(laid_out(chunk, self._layout))))

@@ -3,7 +3,7 @@
 import ast
 import re
 import struct
-from collections.abc import AsyncGenerator, Mapping
+from collections.abc import AsyncGenerator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -12,9 +12,10 @@ import numpy as np
 from arrayfs.core.base import limits
 from arrayfs.core.base.errors import Damaged, TooLarge, brief, naming
 from arrayfs.core.base.limits import KiB, MiB, human_size
+from arrayfs.core.codecs.metadata import expect_shape
 from arrayfs.core.io.file import File
 from arrayfs.core.io.folder import Folder
-from arrayfs.core.io.metadata import expect_shape
+from arrayfs.core.io.source import EXACT, FetchHint
 from arrayfs.core.io.zip import MAGIC as ZIP_MAGIC
 from arrayfs.core.io.zip import ZipArchive, open_zip
 from arrayfs.core.model.array import Array
@@ -23,6 +24,7 @@ from arrayfs.core.model.strided import StridedArray
 from arrayfs.core.numeric.dtypes import DType
 from arrayfs.core.numeric.layout import Layout
 from arrayfs.core.runtime.buffers import Bytes
+from arrayfs.core.runtime.context import ReadContext
 from arrayfs.core.runtime.engine import Engine
 
 _MAGIC = b"\x93NUMPY"
@@ -35,7 +37,7 @@ _CHECKED_BYTES = 1 * MiB
 
 
 async def _open_by_content(folder: Folder, name: str, file: File) -> Content | None:
-    head = bytes(await file.read_planned(0, 4 * KiB))
+    head = bytes(await file.read_at(0, 4 * KiB))
     if head.startswith(_MAGIC):
         return await _open_array(folder.engine, file.name, "npy", file)
     return await _open_npz(folder.engine, file) if _first_member_is_an_array(head) else None
@@ -48,10 +50,10 @@ async def _open_by_name(folder: Folder, name: str, file: File) -> Content | None
 
 
 async def _open_array(engine: Engine, name: str, format: str, file: File) -> Array:
-    prefix = bytes(await file.read_planned(0, _PREFIX_BYTES))
+    prefix = bytes(await file.read_at(0, _PREFIX_BYTES))
     with naming(name):
         where, encoding = locate_header(prefix, file.size)
-    header = await file.read_planned(where.start, len(where))
+    header = await file.read_at(where.start, len(where))
     with naming(name):
         parse = partial(parse_header, header, encoding)
         layout = await engine.compute(parse, _PARSED_GROWTH * len(header))
@@ -182,20 +184,22 @@ class _Member(File):
         self._engine = engine
         self._archive = archive
         self._stored = stored
-        self._token = object()
+        self.id = archive.id_of(stored)
         self._file: File | None = None
 
     async def read(self, offset: int, size: int) -> Bytes:
         if self.size <= _CHECKED_BYTES:
             load = partial(self._archive.read, self._stored, limit=_CHECKED_BYTES)
-            data: Bytes = await self._engine.cached(self._token, load, len)
+            data: Bytes = await self._engine.cached(("member", *self.id), load, len)
             return memoryview(data)[offset : offset + size]
         return await (await self._opened()).read(offset, size)
 
-    async def read_planned(self, offset: int, size: int, *, keep: bool = True) -> Bytes:
+    async def read_ranges(
+        self, ranges: Sequence[range], context: ReadContext, hint: FetchHint = EXACT
+    ) -> list[Bytes]:
         if self.size <= _CHECKED_BYTES:
-            return await self.read(offset, size)
-        return await (await self._opened()).read_planned(offset, size, keep=keep)
+            return await super().read_ranges(ranges, context, hint)
+        return await (await self._opened()).read_ranges(ranges, context, hint)
 
     async def _opened(self) -> File:
         self._file = self._file or await self._archive.open(self._stored)

@@ -18,8 +18,7 @@ from arrayfs.core.formats.orbax.ocdbt_folder import OcdbtFolder
 from arrayfs.core.formats.zarr.array import ZarrArray
 from arrayfs.core.formats.zarr.hierarchy import open_zarr
 from arrayfs.core.io.catalog import Entry
-from arrayfs.core.io.folder import Folder
-from arrayfs.core.io.metadata import read_json
+from arrayfs.core.io.folder import Folder, read_json
 from arrayfs.core.model.array import Array
 from arrayfs.core.model.checkpoint import Checkpoint
 from arrayfs.core.model.tensor import Flaw, Tensor, check_count, flawed
@@ -53,7 +52,7 @@ async def _is_marked(folder: Folder) -> bool:
     if await folder.has(MANIFEST) or await folder.has(TREE_METADATA):
         return True
     file = await folder.file(AGGREGATE) if await folder.has(AGGREGATE) else None
-    return file is not None and flax.is_msgpack_map(await file.read_planned(0, 1))
+    return file is not None and flax.is_msgpack_map(await file.read_at(0, 1))
 
 
 async def _is_store(folder: Folder, entries: Sequence[Entry]) -> bool:
@@ -101,9 +100,9 @@ async def _open_store(folder: Folder) -> Checkpoint:
     promised = {*_promised(document), *aggregate.elsewhere}
     store, found = folder, set[str]()
     if in_database:
-        values = await read_database(folder)
-        store = OcdbtFolder(folder, values)
-        parted = (key.rpartition("/") for key in values)
+        database = await read_database(folder)
+        store = OcdbtFolder(folder, database)
+        parted = (key.rpartition("/") for key in database.values)
         found = {name for name, _, leaf in parted if name and leaf in _ARRAY_MARKERS}
     elif document.get("use_ocdbt") is True and promised:
         raise Damaged(f"{folder.locate(MANIFEST)}: it is missing")

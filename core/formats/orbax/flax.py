@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from arrayfs.core.base.errors import Damaged, TooLarge, brief
+from arrayfs.core.codecs.metadata import msgpack_guards
 from arrayfs.core.formats.common.stored_tensors import stored_array
 from arrayfs.core.io.file import BytesFile
-from arrayfs.core.io.metadata import msgpack_guards
 from arrayfs.core.model.array import Array
 from arrayfs.core.model.tensor import Flaw, Tensor, check_count, check_shape, flawed
 from arrayfs.core.runtime.buffers import Bytes

@@ -12,7 +12,9 @@ from arrayfs.core.codecs import compression
 from arrayfs.core.codecs.checksums import crc32c
 from arrayfs.core.codecs.cursor import Cursor
 from arrayfs.core.io.folder import Folder
+from arrayfs.core.io.source import ObjectId
 from arrayfs.core.runtime.buffers import Bytes
+from arrayfs.core.runtime.context import FOREGROUND, ReadContext
 from arrayfs.core.stores.backend import Span
 
 MANIFEST = "manifest.ocdbt"
@@ -44,10 +46,10 @@ class _Node(NamedTuple):
     prefix: bytes
 
 
-async def read_range(folder: Folder, where: Reference) -> Bytes:
+async def read_range(folder: Folder, where: Reference, context: ReadContext = FOREGROUND) -> Bytes:
     """Data files never change, so no version is pinned. One that is gone is never a fill value."""
     span = Span(where.start, where.start + where.size)
-    fetched = await folder.read(where.path, span, limit=where.size)
+    fetched = await folder.read(where.path, span, limit=where.size, context=context)
     if fetched is None:
         raise Damaged(f"{folder.locate(where.path)}: this OCDBT data file is missing")
     if len(fetched.data) < where.size:
@@ -59,7 +61,12 @@ async def read_range(folder: Folder, where: Reference) -> Bytes:
     return fetched.data
 
 
-async def read_database(folder: Folder) -> dict[str, Value]:
+class Database(NamedTuple):
+    id: ObjectId
+    values: dict[str, Value]
+
+
+async def read_database(folder: Folder) -> Database:
     """Every key of the latest version."""
     reader = _Reader(folder)
     root = await reader.root()
@@ -70,8 +77,9 @@ async def read_database(folder: Folder) -> dict[str, Value]:
             level = list(itertools.chain.from_iterable(await gather(reader.visit, level)))
         return reader.values, reader.spent
 
-    key = ("ocdbt", folder.locate(), root)
-    return (await folder.engine.cached(key, load, lambda loaded: loaded[1]))[0]
+    id = folder.id.derived(ascii(root))
+    values, _ = await folder.engine.cached(("ocdbt", *id), load, lambda loaded: loaded[1])
+    return Database(id, values)
 
 
 class _Reader:

@@ -1,18 +1,19 @@
 """An OCDBT database as a folder, so that the zarr reader needs to know nothing of it."""
 
-from collections.abc import AsyncGenerator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Sequence
 
-from arrayfs.core.base.errors import Damaged, TooLarge
-from arrayfs.core.base.limits import KiB, MiB, human_size
+from arrayfs.core.base.errors import Damaged
+from arrayfs.core.base.limits import MiB
 from arrayfs.core.base.tasks import for_each
-from arrayfs.core.formats.orbax.ocdbt import Reference, Value, read_range
+from arrayfs.core.formats.orbax.ocdbt import Database, Reference, Value, read_range
 from arrayfs.core.io.catalog import Entry
 from arrayfs.core.io.file import BytesFile, File
 from arrayfs.core.io.folder import Folder
 from arrayfs.core.io.objects import merge_ranges
+from arrayfs.core.io.source import EXACT, ByteSource, FetchHint
 from arrayfs.core.runtime.buffers import Bytes, allocate
-from arrayfs.core.stores.backend import WHOLE, ObjectInfo, Span
-from arrayfs.core.stores.store import Fetched
+from arrayfs.core.runtime.context import ReadContext
+from arrayfs.core.stores.backend import ObjectInfo
 
 _RANGE_BYTES = 8 * MiB  # A chunk is often a whole tensor, and one reply is slow.
 _CONCURRENT_RANGES = 32
@@ -21,17 +22,19 @@ _CONCURRENT_RANGES = 32
 class OcdbtFolder(Folder):
     """One version of the database, so nothing in it ever changes."""
 
-    def __init__(self, base: Folder, values: Mapping[str, Value], prefix: str = "") -> None:
+    def __init__(self, base: Folder, database: Database, prefix: str = "") -> None:
         self.engine = base.engine
         self._base = base
-        self._values = values
+        self._database = database
+        self._values = database.values
+        self.id = database.id.derived(prefix)
         self._prefix = prefix
 
     def locate(self, name: str = "") -> str:
         return f"{self._base.locate()}/{self._prefix}{name}".rstrip("/")
 
     def child(self, name: str) -> "OcdbtFolder":
-        return OcdbtFolder(self._base, self._values, f"{self._prefix}{name}/")
+        return OcdbtFolder(self._base, self._database, f"{self._prefix}{name}/")
 
     async def entries(self) -> AsyncGenerator[Entry]:
         found: dict[str, ObjectInfo | None] = {}
@@ -48,47 +51,50 @@ class OcdbtFolder(Folder):
     async def file(self, name: str) -> File | None:
         value = self._values.get(self._prefix + name)
         if not isinstance(value, Reference):
-            return None if value is None else BytesFile(self.locate(name), value)
+            return (
+                None
+                if value is None
+                else BytesFile(self.locate(name), value, self.id.derived(name))
+            )
         file = await self._base.file(value.path)
         if file is None or file.size < value.start + value.size:
             raise Damaged(f"{self._base.locate(value.path)}: it is missing or truncated")
         return file.section(value.start, value.start + value.size)
 
-    async def read(self, name: str, span: Span = WHOLE, *, limit: int) -> Fetched | None:
+    async def source(self, name: str) -> ByteSource | None:
+        """Unlike `file`, it makes no request of its own."""
         value = self._values.get(self._prefix + name)
-        if value is None:
-            return None
-        info = _info(value)
-        part = span.within(info.size)
-        if len(part) > limit:
-            raise TooLarge(
-                f"{self.locate(name)}: its size, {human_size(len(part))}, is over the limit of "
-                f"{human_size(limit)}"
-            )
-        return Fetched(await self._read(value, part), info)
+        return _Ranges(self._base, value) if isinstance(value, Reference) else await self.file(name)
 
-    async def read_parts(
-        self, name: str, parts: Sequence[range], pinned: ObjectInfo, gap: int = KiB
+
+class _Ranges(ByteSource):
+    """A value that lies in a data file."""
+
+    def __init__(self, base: Folder, value: Reference) -> None:
+        self.name = base.locate(value.path)
+        self.size = value.size
+        self.id = base.id.derived(ascii(tuple(value)))
+        self._base, self._value = base, value
+
+    async def read_ranges(
+        self, ranges: Sequence[range], context: ReadContext, hint: FetchHint = EXACT
     ) -> list[Bytes]:
-        value, found = self._values[self._prefix + name], {}
+        found = {}
 
         async def fetch(run: list[int]) -> None:
-            start, stop = parts[run[0]].start, max(parts[index].stop for index in run)
-            data = memoryview(await self._read(value, range(start, stop)))
+            start, stop = ranges[run[0]].start, max(ranges[index].stop for index in run)
+            data = memoryview(await self._read(range(start, stop), context))
             for index in run:
-                found[index] = data[parts[index].start - start : parts[index].stop - start]
+                found[index] = data[ranges[index].start - start : ranges[index].stop - start]
 
-        await for_each(fetch, merge_ranges(parts, gap), _CONCURRENT_RANGES)
-        return [found[index] for index in range(len(parts))]
+        await for_each(fetch, merge_ranges(ranges, hint.gap), _CONCURRENT_RANGES)
+        return [found[index] for index in range(len(ranges))]
 
-    async def _read(self, value: Value, part: range) -> Bytes:
-        if not isinstance(value, Reference):
-            return memoryview(value)[part.start : part.stop]
-
+    async def _read(self, part: range, context: ReadContext) -> Bytes:
         async def read(offset: int) -> Bytes:
             size = min(_RANGE_BYTES, len(part) - offset)
-            where = Reference(value.path, value.start + part.start + offset, size)
-            return await read_range(self._base, where)
+            where = Reference(self._value.path, self._value.start + part.start + offset, size)
+            return await read_range(self._base, where, context)
 
         if len(part) <= _RANGE_BYTES:
             return await read(0) if part else b""

@@ -11,11 +11,11 @@ from numpy.typing import NDArray
 
 from arrayfs.core.base.tasks import for_each
 from arrayfs.core.codecs.checksums import crc32c
+from arrayfs.core.codecs.metadata import dump_json
 from arrayfs.core.formats.partitioned.checkpoint import box_chunks, box_document
 from arrayfs.core.formats.partitioned.parts import Held, raw_bytes
 from arrayfs.core.formats.partitioned.plan import Duty
 from arrayfs.core.io.folder import Folder
-from arrayfs.core.io.metadata import dump_json
 from arrayfs.core.numeric import regions
 from arrayfs.core.runtime.buffers import Bytes
 from arrayfs.core.stores.backend import Condition

@@ -14,11 +14,11 @@ from typing import Any
 from numpy.typing import NDArray
 
 from arrayfs.core.base.errors import Damaged, brief, naming
+from arrayfs.core.codecs.metadata import expect, expect_shape
 from arrayfs.core.formats.zarr import v3
 from arrayfs.core.formats.zarr.array import ZarrArray
 from arrayfs.core.formats.zarr.datatypes import v3_dtype
-from arrayfs.core.io.folder import Folder
-from arrayfs.core.io.metadata import expect, expect_shape, read_json
+from arrayfs.core.io.folder import Folder, read_json
 from arrayfs.core.model.array import Array, Axis, Cost
 from arrayfs.core.model.checkpoint import Checkpoint
 from arrayfs.core.model.content import FolderFormat
@@ -26,6 +26,7 @@ from arrayfs.core.model.sliced import SlicedArray, check_cover
 from arrayfs.core.model.tensor import Tensor, check_count, check_shape, dtype_named
 from arrayfs.core.numeric import regions
 from arrayfs.core.numeric.regions import Grid, Region
+from arrayfs.core.runtime.context import ReadContext
 
 FORMAT = "arrayfs-checkpoint"
 VERSION = 1
@@ -110,8 +111,8 @@ class _Box(Array):
     def cost(self, region: Region) -> Cost:
         return self._stored.cost(region)
 
-    async def read(self, region: Region, out: NDArray[Any]) -> None:
-        await self._stored.read(region, out)
+    async def read_with(self, region: Region, out: NDArray[Any], context: ReadContext) -> None:
+        await self._stored.read_with(region, out, context)
 
 
 def _tensor(folder: Folder, number: int, entry: object, partitions: Sequence[object]) -> Tensor:

@@ -29,12 +29,12 @@ from arrayfs.core.base.errors import (
     naming,
 )
 from arrayfs.core.base.tasks import for_each, gather
+from arrayfs.core.codecs.metadata import parse_json
 from arrayfs.core.formats.partitioned import checkpoint
 from arrayfs.core.formats.partitioned.checkpoint import FINISHED, INDEX, MARKER, ROUND
 from arrayfs.core.formats.partitioned.plan import Duty, make_plan
 from arrayfs.core.io.deleting import delete_all, names_in
-from arrayfs.core.io.folder import Folder
-from arrayfs.core.io.metadata import parse_json, read_json
+from arrayfs.core.io.folder import Folder, read_json
 from arrayfs.core.stores.backend import Condition, Expected
 
 log = logging.getLogger(__name__)

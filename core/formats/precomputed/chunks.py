@@ -1,9 +1,8 @@
 """The encodings of a precomputed chunk. Each gives x, y, z and channel, clipped at the edges."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,30 +11,61 @@ from numpy.typing import NDArray
 from arrayfs.core.base import limits
 from arrayfs.core.base.errors import Damaged, TooLarge, brief
 from arrayfs.core.base.limits import MiB, human_size
+from arrayfs.core.codecs import compression
+from arrayfs.core.codecs.chunks import ChunkCodec, Shape
+from arrayfs.core.codecs.metadata import expect, expect_shape
+from arrayfs.core.codecs.specs import check_decoded_size
 from arrayfs.core.formats.precomputed import images, segmentation
+from arrayfs.core.io.executor import Visitor
 from arrayfs.core.io.folder import Folder
-from arrayfs.core.io.metadata import expect, expect_shape
+from arrayfs.core.io.plan import Batch
 from arrayfs.core.model.array import Axis
-from arrayfs.core.model.chunked import Cell, ChunkedArray
+from arrayfs.core.model.chunked import ChunkedArray
 from arrayfs.core.numeric import regions
 from arrayfs.core.numeric.dtypes import DType
 from arrayfs.core.numeric.regions import Region
 from arrayfs.core.runtime.buffers import Bytes, allocate_array
-
-Shape = tuple[int, ...]
-DecodeInto = Callable[[Bytes, Shape, Region, NDArray[Any]], None]
-"""Fills its last argument with a region of a chunk of that shape."""
+from arrayfs.core.runtime.context import ReadContext
 
 
 @dataclass(frozen=True)
-class ChunkDecoder:
-    decode_into: DecodeInto
-    stored_size: int = 0
-    """At most, if that can be far more than the chunk."""
-    working_size: int = 0
-    """The memory that decoding takes, if that is more than the chunk."""
-    refusal: str = ""
-    """Why no chunk can be read. It waits for a read, so that other scales stay within reach."""
+class ScaleCodec(ChunkCodec):
+    shape: Shape
+    dtype: DType
+    encoding: str
+    block: Shape = ()
+    """For compressed_segmentation."""
+    gzipped: bool = False
+
+    @property
+    def stored_size(self) -> int:
+        if not self.block:
+            return (4 if self.encoding == "jpeg" else 2) * self._size
+        # At worst each voxel has a table entry, a 32-bit index and a block header of its own.
+        return _padded_voxels(self.shape, self.block) * (self.dtype.itemsize + 12)
+
+    @property
+    def working_size(self) -> int:
+        return 4 * self._size if self.encoding == "png" else 0
+
+    @property
+    def _size(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def decode(self, data: Bytes, extent: Shape) -> NDArray[Any]:
+        out = allocate_array(extent, self.dtype)
+        self.decode_into(data, extent, regions.whole(extent), out)
+        return out
+
+    def decode_into(self, data: Bytes, extent: Shape, inside: Region, out: NDArray[Any]) -> None:
+        if self.gzipped:
+            data = compression.gunzip(data, self.stored_size + MiB)
+        if not data:
+            raise Damaged("the chunk is empty")
+        if self.block:
+            segmentation.decode_into(self.block, data, extent, inside, out)
+        else:
+            out[...] = _WHOLE[self.encoding](data, extent, self.dtype)[regions.as_index(inside)]
 
 
 class Scale(ChunkedArray):
@@ -47,84 +77,54 @@ class Scale(ChunkedArray):
     """Its entry among the scales there."""
 
     def __init__(
-        self,
-        folder: Folder,
-        axes: Sequence[Axis],
-        dtype: DType,
-        info: Mapping[str, Any],
-        decoder: ChunkDecoder,
+        self, folder: Folder, axes: Sequence[Axis], info: Mapping[str, Any], codec: ScaleCodec
     ) -> None:
-        super().__init__(folder, "precomputed", axes, dtype, info, np.zeros((), dtype))
-        self.stored_limit = max(self.stored_limit, decoder.stored_size + MiB)
-        self.working_bytes = max(self.working_bytes, decoder.working_size)
-        self._decoder = decoder
+        fill = np.zeros((), codec.dtype)
+        super().__init__(
+            folder.engine, folder, "precomputed", axes, fill.dtype, info, fill, [codec]
+        )
+        self._codec = codec
 
-    async def read(self, region: Region, out: NDArray[Any]) -> None:
-        if self._decoder.refusal:
-            raise Damaged(f"{self.name}: {self._decoder.refusal}")
-        await super().read(region, out)
+    async def plan(self, region: Region, context: ReadContext) -> Batch:
+        # Refused only now, so that the other scales stay within reach.
+        if not self._codec.block and (encoding := self._codec.encoding) not in _WHOLE:
+            raise Damaged(
+                f"{self.name}: the encoding {brief(encoding)} is not one that arrayfs knows"
+            )
+        return await super().plan(region, context)
 
-    async def lend(self, region: Region, use: Callable[[NDArray[Any]], None]) -> bool:
+    async def visit_decoded(self, region: Region, visit: Visitor, context: ReadContext) -> bool:
         return False  # Chunks are decoded straight into place, so there is no copy to save.
 
-    def decode(self, data: Bytes, cell: Cell) -> NDArray[Any]:
-        out = allocate_array(self.extent(cell), self.dtype)
-        self.decode_into(data, cell, regions.whole(out.shape), out)
-        return out
 
-    def decode_into(self, data: Bytes, cell: Cell, inside: Region, out: NDArray[Any]) -> None:
-        if not data:
-            raise Damaged("the chunk is empty")
-        self._decoder.decode_into(data, self.extent(cell), inside, out)
-
-
-def chunk_decoder(scale: Mapping[str, Any], dtype: DType, chunk: Shape) -> ChunkDecoder:
-    encoding = expect(scale.get("encoding"), str, "encoding").lower()
-    size, channels = math.prod(chunk) * dtype.itemsize, chunk[3]
-    if encoding == "raw":
-        return ChunkDecoder(_whole(_decode_raw))
-    if encoding == "jpeg":
-        fits = dtype == np.uint8 and channels in (1, 3)
-        decoder = ChunkDecoder(_whole(images.decode_jpeg), 4 * size)
-    elif encoding == "png":
-        fits = dtype in (np.uint8, np.uint16) and channels <= 4
-        decoder = ChunkDecoder(_whole(images.decode_png), working_size=4 * size)
-    elif encoding == "compressed_segmentation":
-        fits = dtype in (np.uint32, np.uint64)
-        decoder = _segmentation_decoder(scale, dtype, chunk)
-    else:
-        refusal = f"the encoding {brief(encoding)} is not one that arrayfs knows"
-        return ChunkDecoder(_whole(_decode_raw), refusal=refusal)
-    if not fits:
+def scale_codec(scale: Mapping[str, Any], dtype: DType, chunk: Shape) -> ScaleCodec:
+    encoding, channels = expect(scale.get("encoding"), str, "encoding").lower(), chunk[3]
+    fits = {
+        "jpeg": dtype == np.uint8 and channels in (1, 3),
+        "png": dtype in (np.uint8, np.uint16) and channels <= 4,
+        "compressed_segmentation": dtype in (np.uint32, np.uint64),
+    }
+    block: Shape = ()
+    if encoding == "compressed_segmentation":
+        key = "compressed_segmentation_block_size"
+        block = expect_shape(scale.get(key), key, least=1, rank=3)
+        if (size := _padded_voxels(chunk, block) * dtype.itemsize) > limits.CHUNK_BYTES:
+            raise TooLarge(
+                f"a chunk of whole blocks of {list(block)}, {human_size(size)}, is over the limit "
+                f"of {human_size(limits.CHUNK_BYTES)}"
+            )
+    if not fits.get(encoding, True):
         raise Damaged(f"the encoding {encoding} cannot hold {channels} channels of {dtype}")
-    return decoder
+    return ScaleCodec(chunk, dtype, encoding, block)
 
 
-def _segmentation_decoder(scale: Mapping[str, Any], dtype: DType, chunk: Shape) -> ChunkDecoder:
-    key = "compressed_segmentation_block_size"
-    block = expect_shape(scale.get(key), key, least=1, rank=3)
-    padded = math.prod(size + -size % n for size, n in zip(chunk, (*block, 1), strict=True))
-    if (size := padded * dtype.itemsize) > limits.CHUNK_BYTES:
-        raise TooLarge(
-            f"a chunk of whole blocks of {list(block)}, {human_size(size)}, is over the limit of "
-            f"{human_size(limits.CHUNK_BYTES)}"
-        )
-    # At worst each voxel has a table entry, a 32-bit index and a block header of its own.
-    return ChunkDecoder(partial(segmentation.decode_into, block), size + 12 * padded)
-
-
-def _whole(decode: Callable[[Bytes, Shape, DType], NDArray[Any]]) -> DecodeInto:
-    """For an encoding that cannot skip any of a chunk."""
-
-    def decode_into(data: Bytes, shape: Shape, inside: Region, out: NDArray[Any]) -> None:
-        out[...] = decode(data, shape, out.dtype)[regions.as_index(inside)]
-
-    return decode_into
+def _padded_voxels(chunk: Shape, block: Shape) -> int:
+    return math.prod(size + -size % n for size, n in zip(chunk, (*block, 1), strict=True))
 
 
 def _decode_raw(data: Bytes, shape: Shape, dtype: DType) -> NDArray[Any]:
-    size = math.prod(shape) * dtype.itemsize
-    if len(data) != size:
-        problem = "truncated, or of the wrong size" if len(data) < size else "wrong size"
-        raise Damaged(f"{problem}: it holds {len(data)} bytes, not {size}")
+    check_decoded_size(data, math.prod(shape) * dtype.itemsize)
     return np.ndarray(shape, dtype, data, order="F")
+
+
+_WHOLE = {"raw": _decode_raw, "jpeg": images.decode_jpeg, "png": images.decode_png}

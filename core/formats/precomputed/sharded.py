@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
@@ -13,16 +14,17 @@ from numpy.typing import NDArray
 from arrayfs.core.base import limits
 from arrayfs.core.base.errors import Changed, Damaged, Denied, TooLarge, brief, naming
 from arrayfs.core.base.limits import KiB, human_size
-from arrayfs.core.base.tasks import current_purpose, for_each
+from arrayfs.core.base.tasks import for_each
 from arrayfs.core.codecs import compression
-from arrayfs.core.formats.precomputed.chunks import ChunkDecoder, Scale
+from arrayfs.core.codecs.metadata import expect
+from arrayfs.core.formats.precomputed.chunks import Scale, ScaleCodec
 from arrayfs.core.io.folder import Folder
-from arrayfs.core.io.metadata import expect
+from arrayfs.core.io.plan import Location, Locations
+from arrayfs.core.io.source import ByteSource
 from arrayfs.core.model.array import Axis
-from arrayfs.core.model.chunked import Cell, Location
-from arrayfs.core.numeric.dtypes import DType
-from arrayfs.core.numeric.regions import Region
+from arrayfs.core.numeric.regions import Cell
 from arrayfs.core.runtime.buffers import Bytes
+from arrayfs.core.runtime.context import ReadContext
 from arrayfs.core.stores.backend import ObjectInfo, Span
 
 _TYPE = "neuroglancer_uint64_sharded_v1"
@@ -137,32 +139,27 @@ class ShardedScale(Scale):
         self,
         folder: Folder,
         axes: Sequence[Axis],
-        dtype: DType,
         info: Mapping[str, Any],
-        decoder: ChunkDecoder,
+        codec: ScaleCodec,
         sharding: Sharding,
     ) -> None:
-        super().__init__(folder, axes, dtype, info, decoder)
+        super().__init__(folder, axes, info, replace(codec, gzipped=sharding.gzipped_data))
         self.sharding = sharding
 
-    def decode_into(self, data: Bytes, cell: Cell, inside: Region, out: NDArray[Any]) -> None:
-        if self.sharding.gzipped_data:
-            data = compression.gunzip(data, self.stored_limit)
-        super().decode_into(data, cell, inside, out)
-
-    async def locate(self, cells: Sequence[Cell]) -> Sequence[Location | None]:
-        ids = [self.sharding.chunk_id(cell) for cell in cells]
+    async def locate(self, cells: NDArray[np.int64], context: ReadContext) -> Locations:
+        wanted = list(map(tuple, cells.tolist()))
+        ids = list(map(self.sharding.chunk_id, wanted))
         pages: defaultdict[tuple[str, int], dict[int, list[int]]] = defaultdict(dict)
         for chunk_id in ids:
             name, minishard = self.sharding.place(chunk_id)
             pages[name, minishard // _PAGE_ENTRIES].setdefault(minishard, []).append(chunk_id)
         found: dict[int, Location] = {}
         section = math.prod(axis.grid.count(range(axis.size)) for axis in self.axes[1:])
-        sweeping = current_purpose().streaming and len({cell[1:] for cell in cells}) == section
+        sweeping = context.streaming and len({cell[1:] for cell in wanted}) == section
 
         async def search(page: tuple[str, int]) -> None:
             try:
-                await self._search(*page, pages[page], found, sweeping)
+                await self._search(*page, pages[page], found, sweeping, context)
             except (Changed, Damaged):
                 self.folder.forget(page[0])
                 raise
@@ -177,11 +174,14 @@ class ShardedScale(Scale):
         wanted: Mapping[int, list[int]],
         found: dict[int, Location],
         sweeping: bool,
+        context: ReadContext,
     ) -> None:
         """Add to `found` the chunks that are `wanted`, by minishard, of a page of a shard index."""
         index_size, first = self.sharding.index_size, page * _PAGE_ENTRIES
         span = Span(first * _ENTRY_BYTES, min(index_size, (first + _PAGE_ENTRIES) * _ENTRY_BYTES))
-        fetched = await self.folder.read(name, span, limit=limits.SHARD_INDEX_BYTES)
+        fetched = await self.folder.read(
+            name, span, limit=limits.SHARD_INDEX_BYTES, context=context
+        )
         if fetched is None:
             await self._refuse_early_layout(name)
             return
@@ -190,6 +190,7 @@ class ShardedScale(Scale):
             raise Damaged(
                 f"{subject}: truncated: {pinned.size} bytes cannot hold an index of {index_size}"
             )
+        shard = await self.folder.pinned(name, pinned, context)
         entries = np.frombuffer(fetched.data, "<u8").reshape(-1, 2)
 
         async def search_minishard(number: int) -> None:
@@ -200,8 +201,8 @@ class ShardedScale(Scale):
             with naming(where):
                 part = self._part(start, stop - start, pinned, limits.SHARD_INDEX_BYTES)
             minishard = await self.engine.cached(
-                ("minishard", self._token, name, pinned, number),
-                partial(self._read_minishard, Location(name, part, pinned), where),
+                ("minishard", *shard.id, part, self.sharding.gzipped_indexes),
+                partial(self._read_minishard, shard, part, where, context),
                 lambda loaded: _ROW_BYTES * len(loaded.ids),
             )
             for chunk_id in wanted[number]:
@@ -210,7 +211,7 @@ class ShardedScale(Scale):
                         part = self._part(*entry, pinned, 2 * self.stored_limit)
                     found[chunk_id] = Location(name, part, pinned)
             if sweeping:
-                await self._fetch_together(name, pinned, minishard, len(wanted[number]))
+                await self._fetch_together(shard, minishard, len(wanted[number]), context)
 
         await for_each(search_minishard, list(wanted), _CONCURRENT_INDEXES)
 
@@ -225,7 +226,7 @@ class ShardedScale(Scale):
                 )
 
     async def _fetch_together(
-        self, name: str, pinned: ObjectInfo, minishard: Minishard, wanted: int
+        self, shard: ByteSource, minishard: Minishard, wanted: int, context: ReadContext
     ) -> None:
         """Cache a minishard of small chunks, for a reader who is going through the whole volume.
 
@@ -236,9 +237,9 @@ class ShardedScale(Scale):
         starts = [start + self.sharding.index_size for start in minishard.starts.tolist()]
         parts = [range(at, at + n) for at, n in zip(starts, minishard.sizes.tolist(), strict=True)]
         size = sum(minishard.sizes.tolist())
-        if size <= _SMALL_CHUNK * len(parts) and all(p and p.stop <= pinned.size for p in parts):
-            async with self.engine.reserve_fetch(size):
-                await self.folder.read_parts(name, parts, pinned)
+        if size <= _SMALL_CHUNK * len(parts) and all(p and p.stop <= shard.size for p in parts):
+            async with self.engine.reserve_fetch(size, context):
+                await shard.read_ranges(parts, context)
 
     def _part(self, start: int, size: int, shard: ObjectInfo, most: int) -> range:
         start += self.sharding.index_size
@@ -253,11 +254,11 @@ class ShardedScale(Scale):
             raise TooLarge(f"{human_size(size)} is over the limit of {human_size(most)}")
         return range(start, start + size)
 
-    async def _read_minishard(self, location: Location, subject: str) -> Minishard:
-        name, part, pinned = location
-        assert part and pinned
-        async with self.engine.reserve_fetch(len(part)):
-            (data,) = await self.folder.read_parts(name, [part], pinned)
+    async def _read_minishard(
+        self, shard: ByteSource, part: range, subject: str, context: ReadContext
+    ) -> Minishard:
+        async with self.engine.reserve_fetch(len(part), context):
+            (data,) = await shard.read_ranges([part], context)
             with naming(subject):
                 parse = partial(Minishard.parse, data, self.sharding.gzipped_indexes)
-                return await self.engine.compute(parse, _INDEX_GROWTH * len(data))
+                return await self.engine.compute(parse, _INDEX_GROWTH * len(data), context)

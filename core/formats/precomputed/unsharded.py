@@ -4,75 +4,55 @@ On a disk, cloud-volume compresses chunks under a suffix that `info` does not me
 would read as zeros, so a chunk is absent only once its other names have been tried.
 """
 
-import dataclasses
-import math
-from collections.abc import Sequence
 from contextlib import aclosing, suppress
-from functools import partial
+from functools import cached_property
+from typing import Any
 
-from arrayfs.core.base.errors import Denied, naming
-from arrayfs.core.codecs import compression
+import numpy as np
+from numpy.typing import NDArray
+
+from arrayfs.core.base.errors import Denied
 from arrayfs.core.formats.precomputed.chunks import Scale
-from arrayfs.core.model.chunked import Cell, Location
-from arrayfs.core.stores.store import Fetched
+from arrayfs.core.io.executor import Visitor
+from arrayfs.core.io.plan import Batch, Fallback, KeyPattern, Locations
+from arrayfs.core.runtime.context import ReadContext
 
-_USUAL_SUFFIX = "gz"
-SUFFIXES = {
-    _USUAL_SUFFIX: compression.gunzip,
-    "br": compression.unbrotli,
-    "zstd": compression.unzstd,
-    "xz": compression.unlzma,
-    "bz2": compression.unbz2,
-}
+SUFFIXES = {"gz": "gzip", "br": "brotli", "zstd": "zstd", "xz": "lzma", "bz2": "bz2"}
+_USUAL = Fallback(".gz", "gzip")
 _SURVEYED_NAMES = 500  # Within one page of a listing.
 
 
-def _spellings(name: str) -> list[str]:
-    return [name, *(f"{name}.{suffix}" for suffix in SUFFIXES)]
-
-
 class UnshardedScale(Scale):
-    async def locate(self, cells: Sequence[Cell]) -> Sequence[Location | None]:
-        return [Location(self.name_of(cell)) for cell in cells]
+    _suffixes: list[str] | None = None
 
-    def name_of(self, cell: Cell) -> str:
-        bounds = []
-        for axis, index, extent in zip(self.axes[:3], cell, self.extent(cell), strict=False):
-            start = axis.origin + axis.grid.start(index)
-            bounds.append(f"{start}-{start + extent}")
-        return "_".join(bounds)
+    @cached_property
+    def keys(self) -> KeyPattern:
+        return KeyPattern(
+            "_", bounds=tuple((axis.origin, axis.grid.size) for axis in self.axes[:3])
+        )
 
-    async def fetch(self, name: str) -> Fetched | None:
-        if fetched := await super().fetch(name) or await self._unpack(name, _USUAL_SUFFIX):
-            return fetched
-        for suffix in await self.suffixes():
-            if suffix not in ("", _USUAL_SUFFIX) and (fetched := await self._unpack(name, suffix)):
-                return fetched
-        return None
+    async def locate(self, cells: NDArray[np.int64], context: ReadContext) -> Locations:
+        return self.keys
+
+    async def run(
+        self, batch: Batch, out: NDArray[Any], context: ReadContext, visit: Visitor | None
+    ) -> Batch | None:
+        if self._suffixes is None:  # The folder is listed only once a chunk seems to be absent.
+            absent = await super().run(
+                batch._replace(fill=None, fallbacks=[_USUAL]), out, context, visit
+            )
+            if absent is None:
+                return None
+            batch = absent._replace(fill=batch.fill)
+        found = [Fallback(f".{each}", SUFFIXES[each]) for each in await self.suffixes() if each]
+        fallbacks = list(dict.fromkeys([_USUAL, *found]))
+        return await super().run(batch._replace(fallbacks=fallbacks), out, context, visit)
 
     async def suffixes(self) -> list[str]:
         """Those in use; an empty one for none. Trying all would cost six requests a chunk."""
-        return await self.engine.cached(("suffixes", self._token), self._survey, len)
-
-    def forget(self, name: str) -> None:
-        for stored in _spellings(name):
-            self.folder.forget(stored)
-
-    def trusted_since(self, name: str) -> float:
-        if self.engine.last_write == -math.inf:
-            return super().trusted_since(name)
-        return max(map(self.folder.trusted_since, _spellings(name)))
-
-    async def _unpack(self, name: str, suffix: str) -> Fetched | None:
-        name = f"{name}.{suffix}"
-        fetched = await super().fetch(name)
-        # An upload may have labelled a `.gz` file with its encoding, which is undone by now.
-        if fetched is None or (fetched.info.unpacked and suffix == _USUAL_SUFFIX):
-            return fetched
-        unpack = partial(SUFFIXES[suffix], fetched.data, self.stored_limit)
-        with naming(self.folder.locate(name)):
-            data = await self.engine.compute(unpack, self.chunk_bytes)
-        return dataclasses.replace(fetched, data=data)
+        if self._suffixes is None:
+            self._suffixes = await self.engine.flights.share(("suffixes", self), self._survey)
+        return self._suffixes
 
     async def _survey(self) -> list[str]:
         seen: list[str] = []

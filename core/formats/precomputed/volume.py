@@ -9,11 +9,11 @@ import numpy as np
 
 from arrayfs.core.base import limits
 from arrayfs.core.base.errors import Damaged, TooLarge, brief, naming
-from arrayfs.core.formats.precomputed.chunks import Scale, chunk_decoder
+from arrayfs.core.codecs.metadata import expect, expect_shape
+from arrayfs.core.formats.precomputed.chunks import Scale, scale_codec
 from arrayfs.core.formats.precomputed.sharded import ShardedScale, Sharding
 from arrayfs.core.formats.precomputed.unsharded import UnshardedScale
-from arrayfs.core.io.folder import Folder
-from arrayfs.core.io.metadata import expect, expect_shape, read_json
+from arrayfs.core.io.folder import Folder, read_json
 from arrayfs.core.model.array import Array, Axis
 from arrayfs.core.model.axes import annotate, per_axis
 from arrayfs.core.model.content import Content, FolderFormat
@@ -65,13 +65,13 @@ def open_scale(volume: Folder, info: Mapping[str, Any], scale: Mapping[str, Any]
     if "://" in scale["key"]:
         raise Damaged("its key is a URL, which leads out of the source")
     folder, dtype, axes = volume.child(scale["key"]), _dtype(info), _axes(info, scale)
-    decoder = chunk_decoder(scale, dtype, tuple(axis.grid.size for axis in axes))
+    codec = scale_codec(scale, dtype, tuple(axis.grid.size for axis in axes))
     if scale.get("sharding") is None:
-        array: Scale = UnshardedScale(folder, axes, dtype, info, decoder)
+        array: Scale = UnshardedScale(folder, axes, info, codec)
     else:
         grid = [axis.grid.count(range(axis.size)) for axis in axes[:3]]
         sharding = Sharding(expect(scale["sharding"], dict, "sharding"), grid)
-        array = ShardedScale(folder, axes, dtype, info, decoder, sharding)
+        array = ShardedScale(folder, axes, info, codec, sharding)
     array.volume, array.settings = volume, scale
     return array
 

@@ -12,20 +12,20 @@ from numpy.typing import NDArray
 from arrayfs.core.base import limits
 from arrayfs.core.base.errors import Damaged, ReadOnly, brief
 from arrayfs.core.base.limits import human_size
+from arrayfs.core.codecs.compression import DECOMPRESSORS
 from arrayfs.core.codecs.compressors import COMPRESSORS
 from arrayfs.core.formats.precomputed import segmentation_encoder
 from arrayfs.core.formats.precomputed.chunks import Scale
 from arrayfs.core.formats.precomputed.sharded import Minishard, ShardedScale
 from arrayfs.core.formats.precomputed.unsharded import SUFFIXES, UnshardedScale
-from arrayfs.core.formats.zarr.writing import laid_out
-from arrayfs.core.model.chunked import Cell
 from arrayfs.core.numeric.layout import Layout
+from arrayfs.core.numeric.placing import laid_out
+from arrayfs.core.numeric.regions import Cell
 from arrayfs.core.runtime.buffers import Bytes, bytes_of
-from arrayfs.core.stores.store import Fetched
+from arrayfs.core.stores.backend import Fetched
 from arrayfs.core.writing.storage import Storage
 
 _BOUNDS = re.compile(r"(-?[0-9]+)-(-?[0-9]+)")
-_SUFFIX_CODECS = {"gz": "gzip", "zstd": "zstd", "xz": "lzma", "bz2": "bz2"}
 
 
 class _ScaleStorage(Storage):
@@ -41,9 +41,6 @@ class _ScaleStorage(Storage):
             )
         if len(array.settings["chunk_sizes"]) > 1:
             raise ReadOnly("it is stored in several chunk sizes, which would come to differ")
-
-    def decode(self, data: Bytes, cell: Cell) -> NDArray[Any]:
-        return self.array.decode(data, cell)
 
     def encode(self, chunk: NDArray[Any]) -> Bytes:
         if self._encoding == "raw":
@@ -66,7 +63,9 @@ class UnshardedStorage(_ScaleStorage):
         self._suffix = next(iter(suffixes), "")
 
     def name_of(self, cell: Cell) -> str:
-        return self._scale.name_of(cell) + (self._suffix and f".{self._suffix}")
+        return self._scale.keys.key(cell, self._scale.extent(cell)) + (
+            self._suffix and f".{self._suffix}"
+        )
 
     def shard_named(self, name: str) -> Cell | None:
         """Also of a chunk that was clipped at another edge than today's."""
@@ -83,7 +82,7 @@ class UnshardedStorage(_ScaleStorage):
     def unpack(self, stored: Fetched) -> dict[Any, Bytes]:
         if not self._suffix or (stored.info.unpacked and self._suffix == "gz"):
             return super().unpack(stored)
-        return {(): SUFFIXES[self._suffix](stored.data, self.array.stored_limit)}
+        return {(): DECOMPRESSORS[SUFFIXES[self._suffix]](stored.data, self.array.stored_limit)}
 
     def pack(self, chunks: Mapping[Any, Bytes]) -> Sequence[Bytes]:
         if self._suffix == "br":
@@ -91,7 +90,7 @@ class UnshardedStorage(_ScaleStorage):
 
             return [bytes(cramjam.brotli.compress(bytes(chunks[()]), 5))]
         if self._suffix:
-            return [COMPRESSORS[_SUFFIX_CODECS[self._suffix]]({}, chunks[()])]
+            return [COMPRESSORS[SUFFIXES[self._suffix]]({}, chunks[()])]
         return super().pack(chunks)
 
 

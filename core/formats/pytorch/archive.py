@@ -95,7 +95,7 @@ async def _read(archive: ZipArchive, name: str) -> Bytes:
         return await archive.read(name, limit=limits.TENSOR_HEADER_BYTES)
     if (size := archive.members[name].file_size) > limits.TENSOR_HEADER_BYTES:
         raise TooLarge(f"{archive.locate(name)}: {size} bytes are over the limit of 100 MB")
-    return await (await archive.open(name)).read_planned(0, size)
+    return await (await archive.open(name)).read_at(0, size)
 
 
 def _checksums(archive: ZipArchive, name: str, of_data: bool = False) -> list[Checksum]:

@@ -6,8 +6,8 @@ from typing import Any
 
 from arrayfs.core.base import limits
 from arrayfs.core.base.errors import BadRequest, Damaged, TooLarge, brief
+from arrayfs.core.codecs.metadata import expect
 from arrayfs.core.formats.common.flat import Header, Slot, check_slots
-from arrayfs.core.io.metadata import expect
 from arrayfs.core.model.tensor import Flaw, check_count
 from arrayfs.core.runtime.buffers import Bytes
 

@@ -76,7 +76,7 @@ async def open_bundle(folder: Folder, name: str, index: File) -> Checkpoint:
     await refuse_pointer(index)
     if index.size > limits.TENSOR_HEADER_BYTES:
         raise TooLarge(f"{index.name}: an index of {index.size} bytes is over the limit of 100 MB")
-    data = await index.read_planned(0, index.size)
+    data = await index.read_at(0, index.size)
     with naming(index.name):
         table = await engine.compute(partial(read_table, data), _PARSED_GROWTH * index.size)
         header = Message(table.get(b"", b""))
@@ -228,7 +228,7 @@ def _checksum(subject: str, entry: Message, shard: File, part: range, of_data: b
 
 async def _strings_as_summed(subject: str, shard: File, part: range, count: int) -> File:
     """Their lengths are stored as varints, but summed as 32-bit numbers."""
-    cursor = Cursor(await shard.read_planned(part.start, len(part)))
+    cursor = Cursor(await shard.read_at(part.start, len(part)))
     with naming(subject):
         lengths = [length & 0xFFFFFFFF for length in cursor.varints(count)]
     return BytesFile(subject, struct.pack(f"<{count}I", *lengths) + cursor.take(cursor.remaining))

@@ -15,12 +15,14 @@ from arrayfs.core.base.errors import Damaged, TooLarge
 from arrayfs.core.base.limits import KiB, MiB, human_size
 from arrayfs.core.base.tasks import gather
 from arrayfs.core.codecs.checksums import masked_crc32c
+from arrayfs.core.codecs.incremental import GZIP_OR_ZLIB, Inflater
 from arrayfs.core.formats.bag.dataset import VALUE
 from arrayfs.core.formats.tfrecord import example
-from arrayfs.core.formats.tfrecord.inflated import STATE_BYTES, Inflated, inflate_start
+from arrayfs.core.io.buffered import BufferedSource
 from arrayfs.core.io.file import File
 from arrayfs.core.io.folder import Folder
-from arrayfs.core.io.volume import ObjectVolume, Volume
+from arrayfs.core.io.seekable import DecompressedFile
+from arrayfs.core.io.source import ObjectId
 from arrayfs.core.model.content import Content, FileFormat
 from arrayfs.core.model.records.dataset import Column, Dataset, Joined, Mask, Record, Value
 from arrayfs.core.model.records.records import Records
@@ -46,12 +48,20 @@ def _is_header(data: Bytes | None) -> bool:
     return bool(masked_crc32c(bytes(data[:8])) == _HEADER.unpack_from(data)[1])
 
 
+def _inflate_start(data: Bytes, size: int) -> bytes | None:
+    """The first `size` bytes or fewer; None unless `data` begins a gzip or zlib stream."""
+    try:
+        return Inflater(GZIP_OR_ZLIB).decompress(data, size)[0]
+    except Damaged:
+        return None
+
+
 async def sniff(file: File) -> str | None:
     """`plain` or `compressed`. A plain file is tried first, as a length can look like gzip."""
     start = await file.read(0, _SNIFFED_BYTES)
     if _is_header(start):
         return "plain"
-    return "compressed" if _is_header(inflate_start(start, _HEADER.size)) else None
+    return "compressed" if _is_header(_inflate_start(start, _HEADER.size)) else None
 
 
 def _payload(frame: Bytes) -> Bytes:
@@ -68,14 +78,12 @@ class _Index:
         self.offsets = array.array("Q", [0])
         self.fault: str | None = None
         """Why nothing after the last frame can be found."""
-        self.inflated: Inflated | None = None
+        self.inflated: DecompressedFile | None = None
         self._header = b""
 
     @property
     def size(self) -> int:
-        return 8 * len(self.offsets) + STATE_BYTES * len(
-            self.inflated.marks if self.inflated else ()
-        )
+        return 8 * len(self.offsets) + (self.inflated.index_bytes if self.inflated else 0)
 
     @property
     def wanted(self) -> int:
@@ -107,16 +115,16 @@ class _Index:
             self.offsets.pop()
 
 
-_indexes: WeakValueDictionary[File, _Index] = WeakValueDictionary()
+_indexes: WeakValueDictionary[ObjectId, _Index] = WeakValueDictionary()
 """A scan may turn the whole cache over, and an open dataset keeps its indexes anyway."""
 
 
 async def _index_of(engine: Engine, file: File, compressed: bool) -> _Index:
-    key = ("tfrecord", file)
-    index = _indexes.get(file) or await engine.cached(
+    key = ("tfrecord", *file.id)
+    index = _indexes.get(file.id) or await engine.cached(
         key, partial(_scan, engine, file, compressed), lambda index: index.size
     )
-    _indexes[file] = index
+    _indexes[file.id] = index
     return index
 
 
@@ -130,7 +138,9 @@ async def _scan(engine: Engine, file: File, compressed: bool) -> _Index:
 
     try:
         if compressed:
-            index.inflated = inflated = Inflated(engine, file)
+            index.inflated = inflated = DecompressedFile(
+                engine, file.name, file, partial(Inflater, GZIP_OR_ZLIB)
+            )
             async with aclosing(inflated.scan()) as blocks:
                 async for block in blocks:
                     await take(block, inflated.size - len(block))
@@ -139,7 +149,7 @@ async def _scan(engine: Engine, file: File, compressed: bool) -> _Index:
                 position = 0
                 while index.wanted < file.size:
                     if index.wanted - position > 2 * MiB:  # Quicker than reading what is between.
-                        data = await opened.read_planned(position := index.wanted, _HEADER.size)
+                        data = await opened.read_at(position := index.wanted, _HEADER.size)
                     else:
                         data = await opened.read(position, MiB)
                     await take(data, position)
@@ -153,12 +163,12 @@ async def _scan(engine: Engine, file: File, compressed: bool) -> _Index:
 class _Frames(Dataset):
     """One file. Where it breaks off stands a last record that fails, so no stream ends quietly."""
 
-    def __init__(self, engine: Engine, volume: Volume, index: _Index) -> None:
+    def __init__(self, engine: Engine, source: File, index: _Index) -> None:
         length = len(index.offsets) - 1
         columns = {VALUE: Column("bytes")}
-        super().__init__(engine, volume.name, "tfrecord", length + bool(index.fault), columns)
+        super().__init__(engine, source.name, "tfrecord", length + bool(index.fault), columns)
         self.index = index
-        self._volume = volume
+        self._source = source
         self._fault = f"{self.name}: record {length} and any after it are lost: {index.fault}"
         if index.fault:
             self.warnings.append(self._fault)
@@ -170,7 +180,7 @@ class _Frames(Dataset):
         if mask is not None and VALUE not in mask:
             return [Record() for _ in numbers]
         spans = (range(offsets[number], offsets[number + 1]) for number in numbers)
-        return [Record([Value(VALUE, None, BYTES, self._volume, span, _payload)]) for span in spans]
+        return [Record([Value(VALUE, None, BYTES, self._source, span, _payload)]) for span in spans]
 
 
 class _Examples(Dataset):
@@ -209,7 +219,7 @@ class _Examples(Dataset):
                 data = feature.items[item or 0]
                 kind = example.NUMBERS.get((feature.kind, single)) or example.sniff(data)
                 record.values.append(
-                    Value(key, item, kind, whole.volume, whole.span[: len(data)], None, data)
+                    Value(key, item, kind, whole.source, whole.span[: len(data)], None, data)
                 )
 
 
@@ -247,14 +257,14 @@ async def _with_features(frames: Dataset) -> Dataset:
 async def _open_frames(folder: Folder, name: str, file: File) -> _Frames:
     kind = await sniff(file)
     if kind is None and file.size:
-        if inflate_start(await file.read(0, _SNIFFED_BYTES), 1) is None or file.size < 8:
+        if _inflate_start(await file.read(0, _SNIFFED_BYTES), 1) is None or file.size < 8:
             raise Damaged(
                 f"{file.name}: record 0: the checksum of its length does not match, so this is no "
                 "TFRecord file, or a damaged one"
             )
         kind = "compressed"
     index = await _index_of(folder.engine, file, kind == "compressed")
-    stored = ObjectVolume(folder, name, file)
+    stored = BufferedSource(folder, name, file)
     if file.size <= _SMALL_RECORD_BYTES * len(index.offsets):
         stored = stored.paged()
     return _Frames(folder.engine, index.inflated or stored, index)

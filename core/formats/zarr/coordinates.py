@@ -6,8 +6,7 @@ from arrayfs.core.base import names
 from arrayfs.core.base.errors import Damaged, Denied, TooLarge
 from arrayfs.core.base.tasks import gather
 from arrayfs.core.formats.zarr.array import ZarrMetadata
-from arrayfs.core.io.folder import Folder
-from arrayfs.core.io.metadata import read_json
+from arrayfs.core.io.folder import Folder, read_json
 
 
 async def with_coordinate_units(folder: Folder, metadata: ZarrMetadata) -> ZarrMetadata:

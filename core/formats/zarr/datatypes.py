@@ -7,13 +7,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from arrayfs.core.base import limits
-from arrayfs.core.base.errors import Damaged, TooLarge, brief
-from arrayfs.core.base.limits import human_size
-from arrayfs.core.io.metadata import expect, expect_shape
+from arrayfs.core.base.errors import Damaged, brief
+from arrayfs.core.codecs.dtype_specs import (
+    DEEPEST_STRUCTURE,
+    checked_dtype,
+    parse_dtype,
+    unsupported_dtype,
+)
+from arrayfs.core.codecs.metadata import expect
 from arrayfs.core.numeric.dtypes import DType, is_ml, kind_of, little_endian, ml_dtype
 
-_V2_TYPE = re.compile(r"[<>|=]?(?:[biufcSUV]\d{1,10}|[Mm]8(?:\[\d{0,9}[A-Za-zμ]+\])?)")
 _V3_TYPE = re.compile(r"bool|u?int(?:8|16|32|64)|float(?:16|32|64)|complex(?:64|128)")
 _V3_SIZED = {
     "fixed_length_utf32": ("<U", 4),
@@ -21,26 +24,6 @@ _V3_SIZED = {
     "raw_bytes": ("V", 1),
 }
 _FLOAT_WORDS = {"NaN": "nan", "Infinity": "inf", "+Infinity": "inf", "-Infinity": "-inf"}
-_DEEPEST_STRUCTURE = 16
-
-
-def v2_dtype(spec: object, depth: int = 0) -> DType:
-    """The type as stored, so of either byte order."""
-    if isinstance(spec, str) and (extended := ml_dtype(spec)) is not None:
-        return extended
-    if isinstance(spec, str) and _V2_TYPE.fullmatch(spec):
-        return _build(spec, spec)
-    if not isinstance(spec, list) or depth > _DEEPEST_STRUCTURE:
-        raise _unsupported(spec)
-    fields = []
-    for field in spec:
-        if not isinstance(field, list) or len(field) not in (2, 3):
-            raise _unsupported(spec)
-        shape = expect_shape(field[2], "a field's shape") if field[2:] else ()
-        fields.append(
-            (expect(field[0], str, "a field's name"), v2_dtype(field[1], depth + 1), shape)
-        )
-    return _build(fields, spec)
 
 
 def v3_dtype(spec: object, depth: int = 0) -> DType:
@@ -55,50 +38,31 @@ def v3_dtype(spec: object, depth: int = 0) -> DType:
     if _V3_TYPE.fullmatch(name):
         return np.dtype(name)
     if (raw := re.fullmatch(r"r(\d{1,10})", name)) and int(raw[1]) % 8 == 0:
-        return _build(f"V{int(raw[1]) // 8}", spec)
+        return checked_dtype(f"V{int(raw[1]) // 8}", spec)
     if name in _V3_SIZED:
         code, unit = _V3_SIZED[name]
         length, spare = divmod(expect(settings.get("length_bytes"), int, "length_bytes"), unit)
         if not spare:
-            return _build(f"{code}{length}", spec)
+            return checked_dtype(f"{code}{length}", spec)
     if name in ("numpy.datetime64", "numpy.timedelta64"):
         unit_name = expect(settings.get("unit"), str, "the time unit")
         scale = expect(settings.get("scale_factor", 1), int, "scale_factor")
         suffix = "" if unit_name == "generic" else f"[{scale}{unit_name}]"
-        return v2_dtype(("<M8" if name == "numpy.datetime64" else "<m8") + suffix)
-    if name in ("structured", "struct") and depth <= _DEEPEST_STRUCTURE:
+        return parse_dtype(("<M8" if name == "numpy.datetime64" else "<m8") + suffix)
+    if name in ("structured", "struct") and depth <= DEEPEST_STRUCTURE:
         fields = [
             _v3_field(field, depth) for field in expect(settings.get("fields"), list, "fields")
         ]
-        return _build(fields, spec)
-    raise _unsupported(spec)
+        return checked_dtype(fields, spec)
+    raise unsupported_dtype(spec)
 
 
 def _v3_field(field: object, depth: int) -> tuple[str, DType]:
     if isinstance(field, dict):
         field = [field.get("name"), field.get("data_type")]
     if not isinstance(field, list) or len(field) != 2:
-        raise _unsupported(field)
+        raise unsupported_dtype(field)
     return expect(field[0], str, "a field's name"), v3_dtype(field[1], depth + 1)
-
-
-def _build(description: Any, spec: object) -> DType:
-    try:
-        dtype: DType = np.dtype(description)
-    except (TypeError, ValueError, OverflowError) as error:
-        raise _unsupported(spec) from error
-    if dtype.itemsize <= 0:
-        raise _unsupported(spec)
-    if dtype.itemsize > limits.ELEMENT_BYTES:
-        raise TooLarge(
-            f"an element of dtype {brief(spec)} is over the limit of "
-            f"{human_size(limits.ELEMENT_BYTES)}"
-        )
-    return dtype
-
-
-def _unsupported(spec: object) -> Damaged:
-    return Damaged(f"the dtype {brief(spec)} is unknown, or has no fixed size in bytes")
 
 
 def fill_value(value: object, stored: DType) -> NDArray[Any]:

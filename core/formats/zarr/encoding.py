@@ -16,14 +16,15 @@ from numpy.typing import NDArray
 
 from arrayfs.core.base.errors import BadRequest
 from arrayfs.core.base.limits import KiB, MiB
+from arrayfs.core.codecs.metadata import dump_json
 from arrayfs.core.encodings.raw import ArrayFile
 from arrayfs.core.io.file import BytesFile, File
-from arrayfs.core.io.metadata import dump_json
 from arrayfs.core.model.array import Array, Cost, View, describe_unit
 from arrayfs.core.model.content import Content, Encoding, Item, Member
 from arrayfs.core.numeric import regions
 from arrayfs.core.numeric.dtypes import DType, is_ml, widened
 from arrayfs.core.numeric.regions import Region
+from arrayfs.core.runtime.context import ReadContext
 from arrayfs.core.views.cast import cast
 
 _SMALLEST_BYTES = 256 * KiB  # Each chunk costs its reader a lookup and an open.
@@ -59,12 +60,16 @@ class _Chunk(View):
         part = regions.select(self._covered, region)
         return self.base.cost(part) if all(part) else Cost()
 
-    async def read(self, region: Region, out: NDArray[Any]) -> None:
+    async def read_with(self, region: Region, out: NDArray[Any], context: ReadContext) -> None:
         part = regions.select(self._covered, region)
         if regions.shape_of(part) != out.shape:
-            await self.engine.compute(lambda: np.copyto(out, np.zeros((), out.dtype)), out.nbytes)
+            await self.engine.compute(
+                lambda: np.copyto(out, np.zeros((), out.dtype)), out.nbytes, context
+            )
         if all(part):
-            await self.base.read(part, out[regions.as_index(regions.whole(regions.shape_of(part)))])
+            await self.base.read_with(
+                part, out[regions.as_index(regions.whole(regions.shape_of(part)))], context
+            )
 
 
 class _Folder(Content):

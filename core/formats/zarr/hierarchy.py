@@ -8,8 +8,7 @@ from arrayfs.core.formats.common.pyramids import open_multiscales
 from arrayfs.core.formats.zarr import v2, v3
 from arrayfs.core.formats.zarr.array import ZarrArray, ZarrMetadata
 from arrayfs.core.formats.zarr.coordinates import with_coordinate_units
-from arrayfs.core.io.folder import Folder
-from arrayfs.core.io.metadata import read_json
+from arrayfs.core.io.folder import Folder, read_json
 from arrayfs.core.model.content import Content, FolderFormat, first_recognised
 from arrayfs.core.model.group import Group
 

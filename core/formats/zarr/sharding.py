@@ -1,8 +1,8 @@
 """Zarr v3 shards: many inner chunks in one object, behind an index."""
 
 import itertools
-import math
-from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -10,42 +10,40 @@ from numpy.typing import NDArray
 
 from arrayfs.core.base.errors import Damaged, naming
 from arrayfs.core.base.limits import MiB
-from arrayfs.core.formats.zarr.codecs import Codec, Pipeline
-from arrayfs.core.formats.zarr.decoders import Decoder
-from arrayfs.core.model.chunked import Cell
-from arrayfs.core.numeric.regions import as_index
+from arrayfs.core.codecs.chunks import ChunkCodec, Shape
+from arrayfs.core.codecs.specs import Pipeline
+from arrayfs.core.numeric.dtypes import DType
+from arrayfs.core.numeric.regions import Cell, as_index
 from arrayfs.core.runtime.buffers import Bytes, allocate_array
 
 ABSENT = (1 << 64) - 1
 
 
-class ShardDecoder(Decoder):
-    """Decodes a shard whole. One with no `codecs` around it can be read by range instead."""
+@dataclass(frozen=True)
+class ShardCodec(ChunkCodec):
+    """Decodes a shard whole. One with no codecs around it can be read by range instead."""
 
-    def __init__(
-        self,
-        shape: Sequence[int],
-        order: Sequence[int],
-        inner: Decoder,
-        index: Decoder,
-        index_at_start: bool,
-        codecs: Sequence[Codec],
-        fill: NDArray[Any],
-    ) -> None:
-        """`order` is that of the array's axes in the index."""
-        self.shape = tuple(shape)
-        self.inner = inner
-        self.cells = tuple(size // part for size, part in zip(shape, inner.shape, strict=True))
-        self.index_size = index.stored_size
-        self.index_at_start = index_at_start
-        self.by_range = not codecs
-        self.order = order
-        self.index = index
-        self.fill = fill
-        # Writers may leave gaps between the inner chunks.
-        most = 2 * math.prod(self.cells) * inner.stored_size + self.index_size + MiB
-        self.pipeline = Pipeline(codecs, most, exact=False)
-        self.stored_size = self.pipeline.stored_size
+    shape: Shape
+    order: Shape
+    """That of the array's axes in the index."""
+    inner: ChunkCodec
+    index: ChunkCodec
+    index_at_start: bool
+    pipeline: Pipeline
+    dtype: DType
+    fill: bytes
+
+    @cached_property
+    def cells(self) -> Shape:
+        return tuple(size // part for size, part in zip(self.shape, self.inner.shape, strict=True))
+
+    @property
+    def index_size(self) -> int:
+        return self.index.stored_size
+
+    @property
+    def stored_size(self) -> int:
+        return self.pipeline.stored_size
 
     def index_range(self, shard_size: int) -> range:
         if shard_size < self.index_size:
@@ -58,7 +56,7 @@ class ShardDecoder(Decoder):
     def decode_index(self, data: Bytes) -> NDArray[np.uint64]:
         """Offset and length, by inner chunk, with the axes in the array's order."""
         with naming("the shard index"):
-            index = self.index.decode(data)
+            index = self.index.decode(data, self.index.shape)
         return index.transpose([*np.argsort(self.order), len(self.order)])
 
     def find(self, index: NDArray[np.uint64], cell: Cell, shard_size: int) -> range | None:
@@ -75,16 +73,18 @@ class ShardDecoder(Decoder):
             raise Damaged(f"the shard index gives inner chunk {cell} a size of {length} bytes")
         return range(offset, offset + length)
 
-    def decode(self, data: Bytes) -> NDArray[Any]:
+    def decode(self, data: Bytes, extent: Shape) -> NDArray[Any]:
         shard = memoryview(self.pipeline.decode(data))
         at = self.index_range(len(shard))
         index = self.decode_index(shard[at.start : at.stop])
-        out = allocate_array(self.shape, self.fill.dtype)
+        out, fill = allocate_array(self.shape, self.dtype), np.ndarray((), self.dtype, self.fill)
         for cell in itertools.product(*map(range, self.cells)):
             box = [range(i * n, (i + 1) * n) for i, n in zip(cell, self.inner.shape, strict=True)]
             part = self.find(index, cell, len(shard))
             with naming(f"inner chunk {cell}"):
                 out[as_index(tuple(box))] = (
-                    self.inner.decode(shard[part.start : part.stop]) if part else self.fill
+                    self.inner.decode(shard[part.start : part.stop], self.inner.shape)
+                    if part
+                    else fill
                 )
         return out

@@ -4,11 +4,13 @@ from collections.abc import Mapping
 from typing import Any
 
 from arrayfs.core.base.errors import Damaged, brief
+from arrayfs.core.codecs.chunks import DenseCodec
+from arrayfs.core.codecs.dtype_specs import parse_dtype
+from arrayfs.core.codecs.metadata import expect, expect_shape
+from arrayfs.core.codecs.specs import make_codec
 from arrayfs.core.formats.zarr.array import ZarrMetadata
-from arrayfs.core.formats.zarr.codecs import make_codec
-from arrayfs.core.formats.zarr.datatypes import fill_value, v2_dtype
-from arrayfs.core.formats.zarr.decoders import DenseDecoder
-from arrayfs.core.io.metadata import expect, expect_shape
+from arrayfs.core.formats.zarr.datatypes import fill_value
+from arrayfs.core.io.plan import KeyPattern
 from arrayfs.core.model.axes import per_axis
 from arrayfs.core.numeric.layout import Layout
 
@@ -21,7 +23,7 @@ def parse_array(document: Mapping[str, Any], attributes: Mapping[str, Any]) -> Z
     chunks = expect_shape(document.get("chunks"), "chunks", rank=len(shape))
     if any(size and not chunk for size, chunk in zip(shape, chunks, strict=True)):
         raise Damaged(f"chunks {list(chunks)} holds a 0")
-    dtype = v2_dtype(document.get("dtype"))
+    dtype = parse_dtype(document.get("dtype"))
     order = document.get("order")
     if order not in ("C", "F"):
         raise Damaged(f'order must be "C" or "F", not {brief(order)}')
@@ -46,8 +48,8 @@ def parse_array(document: Mapping[str, Any], attributes: Mapping[str, Any]) -> Z
         format="zarr2",
         shape=shape,
         fill=fill,
-        decoder=DenseDecoder(layout, codecs),
-        key=lambda cell: separator.join(map(str, cell)) or "0",
+        codec=DenseCodec.of(layout, codecs),
+        keys=KeyPattern(separator),
         labels=_labels(document, attributes, len(shape)),
         attributes=attributes,
         missing=fill.item() if masks and dtype.kind in "iuf" else None,

@@ -1,7 +1,7 @@
 """Zarr v3 metadata: `zarr.json`, and its chain of codecs."""
 
 import math
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,14 +10,14 @@ from numpy.typing import NDArray
 
 from arrayfs.core.base import limits
 from arrayfs.core.base.errors import Damaged, TooLarge, brief
-from arrayfs.core.base.limits import human_size
+from arrayfs.core.base.limits import MiB, human_size
+from arrayfs.core.codecs.chunks import ChunkCodec, DenseCodec, FilterCodec
+from arrayfs.core.codecs.metadata import expect, expect_shape
+from arrayfs.core.codecs.specs import BYTESWAP, Codec, Pipeline, Settings, make_codec
 from arrayfs.core.formats.zarr.array import ZarrMetadata
-from arrayfs.core.formats.zarr.codecs import Codec, Settings, make_codec
 from arrayfs.core.formats.zarr.datatypes import fill_value, v3_dtype
-from arrayfs.core.formats.zarr.decoders import Decoder, DenseDecoder, FilterDecoder, swap_bytes
-from arrayfs.core.formats.zarr.sharding import ShardDecoder
-from arrayfs.core.io.metadata import expect, expect_shape
-from arrayfs.core.model.chunked import Cell
+from arrayfs.core.formats.zarr.sharding import ShardCodec
+from arrayfs.core.io.plan import KeyPattern
 from arrayfs.core.numeric.dtypes import DType, is_ml, little_endian
 from arrayfs.core.numeric.layout import Layout
 
@@ -75,8 +75,8 @@ def parse_array(document: Mapping[str, Any]) -> ZarrMetadata:
         format="zarr3",
         shape=shape,
         fill=fill,
-        decoder=_chain(document.get("codecs"), chunk),
-        key=_key_encoding(document.get("chunk_key_encoding")),
+        codec=_chain(document.get("codecs"), chunk),
+        keys=_key_encoding(document.get("chunk_key_encoding")),
         labels=[expect(name or "", str, "a dimension name") for name in names],
         attributes=attributes,
     )
@@ -105,19 +105,17 @@ def _extension(spec: object, what: str) -> tuple[str, Settings]:
     return name, expect(fields.get("configuration") or {}, dict, f"the configuration of {what}")
 
 
-def _key_encoding(spec: object) -> Callable[[Cell], str]:
+def _key_encoding(spec: object) -> KeyPattern:
     name, settings = _extension(spec, "chunk_key_encoding")
     if name not in ("default", "v2"):
         raise Damaged(f"the chunk key encoding {brief(name)} is not one that arrayfs knows")
     separator = expect(settings.get("separator", "." if name == "v2" else "/"), str, "separator")
     if separator not in (".", "/"):
         raise Damaged(f'the separator must be "." or "/", not {brief(separator)}')
-    if name == "v2":
-        return lambda cell: separator.join(map(str, cell)) or "0"
-    return lambda cell: separator.join(["c", *map(str, cell)])
+    return KeyPattern(separator, () if name == "v2" else ("c",))
 
 
-def _chain(specs: object, chunk: _Chunk) -> Decoder:
+def _chain(specs: object, chunk: _Chunk) -> ChunkCodec:
     listed = expect(specs, list, "codecs")
     if len(listed) > limits.CODECS:
         raise TooLarge(f"{len(listed)} codecs are over the limit of {limits.CODECS}")
@@ -128,27 +126,29 @@ def _chain(specs: object, chunk: _Chunk) -> Decoder:
             steps.append((name, settings))
         elif not _is_optional(spec):
             raise Damaged(f"the codec {brief(name)} is not one that arrayfs knows")
-    return _decoder(steps, chunk)
+    return _codec(steps, chunk)
 
 
-def _decoder(steps: Sequence[tuple[str, Settings]], chunk: _Chunk) -> Decoder:
+def _codec(steps: Sequence[tuple[str, Settings]], chunk: _Chunk) -> ChunkCodec:
     if not steps:
         raise Damaged("the codecs hold no step from array to bytes")
     (name, settings), rest = steps[0], steps[1:]
     if name == "transpose":
         order = _permutation(settings.get("order"), len(chunk.order))
-        return _decoder(rest, replace(chunk, order=tuple(chunk.order[axis] for axis in order)))
+        return _codec(rest, replace(chunk, order=tuple(chunk.order[axis] for axis in order)))
     if name == "sharding_indexed":
         return _shard(settings, _byte_codecs(rest, chunk), chunk)
     if name in ("bytes", "endian"):
         return _dense(settings, _byte_codecs(rest, chunk), chunk)
     codec = make_codec(name.removeprefix("numcodecs."), settings, chunk.dtype)
-    if codec.encoded_dtype is None:
+    if (dtype := codec.transform.encoded_dtype) is None:
         raise Damaged(f"the codec {name} works on bytes, but comes before the array is bytes")
-    encoded = replace(chunk, fill=_encoded_fill(chunk.fill, codec.encoded_dtype))
+    encoded = replace(chunk, fill=_encoded_fill(chunk.fill, dtype))
     if codec.name == "packbits":
-        encoded = replace(encoded, shape=(codec.encoded_size(math.prod(chunk.shape)),), order=(0,))
-    return FilterDecoder(codec, _decoder(rest, encoded), chunk.shape, chunk.dtype, chunk.order)
+        size = codec.transform.encoded_size(math.prod(chunk.shape))
+        encoded = replace(encoded, shape=(size,), order=(0,))
+    outer = DenseCodec.of(Layout.dense(chunk.shape, chunk.dtype, chunk.order), [codec])
+    return FilterCodec(chunk.shape, outer, _codec(rest, encoded), chunk.order)
 
 
 def _encoded_fill(fill: NDArray[Any], dtype: DType) -> NDArray[Any]:
@@ -166,7 +166,7 @@ def _byte_codecs(steps: Sequence[tuple[str, Settings]], chunk: _Chunk) -> list[C
         codec = None
         if name not in _STRUCTURAL:
             codec = make_codec(name.removeprefix("numcodecs."), settings, chunk.dtype)
-        if codec is None or codec.encoded_dtype is not None:
+        if codec is None or codec.transform.encoded_dtype is not None:
             raise Damaged(f"the codec {name} works on an array, but comes after it is bytes")
         codecs.append(codec)
     return codecs
@@ -181,7 +181,7 @@ def _permutation(order: object, rank: int) -> Sequence[int]:
     return axes
 
 
-def _dense(settings: Settings, codecs: list[Codec], chunk: _Chunk) -> Decoder:
+def _dense(settings: Settings, codecs: list[Codec], chunk: _Chunk) -> ChunkCodec:
     dtype, endian = chunk.dtype, settings.get("endian")
     # zarr-python leaves it out for structures, which it stores little-endian.
     if endian is None and (dtype.itemsize == 1 or dtype.kind in "SV") and dtype.name != "bfloat16":
@@ -191,11 +191,11 @@ def _dense(settings: Settings, codecs: list[Codec], chunk: _Chunk) -> Decoder:
     if endian == "big" and not is_ml(dtype):
         dtype = dtype.newbyteorder(">")
     elif endian == "big" and dtype.itemsize > 1:
-        codecs = [swap_bytes(dtype.itemsize), *codecs]
-    return DenseDecoder(Layout.dense(chunk.shape, dtype, chunk.order), codecs)
+        codecs = [Codec(BYTESWAP, {}, dtype), *codecs]
+    return DenseCodec.of(Layout.dense(chunk.shape, dtype, chunk.order), codecs)
 
 
-def _shard(settings: Settings, codecs: list[Codec], chunk: _Chunk) -> Decoder:
+def _shard(settings: Settings, codecs: list[Codec], chunk: _Chunk) -> ChunkCodec:
     if chunk.nesting >= limits.SHARD_NESTING:
         raise TooLarge(f"shards nest deeper than the limit of {limits.SHARD_NESTING}")
     rank = len(chunk.shape)
@@ -222,6 +222,16 @@ def _shard(settings: Settings, codecs: list[Codec], chunk: _Chunk) -> Decoder:
     location = settings.get("index_location", "end")
     if location not in ("start", "end"):
         raise Damaged(f"index_location must be start or end, not {brief(location)}")
-    return ShardDecoder(
-        chunk.shape, chunk.order, inner, index, location == "start", codecs, chunk.fill
+    # Writers may leave gaps between the inner chunks.
+    most = math.prod(index_shape) * inner.stored_size + index.stored_size + MiB
+    pipeline = Pipeline(codecs, most, exact=False)
+    return ShardCodec(
+        chunk.shape,
+        chunk.order,
+        inner,
+        index,
+        location == "start",
+        pipeline,
+        chunk.dtype,
+        chunk.fill.tobytes(),
     )

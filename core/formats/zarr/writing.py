@@ -1,4 +1,4 @@
-"""Encoding the chunks and shards of zarr, by walking its decoders backwards."""
+"""Encoding the chunks and shards of zarr, by running its codecs backwards."""
 
 import itertools
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -7,17 +7,17 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from arrayfs.core.codecs.chunks import ChunkCodec, DenseCodec, FilterCodec
+from arrayfs.core.codecs.encoders import pipeline
 from arrayfs.core.formats.zarr.array import ZarrArray
-from arrayfs.core.formats.zarr.decoders import Decoder, DenseDecoder, FilterDecoder
-from arrayfs.core.formats.zarr.encoders import pipeline
-from arrayfs.core.formats.zarr.sharding import ABSENT, ShardDecoder
-from arrayfs.core.model.chunked import Cell
+from arrayfs.core.formats.zarr.sharding import ABSENT, ShardCodec
 from arrayfs.core.numeric import regions
 from arrayfs.core.numeric.dtypes import DType, little_endian
 from arrayfs.core.numeric.layout import Layout
-from arrayfs.core.numeric.placing import place
-from arrayfs.core.runtime.buffers import Bytes, allocate, bytes_of
-from arrayfs.core.stores.store import Fetched
+from arrayfs.core.numeric.placing import laid_out
+from arrayfs.core.numeric.regions import Cell
+from arrayfs.core.runtime.buffers import Bytes
+from arrayfs.core.stores.backend import Fetched
 from arrayfs.core.writing.storage import Storage
 
 Encoder = Callable[[NDArray[Any]], Bytes]
@@ -25,18 +25,18 @@ Encoder = Callable[[NDArray[Any]], Bytes]
 
 class ZarrStorage(Storage):
     def __init__(self, array: ZarrArray) -> None:
-        outer = array.metadata.decoder
-        self._shard = _Shard(outer) if isinstance(outer, ShardDecoder) else None
-        self._decoder = outer.inner if isinstance(outer, ShardDecoder) else outer
-        self._encode = _encoder(self._decoder)
-        self._key = array.metadata.key
-        super().__init__(array, array.metadata.fill, self._decoder.shape, outer.shape)
+        outer = array.metadata.codec
+        self._shard = _Shard(outer) if isinstance(outer, ShardCodec) else None
+        self._codec = outer.inner if isinstance(outer, ShardCodec) else outer
+        self._encode = _encoder(self._codec)
+        self._key = array.metadata.keys.key
+        super().__init__(array, array.metadata.fill, self._codec.shape, outer.shape)
 
     def name_of(self, cell: Cell) -> str:
         return self._key(tuple(i // n for i, n in zip(cell, self.counts, strict=True)))
 
     def decode(self, data: Bytes, cell: Cell) -> NDArray[Any]:
-        return self._decoder.decode(data)
+        return self._codec.decode(data, self.chunk_shape)
 
     def encode(self, chunk: NDArray[Any]) -> Bytes:
         return self._encode(chunk)
@@ -52,45 +52,45 @@ class ZarrStorage(Storage):
 
 
 class _Shard:
-    def __init__(self, decoder: ShardDecoder) -> None:
-        self._decoder = decoder
-        self._encode_index = _encoder(decoder.index)
-        self._wrap = pipeline(decoder.pipeline.codecs, np.dtype(np.uint8))
+    def __init__(self, codec: ShardCodec) -> None:
+        self._codec = codec
+        self._encode_index = _encoder(codec.index)
+        self._wrap = pipeline(codec.pipeline.codecs, np.dtype(np.uint8))
 
     def unpack(self, data: Bytes) -> dict[Cell, Bytes]:
-        decoder = self._decoder
-        shard = memoryview(decoder.pipeline.decode(data))
-        at = decoder.index_range(len(shard))
-        index = decoder.decode_index(shard[at.start : at.stop])
+        codec = self._codec
+        shard = memoryview(codec.pipeline.decode(data))
+        at = codec.index_range(len(shard))
+        index = codec.decode_index(shard[at.start : at.stop])
         listed = np.argwhere(np.asarray((index != ABSENT).any(axis=-1))).tolist()
-        parts = {cell: decoder.find(index, cell, len(shard)) for cell in map(tuple, listed)}
+        parts = {cell: codec.find(index, cell, len(shard)) for cell in map(tuple, listed)}
         return {cell: shard[part.start : part.stop] for cell, part in parts.items() if part}
 
     def pack(self, chunks: Mapping[Cell, Bytes]) -> Sequence[Bytes]:
-        decoder = self._decoder
-        index = np.full((*decoder.cells, 2), ABSENT, np.uint64)
-        offset, body = decoder.index_size if decoder.index_at_start else 0, []
+        codec = self._codec
+        index = np.full((*codec.cells, 2), ABSENT, np.uint64)
+        offset, body = codec.index_size if codec.index_at_start else 0, []
         for cell, data in sorted(chunks.items()):
             index[cell] = offset, len(data)
             offset += len(data)
             body.append(data)
-        encoded = self._encode_index(index.transpose([*decoder.order, len(decoder.order)]))
-        parts = [encoded, *body] if decoder.index_at_start else [*body, encoded]
-        return parts if decoder.by_range else [self._wrap(b"".join(parts))]
+        encoded = self._encode_index(index.transpose([*codec.order, len(codec.order)]))
+        parts = [encoded, *body] if codec.index_at_start else [*body, encoded]
+        return [self._wrap(b"".join(parts))] if codec.pipeline.codecs else parts
 
 
-def _encoder(decoder: Decoder) -> Encoder:
-    if isinstance(decoder, DenseDecoder):
-        encode = pipeline(decoder.pipeline.codecs, decoder.layout.dtype)
-        return lambda chunk: encode(laid_out(chunk, decoder.layout))
-    if isinstance(decoder, FilterDecoder):
-        return _filter_encoder(decoder)
-    assert isinstance(decoder, ShardDecoder)
-    shard, inner, shape = _Shard(decoder), _encoder(decoder.inner), decoder.inner.shape
+def _encoder(codec: ChunkCodec) -> Encoder:
+    if isinstance(codec, DenseCodec):
+        encode = pipeline(codec.pipeline.codecs, codec.layout.dtype)
+        return lambda chunk: encode(laid_out(chunk, codec.layout))
+    if isinstance(codec, FilterCodec):
+        return _filter_encoder(codec)
+    assert isinstance(codec, ShardCodec)
+    shard, inner, shape = _Shard(codec), _encoder(codec.inner), codec.inner.shape
 
     def encode_shard(chunk: NDArray[Any]) -> Bytes:
         chunks = {}
-        for cell in itertools.product(*map(range, decoder.cells)):
+        for cell in itertools.product(*map(range, codec.cells)):
             box = tuple(range(i * n, (i + 1) * n) for i, n in zip(cell, shape, strict=True))
             chunks[cell] = inner(chunk[regions.as_index(box)])
         return b"".join(shard.pack(chunks))
@@ -98,19 +98,10 @@ def _encoder(decoder: Decoder) -> Encoder:
     return encode_shard
 
 
-def _filter_encoder(decoder: FilterDecoder) -> Encoder:
-    outer, inner, shape = _encoder(decoder.outer), _encoder(decoder.inner), decoder.inner.shape
-    (codec,) = decoder.outer.pipeline.codecs
-    assert codec.encoded_dtype is not None
-    dtype: DType = little_endian(codec.encoded_dtype)
-    layout = Layout.dense(shape, dtype, decoder.order if shape == decoder.shape else [0])
+def _filter_encoder(codec: FilterCodec) -> Encoder:
+    outer, inner, shape = _encoder(codec.outer), _encoder(codec.inner), codec.inner.shape
+    encoded = codec.outer.pipeline.codecs[0].transform.encoded_dtype
+    assert encoded is not None
+    dtype: DType = little_endian(encoded)
+    layout = Layout.dense(shape, dtype, codec.order if shape == codec.shape else [0])
     return lambda chunk: inner(layout.view(outer(chunk), regions.whole(shape)))
-
-
-def laid_out(chunk: NDArray[Any], layout: Layout) -> Bytes:
-    """The bytes of `chunk` in a dense `layout`. Its own, if it lies so already."""
-    if chunk.dtype == layout.dtype and chunk.strides == layout.strides and chunk.flags.c_contiguous:
-        return bytes_of(chunk)
-    data = allocate(layout.size).data
-    place(np.ndarray(layout.shape, layout.dtype, data, strides=layout.strides), chunk)
-    return data

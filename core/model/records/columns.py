@@ -17,6 +17,7 @@ from arrayfs.core.model.records.records import Records, named, naming_value
 from arrayfs.core.numeric import regions
 from arrayfs.core.numeric.dtypes import DType, little_endian
 from arrayfs.core.numeric.regions import Grid, Region
+from arrayfs.core.runtime.context import ReadContext
 
 _SAMPLED_RECORDS = 64
 _SAMPLED_BYTES = 256 * KiB
@@ -148,12 +149,14 @@ class ColumnArray(Array):
         # A record takes about as long as decoding a KiB, however small it is.
         return Cost(-(-rows // self._rows), rows * max(KiB, self._row_bytes))
 
-    async def read(self, region: Region, out: NDArray[Any]) -> None:
+    async def read_with(self, region: Region, out: NDArray[Any], context: ReadContext) -> None:
         async def read_batch(start: int) -> None:
             part = slice(start, start + self._rows)
-            records = await self._records.read(region[0][part], {self._key: None})
+            records = await self._records.read(region[0][part], {self._key: None}, context=context)
             size = len(records) * self._row_bytes
-            await self.engine.compute(lambda: self._fill(records, region[1:], out[part]), size)
+            await self.engine.compute(
+                lambda: self._fill(records, region[1:], out[part]), size, context
+            )
 
         await for_each(read_batch, range(0, len(region[0]), self._rows), _BATCHES_AT_ONCE)
 

@@ -14,7 +14,7 @@ from typing import Any, TypeAlias
 
 from arrayfs.core.base.errors import Damaged, brief
 from arrayfs.core.base.tasks import gather
-from arrayfs.core.io.volume import Volume
+from arrayfs.core.io.file import File
 from arrayfs.core.model.records.values import ValueType
 from arrayfs.core.runtime.buffers import Bytes
 from arrayfs.core.runtime.engine import Engine
@@ -41,7 +41,7 @@ class Value:
     item: int | None
     """Its place in its sequence; None in a plain column."""
     type: ValueType
-    volume: Volume
+    source: File
     span: range
     unpack: Callable[[Bytes], Bytes] | None = None
     """From the bytes at `span` to the value's own, where they are compressed or checksummed."""
@@ -55,8 +55,8 @@ class Value:
 
     @property
     def is_verbatim(self) -> bool:
-        """Whether its file is just `span` of its volume's, so that it need not be loaded."""
-        return not (self.unpack or self.type.is_converted) and self.volume.file is not None
+        """Whether its file is just `span` of its source, so that it need not be loaded."""
+        return not (self.unpack or self.type.is_converted)
 
 
 @dataclass(slots=True)

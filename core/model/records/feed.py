@@ -15,10 +15,11 @@ import trio
 
 from arrayfs.core.base.errors import Damaged, TooLarge
 from arrayfs.core.base.limits import KiB, MiB
-from arrayfs.core.base.tasks import Purpose, for_purpose, task_group
+from arrayfs.core.base.tasks import task_group
 from arrayfs.core.io.streams import GROWTH
 from arrayfs.core.model.records.dataset import Record
 from arrayfs.core.model.records.records import Needs, Records
+from arrayfs.core.runtime.context import STREAMING
 from arrayfs.core.runtime.engine import Engine
 
 T = TypeVar("T")
@@ -99,7 +100,7 @@ class Feed(Generic[T]):
         self._changed = trio.Event()
 
     async def _run(self, start: int) -> None:
-        with self._scope, for_purpose(Purpose(streaming=True)):
+        with self._scope:
             async with task_group() as nursery:
                 count = _FIRST_LOCATED
                 while start < self._records.length:
@@ -182,11 +183,13 @@ class Feed(Generic[T]):
         # What unpacks to far more than was expected is taken again, a record at a time.
         room = {"most": 4 * batch.weight + MiB} if len(records) > 1 else {}
         try:
-            await view.load(records, None, self._needs, bulk=bulk, **room)
+            await view.load(records, None, self._needs, bulk=bulk, context=STREAMING, **room)
             size = sum(len(value.data or b"") for record in records for value in record.values)
             if batch.stored:
                 self._swelling = max(1, size / batch.stored)
-            batch.result = await self._engine.compute(partial(self._finish, records), size)
+            batch.result = await self._engine.compute(
+                partial(self._finish, records), size, STREAMING
+            )
         except Exception as error:
             if isinstance(error, TooLarge):
                 self._swelling *= 2

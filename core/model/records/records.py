@@ -9,10 +9,12 @@ from arrayfs.core.base import limits
 from arrayfs.core.base.errors import Damaged, TooLarge, brief, naming
 from arrayfs.core.base.limits import human_size
 from arrayfs.core.base.tasks import for_each
-from arrayfs.core.io.volume import Volume
+from arrayfs.core.io.file import File
+from arrayfs.core.io.source import FetchHint
 from arrayfs.core.model.content import Content, Member
 from arrayfs.core.model.records.dataset import Column, Dataset, Mask, Record, Value
 from arrayfs.core.model.records.order import Order
+from arrayfs.core.runtime.context import FOREGROUND, ReadContext
 
 Needs: TypeAlias = Callable[[Record], Sequence[Value]]
 """Picks the values of a located record that are to be loaded."""
@@ -42,7 +44,7 @@ def naming_value(record: Record, value: Value) -> Iterator[None]:
 def named(error: Damaged | TooLarge, record: Record, value: Value) -> Damaged | TooLarge:
     item = "" if value.item is None else f", item {value.item}"
     where = f"record {record.number}, {brief(value.key)}{item}"
-    return type(error)(f"{where}: {value.volume.name}: {error}")
+    return type(error)(f"{where}: {value.source.name}: {error}")
 
 
 class Records(Content):
@@ -89,6 +91,7 @@ class Records(Content):
         needs: Needs = everything,
         *,
         bulk: bool = False,
+        context: ReadContext = FOREGROUND,
         most: int = limits.FILE_BYTES,
     ) -> None:
         """Load values of records located with `mask`. After a failure, locate them anew.
@@ -119,22 +122,25 @@ class Records(Content):
             for record in records if self.dataset.derives else ():
                 self.dataset.derive(record, self._selected(mask))
 
-        await self.fetch(wanted, bulk=bulk)
+        await self.fetch(wanted, bulk=bulk, context=context)
         if packed:
-            await self.engine.compute(unpack, sum(len(value.span) for _, value in packed))
+            await self.engine.compute(unpack, sum(len(value.span) for _, value in packed), context)
 
-    async def fetch(self, values: Sequence[Value], *, bulk: bool = False) -> None:
+    async def fetch(
+        self, values: Sequence[Value], *, bulk: bool = False, context: ReadContext = FOREGROUND
+    ) -> None:
         """Give each value the bytes at its span, as they are."""
-        by_volume: dict[Volume, list[Value]] = defaultdict(list)
+        by_source: dict[File, list[Value]] = defaultdict(list)
         for value in values:
-            by_volume[value.volume].append(value)
+            by_source[value.source].append(value)
 
-        async def fetch_from(volume: Volume) -> None:
-            found = await volume.read([value.span for value in by_volume[volume]], bulk=bulk)
-            for value, data in zip(by_volume[volume], found, strict=True):
+        async def fetch_from(source: File) -> None:
+            spans = [value.span for value in by_source[source]]
+            found = await source.read_ranges(spans, context, FetchHint(bulk=bulk))
+            for value, data in zip(by_source[source], found, strict=True):
                 value.data = data
 
-        await for_each(fetch_from, list(by_volume), 128)
+        await for_each(fetch_from, list(by_source), 128)
 
     async def read(
         self,
@@ -143,9 +149,10 @@ class Records(Content):
         needs: Needs = everything,
         *,
         bulk: bool = False,
+        context: ReadContext = FOREGROUND,
     ) -> list[Record]:
         records = await self.locate(positions, mask)
-        await self.load(records, mask, needs, bulk=bulk)
+        await self.load(records, mask, needs, bulk=bulk, context=context)
         return records
 
     async def outline(self, position: int, mask: Mask) -> Record:

@@ -17,6 +17,7 @@ from arrayfs.core.model.records.records import Records, naming_value, padded
 from arrayfs.core.model.records.values import BYTES
 from arrayfs.core.model.records.walker import HELD_BYTES, Walker
 from arrayfs.core.runtime.buffers import Bytes
+from arrayfs.core.runtime.context import FOREGROUND
 
 log = logging.getLogger(__name__)
 
@@ -92,8 +93,7 @@ class _Within(Content):
         elif extension != value.type.extension:
             return None
         if value.is_verbatim and value.data is None and len(value.span) > HELD_BYTES:
-            assert value.volume.file
-            return value.volume.file.section(value.span.start, value.span.stop)
+            return value.source.section(value.span.start, value.span.stop)
         return await _ValueFile.of(self._parent, self._position, record, value)
 
     async def _listed(self, record: Record, stems: Sequence[tuple[str, Value]]) -> list[Member]:
@@ -177,7 +177,7 @@ class _ValueFile(File):
     """It holds no data: its bytes are in the cache, and are made again at need."""
 
     def __init__(self, parent: RecordsFolder, position: int, value: Value) -> None:
-        self.name = value.volume.name
+        self.name = value.source.name
         self.size = len(value.span)
         self._parent = parent
         self._position = position
@@ -189,7 +189,7 @@ class _ValueFile(File):
         file = cls(parent, position, value)
         if value.data is not None:
             data = await file._show(record, value)
-            parent.records.engine.cache.put(file, data, len(data))
+            parent.records.engine.cache.put(("value", *file.id), data, len(data))
             file.size = len(data)
         elif file._is_made:
             file.size = len(await file._data())
@@ -202,7 +202,7 @@ class _ValueFile(File):
     async def read(self, offset: int, size: int) -> Bytes:
         if not self._is_made:
             span = self._value.span
-            (data,) = await self._value.volume.read([span])
+            (data,) = await self._value.source.read_ranges([span], FOREGROUND)
             return data[offset : offset + size]
         return memoryview(await self._data())[offset : offset + size]
 
@@ -210,7 +210,7 @@ class _ValueFile(File):
         if not self._parent.records.dataset.derives:
             self._parent.walker.notice(self._position, self._value)
         if self._is_made:
-            return await self._parent.records.engine.cached(self, self._make, len)
+            return await self._parent.records.engine.cached(("value", *self.id), self._make, len)
         return await self.read(0, self.size)
 
     async def _make(self) -> Bytes:

@@ -5,9 +5,9 @@ from contextlib import suppress
 
 from arrayfs.core.base.errors import Damaged, TooLarge
 from arrayfs.core.base.limits import MiB
-from arrayfs.core.base.tasks import Purpose, for_purpose
 from arrayfs.core.model.records.dataset import Record, Value
 from arrayfs.core.model.records.records import Records
+from arrayfs.core.runtime.context import STREAMING
 
 HELD_BYTES = 4 * MiB
 """A larger value is a file with reading ahead of its own."""
@@ -65,7 +65,7 @@ class Walker:
         try:
             while self._steps >= _STEPS_BEFORE_FETCHING and (positions := self._due()):
                 self._fetched = positions[-1]
-                with for_purpose(Purpose(streaming=True)), suppress(Damaged, TooLarge):
+                with suppress(Damaged, TooLarge):
                     await self._fetch_records(positions)
         finally:
             self._busy = False
@@ -79,7 +79,8 @@ class Walker:
             count += 1
         self._record_bytes = max(1, size // min(count + 1, len(located)))
         self._fetched = min(self._fetched, positions[max(0, count - 1)])
-        await self._records.fetch([value for each in located[:count] for value in _small(each)])
+        values = [value for each in located[:count] for value in _small(each)]
+        await self._records.fetch(values, context=STREAMING)
 
 
 def _small(record: Record) -> Sequence[Value]:

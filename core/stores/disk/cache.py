@@ -1,4 +1,4 @@
-"""A store with a disk cache in front of it.
+"""The disk cache in front of one store.
 
 The cache is never trusted to say what is current. A read that is pinned to a generation needs no
 request; any other asks the store whether the generation on disk still holds, unless this process
@@ -10,21 +10,23 @@ import logging
 import math
 import sqlite3
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
 from typing import TypeVar
 
 import trio
 
-from arrayfs.core.base import limits, trace
+from arrayfs.core.base import trace
 from arrayfs.core.base.errors import Changed, NotFound, StoreFailed
+from arrayfs.core.runtime.context import FOREGROUND, ReadContext
 from arrayfs.core.runtime.gate import Gate
-from arrayfs.core.stores.backend import WHOLE, Backend, Change, ObjectInfo, Span, Unchanged
-from arrayfs.core.stores.disk.extents import Address, Extents, Found, Version
-from arrayfs.core.stores.store import Fetched, Store
+from arrayfs.core.stores.backend import Backend, Change, Fetched, Span, Unchanged
+from arrayfs.core.stores.disk.extents import Address, Extents, Version
+from arrayfs.core.stores.transfer import ReadRequest
 
 T = TypeVar("T")
+Downloader = Callable[[ReadRequest], Awaitable[Fetched]]
 log = logging.getLogger(__name__)
 
 _THREADS = 8
@@ -34,10 +36,10 @@ _WARNING_SECONDS = 60
 _REMEMBERED_CONFIRMATIONS = 50_000
 
 
-class DiskCachedStore(Store):
-    def __init__(self, backend: Backend, timeout: float, directory: str, capacity: int) -> None:
+class DiskCache:
+    def __init__(self, backend: Backend, directory: str, capacity: int) -> None:
         """Raises BadRequest if `directory` is no place for our cache."""
-        super().__init__(backend, timeout)
+        self._locate = backend.locate
         self.extents = Extents(directory, capacity)
         self.hit_bytes = 0
         self.errors = 0
@@ -50,33 +52,32 @@ class DiskCachedStore(Store):
         self._warned = -math.inf
 
     async def read(
-        self,
-        key: str,
-        span: Span = WHOLE,
-        *,
-        pinned: ObjectInfo | None = None,
-        unless: str = "",
-        limit: int = limits.FILE_BYTES,
-        since: float = math.inf,
+        self, request: ReadRequest, since: float, download: Downloader, context: ReadContext
     ) -> Fetched:
+        """As `Store.read`. `download` fetches what the disk lacks."""
+        key, span, pinned, unless, limit = request
+        fetch = partial(self._fetch, download, context)
         if unless or (pinned and not pinned.generation):
-            return await self._fetch(key, span, pinned, unless, limit)
+            return await fetch(request)
         generation = pinned.generation if pinned else ""
         lookup = partial(self.extents.read, self._address(key), span, generation, limit)
-        found = await self._on_disk("read", lookup)
+        found = await self._on_disk("read", lookup, context)
         if found is None or (pinned and pinned.size != found.version.info.size):
-            return await self._fetch(key, span, pinned, "", limit)
+            return await fetch(request)
         info = pinned or found.version.info
         try:
-            if found.missing:
-                await self._complete(key, found, info)
+            if missing := found.missing:
+                rest = await fetch(
+                    ReadRequest(key, Span(missing.start, missing.stop), info, "", len(missing))
+                )
+                found.data[missing.start - found.wanted.start :][: len(missing)] = rest.data
             elif not pinned and not self._is_confirmed(key, info.generation, since):
                 with suppress(Unchanged):
-                    return await self._fetch(key, span, None, info.generation, limit)
+                    return await fetch(request._replace(unless=info.generation))
         except Changed:
             if pinned:
                 raise
-            return await self._fetch(key, span, None, "", limit)
+            return await fetch(request)
         self.hit_bytes += len(found.wanted) - len(found.missing)
         return Fetched(found.data, info, found.version.gzipped, from_disk=not found.missing)
 
@@ -94,32 +95,29 @@ class DiskCachedStore(Store):
 
     async def resize(self, capacity: int) -> None:
         self.extents.capacity = capacity
+        await self.trim()
+
+    async def trim(self) -> None:
         await self._on_disk("write", self.extents.trim)
 
     async def close(self) -> None:
         with trio.move_on_after(1, shield=True):
-            await self._on_disk("write", self.extents.trim)
+            await self.trim()
             await self._on_disk("read", self.extents.index.close)
 
-    async def _apply(self, change: Change, folder: bool = False) -> None:
-        try:
-            await super()._apply(change, folder)
-        finally:
-            self._confirm(change.key, "", trio.current_time())
-            if change.origin:
-                self._confirm(change.origin[0], "", trio.current_time())
-
-    async def _complete(self, key: str, found: Found, info: ObjectInfo) -> None:
-        missing, start = found.missing, found.wanted.start
-        rest = await self._fetch(key, Span(missing.start, missing.stop), info, "", len(missing))
-        found.data[missing.start - start : missing.stop - start] = rest.data
+    def note_change(self, change: Change) -> None:
+        """Whether or not it was applied, the store must confirm its keys again."""
+        self._confirm(change.key, "", trio.current_time())
+        if change.origin:
+            self._confirm(change.origin[0], "", trio.current_time())
 
     async def _fetch(
-        self, key: str, span: Span, pinned: ObjectInfo | None, unless: str, limit: int
+        self, download: Downloader, context: ReadContext, request: ReadRequest
     ) -> Fetched:
+        key, span, pinned, unless, _ = request
         address, asked = self._address(key), trio.current_time()
         try:
-            fetched = await super().read(key, span, pinned=pinned, unless=unless, limit=limit)
+            fetched = await download(request)
         except Unchanged:
             self._confirm(key, unless, asked)
             raise
@@ -135,11 +133,11 @@ class DiskCachedStore(Store):
                 self._confirm(key, info.generation, asked)
             version = Version(info, fetched.gzipped)
             write = partial(self.extents.write, address, version, wanted.start, fetched.data)
-            await self._on_disk("write", write)
+            await self._on_disk("write", write, context)
         return fetched
 
     def _address(self, key: str) -> Address:
-        return Address(self.locate(key).encode(errors="surrogatepass"), self._realm)
+        return Address(self._locate(key).encode(errors="surrogatepass"), self._realm)
 
     def _is_confirmed(self, key: str, generation: str, since: float) -> bool:
         known, when = self._confirmed.get(key, ("", -math.inf))
@@ -153,9 +151,11 @@ class DiskCachedStore(Store):
         if len(self._confirmed) > _REMEMBERED_CONFIRMATIONS:
             self._confirmed.popitem(last=False)
 
-    async def _on_disk(self, action: str, work: Callable[[], T]) -> T | None:
+    async def _on_disk(
+        self, action: str, work: Callable[[], T], context: ReadContext = FOREGROUND
+    ) -> T | None:
         """None if the disk fails or hangs. It is then left alone for a while."""
-        async with self._turns.hold():
+        async with self._turns.hold(1, context):
             if trio.current_time() < self._resting_until[action]:
                 return None
             try:

@@ -69,7 +69,7 @@ def test_gc_frees_a_part_of_a_volume_under_a_reader(tmp_path, capfdbinary):
     assert reader[0]["image"] == picture(0).data
     version = run(repository(path).version)
     volume, span = Sources(version.folder).place(run(partial(version.rows, [2]))[0][1]["image"], "")
-    file = volume.file.section(span.start, span.stop)
+    file = volume.section(span.start, span.stop)
     assert bytes(run(partial(file.read, 0, 9))) == large[3]["image"].data[:9]
     foretold = gc(path, dry_run=True).freed_bytes
     assert stored_bytes(path) == size

@@ -45,9 +45,9 @@ def copy_version(source, version, destination, **access):
 def intercept_writes(monkeypatch, before=lambda key: None, after=lambda key: None):
     real = Bucket.write
 
-    async def write(self, key, data, *, replaces):
+    async def write(self, key, data, **options):
         before(key)
-        info = await real(self, key, data, replaces=replaces)
+        info = await real(self, key, data, **options)
         after(key)
         return info
 

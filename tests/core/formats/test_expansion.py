@@ -12,9 +12,9 @@ import pytest
 from arrayfs.core.base import limits
 from arrayfs.core.base.errors import Damaged, TooLarge
 from arrayfs.core.codecs import compression
+from arrayfs.core.codecs.metadata import parse_json
 from arrayfs.core.formats.pytorch.pickles import parse_pickle
 from arrayfs.core.formats.pytorch.state_dict import Tree
-from arrayfs.core.io.metadata import parse_json
 from arrayfs.core.model.records.values import decode_msgpack
 from arrayfs.fusefs.failures import Failures
 

@@ -16,8 +16,8 @@ import tensorstore as ts
 from PIL import Image
 
 from arrayfs.core.base.errors import BadRequest, Damaged, NotFound, TooLarge
-from arrayfs.core.base.tasks import Purpose, for_purpose
 from arrayfs.core.numeric import regions
+from arrayfs.core.runtime.context import STREAMING
 from tests.core.formats.stores import CountingBackend, load, under
 from tests.support.inprocess import open_paths
 from tests.support.samples import assert_holds, ramp
@@ -129,8 +129,7 @@ async def test_compressed_segmentation(dtype, shape, chunk, block):
         for _ in range(15):
             region = tuple(range(chance.randrange(n), n, chance.choice([1, 2, 11])) for n in shape)
             out = np.empty(regions.shape_of(region), dtype, chance.choice("CF"))
-            with for_purpose(Purpose(streaming=True)):  # It decodes only the blocks that it needs.
-                await array.read(region, out)
+            await array.read_with(region, out, STREAMING)  # It decodes only the blocks it needs.
             np.testing.assert_array_equal(out, values[regions.as_index(region)])
 
 
@@ -187,8 +186,8 @@ async def test_a_sweep_takes_small_chunks_a_minishard_at_a_time():
     async with open_paths(backend) as paths:
         array, out = (await paths.node("@")).content, np.empty_like(values)
         for x in range(0, 32, 8):
-            with for_purpose(Purpose(streaming=True)):
-                await array.read((range(x, x + 8), *regions.whole(out.shape[1:])), out[x : x + 8])
+            region = (range(x, x + 8), *regions.whole(out.shape[1:]))
+            await array.read_with(region, out[x : x + 8], STREAMING)
     np.testing.assert_array_equal(out, values)
     assert len(backend.downloads) == 2 + 2 * 8
     assert backend.fetched() == sum(backend.sizes.values())

@@ -8,10 +8,11 @@ import pytest
 import trio
 import trio.testing
 
-from arrayfs.core.base.tasks import Purpose, for_each, for_purpose
+from arrayfs.core.base.tasks import for_each
 from arrayfs.core.encodings.raw import ArrayFile
 from arrayfs.core.io.streams import Streams
 from arrayfs.core.runtime import buffers
+from arrayfs.core.runtime.context import ReadContext
 from arrayfs.core.runtime.gate import Gate
 from arrayfs.core.stores.backend import Transient
 from tests.support.inprocess import open_paths
@@ -130,9 +131,9 @@ async def test_random_touches_of_an_array_start_no_slab():
 async def test_a_large_read_does_not_drop_the_pieces_that_it_is_about_to_use(monkeypatch):
     values, loaded, load = ramp((64, 512, 512)), [], ArrayFile.load
 
-    async def counted(file, span):
+    async def counted(file, span, context):
         loaded.append(len(span))
-        return await load(file, span)
+        return await load(file, span, context)
 
     monkeypatch.setattr(ArrayFile, "load", counted)
     async with open_paths(zarr_objects(values, (5, 512, 512))) as paths:
@@ -202,10 +203,9 @@ async def test_streaming_work_leaves_room_and_waits_its_turn():
     gate, entered, leave = Gate(4), [], trio.Event()
 
     async def enter(name, streaming):
-        with for_purpose(Purpose(streaming)):
-            async with gate.hold():
-                entered.append(name)
-                await leave.wait()
+        async with gate.hold(1, ReadContext(streaming)):
+            entered.append(name)
+            await leave.wait()
 
     async with trio.open_nursery() as nursery:
         for name in "s1", "s2", "s3", "s4", "d1", "d2":

@@ -11,9 +11,9 @@ import tensorstore as ts
 
 from arrayfs.core.base.errors import Damaged
 from arrayfs.core.codecs import compression
+from arrayfs.core.codecs.chunks import DenseCodec
+from arrayfs.core.codecs.specs import make_codec
 from arrayfs.core.formats.precomputed.segmentation import decode_into
-from arrayfs.core.formats.zarr.codecs import make_codec
-from arrayfs.core.formats.zarr.decoders import DenseDecoder
 from arrayfs.core.native import copy_rows, sum_blocks, widen_rows
 from arrayfs.core.numeric.layout import Layout
 from arrayfs.core.numeric.placing import place
@@ -98,7 +98,7 @@ def blosc_chunk(rng):
     block = rng.choice([0, 256, 4096, 50_000])
     codec = numcodecs.Blosc(rng.choice(["lz4", "lz4hc", "zstd"]), 3, rng.choice([0, 1]), block)
     layout = Layout.dense(shape, dtype, range(3))
-    return values, codec.encode(values), DenseDecoder(layout, [make_codec("blosc", {}, dtype)])
+    return values, codec.encode(values), DenseCodec.of(layout, [make_codec("blosc", {}, dtype)])
 
 
 def test_any_box_of_a_blosc_frame_is_decoded_in_place():
@@ -113,7 +113,7 @@ def test_any_box_of_a_blosc_frame_is_decoded_in_place():
         expected = values[np.ix_(*inside)]
         whole, far = far_flung(expected.shape, values.dtype, rng.randrange(9))
         for out in np.empty_like(expected)[::-1], far:
-            if decoder.decode_into(frame, inside, out):
+            if decoder.decode_in_place(frame, inside, out):
                 direct += 1
                 np.testing.assert_array_equal(out, expected)
         assert np.count_nonzero(whole) == np.count_nonzero(far)
@@ -207,6 +207,6 @@ async def test_an_image_of_one_channel_is_widened_into_a_transposed_buffer():
 def test_a_frame_of_short_rows_is_not_decoded_a_row_at_a_time():
     values = np.zeros((64, 64, 3), np.uint8)
     layout = Layout.dense(values.shape, values.dtype, range(3))
-    decoder = DenseDecoder(layout, [make_codec("blosc", {}, values.dtype)])
+    decoder = DenseCodec.of(layout, [make_codec("blosc", {}, values.dtype)])
     frame, whole = numcodecs.Blosc("lz4").encode(values), tuple(map(range, values.shape))
-    assert not decoder.decode_into(frame, whole, np.empty_like(values))
+    assert not decoder.decode_in_place(frame, whole, np.empty_like(values))

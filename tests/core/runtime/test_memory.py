@@ -9,8 +9,8 @@ import pytest
 import trio
 
 from arrayfs.core.base.errors import Changed, TimedOut
-from arrayfs.core.base.tasks import FileToken
 from arrayfs.core.runtime import buffers
+from arrayfs.core.runtime.context import VersionPins
 from arrayfs.core.runtime.engine import open_engine
 from arrayfs.core.runtime.memory_cache import MemoryCache
 from arrayfs.core.stores import stalls
@@ -55,7 +55,7 @@ async def test_a_failed_attempt_leaves_no_buffer(replies, timeout, monkeypatch, 
         made.append(weakref.ref(buffer))
         return buffer
 
-    monkeypatch.setattr("arrayfs.core.stores.store.allocate", allocate)
+    monkeypatch.setattr("arrayfs.core.stores.transfer.allocate", allocate)
     monkeypatch.setattr(stalls, "_SHORTEST_ALONE", 0.3)
     with (
         scripted(*[OK] * 8, *replies) as (url, _),
@@ -89,9 +89,9 @@ async def test_an_attempt_that_fails_as_it_is_cancelled_leaves_no_buffer(no_coll
 
 async def test_the_versions_of_chunks_are_kept_as_long_as_their_file():
     async with open_engine(MiB) as engine:
-        kept = FileToken()
+        kept = VersionPins()
         for cell in range(100):
-            assert engine.first_version(FileToken(), cell, "1") == "1"
+            assert engine.first_version(VersionPins(), cell, "1") == "1"
             assert engine.first_version(kept, "cell", str(cell)) == "0"
         assert len(engine._versions) == 1
 

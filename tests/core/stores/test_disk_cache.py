@@ -19,9 +19,10 @@ from arrayfs.core.base.errors import BadRequest, Changed, NotFound, TooLarge
 from arrayfs.core.base.limits import KiB, MiB
 from arrayfs.core.stores.backend import Span
 from arrayfs.core.stores.disk import cache
-from arrayfs.core.stores.disk.cache import DiskCachedStore
+from arrayfs.core.stores.disk.cache import DiskCache
 from arrayfs.core.stores.disk.extents import Extents
 from arrayfs.core.stores.gcs import GcsBackend
+from arrayfs.core.stores.store import Store
 from tests.support.inprocess import open_paths
 from tests.support.memory import MemoryBackend
 from tests.support.mounts import run
@@ -30,11 +31,11 @@ from tests.support.samples import noise, zarr_objects
 
 @asynccontextmanager
 async def cached(backend, folder, size=64 * MiB):
-    store = DiskCachedStore(backend, 20, str(folder), size)
+    store = Store(backend, 20, DiskCache(backend, str(folder), size))
     try:
         yield store
     finally:
-        await store.close()
+        await store.disk.close()
 
 
 def extent_files(folder):
@@ -67,8 +68,8 @@ async def test_random_reads_of_changing_objects_match_a_model(tmp_path):
                 fetched = await store.read(key, span, pinned=pinned)
                 assert bytes(fetched.data) == model[key][span.start : span.stop]
                 assert fetched.info == await store.stat(key)
-            assert store.errors == store.extents.damaged == 0
-            hits += store.hit_bytes
+            assert store.disk.errors == store.disk.extents.damaged == 0
+            hits += store.disk.hit_bytes
         assert disk_bytes(tmp_path) <= 3 * MiB
     assert hits > 5 * MiB
 
@@ -110,7 +111,7 @@ async def test_the_same_url_at_another_endpoint_is_another_source(tmp_path):
     for backend.realm in ("http://one?secret", "http://two"):
         async with cached(backend, tmp_path) as store:
             await store.read("a", pinned=await store.stat("a"))
-            assert store.hit_bytes == 0
+            assert store.disk.hit_bytes == 0
     assert not any(b"secret" in path.read_bytes() for path in tmp_path.glob("*/index*"))
 
 
@@ -155,7 +156,7 @@ async def test_clearing_under_a_running_store(tmp_path):
         await store.read("a")
         Extents(str(tmp_path), MiB).index.clear()
         assert [(await store.read("a")).data for _ in range(2)] == [b"abc"] * 2
-        assert (store.fetched_bytes, store.hit_bytes, store.errors) == (6, 3, 0)
+        assert (store.fetched_bytes, store.disk.hit_bytes, store.disk.errors) == (6, 3, 0)
 
 
 async def test_the_least_recently_used_goes_first_and_files_are_private(tmp_path):
@@ -167,7 +168,7 @@ async def test_the_least_recently_used_goes_first_and_files_are_private(tmp_path
             assert disk_bytes(tmp_path) <= 4 * MiB
         assert store.fetched_bytes == 20 * 500 * KiB
         assert not any(stat.S_IMODE(path.stat().st_mode) & 0o077 for path in tmp_path.rglob("*"))
-        await store.resize(2 * MiB)
+        await store.disk.resize(2 * MiB)
         assert disk_bytes(tmp_path) <= 2 * MiB
 
 
@@ -175,9 +176,9 @@ async def test_a_disk_that_hangs_is_left_alone(tmp_path, monkeypatch):
     monkeypatch.setattr(cache, "_PATIENCE_SECONDS", 0.1)
     release = threading.Event()
     async with cached(MemoryBackend({"a": b"abc"}), tmp_path) as store:
-        monkeypatch.setattr(store.extents, "read", lambda *_: release.wait(30))
+        monkeypatch.setattr(store.disk.extents, "read", lambda *_: release.wait(30))
         assert [(await store.read("a")).data for _ in range(20)] == [b"abc"] * 20
-        assert store.errors == 1
+        assert store.disk.errors == 1
         release.set()
 
 
@@ -200,19 +201,21 @@ def test_a_wrong_folder_is_refused(tmp_path):
 
 CHURN = """
 import random, sys, trio
-from arrayfs.core.stores.disk.cache import DiskCachedStore
+from arrayfs.core.stores.disk.cache import DiskCache
+from arrayfs.core.stores.store import Store
 from arrayfs.core.stores.backend import Span
 from arrayfs.core.stores.local import LocalBackend
 
 async def churn():
-    store = DiskCachedStore(LocalBackend("."), 20, "cache", 4 << 20)
+    backend = LocalBackend(".")
+    store = Store(backend, 20, DiskCache(backend, "cache", 4 << 20))
     data, dice = open("big", "rb").read(), random.Random(sys.argv[1])
     for turn in range(10**5):
         start = dice.randrange(len(data))
         fetched = await store.read("big", Span(start, start + 200_000))
         assert fetched.data == data[start : start + 200_000]
         if turn == 60:
-            print(store.hit_bytes > 0, store.errors, flush=True)
+            print(store.disk.hit_bytes > 0, store.disk.errors, flush=True)
 
 trio.run(churn)
 """
@@ -240,7 +243,7 @@ def test_several_processes_that_are_killed_leave_a_sound_cache(tmp_path):
         async with open_paths(tmp_path, cache_dir=str(tmp_path / "cache")) as paths:
             assert await paths.read("big") == data
             assert paths.bucket.store.fetched_bytes <= len(data)
-            assert paths.bucket.store.errors == 0
+            assert paths.bucket.store.disk.errors == 0
 
     trio.run(reread)
 
@@ -253,7 +256,7 @@ async def test_a_slab_too_large_for_memory_spills_and_survives_a_restart(module_
     gcs.log()
     async with open_paths(gcs_backend(gcs), **options) as paths:
         assert await paths.read("spill/v@/data.raw", MiB) == values.tobytes()
-        assert paths.bucket.store.hit_bytes > 0
+        assert paths.bucket.store.disk.hit_bytes > 0
     assert list(gcs.reads("spill/v/c/").values()) == [1] * 48
     async with open_paths(gcs_backend(gcs, "spill/"), **options) as paths:
         assert await paths.read("v@/data.raw", MiB) == values.tobytes()

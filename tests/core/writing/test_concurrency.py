@@ -76,7 +76,7 @@ async def test_memory_stays_bounded_and_puts_overlap():
         array = await client.create([64, 1 << 18], "uint8", chunks=[1, 1 << 18], codec="none")
         store, running, most = client.bucket.store, 0, 0
 
-        async def slow_write(key, data, *, replaces):
+        async def slow_write(key, data, **_):
             nonlocal running, most
             most = max(most, running := running + 1)
             await trio.sleep(0.02)

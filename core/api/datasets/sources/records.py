@@ -17,7 +17,8 @@ from arrayfs.core.datasets import loading
 from arrayfs.core.datasets.reading import VersionDataset
 from arrayfs.core.datasets.repository import Version
 from arrayfs.core.datasets.values import MEDIA_KINDS, Key, KeyedRow, Link, Media
-from arrayfs.core.io.volume import ObjectVolume
+from arrayfs.core.io.buffered import BufferedSource
+from arrayfs.core.io.object_file import ObjectFile
 from arrayfs.core.model.records.dataset import Record, Value
 from arrayfs.core.model.records.records import Records, named
 from arrayfs.core.model.records.values import BYTES, decode_text
@@ -104,7 +105,11 @@ class _Reader:
         is_file = value.type is BYTES or value.type.extension in MEDIA_KINDS
         if not (self._reading.options.link and is_file):
             return False
-        if value.is_verbatim and isinstance(value.volume, ObjectVolume):
+        if (
+            value.is_verbatim
+            and isinstance(value.source, BufferedSource)
+            and isinstance(value.source.file, ObjectFile)
+        ):
             return True
         if not self._has_warned:
             self._has_warned = True
@@ -130,7 +135,7 @@ class _Reader:
     def _convert(self, value: Value) -> Any:
         extension = value.type.extension
         if value.data is None:
-            link = Link(value.volume.name, value.span.start, len(value.span))
+            link = Link(value.source.name, value.span.start, len(value.span))
             return Media(link, extension) if extension in MEDIA_KINDS else link
         if extension in MEDIA_KINDS:
             return Media(bytes(value.data), extension)

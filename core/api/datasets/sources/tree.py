@@ -22,10 +22,10 @@ from arrayfs.core.base.errors import BadRequest, Denied, NotFound, StoreFailed, 
 from arrayfs.core.base.limits import MiB
 from arrayfs.core.base.tasks import for_each
 from arrayfs.core.datasets.values import Link
-from arrayfs.core.stores.backend import ObjectInfo, Span
+from arrayfs.core.stores.backend import Fetched, ObjectInfo, Span
 from arrayfs.core.stores.hub_names import split_repository
 from arrayfs.core.stores.sources import Access, local_path, scheme_of
-from arrayfs.core.stores.store import Fetched, Store
+from arrayfs.core.stores.store import Store
 
 _LITTER = {"__macosx", "thumbs.db", "ehthumbs.db", "desktop.ini", "icon\r", "@eadir"}
 _LITTER |= {"$recycle.bin", "system volume information", "__pycache__"}

@@ -1,4 +1,4 @@
-"""The way in for each codec of `arrays/zarr/codecs.py`."""
+"""The encoder for each codec of `specs.py`."""
 
 import base64
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ import numpy as np
 from arrayfs.core.base.errors import ReadOnly, brief
 from arrayfs.core.codecs.checksums import crc32c
 from arrayfs.core.codecs.compressors import COMPRESSORS, Encode, compressor
-from arrayfs.core.formats.zarr.codecs import Codec, filter_dtype
+from arrayfs.core.codecs.specs import BYTESWAP, Codec, filter_dtype
 from arrayfs.core.numeric.dtypes import DType
 from arrayfs.core.runtime.buffers import Bytes, bytes_of
 
@@ -25,7 +25,8 @@ def pipeline(codecs: Sequence[Codec], dtype: DType) -> Encode:
         except (TypeError, ValueError, KeyError, AttributeError) as error:
             settings = brief(dict(codec.settings))
             raise ReadOnly(f"the codec {codec.name} cannot encode with {settings}") from error
-        dtype = dtype if codec.encoded_dtype is None else codec.encoded_dtype
+        if (encoded := codec.transform.encoded_dtype) is not None:
+            dtype = encoded
 
     def encode(data: Bytes) -> Bytes:
         for step in steps:
@@ -39,7 +40,7 @@ def _step(codec: Codec, dtype: DType) -> Encode:
     name, settings = codec.name, codec.settings
     if name in COMPRESSORS:
         return compressor(name, settings, dtype.itemsize)
-    if name == "bytes":
+    if name == BYTESWAP:
         return lambda data: bytes_of(np.frombuffer(data, f"u{dtype.itemsize}").byteswap())
     if name == "crc32c":
         return partial(_with_crc32c, settings.get("location") == "start")
@@ -51,10 +52,10 @@ def _step(codec: Codec, dtype: DType) -> Encode:
         return rounding
     if name == "quantize":
         decoded = filter_dtype(settings.get("dtype"), dtype)
-        quantize = numcodecs.Quantize(settings["digits"], decoded, codec.encoded_dtype)
+        quantize = numcodecs.Quantize(settings["digits"], decoded, codec.transform.encoded_dtype)
         return partial(_run, quantize, decoded)
-    if codec.library:
-        return partial(_run, codec.library, np.dtype(np.uint8))
+    if codec.transform.library:
+        return partial(_run, codec.transform.library, np.dtype(np.uint8))
     raise ReadOnly(f"the codec {name} cannot encode")
 
 

@@ -1,11 +1,14 @@
-"""The allow-list of codecs. numcodecs' own registry is never consulted: it holds `pickle`."""
+"""Codecs from bytes to bytes, as specs. Only those on an allow-list are run.
+
+The registry of numcodecs is never consulted, because it holds `pickle`.
+"""
 
 import base64
 import lzma
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from functools import partial
-from typing import Any
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any, NamedTuple
 
 import numcodecs
 import numpy as np
@@ -15,19 +18,21 @@ from arrayfs.core.base.errors import Damaged, TooLarge, brief
 from arrayfs.core.base.limits import KiB, human_size
 from arrayfs.core.codecs import compression
 from arrayfs.core.codecs.checksums import crc32c
-from arrayfs.core.formats.zarr.datatypes import v2_dtype
-from arrayfs.core.io.metadata import expect
+from arrayfs.core.codecs.dtype_specs import parse_dtype
+from arrayfs.core.codecs.metadata import expect
 from arrayfs.core.numeric.dtypes import DType
 from arrayfs.core.runtime.buffers import Bytes, bytes_of
 
 Settings = Mapping[str, Any]
 
 
-@dataclass(frozen=True)
-class Codec:
-    """A step from bytes to bytes."""
+BYTESWAP = "byteswap"
+"""For big-endian storage of the types on which NumPy cannot mark a byte order."""
 
-    name: str
+
+class Transform(NamedTuple):
+    """What a `Codec` stands for, in Python."""
+
     decode: Callable[[Bytes, int], Bytes]
     """Takes the most bytes that it may give."""
     encoded_size: Callable[[int], int]
@@ -38,7 +43,35 @@ class Codec:
     """For a filter, which works on elements: their type once encoded."""
     library: Any = None
     """The numcodecs object that it runs, if any."""
-    settings: Settings = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Codec:
+    """Plain data: a numcodecs id, its settings, and the type of element if those name none."""
+
+    name: str
+    settings: Settings
+    dtype: DType
+
+    @cached_property
+    def transform(self) -> Transform:
+        build = _byteswap if self.name == BYTESWAP else _ALLOWED[self.name]
+        try:
+            return build(self.name, self.settings, self.dtype)
+        except (TypeError, ValueError, KeyError) as error:
+            settings = brief(self.settings)
+            raise Damaged(f"the codec {self.name} has bad settings {settings}") from error
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Codec, (self.name, self.settings, self.dtype)
+
+
+def make_codec(name: str, settings: Settings, dtype: DType) -> Codec:
+    """For a name from stored metadata. Its settings are checked when a `Pipeline` is made."""
+    if name not in _ALLOWED:
+        reason = "would run code" if name == "pickle" else "is not one that arrayfs knows"
+        raise Damaged(f"the codec {brief(name)} {reason}")
+    return Codec(name, settings, dtype)
 
 
 class Pipeline:
@@ -53,48 +86,41 @@ class Pipeline:
         self._limits = []
         for codec in codecs:
             self._limits.append(size)
-            size = codec.encoded_size(size)
+            size = codec.transform.encoded_size(size)
         self.stored_size = size
-        self.fixed = exact and all(codec.fixed for codec in codecs)
-        if (
-            self.size <= limits.CHUNK_BYTES
-            and max(self._limits, default=0) > 2 * limits.CHUNK_BYTES
-        ):
+        self.fixed = exact and all(codec.transform.fixed for codec in codecs)
+        if self.size <= limits.CHUNK_BYTES and max([0, *self._limits]) > 2 * limits.CHUNK_BYTES:
             raise TooLarge(f"its filters widen a chunk past {human_size(2 * limits.CHUNK_BYTES)}")
+
+    def __repr__(self) -> str:
+        return f"Pipeline({self.codecs}, {self.size}, {self._exact})"
 
     def decode(self, data: Bytes) -> Bytes:
         if self.size and not data:
             raise Damaged("the chunk is empty")
         for codec, limit in zip(reversed(self.codecs), reversed(self._limits), strict=True):
-            data = codec.decode(data, limit)
-        if self._exact and len(data) != self.size:
-            problem = "truncated, or of the wrong size" if len(data) < self.size else "wrong size"
-            raise Damaged(f"{problem}: it decodes to {len(data)} bytes, not {self.size}")
+            data = codec.transform.decode(data, limit)
+        if self._exact:
+            check_decoded_size(data, self.size)
         return data
 
 
-def make_codec(name: str, settings: Settings, dtype: DType) -> Codec:
-    """`name` is a numcodecs id. `dtype` is what filters work on unless their settings say."""
-    if name not in _ALLOWED:
-        reason = "would run code" if name == "pickle" else "is not one that arrayfs knows"
-        raise Damaged(f"the codec {brief(name)} {reason}")
-    try:
-        return replace(_ALLOWED[name](name, settings, dtype), settings=settings)
-    except (TypeError, ValueError, KeyError) as error:
-        raise Damaged(f"the codec {name} has bad settings {brief(settings)}") from error
+def check_decoded_size(data: Bytes, size: int) -> None:
+    if len(data) != size:
+        problem = "truncated, or of the wrong size" if len(data) < size else "wrong size"
+        raise Damaged(f"{problem}: it decodes to {len(data)} bytes, not {size}")
 
 
-def _compressor(
-    decode: Callable[[Bytes, int], Bytes], name: str, settings: Settings, dtype: DType
-) -> Codec:
+def _compressor(name: str, settings: Settings, dtype: DType) -> Transform:
+    decode = compression.DECOMPRESSORS[name]
     if name == "lzma" and settings.get("format") == lzma.FORMAT_RAW:
         decode = partial(
             compression.unlzma, raw_filters=expect(settings["filters"], list, "filters")
         )
-    return Codec(name, decode, lambda size: size + size // 8 + 4 * KiB, fixed=False)
+    return Transform(decode, lambda size: size + size // 8 + 4 * KiB, fixed=False)
 
 
-def _crc32c(name: str, settings: Settings, dtype: DType) -> Codec:
+def _crc32c(name: str, settings: Settings, dtype: DType) -> Transform:
     at_start = settings.get("location") == "start"
 
     def decode(data: Bytes, limit: int) -> Bytes:
@@ -104,10 +130,12 @@ def _crc32c(name: str, settings: Settings, dtype: DType) -> Codec:
             raise Damaged("the crc32c checksum does not match")
         return body
 
-    return Codec(name, decode, lambda size: size + 4)
+    return Transform(decode, lambda size: size + 4)
 
 
-def _checksum(kind: Any, keys: Sequence[str], name: str, settings: Settings, dtype: DType) -> Codec:
+def _checksum(
+    kind: Any, keys: Sequence[str], name: str, settings: Settings, dtype: DType
+) -> Transform:
     codec = kind(**{key: settings[key] for key in keys if settings.get(key) is not None})
 
     def decode(data: Bytes, limit: int) -> Bytes:
@@ -115,36 +143,36 @@ def _checksum(kind: Any, keys: Sequence[str], name: str, settings: Settings, dty
             raise Damaged(f"truncated: too short for its {name} checksum")
         return _run(codec, data, f"the {name} checksum does not match")
 
-    return Codec(name, decode, lambda size: size + 4, library=codec)
+    return Transform(decode, lambda size: size + 4, library=codec)
 
 
-def _shuffle(name: str, settings: Settings, dtype: DType) -> Codec:
+def _shuffle(name: str, settings: Settings, dtype: DType) -> Transform:
     width = expect(settings.get("elementsize", dtype.itemsize), int, "elementsize")
     codec = numcodecs.Shuffle(width)
     problem = "it cannot be unshuffled"
-    return Codec(name, lambda data, _: _run(codec, data, problem), lambda n: n, library=codec)
+    return Transform(lambda data, _: _run(codec, data, problem), lambda n: n, library=codec)
 
 
-def _base64(name: str, settings: Settings, dtype: DType) -> Codec:
+def _base64(name: str, settings: Settings, dtype: DType) -> Transform:
     def decode(data: Bytes, limit: int) -> Bytes:
         try:
             return base64.b64decode(data)
         except ValueError as error:
             raise Damaged(f"not base64: {error}") from error
 
-    return Codec(name, decode, lambda size: -(-size // 3) * 4)
+    return Transform(decode, lambda size: -(-size // 3) * 4)
 
 
-def _bitround(name: str, settings: Settings, dtype: DType) -> Codec:
+def _bitround(name: str, settings: Settings, dtype: DType) -> Transform:
     """Rounding happens on the way in; the stored bits are the values."""
-    return Codec(name, lambda data, _: data, lambda size: size, encoded_dtype=dtype)
+    return Transform(lambda data, _: data, lambda size: size, encoded_dtype=dtype)
 
 
-def _packbits(name: str, settings: Settings, dtype: DType) -> Codec:
+def _packbits(name: str, settings: Settings, dtype: DType) -> Transform:
     return _filter(name, numcodecs.PackBits(), lambda size: 1 + -(-size // 8), np.dtype(np.uint8))
 
 
-def _converter(name: str, settings: Settings, dtype: DType) -> Codec:
+def _converter(name: str, settings: Settings, dtype: DType) -> Transform:
     keys = ("decode_dtype", "encode_dtype") if name == "astype" else ("dtype", "astype")
     decoded = filter_dtype(settings.get(keys[0]), dtype)
     encoded = filter_dtype(
@@ -167,16 +195,16 @@ def _converter(name: str, settings: Settings, dtype: DType) -> Codec:
 def filter_dtype(spec: object, default: DType) -> DType:
     if isinstance(spec, str) and spec in np.sctypeDict:
         spec = np.dtype(spec).str
-    return default if spec is None else v2_dtype(spec)
+    return default if spec is None else parse_dtype(spec)
 
 
-def _filter(name: str, codec: Any, encoded_size: Callable[[int], int], encoded: DType) -> Codec:
+def _filter(name: str, codec: Any, encoded_size: Callable[[int], int], encoded: DType) -> Transform:
     def decode(data: Bytes, limit: int) -> Bytes:
         if len(data) > encoded_size(limit):
             raise Damaged(f"wrong size: {len(data)} bytes are too many for the {name} filter")
         return _run(codec, data, f"wrong size or content for the {name} filter")
 
-    return Codec(name, decode, encoded_size, encoded_dtype=encoded, library=codec)
+    return Transform(decode, encoded_size, encoded_dtype=encoded, library=codec)
 
 
 def _run(codec: Any, data: Bytes, problem: str) -> Bytes:
@@ -188,14 +216,17 @@ def _run(codec: Any, data: Bytes, problem: str) -> Bytes:
     return bytes_of(np.ascontiguousarray(decoded)) if isinstance(decoded, np.ndarray) else decoded
 
 
-_ALLOWED: dict[str, Callable[[str, Settings, DType], Codec]] = {
-    "blosc": partial(_compressor, compression.unblosc),
-    "bz2": partial(_compressor, compression.unbz2),
-    "gzip": partial(_compressor, compression.gunzip),
-    "lz4": partial(_compressor, compression.unlz4),
-    "lzma": partial(_compressor, compression.unlzma),
-    "zlib": partial(_compressor, compression.unzlib),
-    "zstd": partial(_compressor, compression.unzstd),
+def _byteswap(name: str, settings: Settings, dtype: DType) -> Transform:
+    def decode(data: Bytes, limit: int) -> Bytes:
+        if len(data) % dtype.itemsize:
+            raise Damaged(f"wrong size: {len(data)} bytes are no whole number of elements")
+        return bytes_of(np.frombuffer(data, f"u{dtype.itemsize}").byteswap())
+
+    return Transform(decode, lambda size: size)
+
+
+_ALLOWED: dict[str, Callable[[str, Settings, DType], Transform]] = {
+    **dict.fromkeys(("blosc", "bz2", "gzip", "lz4", "lzma", "zlib", "zstd"), _compressor),
     "adler32": partial(_checksum, numcodecs.Adler32, ["location"]),
     "crc32": partial(_checksum, numcodecs.CRC32, ["location"]),
     "crc32c": _crc32c,

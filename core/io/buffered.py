@@ -1,40 +1,28 @@
-"""Where values lie, and which ranges are fetched to get them."""
+"""Reading the many small values of a dataset's file in few requests."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from functools import partial
 
 from arrayfs.core.base.errors import Changed
 from arrayfs.core.base.limits import KiB, MiB
 from arrayfs.core.base.tasks import gather
 from arrayfs.core.io.file import File
 from arrayfs.core.io.folder import Folder
-from arrayfs.core.io.object_file import ObjectFile
+from arrayfs.core.io.source import EXACT, ONCE, FetchHint
 from arrayfs.core.runtime.buffers import Bytes
+from arrayfs.core.runtime.context import ReadContext
 
 _PAGE = 32 * KiB  # It arrives as soon as a single entry would, and holds 4,096 of them.
 _PART = 4 * MiB
 _LOCAL_READS = 32  # In a row on one thread.
 
 
-class Volume(ABC):
-    """One version of a run of bytes, read by known ranges. What is read stays in the cache."""
-
-    name: str
-    size: int
-    file: File | None = None
-    """The same bytes with reading ahead, for a value too large to hold."""
-
-    @abstractmethod
-    async def read(self, spans: Sequence[range], *, bulk: bool = False) -> list[Bytes]:
-        """Spans within `size`. `bulk` says that most of what lies around them will be wanted."""
-
-
-class ObjectVolume(Volume):
-    file: ObjectFile
+class BufferedSource(File):
+    """Widens ranges to whole blocks where their neighbours are likely to be wanted."""
 
     def __init__(self, folder: Folder, name: str, file: File, *, paged: bool = False) -> None:
         """`file` is `name` in `folder`. A `paged` one has many small things, as an index does."""
-        assert isinstance(file, ObjectFile)
+        self.id = file.id
         self.name = file.name
         self.size = file.size
         self.file = file
@@ -43,35 +31,44 @@ class ObjectVolume(Volume):
         self._paged = paged
 
     @classmethod
-    async def open(cls, folder: Folder, name: str) -> "ObjectVolume | None":
+    async def of(cls, folder: Folder, name: str) -> "BufferedSource | None":
         file = await folder.file(name)
         return cls(folder, name, file) if file else None
 
-    def paged(self) -> "ObjectVolume":
-        return ObjectVolume(self._folder, self._key, self.file, paged=True)
+    def paged(self) -> "BufferedSource":
+        return BufferedSource(self._folder, self._key, self.file, paged=True)
 
-    async def read(self, spans: Sequence[range], *, bulk: bool = False) -> list[Bytes]:
+    async def read(self, offset: int, size: int) -> Bytes:
+        return await self.file.read(offset, size)
+
+    def section(self, start: int, stop: int) -> File:
+        return self.file.section(start, stop)
+
+    async def read_ranges(
+        self, ranges: Sequence[range], context: ReadContext, hint: FetchHint = EXACT
+    ) -> list[Bytes]:
         try:
-            return await self._read(spans, bulk)
+            return await self._read(ranges, context, hint.bulk)
         except Changed:
             self._folder.forget(self._key)  # So that opening the dataset again finds the new one.
             raise
 
-    async def _read(self, spans: Sequence[range], bulk: bool) -> list[Bytes]:
+    async def _read(self, spans: Sequence[range], context: ReadContext, bulk: bool) -> list[Bytes]:
         is_direct = not (self._folder.is_remote or self._paged) and len(spans) > 1
-        if is_direct and max(map(len, spans)) <= _PART:
+        if is_direct and max(map(len, spans)) <= _PART:  # The kernel caches a local file.
             runs = [spans[at : at + _LOCAL_READS] for at in range(0, len(spans), _LOCAL_READS)]
-            return [data for run in await gather(self.file.read_local, runs) for data in run]
+            read = partial(self.file.read_ranges, context=context, hint=ONCE)
+            return [data for run in await gather(read, runs) for data in run]
         covers = [self._cover(span, bulk) for span in spans]
         parts = list(dict.fromkeys(part for cover in covers for part in cover))
-        missing = [len(part) for part in parts if not self._is_cached(part)]
-        # Joining neighbours wastes at most a quarter again of what is wanted.
-        gap = min(missing, default=0) // 4
-        if missing:
-            async with self._folder.engine.reserve_fetch(sum(missing)):
-                fetched = await self._folder.read_parts(self._key, parts, self.file.info, gap)
+        if missing := [len(part) for part in parts if not self.file.is_cached(part)]:
+            # Joining neighbours wastes at most a quarter again of what is wanted.
+            async with self._folder.engine.reserve_fetch(sum(missing), context):
+                fetched = await self.file.read_ranges(
+                    parts, context, FetchHint(gap=min(missing) // 4)
+                )
         else:
-            fetched = await self._folder.read_parts(self._key, parts, self.file.info, gap)
+            fetched = await self.file.read_ranges(parts, context)
         found = {part: memoryview(data) for part, data in zip(parts, fetched, strict=True)}
         results: list[Bytes] = []
         for span, cover in zip(spans, covers, strict=True):
@@ -96,7 +93,7 @@ class ObjectVolume(Volume):
             return [span[at : at + _PART] for at in range(0, len(span), _PART)]
         if self._folder.is_remote:
             parts = self._blocks(span, _PART)
-            if bulk or all(map(self._is_cached, parts)):
+            if bulk or all(map(self.file.is_cached, parts)):
                 return parts
         return [span]
 
@@ -105,6 +102,3 @@ class ObjectVolume(Volume):
         if span.stop <= first + size:
             return [range(first, min(first + size, self.size))]
         return [range(at, min(at + size, self.size)) for at in range(first, span.stop, size)]
-
-    def _is_cached(self, part: range) -> bool:
-        return self._folder.is_cached(self._key, part, self.file.info)

@@ -1,28 +1,17 @@
-"""Reading JSON metadata, and checking its fields before they are trusted."""
+"""Parsing JSON metadata, and checking its fields before they are trusted."""
 
 import itertools
 import json
 from typing import Any, TypeVar
 
 from arrayfs.core.base import limits
-from arrayfs.core.base.errors import Damaged, TooLarge, brief, naming
-from arrayfs.core.io.folder import Folder
+from arrayfs.core.base.errors import Damaged, TooLarge, brief
 from arrayfs.core.runtime.buffers import Bytes
 
 T = TypeVar("T")
 
-_PARSED_GROWTH = 8  # Python objects take several times the room of their JSON.
+PARSED_GROWTH = 8  # Python objects take several times the room of their JSON.
 _KINDS = {dict: "an object", list: "a list", str: "text", int: "a whole number", bool: "a boolean"}
-
-
-async def read_json(folder: Folder, name: str) -> dict[str, Any] | None:
-    """The JSON object stored as `name`; None if there is no such object."""
-    fetched = await folder.read(name, limit=limits.METADATA_BYTES)
-    if fetched is None:
-        return None
-    with naming(folder.locate(name)):
-        size = _PARSED_GROWTH * len(fetched.data)
-        return await folder.engine.compute(lambda: parse_json(fetched.data), size)
 
 
 def parse_json(data: Bytes) -> dict[str, Any]:
@@ -44,7 +33,7 @@ def msgpack_guards(size: int) -> dict[str, Any]:
     """Options for unpacking `size` bytes, each of which could otherwise become a list of 64."""
     if size <= limits.CONTAINERS:
         return {}
-    most, counter = max(limits.CONTAINERS, size // _PARSED_GROWTH), itertools.count(1)
+    most, counter = max(limits.CONTAINERS, size // PARSED_GROWTH), itertools.count(1)
 
     def counted(container: T) -> T:
         if next(counter) > most:
