@@ -2,21 +2,15 @@
 
 import socket
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
 from types import SimpleNamespace
 from typing import Any, TypeAlias
 
-import trio
-
 from arrayfs.core.base.errors import BadRequest
-from arrayfs.core.base.limits import KiB
-from arrayfs.core.base.tasks import task_group
 from arrayfs.daemon.logs import printable
 
 Figures: TypeAlias = Mapping[str, Mapping[str, float]]
 
-_SCRAPERS = 8
-_SCRAPE_SECONDS = 5
+_CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _COUNTERS = {
     "reads": "Reads by the kernel, which answers repeated ones from its own cache.",
     "read_bytes": "Bytes given to the kernel.",
@@ -53,41 +47,15 @@ def listen(address: tuple[str, int]) -> socket.socket:
 
 
 async def serve(listening: socket.socket, collect: Callable[[], Figures]) -> None:
-    """A few connections at a time, each briefly: anybody on the machine can connect."""
-    turns = trio.Semaphore(_SCRAPERS)
+    """Connections are few and short, because anybody on the machine can open one."""
+    from arrayfs.daemon import http  # Importing h11 would slow the start of every mount.
 
-    async def answer(stream: trio.SocketStream) -> None:
-        async with stream:
-            with trio.move_on_after(_SCRAPE_SECONDS), suppress(trio.BrokenResourceError):
-                await _answer(stream, collect)
-        turns.release()
+    async def respond(request: http.Request) -> http.Reply:
+        if (request.method, request.names) == ("GET", ["metrics"]):
+            return http.Reply(render(collect()), _CONTENT_TYPE)
+        return http.Reply(b"Metrics are at /metrics.\n", _CONTENT_TYPE, 404)
 
-    own = trio.socket.from_stdlib_socket(listening.dup())
-    async with trio.SocketListener(own) as listener, task_group() as nursery:
-        while True:
-            await turns.acquire()
-            try:
-                nursery.start_soon(answer, await listener.accept())
-            except OSError:  # Out of descriptors, for now.
-                turns.release()
-                await trio.sleep(1)
-
-
-async def _answer(stream: trio.SocketStream, collect: Callable[[], Figures]) -> None:
-    request = b""
-    while b"\r\n\r\n" not in request:
-        if len(request) > 16 * KiB or not (more := await stream.receive_some()):
-            return
-        request += more
-    if request.startswith((b"GET /metrics ", b"GET /metrics?")):
-        status, body = "200 OK", render(collect())
-    else:
-        status, body = "404 Not Found", b"Metrics are at /metrics.\n"
-    head = (
-        f"HTTP/1.1 {status}\r\nContent-Type: text/plain; version=0.0.4; charset=utf-8\r\n"
-        f"Content-Length: {len(body)}\r\nConnection: close\r\n\r\n"
-    )
-    await stream.send_all(head.encode() + body)
+    await http.serve(listening, respond, connections=8, seconds=5, keep_alive=False)
 
 
 def render(figures: Figures) -> bytes:

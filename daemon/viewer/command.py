@@ -5,7 +5,6 @@ import signal
 import socket
 import sys
 from contextlib import suppress
-from functools import partial
 
 import trio
 
@@ -13,12 +12,11 @@ from arrayfs.core.base.errors import ArrayfsError, BadRequest
 from arrayfs.core.base.tasks import task_group
 from arrayfs.core.namespace.nodes import FileNode, walk
 from arrayfs.core.stores.sources import split_location
-from arrayfs.daemon import logs
+from arrayfs.daemon import http, logs
 from arrayfs.daemon.settings import Settings
 from arrayfs.daemon.source import open_tree
 from arrayfs.daemon.urls import without_secrets
 from arrayfs.daemon.viewer.places import Places, quote_path
-from arrayfs.daemon.viewer.server import serve_connection
 from arrayfs.daemon.viewer.site import Site
 
 _LOOPBACK = "127.0.0.1"
@@ -32,14 +30,12 @@ async def view_source(location: str, port: int, settings: Settings) -> None:
             places = Places(tree, without_secrets(tree.bucket.store.locate("")))
             await places.node(start)
             token = secrets.token_urlsafe(24)
-            listener = trio.SocketListener(trio.socket.from_stdlib_socket(listening))
             address = f"http://{_LOOPBACK}:{listening.getsockname()[1]}/{token}/"
             with trio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
                 print(f"Viewing {logs.printable(places.source)}. Ctrl-C ends it.", file=sys.stderr)
                 print(address + (f"#/{quote_path(start)}?enter" if start else ""), flush=True)
                 async with task_group() as nursery:
-                    serve = partial(serve_connection, Site(places, token).answer)
-                    nursery.start_soon(trio.serve_listeners, serve, [listener])
+                    nursery.start_soon(http.serve, listening, Site(places, token).answer)
                     await anext(signals)
                     nursery.cancel_scope.cancel()
 

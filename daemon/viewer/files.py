@@ -10,8 +10,8 @@ from arrayfs.core.base.errors import Changed
 from arrayfs.core.base.limits import FILE_BYTES, KiB, MiB
 from arrayfs.core.namespace.nodes import FileNode
 from arrayfs.core.runtime.buffers import Bytes
+from arrayfs.daemon.http import TEXT, Reply, Request, text_reply
 from arrayfs.daemon.viewer.kinds import extension_of
-from arrayfs.daemon.viewer.messages import TEXT, Reply, Request, text_reply
 from arrayfs.daemon.viewer.places import Path, Places
 
 _RANGE = re.compile(r"bytes=([0-9]{0,30})-([0-9]{0,30})")

@@ -14,9 +14,9 @@ from arrayfs.core.model.records.records import Records
 from arrayfs.core.namespace import registry
 from arrayfs.core.namespace.inside import InsideDirectory
 from arrayfs.core.namespace.nodes import Directory, FileNode
+from arrayfs.daemon.http import Reply, Request, json_reply
 from arrayfs.daemon.viewer import kinds, planes, versions
 from arrayfs.daemon.viewer.files import read_start
-from arrayfs.daemon.viewer.messages import Reply, Request, json_reply
 from arrayfs.daemon.viewer.places import Path, Places
 
 _PREVIEW_BYTES = 64 * KiB

@@ -14,8 +14,8 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 
 from arrayfs.core.base.errors import ArrayfsError, Damaged, TooLarge, naming
 from arrayfs.core.base.limits import MiB, human_size
+from arrayfs.daemon.http import Reply, Request
 from arrayfs.daemon.viewer.files import read_start
-from arrayfs.daemon.viewer.messages import Reply, Request
 from arrayfs.daemon.viewer.places import Path, Places
 
 _PIXELS = 64_000_000

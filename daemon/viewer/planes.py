@@ -12,7 +12,7 @@ from arrayfs.core.base.limits import GiB, MiB, human_size
 from arrayfs.core.model.array import Array
 from arrayfs.core.numeric import regions
 from arrayfs.core.numeric.dtypes import kind_of, widened
-from arrayfs.daemon.viewer.messages import Reply, Request, text_reply
+from arrayfs.daemon.http import Reply, Request, text_reply
 from arrayfs.daemon.viewer.places import Path, Places
 
 # Far below the limits of a read: someone is waiting, and asks again with each move of a slider.

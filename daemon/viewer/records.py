@@ -15,8 +15,8 @@ from arrayfs.core.model.records.dataset import Record, Value
 from arrayfs.core.model.records.records import Records, naming_value
 from arrayfs.core.model.records.tree import path_of
 from arrayfs.core.model.records.values import jsonable
+from arrayfs.daemon.http import Reply, Request, json_reply
 from arrayfs.daemon.viewer import kinds
-from arrayfs.daemon.viewer.messages import Reply, Request, json_reply
 from arrayfs.daemon.viewer.pictures import is_picture
 from arrayfs.daemon.viewer.places import Path, Places
 

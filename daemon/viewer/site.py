@@ -12,8 +12,8 @@ from importlib import resources
 
 from arrayfs.core.base import errors, names
 from arrayfs.core.base.errors import sentence_of
+from arrayfs.daemon.http import Reply, Request, text_reply
 from arrayfs.daemon.viewer import files, folders, pictures, planes, records, tensors, versions
-from arrayfs.daemon.viewer.messages import Reply, Request, text_reply
 from arrayfs.daemon.viewer.places import Path, Places
 
 log = logging.getLogger(__name__)

@@ -2,7 +2,7 @@
 
 from arrayfs.core.model.checkpoint import Checkpoint
 from arrayfs.core.model.tensor import Flaw, Tensor
-from arrayfs.daemon.viewer.messages import Reply, Request, json_reply
+from arrayfs.daemon.http import Reply, Request, json_reply
 from arrayfs.daemon.viewer.places import Path, Places
 
 _PAGE = 1000

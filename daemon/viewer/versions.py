@@ -13,7 +13,7 @@ from arrayfs.core.datasets.reading import Latest, VersionDataset
 from arrayfs.core.datasets.repository import Repository
 from arrayfs.core.model.records.records import Records
 from arrayfs.core.namespace.inside import InsideDirectory
-from arrayfs.daemon.viewer.messages import Reply, Request, json_reply
+from arrayfs.daemon.http import Reply, Request, json_reply
 from arrayfs.daemon.viewer.places import Path, Places
 from arrayfs.daemon.viewer.records import row
 
