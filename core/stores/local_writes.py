@@ -98,7 +98,11 @@ class Draft:
             # Under the lock one name serves all, so the next write clears what a kill has left.
             with suppress(FileNotFoundError):
                 os.unlink(TEMPORARY, dir_fd=self._folder)
-            os.link(f"/proc/self/fd/{self.descriptor}", TEMPORARY, dst_dir_fd=self._folder)
+            source = f"/proc/self/fd/{self.descriptor}"
+            with suppress(FileExistsError):  # A new name needs no temporary for a kill to leave.
+                os.link(source, name, dst_dir_fd=self._folder)
+                return os.fstat(self.descriptor)
+            os.link(source, TEMPORARY, dst_dir_fd=self._folder)
             self._name = TEMPORARY
         try:
             os.rename(self._name, name, src_dir_fd=self._folder, dst_dir_fd=self._folder)

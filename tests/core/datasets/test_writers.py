@@ -120,11 +120,19 @@ def test_a_dataset_on_a_web_server_can_be_read_and_copied(tmp_path, plain_http, 
 def test_a_kill_at_any_write_leaves_the_last_version_and_gc_clears_the_rest(tmp_path, monkeypatch):
     commit(path := tmp_path / "d", pictures([0]))
     size = stored_bytes(path)
-    for step in "/volumes/", "/table/", "/manifests/", "/index/":
+    real_link = os.link
+
+    def die_on_link(die, key):
+        if "/volumes/" in key:
+            os.link = lambda *args, **options: (real_link(*args, **options), die())
+
+    for step in "/volumes/", "/table/", "/manifests/", "/index/", "link":
         if not (child := os.fork()):
             try:
                 die = partial(os.kill, os.getpid(), signal.SIGKILL)
                 intercept_writes(monkeypatch, after=lambda key, step=step: step in key and die())  # noqa: B023
+                if step == "link":  # In the middle of a write, as the first volume gets a name.
+                    intercept_writes(monkeypatch, before=partial(die_on_link, die))
                 commit(path, pictures(range(1, 6)))
             finally:
                 os._exit(1)
