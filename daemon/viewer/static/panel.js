@@ -6,6 +6,16 @@ import { grouped } from "./format.js";
 
 export const axisName = (info, axis) => info.labels[axis] || `axis ${axis}`;
 
+/** A field whose `show` leaves alone what the user has typed but not yet entered. */
+function numberField(attributes) {
+  const input = el("input", { type: "number", ...attributes });
+  let isTyping = false;
+  for (const name of ["input", "change", "blur"])
+    input.addEventListener(name, () => (isTyping = name === "input"), { capture: true });
+  input.show = (value) => isTyping || input.valueAsNumber === value || (input.value = value);
+  return input;
+}
+
 export function arrayPanel(info, levels, act) {
   const axes = [...info.shape.keys()];
   const named = (list) => list.map((axis) => [axis, axisName(info, axis)]);
@@ -31,9 +41,8 @@ export function arrayPanel(info, levels, act) {
       "aria-label": label,
       oninput: move,
     });
-    const number = el("input", {
+    const number = numberField({
       id: `index-${axis}`,
-      type: "number",
       min: 0,
       "aria-label": `Index on ${label}`,
       onchange: move,
@@ -47,9 +56,7 @@ export function arrayPanel(info, levels, act) {
     };
   });
   const readWindow = () => act.setWindow(ends.map((end) => end.valueAsNumber));
-  const ends = ["low", "high"].map((id) =>
-    el("input", { id, type: "number", step: "any", onchange: readWindow }),
-  );
+  const ends = ["low", "high"].map((id) => numberField({ id, step: "any", onchange: readWindow }));
   const levers = ends.map((end) =>
     el("input", {
       type: "range",
@@ -112,7 +119,8 @@ export function arrayPanel(info, levels, act) {
       row.hidden = axis === cut.colour || size === 1;
       range.disabled = number.disabled = isInPlane && stop - start === size;
       range.max = number.max = size - 1;
-      range.value = number.value = cut.at[axis];
+      range.value = cut.at[axis];
+      number.show(cut.at[axis]);
       const part = `${grouped(start)}:${grouped(stop)}${step > 1 ? `:${step}` : ""}`;
       put(
         note,
@@ -125,7 +133,8 @@ export function arrayPanel(info, levels, act) {
     });
     window?.forEach((value, end) => {
       Object.assign(levers[end], { min: bounds[0], max: bounds[1] });
-      levers[end].value = ends[end].value = value;
+      levers[end].value = value;
+      ends[end].show(value);
     });
     labels.firstChild.checked = asLabels;
   }

@@ -12,6 +12,7 @@ from playwright.sync_api import expect
 from scripts.browser import chromium
 from tests.daemon.viewer import samples
 from tests.daemon.viewer.samples import MARKUP, RED, VOLUME
+from tests.support.mounts import wait_for
 
 expect.set_options(timeout=30_000)
 
@@ -205,10 +206,17 @@ def test_a_hundred_million_records(page):
 
 def test_a_slice_is_what_its_path_holds(page, viewer):
     page.visit("vol.zarr@")
+    expect(page.locator("#path")).to_have_value(re.compile("window="))
+    held = []
+    page.route("**/plane/**", lambda route: held.append(route), times=1)
     page.get_by_label("z", exact=True).press("ArrowLeft")
-    for end, value in ("Low", "9000"), ("High", "12001"):
-        page.get_by_label(end, exact=True).fill(value)
-        page.keyboard.press("Enter")
+    page.get_by_label("Low", exact=True).fill("9000")
+    page.keyboard.press("Enter")
+    page.get_by_label("High", exact=True).fill("12001")
+    wait_for(lambda: page.evaluate("true") and held, "the request")  # Handlers run during calls.
+    held[0].continue_()  # A slice that arrives now must not overwrite what has been typed.
+    settle(page)
+    page.keyboard.press("Enter")
     expect_path(page, path := "vol.zarr@/slice=3/window=9000,12001/data.png")
     expected = np.rint((VOLUME[3] - 9000.0) / 3001 * 255).clip(0, 255)
     np.testing.assert_array_equal(canvas_levels(page), expected)
