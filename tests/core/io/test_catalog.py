@@ -1,9 +1,11 @@
 """Random sets of keys, in pages of any size, against a model of the tree."""
 
 import random
+import threading
 
 import pytest
 import trio
+from trio.testing import wait_all_tasks_blocked
 
 from arrayfs.core.base import names
 from arrayfs.core.base.errors import NotFound
@@ -54,6 +56,29 @@ async def test_lookup_and_listing_agree_with_the_keys(seed):
                 model(keys, prefix).items()
             )
             assert await look_up(paths, prefix) == model(keys, prefix)
+
+
+async def test_a_lookup_waits_half_a_second_for_a_listing_under_way(mock_clock):
+    asked, listing_may_end = [], threading.Event()
+
+    class StalledListing(MemoryBackend):
+        def list(self, prefix, stem, cursor, limit, attempt):
+            asked.append(stem) if stem else listing_may_end.wait()
+            return super().list(prefix, stem, cursor, limit, attempt)
+
+    async with open_paths(StalledListing(dict.fromkeys("abc", b"1"))) as paths:
+        try:
+            for name in "ab":
+                await paths.node(name)
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(paths.node, "c")  # The third miss starts the listing.
+                for seconds in 0.49, 0.02:
+                    await wait_all_tasks_blocked(0.05)
+                    assert asked == ["a", "b"]
+                    mock_clock.jump(seconds)
+            assert asked == ["a", "b", "c"]
+        finally:
+            listing_may_end.set()
 
 
 async def test_a_slow_local_listing_does_not_pass_for_fresh(tmp_path):

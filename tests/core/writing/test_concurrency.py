@@ -181,9 +181,29 @@ async def test_a_late_resizer_or_writer_spares_what_was_appended():
 
 
 KILLING = """
-import itertools, json, os, random, signal, sys, time
+import itertools, json, os, random, signal, sys
 import numpy as np
 import arrayfs
+
+def die_at(step):
+    "Kill this process after so many file system calls. A fatal `write` is cut off half way."
+    steps = itertools.count()
+
+    def counted(call):
+        def wrapper(*args, **options):
+            if next(steps) != step:
+                return call(*args, **options)
+            try:
+                if call.__name__ == "write":
+                    args = args[0], args[1][: len(args[1]) // 2]
+                call(*args, **options)
+            finally:
+                os.kill(os.getpid(), signal.SIGKILL)
+
+        return wrapper
+
+    for name in "open", "write", "fsync", "utime", "link", "rename", "unlink":
+        setattr(os, name, counted(getattr(os, name)))
 
 layouts = {"a": {"codec": "none"}, "b": {"shards": (2, 1 << 14)}, "c": {"format": "n5"}}
 shape, chunks = (4, 1 << 14), (1, 1 << 14)
@@ -193,18 +213,12 @@ arrays = [
 ]
 chance, torn, midway, versions = random.Random(0), 0, 0, set()
 for kill in range(100):
-    array, (ready, announce) = arrays[kill % 3], os.pipe()
+    array, step = arrays[kill % 3], chance.randrange(120)
     if not (child := os.fork()):
-        array.shape
-        os.write(announce, b".")
+        die_at(step)
         for version in itertools.count(1000 * kill + 1):
             array[:, ::2] = version  # Read, changed and put.
             array[...] = version
-    os.close(announce)
-    os.read(ready, 1)
-    os.close(ready)
-    time.sleep(chance.uniform(0, 0.03))
-    os.kill(child, signal.SIGKILL)
     assert os.waitpid(child, 0)[1] == signal.SIGKILL
     objects = array.read().reshape(-1, array.shards[0] << 13, 2)
     torn += bool((objects != objects[:, :1]).any())
@@ -220,4 +234,4 @@ def test_100_kills_leave_every_chunk_old_or_new(tmp_path):
     done = run(sys.executable, "-c", KILLING, tmp_path, timeout=100)
     counts = json.loads(done.stdout)
     assert counts["torn"] == 0
-    assert counts["midway"] and counts["versions"] > 1
+    assert counts["midway"] > 25 and counts["versions"] > 25
