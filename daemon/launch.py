@@ -18,12 +18,14 @@ from arrayfs.daemon.settings import Settings
 log = logging.getLogger(__name__)
 
 
-def mount(source: str, mountpoint: str, settings: Settings, patience: float = math.inf) -> None:
+def mount(
+    source: str, mountpoint: str, settings: Settings, connect_timeout: float = math.inf
+) -> None:
     """Return once the mount is usable; with `foreground`, once it has ended."""
     mounts.clear_if_dead(mountpoint)
     mountpoint = check_mountpoint(mountpoint)
     check_fuse(settings)
-    serve = partial(_serve, source, mountpoint, settings, patience)
+    serve = partial(_serve, source, mountpoint, settings, connect_timeout)
     if settings.foreground:
         logs.log_as_service()
         if settings.log_file:
@@ -80,12 +82,16 @@ def _serve_in_background(
 
 
 def _serve(
-    source: str, mountpoint: str, settings: Settings, patience: float, ready: Callable[[], None]
+    source: str,
+    mountpoint: str,
+    settings: Settings,
+    connect_timeout: float,
+    ready: Callable[[], None],
 ) -> None:
     with importing_engine():
-        from arrayfs.daemon.serve import Host, serve
+        from arrayfs.daemon.serve import Launcher, serve
 
-    serve(source, mountpoint, settings, Host(ready, patience))
+    serve(source, mountpoint, settings, Launcher(ready, connect_timeout))
 
 
 @contextmanager

@@ -37,43 +37,45 @@ _TRIM_SECONDS = 30
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 
 
-class Host:
+class Launcher:
     """Whoever started this process: a command that waits for `ready`, or else the daemon."""
 
     checks_source = True
     control: trio.socket.SocketType | None = None
     """The control socket, if `attach` has made it."""
 
-    def __init__(self, ready: Callable[[], None], patience: float = math.inf) -> None:
-        """The source must answer within `patience`."""
+    def __init__(self, ready: Callable[[], None], connect_timeout: float = math.inf) -> None:
+        """The source must answer within `connect_timeout`."""
         self.ready = ready
-        self.patience = patience
+        self.connect_timeout = connect_timeout
 
     async def attach(self, url: str, mountpoint: str) -> str:
         """What to give libfuse as its mount point."""
         return mountpoint
 
-    async def attend(self, service: Service) -> None:
+    async def run(self, service: Service) -> None:
         """Runs while the mount is served, and ends it by returning."""
         await trio.sleep_forever()
 
 
-def serve(source: str, mountpoint: str, settings: Settings, host: Host) -> None:
+def serve(source: str, mountpoint: str, settings: Settings, launcher: Launcher) -> None:
     _check_apart(source, mountpoint, settings.cache_dir)
     _tune_malloc()
     gc.freeze()
-    trio.run(_serve, source, mountpoint, settings, host)
+    trio.run(_serve, source, mountpoint, settings, launcher)
 
 
-async def _serve(source: str, mountpoint: str, settings: Settings, host: Host) -> None:
+async def _serve(source: str, mountpoint: str, settings: Settings, launcher: Launcher) -> None:
     async with open_tree(source, settings) as tree:
         tree.bucket.engine.cache.owns_buffers = True
         url = tree.bucket.store.locate("")
-        with trio.move_on_after(host.patience) as checking:
-            if host.checks_source and not await tree.bucket.check():
+        with trio.move_on_after(launcher.connect_timeout) as checking:
+            if launcher.checks_source and not await tree.bucket.check():
                 log.warning("%s is empty", url)
         if checking.cancelled_caught:
-            raise TimedOut(f"{url}: timed out: no answer from the store for {host.patience:g} s")
+            raise TimedOut(
+                f"{url}: timed out: no answer from the store for {launcher.connect_timeout:g} s"
+            )
         failures, owner = Failures(), Owner(settings.uid, settings.gid, settings.umask)
         operations = Operations(tree.root(), failures, owner)
         if settings.allow_writes:
@@ -83,14 +85,14 @@ async def _serve(source: str, mountpoint: str, settings: Settings, host: Host) -
             operations = WritableOperations(tree, failures, owner, spool_dir)
         with ExitStack() as stack:
             scraped = settings.metrics and stack.enter_context(metrics.listen(settings.metrics))
-            target = await host.attach(url, mountpoint)
+            target = await launcher.attach(url, mountpoint)
             signals = stack.enter_context(
                 trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
             )
             stack.enter_context(_mounted(operations, url, target, settings))
             mount = mounts.list_mounts()[mountpoint]
             await shake_hands()
-            operations.adapt_to(mount.device, tree.bucket.engine.cache)
+            operations.on_mounted(mount.device, tree.bucket.engine.cache)
             service = Service(mount, settings, tree, operations, failures)
             unmounted = trio.Event()
 
@@ -107,14 +109,14 @@ async def _serve(source: str, mountpoint: str, settings: Settings, host: Host) -
                 nursery.start_soon(ending_with, serve_kernel)
                 nursery.start_soon(service.sample_rates)
                 nursery.start_soon(_trim_heap)
-                await nursery.start(_answer_callers, service, host.control)
+                await nursery.start(_serve_control, service, launcher.control)
                 if scraped:
                     nursery.start_soon(
                         metrics.serve, scraped, lambda: {mountpoint: {"up": 1, **service.figures()}}
                     )
                 log.info("mounted %s on %s with %s", url, mountpoint, human_size(settings.memory))
-                host.ready()
-                nursery.start_soon(ending_with, partial(host.attend, service))
+                launcher.ready()
+                nursery.start_soon(ending_with, partial(launcher.run, service))
                 log.info("ending on %s", signal.Signals(await anext(signals)).name)
                 _end_soon(mount)
                 nursery.cancel_scope.cancel()
@@ -122,7 +124,7 @@ async def _serve(source: str, mountpoint: str, settings: Settings, host: Host) -
     log.info("unmounted %s", mountpoint)
 
 
-async def _answer_callers(
+async def _serve_control(
     service: Service, listening: trio.socket.SocketType | None, task_status: trio.TaskStatus[None]
 ) -> None:
     address = service.mount.address

@@ -6,11 +6,11 @@ from pathlib import Path
 from arrayfs.core.base.errors import BadRequest
 from arrayfs.daemon.logs import state_folder
 
-_FOR_THE_HOMELESS = "/var/tmp"  # Such as the service's user. What we keep there is private.
+_FALLBACK_FOLDER = "/var/tmp"  # Such as the service's user. What we keep there is private.
 
 
 def prepare_spool(chosen: str | None, mountpoint: str) -> str:
-    for folder in [chosen] if chosen else [f"{state_folder()}/spool", _FOR_THE_HOMELESS]:
+    for folder in [chosen] if chosen else [f"{state_folder()}/spool", _FALLBACK_FOLDER]:
         if Path(os.path.realpath(folder)).is_relative_to(mountpoint):
             problem = "it is inside the mount point"
             continue

@@ -33,7 +33,7 @@ def errno_of(error: Exception) -> int:
     return next((code for kind, code in _ERRNOS.items() if isinstance(error, kind)), errno.EIO)
 
 
-def _let_go_of_frames(error: BaseException | None) -> None:
+def _clear_tracebacks(error: BaseException | None) -> None:
     """They hold buffers, and often the error too: a cycle, which is collected only much later."""
     while error and error.__traceback__:
         error.__traceback__ = None
@@ -84,7 +84,7 @@ class Failures:
             self._recent[path, failure.sentence] = failure
             if len(self._recent) > _RECENT:
                 self._recent.popitem(last=False)
-        _let_go_of_frames(error)
+        _clear_tracebacks(error)
         return failure
 
     def record_unsaved(self, path: str, error: Exception) -> Failure:

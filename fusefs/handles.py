@@ -16,7 +16,7 @@ from arrayfs.fusefs.failures import Failure, Failures
 _KERNEL_RETRY_SECONDS = 0.5
 
 
-class Failed(Exception):
+class RecordedError(Exception):
     """An error that is on record already."""
 
     def __init__(self, failure: Failure) -> None:
@@ -45,11 +45,11 @@ class Handle:
                 span = None
         except Exception as error:
             self.close()
-            raise Failed(self._record(error, span)) from error
+            raise RecordedError(self._record(error, span)) from error
         if earlier and not span:
             self.failures.unresolved.pop(self.path, None)
 
-    def hand_over(self) -> list[Bytes] | None:
+    def cached_parts(self) -> list[Bytes] | None:
         assert self._file is not None
         if parts := self._file.hand_over():
             self.failures.unresolved.pop(self.path, None)
@@ -59,7 +59,7 @@ class Handle:
         assert self._file is not None
         for failure, until in self._refused:
             if failure.span and offset in failure.span and trio.current_time() < until:
-                raise Failed(failure)
+                raise RecordedError(failure)
         try:
             data = await self._file.read(offset, size)
             # The kernel would take a short reply for the end of the file, or pad it with zeros.
@@ -78,7 +78,7 @@ class Handle:
                 failure = self._record(error, span)
                 until = trio.current_time() + _KERNEL_RETRY_SECONDS
                 self._refused = [*self._refused[-15:], (failure, until)]
-            raise Failed(failure) from error
+            raise RecordedError(failure) from error
         earlier = self.failures.unresolved.get(self.path)
         if earlier and earlier.span and offset <= earlier.span.start < offset + size:
             del self.failures.unresolved[self.path]
@@ -98,10 +98,10 @@ class Handle:
             self._file.close()
             self._file = None
 
-    def _record(self, error: Exception, span: range | None, met: bool = True) -> Failure:
+    def _record(self, error: Exception, span: range | None, reported: bool = True) -> Failure:
         if isinstance(error, Changed):
             self.node.expire()
             self.on_change()
         elif isinstance(error, NotFound):  # The name exists; it is its data that is gone.
             error = Damaged(str(error))
-        return self.failures.record(self.path, error, of_file=met, span=span)
+        return self.failures.record(self.path, error, of_file=reported, span=span)

@@ -17,7 +17,7 @@ from arrayfs.core.namespace.nodes import Directory, FileNode, Node
 from arrayfs.core.runtime.memory_cache import MemoryCache
 
 ROOT = 1
-_SWEEP_SECONDS = 30
+_EXPIRY_SECONDS = 30
 _KEPT_FILES = 40_000
 # `find` lists 100,000 names before it looks at any. Given the memory, none is looked up twice.
 _MOST_FILES = 120_000
@@ -57,7 +57,7 @@ class Inodes:
         self._evict = evict
         self._cache: MemoryCache | None = None
         self._kept_files = _KEPT_FILES
-        self._next_sweep = 0.0
+        self._next_expiry = 0.0
         self._numbers = itertools.count(ROOT + 1)
         self._by_number = {ROOT: Inode(ROOT, None, "", root)}
         self._by_name: dict[tuple[int, str], Inode] = {}
@@ -68,15 +68,15 @@ class Inodes:
     def __getitem__(self, number: int) -> Inode:
         return self._by_number[number]
 
-    def borrow_from(self, cache: MemoryCache) -> None:
+    def share_budget(self, cache: MemoryCache) -> None:
         """Let the table grow into a sixteenth of the memory budget."""
         self._cache = cache
 
     async def lookup(self, parent: Inode, name: str) -> Inode:
         """Counts as a reference."""
         now = trio.current_time()
-        if now > self._next_sweep:
-            self._sweep(now)
+        if now > self._next_expiry:
+            self._drop_expired(now)
         known = self._by_name.get((parent.number, name))
         if known and known.node and known.node.expires > now:
             inode = known
@@ -165,9 +165,9 @@ class Inodes:
                 self._kept_files += 1000
                 self._cache.lend(lent)
 
-    def _sweep(self, now: float) -> None:
+    def _drop_expired(self, now: float) -> None:
         """Let go of what has expired behind an `@`: its metadata is outside the memory budget."""
-        self._next_sweep = now + _SWEEP_SECONDS
+        self._next_expiry = now + _EXPIRY_SECONDS
         for inode in self._directories:
             if _is_stale(inode.node, now):
                 inode.node = None

@@ -20,10 +20,10 @@ from arrayfs.core.namespace.nodes import Directory, FileNode
 from arrayfs.core.namespace.refreshing import depends_on
 from arrayfs.core.runtime.memory_cache import MemoryCache
 from arrayfs.fusefs import page_cache
-from arrayfs.fusefs.evictions import Evictions
 from arrayfs.fusefs.failures import Failures
-from arrayfs.fusefs.handles import Failed, Handle
+from arrayfs.fusefs.handles import Handle, RecordedError
 from arrayfs.fusefs.inodes import Inode, Inodes
+from arrayfs.fusefs.invalidator import EntryInvalidator
 from arrayfs.fusefs.listing import Listing
 from arrayfs.fusefs.node_ids import CAN_SET_NODE_ID, set_node_id
 from arrayfs.fusefs.read_ahead import ReadAhead
@@ -49,9 +49,9 @@ class Operations(pyfuse3.Operations):
         self._root = root
         self._failures = failures
         self._owner = owner
-        self.evictions = Evictions()
+        self.invalidator = EntryInvalidator()
         self._read_ahead: ReadAhead | None = None
-        self._inodes = Inodes(root, self.evictions.soon)
+        self._inodes = Inodes(root, self.invalidator.soon)
         self._handle_numbers = itertools.count(1)
         self._files: dict[int, Handle] = {}
         self._listings: dict[int, tuple[Inode, Listing]] = {}
@@ -62,11 +62,11 @@ class Operations(pyfuse3.Operations):
         if len(name) > NAME_BYTES:
             raise pyfuse3.FUSEError(errno.ENAMETOOLONG)
         parent, text = self._inode(parent_inode), decode_name(name)
-        await self.evictions.give_a_turn()
+        await self.invalidator.throttle()
         try:
             return self._entry(await self._inodes.lookup(parent, text))
         except Exception as error:
-            raise self._refusal(f"{parent.path}/{text}".lstrip("/"), error) from None
+            raise self._fuse_error(f"{parent.path}/{text}".lstrip("/"), error) from None
 
     async def forget(self, inode_list: Sequence[tuple[InodeT, int]]) -> None:
         for number, count in inode_list:
@@ -88,7 +88,7 @@ class Operations(pyfuse3.Operations):
 
     async def readdir(self, fh: FileHandleT, start_id: int, token: pyfuse3.ReaddirToken) -> None:
         directory, listing = self._listings[fh]
-        position, bare = start_id, self.evictions.is_behind and CAN_SET_NODE_ID
+        position, names_only = start_id, self.invalidator.is_behind and CAN_SET_NODE_ID
         try:
             await listing.seek(max(0, position - len(_DOTS)))
             await listing.at(max(0, position - len(_DOTS)))
@@ -103,17 +103,17 @@ class Operations(pyfuse3.Operations):
                 child = self._inodes.assign(directory, *entry)
                 name = FileNameT(_encode(entry[0]))
                 attributes = self._entry(child)
-                if bare:
+                if names_only:
                     set_node_id(attributes, 0)
                 if not pyfuse3.readdir_reply(token, name, attributes, position + 1):
                     return
-                if not bare:
+                if not names_only:
                     self._inodes.reference(child)
                 position += 1
         except Exception as error:
             # An error would discard entries that are counted already; the next call meets it.
             if position == start_id:
-                raise self._refusal(directory.path, error) from None
+                raise self._fuse_error(directory.path, error) from None
 
     async def releasedir(self, fh: FileHandleT) -> None:
         await self._listings.pop(fh)[1].close()
@@ -131,14 +131,14 @@ class Operations(pyfuse3.Operations):
         direct = found.node.file().is_stream
         uncached = direct or bool(flags & os.O_DIRECT)
         handle = Handle(
-            found.path, found.node, self._failures, partial(self.evictions.soon, found), uncached
+            found.path, found.node, self._failures, partial(self.invalidator.soon, found), uncached
         )
         try:
             with trace.step("open", path=handle.path):
                 await handle.open()
-        except Failed as failed:
+        except RecordedError as failed:
             raise pyfuse3.FUSEError(failed.errno) from None
-        if not (found.opened or found.rewritten or uncached) and (parts := handle.hand_over()):
+        if not (found.opened or found.rewritten or uncached) and (parts := handle.cached_parts()):
             page_cache.fill(found.number, parts)
             self.reads += 1
             self.read_bytes += handle.node.size
@@ -157,7 +157,7 @@ class Operations(pyfuse3.Operations):
                     data = await handle.read(off, size)
             else:
                 data = await handle.read(off, size)
-        except Failed as failed:
+        except RecordedError as failed:
             raise pyfuse3.FUSEError(failed.errno) from None
         self.reads += 1
         self.read_bytes += len(data)
@@ -168,7 +168,7 @@ class Operations(pyfuse3.Operations):
         try:
             handle.close()
         except Exception as error:
-            raise self._refusal(handle.path, error) from None
+            raise self._fuse_error(handle.path, error) from None
 
     async def statfs(self, ctx: RequestContext) -> pyfuse3.StatvfsData:
         """A store has no capacity to report, and is not asked."""
@@ -190,19 +190,19 @@ class Operations(pyfuse3.Operations):
                     await self._inodes.directory(inode)
                 except NotFound:
                     stale.append(inode)
-        await self.evictions.now(stale)
+        await self.invalidator.now(stale)
 
     async def finish(self, unmounted: bool) -> None:
         """Call when no more requests are served: it was `unmounted`, or else told to end."""
 
-    def adapt_to(self, device: str, cache: MemoryCache) -> None:
+    def on_mounted(self, device: str, cache: MemoryCache) -> None:
         """Call once the mount is there."""
         self._read_ahead = ReadAhead(device)
-        self._inodes.borrow_from(cache)
+        self._inodes.share_budget(cache)
 
     def close(self) -> None:
         """Call before `pyfuse3.close`."""
-        self.evictions.stop()
+        self.invalidator.stop()
 
     async def _listed(self, inode: Inode) -> Directory:
         return await self._inodes.directory(inode)
@@ -213,7 +213,7 @@ class Operations(pyfuse3.Operations):
         except KeyError:
             raise pyfuse3.FUSEError(errno.ESTALE) from None
 
-    def _refusal(self, path: str, error: Exception) -> pyfuse3.FUSEError:
+    def _fuse_error(self, path: str, error: Exception) -> pyfuse3.FUSEError:
         return pyfuse3.FUSEError(self._failures.record(path, error).errno)
 
     def _entry(self, inode: Inode) -> pyfuse3.EntryAttributes:

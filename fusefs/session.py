@@ -19,7 +19,7 @@ _IDLE_HANDLERS = 64
 _IN_A_ROW = 16  # Requests that may be taken before other tasks get to run.
 
 
-class _Turn(trio.abc.Instrument):
+class _ReceiveLock(trio.abc.Instrument):
     """The right to wait for a request: a lock that is passed on only if its holder stays away."""
 
     def __init__(self) -> None:
@@ -55,7 +55,7 @@ class _Turn(trio.abc.Instrument):
         await trio.lowlevel.wait_readable(descriptor)
 
 
-_turn = _Turn()
+_receive_lock = _ReceiveLock()
 
 
 @asynccontextmanager
@@ -68,12 +68,12 @@ async def _open_nursery() -> AsyncIterator[SimpleNamespace]:
     def start_soon(loop: Callable[..., Awaitable[None]], *arguments: object, name: str) -> None:
         nursery.start_soon(persist, loop, *arguments, name=name)
 
-    trio.lowlevel.add_instrument(_turn)
+    trio.lowlevel.add_instrument(_receive_lock)
     try:
         async with trio.open_nursery() as nursery:
             yield SimpleNamespace(start_soon=start_soon)
     finally:
-        trio.lowlevel.remove_instrument(_turn)
+        trio.lowlevel.remove_instrument(_receive_lock)
 
 
 def never_block(descriptor: int) -> None:
@@ -86,7 +86,9 @@ def never_block(descriptor: int) -> None:
 
 async def serve_requests() -> None:
     """`pyfuse3.main`."""
-    lowlevel = SimpleNamespace(**vars(trio.lowlevel) | {"wait_readable": _turn.wait_readable})
-    ours = {"Lock": lambda: _turn, "open_nursery": _open_nursery, "lowlevel": lowlevel}
+    lowlevel = SimpleNamespace(
+        **vars(trio.lowlevel) | {"wait_readable": _receive_lock.wait_readable}
+    )
+    ours = {"Lock": lambda: _receive_lock, "open_nursery": _open_nursery, "lowlevel": lowlevel}
     vars(pyfuse3)["trio"] = SimpleNamespace(**vars(trio) | ours)
     await pyfuse3.main(min_tasks=_IDLE_HANDLERS, max_tasks=_HANDLERS)

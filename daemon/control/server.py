@@ -57,15 +57,15 @@ async def listen(address: str) -> trio.socket.SocketType:
 async def serve_control(
     listening: trio.socket.SocketType,
     commands: Mapping[str, Command],
-    objection: Callable[[Call], str | None] = lambda _: None,
+    check_access: Callable[[Call], str | None] = lambda _: None,
 ) -> None:
-    """Answer every call that meets no `objection`. A caller who hangs up cancels the command."""
+    """Answer every call that meets no `check_access`. A caller who hangs up cancels the command."""
     calls: Counter[int] = Counter()
 
     async def reply_to(call: Call, stream: trio.SocketStream) -> dict[str, Any]:
         if call.request.get("protocol") != PROTOCOL or call.request.get("command") not in commands:
             return {"refused": "it is served by another version of arrayfs"}
-        if reason := objection(call):
+        if reason := check_access(call):
             return {"refused": reason}
         sending = trio.Lock()
         async with task_group() as nursery:

@@ -46,7 +46,7 @@ def can_read(user: User, path: str) -> bool:
     return True
 
 
-def hand_over_credentials(user: User, settings: Settings) -> Settings:
+def copy_credentials(user: User, settings: Settings) -> Settings:
     """A key file that only root can read stays so: the engine gets a copy in its own memory."""
     try:
         if not settings.credentials or can_read(user, settings.credentials):

@@ -19,7 +19,7 @@ from arrayfs.daemon.control import client
 from arrayfs.daemon.control.server import Call, listen, serve_control
 from arrayfs.daemon.supervisor import config
 from arrayfs.daemon.supervisor.config import Config
-from arrayfs.daemon.supervisor.keeper import Keeper
+from arrayfs.daemon.supervisor.monitor import MountMonitor
 from arrayfs.daemon.supervisor.privileges import User
 from arrayfs.daemon.urls import without_secrets
 
@@ -37,7 +37,7 @@ def run_daemon(path: str) -> None:
 class Supervisor:
     def __init__(self, path: str) -> None:
         self._path = path
-        self._keepers: dict[str, Keeper] = {}
+        self._monitors: dict[str, MountMonitor] = {}
         self._refused: str | None = None
         self._config: Config | None = None
         self._metrics: tuple[tuple[str, int], socket.socket, trio.CancelScope] | None = None
@@ -52,13 +52,15 @@ class Supervisor:
         ):
             async with task_group() as nursery:
                 await self._load(nursery)
-                nursery.start_soon(self._answer_callers)
+                nursery.start_soon(self._serve_control)
                 nursery.start_soon(self._feed_watchdog)
                 nursery.start_soon(self._keep_cache)
                 nursery.start_soon(self._reload_on, reloads, nursery)
                 log.info("ending on %s", signal.Signals(await anext(endings)).name)
                 self._notify("STOPPING=1")
-                await for_each(Keeper.stop, list(self._keepers.values()), len(self._keepers))
+                await for_each(
+                    MountMonitor.stop, list(self._monitors.values()), len(self._monitors)
+                )
                 nursery.cancel_scope.cancel()
 
     async def _reload_on(self, reloads: AsyncIterator[int], nursery: trio.Nursery) -> None:
@@ -84,15 +86,15 @@ class Supervisor:
         await self._move_metrics(new.metrics, nursery)
         self._config = new
         going = [
-            self._keepers.pop(point)
-            for point, keeper in list(self._keepers.items())
-            if point not in new.mounts or not keeper.adjust(new.mounts[point])
+            self._monitors.pop(point)
+            for point, monitor in list(self._monitors.items())
+            if point not in new.mounts or not monitor.adjust(new.mounts[point])
         ]
-        await for_each(Keeper.stop, going, len(going))
+        await for_each(MountMonitor.stop, going, len(going))
         for point, mount in new.mounts.items():
-            if point not in self._keepers:
-                self._keepers[point] = Keeper(mount)
-                nursery.start_soon(self._keepers[point].run)
+            if point not in self._monitors:
+                self._monitors[point] = MountMonitor(mount)
+                nursery.start_soon(self._monitors[point].run)
         if not new.mounts:
             log.warning("%s names no mount", self._path)
 
@@ -131,13 +133,13 @@ class Supervisor:
         def collect() -> metrics.Figures:
             return {
                 point: {**each.figures, "up": each.state == "mounted", "restarts": each.restarts}
-                for point, each in self._keepers.items()
+                for point, each in self._monitors.items()
             }
 
         with scope, listening:
             await metrics.serve(listening, collect)
 
-    async def _answer_callers(self) -> None:
+    async def _serve_control(self) -> None:
         with await listen(client.daemon_address(os.getpid())) as listening:
             await serve_control(listening, {"status": self._status})
 
@@ -150,20 +152,20 @@ class Supervisor:
             "mounts": [
                 {
                     "mountpoint": point,
-                    "source": without_secrets(keeper.config.source),
-                    "state": keeper.state,
-                    "error": keeper.error,
-                    "restarts": keeper.restarts,
+                    "source": without_secrets(monitor.config.source),
+                    "state": monitor.state,
+                    "error": monitor.error,
+                    "restarts": monitor.restarts,
                 }
-                for point, keeper in self._keepers.items()
-                if caller.may_read(uid, point, keeper.config.settings)
+                for point, monitor in self._monitors.items()
+                if caller.may_read(uid, point, monitor.config.settings)
             ],
         }
 
     async def _report_ready(self) -> None:
         with trio.move_on_after(_READY_SECONDS):
-            for keeper in list(self._keepers.values()):
-                await keeper.tried.wait()
+            for monitor in list(self._monitors.values()):
+                await monitor.tried.wait()
         self._notify(f"READY=1\n{self._summary()}")
 
     async def _feed_watchdog(self) -> None:
@@ -172,9 +174,9 @@ class Supervisor:
             self._notify(f"WATCHDOG=1\n{self._summary()}")
 
     def _summary(self) -> str:
-        up = sum(keeper.state == "mounted" for keeper in self._keepers.values())
+        up = sum(monitor.state == "mounted" for monitor in self._monitors.values())
         refusal = f"; not reloaded: {logs.printable(self._refused)}" if self._refused else ""
-        return f"STATUS={up} of {len(self._keepers)} mounted{refusal}"
+        return f"STATUS={up} of {len(self._monitors)} mounted{refusal}"
 
     def _notify(self, message: str) -> None:
         if address := self._systemd:

@@ -11,7 +11,7 @@ from arrayfs.core.base.errors import ArrayfsError
 from arrayfs.daemon import launch, logs
 from arrayfs.daemon.settings import Settings
 from arrayfs.daemon.supervisor import privileges
-from arrayfs.daemon.supervisor.link import PACKET_BYTES, Link
+from arrayfs.daemon.supervisor.channel import PACKET_BYTES, Channel
 from arrayfs.daemon.supervisor.privileges import User
 
 log = logging.getLogger("arrayfs.worker")
@@ -22,23 +22,25 @@ def main() -> None:
     connection = socket.socket(fileno=os.dup(0))
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     given = json.loads(connection.recv(PACKET_BYTES))
-    link, settings = Link(connection), Settings(**given["settings"])
+    channel, settings = Channel(connection), Settings(**given["settings"])
     logs.log_as_service(given["mountpoint"])
     try:
         if given["user"]:
             settings = _give_up_root(User(**given["user"]), settings)
         with launch.importing_engine():
             from arrayfs.daemon.serve import serve
-            from arrayfs.daemon.supervisor.worker_host import DaemonHost
+            from arrayfs.daemon.supervisor.launcher import DaemonLauncher
 
-        serve(given["source"], given["mountpoint"], settings, DaemonHost(link, given["check"]))
+        serve(
+            given["source"], given["mountpoint"], settings, DaemonLauncher(channel, given["check"])
+        )
     except ArrayfsError as error:
-        link.send({"failed": str(error)})
+        channel.send({"failed": str(error)})
         sys.exit(1)
 
 
 def _give_up_root(user: User, settings: Settings) -> Settings:
-    settings = privileges.hand_over_credentials(user, settings)
+    settings = privileges.copy_credentials(user, settings)
     if closed := privileges.unreadable_installation(user):
         log.warning(
             "the user %d cannot read %s, so the engine keeps the right to read any file; "

@@ -16,8 +16,8 @@ from arrayfs.daemon import http, logs
 from arrayfs.daemon.settings import Settings
 from arrayfs.daemon.source import open_tree
 from arrayfs.daemon.urls import without_secrets
-from arrayfs.daemon.viewer.places import Places, quote_path
-from arrayfs.daemon.viewer.site import Site
+from arrayfs.daemon.viewer.app import App
+from arrayfs.daemon.viewer.resolver import PathResolver, quote_path
 
 _LOOPBACK = "127.0.0.1"
 
@@ -27,15 +27,17 @@ async def view_source(location: str, port: int, settings: Settings) -> None:
     with _listen(port) as listening:
         async with open_tree(source, settings, own_views=True) as tree:
             await tree.bucket.check()
-            places = Places(tree, without_secrets(tree.bucket.store.locate("")))
-            await places.node(start)
+            resolver = PathResolver(tree, without_secrets(tree.bucket.store.locate("")))
+            await resolver.node(start)
             token = secrets.token_urlsafe(24)
             address = f"http://{_LOOPBACK}:{listening.getsockname()[1]}/{token}/"
             with trio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
-                print(f"Viewing {logs.printable(places.source)}. Ctrl-C ends it.", file=sys.stderr)
+                print(
+                    f"Viewing {logs.printable(resolver.source)}. Ctrl-C ends it.", file=sys.stderr
+                )
                 print(address + (f"#/{quote_path(start)}?enter" if start else ""), flush=True)
                 async with task_group() as nursery:
-                    nursery.start_soon(http.serve, listening, Site(places, token).answer)
+                    nursery.start_soon(http.serve, listening, App(resolver, token).handle)
                     await anext(signals)
                     nursery.cancel_scope.cancel()
 

@@ -18,7 +18,7 @@ from arrayfs.core.model.records.values import jsonable
 from arrayfs.daemon.http import Reply, Request, json_reply
 from arrayfs.daemon.viewer import kinds
 from arrayfs.daemon.viewer.pictures import is_picture
-from arrayfs.daemon.viewer.places import Path, Places
+from arrayfs.daemon.viewer.resolver import Path, PathResolver
 
 _PAGE = 200
 _ITEMS = 4  # Of a sequence, in a page of several records.
@@ -31,9 +31,9 @@ _LISTED_ELEMENTS = 4096
 _RECORDS_AT_ONCE = 24
 
 
-async def page(places: Places, path: Path, request: Request) -> Reply:
+async def page(resolver: PathResolver, path: Path, request: Request) -> Reply:
     start, count = request.number("start", 0), request.number("count", 24, _PAGE)
-    records = await places.content(path, Records)
+    records = await resolver.content(path, Records)
     positions = range(records.length)[start : start + count]
     rows = await gather(lambda at: row(records, at, alone=count == 1), positions, _RECORDS_AT_ONCE)
     return json_reply({"records": rows})

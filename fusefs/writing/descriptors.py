@@ -12,19 +12,21 @@ from pathlib import Path
 
 import trio
 
-_PATIENCE_SECONDS = 2
+_TIMEOUT_SECONDS = 2
 _WRITABLE = os.O_WRONLY | os.O_RDWR
 _FIELDS = re.compile(r"^flags:\s*(\d+)$.*^ino:\s*(\d+)$", re.MULTILINE | re.DOTALL)
 
 
 async def still_writes(pid: int, name: str, inodes: Container[int]) -> bool | None:
     """Whether `pid` has the file open for writing, by one of its numbers. None if unknown."""
-    with trio.move_on_after(_PATIENCE_SECONDS):
-        return await trio.to_thread.run_sync(_look, pid, name, inodes, abandon_on_cancel=True)
+    with trio.move_on_after(_TIMEOUT_SECONDS):
+        return await trio.to_thread.run_sync(
+            _scan_descriptors, pid, name, inodes, abandon_on_cancel=True
+        )
     return None
 
 
-def _look(pid: int, name: str, inodes: Container[int]) -> bool | None:
+def _scan_descriptors(pid: int, name: str, inodes: Container[int]) -> bool | None:
     try:
         for path in Path(f"/proc/{pid}/fdinfo").iterdir():
             with suppress(FileNotFoundError):

@@ -23,7 +23,7 @@ _TILE_BYTES = 32 * MiB
 _TILES_AT_ONCE = 4
 
 
-class Form(NamedTuple):
+class FileLayout(NamedTuple):
     """How a file holds its elements."""
 
     start: int
@@ -47,7 +47,7 @@ class Form(NamedTuple):
             )
 
 
-def parse_form(name: str, head: bytes, *, more: bool = False) -> Form | None:
+def parse_layout(name: str, head: bytes, *, more: bool = False) -> FileLayout | None:
     """From the start of a .npy file. None if the header is not all there, but `more` may come."""
     try:
         if more and len(head) < 12:
@@ -59,23 +59,23 @@ def parse_form(name: str, head: bytes, *, more: bool = False) -> Form | None:
     except Damaged as error:
         raise BadRequest(f"{name}: what is written is no .npy file: {error}") from error
     fortran = layout != layout.dense(layout.shape, layout.dtype, range(len(layout.shape)))
-    return Form(where.stop, layout.shape, layout.dtype, fortran)
+    return FileLayout(where.stop, layout.shape, layout.dtype, fortran)
 
 
-class Mapped:
+class MappedSpool:
     """A spool as an array, which must not be empty. The mapping ends with the last view of it."""
 
-    def __init__(self, spool: Spool, form: Form) -> None:
-        self._map = spool.map(form.size)
-        order: Any = "F" if form.fortran else "C"
-        self._values = np.ndarray(form.shape, form.dtype, self._map, form.start, order=order)
+    def __init__(self, spool: Spool, layout: FileLayout) -> None:
+        self._map = spool.map(layout.size)
+        order: Any = "F" if layout.fortran else "C"
+        self._values = np.ndarray(layout.shape, layout.dtype, self._map, layout.start, order=order)
 
     def __getitem__(self, box: Region) -> NDArray[Any]:
         index: Any = (*(slice(axis.start, axis.stop) for axis in box), ...)
         part: NDArray[Any] = self._values[index]
         return part
 
-    def shed(self) -> None:
+    def drop_pages(self) -> None:
         """Or all that has been looked at would count as our memory."""
         self._map.madvise(mmap.MADV_DONTNEED)
 

@@ -17,16 +17,16 @@ from arrayfs.core.stores.backend import ObjectInfo
 from arrayfs.core.views.cast import cast
 from arrayfs.core.writing.targets import storage_of
 from arrayfs.fusefs.inodes import Inode
-from arrayfs.fusefs.writing.draft import Draft
-from arrayfs.fusefs.writing.elements import Form
+from arrayfs.fusefs.writing.elements import FileLayout
+from arrayfs.fusefs.writing.inodes import WritableInodes, path_in
 from arrayfs.fusefs.writing.new_arrays import NewArray
-from arrayfs.fusefs.writing.object_draft import ObjectDraft
-from arrayfs.fusefs.writing.patch_draft import PatchDraft
-from arrayfs.fusefs.writing.table import WritableInodes, path_in
-from arrayfs.fusefs.writing.whole_draft import CreatingDraft, ReplacingDraft
+from arrayfs.fusefs.writing.object_buffer import ObjectBuffer
+from arrayfs.fusefs.writing.patch_buffer import PatchBuffer
+from arrayfs.fusefs.writing.whole_array_buffer import NewArrayBuffer, OverwriteBuffer
+from arrayfs.fusefs.writing.write_buffer import WriteBuffer
 
 
-class Outdated(Exception):
+class StaleInode(Exception):
     """The inode cannot serve. Told ESTALE, the kernel looks its name up and tries once more."""
 
 
@@ -37,7 +37,7 @@ async def stored(bucket: Bucket, key: str) -> ObjectInfo | None:
     return None
 
 
-def inside_refusal(bucket: Bucket, path: str) -> ReadOnly:
+def read_only_error(bucket: Bucket, path: str) -> ReadOnly:
     return ReadOnly(
         f"{bucket.store.locate(path)}: behind an @, only the {NPY.name} and {RAW.name} of an array "
         "can be written"
@@ -48,7 +48,7 @@ async def plain_key(inodes: WritableInodes, parent: Inode, name: str) -> str:
     """The key of `name`, which is to be made or removed."""
     bucket, key = inodes.tree.bucket, path_in(parent, name)
     if not isinstance(await inodes.directory(parent), PlainDirectory):
-        raise inside_refusal(bucket, key)
+        raise read_only_error(bucket, key)
     try:
         key.encode("utf-8", "strict" if bucket.store.backend.remote else "surrogateescape")
     except UnicodeEncodeError:
@@ -56,48 +56,50 @@ async def plain_key(inodes: WritableInodes, parent: Inode, name: str) -> str:
     return key
 
 
-async def new_draft(
+async def new_buffer(
     inodes: WritableInodes, parent: Inode, name: str, flags: int, spool_dir: str
-) -> Draft:
+) -> WriteBuffer:
     """For a name that the kernel has just found vacant."""
     bucket, directory = inodes.tree.bucket, await inodes.directory(parent)
     if isinstance(directory, NewArray):
         if name != NPY.name:
             raise ReadOnly(f"{directory.folder.locate()}: a new array is made from a {NPY.name}")
-        return CreatingDraft(directory.folder, spool_dir)
+        return NewArrayBuffer(directory.folder, spool_dir)
     key = await plain_key(inodes, parent, name)
     if base := await stored(bucket, key):
         bucket.forget(key)
         if flags & os.O_EXCL:
             raise Exists(f"{bucket.store.locate(key)}: it exists")
-    return await _object_draft(bucket, key, base, flags, spool_dir)
+    return await _object_buffer(bucket, key, base, flags, spool_dir)
 
 
-async def draft_for(inodes: WritableInodes, inode: Inode, flags: int, spool_dir: str) -> Draft:
+async def buffer_for(
+    inodes: WritableInodes, inode: Inode, flags: int, spool_dir: str
+) -> WriteBuffer:
     bucket, node = inodes.tree.bucket, inode.node
     if isinstance(node, DerivedNode):
-        return await _array_draft(inodes, inode, node, flags, spool_dir)
+        return await _array_buffer(inodes, inode, node, flags, spool_dir)
     if not isinstance(node, ObjectNode):
-        raise Outdated
+        raise StaleInode
     base = await stored(bucket, node.key)
     if not (flags & os.O_TRUNC or (base and base.generation == node.info.generation)):
         node.expire()
-        raise Outdated
-    return await _object_draft(bucket, node.key, base, flags, spool_dir)
+        raise StaleInode
+    return await _object_buffer(bucket, node.key, base, flags, spool_dir)
 
 
-async def _object_draft(
+async def _object_buffer(
     bucket: Bucket, key: str, base: ObjectInfo | None, flags: int, spool_dir: str
-) -> Draft:
-    draft = ObjectDraft(bucket, key, base, spool_dir)
+) -> WriteBuffer:
+    buffer = ObjectBuffer(bucket, key, base, spool_dir)
     if flags & os.O_TRUNC:
-        await draft.resize(0)
-    return draft
+        await buffer.resize(0)
+    return buffer
 
 
-async def _array_draft(
+async def _array_buffer(
     inodes: WritableInodes, inode: Inode, node: DerivedNode, flags: int, spool_dir: str
-) -> Draft:
+) -> WriteBuffer:
     if flags & os.O_APPEND:
         raise BadRequest(f"{node.file().name}: an array's file cannot be appended to")
     array = await array_of(inodes, inode)
@@ -105,16 +107,16 @@ async def _array_draft(
     if has_header:
         array = cast(array, widened(array.dtype))
     if flags & os.O_TRUNC:
-        return ReplacingDraft(array, has_header, spool_dir)
+        return OverwriteBuffer(array, has_header, spool_dir)
     if node.size > limits.OBJECT_BYTES:
         raise TooLarge(
             f"{array.name}: {human_size(node.size)} is over the limit of "
             f"{human_size(limits.OBJECT_BYTES)} for a written file; take a slice first"
         )
     header = npy_header(array.shape, array.dtype) if has_header else b""
-    if node.size != Form(len(header), array.shape, array.dtype).size:
-        raise Outdated
-    return PatchDraft(array, header, bool(flags & os.O_RDWR), spool_dir)
+    if node.size != FileLayout(len(header), array.shape, array.dtype).size:
+        raise StaleInode
+    return PatchBuffer(array, header, bool(flags & os.O_RDWR), spool_dir)
 
 
 async def array_of(inodes: WritableInodes, inode: Inode) -> Array:
@@ -123,6 +125,6 @@ async def array_of(inodes: WritableInodes, inode: Inode) -> Array:
     directory = await inodes.directory(inode.parent)
     content = directory.content if isinstance(directory, InsideDirectory) else None
     if inode.name not in (NPY.name, RAW.name) or not isinstance(content, Array):
-        raise inside_refusal(inodes.tree.bucket, inode.path)
+        raise read_only_error(inodes.tree.bucket, inode.path)
     storage_of(content)
     return content

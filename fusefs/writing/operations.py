@@ -19,13 +19,13 @@ from arrayfs.core.stores.backend import Condition
 from arrayfs.core.writing.creating import check_vacant
 from arrayfs.fusefs.inodes import Inode
 from arrayfs.fusefs.operations import decode_name
-from arrayfs.fusefs.writing.draft import DraftNode
 from arrayfs.fusefs.writing.files import FileWrites
+from arrayfs.fusefs.writing.inodes import buffer_of, path_in
 from arrayfs.fusefs.writing.new_arrays import NewArray
-from arrayfs.fusefs.writing.object_draft import ObjectDraft
-from arrayfs.fusefs.writing.opening import inside_refusal, plain_key, stored
-from arrayfs.fusefs.writing.stamps import Stamp
-from arrayfs.fusefs.writing.table import draft_of, path_in
+from arrayfs.fusefs.writing.object_buffer import ObjectBuffer
+from arrayfs.fusefs.writing.opening import plain_key, read_only_error, stored
+from arrayfs.fusefs.writing.overrides import AttributeOverride
+from arrayfs.fusefs.writing.write_buffer import BufferNode
 
 _Attributes = pyfuse3.EntryAttributes
 _TEMPORARY_SUFFIXES = (".partial", ".tmp")
@@ -37,7 +37,7 @@ class WritableOperations(FileWrites):
         self, parent_inode: InodeT, name: FileNameT, mode: ModeT, ctx: RequestContext
     ) -> _Attributes:
         parent, text = self._inode(parent_inode), decode_name(name)
-        with self._refusing(path_in(parent, text)):
+        with self._as_errno(path_in(parent, text)):
             key = await plain_key(self._table, parent, text)
             node: Directory
             if text.endswith("@"):
@@ -59,7 +59,7 @@ class WritableOperations(FileWrites):
 
     async def rmdir(self, parent_inode: InodeT, name: FileNameT, ctx: RequestContext) -> None:
         parent, text = self._inode(parent_inode), decode_name(name)
-        with self._refusing(path_in(parent, text)):
+        with self._as_errno(path_in(parent, text)):
             key = await plain_key(self._table, parent, text)
             if isinstance(await self._table.find(parent, text), NewArray):
                 del self._table.new_arrays[key]
@@ -74,15 +74,15 @@ class WritableOperations(FileWrites):
 
     async def unlink(self, parent_inode: InodeT, name: FileNameT, ctx: RequestContext) -> None:
         parent, text = self._inode(parent_inode), decode_name(name)
-        with self._refusing(path_in(parent, text)):
+        with self._as_errno(path_in(parent, text)):
             key = await plain_key(self._table, parent, text)
             async with AsyncExitStack() as stack:
-                drafts = await self._hold_drafts(stack, key)
-                for draft in drafts:
-                    await draft.outlive_name()
+                buffers = await self._lock_buffers(stack, key)
+                for buffer in buffers:
+                    await buffer.download()
                 await self._bucket.delete(key)
-                for draft in drafts:
-                    draft.unlinked = True
+                for buffer in buffers:
+                    buffer.unlinked = True
             self._removed(parent, text)
 
     async def rename(
@@ -96,7 +96,7 @@ class WritableOperations(FileWrites):
     ) -> None:
         source, old_name = self._inode(parent_inode_old), decode_name(name_old)
         target, name = self._inode(parent_inode_new), decode_name(name_new)
-        with self._refusing(path_in(source, old_name)):
+        with self._as_errno(path_in(source, old_name)):
             if flags & ~pyfuse3.RENAME_NOREPLACE:
                 raise pyfuse3.FUSEError(errno.EINVAL)
             old = await plain_key(self._table, source, old_name)
@@ -104,7 +104,7 @@ class WritableOperations(FileWrites):
             inode = self._table.known(source, old_name) or self._table.assign(
                 source, old_name, await self._table.find(source, old_name)
             )
-            stamp = self._stamps.of(inode)
+            override = self._overrides.of(inode)
             if isinstance(inode.node, FileNode):
                 await self._move_file(inode, key, Condition.ABSENT if flags else Condition.ANY)
             else:
@@ -113,9 +113,9 @@ class WritableOperations(FileWrites):
             self._removed(source, old_name)
             self._table.rename(inode, target, name)
             self._failures.forget(key)
-            if stamp:
-                self._stamps.attach(inode, stamp)
-            if not draft_of(inode):
+            if override:
+                self._overrides.attach(inode, override)
+            if not buffer_of(inode):
                 await self._reopen_readers(inode)
             if not isinstance(inode.node, FileNode):
                 await self._follow_move(inode)
@@ -124,13 +124,13 @@ class WritableOperations(FileWrites):
         old = inode.path
         async with AsyncExitStack() as stack:
             replaced = [
-                each for each in await self._hold_drafts(stack, old, key) if each.key == key
+                each for each in await self._lock_buffers(stack, old, key) if each.key == key
             ]
             for other in replaced:
-                await other.outlive_name()
-            draft = draft_of(inode)
-            if isinstance(draft, ObjectDraft):
-                await draft.move(key, replaces)
+                await other.download()
+            buffer = buffer_of(inode)
+            if isinstance(buffer, ObjectBuffer):
+                await buffer.move(key, replaces)
             elif info := await stored(self._bucket, old):
                 moved_info = await self._bucket.move(old, info, key, replaces=replaces)
                 known = inode.node
@@ -151,16 +151,16 @@ class WritableOperations(FileWrites):
             )
         await self._check_empty(key)
         async with AsyncExitStack() as stack:
-            keys = [draft.key for _, draft in self._table.open_below(old)]
-            drafts = await self._hold_drafts(stack, *keys)
+            keys = [buffer.key for _, buffer in self._table.open_below(old)]
+            buffers = await self._lock_buffers(stack, *keys)
             try:
                 await self._bucket.store.move_folder(old, key)
             finally:
                 for each in old, key:
                     self._bucket.drop(each)
                     self._bucket.note_change(each + "/")
-            for draft in drafts:
-                draft.rekey(key + draft.key[len(old) :])
+            for buffer in buffers:
+                buffer.rekey(key + buffer.key[len(old) :])
         inode.node = None
 
     async def _follow_move(self, folder: Inode) -> None:
@@ -186,15 +186,15 @@ class WritableOperations(FileWrites):
             self._inode(new_parent_inode),
             decode_name(new_name),
         )
-        with self._refusing(path_in(parent, name)):
-            key, draft = await plain_key(self._table, parent, name), draft_of(found)
+        with self._as_errno(path_in(parent, name)):
+            key, buffer = await plain_key(self._table, parent, name), buffer_of(found)
             if not found.name.endswith(_TEMPORARY_SUFFIXES):
                 self._refuse(key, "hard links")
-            if draft:
-                await self._commits.commit(found, draft)
+            if buffer:
+                await self._committer.commit(found, buffer)
             if not (info := await stored(self._bucket, found.path)):
                 raise NotFound(f"{self._bucket.store.locate(found.path)}: no such object")
-            copy = ObjectDraft(self._bucket, found.path, info, self._spool_dir)
+            copy = ObjectBuffer(self._bucket, found.path, info, self._spool_dir)
             with closing(await copy.open()):
                 info = await copy.store_as(key, Condition.ABSENT)
             return self._entry(self._table.add(parent, name, self._table.stored_node(key, info)))
@@ -218,7 +218,7 @@ class WritableOperations(FileWrites):
         ctx: RequestContext,
     ) -> _Attributes:
         found = self._inode(inode)
-        with self._refusing(found.path):
+        with self._as_errno(found.path):
             now = self._attributes(found)
             if (fields.update_uid and attr.st_uid != now.st_uid) or (
                 fields.update_gid and attr.st_gid != now.st_gid
@@ -228,54 +228,56 @@ class WritableOperations(FileWrites):
                 await self._truncate(found, attr.st_size, fh, ctx.pid)
             mode = attr.st_mode & 0o777 & ~self._owner.umask
             if fields.update_mode and mode != stat.S_IMODE(now.st_mode):
-                self._stamp(found, "modes").mode = mode
+                self._override(found, "modes").mode = mode
             if fields.update_mtime and not fields.update_size:
                 self._set_time(found, attr.st_mtime_ns)
             return await self.getattr(inode, ctx)
 
     async def _truncate(self, inode: Inode, size: int, fh: int | None, pid: int) -> None:
         if fh in self._writers:
-            await self._writers[fh].draft.resize(size)
+            await self._writers[fh].buffer.resize(size)
             return
-        if not isinstance(inode.node, ObjectNode | DraftNode):
+        if not isinstance(inode.node, ObjectNode | BufferNode):
             raise ReadOnly(f"{self._bucket.store.locate(inode.path)}: it cannot be truncated")
         handle = (await self._open_writer(inode, os.O_WRONLY, pid)).fh
         try:
-            draft = self._writers[handle].draft
-            await draft.resize(size)
-            await self._commits.commit(inode, draft)
+            buffer = self._writers[handle].buffer
+            await buffer.resize(size)
+            await self._committer.commit(inode, buffer)
         finally:
             await self.release(handle)
 
     def _set_time(self, inode: Inode, mtime_ns: int) -> None:
-        draft = draft_of(inode)
-        if isinstance(draft, ObjectDraft) and abs(mtime_ns - time.time_ns()) < _NOW_NS:
-            draft.touch()  # What `touch` asks for, and storing it anew is the way to get it.
-        self._stamp(inode, "times").mtime_ns = mtime_ns
+        buffer = buffer_of(inode)
+        if isinstance(buffer, ObjectBuffer) and abs(mtime_ns - time.time_ns()) < _NOW_NS:
+            buffer.touch()  # What `touch` asks for, and storing it anew is the way to get it.
+        self._override(inode, "times").mtime_ns = mtime_ns
 
-    def _stamp(self, inode: Inode, what: str) -> Stamp:
+    def _override(self, inode: Inode, what: str) -> AttributeOverride:
         """Programs set these on what they have just written, and fail if they cannot."""
-        if stamp := self._stamps.of(inode):
-            return stamp
-        draft = draft_of(inode)
-        if isinstance(inode.node, FileNode) and not (draft and (draft.dirty or draft.was_stored)):
+        if override := self._overrides.of(inode):
+            return override
+        buffer = buffer_of(inode)
+        if isinstance(inode.node, FileNode) and not (
+            buffer and (buffer.dirty or buffer.was_stored)
+        ):
             self._refuse(inode.path, what)
-        return self._stamps.attach(inode)
+        return self._overrides.attach(inode)
 
     def _refuse(self, path: str, what: str) -> NoReturn:
-        with self._refusing(path):
+        with self._as_errno(path):
             raise Unsupported(f"{self._bucket.store.locate(path)}: a store keeps no {what}")
 
-    async def _hold_drafts(self, stack: AsyncExitStack, *keys: str) -> list[ObjectDraft]:
+    async def _lock_buffers(self, stack: AsyncExitStack, *keys: str) -> list[ObjectBuffer]:
         """The open files of these keys, which store nothing until `stack` is left."""
-        drafts = [draft for key in set(keys) for _, draft in self._table.open_at(key)]
-        for draft in sorted(drafts, key=id):
-            await stack.enter_async_context(draft.turn)
-        return drafts
+        buffers = [buffer for key in set(keys) for _, buffer in self._table.open_at(key)]
+        for buffer in sorted(buffers, key=id):
+            await stack.enter_async_context(buffer.lock)
+        return buffers
 
     async def _check_plain(self, parent: Inode, name: str) -> None:
         if not isinstance(await self._table.find(parent, name), PlainDirectory):
-            raise inside_refusal(self._bucket, path_in(parent, name))
+            raise read_only_error(self._bucket, path_in(parent, name))
 
     async def _check_empty(self, key: str) -> None:
         async with aclosing(self._bucket.folder(key + "/", 0).fresh().entries()) as entries:
@@ -285,7 +287,7 @@ class WritableOperations(FileWrites):
     def _removed(self, parent: Inode, name: str) -> None:
         path = path_in(parent, name)
         if inode := self._table.known(parent, name):
-            self._table.unname(inode)
+            self._table.forget_name(inode)
         self._table.note_removal(path)
-        self._stamps.drop(path)
+        self._overrides.drop(path)
         self._failures.unresolved.pop(path, None)

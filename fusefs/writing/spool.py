@@ -71,7 +71,7 @@ class Spool:
         self._kept = path
         return path
 
-    def unkeep(self) -> None:
+    def delete_kept(self) -> None:
         if self._kept:
             with suppress(OSError):
                 os.unlink(self._kept)

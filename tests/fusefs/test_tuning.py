@@ -38,7 +38,7 @@ def test_readahead_is_wide_only_while_a_large_checkpoint_was_opened_last(local, 
 def test_the_table_of_inodes_grows_at_the_cost_of_the_cache(budget, kept):
     evicted, cache = [], MemoryCache(budget)
     inodes = Inodes(None, evicted.append)
-    inodes.borrow_from(cache)
+    inodes.share_budget(cache)
     node = ObjectNode(None, "", ObjectInfo(0, "1", 0), math.inf)
     for number in range(50_000):
         inodes.reference(inodes.assign(inodes[ROOT], str(number), node))

@@ -24,7 +24,7 @@ def quote_path(path: Sequence[str]) -> str:
     return quote("/".join(path), safe="/@=,:", errors="surrogateescape")
 
 
-class Places:
+class PathResolver:
     def __init__(self, tree: Tree, source: str) -> None:
         self.engine = tree.bucket.engine
         self.source = source

@@ -9,12 +9,12 @@ from arrayfs.core.io.bucket import Bucket
 from arrayfs.core.runtime.buffers import Bytes
 from arrayfs.core.stores.backend import Condition, Expected, ObjectInfo
 from arrayfs.core.stores.uploads import FileUpload
-from arrayfs.fusefs.writing.draft import Draft
+from arrayfs.fusefs.writing.write_buffer import WriteBuffer
 
 _STEP_BYTES = 4 * MiB
 
 
-class ObjectDraft(Draft):
+class ObjectBuffer(WriteBuffer):
     def __init__(self, bucket: Bucket, key: str, base: ObjectInfo | None, spool_dir: str) -> None:
         super().__init__(
             bucket.engine, bucket.store.locate(key), base.size if base else 0, spool_dir
@@ -23,7 +23,7 @@ class ObjectDraft(Draft):
         self.base = base
         """The stored version that it was made from, or has become."""
         self.unlinked = False
-        self.beaten = False
+        self.conflicted = False
         """Another writer was first."""
         self._bucket = bucket
         self._copied = not self.size
@@ -55,7 +55,7 @@ class ObjectDraft(Draft):
             await self._upload(self.key, self.base or Condition.ABSENT)
 
     async def _upload(self, key: str, replaces: Expected) -> None:
-        if self.beaten:
+        if self.conflicted:
             raise Changed(f"{self.name}: another writer was first")
         await self._copy(self.size)
         try:
@@ -64,11 +64,11 @@ class ObjectDraft(Draft):
         except Changed as error:
             if key != self.key:
                 raise Exists(f"{self._bucket.store.locate(key)}: it exists") from error
-            self.beaten = True
+            self.conflicted = True
             raise Changed(f"{self.name}: another writer was first") from error
 
     async def store_as(self, key: str, replaces: Expected) -> ObjectInfo:
-        """Store it under another key, and leave the old one be. The caller has the `turn`."""
+        """Store it under another key, and leave the old one be. The caller has the `lock`."""
         self._check()
         await self._upload(key, replaces)
         self._note_stored()
@@ -77,7 +77,7 @@ class ObjectDraft(Draft):
         return self.base
 
     async def move(self, key: str, replaces: Expected) -> None:
-        """The caller has the `turn`. What has been written so far is stored under `key`."""
+        """The caller has the `lock`. What has been written so far is stored under `key`."""
         if self.base is None:
             await self.store_as(key, replaces)
             return
@@ -85,8 +85,8 @@ class ObjectDraft(Draft):
         self.base = await self._bucket.move(self.key, self.base, key, replaces=replaces)
         self.rekey(key)
 
-    async def outlive_name(self) -> None:
-        """Fetch the stored version, which is about to go. The caller has the `turn`."""
+    async def download(self) -> None:
+        """Fetch the stored version, which is about to go. The caller has the `lock`."""
         with suppress(ArrayfsError):  # Whoever needs it meets the error again.
             await self._copy(self.size)
 

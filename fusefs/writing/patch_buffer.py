@@ -19,59 +19,59 @@ from arrayfs.core.numeric.regions import Region
 from arrayfs.core.runtime.buffers import Bytes
 from arrayfs.core.writing.transaction import Transaction
 from arrayfs.core.writing.write import write
-from arrayfs.fusefs.writing.draft import Draft
-from arrayfs.fusefs.writing.elements import Form, Mapped, by_tile, parse_form
+from arrayfs.fusefs.writing.elements import FileLayout, MappedSpool, by_tile, parse_layout
 from arrayfs.fusefs.writing.intervals import Intervals
 from arrayfs.fusefs.writing.spool import Spool
+from arrayfs.fusefs.writing.write_buffer import WriteBuffer
 
 _MERGED_BYTES = 16 * MiB  # Shorter runs go through a transaction, which stores each chunk once.
 _PATCH_BYTES = 1 * KiB  # What a transaction holds for each chunk of each run, beside the values.
 
 
-class PatchDraft(Draft):
+class PatchBuffer(WriteBuffer):
     def __init__(self, array: Array, header: bytes, mappable: bool, spool_dir: str) -> None:
-        self._form = Form(len(header), array.shape, array.dtype)
-        super().__init__(array.engine, array.name, self._form.size, spool_dir)
+        self._layout = FileLayout(len(header), array.shape, array.dtype)
+        super().__init__(array.engine, array.name, self._layout.size, spool_dir)
         self._array = array
         self._mappable = mappable
         self._width = array.dtype.itemsize
         self._stored = ArrayFile(array)
         self._reading = False
-        self._known = Intervals()
+        self._loaded = Intervals()
         """The bytes that the spool holds."""
         self._touched = Intervals()
-        """Elements; `_marks` has a byte for each, which tells whether it was changed."""
-        self._marks_form = Form(0, array.shape, np.dtype(bool))
+        """Elements; `_mask` has a byte for each, which tells whether it was changed."""
+        self._mask_layout = FileLayout(0, array.shape, np.dtype(bool))
         try:
             self._spool.resize(self.size)
             self._spool.write(0, header)
-            self._marks = Spool(spool_dir)
+            self._mask = Spool(spool_dir)
         except BaseException:
             self._spool.close()
             raise
-        self._known.add(range(len(header)))
+        self._loaded.add(range(len(header)))
 
     @property
     def unfinished(self) -> bool:
         return False
 
     @property
-    def is_whole(self) -> bool:
+    def is_complete(self) -> bool:
         return False
 
     def _release(self) -> None:
         if self._reading:
             self._stored.close()
-        self._marks.close()
+        self._mask.close()
         super()._release()
 
     async def _read(self, span: range) -> Bytes:
-        for gap in self._known.gaps(span):
+        for gap in self._loaded.gaps(span):
             await self._fetch(gap)
         return await self._on_disk(len(span), self._spool.read, span.start, len(span))
 
     async def _fetch(self, span: range) -> None:
-        offset = span.start - self._form.start
+        offset = span.start - self._layout.start
         try:
             if not self._reading:
                 await self._stored.open()
@@ -80,10 +80,10 @@ class PatchDraft(Draft):
         except Changed:  # Others may be writing beside us, so versions of a chunk may mix here.
             data = await self._stored.load(range(offset, offset + len(span)))
         await self._on_disk(len(span), self._spool.write, span.start, data)
-        self._known.add(span)
+        self._loaded.add(span)
 
     async def _write(self, offset: int, data: bytes) -> None:
-        span, start = range(offset, offset + len(data)), self._form.start
+        span, start = range(offset, offset + len(data)), self._layout.start
         if span.stop > self.size:
             raise BadRequest(f"{self.name}: a write goes past the end, at byte {self.size:,}")
         if offset < start:
@@ -95,15 +95,15 @@ class PatchDraft(Draft):
             return
         around = range(start + elements.start * self._width, start + elements.stop * self._width)
         for edge in range(around.start, offset), range(span.stop, around.stop):
-            for gap in self._known.gaps(edge):
+            for gap in self._loaded.gaps(edge):
                 await self._fetch(gap)
         paged = not offset % mmap.PAGESIZE and (
             not span.stop % mmap.PAGESIZE or span.stop == self.size
         )
         compared = self._mappable and paged
-        unknown = self._known.gaps(around) if compared else [around]
+        unknown = self._loaded.gaps(around) if compared else [around]
         await self._on_disk(len(data), self._patch, offset, data, elements, around, unknown)
-        self._known.add(around)
+        self._loaded.add(around)
         self._touched.add(elements)
 
     def _patch(
@@ -111,7 +111,7 @@ class PatchDraft(Draft):
     ) -> None:
         if unknown == [around]:
             self._spool.write(offset, data)
-            self._marks.write(elements.start, b"\1" * len(elements))
+            self._mask.write(elements.start, b"\1" * len(elements))
             return
         before = np.frombuffer(self._spool.read(around.start, len(around)), np.uint8)
         self._spool.write(offset, data)
@@ -119,36 +119,39 @@ class PatchDraft(Draft):
         for gap in unknown:
             differs[gap.start - around.start : gap.stop - around.start] = True
         marks = np.asarray(differs.reshape(-1, self._width).any(axis=1))
-        earlier = np.frombuffer(self._marks.read(elements.start, len(elements)), bool)
+        earlier = np.frombuffer(self._mask.read(elements.start, len(elements)), bool)
         marks[: len(earlier)] |= earlier
-        self._marks.write(elements.start, marks.tobytes())
+        self._mask.write(elements.start, marks.tobytes())
 
     def _check_header(self, offset: int, data: bytes) -> None:
-        header = self._spool.read(0, self._form.start)
+        header = self._spool.read(0, self._layout.start)
         written = header[:offset] + data + header[offset + len(data) :]
-        if written != header and (form := parse_form(self.name, written)):
-            form.check(self._array)
-            if form != self._form:
+        if written != header and (layout := parse_layout(self.name, written)):
+            layout.check(self._array)
+            if layout != self._layout:
                 raise BadRequest(f"{self.name}: the header cannot be changed in place")
 
     async def _resize(self, size: int) -> None:
         # dd goes on writing after this.
         cause = f"an array's file keeps its size of {self.size:,} bytes (dd needs conv=notrunc)"
-        self._spoilt = BadRequest, f"{self.name}: {cause}; nothing was stored"
+        self._error = BadRequest, f"{self.name}: {cause}; nothing was stored"
         self._check()
 
     async def _store(self) -> None:
         if not self._touched:
             return
         array = self._array
-        self._marks.resize(math.prod(array.shape))
-        values, marks = Mapped(self._spool, self._form), Mapped(self._marks, self._marks_form)
+        self._mask.resize(math.prod(array.shape))
+        values, marks = (
+            MappedSpool(self._spool, self._layout),
+            MappedSpool(self._mask, self._mask_layout),
+        )
 
         async def store(box: Region, transaction: Transaction | None = None) -> None:
             if (mask := marks[box]).any():
                 await write(array, box, values[box], transaction, mask=None if mask.all() else mask)
-            values.shed()
-            marks.shed()
+            values.drop_pages()
+            marks.drop_pages()
 
         transaction, held = Transaction(), 0
         try:
@@ -169,4 +172,4 @@ class PatchDraft(Draft):
         finally:
             transaction.abort()
         self._touched = Intervals()
-        self._marks.resize(0)
+        self._mask.resize(0)

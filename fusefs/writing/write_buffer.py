@@ -19,7 +19,7 @@ from arrayfs.fusefs.writing.spool import Spool
 T = TypeVar("T")
 
 
-class Draft(File):
+class WriteBuffer(File):
     """Unlike other files it changes. The spool goes when its last user has closed it."""
 
     def __init__(self, engine: Engine, name: str, size: int, spool_dir: str) -> None:
@@ -29,16 +29,16 @@ class Draft(File):
         self.writers = 0
         self.dirty = False
         """It holds something that the store does not."""
-        self.untried = False
+        self.needs_commit = False
         """It has changed since the last try at storing it, of which its writer was told."""
-        self.bare = True
+        self.unwritten = True
         """No byte has been written to it."""
         self.was_stored = False
-        self.turn = trio.Lock()
+        self.lock = trio.Lock()
         self._engine = engine
         self._spool = Spool(spool_dir)
-        self._users = 0
-        self._spoilt: tuple[type[ArrayfsError], str] | None = None
+        self._open_count = 0
+        self._error: tuple[type[ArrayfsError], str] | None = None
 
     @abstractmethod
     async def _read(self, span: range) -> Bytes: ...
@@ -55,57 +55,57 @@ class Draft(File):
     @property
     def unfinished(self) -> bool:
         """Whether it had better wait for the last `close` to be stored."""
-        return self.bare
+        return self.unwritten
 
     @property
-    def is_whole(self) -> bool:
+    def is_complete(self) -> bool:
         """Whether the spool is a file worth keeping."""
         return True
 
     async def read(self, offset: int, size: int) -> Bytes:
-        async with self.turn:
+        async with self.lock:
             span = range(self.size)[offset : offset + size]
             return await self._read(span) if span else b""
 
     async def write(self, offset: int, data: bytes) -> None:
-        async with self.turn:
-            self.bare = False
+        async with self.lock:
+            self.unwritten = False
             self.touch()
             self._check()
             try:
                 await self._write(offset, data)
             except ArrayfsError as error:
                 # Or a writer that missed the error would have a file with a hole stored.
-                self._spoilt = type(error), f"{error}; nothing was stored"
+                self._error = type(error), f"{error}; nothing was stored"
                 self._check()
 
     async def resize(self, size: int) -> None:
-        async with self.turn:
+        async with self.lock:
             if size != self.size:
                 await self._resize(size)
                 self.touch()
 
     def touch(self) -> None:
-        self.dirty = self.untried = True
+        self.dirty = self.needs_commit = True
         self.mtime_ns = time.time_ns()
 
     async def commit(self) -> bool:
         """Whether there was anything to store."""
-        async with self.turn:
+        async with self.lock:
             return await self._commit()
 
     async def _commit(self) -> bool:
         if not self.dirty:
             return False
-        self.untried = False
+        self.needs_commit = False
         self._check()
         try:
             await self._store()
         except trio.Cancelled:
-            self.untried = True
+            self.needs_commit = True
             raise
         except Exception as error:
-            if not self.is_whole or self.bare:
+            if not self.is_complete or self.unwritten:
                 raise
             kind = type(error) if isinstance(error, ArrayfsError) else StoreFailed
             kept = await trio.to_thread.run_sync(self.keep)
@@ -114,9 +114,9 @@ class Draft(File):
         return True
 
     def _note_stored(self) -> None:
-        self.dirty = self.untried = False
+        self.dirty = self.needs_commit = False
         self.was_stored = True
-        self._spool.unkeep()
+        self._spool.delete_kept()
 
     def keep(self) -> str:
         """Save the spool, and say where."""
@@ -126,49 +126,49 @@ class Draft(File):
             return f"what was written is lost: {error}"
 
     async def open(self) -> File:
-        self._users += 1
+        self._open_count += 1
         return self
 
     def close(self) -> None:
-        self._users -= 1
-        if not self._users:
+        self._open_count -= 1
+        if not self._open_count:
             self._release()
 
     def _release(self) -> None:
         self._spool.close()
 
     def _check(self) -> None:
-        if self._spoilt:
-            raise self._spoilt[0](self._spoilt[1])
+        if self._error:
+            raise self._error[0](self._error[1])
 
     async def _on_disk(self, size: int, work: Callable[..., T], *arguments: object) -> T:
         return await self._engine.compute(partial(work, *arguments), size)
 
 
-class DraftNode(FileNode):
-    __slots__ = ("draft",)
+class BufferNode(FileNode):
+    __slots__ = ("buffer",)
 
-    def __init__(self, draft: Draft) -> None:
-        self.draft = draft
+    def __init__(self, buffer: WriteBuffer) -> None:
+        self.buffer = buffer
 
     @property
     def expires(self) -> float:
-        return math.inf if self.draft.writers else -math.inf
+        return math.inf if self.buffer.writers else -math.inf
 
     @property
     def mtime_ns(self) -> int:
-        return self.draft.mtime_ns
+        return self.buffer.mtime_ns
 
     @property
     def size(self) -> int:
-        return self.draft.size
+        return self.buffer.size
 
     @property
     def version(self) -> Hashable:
-        return self.draft
+        return self.buffer
 
     def file(self) -> File:
-        return self.draft
+        return self.buffer
 
     def expire(self) -> None:
         """It lasts as long as it has writers."""

@@ -6,24 +6,26 @@ A writer that fails after its header leaves the same file, so only the second `o
 import trio
 
 from arrayfs.fusefs.inodes import Inode
-from arrayfs.fusefs.writing.whole_draft import WholeDraft
+from arrayfs.fusefs.writing.whole_array_buffer import WholeArrayBuffer
 
 _REOPEN_SECONDS = 5
 
 
-class Blanks:
+class HeaderOnlyFiles:
     """Files that were closed after their header, by the thread that opened them and their path."""
 
     def __init__(self) -> None:
-        self._closed: dict[tuple[int, str], tuple[float, Inode, WholeDraft]] = {}
+        self._closed: dict[tuple[int, str], tuple[float, Inode, WholeArrayBuffer]] = {}
 
     def __bool__(self) -> bool:
         return bool(self._closed)
 
-    def add(self, pid: int, inode: Inode, draft: WholeDraft) -> None:
-        self._closed[pid, inode.path] = trio.current_time() + _REOPEN_SECONDS, inode, draft
+    def add(self, pid: int, inode: Inode, buffer: WholeArrayBuffer) -> None:
+        self._closed[pid, inode.path] = trio.current_time() + _REOPEN_SECONDS, inode, buffer
 
-    def take(self, pid: int, path: str, kind: type[WholeDraft]) -> tuple[Inode, WholeDraft] | None:
+    def take(
+        self, pid: int, path: str, kind: type[WholeArrayBuffer]
+    ) -> tuple[Inode, WholeArrayBuffer] | None:
         now = trio.current_time()
         self._closed = {key: each for key, each in self._closed.items() if each[0] > now}
         if (found := self._closed.get((pid, path))) and isinstance(found[2], kind):

@@ -21,49 +21,51 @@ from arrayfs.core.writing.creating import CLAIM
 from arrayfs.core.writing.spec import ArraySpec
 from arrayfs.core.writing.stored import objects_under
 from arrayfs.core.writing.write import write
-from arrayfs.fusefs.writing.draft import Draft
-from arrayfs.fusefs.writing.elements import Form, Mapped, by_tile, parse_form
+from arrayfs.fusefs.writing.elements import FileLayout, MappedSpool, by_tile, parse_layout
 from arrayfs.fusefs.writing.intervals import Intervals
+from arrayfs.fusefs.writing.write_buffer import WriteBuffer
 
 log = logging.getLogger(__name__)
 
 
-class WholeDraft(Draft):
-    def __init__(self, engine: Engine, name: str, form: Form | None, spool_dir: str) -> None:
-        """Without a `form`, a .npy header will give it."""
+class WholeArrayBuffer(WriteBuffer):
+    def __init__(
+        self, engine: Engine, name: str, layout: FileLayout | None, spool_dir: str
+    ) -> None:
+        """Without a `layout`, a .npy header will give it."""
         super().__init__(engine, name, 0, spool_dir)
-        self._has_header = form is None
-        self._form = form
+        self._has_header = layout is None
+        self._layout = layout
         self._written = Intervals()
         self.touch()
 
     @abstractmethod
-    def _accept(self, form: Form) -> None:
+    def _accept(self, layout: FileLayout) -> None:
         """Raise unless such an array may be written."""
 
     @abstractmethod
-    async def _store_form(self, form: Form) -> None: ...
+    async def _store_array(self, layout: FileLayout) -> None: ...
 
     @abstractmethod
     async def store_zeros(self) -> None:
         """In place of the elements. It needs no spool, so the file may have been closed."""
 
     @property
-    def is_blank(self) -> bool:
+    def is_header_only(self) -> bool:
         """Whether it is only a header, of the layout in which the array's file will be shown."""
-        if not (form := self._form) or self._spoilt or self.is_whole:
+        if not (layout := self._layout) or self._error or self.is_complete:
             return False
-        dtype = little_endian(form.dtype)
-        shown = Form(len(npy_header(form.shape, dtype)), form.shape, dtype)
-        return form == shown and list(self._written) == [range(form.start)]
+        dtype = little_endian(layout.dtype)
+        shown = FileLayout(len(npy_header(layout.shape, dtype)), layout.shape, dtype)
+        return layout == shown and list(self._written) == [range(layout.start)]
 
     @property
-    def is_whole(self) -> bool:
-        return self._form is not None and not self._written.gaps(range(self._form.size))
+    def is_complete(self) -> bool:
+        return self._layout is not None and not self._written.gaps(range(self._layout.size))
 
     @property
     def unfinished(self) -> bool:
-        return not (self.is_whole or self._spoilt)
+        return not (self.is_complete or self._error)
 
     async def _read(self, span: range) -> Bytes:
         return await self._on_disk(len(span), self._spool.read, span.start, len(span))
@@ -72,65 +74,65 @@ class WholeDraft(Draft):
         await self._on_disk(len(data), self._spool.write, offset, data)
         self._written.add(range(offset, offset + len(data)))
         self.size = max(self.size, offset + len(data))
-        if self._has_header and (self._form is None or offset < self._form.start):
+        if self._has_header and (self._layout is None or offset < self._layout.start):
             first = next(iter(self._written), range(0))
             known = 0 if first.start else min(first.stop, 2 * limits.NPY_HEADER_BYTES)
-            self._form = parse_form(self.name, self._spool.read(0, known), more=True)
-            if self._form:
-                self._accept(self._form)
+            self._layout = parse_layout(self.name, self._spool.read(0, known), more=True)
+            if self._layout:
+                self._accept(self._layout)
         self._check_size(self.size)
 
     async def _resize(self, size: int) -> None:
-        if self._has_header and self._form and size < self._form.start:
-            self._form = None
+        if self._has_header and self._layout and size < self._layout.start:
+            self._layout = None
         self._check_size(size)
         self._spool.resize(size)
         self._written.cut(size)
         self.size = size
 
     def _check_size(self, size: int) -> None:
-        if self._form and size > self._form.size:
+        if self._layout and size > self._layout.size:
             raise BadRequest(
-                f"{self.name}: too long: a file of shape {self._form.shape} and dtype "
-                f"{self._form.dtype} has {self._form.size:,} bytes"
+                f"{self.name}: too long: a file of shape {self._layout.shape} and dtype "
+                f"{self._layout.dtype} has {self._layout.size:,} bytes"
             )
 
     async def _store(self) -> None:
-        if self._form and self.is_whole:
-            await self._store_form(self._form)
+        if self._layout and self.is_complete:
+            await self._store_array(self._layout)
             return
         written = sum(map(len, self._written))
-        of = f"of {self._form.size:,} bytes" if self._form else "bytes, and no whole header,"
+        of = f"of {self._layout.size:,} bytes" if self._layout else "bytes, and no whole header,"
         hint = ""
-        if self._form and written == self._form.start and not self.is_blank:
+        if self._layout and written == self._layout.start and not self.is_header_only:
             hint = " (open_memmap needs C order and a little-endian dtype)"
         raise BadRequest(
             f"{self.name}: incomplete: {written:,} {of} were written, so nothing was stored{hint}"
         )
 
-    async def _fill(self, array: Array, form: Form) -> None:
-        if form.size == form.start:
+    async def _fill(self, array: Array, layout: FileLayout) -> None:
+        if layout.size == layout.start:
             return
-        values = Mapped(self._spool, form)
+        values = MappedSpool(self._spool, layout)
 
         async def store(tile: Region) -> None:
             await write(array, tile, values[tile])
-            values.shed()
+            values.drop_pages()
 
         await by_tile(array, regions.whole(array.shape), store)
 
 
-class ReplacingDraft(WholeDraft):
+class OverwriteBuffer(WholeArrayBuffer):
     def __init__(self, array: Array, has_header: bool, spool_dir: str) -> None:
-        form = None if has_header else Form(0, array.shape, array.dtype)
-        super().__init__(array.engine, array.name, form, spool_dir)
+        layout = None if has_header else FileLayout(0, array.shape, array.dtype)
+        super().__init__(array.engine, array.name, layout, spool_dir)
         self._array = array
 
-    def _accept(self, form: Form) -> None:
-        form.check(self._array)
+    def _accept(self, layout: FileLayout) -> None:
+        layout.check(self._array)
 
-    async def _store_form(self, form: Form) -> None:
-        await self._fill(self._array, form)
+    async def _store_array(self, layout: FileLayout) -> None:
+        await self._fill(self._array, layout)
 
     async def store_zeros(self) -> None:
         array = self._array
@@ -142,7 +144,7 @@ class ReplacingDraft(WholeDraft):
         await by_tile(array, regions.whole(array.shape), store)
 
 
-class CreatingDraft(WholeDraft):
+class NewArrayBuffer(WholeArrayBuffer):
     """The `data.npy` of an array that is yet to be."""
 
     def __init__(self, folder: Folder, spool_dir: str) -> None:
@@ -152,20 +154,20 @@ class CreatingDraft(WholeDraft):
         self._new: creating.Draft | None = None
         self._begun = False
 
-    def _accept(self, form: Form) -> None:
+    def _accept(self, layout: FileLayout) -> None:
         if self._begun and self._new:
-            form.check(self._new.array)
+            layout.check(self._new.array)
         else:
             format = "n5" if self.name.lower().endswith(".n5") else "zarr3"
-            spec = ArraySpec(form.shape, form.dtype, format=format)
+            spec = ArraySpec(layout.shape, layout.dtype, format=format)
             self._new = creating.draft(self._folder, spec)
 
-    async def _store_form(self, form: Form) -> None:
+    async def _store_array(self, layout: FileLayout) -> None:
         assert self._new
         if not self._begun:
             await self._claim()
             self._begun = True
-        await self._fill(self._new.array, form)
+        await self._fill(self._new.array, layout)
         await self._publish()
 
     async def store_zeros(self) -> None:
@@ -181,15 +183,15 @@ class CreatingDraft(WholeDraft):
 
     async def _claim(self) -> None:
         """Chunks are stored on no condition, so only one writer may begin."""
-        beaten = Changed(f"{self.name}: another writer was first")
+        conflicted = Changed(f"{self.name}: another writer was first")
         try:
             await self._folder.write(CLAIM, b'{"version": 1}\n', replaces=Condition.ABSENT)
         except Changed:
-            raise beaten from None
+            raise conflicted from None
         try:
             # Only now, as the first writer may have finished and taken its claim away.
             if (await objects_under(self._folder)).keys() - {CLAIM}:
-                raise beaten
+                raise conflicted
         except ArrayfsError:
             await self._unclaim()
             raise

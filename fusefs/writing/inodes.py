@@ -12,18 +12,18 @@ from arrayfs.core.namespace.nodes import Directory, Node
 from arrayfs.core.namespace.plain import ObjectNode, PlainDirectory, Tree
 from arrayfs.core.stores.backend import ObjectInfo
 from arrayfs.fusefs.inodes import ROOT, Inode, Inodes
-from arrayfs.fusefs.writing.draft import Draft, DraftNode
 from arrayfs.fusefs.writing.new_arrays import NewArray
-from arrayfs.fusefs.writing.object_draft import ObjectDraft
+from arrayfs.fusefs.writing.object_buffer import ObjectBuffer
+from arrayfs.fusefs.writing.write_buffer import BufferNode, WriteBuffer
 
 _EMPTIED_SECONDS = 60
 _REMEMBERED_FOLDERS = 10_000
 
 
-def draft_of(inode: Inode) -> Draft | None:
+def buffer_of(inode: Inode) -> WriteBuffer | None:
     """If it has writers."""
     node = inode.node
-    return node.draft if isinstance(node, DraftNode) and node.draft.writers else None
+    return node.buffer if isinstance(node, BufferNode) and node.buffer.writers else None
 
 
 def path_in(parent: Inode, name: str) -> str:
@@ -34,7 +34,7 @@ class WritableInodes(Inodes):
     def __init__(self, tree: Tree, root: Directory, evict: Callable[[Inode], None]) -> None:
         super().__init__(root, evict)
         self.tree = tree
-        self.drafts: dict[Inode, Draft] = {}
+        self.buffers: dict[Inode, WriteBuffer] = {}
         """Of all files that have writers, named or not."""
         self.new_arrays: dict[str, NewArray] = {}
         self._emptied: OrderedDict[str, float] = OrderedDict()
@@ -55,11 +55,11 @@ class WritableInodes(Inodes):
         directory = await self.directory(inode)
         unstored: dict[str, Node | None] = {
             child.name: child.node
-            for child, draft in self.drafts.items()
+            for child, buffer in self.buffers.items()
             if child.parent is inode and self.known(inode, child.name) is child
-            if isinstance(draft, ObjectDraft) and not draft.base
+            if isinstance(buffer, ObjectBuffer) and not buffer.base
         }
-        return _Extended(directory, unstored) if unstored else directory
+        return _MergedDirectory(directory, unstored) if unstored else directory
 
     def known(self, parent: Inode, name: str) -> Inode | None:
         return self._by_name.get((parent.number, name))
@@ -70,29 +70,29 @@ class WritableInodes(Inodes):
             inode = inode and self.known(inode, name)
         return inode
 
-    def open_at(self, path: str) -> list[tuple[Inode, ObjectDraft]]:
-        return [(inode, draft) for inode, draft in self._objects() if draft.key == path]
+    def open_at(self, path: str) -> list[tuple[Inode, ObjectBuffer]]:
+        return [(inode, buffer) for inode, buffer in self._objects() if buffer.key == path]
 
-    def open_below(self, path: str) -> list[tuple[Inode, ObjectDraft]]:
+    def open_below(self, path: str) -> list[tuple[Inode, ObjectBuffer]]:
         return [pair for pair in self._objects() if pair[1].key.startswith(path + "/")]
 
-    def _objects(self) -> Iterator[tuple[Inode, ObjectDraft]]:
-        for inode, draft in self.drafts.items():
-            if isinstance(draft, ObjectDraft) and not draft.unlinked:
-                yield inode, draft
+    def _objects(self) -> Iterator[tuple[Inode, ObjectBuffer]]:
+        for inode, buffer in self.buffers.items():
+            if isinstance(buffer, ObjectBuffer) and not buffer.unlinked:
+                yield inode, buffer
 
     def add(self, parent: Inode, name: str, node: Node) -> Inode:
         """A new inode, which counts as a reference."""
         self.reference(inode := Inode(next(self._numbers), parent, name, node))
         return inode
 
-    def unname(self, inode: Inode) -> None:
+    def forget_name(self, inode: Inode) -> None:
         """Its name will be looked up anew, if the kernel asks."""
         if inode.parent and self.known(inode.parent, inode.name) is inode:
             del self._by_name[inode.parent.number, inode.name]
 
     def rename(self, inode: Inode, parent: Inode, name: str) -> None:
-        self.unname(inode)
+        self.forget_name(inode)
         inode.parent, inode.name = parent, name
         if inode.lookups > 0:
             self._by_name[parent.number, name] = inode
@@ -115,7 +115,7 @@ class WritableInodes(Inodes):
                 self._emptied.popitem(last=False)
 
 
-class _Extended(Directory):
+class _MergedDirectory(Directory):
     def __init__(self, base: Directory, more: dict[str, Node | None]) -> None:
         self._base = base
         self._more = more

@@ -8,20 +8,20 @@ import trio
 from arrayfs.core.base.errors import StoreFailed
 from arrayfs.core.base.tasks import task_group
 from arrayfs.daemon.control.service import Service
-from arrayfs.daemon.serve import Host
-from arrayfs.daemon.supervisor.link import BEAT_SECONDS, Link
+from arrayfs.daemon.serve import Launcher
+from arrayfs.daemon.supervisor.channel import HEARTBEAT_SECONDS, Channel
 
 
-class DaemonHost(Host):
-    def __init__(self, link: Link, checks_source: bool) -> None:
+class DaemonLauncher(Launcher):
+    def __init__(self, channel: Channel, checks_source: bool) -> None:
         super().__init__(lambda: None)
         self.checks_source = checks_source
-        self._link = link
+        self._channel = channel
 
     async def attach(self, url: str, mountpoint: str) -> str:
-        self._link.send({"attach": url})
+        self._channel.send({"attach": url})
         try:
-            _, descriptors = await self._link.receive()
+            _, descriptors = await self._channel.receive()
         except EOFError:
             raise StoreFailed("the daemon has gone") from None
         for descriptor in descriptors:
@@ -30,16 +30,16 @@ class DaemonHost(Host):
             self.control = trio.socket.socket(fileno=descriptors[1])
         return f"/dev/fd/{descriptors[0]}" if descriptors else mountpoint
 
-    async def attend(self, service: Service) -> None:
+    async def run(self, service: Service) -> None:
         async with task_group() as nursery:
-            nursery.start_soon(self._beat, service)
+            nursery.start_soon(self._send_heartbeats, service)
             with suppress(EOFError):
                 while True:
-                    sizes, _ = await self._link.receive()
+                    sizes, _ = await self._channel.receive()
                     await service.resize(sizes["memory"], sizes["cache_size"])
             nursery.cancel_scope.cancel()
 
-    async def _beat(self, service: Service) -> None:
+    async def _send_heartbeats(self, service: Service) -> None:
         while True:
-            self._link.send({"figures": service.figures()})
-            await trio.sleep(BEAT_SECONDS)
+            self._channel.send({"figures": service.figures()})
+            await trio.sleep(HEARTBEAT_SECONDS)

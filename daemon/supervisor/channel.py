@@ -17,11 +17,11 @@ import trio
 
 from arrayfs.core.base.limits import KiB
 
-BEAT_SECONDS = 0.25
+HEARTBEAT_SECONDS = 0.25
 PACKET_BYTES = 128 * KiB
 
 
-class Link:
+class Channel:
     def __init__(self, connection: socket.socket) -> None:
         connection.setblocking(False)
         self._connection = connection

@@ -14,11 +14,11 @@ from arrayfs.core.base import errors, names
 from arrayfs.core.base.errors import sentence_of
 from arrayfs.daemon.http import Reply, Request, text_reply
 from arrayfs.daemon.viewer import files, folders, pictures, planes, records, tensors, versions
-from arrayfs.daemon.viewer.places import Path, Places
+from arrayfs.daemon.viewer.resolver import Path, PathResolver
 
 log = logging.getLogger(__name__)
 
-_ROUTES: dict[str, Callable[[Places, Path, Request], Awaitable[Reply]]] = {
+_ROUTES: dict[str, Callable[[PathResolver, Path, Request], Awaitable[Reply]]] = {
     "files": files.send_file,
     "about": folders.about,
     "entries": folders.entries,
@@ -59,9 +59,9 @@ _CROSS_ORIGIN = {
 }
 
 
-class Site:
-    def __init__(self, places: Places, token: str) -> None:
-        self._places = places
+class App:
+    def __init__(self, resolver: PathResolver, token: str) -> None:
+        self._resolver = resolver
         self._token = token
         self._assets = {
             asset.name: asset.read_bytes()
@@ -69,8 +69,8 @@ class Site:
             if asset.name.rpartition(".")[2] in _ASSET_TYPES
         }
 
-    async def answer(self, request: Request) -> Reply:
-        reply = self._refusal(request) or await self._admitted(request)
+    async def handle(self, request: Request) -> Reply:
+        reply = self._refusal(request) or await self._dispatch(request)
         reply.headers = _ALWAYS | reply.headers
         return reply
 
@@ -86,7 +86,7 @@ class Site:
             return reply
         return None
 
-    async def _admitted(self, request: Request) -> Reply:
+    async def _dispatch(self, request: Request) -> Reply:
         if len(request.names) == 1:
             return Reply(b"", status=308, headers={"Location": f"/{self._token}/"})
         route, *path = request.names[1:]
@@ -96,7 +96,7 @@ class Site:
             if not isinstance(error, errors.ArrayfsError):
                 log.exception("a request failed")
             if isinstance(error, errors.Changed):
-                self._places.forget()
+                self._resolver.forget()
             status = next((n for kind, n in _STATUSES.items() if isinstance(error, kind)), 500)
             reply = text_reply(sentence_of(error), status)
         if route == "files":  # Failures too: a zarr reader has to see a 404.
@@ -110,7 +110,7 @@ class Site:
             for name in path:
                 if not names.is_usable(name):
                     raise errors.BadRequest(f"{errors.brief(name)} cannot be part of a path")
-            return await _ROUTES[route](self._places, path, request)
+            return await _ROUTES[route](self._resolver, path, request)
         asset = route or "index.html"
         if path or asset not in self._assets:
             raise errors.NotFound("the viewer has no such page")

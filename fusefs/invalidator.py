@@ -21,7 +21,7 @@ _BEHIND = 2_000
 _FAR_BEHIND = 10_000
 
 
-class Evictions:
+class EntryInvalidator:
     def __init__(self) -> None:
         self._waiting: queue.SimpleQueue[Inode] = queue.SimpleQueue()
         self._thread: threading.Thread | None = None
@@ -31,14 +31,14 @@ class Evictions:
     def is_behind(self) -> bool:
         return self._waiting.qsize() > _BEHIND
 
-    async def give_a_turn(self) -> None:
+    async def throttle(self) -> None:
         if self._waiting.qsize() > _FAR_BEHIND:
             await trio.sleep(0.001)
 
     def soon(self, inode: Inode) -> None:
         self._waiting.put(inode)
         if self._thread is None:
-            self._thread = threading.Thread(target=self._work, name="evictions", daemon=True)
+            self._thread = threading.Thread(target=self._work, name="invalidator", daemon=True)
             self._thread.start()
 
     async def now(self, inodes: Sequence[Inode]) -> None:

@@ -21,8 +21,8 @@ import trio
 from arrayfs.core.base.errors import ArrayfsError, StoreFailed, TimedOut
 from arrayfs.daemon import kernel, launch, mounts
 from arrayfs.daemon.control.server import listen
+from arrayfs.daemon.supervisor.channel import Channel
 from arrayfs.daemon.supervisor.config import MountConfig
-from arrayfs.daemon.supervisor.link import Link
 
 T = TypeVar("T")
 log = logging.getLogger(__name__)
@@ -31,13 +31,13 @@ _WORKER = "arrayfs.daemon.supervisor.worker"
 _TICK_SECONDS = 0.25
 _SILENT_TICKS = 10
 _BUSY_TICKS = 120  # A process that still computes is slow rather than stuck, for so long.
-_BEATS_PER_LOOK = 8  # The table of mounts can be long.
+_HEARTBEATS_PER_CHECK = 8  # The table of mounts can be long.
 _STARTING_SECONDS = 60
 _ENDING_SECONDS = 3
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.5, 10
+_FIRST_BACKOFF, _MAX_BACKOFF = 0.5, 10
 
 
-class Keeper:
+class MountMonitor:
     def __init__(self, config: MountConfig) -> None:
         self.config = config
         self.state = "starting"
@@ -48,23 +48,23 @@ class Keeper:
         """Set once the first attempt has succeeded or failed."""
         self._scope = trio.CancelScope()
         self._ended = trio.Event()
-        self._link: Link | None = None
+        self._channel: Channel | None = None
         self._process: trio.Process | None = None
-        self._renewing = False
+        self._reconfiguring = False
         self._mount: mounts.Mount | None = None
 
     async def run(self) -> None:
-        pause = _FIRST_PAUSE
+        backoff = _FIRST_BACKOFF
         try:
             with self._scope:
                 while True:
                     cause = await self._attempt()
-                    if self._renewing:
-                        self.state, self._renewing, pause = "starting", False, _FIRST_PAUSE
+                    if self._reconfiguring:
+                        self.state, self._reconfiguring, backoff = "starting", False, _FIRST_BACKOFF
                         continue
                     if self.state == "mounted":
                         log.error("%s: %s; mounting it again", self.config.mountpoint, cause)
-                        self.state, self.error, pause = "restarting", cause, _FIRST_PAUSE
+                        self.state, self.error, backoff = "restarting", cause, _FIRST_BACKOFF
                         self.restarts += 1
                         continue
                     await self._clear()
@@ -74,8 +74,8 @@ class Keeper:
                         )
                     self.state, self.error = "waiting", cause
                     self.tried.set()
-                    await trio.sleep(pause)
-                    pause = min(2 * pause, _LONGEST_PAUSE)
+                    await trio.sleep(backoff)
+                    backoff = min(2 * backoff, _MAX_BACKOFF)
         finally:
             with trio.CancelScope(shield=True):
                 await self._clear()
@@ -90,17 +90,17 @@ class Keeper:
         if self.config.needs_restart_for(config):
             if self.state != "mounted" or not self._process or config.source != self.config.source:
                 return False
-            self._renewing, self.tried = True, trio.Event()
+            self._reconfiguring, self.tried = True, trio.Event()
             self._process.kill()  # Asked to end, it would unmount and leave an empty folder.
         old, self.config = self.config, config
-        if self.state == "mounted" and config != old and not self._renewing:
+        if self.state == "mounted" and config != old and not self._reconfiguring:
             self._apply()
         return True
 
     def _apply(self) -> None:
         settings = self.config.settings
-        if self._link:
-            self._link.send({"memory": settings.memory, "cache_size": settings.cache_size})
+        if self._channel:
+            self._channel.send({"memory": settings.memory, "cache_size": settings.cache_size})
         if self._mount and not os.getuid():
             kernel.tune(self._mount, self.config.read_ahead)
 
@@ -108,10 +108,10 @@ class Keeper:
         """Run one process to its end, and say why it ended."""
         ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         with ours, theirs:
-            link = self._link = Link(ours)
+            channel = self._channel = Channel(ours)
             restarting = self.state == "restarting"
             # After a crash, a source that is down should give errors and not an empty folder.
-            link.send(dataclasses.asdict(self.config) | {"check": not restarting})
+            channel.send(dataclasses.asdict(self.config) | {"check": not restarting})
             try:
                 if not restarting:
                     await _in_thread(self._prepare)
@@ -132,8 +132,8 @@ class Keeper:
                 return str(error)
             theirs.close()
             try:
-                await self._start(link)
-                return await self._watch(link, process.pid)
+                await self._start(channel)
+                return await self._watch(channel, process.pid)
             except EOFError:
                 with trio.move_on_after(0.5):
                     await process.wait()
@@ -154,16 +154,16 @@ class Keeper:
             return
         launch.check_mountpoint(self.config.mountpoint)
 
-    async def _start(self, link: Link) -> None:
+    async def _start(self, channel: Channel) -> None:
         config = self.config
         with trio.move_on_after(_STARTING_SECONDS + 3 * config.settings.timeout):
-            url = await _expect(link, "attach")
+            url = await _expect(channel, "attach")
             if os.getuid() or not self._is_mounted():
                 await self._clear()
                 await _in_thread(lambda: launch.check_mountpoint(config.mountpoint))
             with ExitStack() as ours:
-                link.send({}, [] if os.getuid() else await self._mount_as_root(url, ours))
-            self.figures = await _expect(link, "figures")
+                channel.send({}, [] if os.getuid() else await self._mount_as_root(url, ours))
+            self.figures = await _expect(channel, "figures")
             self._mount = mounts.list_mounts().get(config.mountpoint)
             self.state, self.error = "mounted", None
             self._apply()
@@ -186,17 +186,17 @@ class Keeper:
             descriptors.append(ours.enter_context(listening).fileno())
         return descriptors
 
-    async def _watch(self, link: Link, pid: int) -> str:
+    async def _watch(self, channel: Channel, pid: int) -> str:
         """Time is counted in our own ticks, so a pause of the whole machine is no silence."""
         silent = idle = cpu = beats = 0
         while idle < _SILENT_TICKS and silent < _BUSY_TICKS:
             with trio.move_on_after(_TICK_SECONDS) as waiting:
-                self.figures = await _expect(link, "figures")
+                self.figures = await _expect(channel, "figures")
                 silent, idle, beats = 0, 0, beats + 1
             if waiting.cancelled_caught:
                 earlier, (cpu, runnable) = cpu, _activity(pid)
                 silent, idle = silent + 1, 0 if runnable or cpu > earlier + 1 else idle + 1
-            elif beats % _BEATS_PER_LOOK == 0 and not self._is_mounted():
+            elif beats % _HEARTBEATS_PER_CHECK == 0 and not self._is_mounted():
                 return "it was unmounted"  # Lazily, so that its process lives on for its readers.
         return f"its process gave no sign of life for {silent * _TICK_SECONDS:g} s"
 
@@ -236,8 +236,8 @@ async def _in_thread(work: Callable[[], T]) -> T:
     raise TimedOut("the mount point does not answer")
 
 
-async def _expect(link: Link, key: str) -> Any:
-    message, unasked = await link.receive()
+async def _expect(channel: Channel, key: str) -> Any:
+    message, unasked = await channel.receive()
     for descriptor in unasked:
         os.close(descriptor)
     match key, message.get(key):
