@@ -48,7 +48,7 @@ def detach(mountpoint: str) -> None:
 
 
 def tune(mount: mounts.Mount, read_ahead: int) -> None:
-    """Call after the handshake, which would set both back."""
+    """Raise the readahead and queue limits. Call after the handshake, which resets both."""
     try:
         Path(f"/sys/class/bdi/{mount.device}/read_ahead_kb").write_text(str(read_ahead // KiB))
     except OSError as error:

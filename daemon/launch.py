@@ -96,7 +96,7 @@ def _serve(
 
 @contextmanager
 def importing_engine() -> Iterator[None]:
-    """What imports make lives for good, so searching it for garbage only delays the mount."""
+    """Pause the garbage collector: imported objects live on, so scanning them only costs time."""
     gc.disable()
     try:
         prepare_engine()
@@ -144,6 +144,6 @@ def check_fuse(settings: Settings) -> None:
 def others_may_be_allowed() -> bool:
     try:
         lines = Path("/etc/fuse.conf").read_text(errors="replace").splitlines()
-    except OSError as error:  # One that we cannot read is for fusermount3 to judge.
+    except OSError as error:  # If we cannot read the file, fusermount3 decides.
         return not os.getuid() or not isinstance(error, FileNotFoundError)
     return not os.getuid() or "user_allow_other" in map(str.strip, lines)

@@ -1,4 +1,4 @@
-"""Finding and ending arrayfs mounts without touching them: a stuck mount hangs whatever does."""
+"""Finding and ending arrayfs mounts without accessing them, since a stuck mount would hang us."""
 
 import errno
 import os
@@ -29,7 +29,7 @@ class Mount:
 
     @property
     def address(self) -> str:
-        """Of its control socket."""
+        """The address of the mount's control socket."""
         return f"\0arrayfs/{self.device}"
 
 
@@ -82,7 +82,7 @@ def options_for(settings: Settings) -> list[str]:
 
 
 def is_dead(mount: Mount) -> bool:
-    """Whether its process has gone. Only a mount that nobody listens for is touched."""
+    """Whether its process has gone. The mount is accessed only if its socket refuses us."""
     with suppress(OSError), socket.socket(socket.AF_UNIX) as connection:
         connection.setblocking(False)
         if connection.connect_ex(mount.address) != errno.ECONNREFUSED:

@@ -45,16 +45,16 @@ class Launcher:
     """The control socket, if `attach` has made it."""
 
     def __init__(self, ready: Callable[[], None], connect_timeout: float = math.inf) -> None:
-        """The source must answer within `connect_timeout`."""
+        """`ready` is called once mounted. The source must answer within `connect_timeout`."""
         self.ready = ready
         self.connect_timeout = connect_timeout
 
     async def attach(self, url: str, mountpoint: str) -> str:
-        """What to give libfuse as its mount point."""
+        """Prepare the mount point, and return the path to give to libfuse."""
         return mountpoint
 
     async def run(self, service: Service) -> None:
-        """Runs while the mount is served, and ends it by returning."""
+        """This runs while the mount is served. The mount ends when it returns."""
         await trio.sleep_forever()
 
 
@@ -130,13 +130,13 @@ async def _serve_control(
     address = service.mount.address
     with trio.move_on_after(0.2):
         listening = listening or await listen(address)
-    task_status.started()  # If the name is taken, we serve the kernel meanwhile.
+    task_status.started()  # If the address is still in use, the mount is served while we wait.
     with listening or await listen(address) as ours:
         await serve_control(ours, service.commands, service.objection)
 
 
 def _end_soon(mount: mounts.Mount) -> None:
-    """A decoder cannot be cancelled, nor a call to a disk that hangs."""
+    """Force an exit after a delay, because a decoder or a hung disk call cannot be cancelled."""
 
     def end() -> None:
         log.warning("some work does not stop; ending without it")

@@ -59,7 +59,7 @@ def _path(text: str) -> str:
 
 
 def _places(text: str) -> tuple[str, ...]:
-    """Separated by line breaks, which is how repeated flags and options are joined."""
+    """Parse paths and URLs, one a line, which is how repeated flags and options are joined."""
     return tuple(each if "://" in each else _path(each) for each in text.split("\n") if each)
 
 
@@ -88,7 +88,7 @@ class Option:
     help: str
     parse: Callable[[str], object] = _switch
     metavar: str | None = None
-    """None for a switch."""
+    """The value's name in the help, or None for a flag that takes no value."""
     mount_only: bool = True
     repeats: bool = False
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from arrayfs.core.base.errors import BadRequest
 from arrayfs.daemon.logs import state_folder
 
-_FALLBACK_FOLDER = "/var/tmp"  # Such as the service's user. What we keep there is private.
+_FALLBACK_FOLDER = "/var/tmp"  # For users without a home. Our files there are private.
 
 
 def prepare_spool(chosen: str | None, mountpoint: str) -> str:

@@ -1,1 +1,1 @@
-"""Paths to nodes, and nodes to the kernel. The tree of nodes works without pyfuse3."""
+"""The FUSE layer: it serves the namespace of `core` to the kernel."""

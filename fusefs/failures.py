@@ -34,7 +34,7 @@ def errno_of(error: Exception) -> int:
 
 
 def _clear_tracebacks(error: BaseException | None) -> None:
-    """They hold buffers, and often the error too: a cycle, which is collected only much later."""
+    """A traceback holds buffers, often in a reference cycle that is collected only much later."""
     while error and error.__traceback__:
         error.__traceback__ = None
         error = error.__cause__ or error.__context__
@@ -43,12 +43,12 @@ def _clear_tracebacks(error: BaseException | None) -> None:
 @dataclass(frozen=True)
 class Failure:
     path: str
-    """Below the mount point."""
+    """The path relative to the mount point."""
     errno: int
     sentence: str
     time: float
     span: range | None
-    """Of a failed read."""
+    """The bytes that were requested, if it was a read that failed."""
 
 
 class Failures:
@@ -58,7 +58,7 @@ class Failures:
         self.unresolved: OrderedDict[str, Failure] = OrderedDict()
         """Files whose last open or read failed."""
         self.unsaved: OrderedDict[str, Failure] = OrderedDict()
-        """Files whose last write failed. Reading them changes nothing about that."""
+        """Files whose last write failed. A successful read does not clear these."""
         self.count = 0
         self._recent: OrderedDict[tuple[str, str], Failure] = OrderedDict()
 

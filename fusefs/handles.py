@@ -17,7 +17,7 @@ _KERNEL_RETRY_SECONDS = 0.5
 
 
 class RecordedError(Exception):
-    """An error that is on record already."""
+    """An error that `Failures` has recorded already, so that only its errno is left to report."""
 
     def __init__(self, failure: Failure) -> None:
         self.errno = failure.errno
@@ -30,7 +30,7 @@ class Handle:
     failures: Failures
     on_change: Callable[[], None]
     direct: bool = False
-    """Its reads come straight from the caller, so none is the kernel's own reading ahead."""
+    """Whether reads bypass the page cache, so that none is the kernel's readahead."""
     _file: File | None = None
     _damaged: Sequence[range] = ()
     _refused: Sequence[tuple[Failure, float]] = ()
@@ -70,7 +70,7 @@ class Handle:
             # The kernel tries again at once, a page at a time. That is how the pages beside a
             # damaged chunk get read, but after a timeout it would only multiply the wait.
             if isinstance(error, Damaged | Denied):
-                # A reader has met the error only once that second try has failed too.
+                # The program sees the error only once that second try has failed too.
                 again = any(offset in earlier for earlier in self._damaged)
                 failure = self._record(error, span, again or self.direct or size <= mmap.PAGESIZE)
                 self._damaged = [*self._damaged[-15:], span]
@@ -88,7 +88,7 @@ class Handle:
         """Read from `node` from now on, if it can be opened."""
         with suppress(ArrayfsError):
             file = await node.file().open()
-            if self._file:  # Or it was closed meanwhile.
+            if self._file:  # The handle may have been closed meanwhile.
                 self.path, self.node = path, node
                 self._file, file = file, self._file
             file.close()

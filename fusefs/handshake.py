@@ -40,7 +40,7 @@ async def shake_hands() -> None:
             nursery.start_soon(serve_requests)
             reply = bytearray(await ours.recv(4096))
             nursery.cancel_scope.cancel()
-        if len(reply) >= _CHOSEN_AT + _CHOSEN.size:  # A shorter one is a refusal.
+        if len(reply) >= _CHOSEN_AT + _CHOSEN.size:  # A shorter reply is an error.
             (offered,) = _OFFERED.unpack_from(request, _OFFERED_AT)
             flags = _CHOSEN.unpack_from(reply, _CHOSEN_AT)[0] | offered & _PARALLEL_DIROPS
             _CHOSEN.pack_into(
@@ -56,7 +56,7 @@ async def shake_hands() -> None:
 
 
 def _session_descriptor() -> int | None:
-    """None unless it is beyond doubt; the kernel's defaults then stand."""
+    """The descriptor of /dev/fuse. Unless there is exactly one, the handshake is left as it is."""
     found = []
     for descriptor in map(int, os.listdir("/proc/self/fd")):
         with suppress(OSError):

@@ -35,11 +35,11 @@ class Inode:
     lookups: int = 0
     """How many references the kernel holds."""
     opened: bool = False
-    """It has been open, so reads of it may be pending."""
+    """Whether it has ever been opened, so that reads of it may be pending."""
     rewritten: bool = False
-    """A writer has had it, so the kernel's pages of it may be old."""
+    """Whether it was opened for writing, so that the kernel's cached pages may be stale."""
     outdated: bool = False
-    """A write has left it standing for nothing, although the kernel may still have its name."""
+    """Whether a write has replaced or removed its file. The kernel may still cache its name."""
 
     @property
     def path(self) -> str:
@@ -50,8 +50,12 @@ class Inode:
         return "/".join(reversed(names))
 
 
+def path_in(parent: Inode, name: str) -> str:
+    return f"{parent.path}/{name}".lstrip("/")
+
+
 class Inodes:
-    """The kernel forgets nothing until memory is short, so we ask it to, past a cap."""
+    """The inode table. Past a cap we ask the kernel to forget inodes, as it rarely does unasked."""
 
     def __init__(self, root: Directory, evict: Callable[[Inode], None]) -> None:
         self._evict = evict
@@ -61,7 +65,7 @@ class Inodes:
         self._numbers = itertools.count(ROOT + 1)
         self._by_number = {ROOT: Inode(ROOT, None, "", root)}
         self._by_name: dict[tuple[int, str], Inode] = {}
-        # Apart, so that a walk over many files does not evict somebody's working directory.
+        # Two LRU queues, so that a walk over many files evicts nobody's working directory.
         self._files: OrderedDict[Inode, None] = OrderedDict()
         self._directories: OrderedDict[Inode, None] = OrderedDict()
 
@@ -73,7 +77,7 @@ class Inodes:
         self._cache = cache
 
     async def lookup(self, parent: Inode, name: str) -> Inode:
-        """Counts as a reference."""
+        """Find the inode of `name`, and add one to its lookup count."""
         now = trio.current_time()
         if now > self._next_expiry:
             self._drop_expired(now)
@@ -166,7 +170,7 @@ class Inodes:
                 self._cache.lend(lent)
 
     def _drop_expired(self, now: float) -> None:
-        """Let go of what has expired behind an `@`: its metadata is outside the memory budget."""
+        """Drop expired nodes behind an `@`, because their metadata is outside the memory budget."""
         self._next_expiry = now + _EXPIRY_SECONDS
         for inode in self._directories:
             if _is_stale(inode.node, now):

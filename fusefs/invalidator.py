@@ -3,8 +3,8 @@
 The call waits for the folder's lock, which a request to us may hold, so it runs in a thread.
 pyfuse3 has such a thread, but it works on through its queue after the mount has ended.
 
-In a busy folder it gets the lock once for each request, so a request may add only one name when it
-has fallen behind.
+In a busy folder our thread gets the lock only once per request. So while its queue is long, a
+request may add only one name to it: listings make no inodes, and lookups are slowed down.
 """
 
 import queue

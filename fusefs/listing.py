@@ -9,7 +9,7 @@ _Entry = tuple[str, Node | None]
 
 
 class Listing:
-    """Entries by position, in bounded memory. Going back further than one reply starts again."""
+    """Gives entries by position in bounded memory. Seeking back past one reply lists again."""
 
     def __init__(self, directory: Callable[[], Awaitable[Directory]]) -> None:
         self._directory = directory
@@ -26,7 +26,7 @@ class Listing:
             self._first += 1
 
     async def at(self, position: int) -> _Entry | None:
-        """None past the end."""
+        """The entry at `position`, or None past the end."""
         try:
             if self._source is None:
                 self._source = (await self._directory()).entries()

@@ -12,7 +12,7 @@ _NODE_ID_AT = object.__basicsize__  # It is the first field of the first member.
 
 
 def set_node_id(attributes: pyfuse3.EntryAttributes, number: int) -> None:
-    """Only if `CAN_SET_NODE_ID`."""
+    """Call this only if `CAN_SET_NODE_ID`, since it writes into pyfuse3's private structure."""
     _field(attributes).value = number
 
 
@@ -26,7 +26,7 @@ def _is_where_expected() -> bool:
     if _field(probe).value != mark:
         return False
     set_node_id(probe, 0)
-    return not probe.st_ino  # It reads the node id.
+    return not probe.st_ino  # The getter of `st_ino` reads the node id.
 
 
 CAN_SET_NODE_ID = _is_where_expected()

@@ -22,7 +22,7 @@ from arrayfs.core.runtime.memory_cache import MemoryCache
 from arrayfs.fusefs import page_cache
 from arrayfs.fusefs.failures import Failures
 from arrayfs.fusefs.handles import Handle, RecordedError
-from arrayfs.fusefs.inodes import Inode, Inodes
+from arrayfs.fusefs.inodes import Inode, Inodes, path_in
 from arrayfs.fusefs.invalidator import EntryInvalidator
 from arrayfs.fusefs.listing import Listing
 from arrayfs.fusefs.node_ids import CAN_SET_NODE_ID, set_node_id
@@ -66,7 +66,7 @@ class Operations(pyfuse3.Operations):
         try:
             return self._entry(await self._inodes.lookup(parent, text))
         except Exception as error:
-            raise self._fuse_error(f"{parent.path}/{text}".lstrip("/"), error) from None
+            raise self._fuse_error(path_in(parent, text), error) from None
 
     async def forget(self, inode_list: Sequence[tuple[InodeT, int]]) -> None:
         for number, count in inode_list:
@@ -111,7 +111,7 @@ class Operations(pyfuse3.Operations):
                     self._inodes.reference(child)
                 position += 1
         except Exception as error:
-            # An error would discard entries that are counted already; the next call meets it.
+            # Raising would discard entries that are counted, so leave the error to the next call.
             if position == start_id:
                 raise self._fuse_error(directory.path, error) from None
 
@@ -180,10 +180,10 @@ class Operations(pyfuse3.Operations):
         return answer
 
     async def refresh(self, names: Sequence[str]) -> None:
-        """When this returns, the kernel knows no file that `names` stand for."""
+        """Make the kernel forget every file that depends on the path `names`."""
         expired = self._inodes.expire(lambda path: depends_on(path, names))
         stale = [inode for inode in expired if inode.node]
-        # Taking a folder's name away breaks `getcwd` within it, so only a folder that is gone.
+        # Invalidating a folder breaks `getcwd` within it, so do that only if the folder is gone.
         for inode in expired:
             if inode.node is None and inode.path == "/".join(names):
                 try:
@@ -193,7 +193,7 @@ class Operations(pyfuse3.Operations):
         await self.invalidator.now(stale)
 
     async def finish(self, unmounted: bool) -> None:
-        """Call when no more requests are served: it was `unmounted`, or else told to end."""
+        """Call after the last request. Unless it was `unmounted`, the process was told to end."""
 
     def on_mounted(self, device: str, cache: MemoryCache) -> None:
         """Call once the mount is there."""

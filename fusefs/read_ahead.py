@@ -1,4 +1,4 @@
-"""The kernel's readahead, which root can choose for each file: it is the mount's at the opening.
+"""Readahead for each file. The kernel copies the mount's setting, which root can change, at `open`.
 
 Checkpoints are mapped and then read through, and the usual 128 KiB a request hold that back. For
 other files more would only make each random touch of a mapping fetch more.
@@ -18,7 +18,7 @@ class ReadAhead:
     def __init__(self, device: str) -> None:
         self._setting = Path(f"/sys/class/bdi/{device}/read_ahead_kb")
         self._usual: int | None = None
-        """In KiB, while the setting is raised."""
+        """The original setting in KiB, or None unless it is raised now."""
 
     def prepare_for(self, name: str, size: int) -> None:
         """Call just before an `open` is answered. Without root it does nothing."""

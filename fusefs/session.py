@@ -20,7 +20,7 @@ _IN_A_ROW = 16  # Requests that may be taken before other tasks get to run.
 
 
 class _ReceiveLock(trio.abc.Instrument):
-    """The right to wait for a request: a lock that is passed on only if its holder stays away."""
+    """The right to wait for a request. It is passed on only when its last holder has to block."""
 
     def __init__(self) -> None:
         self._taken = self._offered = False
@@ -85,7 +85,7 @@ def never_block(descriptor: int) -> None:
 
 
 async def serve_requests() -> None:
-    """`pyfuse3.main`."""
+    """Run `pyfuse3.main` with this module's scheduling, until the file system is unmounted."""
     lowlevel = SimpleNamespace(
         **vars(trio.lowlevel) | {"wait_readable": _receive_lock.wait_readable}
     )

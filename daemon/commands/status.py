@@ -49,7 +49,7 @@ def collect(path: str | None = None) -> dict[str, Any]:
     def ask(mount: mounts.Mount) -> dict[str, Any] | None:
         about = {"mountpoint": mount.point, "source": mount.source, **known.get(mount.point, {})}
         try:
-            reply = client.ask(mount, {"command": "status"}, patience=3)
+            reply = client.ask(mount, {"command": "status"}, timeout=3)
             return about | {"state": "mounted"} | reply
         except Denied:
             if path is not None:

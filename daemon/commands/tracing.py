@@ -14,7 +14,7 @@ def write_trace(path: str, seconds: float, output: str) -> None:
     if output == "-":
         json.dump(document, sys.stdout)
         return
-    # It names what everybody read.
+    # The file is private, because a trace names what every user has read.
     with open(output, "w", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
         json.dump(document, file)
     dropped = document["otherData"]["dropped_steps"]

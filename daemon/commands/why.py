@@ -1,4 +1,4 @@
-"""`arrayfs why`: the sentence behind an error number."""
+"""`arrayfs why`: the full error message behind an error number."""
 
 import time
 from typing import Any

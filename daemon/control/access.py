@@ -24,7 +24,7 @@ class Caller:
     def of(cls, connection: Any) -> Self:
         uid, gid = peer_ids(connection)
         others = array.array("I")
-        with suppress(OSError):  # Python cannot ask for more than 256.
+        with suppress(OSError):  # Python's getsockopt has room for only 256 groups.
             others.frombytes(connection.getsockopt(socket.SOL_SOCKET, _SO_PEERGROUPS, 1024))
         return cls(uid, frozenset([gid, *others]))
 

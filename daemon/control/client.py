@@ -36,11 +36,11 @@ def ask(
     mount: Mount,
     request: dict[str, Any],
     on_progress: Callable[[dict[str, Any]], None] = lambda _: None,
-    patience: float = 10,
+    timeout: float = 10,
 ) -> dict[str, Any]:
-    """The process sends lines while it works, so a silence means that it is stuck."""
+    """Send `request` to a mount. It reports progress as it works, so silence means it is stuck."""
     try:
-        reply = _exchange(mount.address, (0, mount.owner), request, on_progress, patience)
+        reply = _exchange(mount.address, (0, mount.owner), request, on_progress, timeout)
     except (OSError, ValueError) as error:
         raise StoreFailed(
             f"{mount.point}: the mount's process does not answer; if it has died, "
@@ -69,10 +69,10 @@ def _exchange(
     trusted: Container[int],
     request: dict[str, Any],
     on_progress: Callable[[dict[str, Any]], None],
-    patience: float,
+    timeout: float,
 ) -> dict[str, Any]:
     with socket.socket(socket.AF_UNIX) as connection:
-        connection.settimeout(patience)
+        connection.settimeout(timeout)
         connection.connect(address)
         if peer_ids(connection)[0] not in trusted:
             return {"refused": "another user holds this mount's control socket"}

@@ -37,7 +37,7 @@ Command: TypeAlias = Callable[[Call], Awaitable[dict[str, Any]]]
 
 
 async def listen(address: str) -> trio.socket.SocketType:
-    """Waits while the name is taken: the last mount with a device number may still be ending."""
+    """Wait until `address` is free: an earlier mount with this device number may be ending."""
     listening = trio.socket.socket(socket.AF_UNIX)
     try:
         while True:
@@ -59,7 +59,7 @@ async def serve_control(
     commands: Mapping[str, Command],
     check_access: Callable[[Call], str | None] = lambda _: None,
 ) -> None:
-    """Answer every call that meets no `check_access`. A caller who hangs up cancels the command."""
+    """Run each call unless `check_access` gives a reason not to. Hanging up cancels a call."""
     calls: Counter[int] = Counter()
 
     async def reply_to(call: Call, stream: trio.SocketStream) -> dict[str, Any]:

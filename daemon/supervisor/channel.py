@@ -1,4 +1,4 @@
-"""The line between the daemon and the process of one mount: a JSON object in each packet.
+"""The channel between the daemon and the process of one mount: a JSON object in each packet.
 
 daemon: the mount's configuration, which is thus in nobody's arguments or environment
 mount:  {"attach": URL} once its source answers, or {"failed": SENTENCE} at any time
@@ -27,7 +27,7 @@ class Channel:
         self._connection = connection
 
     def send(self, message: dict[str, Any], descriptors: Sequence[int] = ()) -> None:
-        """Never waits. If the other end is gone or stuck, that shows in what it sends."""
+        """Never block or raise. A dead or stuck peer is noticed because its messages stop."""
         with suppress(OSError):
             socket.send_fds(self._connection, [json.dumps(message).encode()], descriptors)
 

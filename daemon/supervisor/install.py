@@ -19,7 +19,7 @@ class _File(NamedTuple):
     text: str
     mode: int = 0o644
     is_ours: bool = True
-    """Otherwise it is the administrator's to edit, and is never replaced."""
+    """If False, the administrator may edit the file, so it is never replaced."""
 
 
 def install(user: bool, root: str | None) -> None:
@@ -67,7 +67,7 @@ def _user_files() -> list[_File]:
 
 
 def _command() -> list[str]:
-    """It needs no PATH, and imports nothing from the folder that it happens to run in."""
+    """A command for arrayfs that needs no PATH, and imports nothing from its working directory."""
     return [sys.executable, "-P", "-m", "arrayfs"]
 
 
@@ -92,8 +92,8 @@ def _write(file: _File, path: Path) -> str:
         return "unchanged"
     os.umask(0o022)
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.new")
-    draft.write_bytes(data)
-    draft.chmod(file.mode)
-    draft.replace(path)
+    temporary = path.with_name(f".{path.name}.new")
+    temporary.write_bytes(data)
+    temporary.chmod(file.mode)
+    temporary.replace(path)
     return "replaced" if existed else "wrote"

@@ -1,4 +1,4 @@
-"""A mount's end of its link to the daemon."""
+"""A mount's end of its channel to the daemon."""
 
 import os
 from contextlib import suppress

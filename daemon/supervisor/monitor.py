@@ -30,8 +30,8 @@ log = logging.getLogger(__name__)
 _WORKER = "arrayfs.daemon.supervisor.worker"
 _TICK_SECONDS = 0.25
 _SILENT_TICKS = 10
-_BUSY_TICKS = 120  # A process that still computes is slow rather than stuck, for so long.
-_HEARTBEATS_PER_CHECK = 8  # The table of mounts can be long.
+_BUSY_TICKS = 120  # A silent process that uses the CPU gets this long before it is replaced.
+_HEARTBEATS_PER_CHECK = 8  # Reading the mount table can be slow, so it is done rarely.
 _STARTING_SECONDS = 60
 _ENDING_SECONDS = 3
 _FIRST_BACKOFF, _MAX_BACKOFF = 0.5, 10
@@ -86,12 +86,12 @@ class MountMonitor:
         await self._ended.wait()
 
     def adjust(self, config: MountConfig) -> bool:
-        """Take another configuration. False if that needs a new keeper."""
+        """Apply a new configuration, or return False if that needs a new monitor."""
         if self.config.needs_restart_for(config):
             if self.state != "mounted" or not self._process or config.source != self.config.source:
                 return False
             self._reconfiguring, self.tried = True, trio.Event()
-            self._process.kill()  # Asked to end, it would unmount and leave an empty folder.
+            self._process.kill()  # On SIGTERM it would unmount and expose an empty folder.
         old, self.config = self.config, config
         if self.state == "mounted" and config != old and not self._reconfiguring:
             self._apply()
@@ -150,7 +150,7 @@ class MountMonitor:
         if found is None:
             os.makedirs(self.config.mountpoint, 0o755, exist_ok=True)
         elif found == self._mount or (os.getuid() in (0, found.owner) and mounts.is_dead(found)):
-            self._mount = found  # Also that of a daemon that was killed.
+            self._mount = found  # This also adopts the dead mount of a killed daemon.
             return
         launch.check_mountpoint(self.config.mountpoint)
 
@@ -175,7 +175,7 @@ class MountMonitor:
         """The control socket is made here too: callers trust only root and the mount's owner."""
         point = self.config.mountpoint
         if self._is_mounted():
-            kernel.detach(point)  # Only now, so that the folder is bare for the least time.
+            kernel.detach(point)  # Detach late, so that the empty folder shows only briefly.
         descriptors = [kernel.mount(url, point, self.config.settings)]
         ours.callback(os.close, descriptors[0])
         self._mount = mounts.list_mounts().get(point)
@@ -187,7 +187,7 @@ class MountMonitor:
         return descriptors
 
     async def _watch(self, channel: Channel, pid: int) -> str:
-        """Time is counted in our own ticks, so a pause of the whole machine is no silence."""
+        """Wait for a fault. Time is counted in ticks, so a paused machine is not taken for one."""
         silent = idle = cpu = beats = 0
         while idle < _SILENT_TICKS and silent < _BUSY_TICKS:
             with trio.move_on_after(_TICK_SECONDS) as waiting:
@@ -197,7 +197,7 @@ class MountMonitor:
                 earlier, (cpu, runnable) = cpu, _activity(pid)
                 silent, idle = silent + 1, 0 if runnable or cpu > earlier + 1 else idle + 1
             elif beats % _HEARTBEATS_PER_CHECK == 0 and not self._is_mounted():
-                return "it was unmounted"  # Lazily, so that its process lives on for its readers.
+                return "it was unmounted"  # After a lazy unmount the process keeps running.
         return f"its process gave no sign of life for {silent * _TICK_SECONDS:g} s"
 
     async def _end(self, process: trio.Process) -> None:
@@ -206,7 +206,7 @@ class MountMonitor:
             with trio.move_on_after(_ENDING_SECONDS, shield=True):
                 await process.wait()
         process.kill()
-        with trio.move_on_after(1, shield=True):  # One that waits for a disk may not die.
+        with trio.move_on_after(1, shield=True):  # A process blocked on a disk may not die.
             await process.wait()
 
     def _is_mounted(self) -> bool:
@@ -230,7 +230,7 @@ class MountMonitor:
 
 
 async def _in_thread(work: Callable[[], T]) -> T:
-    """For whatever touches a path, which may lie on a file system that hangs."""
+    """Run `work` with a timeout, because any path may lie on a file system that hangs."""
     with trio.move_on_after(_ENDING_SECONDS + 1):
         return await trio.to_thread.run_sync(work, abandon_on_cancel=True)
     raise TimedOut("the mount point does not answer")

@@ -30,7 +30,7 @@ def unreadable_installation(user: User) -> str | None:
 
 
 def can_read(user: User, path: str) -> bool:
-    """Asks the kernel, as `user` for a moment."""
+    """Ask the kernel whether `user` can read `path`, by briefly taking on that identity."""
     groups, gid = os.getgroups(), os.getegid()
     try:
         os.setgroups(user.groups)
@@ -47,7 +47,7 @@ def can_read(user: User, path: str) -> bool:
 
 
 def copy_credentials(user: User, settings: Settings) -> Settings:
-    """A key file that only root can read stays so: the engine gets a copy in its own memory."""
+    """Copy the key file into memory for the engine, so that the file can stay private to root."""
     try:
         if not settings.credentials or can_read(user, settings.credentials):
             return settings
@@ -59,7 +59,7 @@ def copy_credentials(user: User, settings: Settings) -> Settings:
 
 
 def become(user: User, *, reading_all: bool = False) -> None:
-    """With `reading_all`, the right to read any file is kept, and no other."""
+    """Switch to `user`. With `reading_all`, keep only the capability to read any file."""
     try:
         call_libc("prctl", _PR_SET_NO_NEW_PRIVS, *map(ctypes.c_ulong, (1, 0, 0, 0)))
         call_libc("prctl", _PR_SET_KEEPCAPS, *map(ctypes.c_ulong, (reading_all, 0, 0, 0)))

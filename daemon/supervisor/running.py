@@ -25,7 +25,7 @@ from arrayfs.daemon.urls import without_secrets
 
 log = logging.getLogger(__name__)
 
-_READY_SECONDS = 20  # Units that are ordered after us wait so long for a source that stalls.
+_READY_SECONDS = 20  # How long a stalled source may delay the units that start after us.
 _LOADING_SECONDS = 10
 
 
@@ -41,7 +41,7 @@ class Supervisor:
         self._refused: str | None = None
         self._config: Config | None = None
         self._metrics: tuple[tuple[str, int], socket.socket, trio.CancelScope] | None = None
-        # Taken out of the environment, so that our children do not speak for us.
+        # These leave the environment, so that child processes cannot notify systemd as us.
         self._systemd = os.environ.pop("NOTIFY_SOCKET", None)
         self._watchdog = int(os.environ.pop("WATCHDOG_USEC", None) or 0) / 1e6
 
@@ -71,14 +71,14 @@ class Supervisor:
                 await self._load(nursery)
                 self._refused = None
                 log.info("reloaded %s", self._path)
-            except Exception as error:  # No file may end the mounts that are up.
+            except Exception as error:  # A bad configuration must not end running mounts.
                 self._refused = str(error)
                 unforeseen = not isinstance(error, BadRequest)
                 log.error("%s; the old configuration stays in force", error, exc_info=unforeseen)
             nursery.start_soon(self._report_ready)
 
     async def _load(self, nursery: trio.Nursery) -> None:
-        """All that can be refused comes before anything is changed."""
+        """Apply the configuration file. Every check comes first, so a bad file changes nothing."""
         with trio.move_on_after(_LOADING_SECONDS) as loading:
             new = await trio.to_thread.run_sync(self._read, abandon_on_cancel=True)
         if loading.cancelled_caught:
@@ -105,7 +105,7 @@ class Supervisor:
         return new
 
     async def _keep_cache(self) -> None:
-        """The cache's folder may be deleted, from a place where only root can make it again."""
+        """Recreate the cache folder if it is deleted, since only root may be able to."""
         while True:
             await trio.sleep(1)
             if (now := self._config) and now.cache_dir and now.user:
@@ -116,7 +116,7 @@ class Supervisor:
         old = self._metrics
         if address == (old and old[0]):
             return
-        if old:  # First, because the new address may be the same port on more interfaces.
+        if old:  # Close it first, since the new address may use the same port.
             self._metrics = None
             old[2].cancel()
             old[1].shutdown(socket.SHUT_RDWR)
@@ -186,7 +186,7 @@ class Supervisor:
 
 
 def _provide_cache(directory: str, user: User) -> None:
-    """Make what the engine's user could not. Nothing that exists is given away."""
+    """Create the cache folders for `user`. Folders that exist already keep their owner."""
     with suppress(OSError):  # The mount's process says what is wrong.
         os.makedirs(os.path.dirname(directory), 0o755, exist_ok=True)
     for folder in (directory, os.path.join(directory, FOLDER)):

@@ -1,4 +1,4 @@
-"""The process of one of the daemon's mounts. Its standard input is the link to the daemon."""
+"""The process of one of the daemon's mounts. Its standard input is the channel to the daemon."""
 
 import faulthandler
 import json

@@ -1,4 +1,4 @@
-"""Who may ask, what they may ask for, and the headers that keep stored data inert.
+"""The viewer's access checks, its routes, and the headers that keep stored data from running.
 
 The token is the first name of every path. A cookie would not do: browsers send it to every port of
 a host, so to the servers of other users too.
@@ -99,7 +99,7 @@ class App:
                 self._resolver.forget()
             status = next((n for kind, n in _STATUSES.items() if isinstance(error, kind)), 500)
             reply = text_reply(sentence_of(error), status)
-        if route == "files":  # Failures too: a zarr reader has to see a 404.
+        if route == "files":  # Errors need these too, since a zarr reader has to see a 404.
             reply.headers |= _CROSS_ORIGIN
         return reply
 

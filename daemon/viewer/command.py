@@ -43,15 +43,15 @@ async def view_source(location: str, port: int, settings: Settings) -> None:
 
 
 async def _source_and_start(location: str, settings: Settings) -> tuple[str, list[str]]:
-    """A folder is the root itself. A file, or an `@` path, is opened in the folder around it."""
+    """Split into the root to serve and the path to show. A file or `@` path roots at its folder."""
     parent, names = split_location(location)
     if any(name.endswith("@") for name in names):
         return parent, names
     if not names:
         return location, []
-    with suppress(ArrayfsError):  # One may be allowed a folder, but not its parent.
+    with suppress(ArrayfsError):  # The user may have access to a folder but not to its parent.
         async with open_tree(parent, settings) as tree:
-            tree.bucket.store.retrier.failure_timeout = 1  # The source's own check tells why.
+            tree.bucket.store.retrier.failure_timeout = 1  # A later check reports the cause.
             if isinstance(await walk(tree.root(), names), FileNode):
                 return parent, names
     return location, []

@@ -15,7 +15,7 @@ from arrayfs.daemon.viewer.kinds import extension_of
 from arrayfs.daemon.viewer.resolver import Path, PathResolver
 
 _RANGE = re.compile(r"bytes=([0-9]{0,30})-([0-9]{0,30})")
-# Nothing here can run: HTML is text, and what is not named is only ever saved.
+# No type here can run scripts: HTML is sent as text, and unlisted types only as downloads.
 _TYPES = {
     **{name: f"image/{name}" for name in ("png", "apng", "gif", "webp", "bmp", "avif")},
     **{name: f"audio/{name}" for name in ("wav", "flac", "ogg", "aac")},
@@ -54,13 +54,13 @@ async def send_file(resolver: PathResolver, path: Path, request: Request) -> Rep
             reply.status = 206
             reply.headers["Content-Range"] = f"bytes {span[0]}-{span[-1]}/{node.size}"
     reply.rest = parts_of(node, span)
-    if request.method != "HEAD":  # Until the head is sent, a failure can still be the reply.
+    if request.method != "HEAD":  # Read before sending headers, so an error can set the status.
         reply.body = await anext(reply.rest, b"")
     return reply
 
 
 def _wanted(request: Request, size: int, tag: str | None) -> range | None:
-    """None for all of it, which is also the answer to several ranges or a malformed one."""
+    """The requested range, or None for the whole file, as also for several or malformed ranges."""
     found = _RANGE.fullmatch(request.headers.get("range", ""))
     if not found or not any(found.groups()) or request.headers.get("if-range", tag) != tag:
         return None

@@ -71,12 +71,12 @@ async def _inside(resolver: PathResolver, path: Path, is_file: bool) -> dict[str
     inside = (*path[:-1], "".join(path[-1:]) + "@")
     try:
         while not isinstance(node := await resolver.node(inside), InsideDirectory):
-            inside = (*inside[:-1], inside[-1] + "@")  # A real name wins.
+            inside = (*inside[:-1], inside[-1] + "@")  # A stored name ending in @ hid it.
     except NotFound:
         return {}
     except ArrayfsError as error:
         return {"problem": str(error)}
-    # One file of tensors or records gives its folder an inside, whatever else is there.
+    # One file of tensors or records makes a folder enterable, but it may hold other things too.
     may_hold_more = isinstance(node.content, Checkpoint) or node.content.format in _SHARD_FORMATS
     return {"inside": "/".join(inside), "enters": is_file or not may_hold_more}
 

@@ -22,7 +22,7 @@ def kind_of(extension: str, head: Bytes) -> str:
     """`image`, `svg`, `audio`, `video`, `text` or `binary`."""
     if extension in _TEXT_EXTENSIONS:
         return "text"
-    if bytes(head[4:12]) in _HEIF:  # It starts as a film does, but is none.
+    if bytes(head[4:12]) in _HEIF:  # HEIF starts like an MP4 video, but is an image.
         return "image"
     if extension not in MEDIA_KINDS:
         start = bytes(head[:SNIFFED_BYTES])
@@ -35,7 +35,7 @@ def kind_of(extension: str, head: Bytes) -> str:
 
 
 def preview(extension: str, head: Bytes, size: int) -> dict[str, Any]:
-    """Of a file of `size` bytes that starts with `head`."""
+    """Describe for the page a file of `size` bytes that starts with `head`."""
     kind = kind_of(extension, head)
     if kind == "binary":
         return {"kind": kind, "hex": bytes(head[:SNIFFED_BYTES]).hex()}
@@ -46,7 +46,7 @@ def preview(extension: str, head: Bytes, size: int) -> dict[str, Any]:
 
 
 def _decoded(head: bytes, errors: str) -> bytes:
-    """As UTF-8, without a mark or a last part of a character."""
+    """Convert to UTF-8, dropping a byte order mark and an incomplete last character."""
     is_wide = head.startswith(_BYTE_ORDER_MARKS)
     decoder = codecs.getincrementaldecoder("utf-16" if is_wide else "utf-8-sig")
     return decoder("replace" if is_wide else errors).decode(head).encode(errors=errors)

@@ -21,8 +21,8 @@ from arrayfs.daemon.viewer.resolver import Path, PathResolver
 _PIXELS = 64_000_000
 _STORED_BYTES = 128 * MiB
 _LARGEST_SIDE = 8192
-_PIXEL_BYTES = 12  # Decoded, converted and resized.
-# Named, since some of Pillow's other formats hand the data to other programs.
+_PIXEL_BYTES = 12  # Memory for the decoded, converted and resized copies of a pixel.
+# Only these are allowed, since some of Pillow's other formats run external programs.
 _FORMATS = ("JPEG", "PNG", "GIF", "WEBP", "BMP", "TIFF", "AVIF")
 _NATIVE = ("JPEG", "PNG", "GIF", "WEBP")
 _ORIENTATION, _TILE_WIDTH, _TILE_LENGTH = 274, 322, 323
@@ -75,7 +75,7 @@ def _decoding() -> Iterator[None]:
 
 
 def _open(data: bytes) -> Image.Image | NDArray[Any]:
-    """No pixel is decoded yet."""
+    """Read the header and check the limits, without decoding any pixel."""
     with _decoding():
         if data.startswith(_NPY):
             return _open_array(data)
@@ -112,7 +112,7 @@ def _render(source: Image.Image | NDArray[Any], data: bytes, side: int, as_mask:
         size = (source.height, source.width) if is_turned else source.size
         is_deep = source.mode.startswith(("I", "F"))
         if source.format in _NATIVE and max(size) <= side and not (as_mask or is_deep):
-            source.load()  # So that damage gets its sentence.
+            source.load()  # Decode it anyway, so that damage is reported with its cause.
             return _reply(data, source.format, size)
         source.draft(None, (side, side))
         image = ImageOps.exif_transpose(source)
@@ -126,7 +126,7 @@ def _render(source: Image.Image | NDArray[Any], data: bytes, side: int, as_mask:
 
 
 def _levels(values: NDArray[Any]) -> NDArray[np.uint8]:
-    """Bytes stay as they are. All else is stretched from its least to its greatest value."""
+    """Scale values to 0..255 by their minimum and maximum. uint8 values stay as they are."""
     if values.dtype == np.uint8:
         return values
     with np.errstate(all="ignore"):

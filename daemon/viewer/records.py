@@ -21,7 +21,7 @@ from arrayfs.daemon.viewer.pictures import is_picture
 from arrayfs.daemon.viewer.resolver import Path, PathResolver
 
 _PAGE = 200
-_ITEMS = 4  # Of a sequence, in a page of several records.
+_ITEMS = 4  # How many items of a sequence are shown in a page of several records.
 _ITEMS_ALONE = 64
 _TEXT_BYTES = 1 * KiB
 _TEXT_BYTES_ALONE = 64 * KiB
@@ -40,7 +40,7 @@ async def page(resolver: PathResolver, path: Path, request: Request) -> Reply:
 
 
 async def row(records: Records, position: int, alone: bool) -> dict[str, Any]:
-    """Damage is told in its place, so that it hides nothing else."""
+    """Describe one record. An error is shown in its own cell or row, so the rest still appears."""
     items = range(_ITEMS_ALONE if alone else _ITEMS)
     mask = None if records.dataset.derives else dict.fromkeys(records.columns, items)
     try:
@@ -85,7 +85,7 @@ async def _key_and_masks(
 
 async def _shown(records: Records, record: Record, value: Value, alone: bool) -> dict[str, Any]:
     extension, most = value.type.extension, _TEXT_BYTES_ALONE if alone else _TEXT_BYTES
-    if value.key.endswith("/counts"):  # Of a run-length mask, which is drawn only if whole.
+    if value.key.endswith("/counts"):  # A run-length mask can be drawn only if it is whole.
         most = _JSON_BYTES
     if extension in MEDIA_KINDS:
         return kinds.preview(extension, b"", 0)

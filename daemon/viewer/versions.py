@@ -40,7 +40,7 @@ async def choices(resolver: PathResolver, path: Path) -> dict[str, Any] | None:
 
 
 async def changes(resolver: PathResolver, path: Path, request: Request) -> Reply:
-    """From the version that the query names to the one at `path`."""
+    """A page of the changes from the version that the query names to the one at `path`."""
     start, count = request.number("start", 0), request.number("count", 24, _PAGE)
     dataset = (await resolver.content(path, Records)).dataset
     if not isinstance(dataset, VersionDataset):

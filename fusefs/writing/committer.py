@@ -1,4 +1,4 @@
-"""Storing drafts, and taking from the kernel what they have replaced."""
+"""Storing write buffers, and invalidating the kernel's entries for what they replace."""
 
 from collections.abc import Container
 from contextlib import suppress
@@ -24,7 +24,7 @@ _INVALIDATION_SECONDS = 1  # The kernel may be waiting for the very request that
 
 
 class Committer:
-    """A failure is recorded for `why`, and raised as a FUSEError."""
+    """Commits buffers. It records a failure for `arrayfs why`, and raises it as a FUSEError."""
 
     def __init__(
         self,
@@ -62,7 +62,7 @@ class Committer:
         await self._invalidate_replaced(inode, buffer)
 
     async def release(self, inode: Inode, buffer: WriteBuffer) -> None:
-        # Mapped pages can come after the last flush. A failure that `close` has reported stands.
+        # Mapped pages can arrive after the last flush. A commit that failed is not tried again.
         if buffer.needs_commit and (buffer.writers == 1 or not buffer.unfinished):
             done = trio.Event()
             if not isinstance(buffer, ObjectBuffer):
@@ -97,7 +97,7 @@ class Committer:
                 await done.wait()
 
     async def finish(self, held: Container[WriteBuffer], seconds: float) -> None:
-        """Store the drafts that are not `held` open and were never tried."""
+        """Commit the buffers that need it, except those that are still `held` open."""
 
         async def store(inode: Inode) -> None:
             buffer = self._table.buffers[inode]
@@ -111,7 +111,7 @@ class Committer:
             await for_each(store, list(self._table.buffers), _FINISHED_AT_ONCE)
 
     async def invalidate(self, inodes: list[Inode]) -> None:
-        """Have their names looked up anew."""
+        """Make the kernel look up the names of `inodes` again."""
         for inode in inodes:
             inode.outdated = True
             self._table.forget_name(inode)
@@ -121,7 +121,7 @@ class Committer:
         return pyfuse3.FUSEError(self._failures.record_unsaved(inode.path, error).errno)
 
     async def _invalidate_replaced(self, inode: Inode, buffer: WriteBuffer) -> None:
-        """Take from the kernel the names of what `buffer` has replaced."""
+        """Invalidate the kernel's entries for the files that `buffer` has replaced."""
         assert inode.parent
         if isinstance(buffer, ObjectBuffer):
             other = self._table.known(inode.parent, inode.name)

@@ -18,7 +18,7 @@ _FIELDS = re.compile(r"^flags:\s*(\d+)$.*^ino:\s*(\d+)$", re.MULTILINE | re.DOTA
 
 
 async def still_writes(pid: int, name: str, inodes: Container[int]) -> bool | None:
-    """Whether `pid` has the file open for writing, by one of its numbers. None if unknown."""
+    """Whether `pid` has the file open for writing, as one of `inodes`. None if unknown."""
     with trio.move_on_after(_TIMEOUT_SECONDS):
         return await trio.to_thread.run_sync(
             _scan_descriptors, pid, name, inodes, abandon_on_cancel=True
@@ -33,7 +33,7 @@ def _scan_descriptors(pid: int, name: str, inodes: Container[int]) -> bool | Non
                 if not (found := _FIELDS.search(path.read_text(errors="replace"))):
                     return None  # Before Linux 5.14.
                 if int(found[2]) in inodes and int(found[1], 8) & _WRITABLE:
-                    # Other file systems have the same numbers, and a stat would come back to us.
+                    # Other file systems reuse inode numbers, and a stat would call into this mount.
                     target = os.readlink(f"/proc/{pid}/fd/{path.name}".encode())
                     if f"/{name}".encode(errors="surrogateescape") in target:
                         return True

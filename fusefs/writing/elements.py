@@ -1,4 +1,4 @@
-"""The elements of an array as they lie in a spool."""
+"""Reading the elements of an array out of a spool file."""
 
 import math
 import mmap
@@ -24,7 +24,7 @@ _TILES_AT_ONCE = 4
 
 
 class FileLayout(NamedTuple):
-    """How a file holds its elements."""
+    """Where a file's elements start, and their shape, type and order."""
 
     start: int
     shape: tuple[int, ...]
@@ -48,7 +48,7 @@ class FileLayout(NamedTuple):
 
 
 def parse_layout(name: str, head: bytes, *, more: bool = False) -> FileLayout | None:
-    """From the start of a .npy file. None if the header is not all there, but `more` may come."""
+    """Parse a .npy header. Return None if `head` holds only part of it and `more` may come."""
     try:
         if more and len(head) < 12:
             return None
@@ -76,7 +76,7 @@ class MappedSpool:
         return part
 
     def drop_pages(self) -> None:
-        """Or all that has been looked at would count as our memory."""
+        """Unmap the pages read so far, which would otherwise count as our resident memory."""
         self._map.madvise(mmap.MADV_DONTNEED)
 
 

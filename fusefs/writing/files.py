@@ -1,4 +1,4 @@
-"""The handlers that write files. A draft is stored at `flush`, since `release` reports nothing."""
+"""The handlers that write files. They commit at `flush`, since `release` cannot report errors."""
 
 import errno
 import logging
@@ -18,12 +18,12 @@ from arrayfs.core.namespace.inside import DerivedNode
 from arrayfs.core.namespace.nodes import Directory, FileNode
 from arrayfs.core.namespace.plain import ObjectNode, Tree
 from arrayfs.fusefs.failures import Failures
-from arrayfs.fusefs.inodes import Inode
+from arrayfs.fusefs.inodes import Inode, path_in
 from arrayfs.fusefs.operations import Operations, Owner, decode_name, path_number
 from arrayfs.fusefs.writing.committer import Committer
 from arrayfs.fusefs.writing.descriptors import still_writes
 from arrayfs.fusefs.writing.header_only import HeaderOnlyFiles
-from arrayfs.fusefs.writing.inodes import WritableInodes, buffer_of, path_in
+from arrayfs.fusefs.writing.inodes import WritableInodes, buffer_of
 from arrayfs.fusefs.writing.object_buffer import ObjectBuffer
 from arrayfs.fusefs.writing.opening import StaleInode, array_of, buffer_for, new_buffer
 from arrayfs.fusefs.writing.overrides import AttributeOverrides
@@ -51,9 +51,9 @@ class _Writer:
 class FileWrites(Operations):
     """A writer takes over the inode that it opens, unless others have it open.
 
-    It is then told ESTALE, upon which the kernel looks the name up again and gets another inode.
-    So readers keep their version, and the pages that the kernel has of it. The kernel tries only
-    once more, so whoever is sent back to replace a file or write an array gets an inode of its own.
+    In that case it gets ESTALE, so the kernel looks the name up again and gets another inode.
+    Readers thus keep their version and its cached pages. The kernel retries only once, so a retry
+    that will replace a file or write an array is given an inode that nobody else can open.
     """
 
     def __init__(self, tree: Tree, failures: Failures, owner: Owner, spool_dir: str) -> None:
@@ -72,7 +72,7 @@ class FileWrites(Operations):
         self._open_count: Counter[Inode] = Counter()
         self._open_locks: WeakValueDictionary[Inode, trio.Lock] = WeakValueDictionary()
         self._retrying: dict[tuple[int, str], bool] = {}
-        """By thread and path, whether it is to get an inode of its own."""
+        """The opens that got ESTALE, by thread and path, and whether each needs a private inode."""
 
     async def lookup(
         self, parent_inode: InodeT, name: FileNameT, ctx: RequestContext
@@ -83,7 +83,7 @@ class FileWrites(Operations):
         path = path_in(parent, text)
         if reopened := self._header_only.take(
             ctx.pid, path, NewArrayBuffer
-        ):  # Or there is none to open.
+        ):  # A new array must be stored before it can be found.
             await self._committer.store_zeros(*reopened)
         await self._committer.wait_for(path)
         try:
@@ -147,7 +147,7 @@ class FileWrites(Operations):
             if more or (more is None and isinstance(buffer, ObjectBuffer) and buffer.base):
                 return
             if writer.reads and isinstance(buffer, WholeArrayBuffer) and buffer.is_header_only:
-                with suppress(pyfuse3.FUSEError):  # For `why`, should it not be opened again.
+                with suppress(pyfuse3.FUSEError):  # Record the failure, in case no reopen comes.
                     await self._committer.commit(inode, buffer)
                 self._header_only.add(writer.pid, inode, buffer)
                 return
@@ -166,7 +166,7 @@ class FileWrites(Operations):
             await super().release(fh)
 
     async def finish(self, unmounted: bool) -> None:
-        """Nobody waits for a `release`: a signal cuts it short, and unmounting drops it."""
+        """Commit what `release` has not: a signal cancels that call, and unmounting drops it."""
         held = set() if unmounted else {writer.buffer for writer in self._writers.values()}
 
         await self._committer.finish(held, math.inf if unmounted else _FINISHING_SECONDS)
@@ -194,11 +194,11 @@ class FileWrites(Operations):
             return await self._add_writer(inode, buffer, flags, pid)
 
     async def _buffer_for(self, inode: Inode, flags: int, again: bool) -> WriteBuffer:
-        """A writer who comes `again` cannot be sent back, so it shares the inode if it must."""
+        """A writer that comes `again` gets no further retry, so it shares the inode if it must."""
         if inode.outdated:
             raise StaleInode
         if buffer := buffer_of(inode):
-            # Those who add to a plain file share it. Any other writer's bytes are its own.
+            # Writers that edit a plain file share one buffer. All others need their own.
             if not again and (flags & os.O_TRUNC or not isinstance(buffer, ObjectBuffer)):
                 raise StaleInode
             if flags & os.O_TRUNC:
@@ -207,7 +207,7 @@ class FileWrites(Operations):
                 return buffer
         if isinstance(node := inode.node, DerivedNode) and not again:
             await array_of(self._table, inode)
-            node.expire()  # What is changed is told from what was read, so that must be current.
+            node.expire()  # Changes are found by comparing with what was read, so read anew.
             raise StaleInode
         if self._open_count[inode] and not again:
             raise StaleInode
@@ -237,7 +237,7 @@ class FileWrites(Operations):
                     None if buffer.dirty else override.mtime_ns
                 )
             await self._reopen_readers(inode)
-        # It was looked up while the writer's inode had no name, and the kernel would keep it.
+        # A lookup may have made another inode for this name, which the kernel would keep using.
         if displaced and displaced is not inode and not buffer_of(displaced):
             await self._committer.invalidate([displaced])
         info = await self._open_handle(inode, flags & ~_WRITING)
@@ -260,7 +260,7 @@ class FileWrites(Operations):
         return info
 
     async def _reopen_readers(self, inode: Inode) -> None:
-        """Have its open handles read from its present node."""
+        """Make the open handles of `inode` read from its current node."""
         if not self._open_count[inode] or not isinstance(node := inode.node, FileNode):
             return
         for number in [number for number, each in self._opened.items() if each is inode]:
@@ -287,7 +287,7 @@ class FileWrites(Operations):
 
     def _entry(self, inode: Inode) -> pyfuse3.EntryAttributes:
         attributes, node = super()._entry(inode), inode.node
-        # A write makes another version of these at once, with no chance to tell the kernel.
+        # A write changes these files with no chance to tell the kernel, so it must not cache them.
         if isinstance(node, BufferNode) or (isinstance(node, FileNode) and node.derived):
             attributes.entry_timeout = attributes.attr_timeout = 0
         return attributes

@@ -12,7 +12,7 @@ _REOPEN_SECONDS = 5
 
 
 class HeaderOnlyFiles:
-    """Files that were closed after their header, by the thread that opened them and their path."""
+    """Files closed with only a header in them, keyed by the opening thread and the path."""
 
     def __init__(self) -> None:
         self._closed: dict[tuple[int, str], tuple[float, Inode, WholeArrayBuffer]] = {}

@@ -2,7 +2,7 @@
 
 import math
 from collections import OrderedDict
-from collections.abc import AsyncGenerator, Callable, Iterator
+from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 
 import trio
@@ -11,7 +11,7 @@ from arrayfs.core.base.errors import NotFound
 from arrayfs.core.namespace.nodes import Directory, Node
 from arrayfs.core.namespace.plain import ObjectNode, PlainDirectory, Tree
 from arrayfs.core.stores.backend import ObjectInfo
-from arrayfs.fusefs.inodes import ROOT, Inode, Inodes
+from arrayfs.fusefs.inodes import ROOT, Inode, Inodes, path_in
 from arrayfs.fusefs.writing.new_arrays import NewArray
 from arrayfs.fusefs.writing.object_buffer import ObjectBuffer
 from arrayfs.fusefs.writing.write_buffer import BufferNode, WriteBuffer
@@ -21,13 +21,9 @@ _REMEMBERED_FOLDERS = 10_000
 
 
 def buffer_of(inode: Inode) -> WriteBuffer | None:
-    """If it has writers."""
+    """The write buffer of `inode`, or None unless it is open for writing."""
     node = inode.node
     return node.buffer if isinstance(node, BufferNode) and node.buffer.writers else None
-
-
-def path_in(parent: Inode, name: str) -> str:
-    return f"{parent.path}/{name}".lstrip("/")
 
 
 class WritableInodes(Inodes):
@@ -35,7 +31,7 @@ class WritableInodes(Inodes):
         super().__init__(root, evict)
         self.tree = tree
         self.buffers: dict[Inode, WriteBuffer] = {}
-        """Of all files that have writers, named or not."""
+        """The buffers of all files that are open for writing, including unlinked ones."""
         self.new_arrays: dict[str, NewArray] = {}
         self._emptied: OrderedDict[str, float] = OrderedDict()
 
@@ -70,24 +66,21 @@ class WritableInodes(Inodes):
             inode = inode and self.known(inode, name)
         return inode
 
-    def open_at(self, path: str) -> list[tuple[Inode, ObjectBuffer]]:
-        return [(inode, buffer) for inode, buffer in self._objects() if buffer.key == path]
+    def open_objects(self, wanted: Callable[[str], bool]) -> list[ObjectBuffer]:
+        """The buffers of the plain files whose keys are `wanted`, except unlinked ones."""
+        plain = (each for each in self.buffers.values() if isinstance(each, ObjectBuffer))
+        return [each for each in plain if not each.unlinked and wanted(each.key)]
 
-    def open_below(self, path: str) -> list[tuple[Inode, ObjectBuffer]]:
-        return [pair for pair in self._objects() if pair[1].key.startswith(path + "/")]
-
-    def _objects(self) -> Iterator[tuple[Inode, ObjectBuffer]]:
-        for inode, buffer in self.buffers.items():
-            if isinstance(buffer, ObjectBuffer) and not buffer.unlinked:
-                yield inode, buffer
+    def open_below(self, path: str) -> list[ObjectBuffer]:
+        return self.open_objects(lambda key: key.startswith(path + "/"))
 
     def add(self, parent: Inode, name: str, node: Node) -> Inode:
-        """A new inode, which counts as a reference."""
+        """Make a new inode with a lookup count of one."""
         self.reference(inode := Inode(next(self._numbers), parent, name, node))
         return inode
 
     def forget_name(self, inode: Inode) -> None:
-        """Its name will be looked up anew, if the kernel asks."""
+        """Detach `inode` from its name, so that the next lookup makes another inode."""
         if inode.parent and self.known(inode.parent, inode.name) is inode:
             del self._by_name[inode.parent.number, inode.name]
 
@@ -106,7 +99,7 @@ class WritableInodes(Inodes):
         return ObjectNode(bucket, key, info, trio.current_time() + bucket.ttl)
 
     def note_removal(self, path: str) -> None:
-        """A folder with no marker goes with its last object, while `rm -r` still expects it."""
+        """Keep the parents visible for `rm -r`: a bucket's folder ends with its last object."""
         self._emptied.pop(path, None)
         while self.tree.bucket.store.backend.remote and (path := path.rpartition("/")[0]):
             self._emptied[path] = trio.current_time() + _EMPTIED_SECONDS

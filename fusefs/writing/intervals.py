@@ -7,7 +7,7 @@ from collections.abc import Iterator
 class Intervals:
     def __init__(self) -> None:
         self._edges: list[int] = []
-        """Starts and stops in turn."""
+        """The sorted bounds of the intervals: start, stop, start, stop and so on."""
 
     def __bool__(self) -> bool:
         return bool(self._edges)

@@ -21,10 +21,10 @@ class ObjectBuffer(WriteBuffer):
         )
         self.key = key
         self.base = base
-        """The stored version that it was made from, or has become."""
+        """The stored version that the buffer started from, or that it last committed."""
         self.unlinked = False
         self.conflicted = False
-        """Another writer was first."""
+        """Whether a commit failed because another writer had changed the object."""
         self._bucket = bucket
         self._copied = not self.size
         if base:
@@ -68,7 +68,7 @@ class ObjectBuffer(WriteBuffer):
             raise Changed(f"{self.name}: another writer was first") from error
 
     async def store_as(self, key: str, replaces: Expected) -> ObjectInfo:
-        """Store it under another key, and leave the old one be. The caller has the `lock`."""
+        """Upload under another key and leave the old object alone. The caller holds `lock`."""
         self._check()
         await self._upload(key, replaces)
         self._note_stored()
@@ -77,7 +77,7 @@ class ObjectBuffer(WriteBuffer):
         return self.base
 
     async def move(self, key: str, replaces: Expected) -> None:
-        """The caller has the `lock`. What has been written so far is stored under `key`."""
+        """Store what has been written so far, and rename it to `key`. The caller holds `lock`."""
         if self.base is None:
             await self.store_as(key, replaces)
             return
@@ -86,15 +86,15 @@ class ObjectBuffer(WriteBuffer):
         self.rekey(key)
 
     async def download(self) -> None:
-        """Fetch the stored version, which is about to go. The caller has the `lock`."""
-        with suppress(ArrayfsError):  # Whoever needs it meets the error again.
+        """Fetch the stored version before it is deleted or replaced. The caller holds `lock`."""
+        with suppress(ArrayfsError):  # A later read or write will raise the error again.
             await self._copy(self.size)
 
     def rekey(self, key: str) -> None:
         self.key, self.name = key, self._bucket.store.locate(key)
 
     async def _copy(self, size: int) -> None:
-        """Fetch what is to stay of the stored version, when it is first needed."""
+        """Copy the first `size` bytes of the stored version to the spool, unless that was done."""
         if size and not self._copied:
             assert self.base
             with closing(await self._bucket.file(self.key, self.base).open()) as file:

@@ -1,4 +1,4 @@
-"""What opening a file for writing starts: which kind of draft, and from which version."""
+"""Opening a file for writing: choosing the kind of buffer, and the version it starts from."""
 
 import os
 from contextlib import suppress
@@ -16,9 +16,9 @@ from arrayfs.core.numeric.dtypes import widened
 from arrayfs.core.stores.backend import ObjectInfo
 from arrayfs.core.views.cast import cast
 from arrayfs.core.writing.targets import storage_of
-from arrayfs.fusefs.inodes import Inode
+from arrayfs.fusefs.inodes import Inode, path_in
 from arrayfs.fusefs.writing.elements import FileLayout
-from arrayfs.fusefs.writing.inodes import WritableInodes, path_in
+from arrayfs.fusefs.writing.inodes import WritableInodes
 from arrayfs.fusefs.writing.new_arrays import NewArray
 from arrayfs.fusefs.writing.object_buffer import ObjectBuffer
 from arrayfs.fusefs.writing.patch_buffer import PatchBuffer
@@ -27,11 +27,11 @@ from arrayfs.fusefs.writing.write_buffer import WriteBuffer
 
 
 class StaleInode(Exception):
-    """The inode cannot serve. Told ESTALE, the kernel looks its name up and tries once more."""
+    """The writer needs another inode. On ESTALE the kernel looks the name up and retries once."""
 
 
 async def stored(bucket: Bucket, key: str) -> ObjectInfo | None:
-    """As it is now. Going by a cache would lose to a writer who finished before we began."""
+    """Stat `key` past the caches, as a stale version would make our conditional write fail."""
     with suppress(NotFound):
         return await bucket.store.stat(key)
     return None
@@ -45,7 +45,7 @@ def read_only_error(bucket: Bucket, path: str) -> ReadOnly:
 
 
 async def plain_key(inodes: WritableInodes, parent: Inode, name: str) -> str:
-    """The key of `name`, which is to be made or removed."""
+    """The key for creating or removing `name`. Raises unless `parent` is a plain folder."""
     bucket, key = inodes.tree.bucket, path_in(parent, name)
     if not isinstance(await inodes.directory(parent), PlainDirectory):
         raise read_only_error(bucket, key)
@@ -59,7 +59,7 @@ async def plain_key(inodes: WritableInodes, parent: Inode, name: str) -> str:
 async def new_buffer(
     inodes: WritableInodes, parent: Inode, name: str, flags: int, spool_dir: str
 ) -> WriteBuffer:
-    """For a name that the kernel has just found vacant."""
+    """Make the buffer for `create`, of a name that the kernel has just failed to find."""
     bucket, directory = inodes.tree.bucket, await inodes.directory(parent)
     if isinstance(directory, NewArray):
         if name != NPY.name:
@@ -120,7 +120,7 @@ async def _array_buffer(
 
 
 async def array_of(inodes: WritableInodes, inode: Inode) -> Array:
-    """What the file behind an `@` would write to, or ReadOnly."""
+    """The array that a file behind an `@` writes to. Raises ReadOnly if there is none."""
     assert inode.parent
     directory = await inodes.directory(inode.parent)
     content = directory.content if isinstance(directory, InsideDirectory) else None

@@ -17,10 +17,10 @@ from arrayfs.core.namespace.nodes import Directory, FileNode
 from arrayfs.core.namespace.plain import ObjectNode, PlainDirectory
 from arrayfs.core.stores.backend import Condition
 from arrayfs.core.writing.creating import check_vacant
-from arrayfs.fusefs.inodes import Inode
+from arrayfs.fusefs.inodes import Inode, path_in
 from arrayfs.fusefs.operations import decode_name
 from arrayfs.fusefs.writing.files import FileWrites
-from arrayfs.fusefs.writing.inodes import buffer_of, path_in
+from arrayfs.fusefs.writing.inodes import buffer_of
 from arrayfs.fusefs.writing.new_arrays import NewArray
 from arrayfs.fusefs.writing.object_buffer import ObjectBuffer
 from arrayfs.fusefs.writing.opening import plain_key, read_only_error, stored
@@ -151,7 +151,7 @@ class WritableOperations(FileWrites):
             )
         await self._check_empty(key)
         async with AsyncExitStack() as stack:
-            keys = [buffer.key for _, buffer in self._table.open_below(old)]
+            keys = [buffer.key for buffer in self._table.open_below(old)]
             buffers = await self._lock_buffers(stack, *keys)
             try:
                 await self._bucket.store.move_folder(old, key)
@@ -180,7 +180,7 @@ class WritableOperations(FileWrites):
     async def link(
         self, inode: InodeT, new_parent_inode: InodeT, new_name: FileNameT, ctx: RequestContext
     ) -> _Attributes:
-        """Only as zarr-python uses it: to rename a temporary file unless the name is taken."""
+        """Copy a temporary file, since zarr-python links one to rename it without overwriting."""
         found, parent, name = (
             self._inode(inode),
             self._inode(new_parent_inode),
@@ -250,11 +250,11 @@ class WritableOperations(FileWrites):
     def _set_time(self, inode: Inode, mtime_ns: int) -> None:
         buffer = buffer_of(inode)
         if isinstance(buffer, ObjectBuffer) and abs(mtime_ns - time.time_ns()) < _NOW_NS:
-            buffer.touch()  # What `touch` asks for, and storing it anew is the way to get it.
+            buffer.touch()  # The only way to give an object the current time is to store it again.
         self._override(inode, "times").mtime_ns = mtime_ns
 
     def _override(self, inode: Inode, what: str) -> AttributeOverride:
-        """Programs set these on what they have just written, and fail if they cannot."""
+        """Accept a mode or time for a file just written, since programs fail if that is refused."""
         if override := self._overrides.of(inode):
             return override
         buffer = buffer_of(inode)
@@ -269,8 +269,8 @@ class WritableOperations(FileWrites):
             raise Unsupported(f"{self._bucket.store.locate(path)}: a store keeps no {what}")
 
     async def _lock_buffers(self, stack: AsyncExitStack, *keys: str) -> list[ObjectBuffer]:
-        """The open files of these keys, which store nothing until `stack` is left."""
-        buffers = [buffer for key in set(keys) for _, buffer in self._table.open_at(key)]
+        """Lock the buffers of `keys`, so that none commits until `stack` is closed."""
+        buffers = self._table.open_objects(set(keys).__contains__)
         for buffer in sorted(buffers, key=id):
             await stack.enter_async_context(buffer.lock)
         return buffers

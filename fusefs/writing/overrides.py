@@ -19,7 +19,7 @@ class AttributeOverride:
 
 
 class AttributeOverrides:
-    """One for each file that this mount wrote, and for each folder that was given one."""
+    """The overrides by path. Each applies only to the version of the file that it was set on."""
 
     def __init__(self) -> None:
         self._overrides: OrderedDict[str, AttributeOverride] = OrderedDict()
@@ -29,7 +29,7 @@ class AttributeOverrides:
         return override if override and override.version == _version(inode) else None
 
     def attach(self, inode: Inode, override: AttributeOverride | None = None) -> AttributeOverride:
-        """Make `override`, or a blank one, that of what `inode` is now."""
+        """Attach `override`, or an empty one, to the current version of `inode`."""
         override, path = override or AttributeOverride(None), inode.path
         override.version = _version(inode)
         self._overrides[path] = override

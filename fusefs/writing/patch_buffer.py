@@ -40,7 +40,7 @@ class PatchBuffer(WriteBuffer):
         self._loaded = Intervals()
         """The bytes that the spool holds."""
         self._touched = Intervals()
-        """Elements; `_mask` has a byte for each, which tells whether it was changed."""
+        """The elements that were written. `_mask` has a byte for each, set if its value changed."""
         self._mask_layout = FileLayout(0, array.shape, np.dtype(bool))
         try:
             self._spool.resize(self.size)
@@ -132,7 +132,7 @@ class PatchBuffer(WriteBuffer):
                 raise BadRequest(f"{self.name}: the header cannot be changed in place")
 
     async def _resize(self, size: int) -> None:
-        # dd goes on writing after this.
+        # dd ignores a failed truncation and goes on, so its writes must fail too.
         cause = f"an array's file keeps its size of {self.size:,} bytes (dd needs conv=notrunc)"
         self._error = BadRequest, f"{self.name}: {cause}; nothing was stored"
         self._check()
@@ -157,9 +157,8 @@ class PatchBuffer(WriteBuffer):
         try:
             for run in self._touched:
                 for box in regions.c_order_boxes(array.shape, run.start, run.stop):
-                    size = regions.count(box) * max(
-                        self._width + 1, 17
-                    )  # As stored, with its mask.
+                    # A transaction holds each element in its stored type, and a byte of mask.
+                    size = regions.count(box) * max(self._width + 1, 17)
                     weight = size + array.cost(box).chunks * _PATCH_BYTES
                     if weight > min(_MERGED_BYTES, self._engine.budget // 8):
                         await by_tile(array, box, store)

@@ -21,7 +21,7 @@ _KINDS: dict[int | None, type[ArrayfsError]] = {
 
 
 class Spool:
-    """It has no name, so that a killed mount leaves nothing, until it is to be kept."""
+    """A temporary file. It has no name until `keep`, so that a killed mount leaves nothing."""
 
     def __init__(self, folder: str) -> None:
         self.folder = folder

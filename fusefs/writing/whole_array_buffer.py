@@ -32,7 +32,7 @@ class WholeArrayBuffer(WriteBuffer):
     def __init__(
         self, engine: Engine, name: str, layout: FileLayout | None, spool_dir: str
     ) -> None:
-        """Without a `layout`, a .npy header will give it."""
+        """If `layout` is None, it is read from the .npy header that will be written."""
         super().__init__(engine, name, 0, spool_dir)
         self._has_header = layout is None
         self._layout = layout
@@ -48,11 +48,11 @@ class WholeArrayBuffer(WriteBuffer):
 
     @abstractmethod
     async def store_zeros(self) -> None:
-        """In place of the elements. It needs no spool, so the file may have been closed."""
+        """Store zeros for all elements. This needs no spool, so the file may have been closed."""
 
     @property
     def is_header_only(self) -> bool:
-        """Whether it is only a header, of the layout in which the array's file will be shown."""
+        """Whether only a header was written, and is the one that the mount will show."""
         if not (layout := self._layout) or self._error or self.is_complete:
             return False
         dtype = little_endian(layout.dtype)
@@ -145,7 +145,7 @@ class OverwriteBuffer(WholeArrayBuffer):
 
 
 class NewArrayBuffer(WholeArrayBuffer):
-    """The `data.npy` of an array that is yet to be."""
+    """The `data.npy` of an array that does not exist yet. Committing it creates the array."""
 
     def __init__(self, folder: Folder, spool_dir: str) -> None:
         super().__init__(folder.engine, folder.locate(), None, spool_dir)
@@ -182,14 +182,14 @@ class NewArrayBuffer(WholeArrayBuffer):
             await self._unclaim()
 
     async def _claim(self) -> None:
-        """Chunks are stored on no condition, so only one writer may begin."""
+        """Take a lock object, because chunks are written unconditionally and writers would mix."""
         conflicted = Changed(f"{self.name}: another writer was first")
         try:
             await self._folder.write(CLAIM, b'{"version": 1}\n', replaces=Condition.ABSENT)
         except Changed:
             raise conflicted from None
         try:
-            # Only now, as the first writer may have finished and taken its claim away.
+            # Check after claiming, since an earlier writer may have finished and unclaimed.
             if (await objects_under(self._folder)).keys() - {CLAIM}:
                 raise conflicted
         except ArrayfsError:

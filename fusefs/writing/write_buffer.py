@@ -1,4 +1,4 @@
-"""A file that is open for writing. It belongs to an inode, as pages can arrive on any handle."""
+"""The buffer of a file being written. An inode owns it, since pages can arrive on any handle."""
 
 import math
 import time
@@ -20,7 +20,7 @@ T = TypeVar("T")
 
 
 class WriteBuffer(File):
-    """Unlike other files it changes. The spool goes when its last user has closed it."""
+    """A mutable `File`, held in a local spool file that is deleted at the last `close`."""
 
     def __init__(self, engine: Engine, name: str, size: int, spool_dir: str) -> None:
         self.name = name
@@ -28,11 +28,11 @@ class WriteBuffer(File):
         self.mtime_ns = time.time_ns()
         self.writers = 0
         self.dirty = False
-        """It holds something that the store does not."""
+        """Whether it holds changes that are not in the store."""
         self.needs_commit = False
-        """It has changed since the last try at storing it, of which its writer was told."""
+        """Whether it has changed since the last attempt to commit, successful or not."""
         self.unwritten = True
-        """No byte has been written to it."""
+        """Whether no `write` has been made yet; creating and truncating do not count."""
         self.was_stored = False
         self.lock = trio.Lock()
         self._engine = engine
@@ -54,12 +54,12 @@ class WriteBuffer(File):
 
     @property
     def unfinished(self) -> bool:
-        """Whether it had better wait for the last `close` to be stored."""
+        """Whether more writes are expected, so that only the last `close` should commit it."""
         return self.unwritten
 
     @property
     def is_complete(self) -> bool:
-        """Whether the spool is a file worth keeping."""
+        """Whether the spool holds the whole file, and so is worth keeping if a commit fails."""
         return True
 
     async def read(self, offset: int, size: int) -> Bytes:
@@ -75,7 +75,7 @@ class WriteBuffer(File):
             try:
                 await self._write(offset, data)
             except ArrayfsError as error:
-                # Or a writer that missed the error would have a file with a hole stored.
+                # Keep failing, or a writer that ignores the error would store a file with a hole.
                 self._error = type(error), f"{error}; nothing was stored"
                 self._check()
 
@@ -90,7 +90,7 @@ class WriteBuffer(File):
         self.mtime_ns = time.time_ns()
 
     async def commit(self) -> bool:
-        """Whether there was anything to store."""
+        """Store the changes, and return whether there were any."""
         async with self.lock:
             return await self._commit()
 
@@ -119,7 +119,7 @@ class WriteBuffer(File):
         self._spool.delete_kept()
 
     def keep(self) -> str:
-        """Save the spool, and say where."""
+        """Save the spool under a permanent name, and return a message that says where."""
         try:
             return f"what was written is kept in {self._spool.keep(self.name.rpartition('/')[2])}"
         except ArrayfsError as error:
@@ -171,4 +171,4 @@ class BufferNode(FileNode):
         return self.buffer
 
     def expire(self) -> None:
-        """It lasts as long as it has writers."""
+        """Do nothing: the node stays valid for as long as its buffer has writers."""

@@ -43,7 +43,7 @@ def free_port():
 def status_of(path):
     """What the process of the mount at `path` says of itself; None if it says nothing."""
     with suppress(Exception):
-        return client.ask(mounts.list_mounts()[str(path)], {"command": "status"}, patience=0.5)
+        return client.ask(mounts.list_mounts()[str(path)], {"command": "status"}, timeout=0.5)
     return None
 
 

@@ -4,7 +4,7 @@ import { encodePath, queryOf } from "./route.js";
 
 export const urlOf = (route, path, params = {}) => `${route}/${encodePath(path)}${queryOf(params)}`;
 
-/** Throws the server's sentence. */
+/** A failed request throws an error with the server's message. */
 export async function request(route, path, params, signal) {
   const reply = await fetch(urlOf(route, path, params), { signal }).catch((error) => {
     throw error.name === "AbortError"

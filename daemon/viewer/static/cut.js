@@ -17,7 +17,7 @@ export const colourAxes = (info) =>
     ? []
     : [...info.shape.keys()].filter((axis) => [3, 4].includes(info.shape[axis]));
 
-/** As `data.png` chooses them. */
+/** The default axes, chosen by the same rule as for `data.png`. */
 function usualAxes(info) {
   const { shape, labels } = info;
   let left = [...shape.keys()].filter((axis) => shape[axis] > 1);
@@ -112,7 +112,7 @@ export function rangeOf(cut, info, axis) {
   return { start, stop: start + length, step, count: Math.ceil(length / step) };
 }
 
-/** Of a view whose axes are down, across and colour. */
+/** The path of the view that holds `cut`, with its axes in the order down, across, colour. */
 export function pathOf(base, cut, info) {
   const kept = [cut.down, cut.across, cut.colour].filter((axis) => axis >= 0);
   const items = info.shape.map((size, axis) => {

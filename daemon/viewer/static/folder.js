@@ -17,7 +17,7 @@ export async function folderScreen(screen) {
   try {
     page = await ask("entries", path, { start, count: COUNT }, signal);
   } catch (error) {
-    // What cannot be listed may still have an inside.
+    // A folder that cannot be listed may still be entered with `@`.
     return { view: [heading(screen, "Folder"), problem(error.message)] };
   }
   const { entries, total } = page;

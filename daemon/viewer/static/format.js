@@ -16,7 +16,7 @@ export function sizeText(size) {
 export const timeText = (time) =>
   new Date(time).toLocaleString("sv", { dateStyle: "short", timeStyle: "short" });
 
-/** The same for the same label, on every screen. */
+/** A label gets the same colour on every screen. */
 export function hueOf(label) {
   let number = 0;
   for (const character of `${label}`) number = (number * 31 + character.codePointAt(0)) % 65521;

@@ -26,7 +26,7 @@ export function bindOverlays(signal) {
   apply();
 }
 
-/** Only those that `records` have a use for. */
+/** Makes only the switches that apply to something in `records`. */
 export function overlayControls(records, place) {
   const { params } = current();
   const shapes = records.flatMap((record) => record.shapes);

@@ -55,7 +55,7 @@ export function picture(cell, { large, signal, asMask, masks = [], shapes = [], 
   return holder;
 }
 
-/** Each has a colour of its own, since objects of one class often touch. */
+/** Each object gets its own colour, since objects of one class often touch. */
 function filled({ runs, size }, number, width, height) {
   return svg("path", {
     d: pathOf(runs, size[0]),

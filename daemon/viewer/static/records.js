@@ -63,7 +63,7 @@ export async function recordsScreen(screen) {
   };
 }
 
-/** Cards, unless a table can show all that there is. */
+/** Records are shown as cards, unless a table can show all their values. */
 function laidOut(records, options) {
   const columns = [
     ...new Set(records.flatMap((record) => record.cells.map((cell) => cell.column))),

@@ -88,7 +88,7 @@ export class SliceViewer {
     return pathOf(this.path, this.cut, this.info);
   }
 
-  /** One read at a time, and always of the newest cut, so that a dragged slider shows its way. */
+  /** Reads one cut at a time, always the newest, so that the picture follows a dragged slider. */
   async read() {
     this.stage.setAttribute("aria-busy", "true");
     for (let done; done !== this.viewPath() && !this.signal.aborted;) {

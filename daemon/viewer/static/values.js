@@ -37,7 +37,7 @@ export function shownValue(cell, options) {
   );
 }
 
-/** An element only says that it failed. If the server is the cause, it has the sentence. */
+/** A media element gives no cause for a failure, so the server is asked for its message. */
 async function explain(element, cell, otherwise, signal) {
   const sentence = await request("files", cell.path, {}, signal).then(
     (reply) => reply.body.cancel().then(() => otherwise),
@@ -67,7 +67,7 @@ function playable(holder, cell, { signal }) {
     explain(holder, cell, "this browser cannot play it", signal),
   );
   signal.addEventListener("abort", () => {
-    // Or it would keep one of the browser's few connections.
+    // Otherwise the player would keep one of the browser's few connections.
     player.removeAttribute("src");
     player.load();
   });
