@@ -26,6 +26,8 @@ from arrayfs.core.runtime.buffers import Bytes
 
 log = logging.getLogger(__name__)
 
+Handler: TypeAlias = Callable[["Request"], Awaitable["Reply"]]
+
 TEXT = "text/plain; charset=utf-8"
 _IDLE_SECONDS = 30
 _HEAD_BYTES = 16 * KiB
@@ -64,9 +66,6 @@ def json_reply(document: object) -> Reply:
 
 def text_reply(text: str, status: int) -> Reply:
     return Reply(text.encode(errors="backslashreplace"), status=status)
-
-
-Handler: TypeAlias = Callable[[Request], Awaitable[Reply]]
 
 
 async def serve(

@@ -8,7 +8,6 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from functools import partial
 from pathlib import Path
 
 from arrayfs.core.base.errors import ArrayfsError, BadRequest
@@ -18,14 +17,18 @@ from arrayfs.daemon.settings import Settings
 log = logging.getLogger(__name__)
 
 
-def mount(
-    source: str, mountpoint: str, settings: Settings, connect_timeout: float = math.inf
-) -> None:
+def mount(source: str, mountpoint: str, settings: Settings, timeout: float = math.inf) -> None:
     """Return once the mount is usable; with `foreground`, once it has ended."""
     mounts.clear_if_dead(mountpoint)
     mountpoint = check_mountpoint(mountpoint)
     check_fuse(settings)
-    serve = partial(_serve, source, mountpoint, settings, connect_timeout)
+
+    def serve(ready: Callable[[], None]) -> None:
+        with importing_engine():
+            from arrayfs.daemon.serve import Launcher, serve
+
+        serve(source, mountpoint, settings, Launcher(ready, timeout))
+
     if settings.foreground:
         logs.log_as_service()
         if settings.log_file:
@@ -79,19 +82,6 @@ def _serve_in_background(
         if waited_for:
             sentence = str(error) if expected else f"{error!r}; see {log_file}"
             os.write(pipe, sentence.encode(errors="backslashreplace"))
-
-
-def _serve(
-    source: str,
-    mountpoint: str,
-    settings: Settings,
-    connect_timeout: float,
-    ready: Callable[[], None],
-) -> None:
-    with importing_engine():
-        from arrayfs.daemon.serve import Launcher, serve
-
-    serve(source, mountpoint, settings, Launcher(ready, connect_timeout))
 
 
 @contextmanager

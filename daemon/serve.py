@@ -44,10 +44,10 @@ class Launcher:
     control: trio.socket.SocketType | None = None
     """The control socket, if `attach` has made it."""
 
-    def __init__(self, ready: Callable[[], None], connect_timeout: float = math.inf) -> None:
-        """`ready` is called once mounted. The source must answer within `connect_timeout`."""
+    def __init__(self, ready: Callable[[], None], timeout: float = math.inf) -> None:
+        """`ready` is called once mounted. The source must answer within `timeout`."""
         self.ready = ready
-        self.connect_timeout = connect_timeout
+        self.timeout = timeout
 
     async def attach(self, url: str, mountpoint: str) -> str:
         """Prepare the mount point, and return the path to give to libfuse."""
@@ -69,13 +69,11 @@ async def _serve(source: str, mountpoint: str, settings: Settings, launcher: Lau
     async with open_tree(source, settings) as tree:
         tree.bucket.engine.cache.owns_buffers = True
         url = tree.bucket.store.locate("")
-        with trio.move_on_after(launcher.connect_timeout) as checking:
+        with trio.move_on_after(launcher.timeout) as checking:
             if launcher.checks_source and not await tree.bucket.check():
                 log.warning("%s is empty", url)
         if checking.cancelled_caught:
-            raise TimedOut(
-                f"{url}: timed out: no answer from the store for {launcher.connect_timeout:g} s"
-            )
+            raise TimedOut(f"{url}: timed out: no answer from the store for {launcher.timeout:g} s")
         failures, owner = Failures(), Owner(settings.uid, settings.gid, settings.umask)
         operations = Operations(tree.root(), failures, owner)
         if settings.allow_writes:
@@ -109,7 +107,7 @@ async def _serve(source: str, mountpoint: str, settings: Settings, launcher: Lau
                 nursery.start_soon(ending_with, serve_kernel)
                 nursery.start_soon(service.sample_rates)
                 nursery.start_soon(_trim_heap)
-                await nursery.start(_serve_control, service, launcher.control)
+                await nursery.start(_run_control, service, launcher.control)
                 if scraped:
                     nursery.start_soon(
                         metrics.serve, scraped, lambda: {mountpoint: {"up": 1, **service.figures()}}
@@ -124,7 +122,7 @@ async def _serve(source: str, mountpoint: str, settings: Settings, launcher: Lau
     log.info("unmounted %s", mountpoint)
 
 
-async def _serve_control(
+async def _run_control(
     service: Service, listening: trio.socket.SocketType | None, task_status: trio.TaskStatus[None]
 ) -> None:
     address = service.mount.address

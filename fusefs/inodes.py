@@ -16,6 +16,8 @@ from arrayfs.core.base.errors import NotFound
 from arrayfs.core.namespace.nodes import Directory, FileNode, Node
 from arrayfs.core.runtime.memory_cache import MemoryCache
 
+Evict = Callable[["Inode"], None]
+
 ROOT = 1
 _EXPIRY_SECONDS = 30
 _KEPT_FILES = 40_000
@@ -57,7 +59,7 @@ def path_in(parent: Inode, name: str) -> str:
 class Inodes:
     """The inode table. Past a cap we ask the kernel to forget inodes, as it rarely does unasked."""
 
-    def __init__(self, root: Directory, evict: Callable[[Inode], None]) -> None:
+    def __init__(self, root: Directory, evict: Evict) -> None:
         self._evict = evict
         self._cache: MemoryCache | None = None
         self._kept_files = _KEPT_FILES

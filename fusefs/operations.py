@@ -30,7 +30,7 @@ from arrayfs.fusefs.read_ahead import ReadAhead
 
 _FOREVER = 10 * 365 * 86400
 _BLOCK = 4096  # Python sizes its read buffer by it, so a larger one would widen small reads.
-_DOTS = (b".", b"..")
+_DOTS = 2  # Each listing starts with `.` and `..`.
 
 
 @dataclass(frozen=True)
@@ -90,16 +90,14 @@ class Operations(pyfuse3.Operations):
         directory, listing = self._listings[fh]
         position, names_only = start_id, self.invalidator.is_behind and CAN_SET_NODE_ID
         try:
-            await listing.seek(max(0, position - len(_DOTS)))
-            await listing.at(max(0, position - len(_DOTS)))
-            for dot, inode in list(zip(_DOTS, (directory, directory.parent), strict=True))[
-                position:
-            ]:
+            await listing.seek(max(0, position - _DOTS))
+            await listing.at(max(0, position - _DOTS))
+            for dot, inode in [(b".", directory), (b"..", directory.parent)][position:]:
                 attributes = self._attributes(inode or directory)
                 if not pyfuse3.readdir_reply(token, FileNameT(dot), attributes, position + 1):
                     return
                 position += 1
-            while entry := await listing.at(position - len(_DOTS)):
+            while entry := await listing.at(position - _DOTS):
                 child = self._inodes.assign(directory, *entry)
                 name = FileNameT(_encode(entry[0]))
                 attributes = self._entry(child)

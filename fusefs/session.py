@@ -55,7 +55,7 @@ class _ReceiveLock(trio.abc.Instrument):
         await trio.lowlevel.wait_readable(descriptor)
 
 
-_receive_lock = _ReceiveLock()
+_lock = _ReceiveLock()
 
 
 @asynccontextmanager
@@ -68,12 +68,12 @@ async def _open_nursery() -> AsyncIterator[SimpleNamespace]:
     def start_soon(loop: Callable[..., Awaitable[None]], *arguments: object, name: str) -> None:
         nursery.start_soon(persist, loop, *arguments, name=name)
 
-    trio.lowlevel.add_instrument(_receive_lock)
+    trio.lowlevel.add_instrument(_lock)
     try:
         async with trio.open_nursery() as nursery:
             yield SimpleNamespace(start_soon=start_soon)
     finally:
-        trio.lowlevel.remove_instrument(_receive_lock)
+        trio.lowlevel.remove_instrument(_lock)
 
 
 def never_block(descriptor: int) -> None:
@@ -86,9 +86,7 @@ def never_block(descriptor: int) -> None:
 
 async def serve_requests() -> None:
     """Run `pyfuse3.main` with this module's scheduling, until the file system is unmounted."""
-    lowlevel = SimpleNamespace(
-        **vars(trio.lowlevel) | {"wait_readable": _receive_lock.wait_readable}
-    )
-    ours = {"Lock": lambda: _receive_lock, "open_nursery": _open_nursery, "lowlevel": lowlevel}
+    lowlevel = SimpleNamespace(**vars(trio.lowlevel) | {"wait_readable": _lock.wait_readable})
+    ours = {"Lock": lambda: _lock, "open_nursery": _open_nursery, "lowlevel": lowlevel}
     vars(pyfuse3)["trio"] = SimpleNamespace(**vars(trio) | ours)
     await pyfuse3.main(min_tasks=_IDLE_HANDLERS, max_tasks=_HANDLERS)

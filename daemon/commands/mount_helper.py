@@ -20,9 +20,9 @@ def mount(source: str, mountpoint: str, options: Sequence[str], sloppy: bool, fa
         settings = parse_settings({k: v for k, v in given.items() if k in OPTIONS or not sloppy})
         if not fake:
             # A boot may be waiting, so a silent source gets less time than a read would.
-            connect_timeout = settings.timeout if "timeout" in given else _CONNECTING_SECONDS
+            timeout = settings.timeout if "timeout" in given else _CONNECTING_SECONDS
             launch.mount(
-                source, mountpoint, dataclasses.replace(settings, foreground=False), connect_timeout
+                source, mountpoint, dataclasses.replace(settings, foreground=False), timeout
             )
     except (ArrayfsError, OSError) as error:
         print(f"mount.arrayfs: {logs.printable(str(error))}", file=sys.stderr)

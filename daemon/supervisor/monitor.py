@@ -54,7 +54,7 @@ class MountMonitor:
         self._mount: mounts.Mount | None = None
 
     async def run(self) -> None:
-        backoff = _FIRST_BACKOFF
+        point, backoff = self.config.mountpoint, _FIRST_BACKOFF
         try:
             with self._scope:
                 while True:
@@ -63,15 +63,13 @@ class MountMonitor:
                         self.state, self._reconfiguring, backoff = "starting", False, _FIRST_BACKOFF
                         continue
                     if self.state == "mounted":
-                        log.error("%s: %s; mounting it again", self.config.mountpoint, cause)
+                        log.error("%s: %s; mounting it again", point, cause)
                         self.state, self.error, backoff = "restarting", cause, _FIRST_BACKOFF
                         self.restarts += 1
                         continue
                     await self._clear()
                     if cause != self.error:
-                        log.error(
-                            "%s: %s; trying again until it works", self.config.mountpoint, cause
-                        )
+                        log.error("%s: %s; trying again until it works", point, cause)
                     self.state, self.error = "waiting", cause
                     self.tried.set()
                     await trio.sleep(backoff)
@@ -116,13 +114,7 @@ class MountMonitor:
                 if not restarting:
                     await _in_thread(self._prepare)
                 process = self._process = await trio.lowlevel.open_process(
-                    [
-                        sys.executable,
-                        "-P",
-                        "-m",
-                        _WORKER,
-                        self.config.mountpoint,
-                    ],
+                    [sys.executable, "-P", "-m", _WORKER, self.config.mountpoint],
                     stdin=theirs.fileno(),
                     stdout=subprocess.DEVNULL,
                     cwd="/",

@@ -58,9 +58,8 @@ class Supervisor:
                 nursery.start_soon(self._reload_on, reloads, nursery)
                 log.info("ending on %s", signal.Signals(await anext(endings)).name)
                 self._notify("STOPPING=1")
-                await for_each(
-                    MountMonitor.stop, list(self._monitors.values()), len(self._monitors)
-                )
+                monitors = list(self._monitors.values())
+                await for_each(MountMonitor.stop, monitors, len(monitors))
                 nursery.cancel_scope.cancel()
 
     async def _reload_on(self, reloads: AsyncIterator[int], nursery: trio.Nursery) -> None:

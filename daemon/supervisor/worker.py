@@ -31,9 +31,8 @@ def main() -> None:
             from arrayfs.daemon.serve import serve
             from arrayfs.daemon.supervisor.launcher import DaemonLauncher
 
-        serve(
-            given["source"], given["mountpoint"], settings, DaemonLauncher(channel, given["check"])
-        )
+        launcher = DaemonLauncher(channel, given["check"])
+        serve(given["source"], given["mountpoint"], settings, launcher)
     except ArrayfsError as error:
         channel.send({"failed": str(error)})
         sys.exit(1)

@@ -12,7 +12,8 @@ from arrayfs.core.base.errors import ArrayfsError, BadRequest
 from arrayfs.core.base.tasks import task_group
 from arrayfs.core.namespace.nodes import FileNode, walk
 from arrayfs.core.stores.sources import split_location
-from arrayfs.daemon import http, logs
+from arrayfs.daemon import http
+from arrayfs.daemon.logs import printable
 from arrayfs.daemon.settings import Settings
 from arrayfs.daemon.source import open_tree
 from arrayfs.daemon.urls import without_secrets
@@ -32,9 +33,7 @@ async def view_source(location: str, port: int, settings: Settings) -> None:
             token = secrets.token_urlsafe(24)
             address = f"http://{_LOOPBACK}:{listening.getsockname()[1]}/{token}/"
             with trio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
-                print(
-                    f"Viewing {logs.printable(resolver.source)}. Ctrl-C ends it.", file=sys.stderr
-                )
+                print(f"Viewing {printable(resolver.source)}. Ctrl-C ends it.", file=sys.stderr)
                 print(address + (f"#/{quote_path(start)}?enter" if start else ""), flush=True)
                 async with task_group() as nursery:
                     nursery.start_soon(http.serve, listening, App(resolver, token).handle)

@@ -13,10 +13,10 @@ from arrayfs.core.namespace.refreshing import depends_on, stored_key
 from arrayfs.fusefs.failures import Failures
 from arrayfs.fusefs.inodes import Inode
 from arrayfs.fusefs.invalidator import EntryInvalidator
+from arrayfs.fusefs.writing.array_buffer import ArrayBuffer, NewArrayBuffer
 from arrayfs.fusefs.writing.inodes import WritableInodes, buffer_of
 from arrayfs.fusefs.writing.object_buffer import ObjectBuffer
 from arrayfs.fusefs.writing.overrides import AttributeOverrides
-from arrayfs.fusefs.writing.whole_array_buffer import NewArrayBuffer, WholeArrayBuffer
 from arrayfs.fusefs.writing.write_buffer import WriteBuffer
 
 _FINISHED_AT_ONCE = 8
@@ -53,7 +53,7 @@ class Committer:
                 await self.invalidate([inode])
             raise refusal from None
 
-    async def store_zeros(self, inode: Inode, buffer: WholeArrayBuffer) -> None:
+    async def store_zeros(self, inode: Inode, buffer: ArrayBuffer) -> None:
         try:
             await buffer.store_zeros()
         except Exception as error:

@@ -20,13 +20,11 @@ _FIELDS = re.compile(r"^flags:\s*(\d+)$.*^ino:\s*(\d+)$", re.MULTILINE | re.DOTA
 async def still_writes(pid: int, name: str, inodes: Container[int]) -> bool | None:
     """Whether `pid` has the file open for writing, as one of `inodes`. None if unknown."""
     with trio.move_on_after(_TIMEOUT_SECONDS):
-        return await trio.to_thread.run_sync(
-            _scan_descriptors, pid, name, inodes, abandon_on_cancel=True
-        )
+        return await trio.to_thread.run_sync(_scan, pid, name, inodes, abandon_on_cancel=True)
     return None
 
 
-def _scan_descriptors(pid: int, name: str, inodes: Container[int]) -> bool | None:
+def _scan(pid: int, name: str, inodes: Container[int]) -> bool | None:
     try:
         for path in Path(f"/proc/{pid}/fdinfo").iterdir():
             with suppress(FileNotFoundError):

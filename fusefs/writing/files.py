@@ -20,6 +20,7 @@ from arrayfs.core.namespace.plain import ObjectNode, Tree
 from arrayfs.fusefs.failures import Failures
 from arrayfs.fusefs.inodes import Inode, path_in
 from arrayfs.fusefs.operations import Operations, Owner, decode_name, path_number
+from arrayfs.fusefs.writing.array_buffer import ArrayBuffer, NewArrayBuffer, OverwriteBuffer
 from arrayfs.fusefs.writing.committer import Committer
 from arrayfs.fusefs.writing.descriptors import still_writes
 from arrayfs.fusefs.writing.header_only import HeaderOnlyFiles
@@ -27,11 +28,6 @@ from arrayfs.fusefs.writing.inodes import WritableInodes, buffer_of
 from arrayfs.fusefs.writing.object_buffer import ObjectBuffer
 from arrayfs.fusefs.writing.opening import StaleInode, array_of, buffer_for, new_buffer
 from arrayfs.fusefs.writing.overrides import AttributeOverrides
-from arrayfs.fusefs.writing.whole_array_buffer import (
-    NewArrayBuffer,
-    OverwriteBuffer,
-    WholeArrayBuffer,
-)
 from arrayfs.fusefs.writing.write_buffer import BufferNode, WriteBuffer
 
 log = logging.getLogger(__name__)
@@ -58,10 +54,9 @@ class FileWrites(Operations):
 
     def __init__(self, tree: Tree, failures: Failures, owner: Owner, spool_dir: str) -> None:
         super().__init__(tree.root(), failures, owner)
-        self._table = WritableInodes(tree, self._root, self.invalidator.soon)
+        self._table = WritableInodes(tree, self._root, self.invalidator.soon, spool_dir)
         self._inodes = self._table
         self._bucket = tree.bucket
-        self._spool_dir = spool_dir
         self._overrides = AttributeOverrides()
         self._header_only = HeaderOnlyFiles()
         self._committer = Committer(
@@ -81,9 +76,7 @@ class FileWrites(Operations):
             return await super().lookup(parent_inode, name, ctx)
         parent, text = self._inode(parent_inode), decode_name(name)
         path = path_in(parent, text)
-        if reopened := self._header_only.take(
-            ctx.pid, path, NewArrayBuffer
-        ):  # A new array must be stored before it can be found.
+        if reopened := self._header_only.take(ctx.pid, path, NewArrayBuffer):  # Create it now.
             await self._committer.store_zeros(*reopened)
         await self._committer.wait_for(path)
         try:
@@ -121,7 +114,7 @@ class FileWrites(Operations):
     ) -> tuple[pyfuse3.FileInfo, pyfuse3.EntryAttributes]:
         parent, text = self._inode(parent_inode), decode_name(name)
         with self._as_errno(path_in(parent, text)):
-            buffer = await new_buffer(self._table, parent, text, flags, self._spool_dir)
+            buffer = await new_buffer(self._table, parent, text, flags)
             inode = self._table.add(parent, text, BufferNode(buffer))
             return await self._add_writer(inode, buffer, flags, ctx.pid), self._entry(inode)
 
@@ -146,7 +139,7 @@ class FileWrites(Operations):
             more = await still_writes(writer.pid, inode.name, numbers)
             if more or (more is None and isinstance(buffer, ObjectBuffer) and buffer.base):
                 return
-            if writer.reads and isinstance(buffer, WholeArrayBuffer) and buffer.is_header_only:
+            if writer.reads and isinstance(buffer, ArrayBuffer) and buffer.is_header_only:
                 with suppress(pyfuse3.FUSEError):  # Record the failure, in case no reopen comes.
                     await self._committer.commit(inode, buffer)
                 self._header_only.add(writer.pid, inode, buffer)
@@ -168,7 +161,6 @@ class FileWrites(Operations):
     async def finish(self, unmounted: bool) -> None:
         """Commit what `release` has not: a signal cancels that call, and unmounting drops it."""
         held = set() if unmounted else {writer.buffer for writer in self._writers.values()}
-
         await self._committer.finish(held, math.inf if unmounted else _FINISHING_SECONDS)
 
     def close(self) -> None:
@@ -186,9 +178,7 @@ class FileWrites(Operations):
             except StaleInode:
                 self._table.forget_name(inode)
                 if not again:
-                    plain = isinstance(inode.node, ObjectNode) or isinstance(
-                        buffer_of(inode), ObjectBuffer
-                    )
+                    plain = isinstance(buffer_of(inode) or inode.node, ObjectBuffer | ObjectNode)
                     self._retrying[pid, inode.path] = bool(flags & os.O_TRUNC) or not plain
                 raise pyfuse3.FUSEError(errno.ESTALE) from None
             return await self._add_writer(inode, buffer, flags, pid)
@@ -211,7 +201,7 @@ class FileWrites(Operations):
             raise StaleInode
         if self._open_count[inode] and not again:
             raise StaleInode
-        buffer = await buffer_for(self._table, inode, flags, self._spool_dir)
+        buffer = await buffer_for(self._table, inode, flags)
         if self._open_count[inode] and not again:
             (await buffer.open()).close()
             raise StaleInode
@@ -233,9 +223,8 @@ class FileWrites(Operations):
                 displaced = self._table.known(inode.parent, inode.name)
                 self._table.rename(inode, inode.parent, inode.name)
             if override:
-                self._overrides.attach(inode, override).mtime_ns = (
-                    None if buffer.dirty else override.mtime_ns
-                )
+                override.mtime_ns = None if buffer.dirty else override.mtime_ns
+                self._overrides.attach(inode, override)
             await self._reopen_readers(inode)
         # A lookup may have made another inode for this name, which the kernel would keep using.
         if displaced and displaced is not inode and not buffer_of(displaced):

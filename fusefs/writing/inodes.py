@@ -11,7 +11,7 @@ from arrayfs.core.base.errors import NotFound
 from arrayfs.core.namespace.nodes import Directory, Node
 from arrayfs.core.namespace.plain import ObjectNode, PlainDirectory, Tree
 from arrayfs.core.stores.backend import ObjectInfo
-from arrayfs.fusefs.inodes import ROOT, Inode, Inodes, path_in
+from arrayfs.fusefs.inodes import ROOT, Evict, Inode, Inodes, path_in
 from arrayfs.fusefs.writing.new_arrays import NewArray
 from arrayfs.fusefs.writing.object_buffer import ObjectBuffer
 from arrayfs.fusefs.writing.write_buffer import BufferNode, WriteBuffer
@@ -27,9 +27,10 @@ def buffer_of(inode: Inode) -> WriteBuffer | None:
 
 
 class WritableInodes(Inodes):
-    def __init__(self, tree: Tree, root: Directory, evict: Callable[[Inode], None]) -> None:
+    def __init__(self, tree: Tree, root: Directory, evict: Evict, spool_dir: str) -> None:
         super().__init__(root, evict)
         self.tree = tree
+        self.spool_dir = spool_dir
         self.buffers: dict[Inode, WriteBuffer] = {}
         """The buffers of all files that are open for writing, including unlinked ones."""
         self.new_arrays: dict[str, NewArray] = {}

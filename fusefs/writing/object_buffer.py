@@ -16,9 +16,8 @@ _STEP_BYTES = 4 * MiB
 
 class ObjectBuffer(WriteBuffer):
     def __init__(self, bucket: Bucket, key: str, base: ObjectInfo | None, spool_dir: str) -> None:
-        super().__init__(
-            bucket.engine, bucket.store.locate(key), base.size if base else 0, spool_dir
-        )
+        size = base.size if base else 0
+        super().__init__(bucket.engine, bucket.store.locate(key), size, spool_dir)
         self.key = key
         self.base = base
         """The stored version that the buffer started from, or that it last committed."""
@@ -34,7 +33,7 @@ class ObjectBuffer(WriteBuffer):
 
     async def _read(self, span: range) -> Bytes:
         if self._copied:
-            return await self._on_disk(len(span), self._spool.read, span.start, len(span))
+            return await super()._read(span)
         assert self.base
         return await self._bucket.file(self.key, self.base).read(span.start, len(span))
 

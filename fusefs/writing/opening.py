@@ -17,12 +17,12 @@ from arrayfs.core.stores.backend import ObjectInfo
 from arrayfs.core.views.cast import cast
 from arrayfs.core.writing.targets import storage_of
 from arrayfs.fusefs.inodes import Inode, path_in
+from arrayfs.fusefs.writing.array_buffer import NewArrayBuffer, OverwriteBuffer
 from arrayfs.fusefs.writing.elements import FileLayout
 from arrayfs.fusefs.writing.inodes import WritableInodes
 from arrayfs.fusefs.writing.new_arrays import NewArray
 from arrayfs.fusefs.writing.object_buffer import ObjectBuffer
 from arrayfs.fusefs.writing.patch_buffer import PatchBuffer
-from arrayfs.fusefs.writing.whole_array_buffer import NewArrayBuffer, OverwriteBuffer
 from arrayfs.fusefs.writing.write_buffer import WriteBuffer
 
 
@@ -56,49 +56,45 @@ async def plain_key(inodes: WritableInodes, parent: Inode, name: str) -> str:
     return key
 
 
-async def new_buffer(
-    inodes: WritableInodes, parent: Inode, name: str, flags: int, spool_dir: str
-) -> WriteBuffer:
+async def new_buffer(inodes: WritableInodes, parent: Inode, name: str, flags: int) -> WriteBuffer:
     """Make the buffer for `create`, of a name that the kernel has just failed to find."""
     bucket, directory = inodes.tree.bucket, await inodes.directory(parent)
     if isinstance(directory, NewArray):
         if name != NPY.name:
             raise ReadOnly(f"{directory.folder.locate()}: a new array is made from a {NPY.name}")
-        return NewArrayBuffer(directory.folder, spool_dir)
+        return NewArrayBuffer(directory.folder, inodes.spool_dir)
     key = await plain_key(inodes, parent, name)
     if base := await stored(bucket, key):
         bucket.forget(key)
         if flags & os.O_EXCL:
             raise Exists(f"{bucket.store.locate(key)}: it exists")
-    return await _object_buffer(bucket, key, base, flags, spool_dir)
+    return await _object_buffer(inodes, key, base, flags)
 
 
-async def buffer_for(
-    inodes: WritableInodes, inode: Inode, flags: int, spool_dir: str
-) -> WriteBuffer:
+async def buffer_for(inodes: WritableInodes, inode: Inode, flags: int) -> WriteBuffer:
     bucket, node = inodes.tree.bucket, inode.node
     if isinstance(node, DerivedNode):
-        return await _array_buffer(inodes, inode, node, flags, spool_dir)
+        return await _array_buffer(inodes, inode, node, flags)
     if not isinstance(node, ObjectNode):
         raise StaleInode
     base = await stored(bucket, node.key)
     if not (flags & os.O_TRUNC or (base and base.generation == node.info.generation)):
         node.expire()
         raise StaleInode
-    return await _object_buffer(bucket, node.key, base, flags, spool_dir)
+    return await _object_buffer(inodes, node.key, base, flags)
 
 
 async def _object_buffer(
-    bucket: Bucket, key: str, base: ObjectInfo | None, flags: int, spool_dir: str
+    inodes: WritableInodes, key: str, base: ObjectInfo | None, flags: int
 ) -> WriteBuffer:
-    buffer = ObjectBuffer(bucket, key, base, spool_dir)
+    buffer = ObjectBuffer(inodes.tree.bucket, key, base, inodes.spool_dir)
     if flags & os.O_TRUNC:
         await buffer.resize(0)
     return buffer
 
 
 async def _array_buffer(
-    inodes: WritableInodes, inode: Inode, node: DerivedNode, flags: int, spool_dir: str
+    inodes: WritableInodes, inode: Inode, node: DerivedNode, flags: int
 ) -> WriteBuffer:
     if flags & os.O_APPEND:
         raise BadRequest(f"{node.file().name}: an array's file cannot be appended to")
@@ -107,7 +103,7 @@ async def _array_buffer(
     if has_header:
         array = cast(array, widened(array.dtype))
     if flags & os.O_TRUNC:
-        return OverwriteBuffer(array, has_header, spool_dir)
+        return OverwriteBuffer(array, has_header, inodes.spool_dir)
     if node.size > limits.OBJECT_BYTES:
         raise TooLarge(
             f"{array.name}: {human_size(node.size)} is over the limit of "
@@ -116,7 +112,7 @@ async def _array_buffer(
     header = npy_header(array.shape, array.dtype) if has_header else b""
     if node.size != FileLayout(len(header), array.shape, array.dtype).size:
         raise StaleInode
-    return PatchBuffer(array, header, bool(flags & os.O_RDWR), spool_dir)
+    return PatchBuffer(array, header, bool(flags & os.O_RDWR), inodes.spool_dir)
 
 
 async def array_of(inodes: WritableInodes, inode: Inode) -> Array:

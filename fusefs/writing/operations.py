@@ -51,9 +51,8 @@ class WritableOperations(FileWrites):
                     await self._bucket.store.make_folder(key)
                 finally:
                     self._bucket.note_change(key + "/")
-                node = PlainDirectory(
-                    self._table.tree, key + "/", trio.current_time() + self._bucket.ttl
-                )
+                expires = trio.current_time() + self._bucket.ttl
+                node = PlainDirectory(self._table.tree, key + "/", expires)
             self._failures.unresolved.pop(key, None)
             return self._entry(self._table.add(parent, text, node))
 
@@ -123,9 +122,8 @@ class WritableOperations(FileWrites):
     async def _move_file(self, inode: Inode, key: str, replaces: Condition) -> None:
         old = inode.path
         async with AsyncExitStack() as stack:
-            replaced = [
-                each for each in await self._lock_buffers(stack, old, key) if each.key == key
-            ]
+            locked = await self._lock_buffers(stack, old, key)
+            replaced = [each for each in locked if each.key == key]
             for other in replaced:
                 await other.download()
             buffer = buffer_of(inode)
@@ -181,11 +179,8 @@ class WritableOperations(FileWrites):
         self, inode: InodeT, new_parent_inode: InodeT, new_name: FileNameT, ctx: RequestContext
     ) -> _Attributes:
         """Copy a temporary file, since zarr-python links one to rename it without overwriting."""
-        found, parent, name = (
-            self._inode(inode),
-            self._inode(new_parent_inode),
-            decode_name(new_name),
-        )
+        found = self._inode(inode)
+        parent, name = self._inode(new_parent_inode), decode_name(new_name)
         with self._as_errno(path_in(parent, name)):
             key, buffer = await plain_key(self._table, parent, name), buffer_of(found)
             if not found.name.endswith(_TEMPORARY_SUFFIXES):
@@ -194,7 +189,7 @@ class WritableOperations(FileWrites):
                 await self._committer.commit(found, buffer)
             if not (info := await stored(self._bucket, found.path)):
                 raise NotFound(f"{self._bucket.store.locate(found.path)}: no such object")
-            copy = ObjectBuffer(self._bucket, found.path, info, self._spool_dir)
+            copy = ObjectBuffer(self._bucket, found.path, info, self._table.spool_dir)
             with closing(await copy.open()):
                 info = await copy.store_as(key, Condition.ABSENT)
             return self._entry(self._table.add(parent, name, self._table.stored_node(key, info)))
@@ -258,9 +253,8 @@ class WritableOperations(FileWrites):
         if override := self._overrides.of(inode):
             return override
         buffer = buffer_of(inode)
-        if isinstance(inode.node, FileNode) and not (
-            buffer and (buffer.dirty or buffer.was_stored)
-        ):
+        written = buffer and (buffer.dirty or buffer.was_stored)
+        if isinstance(inode.node, FileNode) and not written:
             self._refuse(inode.path, what)
         return self._overrides.attach(inode)
 

@@ -68,7 +68,7 @@ class PatchBuffer(WriteBuffer):
     async def _read(self, span: range) -> Bytes:
         for gap in self._loaded.gaps(span):
             await self._fetch(gap)
-        return await self._on_disk(len(span), self._spool.read, span.start, len(span))
+        return await super()._read(span)
 
     async def _fetch(self, span: range) -> None:
         offset = span.start - self._layout.start
@@ -142,10 +142,8 @@ class PatchBuffer(WriteBuffer):
             return
         array = self._array
         self._mask.resize(math.prod(array.shape))
-        values, marks = (
-            MappedSpool(self._spool, self._layout),
-            MappedSpool(self._mask, self._mask_layout),
-        )
+        values = MappedSpool(self._spool, self._layout)
+        marks = MappedSpool(self._mask, self._mask_layout)
 
         async def store(box: Region, transaction: Transaction | None = None) -> None:
             if (mask := marks[box]).any():

@@ -40,8 +40,8 @@ class WriteBuffer(File):
         self._open_count = 0
         self._error: tuple[type[ArrayfsError], str] | None = None
 
-    @abstractmethod
-    async def _read(self, span: range) -> Bytes: ...
+    async def _read(self, span: range) -> Bytes:
+        return await self._on_disk(len(span), self._spool.read, span.start, len(span))
 
     @abstractmethod
     async def _write(self, offset: int, data: bytes) -> None: ...

@@ -13,7 +13,6 @@ from arrayfs.core.model.array import Array
 from arrayfs.core.numeric import regions
 from arrayfs.core.numeric.dtypes import little_endian
 from arrayfs.core.numeric.regions import Region
-from arrayfs.core.runtime.buffers import Bytes
 from arrayfs.core.runtime.engine import Engine
 from arrayfs.core.stores.backend import Condition
 from arrayfs.core.writing import creating
@@ -28,7 +27,7 @@ from arrayfs.fusefs.writing.write_buffer import WriteBuffer
 log = logging.getLogger(__name__)
 
 
-class WholeArrayBuffer(WriteBuffer):
+class ArrayBuffer(WriteBuffer):
     def __init__(
         self, engine: Engine, name: str, layout: FileLayout | None, spool_dir: str
     ) -> None:
@@ -67,9 +66,6 @@ class WholeArrayBuffer(WriteBuffer):
     def unfinished(self) -> bool:
         return not (self.is_complete or self._error)
 
-    async def _read(self, span: range) -> Bytes:
-        return await self._on_disk(len(span), self._spool.read, span.start, len(span))
-
     async def _write(self, offset: int, data: bytes) -> None:
         await self._on_disk(len(data), self._spool.write, offset, data)
         self._written.add(range(offset, offset + len(data)))
@@ -99,8 +95,7 @@ class WholeArrayBuffer(WriteBuffer):
 
     async def _store(self) -> None:
         if self._layout and self.is_complete:
-            await self._store_array(self._layout)
-            return
+            return await self._store_array(self._layout)
         written = sum(map(len, self._written))
         of = f"of {self._layout.size:,} bytes" if self._layout else "bytes, and no whole header,"
         hint = ""
@@ -122,7 +117,7 @@ class WholeArrayBuffer(WriteBuffer):
         await by_tile(array, regions.whole(array.shape), store)
 
 
-class OverwriteBuffer(WholeArrayBuffer):
+class OverwriteBuffer(ArrayBuffer):
     def __init__(self, array: Array, has_header: bool, spool_dir: str) -> None:
         layout = None if has_header else FileLayout(0, array.shape, array.dtype)
         super().__init__(array.engine, array.name, layout, spool_dir)
@@ -144,12 +139,12 @@ class OverwriteBuffer(WholeArrayBuffer):
         await by_tile(array, regions.whole(array.shape), store)
 
 
-class NewArrayBuffer(WholeArrayBuffer):
+class NewArrayBuffer(ArrayBuffer):
     """The `data.npy` of an array that does not exist yet. Committing it creates the array."""
 
     def __init__(self, folder: Folder, spool_dir: str) -> None:
         super().__init__(folder.engine, folder.locate(), None, spool_dir)
-        self.published = False
+        self._published = False
         self._folder = folder
         self._new: creating.Draft | None = None
         self._begun = False
@@ -176,9 +171,9 @@ class NewArrayBuffer(WholeArrayBuffer):
 
     async def _publish(self) -> None:
         assert self._new
-        if not self.published:
+        if not self._published:
             await self._new.publish()
-            self.published = True
+            self._published = True
             await self._unclaim()
 
     async def _claim(self) -> None:
