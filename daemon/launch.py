@@ -8,7 +8,6 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from functools import partial
 from pathlib import Path
 
 from arrayfs.core.base.errors import ArrayfsError, BadRequest
@@ -18,12 +17,18 @@ from arrayfs.daemon.settings import Settings
 log = logging.getLogger(__name__)
 
 
-def mount(source: str, mountpoint: str, settings: Settings, patience: float = math.inf) -> None:
+def mount(source: str, mountpoint: str, settings: Settings, timeout: float = math.inf) -> None:
     """Return once the mount is usable; with `foreground`, once it has ended."""
     mounts.clear_if_dead(mountpoint)
     mountpoint = check_mountpoint(mountpoint)
     check_fuse(settings)
-    serve = partial(_serve, source, mountpoint, settings, patience)
+
+    def serve(ready: Callable[[], None]) -> None:
+        with importing_engine():
+            from arrayfs.daemon.serve import Launcher, serve
+
+        serve(source, mountpoint, settings, Launcher(ready, timeout))
+
     if settings.foreground:
         logs.log_as_service()
         if settings.log_file:
@@ -79,18 +84,9 @@ def _serve_in_background(
             os.write(pipe, sentence.encode(errors="backslashreplace"))
 
 
-def _serve(
-    source: str, mountpoint: str, settings: Settings, patience: float, ready: Callable[[], None]
-) -> None:
-    with importing_engine():
-        from arrayfs.daemon.serve import Host, serve
-
-    serve(source, mountpoint, settings, Host(ready, patience))
-
-
 @contextmanager
 def importing_engine() -> Iterator[None]:
-    """What imports make lives for good, so searching it for garbage only delays the mount."""
+    """Pause the garbage collector: imported objects live on, so scanning them only costs time."""
     gc.disable()
     try:
         prepare_engine()
@@ -138,6 +134,6 @@ def check_fuse(settings: Settings) -> None:
 def others_may_be_allowed() -> bool:
     try:
         lines = Path("/etc/fuse.conf").read_text(errors="replace").splitlines()
-    except OSError as error:  # One that we cannot read is for fusermount3 to judge.
+    except OSError as error:  # If we cannot read the file, fusermount3 decides.
         return not os.getuid() or not isinstance(error, FileNotFoundError)
     return not os.getuid() or "user_allow_other" in map(str.strip, lines)

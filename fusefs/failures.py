@@ -33,8 +33,8 @@ def errno_of(error: Exception) -> int:
     return next((code for kind, code in _ERRNOS.items() if isinstance(error, kind)), errno.EIO)
 
 
-def _let_go_of_frames(error: BaseException | None) -> None:
-    """They hold buffers, and often the error too: a cycle, which is collected only much later."""
+def _clear_tracebacks(error: BaseException | None) -> None:
+    """A traceback holds buffers, often in a reference cycle that is collected only much later."""
     while error and error.__traceback__:
         error.__traceback__ = None
         error = error.__cause__ or error.__context__
@@ -43,12 +43,12 @@ def _let_go_of_frames(error: BaseException | None) -> None:
 @dataclass(frozen=True)
 class Failure:
     path: str
-    """Below the mount point."""
+    """The path relative to the mount point."""
     errno: int
     sentence: str
     time: float
     span: range | None
-    """Of a failed read."""
+    """The bytes that were requested, if it was a read that failed."""
 
 
 class Failures:
@@ -58,7 +58,7 @@ class Failures:
         self.unresolved: OrderedDict[str, Failure] = OrderedDict()
         """Files whose last open or read failed."""
         self.unsaved: OrderedDict[str, Failure] = OrderedDict()
-        """Files whose last write failed. Reading them changes nothing about that."""
+        """Files whose last write failed. A successful read does not clear these."""
         self.count = 0
         self._recent: OrderedDict[tuple[str, str], Failure] = OrderedDict()
 
@@ -84,7 +84,7 @@ class Failures:
             self._recent[path, failure.sentence] = failure
             if len(self._recent) > _RECENT:
                 self._recent.popitem(last=False)
-        _let_go_of_frames(error)
+        _clear_tracebacks(error)
         return failure
 
     def record_unsaved(self, path: str, error: Exception) -> Failure:

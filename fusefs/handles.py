@@ -16,8 +16,8 @@ from arrayfs.fusefs.failures import Failure, Failures
 _KERNEL_RETRY_SECONDS = 0.5
 
 
-class Failed(Exception):
-    """An error that is on record already."""
+class RecordedError(Exception):
+    """An error that `Failures` has recorded already, so that only its errno is left to report."""
 
     def __init__(self, failure: Failure) -> None:
         self.errno = failure.errno
@@ -30,7 +30,7 @@ class Handle:
     failures: Failures
     on_change: Callable[[], None]
     direct: bool = False
-    """Its reads come straight from the caller, so none is the kernel's own reading ahead."""
+    """Whether reads bypass the page cache, so that none is the kernel's readahead."""
     _file: File | None = None
     _damaged: Sequence[range] = ()
     _refused: Sequence[tuple[Failure, float]] = ()
@@ -45,11 +45,11 @@ class Handle:
                 span = None
         except Exception as error:
             self.close()
-            raise Failed(self._record(error, span)) from error
+            raise RecordedError(self._record(error, span)) from error
         if earlier and not span:
             self.failures.unresolved.pop(self.path, None)
 
-    def hand_over(self) -> list[Bytes] | None:
+    def cached_parts(self) -> list[Bytes] | None:
         assert self._file is not None
         if parts := self._file.hand_over():
             self.failures.unresolved.pop(self.path, None)
@@ -59,7 +59,7 @@ class Handle:
         assert self._file is not None
         for failure, until in self._refused:
             if failure.span and offset in failure.span and trio.current_time() < until:
-                raise Failed(failure)
+                raise RecordedError(failure)
         try:
             data = await self._file.read(offset, size)
             # The kernel would take a short reply for the end of the file, or pad it with zeros.
@@ -70,7 +70,7 @@ class Handle:
             # The kernel tries again at once, a page at a time. That is how the pages beside a
             # damaged chunk get read, but after a timeout it would only multiply the wait.
             if isinstance(error, Damaged | Denied):
-                # A reader has met the error only once that second try has failed too.
+                # The program sees the error only once that second try has failed too.
                 again = any(offset in earlier for earlier in self._damaged)
                 failure = self._record(error, span, again or self.direct or size <= mmap.PAGESIZE)
                 self._damaged = [*self._damaged[-15:], span]
@@ -78,7 +78,7 @@ class Handle:
                 failure = self._record(error, span)
                 until = trio.current_time() + _KERNEL_RETRY_SECONDS
                 self._refused = [*self._refused[-15:], (failure, until)]
-            raise Failed(failure) from error
+            raise RecordedError(failure) from error
         earlier = self.failures.unresolved.get(self.path)
         if earlier and earlier.span and offset <= earlier.span.start < offset + size:
             del self.failures.unresolved[self.path]
@@ -88,7 +88,7 @@ class Handle:
         """Read from `node` from now on, if it can be opened."""
         with suppress(ArrayfsError):
             file = await node.file().open()
-            if self._file:  # Or it was closed meanwhile.
+            if self._file:  # The handle may have been closed meanwhile.
                 self.path, self.node = path, node
                 self._file, file = file, self._file
             file.close()
@@ -98,10 +98,10 @@ class Handle:
             self._file.close()
             self._file = None
 
-    def _record(self, error: Exception, span: range | None, met: bool = True) -> Failure:
+    def _record(self, error: Exception, span: range | None, reported: bool = True) -> Failure:
         if isinstance(error, Changed):
             self.node.expire()
             self.on_change()
         elif isinstance(error, NotFound):  # The name exists; it is its data that is gone.
             error = Damaged(str(error))
-        return self.failures.record(self.path, error, of_file=met, span=span)
+        return self.failures.record(self.path, error, of_file=reported, span=span)

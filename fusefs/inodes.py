@@ -16,8 +16,10 @@ from arrayfs.core.base.errors import NotFound
 from arrayfs.core.namespace.nodes import Directory, FileNode, Node
 from arrayfs.core.runtime.memory_cache import MemoryCache
 
+Evict = Callable[["Inode"], None]
+
 ROOT = 1
-_SWEEP_SECONDS = 30
+_EXPIRY_SECONDS = 30
 _KEPT_FILES = 40_000
 # `find` lists 100,000 names before it looks at any. Given the memory, none is looked up twice.
 _MOST_FILES = 120_000
@@ -35,11 +37,11 @@ class Inode:
     lookups: int = 0
     """How many references the kernel holds."""
     opened: bool = False
-    """It has been open, so reads of it may be pending."""
+    """Whether it has ever been opened, so that reads of it may be pending."""
     rewritten: bool = False
-    """A writer has had it, so the kernel's pages of it may be old."""
+    """Whether it was opened for writing, so that the kernel's cached pages may be stale."""
     outdated: bool = False
-    """A write has left it standing for nothing, although the kernel may still have its name."""
+    """Whether a write has replaced or removed its file. The kernel may still cache its name."""
 
     @property
     def path(self) -> str:
@@ -50,33 +52,37 @@ class Inode:
         return "/".join(reversed(names))
 
 
-class Inodes:
-    """The kernel forgets nothing until memory is short, so we ask it to, past a cap."""
+def path_in(parent: Inode, name: str) -> str:
+    return f"{parent.path}/{name}".lstrip("/")
 
-    def __init__(self, root: Directory, evict: Callable[[Inode], None]) -> None:
+
+class Inodes:
+    """The inode table. Past a cap we ask the kernel to forget inodes, as it rarely does unasked."""
+
+    def __init__(self, root: Directory, evict: Evict) -> None:
         self._evict = evict
         self._cache: MemoryCache | None = None
         self._kept_files = _KEPT_FILES
-        self._next_sweep = 0.0
+        self._next_expiry = 0.0
         self._numbers = itertools.count(ROOT + 1)
         self._by_number = {ROOT: Inode(ROOT, None, "", root)}
         self._by_name: dict[tuple[int, str], Inode] = {}
-        # Apart, so that a walk over many files does not evict somebody's working directory.
+        # Two LRU queues, so that a walk over many files evicts nobody's working directory.
         self._files: OrderedDict[Inode, None] = OrderedDict()
         self._directories: OrderedDict[Inode, None] = OrderedDict()
 
     def __getitem__(self, number: int) -> Inode:
         return self._by_number[number]
 
-    def borrow_from(self, cache: MemoryCache) -> None:
+    def share_budget(self, cache: MemoryCache) -> None:
         """Let the table grow into a sixteenth of the memory budget."""
         self._cache = cache
 
     async def lookup(self, parent: Inode, name: str) -> Inode:
-        """Counts as a reference."""
+        """Find the inode of `name`, and add one to its lookup count."""
         now = trio.current_time()
-        if now > self._next_sweep:
-            self._sweep(now)
+        if now > self._next_expiry:
+            self._drop_expired(now)
         known = self._by_name.get((parent.number, name))
         if known and known.node and known.node.expires > now:
             inode = known
@@ -165,9 +171,9 @@ class Inodes:
                 self._kept_files += 1000
                 self._cache.lend(lent)
 
-    def _sweep(self, now: float) -> None:
-        """Let go of what has expired behind an `@`: its metadata is outside the memory budget."""
-        self._next_sweep = now + _SWEEP_SECONDS
+    def _drop_expired(self, now: float) -> None:
+        """Drop expired nodes behind an `@`, because their metadata is outside the memory budget."""
+        self._next_expiry = now + _EXPIRY_SECONDS
         for inode in self._directories:
             if _is_stale(inode.node, now):
                 inode.node = None

@@ -19,13 +19,13 @@ from arrayfs.daemon.control import client
 from arrayfs.daemon.control.server import Call, listen, serve_control
 from arrayfs.daemon.supervisor import config
 from arrayfs.daemon.supervisor.config import Config
-from arrayfs.daemon.supervisor.keeper import Keeper
+from arrayfs.daemon.supervisor.monitor import MountMonitor
 from arrayfs.daemon.supervisor.privileges import User
 from arrayfs.daemon.urls import without_secrets
 
 log = logging.getLogger(__name__)
 
-_READY_SECONDS = 20  # Units that are ordered after us wait so long for a source that stalls.
+_READY_SECONDS = 20  # How long a stalled source may delay the units that start after us.
 _LOADING_SECONDS = 10
 
 
@@ -37,11 +37,11 @@ def run_daemon(path: str) -> None:
 class Supervisor:
     def __init__(self, path: str) -> None:
         self._path = path
-        self._keepers: dict[str, Keeper] = {}
+        self._monitors: dict[str, MountMonitor] = {}
         self._refused: str | None = None
         self._config: Config | None = None
         self._metrics: tuple[tuple[str, int], socket.socket, trio.CancelScope] | None = None
-        # Taken out of the environment, so that our children do not speak for us.
+        # These leave the environment, so that child processes cannot notify systemd as us.
         self._systemd = os.environ.pop("NOTIFY_SOCKET", None)
         self._watchdog = int(os.environ.pop("WATCHDOG_USEC", None) or 0) / 1e6
 
@@ -52,13 +52,14 @@ class Supervisor:
         ):
             async with task_group() as nursery:
                 await self._load(nursery)
-                nursery.start_soon(self._answer_callers)
+                nursery.start_soon(self._serve_control)
                 nursery.start_soon(self._feed_watchdog)
                 nursery.start_soon(self._keep_cache)
                 nursery.start_soon(self._reload_on, reloads, nursery)
                 log.info("ending on %s", signal.Signals(await anext(endings)).name)
                 self._notify("STOPPING=1")
-                await for_each(Keeper.stop, list(self._keepers.values()), len(self._keepers))
+                monitors = list(self._monitors.values())
+                await for_each(MountMonitor.stop, monitors, len(monitors))
                 nursery.cancel_scope.cancel()
 
     async def _reload_on(self, reloads: AsyncIterator[int], nursery: trio.Nursery) -> None:
@@ -69,14 +70,14 @@ class Supervisor:
                 await self._load(nursery)
                 self._refused = None
                 log.info("reloaded %s", self._path)
-            except Exception as error:  # No file may end the mounts that are up.
+            except Exception as error:  # A bad configuration must not end running mounts.
                 self._refused = str(error)
                 unforeseen = not isinstance(error, BadRequest)
                 log.error("%s; the old configuration stays in force", error, exc_info=unforeseen)
             nursery.start_soon(self._report_ready)
 
     async def _load(self, nursery: trio.Nursery) -> None:
-        """All that can be refused comes before anything is changed."""
+        """Apply the configuration file. Every check comes first, so a bad file changes nothing."""
         with trio.move_on_after(_LOADING_SECONDS) as loading:
             new = await trio.to_thread.run_sync(self._read, abandon_on_cancel=True)
         if loading.cancelled_caught:
@@ -84,15 +85,15 @@ class Supervisor:
         await self._move_metrics(new.metrics, nursery)
         self._config = new
         going = [
-            self._keepers.pop(point)
-            for point, keeper in list(self._keepers.items())
-            if point not in new.mounts or not keeper.adjust(new.mounts[point])
+            self._monitors.pop(point)
+            for point, monitor in list(self._monitors.items())
+            if point not in new.mounts or not monitor.adjust(new.mounts[point])
         ]
-        await for_each(Keeper.stop, going, len(going))
+        await for_each(MountMonitor.stop, going, len(going))
         for point, mount in new.mounts.items():
-            if point not in self._keepers:
-                self._keepers[point] = Keeper(mount)
-                nursery.start_soon(self._keepers[point].run)
+            if point not in self._monitors:
+                self._monitors[point] = MountMonitor(mount)
+                nursery.start_soon(self._monitors[point].run)
         if not new.mounts:
             log.warning("%s names no mount", self._path)
 
@@ -103,7 +104,7 @@ class Supervisor:
         return new
 
     async def _keep_cache(self) -> None:
-        """The cache's folder may be deleted, from a place where only root can make it again."""
+        """Recreate the cache folder if it is deleted, since only root may be able to."""
         while True:
             await trio.sleep(1)
             if (now := self._config) and now.cache_dir and now.user:
@@ -114,7 +115,7 @@ class Supervisor:
         old = self._metrics
         if address == (old and old[0]):
             return
-        if old:  # First, because the new address may be the same port on more interfaces.
+        if old:  # Close it first, since the new address may use the same port.
             self._metrics = None
             old[2].cancel()
             old[1].shutdown(socket.SHUT_RDWR)
@@ -131,13 +132,13 @@ class Supervisor:
         def collect() -> metrics.Figures:
             return {
                 point: {**each.figures, "up": each.state == "mounted", "restarts": each.restarts}
-                for point, each in self._keepers.items()
+                for point, each in self._monitors.items()
             }
 
         with scope, listening:
             await metrics.serve(listening, collect)
 
-    async def _answer_callers(self) -> None:
+    async def _serve_control(self) -> None:
         with await listen(client.daemon_address(os.getpid())) as listening:
             await serve_control(listening, {"status": self._status})
 
@@ -150,20 +151,20 @@ class Supervisor:
             "mounts": [
                 {
                     "mountpoint": point,
-                    "source": without_secrets(keeper.config.source),
-                    "state": keeper.state,
-                    "error": keeper.error,
-                    "restarts": keeper.restarts,
+                    "source": without_secrets(monitor.config.source),
+                    "state": monitor.state,
+                    "error": monitor.error,
+                    "restarts": monitor.restarts,
                 }
-                for point, keeper in self._keepers.items()
-                if caller.may_read(uid, point, keeper.config.settings)
+                for point, monitor in self._monitors.items()
+                if caller.may_read(uid, point, monitor.config.settings)
             ],
         }
 
     async def _report_ready(self) -> None:
         with trio.move_on_after(_READY_SECONDS):
-            for keeper in list(self._keepers.values()):
-                await keeper.tried.wait()
+            for monitor in list(self._monitors.values()):
+                await monitor.tried.wait()
         self._notify(f"READY=1\n{self._summary()}")
 
     async def _feed_watchdog(self) -> None:
@@ -172,9 +173,9 @@ class Supervisor:
             self._notify(f"WATCHDOG=1\n{self._summary()}")
 
     def _summary(self) -> str:
-        up = sum(keeper.state == "mounted" for keeper in self._keepers.values())
+        up = sum(monitor.state == "mounted" for monitor in self._monitors.values())
         refusal = f"; not reloaded: {logs.printable(self._refused)}" if self._refused else ""
-        return f"STATUS={up} of {len(self._keepers)} mounted{refusal}"
+        return f"STATUS={up} of {len(self._monitors)} mounted{refusal}"
 
     def _notify(self, message: str) -> None:
         if address := self._systemd:
@@ -184,7 +185,7 @@ class Supervisor:
 
 
 def _provide_cache(directory: str, user: User) -> None:
-    """Make what the engine's user could not. Nothing that exists is given away."""
+    """Create the cache folders for `user`. Folders that exist already keep their owner."""
     with suppress(OSError):  # The mount's process says what is wrong.
         os.makedirs(os.path.dirname(directory), 0o755, exist_ok=True)
     for folder in (directory, os.path.join(directory, FOLDER)):

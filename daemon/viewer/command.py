@@ -5,7 +5,6 @@ import signal
 import socket
 import sys
 from contextlib import suppress
-from functools import partial
 
 import trio
 
@@ -13,13 +12,13 @@ from arrayfs.core.base.errors import ArrayfsError, BadRequest
 from arrayfs.core.base.tasks import task_group
 from arrayfs.core.namespace.nodes import FileNode, walk
 from arrayfs.core.stores.sources import split_location
-from arrayfs.daemon import logs
+from arrayfs.daemon import http
+from arrayfs.daemon.logs import printable
 from arrayfs.daemon.settings import Settings
 from arrayfs.daemon.source import open_tree
 from arrayfs.daemon.urls import without_secrets
-from arrayfs.daemon.viewer.places import Places, quote_path
-from arrayfs.daemon.viewer.server import serve_connection
-from arrayfs.daemon.viewer.site import Site
+from arrayfs.daemon.viewer.app import App
+from arrayfs.daemon.viewer.resolver import PathResolver, quote_path
 
 _LOOPBACK = "127.0.0.1"
 
@@ -29,31 +28,29 @@ async def view_source(location: str, port: int, settings: Settings) -> None:
     with _listen(port) as listening:
         async with open_tree(source, settings, own_views=True) as tree:
             await tree.bucket.check()
-            places = Places(tree, without_secrets(tree.bucket.store.locate("")))
-            await places.node(start)
+            resolver = PathResolver(tree, without_secrets(tree.bucket.store.locate("")))
+            await resolver.node(start)
             token = secrets.token_urlsafe(24)
-            listener = trio.SocketListener(trio.socket.from_stdlib_socket(listening))
             address = f"http://{_LOOPBACK}:{listening.getsockname()[1]}/{token}/"
             with trio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
-                print(f"Viewing {logs.printable(places.source)}. Ctrl-C ends it.", file=sys.stderr)
+                print(f"Viewing {printable(resolver.source)}. Ctrl-C ends it.", file=sys.stderr)
                 print(address + (f"#/{quote_path(start)}?enter" if start else ""), flush=True)
                 async with task_group() as nursery:
-                    serve = partial(serve_connection, Site(places, token).answer)
-                    nursery.start_soon(trio.serve_listeners, serve, [listener])
+                    nursery.start_soon(http.serve, listening, App(resolver, token).handle)
                     await anext(signals)
                     nursery.cancel_scope.cancel()
 
 
 async def _source_and_start(location: str, settings: Settings) -> tuple[str, list[str]]:
-    """A folder is the root itself. A file, or an `@` path, is opened in the folder around it."""
+    """Split into the root to serve and the path to show. A file or `@` path roots at its folder."""
     parent, names = split_location(location)
     if any(name.endswith("@") for name in names):
         return parent, names
     if not names:
         return location, []
-    with suppress(ArrayfsError):  # One may be allowed a folder, but not its parent.
+    with suppress(ArrayfsError):  # The user may have access to a folder but not to its parent.
         async with open_tree(parent, settings) as tree:
-            tree.bucket.store.retrier.failure_timeout = 1  # The source's own check tells why.
+            tree.bucket.store.retrier.failure_timeout = 1  # A later check reports the cause.
             if isinstance(await walk(tree.root(), names), FileNode):
                 return parent, names
     return location, []

@@ -14,15 +14,15 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 
 from arrayfs.core.base.errors import ArrayfsError, Damaged, TooLarge, naming
 from arrayfs.core.base.limits import MiB, human_size
+from arrayfs.daemon.http import Reply, Request
 from arrayfs.daemon.viewer.files import read_start
-from arrayfs.daemon.viewer.messages import Reply, Request
-from arrayfs.daemon.viewer.places import Path, Places
+from arrayfs.daemon.viewer.resolver import Path, PathResolver
 
 _PIXELS = 64_000_000
 _STORED_BYTES = 128 * MiB
 _LARGEST_SIDE = 8192
-_PIXEL_BYTES = 12  # Decoded, converted and resized.
-# Named, since some of Pillow's other formats hand the data to other programs.
+_PIXEL_BYTES = 12  # Memory for the decoded, converted and resized copies of a pixel.
+# Only these are allowed, since some of Pillow's other formats run external programs.
 _FORMATS = ("JPEG", "PNG", "GIF", "WEBP", "BMP", "TIFF", "AVIF")
 _NATIVE = ("JPEG", "PNG", "GIF", "WEBP")
 _ORIENTATION, _TILE_WIDTH, _TILE_LENGTH = 274, 322, 323
@@ -42,17 +42,17 @@ def is_picture(shape: Sequence[int], kind: str) -> bool:
     return min(shape[:2]) > 4
 
 
-async def picture(places: Places, path: Path, request: Request) -> Reply:
+async def picture(resolver: PathResolver, path: Path, request: Request) -> Reply:
     side, as_mask = max(1, request.number("side", 256, _LARGEST_SIDE)), "mask" in request.query
-    node, engine = await places.file(path), places.engine
-    with naming(places.name(path)):
+    node, engine = await resolver.file(path), resolver.engine
+    with naming(resolver.name(path)):
         if node.size > _STORED_BYTES:
             raise TooLarge(
                 f"{human_size(node.size)} is over the limit of {human_size(_STORED_BYTES)} "
                 "for a picture"
             )
     data = await read_start(node, node.size)
-    with naming(places.name(path)):
+    with naming(resolver.name(path)):
         source = await engine.compute(lambda: _open(data), len(data))
         pixels = source.size if isinstance(source, np.ndarray) else math.prod(source.size)
         return await engine.compute(
@@ -75,7 +75,7 @@ def _decoding() -> Iterator[None]:
 
 
 def _open(data: bytes) -> Image.Image | NDArray[Any]:
-    """No pixel is decoded yet."""
+    """Read the header and check the limits, without decoding any pixel."""
     with _decoding():
         if data.startswith(_NPY):
             return _open_array(data)
@@ -112,7 +112,7 @@ def _render(source: Image.Image | NDArray[Any], data: bytes, side: int, as_mask:
         size = (source.height, source.width) if is_turned else source.size
         is_deep = source.mode.startswith(("I", "F"))
         if source.format in _NATIVE and max(size) <= side and not (as_mask or is_deep):
-            source.load()  # So that damage gets its sentence.
+            source.load()  # Decode it anyway, so that damage is reported with its cause.
             return _reply(data, source.format, size)
         source.draft(None, (side, side))
         image = ImageOps.exif_transpose(source)
@@ -126,7 +126,7 @@ def _render(source: Image.Image | NDArray[Any], data: bytes, side: int, as_mask:
 
 
 def _levels(values: NDArray[Any]) -> NDArray[np.uint8]:
-    """Bytes stay as they are. All else is stretched from its least to its greatest value."""
+    """Scale values to 0..255 by their minimum and maximum. uint8 values stay as they are."""
     if values.dtype == np.uint8:
         return values
     with np.errstate(all="ignore"):

@@ -16,13 +16,13 @@ from arrayfs.core.model.records.records import Records, naming_value
 from arrayfs.core.model.records.tree import path_of
 from arrayfs.core.model.records.values import jsonable
 from arrayfs.core.runtime.context import FOREGROUND
+from arrayfs.daemon.http import Reply, Request, json_reply
 from arrayfs.daemon.viewer import kinds
-from arrayfs.daemon.viewer.messages import Reply, Request, json_reply
 from arrayfs.daemon.viewer.pictures import is_picture
-from arrayfs.daemon.viewer.places import Path, Places
+from arrayfs.daemon.viewer.resolver import Path, PathResolver
 
 _PAGE = 200
-_ITEMS = 4  # Of a sequence, in a page of several records.
+_ITEMS = 4  # How many items of a sequence are shown in a page of several records.
 _ITEMS_ALONE = 64
 _TEXT_BYTES = 1 * KiB
 _TEXT_BYTES_ALONE = 64 * KiB
@@ -32,16 +32,16 @@ _LISTED_ELEMENTS = 4096
 _RECORDS_AT_ONCE = 24
 
 
-async def page(places: Places, path: Path, request: Request) -> Reply:
+async def page(resolver: PathResolver, path: Path, request: Request) -> Reply:
     start, count = request.number("start", 0), request.number("count", 24, _PAGE)
-    records = await places.content(path, Records)
+    records = await resolver.content(path, Records)
     positions = range(records.length)[start : start + count]
     rows = await gather(lambda at: row(records, at, alone=count == 1), positions, _RECORDS_AT_ONCE)
     return json_reply({"records": rows})
 
 
 async def row(records: Records, position: int, alone: bool) -> dict[str, Any]:
-    """Damage is told in its place, so that it hides nothing else."""
+    """Describe one record. An error is shown in its own cell or row, so the rest still appears."""
     items = range(_ITEMS_ALONE if alone else _ITEMS)
     mask = None if records.dataset.derives else dict.fromkeys(records.columns, items)
     try:
@@ -86,7 +86,7 @@ async def _key_and_masks(
 
 async def _shown(records: Records, record: Record, value: Value, alone: bool) -> dict[str, Any]:
     extension, most = value.type.extension, _TEXT_BYTES_ALONE if alone else _TEXT_BYTES
-    if value.key.endswith("/counts"):  # Of a run-length mask, which is drawn only if whole.
+    if value.key.endswith("/counts"):  # A run-length mask can be drawn only if it is whole.
         most = _JSON_BYTES
     if extension in MEDIA_KINDS:
         return kinds.preview(extension, b"", 0)

@@ -12,26 +12,26 @@ from pathlib import Path
 
 import trio
 
-_PATIENCE_SECONDS = 2
+_TIMEOUT_SECONDS = 2
 _WRITABLE = os.O_WRONLY | os.O_RDWR
 _FIELDS = re.compile(r"^flags:\s*(\d+)$.*^ino:\s*(\d+)$", re.MULTILINE | re.DOTALL)
 
 
 async def still_writes(pid: int, name: str, inodes: Container[int]) -> bool | None:
-    """Whether `pid` has the file open for writing, by one of its numbers. None if unknown."""
-    with trio.move_on_after(_PATIENCE_SECONDS):
-        return await trio.to_thread.run_sync(_look, pid, name, inodes, abandon_on_cancel=True)
+    """Whether `pid` has the file open for writing, as one of `inodes`. None if unknown."""
+    with trio.move_on_after(_TIMEOUT_SECONDS):
+        return await trio.to_thread.run_sync(_scan, pid, name, inodes, abandon_on_cancel=True)
     return None
 
 
-def _look(pid: int, name: str, inodes: Container[int]) -> bool | None:
+def _scan(pid: int, name: str, inodes: Container[int]) -> bool | None:
     try:
         for path in Path(f"/proc/{pid}/fdinfo").iterdir():
             with suppress(FileNotFoundError):
                 if not (found := _FIELDS.search(path.read_text(errors="replace"))):
                     return None  # Before Linux 5.14.
                 if int(found[2]) in inodes and int(found[1], 8) & _WRITABLE:
-                    # Other file systems have the same numbers, and a stat would come back to us.
+                    # Other file systems reuse inode numbers, and a stat would call into this mount.
                     target = os.readlink(f"/proc/{pid}/fd/{path.name}".encode())
                     if f"/{name}".encode(errors="surrogateescape") in target:
                         return True

@@ -1,4 +1,4 @@
-"""What opening a file for writing starts: which kind of draft, and from which version."""
+"""Opening a file for writing: choosing the kind of buffer, and the version it starts from."""
 
 import os
 from contextlib import suppress
@@ -16,28 +16,28 @@ from arrayfs.core.numeric.dtypes import widened
 from arrayfs.core.stores.backend import ObjectInfo
 from arrayfs.core.views.cast import cast
 from arrayfs.core.writing.targets import storage_of
-from arrayfs.fusefs.inodes import Inode
-from arrayfs.fusefs.writing.draft import Draft
-from arrayfs.fusefs.writing.elements import Form
+from arrayfs.fusefs.inodes import Inode, path_in
+from arrayfs.fusefs.writing.array_buffer import NewArrayBuffer, OverwriteBuffer
+from arrayfs.fusefs.writing.elements import FileLayout
+from arrayfs.fusefs.writing.inodes import WritableInodes
 from arrayfs.fusefs.writing.new_arrays import NewArray
-from arrayfs.fusefs.writing.object_draft import ObjectDraft
-from arrayfs.fusefs.writing.patch_draft import PatchDraft
-from arrayfs.fusefs.writing.table import WritableInodes, path_in
-from arrayfs.fusefs.writing.whole_draft import CreatingDraft, ReplacingDraft
+from arrayfs.fusefs.writing.object_buffer import ObjectBuffer
+from arrayfs.fusefs.writing.patch_buffer import PatchBuffer
+from arrayfs.fusefs.writing.write_buffer import WriteBuffer
 
 
-class Outdated(Exception):
-    """The inode cannot serve. Told ESTALE, the kernel looks its name up and tries once more."""
+class StaleInode(Exception):
+    """The writer needs another inode. On ESTALE the kernel looks the name up and retries once."""
 
 
 async def stored(bucket: Bucket, key: str) -> ObjectInfo | None:
-    """As it is now. Going by a cache would lose to a writer who finished before we began."""
+    """Stat `key` past the caches, as a stale version would make our conditional write fail."""
     with suppress(NotFound):
         return await bucket.store.stat(key)
     return None
 
 
-def inside_refusal(bucket: Bucket, path: str) -> ReadOnly:
+def read_only_error(bucket: Bucket, path: str) -> ReadOnly:
     return ReadOnly(
         f"{bucket.store.locate(path)}: behind an @, only the {NPY.name} and {RAW.name} of an array "
         "can be written"
@@ -45,10 +45,10 @@ def inside_refusal(bucket: Bucket, path: str) -> ReadOnly:
 
 
 async def plain_key(inodes: WritableInodes, parent: Inode, name: str) -> str:
-    """The key of `name`, which is to be made or removed."""
+    """The key for creating or removing `name`. Raises unless `parent` is a plain folder."""
     bucket, key = inodes.tree.bucket, path_in(parent, name)
     if not isinstance(await inodes.directory(parent), PlainDirectory):
-        raise inside_refusal(bucket, key)
+        raise read_only_error(bucket, key)
     try:
         key.encode("utf-8", "strict" if bucket.store.backend.remote else "surrogateescape")
     except UnicodeEncodeError:
@@ -56,48 +56,46 @@ async def plain_key(inodes: WritableInodes, parent: Inode, name: str) -> str:
     return key
 
 
-async def new_draft(
-    inodes: WritableInodes, parent: Inode, name: str, flags: int, spool_dir: str
-) -> Draft:
-    """For a name that the kernel has just found vacant."""
+async def new_buffer(inodes: WritableInodes, parent: Inode, name: str, flags: int) -> WriteBuffer:
+    """Make the buffer for `create`, of a name that the kernel has just failed to find."""
     bucket, directory = inodes.tree.bucket, await inodes.directory(parent)
     if isinstance(directory, NewArray):
         if name != NPY.name:
             raise ReadOnly(f"{directory.folder.locate()}: a new array is made from a {NPY.name}")
-        return CreatingDraft(directory.folder, spool_dir)
+        return NewArrayBuffer(directory.folder, inodes.spool_dir)
     key = await plain_key(inodes, parent, name)
     if base := await stored(bucket, key):
         bucket.forget(key)
         if flags & os.O_EXCL:
             raise Exists(f"{bucket.store.locate(key)}: it exists")
-    return await _object_draft(bucket, key, base, flags, spool_dir)
+    return await _object_buffer(inodes, key, base, flags)
 
 
-async def draft_for(inodes: WritableInodes, inode: Inode, flags: int, spool_dir: str) -> Draft:
+async def buffer_for(inodes: WritableInodes, inode: Inode, flags: int) -> WriteBuffer:
     bucket, node = inodes.tree.bucket, inode.node
     if isinstance(node, DerivedNode):
-        return await _array_draft(inodes, inode, node, flags, spool_dir)
+        return await _array_buffer(inodes, inode, node, flags)
     if not isinstance(node, ObjectNode):
-        raise Outdated
+        raise StaleInode
     base = await stored(bucket, node.key)
     if not (flags & os.O_TRUNC or (base and base.generation == node.info.generation)):
         node.expire()
-        raise Outdated
-    return await _object_draft(bucket, node.key, base, flags, spool_dir)
+        raise StaleInode
+    return await _object_buffer(inodes, node.key, base, flags)
 
 
-async def _object_draft(
-    bucket: Bucket, key: str, base: ObjectInfo | None, flags: int, spool_dir: str
-) -> Draft:
-    draft = ObjectDraft(bucket, key, base, spool_dir)
+async def _object_buffer(
+    inodes: WritableInodes, key: str, base: ObjectInfo | None, flags: int
+) -> WriteBuffer:
+    buffer = ObjectBuffer(inodes.tree.bucket, key, base, inodes.spool_dir)
     if flags & os.O_TRUNC:
-        await draft.resize(0)
-    return draft
+        await buffer.resize(0)
+    return buffer
 
 
-async def _array_draft(
-    inodes: WritableInodes, inode: Inode, node: DerivedNode, flags: int, spool_dir: str
-) -> Draft:
+async def _array_buffer(
+    inodes: WritableInodes, inode: Inode, node: DerivedNode, flags: int
+) -> WriteBuffer:
     if flags & os.O_APPEND:
         raise BadRequest(f"{node.file().name}: an array's file cannot be appended to")
     array = await array_of(inodes, inode)
@@ -105,24 +103,24 @@ async def _array_draft(
     if has_header:
         array = cast(array, widened(array.dtype))
     if flags & os.O_TRUNC:
-        return ReplacingDraft(array, has_header, spool_dir)
+        return OverwriteBuffer(array, has_header, inodes.spool_dir)
     if node.size > limits.OBJECT_BYTES:
         raise TooLarge(
             f"{array.name}: {human_size(node.size)} is over the limit of "
             f"{human_size(limits.OBJECT_BYTES)} for a written file; take a slice first"
         )
     header = npy_header(array.shape, array.dtype) if has_header else b""
-    if node.size != Form(len(header), array.shape, array.dtype).size:
-        raise Outdated
-    return PatchDraft(array, header, bool(flags & os.O_RDWR), spool_dir)
+    if node.size != FileLayout(len(header), array.shape, array.dtype).size:
+        raise StaleInode
+    return PatchBuffer(array, header, bool(flags & os.O_RDWR), inodes.spool_dir)
 
 
 async def array_of(inodes: WritableInodes, inode: Inode) -> Array:
-    """What the file behind an `@` would write to, or ReadOnly."""
+    """The array that a file behind an `@` writes to. Raises ReadOnly if there is none."""
     assert inode.parent
     directory = await inodes.directory(inode.parent)
     content = directory.content if isinstance(directory, InsideDirectory) else None
     if inode.name not in (NPY.name, RAW.name) or not isinstance(content, Array):
-        raise inside_refusal(inodes.tree.bucket, inode.path)
+        raise read_only_error(inodes.tree.bucket, inode.path)
     storage_of(content)
     return content

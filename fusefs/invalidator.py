@@ -3,8 +3,8 @@
 The call waits for the folder's lock, which a request to us may hold, so it runs in a thread.
 pyfuse3 has such a thread, but it works on through its queue after the mount has ended.
 
-In a busy folder it gets the lock once for each request, so a request may add only one name when it
-has fallen behind.
+In a busy folder our thread gets the lock only once per request. So while its queue is long, a
+request may add only one name to it: listings make no inodes, and lookups are slowed down.
 """
 
 import queue
@@ -21,7 +21,7 @@ _BEHIND = 2_000
 _FAR_BEHIND = 10_000
 
 
-class Evictions:
+class EntryInvalidator:
     def __init__(self) -> None:
         self._waiting: queue.SimpleQueue[Inode] = queue.SimpleQueue()
         self._thread: threading.Thread | None = None
@@ -31,14 +31,14 @@ class Evictions:
     def is_behind(self) -> bool:
         return self._waiting.qsize() > _BEHIND
 
-    async def give_a_turn(self) -> None:
+    async def throttle(self) -> None:
         if self._waiting.qsize() > _FAR_BEHIND:
             await trio.sleep(0.001)
 
     def soon(self, inode: Inode) -> None:
         self._waiting.put(inode)
         if self._thread is None:
-            self._thread = threading.Thread(target=self._work, name="evictions", daemon=True)
+            self._thread = threading.Thread(target=self._work, name="invalidator", daemon=True)
             self._thread.start()
 
     async def now(self, inodes: Sequence[Inode]) -> None:

@@ -9,22 +9,21 @@ from arrayfs.core.io.bucket import Bucket
 from arrayfs.core.runtime.buffers import Bytes
 from arrayfs.core.stores.backend import Condition, Expected, ObjectInfo
 from arrayfs.core.stores.uploads import FileUpload
-from arrayfs.fusefs.writing.draft import Draft
+from arrayfs.fusefs.writing.write_buffer import WriteBuffer
 
 _STEP_BYTES = 4 * MiB
 
 
-class ObjectDraft(Draft):
+class ObjectBuffer(WriteBuffer):
     def __init__(self, bucket: Bucket, key: str, base: ObjectInfo | None, spool_dir: str) -> None:
-        super().__init__(
-            bucket.engine, bucket.store.locate(key), base.size if base else 0, spool_dir
-        )
+        size = base.size if base else 0
+        super().__init__(bucket.engine, bucket.store.locate(key), size, spool_dir)
         self.key = key
         self.base = base
-        """The stored version that it was made from, or has become."""
+        """The stored version that the buffer started from, or that it last committed."""
         self.unlinked = False
-        self.beaten = False
-        """Another writer was first."""
+        self.conflicted = False
+        """Whether a commit failed because another writer had changed the object."""
         self._bucket = bucket
         self._copied = not self.size
         if base:
@@ -34,7 +33,7 @@ class ObjectDraft(Draft):
 
     async def _read(self, span: range) -> Bytes:
         if self._copied:
-            return await self._on_disk(len(span), self._spool.read, span.start, len(span))
+            return await super()._read(span)
         assert self.base
         return await self._bucket.file(self.key, self.base).read(span.start, len(span))
 
@@ -55,7 +54,7 @@ class ObjectDraft(Draft):
             await self._upload(self.key, self.base or Condition.ABSENT)
 
     async def _upload(self, key: str, replaces: Expected) -> None:
-        if self.beaten:
+        if self.conflicted:
             raise Changed(f"{self.name}: another writer was first")
         await self._copy(self.size)
         try:
@@ -64,11 +63,11 @@ class ObjectDraft(Draft):
         except Changed as error:
             if key != self.key:
                 raise Exists(f"{self._bucket.store.locate(key)}: it exists") from error
-            self.beaten = True
+            self.conflicted = True
             raise Changed(f"{self.name}: another writer was first") from error
 
     async def store_as(self, key: str, replaces: Expected) -> ObjectInfo:
-        """Store it under another key, and leave the old one be. The caller has the `turn`."""
+        """Upload under another key and leave the old object alone. The caller holds `lock`."""
         self._check()
         await self._upload(key, replaces)
         self._note_stored()
@@ -77,7 +76,7 @@ class ObjectDraft(Draft):
         return self.base
 
     async def move(self, key: str, replaces: Expected) -> None:
-        """The caller has the `turn`. What has been written so far is stored under `key`."""
+        """Store what has been written so far, and rename it to `key`. The caller holds `lock`."""
         if self.base is None:
             await self.store_as(key, replaces)
             return
@@ -85,16 +84,16 @@ class ObjectDraft(Draft):
         self.base = await self._bucket.move(self.key, self.base, key, replaces=replaces)
         self.rekey(key)
 
-    async def outlive_name(self) -> None:
-        """Fetch the stored version, which is about to go. The caller has the `turn`."""
-        with suppress(ArrayfsError):  # Whoever needs it meets the error again.
+    async def download(self) -> None:
+        """Fetch the stored version before it is deleted or replaced. The caller holds `lock`."""
+        with suppress(ArrayfsError):  # A later read or write will raise the error again.
             await self._copy(self.size)
 
     def rekey(self, key: str) -> None:
         self.key, self.name = key, self._bucket.store.locate(key)
 
     async def _copy(self, size: int) -> None:
-        """Fetch what is to stay of the stored version, when it is first needed."""
+        """Copy the first `size` bytes of the stored version to the spool, unless that was done."""
         if size and not self._copied:
             assert self.base
             with closing(await self._bucket.file(self.key, self.base).open()) as file:
