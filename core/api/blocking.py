@@ -41,6 +41,10 @@ class Runtime:
         self._token = trio.lowlevel.current_trio_token()
         self._buckets: dict[Hashable, Bucket] = {}
 
+    @property
+    def token(self) -> trio.lowlevel.TrioToken:
+        return self._token
+
     def bucket(self, source: str, access: Access) -> Bucket:
         """The same one for all callers, who so share its caches. Call it on the trio thread."""
         if (source, access) not in self._buckets:

@@ -7,8 +7,8 @@ from contextlib import contextmanager, suppress
 from typing import Any, BinaryIO
 
 from arrayfs.core.api.datasets.sources.features import Features
+from arrayfs.core.api.datasets.sources.files import SourceFile
 from arrayfs.core.api.datasets.sources.source import Reading
-from arrayfs.core.api.datasets.sources.tree import Stored
 from arrayfs.core.base.errors import BadRequest, Damaged, brief
 from arrayfs.core.base.limits import MiB
 
@@ -17,7 +17,7 @@ _BATCH_BYTES = 8 * MiB
 
 
 @contextmanager
-def _opened(file: Stored) -> Iterator[BinaryIO]:
+def _opened(file: SourceFile) -> Iterator[BinaryIO]:
     try:
         import pyarrow.parquet
     except ImportError:
@@ -32,14 +32,14 @@ def _opened(file: Stored) -> Iterator[BinaryIO]:
             raise Damaged(f"{file.name}: not readable as Parquet or Arrow: {cause}") from error
 
 
-def count_parquet_rows(file: Stored) -> int:
+def count_parquet_rows(file: SourceFile) -> int:
     with _opened(file) as stream:
         import pyarrow.parquet
 
         return int(pyarrow.parquet.read_metadata(stream).num_rows)
 
 
-def arrow_rows(file: Stored, reading: Reading, declared: Any) -> Generator[dict[str, Any]]:
+def arrow_rows(file: SourceFile, reading: Reading, declared: Any) -> Generator[dict[str, Any]]:
     """`declared` are the features to go by if the file names none."""
     reading.enter(file.name, "row")
     with _opened(file) as stream:

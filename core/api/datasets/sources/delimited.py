@@ -10,9 +10,9 @@ from contextlib import closing, suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from arrayfs.core.api.datasets.sources.files import SourceFile
 from arrayfs.core.api.datasets.sources.source import Options, Reading
 from arrayfs.core.api.datasets.sources.text import read_text, split_lines
-from arrayfs.core.api.datasets.sources.tree import Stored
 from arrayfs.core.base import limits
 from arrayfs.core.base.errors import Damaged, brief
 
@@ -56,7 +56,7 @@ class _Layout:
         return (most > 1) * (fitting / len(self.below) if self.below else 1)
 
 
-def delimited_rows(file: Stored, reading: Reading, usual: str) -> Generator[dict[str, Any]]:
+def delimited_rows(file: SourceFile, reading: Reading, usual: str) -> Generator[dict[str, Any]]:
     """Every cell is text. `usual` is the delimiter that the file's name suggests."""
     # The limit is the whole process's, and by default less than many a document.
     csv.field_size_limit(max(csv.field_size_limit(), limits.TEXT_ROW_BYTES))

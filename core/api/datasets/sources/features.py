@@ -10,8 +10,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from arrayfs.core.api.datasets.sources.files import SourceFile, suffix_of
 from arrayfs.core.api.datasets.sources.source import Reading
-from arrayfs.core.api.datasets.sources.tree import Stored, suffix_of
 from arrayfs.core.base.errors import BadRequest, Damaged, NotFound, brief
 from arrayfs.core.datasets.values import Media
 
@@ -56,7 +56,7 @@ def media_type(path: str) -> str:
 class Features:
     """What it does not understand, it leaves as it is."""
 
-    def __init__(self, declared: Any, file: Stored, reading: Reading) -> None:
+    def __init__(self, declared: Any, file: SourceFile, reading: Reading) -> None:
         self._file, self._reading = file, reading
         self._convert = self._fields(declared) if isinstance(declared, dict) else None
 
@@ -104,7 +104,7 @@ class Features:
             return None
         if not isinstance(data, bytes):
             try:
-                [data] = self._file.tree.contents([self._file.beside(path)])
+                data = self._file.root.read(self._file.resolve(path))
             except (BadRequest, NotFound) as error:
                 raise Damaged(
                     f"{self._reading.place}: it has only the name of the file {brief(path)}, "

@@ -11,9 +11,9 @@ from collections.abc import Generator, Iterator
 from contextlib import closing, contextmanager
 from typing import Any
 
+from arrayfs.core.api.datasets.sources.files import SourceFile
 from arrayfs.core.api.datasets.sources.source import Reading, Warn, some
 from arrayfs.core.api.datasets.sources.text import read_text
-from arrayfs.core.api.datasets.sources.tree import Stored
 from arrayfs.core.base import limits
 from arrayfs.core.base.errors import BadRequest, Damaged, TooLarge, brief
 from arrayfs.core.base.limits import human_size
@@ -139,12 +139,12 @@ class _Scanner:
 
 
 @contextmanager
-def _scanning(file: Stored, reading: Reading, warn: Warn) -> Iterator[_Scanner]:
+def _scanning(file: SourceFile, reading: Reading, warn: Warn) -> Iterator[_Scanner]:
     with closing(read_text(file, reading.options.encoding, warn)) as pieces:
         yield _Scanner(pieces, file.name)
 
 
-def json_rows(file: Stored, reading: Reading, as_lines: bool) -> Generator[dict[str, Any]]:
+def json_rows(file: SourceFile, reading: Reading, as_lines: bool) -> Generator[dict[str, Any]]:
     """With `as_lines` a lone object is a row; without, it may hold the rows."""
     reading.enter(file.name)
     if select := reading.options.select:
@@ -182,7 +182,7 @@ def _descend(scanner: _Scanner, path: list[str], reading: Reading) -> Iterator[N
         raise BadRequest(f"{reading.file}, line {line}: nothing called {brief(path[0])}; {there}")
 
 
-def _find_rows(file: Stored, reading: Reading) -> list[str]:
+def _find_rows(file: SourceFile, reading: Reading) -> list[str]:
     """Where the file is one object, the member that holds its rows."""
     lists, others, nested = list[str](), list[str](), 0
     with _scanning(file, reading, lambda _: None) as scanner:

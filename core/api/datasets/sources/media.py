@@ -8,10 +8,10 @@ from contextlib import closing, suppress
 from typing import Any
 
 from arrayfs.core.api.datasets.sources.features import is_mask, media_type
+from arrayfs.core.api.datasets.sources.files import SourceFile, SourceFolder, suffix_of
 from arrayfs.core.api.datasets.sources.source import Reading, some
 from arrayfs.core.api.datasets.sources.tables import check_types, format_named, table_rows
 from arrayfs.core.api.datasets.sources.text import plain_text
-from arrayfs.core.api.datasets.sources.tree import Stored, Tree, suffix_of
 from arrayfs.core.base.errors import BadRequest, Damaged, brief
 from arrayfs.core.datasets.values import MEDIA_KINDS, KeyedRow, Media
 
@@ -41,8 +41,8 @@ def _composed(path: str) -> str:
 
 
 class MediaFolder:
-    def __init__(self, tree: Tree, paths: Sequence[str], reading: Reading) -> None:
-        self._tree, self._reading = tree, reading
+    def __init__(self, root: SourceFolder, paths: Sequence[str], reading: Reading) -> None:
+        self._root, self._reading = root, reading
         self._paths = self._by_key(paths)
         self._folded: dict[str, list[str]] = defaultdict(list)
         self._columns: dict[str, dict[str, Any]] = {}
@@ -68,9 +68,9 @@ class MediaFolder:
     def rows(self, keys: Sequence[str]) -> Generator[KeyedRow]:
         reading, overruled = self._reading, set[str]()
         wanted = (self._paths[each] for key in keys for each in self._files_of(key))
-        with closing(self._tree.contents_or_paths(wanted)) as contents:
+        with closing(self._root.read_many(wanted)) as contents:
             for key in keys:
-                reading.enter(self._tree.locate(key))
+                reading.enter(self._root.locate(key))
                 row: dict[str, Any] = {"file": self._media(key, contents), "file_name": key}
                 if reading.options.labels and (folder := key.rpartition("/")[0]):
                     row["label"] = folder.rpartition("/")[2]
@@ -94,14 +94,14 @@ class MediaFolder:
 
     def _caption(self, key: str, data: bytes | str) -> str:
         if isinstance(data, str):
-            [data] = self._tree.contents([self._paths[key]])
-        name, reading = self._tree.locate(key), self._reading
+            data = self._root.read(self._paths[key])
+        name, reading = self._root.locate(key), self._reading
         return plain_text(data, name, reading.options.encoding, reading.warn).strip()
 
     def _media(self, key: str, contents: Iterator[bytes | str], mask: bool = False) -> Media:
-        data = self._tree.link(self._paths[key]) if self._reading.options.link else next(contents)
+        data = self._root.link(self._paths[key]) if self._reading.options.link else next(contents)
         if data == b"":
-            self._reading.warn(f"{self._tree.locate(key)}: the file is empty")
+            self._reading.warn(f"{self._root.locate(key)}: the file is empty")
         return Media(data, _SUFFIXES.get(suffix_of(key)) or media_type(key), mask=mask)
 
     def _merge(self, row: dict[str, Any], columns: dict[str, Any], overruled: set[str]) -> None:
@@ -122,11 +122,11 @@ class MediaFolder:
             key = _composed(path)
             if not key.isascii() and re.search("[\ud800-\udfff]", key):
                 if is_media(path):
-                    name = self._tree.locate(path).encode(errors="surrogateescape")
+                    name = self._root.locate(path).encode(errors="surrogateescape")
                     raise Damaged(f"{repr(name)[2:-1]}: its name is not UTF-8; rename it")
             elif found.setdefault(key, path) != path:
                 raise Damaged(
-                    f"{self._tree.locate(key)}: two files have this name, with its accents "
+                    f"{self._root.locate(key)}: two files have this name, with its accents "
                     "written in different ways; rename or remove one"
                 )
         return found
@@ -140,7 +140,7 @@ class MediaFolder:
             found = by_stem.get(key) or by_stem.get(key.rpartition(".")[0])
             if found and found != [key]:
                 if len(found) > 1:
-                    raise Damaged(f"{self._tree.locate(key)}: {some(found)} both caption it")
+                    raise Damaged(f"{self._root.locate(key)}: {some(found)} both caption it")
                 self._captions[key] = found[0]
 
     def _read_metadata(self, tables: list[str]) -> None:
@@ -148,9 +148,9 @@ class MediaFolder:
         places: dict[str, str] = {}
         for key in tables:
             if (other := folders.setdefault(key.rpartition("/")[0], key)) != key:
-                raise Damaged(f"{self._tree.locate(key)}: {other} lies beside it; keep only one")
+                raise Damaged(f"{self._root.locate(key)}: {other} lies beside it; keep only one")
         for key in tables:
-            file, matched, unmatched = Stored(self._tree, self._paths[key]), 0, []
+            file, matched, unmatched = SourceFile(self._root, self._paths[key]), 0, []
             for row in table_rows(file, format_named(key) or "", self._reading):
                 written = self._pop_name(row)
                 if (found := self._find(file, written)) is None:
@@ -187,7 +187,7 @@ class MediaFolder:
             raise Damaged(f"{self._reading.place}: 'file' is the column of the media; rename yours")
         return written
 
-    def _attach(self, file: Stored, key: str, row: dict[str, Any]) -> None:
+    def _attach(self, file: SourceFile, key: str, row: dict[str, Any]) -> None:
         """A column `mask_file_name` names the file for the column `mask`."""
         for name, written in row.items():
             column = name.removesuffix(_MORE_FILES)
@@ -197,10 +197,10 @@ class MediaFolder:
                     raise Damaged(f"{self._reading.place}: there is no file {brief(written)}")
                 self._attached[key][column] = found
 
-    def _find(self, table: Stored, written: str) -> str | None:
+    def _find(self, table: SourceFile, written: str) -> str | None:
         """Names were often typed where case does not count."""
         try:
-            keys = [_composed(table.beside(name)) for name in (written, written.strip())]
+            keys = [_composed(table.resolve(name)) for name in (written, written.strip())]
         except BadRequest as error:
             raise Damaged(f"{self._reading.place}: {error}") from None
         if exact := next((key for key in keys if key in self._paths), None):

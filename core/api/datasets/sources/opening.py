@@ -7,10 +7,10 @@ from functools import partial
 
 from arrayfs.core.api import blocking
 from arrayfs.core.api.datasets.sources import splits, tables
+from arrayfs.core.api.datasets.sources.files import SourceFile, SourceFolder, suffix_of
 from arrayfs.core.api.datasets.sources.media import MediaFolder, is_media, is_metadata
 from arrayfs.core.api.datasets.sources.records import open_records
 from arrayfs.core.api.datasets.sources.source import TEXT_OPTIONS, Reading, Source, some
-from arrayfs.core.api.datasets.sources.tree import Stored, Tree, open_tree, suffix_of
 from arrayfs.core.api.records.reader import NotRecords, find_records
 from arrayfs.core.base.errors import BadRequest, CannotList, NotFound
 from arrayfs.core.model.records.records import Records
@@ -45,10 +45,10 @@ def _open(location: str, reading: Reading) -> Source:
             raise BadRequest(f"{local}: a pipe or a device cannot be read twice; save it to a file")
     if is_view:
         return open_records(_records(source, names, reading), reading)
-    above = open_tree(source, "", reading.access)
+    above = SourceFolder(source, "", reading.access)
     if path and not location.endswith("/") and above.is_file(path):
-        return _open_file(Stored(above, path), source, reading)
-    return _open_folder(open_tree(source, path, reading.access), source, names, reading)
+        return _open_file(SourceFile(above, path), source, reading)
+    return _open_folder(SourceFolder(source, path, reading.access), source, names, reading)
 
 
 def _records(source: str, names: list[str], reading: Reading) -> Records:
@@ -56,7 +56,7 @@ def _records(source: str, names: list[str], reading: Reading) -> Records:
     return runtime.run(partial(find_records, runtime, source, names, reading.access))
 
 
-def _open_file(file: Stored, source: str, reading: Reading) -> Source:
+def _open_file(file: SourceFile, source: str, reading: Reading) -> Source:
     if is_media(file.path):
         raise BadRequest(f"{file.name}: a single file of media; name its folder")
     if (format := tables.format_named(file.path)) is None:
@@ -71,15 +71,15 @@ def _open_file(file: Stored, source: str, reading: Reading) -> Source:
     return Source(tables.keyed(rows, reading), tables.count_rows(file, format), reading)
 
 
-def _open_folder(tree: Tree, source: str, names: list[str], reading: Reading) -> Source:
+def _open_folder(root: SourceFolder, source: str, names: list[str], reading: Reading) -> Source:
     try:
-        paths = tree.walk()
+        paths = root.walk()
     except CannotList:
         with suppress(NotRecords):
             return open_records(_records(source, names, reading), reading)
         raise
     if not paths:
-        raise NotFound(f"{tree.locate()}: there are no files in it")
+        raise NotFound(f"{root.locate()}: there are no files in it")
     others = [path for path in paths if not is_media(path)]
     media = len(paths) - len(others)
     others = [path for path in others if suffix_of(path) != "txt"]
@@ -87,14 +87,14 @@ def _open_folder(tree: Tree, source: str, names: list[str], reading: Reading) ->
     if not all(is_metadata(path) or splits.is_incidental(path) for path in others):
         with suppress(NotRecords):
             return open_records(_records(source, names, reading), reading)
-    card = splits.read_card(tree, paths, reading)
+    card = splits.read_card(root, paths, reading)
     options, has_metadata = reading.options, any(map(is_metadata, others))
     is_laid_out = scheme_of(source) == "hf" or "configs" in card or splits.is_saved(paths)
     is_laid_out = is_laid_out or (not has_metadata and splits.are_illustrated_tables(paths))
     if is_laid_out or options.split or options.subset or not (media or has_metadata):
-        return splits.open_splits(tree, paths, card, reading)
+        return splits.open_splits(root, paths, card, reading)
     options.allow_only("a folder of media", "link", "labels", "key", *TEXT_OPTIONS)
-    folder = MediaFolder(tree, paths, reading)
+    folder = MediaFolder(root, paths, reading)
     if left_out := [key for key in folder.left_out if not splits.is_incidental(key)]:
-        reading.warn(f"{tree.locate()}: left out what is not media or a caption: {some(left_out)}")
+        reading.warn(f"{root.locate()}: left out what is not media or a caption: {some(left_out)}")
     return Source(tables.keyed(folder.rows(folder.keys), reading), len(folder.keys), reading)

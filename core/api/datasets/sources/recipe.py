@@ -12,10 +12,10 @@ from typing import Any
 
 import yaml
 
+from arrayfs.core.api.datasets.sources.files import open_local
 from arrayfs.core.api.datasets.sources.handler import is_handler
 from arrayfs.core.api.datasets.sources.source import CHECKS, Warn
 from arrayfs.core.api.datasets.sources.text import plain_text
-from arrayfs.core.api.datasets.sources.tree import LocalTree
 from arrayfs.core.base.errors import BadRequest, brief
 from arrayfs.core.base.limits import MiB
 from arrayfs.core.stores.sources import scheme_of
@@ -34,8 +34,7 @@ class _Refused(Exception):
 
 def read_recipe(path: str, warn: Warn) -> dict[str, Any]:
     """What the file sets, under the names of the flags. Paths in it are relative to it."""
-    folder, name = os.path.split(os.path.abspath(path))
-    with LocalTree(folder).open(name) as file:
+    with open_local(os.path.abspath(path)) as file:
         if len(data := file.read(MiB + 1)) > MiB:
             raise BadRequest(f"{path}: over 1 MiB, so it is no dataset.yaml")
     # A page that it was copied from may have had no-break spaces, which YAML takes for letters.

@@ -13,11 +13,11 @@ from typing import Any
 import yaml
 
 from arrayfs.core.api.datasets.sources.features import card_features
+from arrayfs.core.api.datasets.sources.files import SourceFile, SourceFolder
 from arrayfs.core.api.datasets.sources.media import MediaFolder, is_media, is_metadata
 from arrayfs.core.api.datasets.sources.source import TEXT_OPTIONS, Reading, Source, some
 from arrayfs.core.api.datasets.sources.tables import format_named, keyed, table_rows
 from arrayfs.core.api.datasets.sources.text import plain_text
-from arrayfs.core.api.datasets.sources.tree import Stored, Tree
 from arrayfs.core.base.errors import BadRequest, Damaged, brief
 from arrayfs.core.datasets.values import KeyedRow
 
@@ -68,13 +68,13 @@ def are_illustrated_tables(paths: Sequence[str]) -> bool:
     return len(tables) >= len(media)
 
 
-def read_card(tree: Tree, paths: Sequence[str], reading: Reading) -> dict[str, Any]:
+def read_card(root: SourceFolder, paths: Sequence[str], reading: Reading) -> dict[str, Any]:
     if "README.md" not in paths:
         return {}
-    [data] = tree.contents(["README.md"])
+    data = root.read("README.md")
     if not data.lstrip(b"\xef\xbb\xbf \r\n").startswith(b"---"):
         return {}
-    name = tree.locate("README.md")
+    name = root.locate("README.md")
     found = _CARD.match(plain_text(data, name, None, reading.warn))
     try:
         card = yaml.load(found[1], yaml.BaseLoader) if found else None  # It makes only text.
@@ -85,36 +85,38 @@ def read_card(tree: Tree, paths: Sequence[str], reading: Reading) -> dict[str, A
     return card if isinstance(card, dict) else {}
 
 
-def open_splits(tree: Tree, paths: list[str], card: dict[str, Any], reading: Reading) -> Source:
-    subset = _subset(tree, sorted(paths), card, reading)
+def open_splits(
+    root: SourceFolder, paths: list[str], card: dict[str, Any], reading: Reading
+) -> Source:
+    subset = _subset(root, sorted(paths), card, reading)
     splits, wanted = subset.splits, reading.options.split
     if wanted is not None:
         if wanted not in splits:
             known = some(list(splits), 20)
-            raise BadRequest(f"{tree.locate()}: no split {brief(wanted)}; it has {known}")
+            raise BadRequest(f"{root.locate()}: no split {brief(wanted)}; it has {known}")
         splits = {wanted: splits[wanted]}
     files = [path for each in splits.values() for path in each]
     if not any(format_named(path) or is_media(path) or is_metadata(path) for path in files):
         there = f", only {some(files)}" if files else ""
         script = " (a loading script is never run)" * any(path.endswith(".py") for path in paths)
-        raise BadRequest(f"{tree.locate()}: no media, Parquet, JSON or CSV files{there}{script}")
+        raise BadRequest(f"{root.locate()}: no media, Parquet, JSON or CSV files{there}{script}")
     if subset.left_out:
-        reading.warn(f"{tree.locate()}: left out what is in no split: {some(subset.left_out)}")
+        reading.warn(f"{root.locate()}: left out what is in no split: {some(subset.left_out)}")
     if all(map(format_named, files)):
         reading.options.allow_only("tables", "key", "subset", "split", *TEXT_OPTIONS)
-        return Source(keyed(_table_rows(tree, subset, splits, reading), reading), None, reading)
+        return Source(keyed(_table_rows(root, subset, splits, reading), reading), None, reading)
     reading.options.allow_only("media", "link", "labels", "key", "subset", "split", *TEXT_OPTIONS)
-    return _media_source(tree, paths, subset, splits, reading)
+    return _media_source(root, paths, subset, splits, reading)
 
 
 def _table_rows(
-    tree: Tree, subset: _Subset, splits: dict[str, list[str]], reading: Reading
+    root: SourceFolder, subset: _Subset, splits: dict[str, list[str]], reading: Reading
 ) -> Generator[KeyedRow]:
     for split, paths in splits.items():
         prefix = f"{split}/" if subset.name == _DEFAULT else f"{subset.name}/{split}/"
         number = 0
         for path in paths:
-            file = Stored(tree, path)
+            file = SourceFile(root, path)
             for row in table_rows(file, format_named(path) or "", reading, subset.features):
                 row.setdefault("_hf_subset", subset.name)
                 row.setdefault("_hf_split", split)
@@ -123,14 +125,18 @@ def _table_rows(
 
 
 def _media_source(
-    tree: Tree, paths: list[str], subset: _Subset, splits: dict[str, list[str]], reading: Reading
+    root: SourceFolder,
+    paths: list[str],
+    subset: _Subset,
+    splits: dict[str, list[str]],
+    reading: Reading,
 ) -> Source:
-    folder = MediaFolder(tree, paths, reading)
+    folder = MediaFolder(root, paths, reading)
     split_of = {path: split for split, each in splits.items() for path in each}
     keys = [key for key in folder.keys if folder.path_of(key) in split_of]
     unused = [key for key in folder.left_out if folder.path_of(key) in split_of]
     if unused:
-        reading.warn(f"{tree.locate()}: left out what is not media: {some(unused)}")
+        reading.warn(f"{root.locate()}: left out what is not media: {some(unused)}")
 
     def rows() -> Generator[KeyedRow]:
         for key, row in folder.rows(keys):
@@ -140,17 +146,19 @@ def _media_source(
     return Source(keyed(rows(), reading), len(keys), reading)
 
 
-def _subset(tree: Tree, paths: list[str], card: dict[str, Any], reading: Reading) -> _Subset:
+def _subset(
+    root: SourceFolder, paths: list[str], card: dict[str, Any], reading: Reading
+) -> _Subset:
     configs = {_name(each): each for each in _entries(card.get("configs"))} or {_DEFAULT: {}}
     marked = [name for name, each in configs.items() if each.get("default") in ("true", "True")]
     usual = marked or (list(configs) if len(configs) == 1 else configs.keys() & {_DEFAULT})
     name = reading.options.subset or next(iter(usual), None)
     if name is None or name not in configs:
         problem = f"no subset {brief(name)}" if name else "choose a subset with --subset"
-        raise BadRequest(f"{tree.locate()}: {problem}; it has {some(list(configs), 50)}")
+        raise BadRequest(f"{root.locate()}: {problem}; it has {some(list(configs), 50)}")
     if len(configs) > 1 and not reading.options.subset:
         others = some([each for each in configs if each != name])
-        reading.warn(f"{tree.locate()}: took the subset {name!r}; --subset may name {others}")
+        reading.warn(f"{root.locate()}: took the subset {name!r}; --subset may name {others}")
     infos = [each for each in _entries(card.get("dataset_info")) if _name(each) == name]
     features = card_features(infos[0].get("features")) if infos else None
     if is_saved(paths):
@@ -164,7 +172,7 @@ def _subset(tree: Tree, paths: list[str], card: dict[str, Any], reading: Reading
     prefix = "" if folder in ("", ".") else folder + "/"
     inside = [path for path in paths if path.startswith(prefix) and not is_incidental(path)]
     if declared := configs[name].get("data_files"):
-        return _Subset(name, _declared_splits(declared, prefix, inside, tree), features)
+        return _Subset(name, _declared_splits(declared, prefix, inside, root), features)
     splits, left_out = _named_splits(prefix, inside)
     return _Subset(name, splits, features, left_out)
 
@@ -182,7 +190,7 @@ def _name(config: dict[str, Any]) -> str:
 
 
 def _declared_splits(
-    declared: Any, prefix: str, paths: list[str], tree: Tree
+    declared: Any, prefix: str, paths: list[str], root: SourceFolder
 ) -> dict[str, list[str]]:
     if isinstance(declared, dict) and "path" not in declared:
         declared = [{"split": split, "path": path} for split, path in declared.items()]
@@ -192,7 +200,7 @@ def _declared_splits(
         for pattern in _listed(entry.get("path")):
             parts = (prefix + str(pattern).removeprefix("./")).split("/")
             if not (found := [path for path in paths if _matches(path.split("/"), parts)]):
-                card = tree.locate("README.md")
+                card = root.locate("README.md")
                 raise Damaged(f"{card}: no file matches {brief(pattern)}, from its data_files")
             splits[str(entry.get("split") or "train")] |= dict.fromkeys(found)
     return {split: list(found) for split, found in splits.items()}

@@ -9,10 +9,10 @@ from arrayfs.core.api.datasets.sources.arrow import arrow_rows, count_parquet_ro
 from arrayfs.core.api.datasets.sources.cells import Cells
 from arrayfs.core.api.datasets.sources.delimited import delimited_rows
 from arrayfs.core.api.datasets.sources.features import Features
+from arrayfs.core.api.datasets.sources.files import SourceFile, suffix_of
 from arrayfs.core.api.datasets.sources.json_rows import json_rows
 from arrayfs.core.api.datasets.sources.source import Reading, some
 from arrayfs.core.api.datasets.sources.text import PACKED, read_text
-from arrayfs.core.api.datasets.sources.tree import Stored, suffix_of
 from arrayfs.core.base.errors import BadRequest, Damaged, brief
 from arrayfs.core.datasets.values import KeyedRow, Row, checked_key
 
@@ -27,7 +27,7 @@ def format_named(path: str) -> str | None:
     return _FORMATS.get(suffix_of(path))
 
 
-def format_found(file: Stored, reading: Reading) -> str:
+def format_found(file: SourceFile, reading: Reading) -> str:
     """For a file whose name does not tell."""
     with file.open() as stream:
         start = stream.read(6)
@@ -40,12 +40,12 @@ def format_found(file: Stored, reading: Reading) -> str:
         raise Damaged(f"no record dataset, Parquet, JSON or CSV file: {error}") from error
 
 
-def count_rows(file: Stored, format: str) -> int | None:
+def count_rows(file: SourceFile, format: str) -> int | None:
     return count_parquet_rows(file) if format == "parquet" else None
 
 
 def table_rows(
-    file: Stored, format: str, reading: Reading, features: Any = None
+    file: SourceFile, format: str, reading: Reading, features: Any = None
 ) -> Generator[dict[str, Any]]:
     if format in ("parquet", "arrow"):
         rows, features = arrow_rows(file, reading, features), None

@@ -16,8 +16,8 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from functools import partial
 from typing import IO, Any
 
+from arrayfs.core.api.datasets.sources.files import SourceFile
 from arrayfs.core.api.datasets.sources.source import Warn
-from arrayfs.core.api.datasets.sources.tree import Stored
 from arrayfs.core.base import limits
 from arrayfs.core.base.errors import Damaged, TooLarge, brief
 from arrayfs.core.base.limits import KiB, human_size
@@ -53,7 +53,7 @@ _NOT_WESTERN = re.compile(
 _LINE_END = re.compile("\r\n|\r|\n")
 
 
-def read_text(file: Stored, encoding: str | None, warn: Warn) -> Generator[str]:
+def read_text(file: SourceFile, encoding: str | None, warn: Warn) -> Generator[str]:
     """The text of a file, which may be compressed, in pieces."""
     with file.open() as raw:
         start = raw.read(10)

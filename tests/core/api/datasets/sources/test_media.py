@@ -10,7 +10,6 @@ import pyarrow as pa
 import pyarrow.parquet
 import pytest
 
-from arrayfs.core.api.datasets.sources import tree
 from arrayfs.core.base.errors import ArrayfsError
 from arrayfs.core.datasets.values import Link, Media
 from arrayfs.core.stores.sources import Access
@@ -121,17 +120,15 @@ def test_links_name_the_file_as_it_is_stored(tmp_path):
     assert row == ROWS["chats/é.jpg"] | {"file": Media(Link(str(stored), 0, 3), "jpg")}
 
 
-def test_in_a_store(gcs, tmp_path, monkeypatch):
+def test_in_a_store(gcs, tmp_path):
     access = Access(anonymous=True, endpoint=gcs.url)
     folder(gcs.root / "pets", SAVED["litter"])
-    assert Read(f"{gcs.source}/pets", access).by_key == ROWS
-    gcs.log()
     linked = Read(f"{gcs.source}/pets/", access, link=True).by_key
     assert linked["top.mp4"]["file"] == Media(Link(f"{gcs.source}/pets/top.mp4", 0, 5))
     assert set(gcs.reads()) == {"pets/metadata.csv", "pets/chats/é.txt"}
+    assert Read(f"{gcs.source}/pets", access).by_key == ROWS
 
-    monkeypatch.setattr(tree, "_BLOCK", 20_000)
-    rows = [{"a": random.Random(n).randbytes(200).hex(), "b": str(n)} for n in range(1000)]
+    rows = [{"a": random.Random(n).randbytes(2000).hex(), "b": str(n)} for n in range(1000)]
     pyarrow.parquet.write_table(pa.Table.from_pylist(rows), tmp_path / "t", row_group_size=300)
     gcs.put("t.parquet", (tmp_path / "t").read_bytes())
     gcs.put("t.jsonl.gz", gzip.compress("\n".join(map(json.dumps, rows)).encode(), 1))
@@ -140,3 +137,22 @@ def test_in_a_store(gcs, tmp_path, monkeypatch):
         assert Read(f"{gcs.http_source}/{name}").rows == rows
     with pytest.raises(ArrayfsError, match="nothing: there are no files in it"):
         Read(f"{gcs.source}/nothing", access)
+
+
+def test_a_content_encoding_is_undone_for_text_but_not_for_media(gcs):
+    access = Access(anonymous=True, endpoint=gcs.url)
+    gcs.put("d/a.svg", stored := gzip.compress(b"<svg/>"), encoding="gzip")
+    gcs.put("d/metadata.csv", gzip.compress(b"file_name,id\na.svg,7\n"), encoding="gzip")
+    [row] = Read(f"{gcs.source}/d", access).rows
+    assert (row["file"], row["id"]) == (Media(stored, "svg"), "7")
+
+
+def test_each_file_in_a_store_is_fetched_once_and_a_later_build_sees_changes(gcs):
+    access = Access(anonymous=True, endpoint=gcs.url)
+    for content in (b"old", b"newer"):
+        files = {f"d/{n % 3}/{n}.jpg": content * n for n in range(1, 150)}
+        fill(gcs.root, files)
+        gcs.log()
+        rows = Read(f"{gcs.source}/d", access).by_key
+        assert {f"d/{key}": row["file"].data for key, row in rows.items()} == files
+        assert sorted(gcs.reads()) == sorted(files)
