@@ -1,20 +1,22 @@
 """Text as editors and spreadsheets save it: the one place where bytes become characters.
 
-A byte order mark decides the encoding. Without one it is UTF-16 or UTF-32 if zeros say so, else
-UTF-8, else Windows-1252 if that reads as a Western language. Anything else has to be named.
+Text is Unicode or Windows-1252. Other encodings cannot be told apart reliably in a short file, so
+the user has to name them.
 """
 
 import bz2
 import codecs
 import gzip
 import io
+import json
 import lzma
 import re
 import sys
 import zlib
 from collections.abc import Callable, Generator, Iterable, Iterator
-from functools import partial
 from typing import IO, Any
+
+import chardet
 
 from arrayfs.core.api.datasets.sources.files import SourceFile
 from arrayfs.core.api.datasets.sources.source import Warn
@@ -35,21 +37,18 @@ PACKED: dict[str, Callable[[Any], Any]] = {
     "zst": zstd.open,
 }
 _PACKINGS = {b"\x1f\x8b": "gz", b"BZh": "bz2", b"\xfd7zXZ": "xz", b"\x28\xb5\x2f\xfd": "zst"}
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF8: "utf-8",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
-_ZEROS = {"x000": "utf-32-le", "000x": "utf-32-be", "x0": "utf-16-le", "0x": "utf-16-be"}
-_UTF8_SEQUENCE = re.compile(  # Only the likely ones: "é »" in Windows-1252 is valid UTF-8 too.
+_LEGACY_ENCODINGS = [
+    *("cp1250", "cp1251", "cp1252", "cp1253", "cp1254", "cp1255", "cp1256", "cp1257", "cp866"),
+    *("cp874", "cp932", "cp949", "big5", "euc-jp", "gb18030", "iso8859-2", "koi8-r", "mac-roman"),
+]
+_CONFIDENCE_MARGIN = 0.015  # With less, files of a few Western names begin to be refused.
+_SAMPLE_BYTES = 64 * KiB
+_LONG_ASCII = re.compile(rb"([\0-\x7f]{16})[\0-\x7f]+([\0-\x7f]{16})")
+# This matches only the common sequences, because "é »" in Windows-1252 is valid UTF-8 too.
+_UTF8_SEQUENCE = re.compile(
     rb"[\xc2-\xc5\xce-\xd1][\x80-\xbf]|\xe2[\x80-\x84][\x80-\xbf]|(?:[\xe0-\xef][\x80-\xbf]{2}){2}"
 )
-# What Cyrillic, Japanese, Polish or an old Mac's text looks like when taken for Windows-1252.
-_NOT_WESTERN = re.compile(
-    "[À-ÖØ-öø-ÿ]{4}|[a-z][ŽŠŒŸÀ-ÖØ-Þ]|[a-zA-Z][ƒ†‡ˆ‰˜¢-¥¦¨¬¯±³¸¹¼-¿][a-z]|[ƒ‚][^ ][ƒ‚]"
-)
+_ASSUMED = "not UTF-8, so read as Windows-1252; --encoding names another"
 _LINE_END = re.compile("\r\n|\r|\n")
 
 
@@ -63,83 +62,92 @@ def read_text(file: SourceFile, encoding: str | None, warn: Warn) -> Generator[s
             packing = ""
         stream: IO[bytes] = PACKED[packing](raw) if packing else raw
         try:
-            yield from decode(iter(partial(stream.read, _CHUNK), b""), file.name, encoding, warn)
+            yield from _decode(stream, file.name, encoding, warn)
         except (OSError, EOFError, zlib.error, lzma.LZMAError, zstd.ZstdError) as error:
             raise Damaged(f"{file.name}: cannot be read to its end: {error}") from error
 
 
-def decode(chunks: Iterable[bytes], name: str, encoding: str | None, warn: Warn) -> Iterator[str]:
-    decoder = _Decoder(name, encoding, warn)
-    is_first = True
-    for chunk in chunks:
-        text = decoder.feed(chunk)
-        yield text.lstrip("\ufeff") if is_first else text
-        is_first = False
-    yield decoder.feed(b"")
-
-
 def plain_text(data: bytes, name: str, encoding: str | None, warn: Warn) -> str:
-    """A small file whole, with Unix line ends."""
-    return _LINE_END.sub("\n", "".join(decode([data] if data else [], name, encoding, warn)))
+    """The whole text of a small file, with Unix line ends."""
+    return _LINE_END.sub("\n", "".join(_decode(io.BytesIO(data), name, encoding, warn)))
+
+
+def _decode(stream: IO[bytes], name: str, encoding: str | None, warn: Warn) -> Iterator[str]:
+    if (chunk := stream.read(_CHUNK)).startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
+        raise Damaged(f"{name}: a workbook or an archive, not text; save it as CSV")
+    decoder = _Decoder(name, chunk, encoding, warn)
+    yield decoder.feed(chunk).lstrip("\ufeff")
+    while chunk:
+        yield decoder.feed(chunk := stream.read(_CHUNK))
 
 
 class _Decoder:
-    def __init__(self, name: str, encoding: str | None, warn: Warn) -> None:
+    def __init__(self, name: str, start: bytes, given: str | None, warn: Warn) -> None:
         self._name, self._warn = name, warn
-        self._encoding = encoding or ""
-        self._decoder: codecs.IncrementalDecoder | None = None
-        self._line = 1
-        self._may_switch = self._guessed = False
+        unicode = json.detect_encoding(start)  # It tells UTF-8, UTF-16 and UTF-32 apart.
+        has_bom = unicode in ("utf-8-sig", "utf-16", "utf-32")
+        encoding = given if given and not has_bom else unicode
+        self._decoder = codecs.getincrementaldecoder(encoding)()
+        self._may_be_legacy, self._is_legacy = unicode == "utf-8" and not given, False
+        self._line, self._sample = 1, b""
 
     def feed(self, chunk: bytes) -> str:
-        """An empty `chunk` is the end."""
-        self._decoder = self._decoder or self._choose(chunk)
+        """An empty `chunk` ends the text."""
         try:
             text = self._decoder.decode(chunk, final=not chunk)
         except UnicodeDecodeError as error:
             before = error.object[: error.start]
-            if self._may_switch and before.isascii():
-                return self._switch(error.object)
+            if self._may_be_legacy and before.isascii():  # All so far reads the same either way.
+                self._decoder = codecs.getincrementaldecoder("cp1252")()
+                self._may_be_legacy, self._is_legacy = False, True
+                text = self.feed(error.object)
+                self._warn(f"{self._name}: {_ASSUMED}")
+                return text
             byte = f"the byte 0x{error.object[error.start]:02x}"
-            valid = "UTF-8 or Windows-1252" if self._guessed else error.encoding.upper()
-            text = before.decode("latin-1" if self._guessed else error.encoding, "replace")
+            valid = "UTF-8 or Windows-1252" if self._is_legacy else error.encoding.upper()
+            text = before.decode("latin-1" if self._is_legacy else error.encoding, "replace")
             raise self._refuse(text, f"{byte} is not valid {valid} here") from None
         except UnicodeError as error:
             raise self._refuse("", str(error)) from None
         if (at := text.find("\0")) >= 0:
             raise self._refuse(text[:at], "it holds a zero byte, so it may be no text at all")
-        if self._guessed:
-            if mixed := _UTF8_SEQUENCE.search(chunk):
-                raise self._refuse(text[: mixed.start()], "this is UTF-8, but other lines are not")
-            if odd := _NOT_WESTERN.search(text):
-                seen = brief(text[max(0, odd.start() - 8) : odd.end() + 8])
-                raise self._refuse(text[: odd.start()], f"not UTF-8; in Windows-1252 it is {seen}")
-        self._may_switch &= text.isascii()
+        if self._is_legacy:
+            self._check_windows_1252(chunk, text)
+        self._may_be_legacy &= text.isascii()
         self._line += _count_lines(text)
         return text
 
-    def _choose(self, start: bytes) -> codecs.IncrementalDecoder:
-        if start.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
-            raise Damaged(f"{self._name}: a workbook or an archive, not text; save it as CSV")
-        marked = next((name for mark, name in _MARKS.items() if start.startswith(mark)), "")
-        zeros = "".join("x" if byte else "0" for byte in start[:4])
-        self._encoding = marked or self._encoding or _ZEROS.get(zeros) or _ZEROS.get(zeros[:2], "")
-        self._may_switch = not self._encoding
-        return codecs.getincrementaldecoder(self._encoding or "utf-8")()
-
-    def _switch(self, rest: bytes) -> str:
-        """All so far was ASCII, which reads the same either way."""
-        self._decoder = codecs.getincrementaldecoder("cp1252")()
-        self._may_switch, self._guessed = False, True
-        text = self.feed(rest)
-        self._warn(f"{self._name}: not UTF-8, so read as Windows-1252; --encoding names another")
-        return text
+    def _check_windows_1252(self, chunk: bytes, text: str) -> None:
+        """Nearly any bytes decode as Windows-1252, so the text may still be garbled."""
+        if mixed := _UTF8_SEQUENCE.search(chunk):
+            raise self._refuse(text[: mixed.start()], "this is UTF-8, but other lines are not")
+        if len(self._sample) >= _SAMPLE_BYTES or not (first := re.search(rb"[\x80-\xff]", chunk)):
+            return
+        # Long runs of ASCII would drown out the evidence, and chardet takes controls for binary.
+        self._sample += _LONG_ASCII.sub(rb"\1 \2", re.sub(rb"[\0-\x08\x0e-\x1f]", b"", chunk))
+        if likelier := _likelier_encoding(self._sample):
+            seen = brief(text[max(0, first.start() - 8) : first.end() + 12])
+            cause = f"not UTF-8, and perhaps {likelier}; in Windows-1252 it is {seen}"
+            raise self._refuse(text[: first.start()], cause)
 
     def _refuse(self, before: str, cause: str) -> Damaged:
         return Damaged(
             f"{self._name}, line {self._line + _count_lines(before)}: {cause}; "
             "save the file as UTF-8, or name its encoding with --encoding"
         )
+
+
+def _likelier_encoding(sample: bytes) -> str | None:
+    """The encoding that chardet clearly prefers to Windows-1252, if there is one.
+
+    With only a few accents to go by, it often scores a wrong one just above Windows-1252.
+    """
+    found = chardet.detect_all(sample, ignore_threshold=True, include_encodings=_LEGACY_ENCODINGS)
+    scores = {each["encoding"] or "ascii": each["confidence"] for each in found}
+    best, text = max(scores.values()), sample.decode("cp1252")
+    close = [name for name, score in scores.items() if score >= best - _CONFIDENCE_MARGIN]
+    reads_alike = any(sample.decode(name, "replace") == text for name in close)
+    return None if reads_alike and scores.get("Windows-1252", 0) >= best / 2 else next(iter(scores))
 
 
 def _count_lines(text: str) -> int:

@@ -131,6 +131,37 @@ def test_french_in_windows_1252_is_not_taken_for_utf8(tmp_path):
     assert read_file(tmp_path, "t.csv", f"a;b\n{words};\n".encode("cp1252")).rows[0]["a"] == words
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252", "utf-16-le", "utf-32-be"])
+def test_the_first_accent_may_come_late(tmp_path, encoding):
+    data = "a,b\n" + f"1,{'plain ' * 200}\n" * 2000 + "2,Renée\n\x1a"
+    assert read_file(tmp_path, "t.csv", data.encode(encoding)).rows[-1]["b"] == "Renée"
+
+
+@pytest.mark.parametrize("padding", [0, 1000])
+@pytest.mark.parametrize(
+    ("words", "encoding"),
+    [
+        ("Dziękuję, proszę usiąść", "cp1250"),
+        ("Děkuji, přeji hezký večer", "iso8859-2"),
+        ("Teşekkürler, hoş geldiniz arkadaşlar", "cp1254"),
+        ("Добрый день", "koi8-r"),
+        ("Καλημέρα σας", "cp1253"),
+        ("こんにちは", "cp932"),
+        ("你好，世界", "gbk"),
+    ],
+)
+def test_other_legacy_encodings_have_to_be_named(tmp_path, words, encoding, padding):
+    data = ("a;b\n" + "1;some plain words\n" * padding + f"2;{words}\n").encode(encoding)
+    with pytest.raises(Damaged, match=f"line {padding + 2}: .*--encoding"):
+        read_file(tmp_path, "t.csv", data)
+    assert read_file(tmp_path, "t.csv", data, encoding=encoding).rows[-1]["b"] == words
+
+
+def test_a_byte_order_mark_overrides_the_option(tmp_path):
+    for encoding in ("utf-8-sig", "utf-16"):
+        assert read_file(tmp_path, "t.csv", CLEAN.encode(encoding), encoding="cp1251").rows == ROWS
+
+
 def test_an_unnamed_first_column_is_the_index(tmp_path):
     assert read_file(tmp_path, "t.csv", ",a\n0,x\n").rows == [{"index": "0", "a": "x"}]
 
