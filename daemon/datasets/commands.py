@@ -123,7 +123,7 @@ class Commands:
                     commit,
                     meter,
                     total=source.total,
-                    place=lambda: source.reading.place,
+                    place=lambda: source.state.place,
                 )
         self._show(summary := _summary(version), output.summary_lines(summary))
 

@@ -10,7 +10,7 @@ from typing import Any
 from arrayfs.core.api.datasets.sources.handler import is_handler, open_handler
 from arrayfs.core.api.datasets.sources.opening import open_source
 from arrayfs.core.api.datasets.sources.recipe import read_recipe
-from arrayfs.core.api.datasets.sources.source import CHECKS, Options, Reading, Source, Warn
+from arrayfs.core.api.datasets.sources.source import CHECKS, Options, ReadState, RowSource, Warn
 from arrayfs.core.base.errors import BadRequest, brief
 from arrayfs.core.stores.sources import Access, scheme_of
 from arrayfs.daemon import mounts
@@ -30,14 +30,14 @@ class Plan:
     code_folder: str | None
     """Where to look for the module, if `source` is a function."""
 
-    def open(self, access: Access, warn: Warn) -> Source:
+    def open(self, access: Access, warn: Warn) -> RowSource:
         """Blocks. An endpoint or a key file is for the dataset's store, unless that is local."""
         if scheme_of(self.dataset) not in ("", "file", scheme_of(self.source)):
             access = dataclasses.replace(access, endpoint=None, credentials=None)
-        reading = Reading(self.options, access, _sparing(warn))
+        state = ReadState(self.options, access, _sparing(warn))
         if self.code_folder is not None:
-            return open_handler(self.source, self.code_folder, reading)
-        return open_source(self.source, reading)
+            return open_handler(self.source, self.code_folder, state)
+        return open_source(self.source, state)
 
 
 def _sparing(warn: Warn) -> Warn:

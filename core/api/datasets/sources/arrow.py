@@ -8,7 +8,7 @@ from typing import Any, BinaryIO
 
 from arrayfs.core.api.datasets.sources.features import Features
 from arrayfs.core.api.datasets.sources.files import SourceFile
-from arrayfs.core.api.datasets.sources.source import Reading
+from arrayfs.core.api.datasets.sources.source import ReadState
 from arrayfs.core.base.errors import BadRequest, Damaged, brief
 from arrayfs.core.base.limits import MiB
 
@@ -39,9 +39,9 @@ def count_parquet_rows(file: SourceFile) -> int:
         return int(pyarrow.parquet.read_metadata(stream).num_rows)
 
 
-def arrow_rows(file: SourceFile, reading: Reading, declared: Any) -> Generator[dict[str, Any]]:
+def arrow_rows(file: SourceFile, state: ReadState, declared: Any) -> Generator[dict[str, Any]]:
     """`declared` are the features to go by if the file names none."""
-    reading.enter(file.name, "row")
+    state.start_file(file.name, "row")
     with _opened(file) as stream:
         schema, batches = _batches(stream)
         for name, count in Counter(schema.names).items():
@@ -49,13 +49,13 @@ def arrow_rows(file: SourceFile, reading: Reading, declared: Any) -> Generator[d
                 raise Damaged(f"{file.name}: {count} columns are called {brief(name)}")
         with suppress(KeyError, TypeError, ValueError):
             declared = json.loads(schema.metadata[b"huggingface"])["info"]["features"]
-        features = Features(declared, file, reading)
+        features = Features(declared, file, state)
         for batch in batches:
             step = max(1, min(_BATCH_ROWS, _BATCH_BYTES * len(batch) // max(1, batch.nbytes)))
             for start in range(0, len(batch), step):
                 columns = [_values(column) for column in batch.slice(start, step).columns]
                 for values in zip(*columns, strict=True):
-                    reading.position += 1
+                    state.position += 1
                     yield features.apply(dict(zip(schema.names, values, strict=True)))
 
 

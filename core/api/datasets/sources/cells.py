@@ -7,31 +7,31 @@ from decimal import Decimal
 from typing import Any
 
 from arrayfs.core.api.datasets.sources.json_rows import DECODER
-from arrayfs.core.api.datasets.sources.source import Reading
+from arrayfs.core.api.datasets.sources.source import ReadState
 from arrayfs.core.base.errors import Damaged, brief
 
-_TRUTHS = dict.fromkeys(["true", "yes", "y", "t", "1"], True)
-_TRUTHS |= dict.fromkeys(["false", "no", "n", "f", "0"], False)
+_BOOLEANS = dict.fromkeys(["true", "yes", "y", "t", "1"], True)
+_BOOLEANS |= dict.fromkeys(["false", "no", "n", "f", "0"], False)
 _MISSING = {"", "na", "n/a", "#n/a", "null", "none"}
 _PLAIN = re.compile(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]{1,3})?")
 _GROUPED = re.compile(r"[-+]?[1-9][0-9]{0,2}(?:([.,' ’\xa0\u202f])[0-9]{3})(?:\1[0-9]{3})*")
 
 
-class Cells:
+class CellConverter:
     """Converts the rows of one file, which must keep to one decimal mark."""
 
-    def __init__(self, reading: Reading) -> None:
-        self._reading = reading
-        self._decimal = reading.options.decimal
+    def __init__(self, state: ReadState) -> None:
+        self._state = state
+        self._decimal = state.options.decimal
         self._has_points = False
         converters: dict[str, Callable[[str], Any]] = {
             "int": self._int,
             "float": self._float,
-            "bool": _truth,
+            "bool": _boolean,
             "json": DECODER.decode,
         }
         self._columns = [
-            (name, kind, converters.get(kind)) for name, kind in reading.options.types.items()
+            (name, kind, converters.get(kind)) for name, kind in state.options.types.items()
         ]
 
     def convert(self, row: dict[str, Any]) -> None:
@@ -45,7 +45,7 @@ class Cells:
                     row[name] = None if text.lower() in _MISSING else convert(text)
             except (ValueError, OverflowError, RecursionError) as error:
                 raise Damaged(
-                    f"{self._reading.place}: {brief(value, 40)} in the column {brief(name)} "
+                    f"{self._state.place}: {brief(value, 40)} in the column {brief(name)} "
                     f"is no {kind}{f': {error}' if error.args else ''}"
                 ) from None
 
@@ -62,7 +62,7 @@ class Cells:
         return number
 
     def _plain(self, text: str) -> str:
-        """A number as Python writes it."""
+        """The number without thousands separators, and with a point as its decimal mark."""
         text = text.replace("−", "-")
         if self._decimal != "," and _PLAIN.fullmatch(text):
             if not self._decimal and "." in text and not _GROUPED.fullmatch(text):
@@ -99,15 +99,15 @@ def _whole(number: Decimal) -> int:
     return int(number)
 
 
-def _truth(text: str) -> bool:
-    if text.lower() not in _TRUTHS:
+def _boolean(text: str) -> bool:
+    if text.lower() not in _BOOLEANS:
         raise ValueError("write true or false")
-    return _TRUTHS[text.lower()]
+    return _BOOLEANS[text.lower()]
 
 
 _FROM_NUMBER: dict[str, Callable[[Any], Any]] = {
     "text": repr,
     "int": lambda number: _whole(Decimal(number)),
     "float": float,
-    "bool": lambda number: _truth(repr(number)),
+    "bool": lambda number: _boolean(repr(number)),
 }

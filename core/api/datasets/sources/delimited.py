@@ -1,4 +1,4 @@
-"""CSV and its kin. The first lines tell the delimiter and where the header is."""
+"""Rows from CSV and TSV. The delimiter and the header's line are inferred from the first lines."""
 
 import csv
 import itertools
@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from arrayfs.core.api.datasets.sources.files import SourceFile
-from arrayfs.core.api.datasets.sources.source import Options, Reading
+from arrayfs.core.api.datasets.sources.source import Options, ReadState
 from arrayfs.core.api.datasets.sources.text import read_text, split_lines
 from arrayfs.core.base import limits
 from arrayfs.core.base.errors import Damaged, brief
@@ -35,7 +35,7 @@ class _Line(NamedTuple):
 
     @property
     def width(self) -> int:
-        """Without the empty cells at its end."""
+        """The number of cells, not counting empty ones at the end."""
         return max((at + 1 for at, cell in enumerate(self.cells) if cell.strip()), default=0)
 
 
@@ -56,22 +56,22 @@ class _Layout:
         return (most > 1) * (fitting / len(self.below) if self.below else 1)
 
 
-def delimited_rows(file: SourceFile, reading: Reading, usual: str) -> Generator[dict[str, Any]]:
+def delimited_rows(file: SourceFile, state: ReadState, usual: str) -> Generator[dict[str, Any]]:
     """Every cell is text. `usual` is the delimiter that the file's name suggests."""
-    # The limit is the whole process's, and by default less than many a document.
+    # The default limit is too small for a document in a cell. Raising it affects the process.
     csv.field_size_limit(max(csv.field_size_limit(), limits.TEXT_ROW_BYTES))
-    reading.enter(file.name)
-    options = reading.options
-    with closing(read_text(file, options.encoding, reading.warn)) as pieces:
+    state.start_file(file.name)
+    options = state.options
+    with closing(read_text(file, options.encoding, state.warn)) as pieces:
         lines = split_lines(pieces, file.name)
         delimiter, skipped = options.delimiter, (options.header_line or 1) - 1
         sample = _take_sample(lines, skipped)
         if sample and (declared := _DECLARED.fullmatch(sample[0])):
             delimiter, skipped = delimiter or declared[1], max(1, skipped)
         sample[:skipped] = ["\n"] * len(sample[:skipped])
-        layout = _choose_layout(sample, delimiter, usual, reading)
+        layout = _choose_layout(sample, delimiter, usual, state)
         sample[: layout.header.number - 1] = ["\n"] * (layout.header.number - 1)
-        yield from _rows(itertools.chain(sample, lines), layout, reading)
+        yield from _rows(itertools.chain(sample, lines), layout, state)
 
 
 def _take_sample(lines: Iterator[str], skipped: int) -> list[str]:
@@ -83,11 +83,11 @@ def _take_sample(lines: Iterator[str], skipped: int) -> list[str]:
     return sample
 
 
-def _choose_layout(sample: list[str], given: str | None, usual: str, reading: Reading) -> _Layout:
+def _choose_layout(sample: list[str], given: str | None, usual: str, state: ReadState) -> _Layout:
     delimiters = given or dict.fromkeys(usual + _DELIMITERS)
-    layouts = [found for each in delimiters if (found := _layout(sample, each, reading.options))]
+    layouts = [found for each in delimiters if (found := _layout(sample, each, state.options))]
     if not layouts:
-        raise Damaged(f"{reading.file}: it is empty, so it has no header")
+        raise Damaged(f"{state.file}: it is empty, so it has no header")
     best = layouts[0]
     is_one_column = all(len(row.cells) == 1 for row in (*best.titles, best.header, *best.below))
     if perfect := [each for each in layouts if each.fit == 1]:
@@ -95,36 +95,36 @@ def _choose_layout(sample: list[str], given: str | None, usual: str, reading: Re
         tied = [each.delimiter for each in perfect if _rank(each) == _rank(best)]
         if len(tied) > 1 and not usual == best.delimiter == "\t":
             raise Damaged(
-                f"{reading.file}, line {best.header.number}: either {tied[0]!r} or {tied[1]!r} "
+                f"{state.file}, line {best.header.number}: either {tied[0]!r} or {tied[1]!r} "
                 "could separate the columns; say which with --delimiter"
             )
-    else:  # The likeliest, by which the row that does not fit is found and named.
+    else:  # Take the likeliest layout, so that parsing reports the row that does not fit.
         plausible = [each for each in layouts if not (is_one_column and each.titles)]
         best = max(plausible or layouts, key=lambda each: (each.fit, len(each.header.cells) > 1))
-    if reading.options.header_line is None:
-        _check_header(best, given is None, reading)
+    if state.options.header_line is None:
+        _check_header(best, given is None, state)
     for title in best.titles:
         text = brief(best.delimiter.join(title.cells[: title.width]), 40)
-        reading.warn(f"{reading.file}, line {title.number}: left out {text}, above the header")
+        state.warn(f"{state.file}, line {title.number}: left out {text}, above the header")
     return best
 
 
-def _check_header(layout: _Layout, is_guessed: bool, reading: Reading) -> None:
+def _check_header(layout: _Layout, is_guessed: bool, state: ReadState) -> None:
     header, titles, below = layout.header, layout.titles, layout.below
     if titles:
         is_adjacent = header.number == titles[0].number + len(titles)
         are_lone = all(len(each.cells) == 1 and each.cells[0][0] != "#" for each in titles)
         if is_guessed and layout.is_padded and is_adjacent and are_lone:
             raise Damaged(
-                f"{reading.file}, line {header.number}: either this is the header, or the file is "
+                f"{state.file}, line {header.number}: either this is the header, or the file is "
                 f"one column of text with {layout.delimiter!r} in it; give --header-line "
                 f"{header.number} for the first, or --delimiter tab for the second"
             )
         return
     is_apart = len(below) > 1 and header.number + 1 < below[0].number == below[1].number - 1
     if is_apart and not any(map(_NUMBER.fullmatch, below[0].cells)):
-        reading.warn(
-            f"{reading.file}, line {header.number}: taken for the header, although a blank row "
+        state.warn(
+            f"{state.file}, line {header.number}: taken for the header, although a blank row "
             f"sets it off like a title; {_ELSEWHERE}"
         )
 
@@ -143,7 +143,7 @@ def _layout(
             rows.append(_Line(number, cells))
             number = reader.line_num + 1
     if len(sample) >= _SAMPLE_LINES and len(rows) > 2:
-        rows.pop()  # The sample may end within it.
+        rows.pop()  # The sample may end in the middle of this row.
     if not (filled := [row for row in rows if row.filled]):
         return None
     at = _header_position(filled, rows) if options.header_line is None else 0
@@ -185,90 +185,88 @@ def _dialect(delimiter: str, padded: bool, options: Options) -> dict[str, Any]:
     }
 
 
-def _names(header: list[str], reading: Reading) -> list[str]:
+def _names(header: list[str], state: ReadState) -> list[str]:
     names = [unicodedata.normalize("NFC", name.strip().strip("\ufeff")) for name in header]
     while not names[-1]:
         names.pop()
-    if not names[0] and "index" not in names:  # As pandas and R write theirs.
+    if not names[0] and "index" not in names:  # pandas and R leave their index unnamed.
         names[0] = "index"
     for name, count in Counter(filter(None, names)).items():
         if count > 1:
-            raise Damaged(
-                f"{reading.place}: {count} columns are called {brief(name)}; {_ELSEWHERE}"
-            )
+            raise Damaged(f"{state.place}: {count} columns are called {brief(name)}; {_ELSEWHERE}")
     if all(map(_NUMBER.fullmatch, names)):
-        reading.warn(f"{reading.place}: taken for the header, although it holds only numbers")
+        state.warn(f"{state.place}: taken for the header, although it holds only numbers")
     return names
 
 
-def _rows(lines: Iterable[str], layout: _Layout, reading: Reading) -> Iterator[dict[str, Any]]:
+def _rows(lines: Iterable[str], layout: _Layout, state: ReadState) -> Iterator[dict[str, Any]]:
     padded = layout.is_padded
-    reader = csv.reader(lines, strict=True, **_dialect(layout.delimiter, padded, reading.options))
+    reader = csv.reader(lines, strict=True, **_dialect(layout.delimiter, padded, state.options))
     header: list[str] = []
     names: list[str] = []
     unnamed: list[int] = []
     last: tuple[int, list[str]] | None = None
     following = 1
     while True:
-        reading.position = following
+        state.position = following
         try:
             cells = next(reader, None)
         except csv.Error as error:
             cause = "has text after its closing quote" if "after" in str(error) else "never ends"
             raise Damaged(
-                f"{reading.place}: a quoted cell {cause}; a quote within a cell is written "
+                f"{state.place}: a quoted cell {cause}; a quote within a cell is written "
                 '"" and the cell is put in quotes, or give --no-quotes if quotes are only text'
             ) from error
         if cells is None:
             if last and len(names) > 1 and _TOTAL.fullmatch(first := last[1][0].strip()):
-                reading.warn(f"{reading.file}, line {last[0]}: kept {first!r} as a row of data")
+                state.warn(f"{state.file}, line {last[0]}: kept {first!r} as a row of data")
             return
         following = reader.line_num + 1
-        if following > reading.position + 1 and reading.options.quotes is None:
-            _check_not_rows(cells, layout.delimiter, reading)
+        if following > state.position + 1 and state.options.quotes is None:
+            _check_not_rows(cells, layout.delimiter, state)
         if not "".join(cells).strip() and not (cells == [""] and len(names) == 1):
             continue
         if not header:
-            header, names = cells, _names(cells, reading)
+            header, names = cells, _names(cells, state)
             unnamed = [at for at, name in enumerate(names) if not name]
             continue
         if len(header) > 1 and cells[1:] == header[1:] and cells[0].lstrip("\ufeff") == header[0]:
-            reading.warn(f"{reading.place}: left out the header, which is repeated here")
+            state.warn(f"{state.place}: left out the header, which is repeated here")
             continue
         if len(cells) != len(names) or unnamed:
-            _check_width(cells, names, unnamed, layout, reading)
+            _check_width(cells, names, unnamed, layout, state)
         row = dict(zip(names, map(str.strip, cells) if padded else cells, strict=False))
         if unnamed:
             del row[""]
-        last = reading.position, cells
+        last = state.position, cells
         yield row
 
 
-def _check_not_rows(cells: list[str], delimiter: str, reading: Reading) -> None:
+def _check_not_rows(cells: list[str], delimiter: str, state: ReadState) -> None:
     """Many TSV files quote nothing, so two stray quotes would swallow the rows between them."""
     if delimiter != "\t" or sum("\t" in cell or "\n" in cell for cell in cells) != 1:
         return
     lines = list(filter(None, "\t".join(cells).split("\n")))
     if len(lines) > 1 and all(line.count("\t") == len(cells) - 1 > 0 for line in lines):
         raise Damaged(
-            f"{reading.place}: a quote joins {len(lines):,} lines that each look like a row; give "
+            f"{state.place}: a quote joins {len(lines):,} lines that each look like a row; give "
             "--no-quotes if quotes are only text, or --quotes if this is one row"
         )
 
 
 def _check_width(
-    cells: list[str], names: list[str], unnamed: list[int], layout: _Layout, reading: Reading
+    cells: list[str], names: list[str], unnamed: list[int], layout: _Layout, state: ReadState
 ) -> None:
     header = f"the header (line {layout.header.number})"
     if len(cells) < len(names):
         raise Damaged(
-            f"{reading.place}: {len(cells)} of the {len(names)} cells that {header} has, "
+            f"{state.place}: {len(cells)} of the {len(names)} cells that {header} has, "
             f"starting with {brief(cells[0], 40)}"
         )
     for at in (*unnamed, *range(len(names), len(cells))):
         if cells[at].strip():
             raise Damaged(
-                f"{reading.place}: {brief(cells[at], 40)} is in column {at + 1}, which has no "
+                f"{state.place}: {brief(cells[at], 40)} is in column {at + 1}, which has no "
                 f"name in {header}; put a cell that holds {layout.delimiter!r} in quotes, or "
                 f"{_ELSEWHERE}"
             )

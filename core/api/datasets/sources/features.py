@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from arrayfs.core.api.datasets.sources.files import SourceFile, suffix_of
-from arrayfs.core.api.datasets.sources.source import Reading
+from arrayfs.core.api.datasets.sources.source import ReadState
 from arrayfs.core.base.errors import BadRequest, Damaged, NotFound, brief
 from arrayfs.core.datasets.values import Media
 
@@ -54,10 +54,10 @@ def media_type(path: str) -> str:
 
 
 class Features:
-    """What it does not understand, it leaves as it is."""
+    """Converts rows as their features declare. Values of unknown features stay as they are."""
 
-    def __init__(self, declared: Any, file: SourceFile, reading: Reading) -> None:
-        self._file, self._reading = file, reading
+    def __init__(self, declared: Any, file: SourceFile, state: ReadState) -> None:
+        self._file, self._state = file, state
         self._convert = self._fields(declared) if isinstance(declared, dict) else None
 
     def apply(self, row: dict[str, Any]) -> dict[str, Any]:
@@ -107,7 +107,7 @@ class Features:
                 data = self._file.root.read(self._file.resolve(path))
             except (BadRequest, NotFound) as error:
                 raise Damaged(
-                    f"{self._reading.place}: it has only the name of the file {brief(path)}, "
+                    f"{self._state.place}: it has only the name of the file {brief(path)}, "
                     f"not its bytes: {error}"
                 ) from error
         found = _SIGNATURE.match(data)
@@ -115,7 +115,7 @@ class Features:
 
 
 def _innermost(feature: Any) -> dict[str, Any]:
-    """What a list, or a list of lists, holds."""
+    """The feature of the items of a list, however deeply it is nested."""
     if isinstance(feature, list) and feature:
         return _innermost(feature[0])
     if isinstance(feature, dict) and feature.get("_type") in ("Sequence", "List", "LargeList"):
@@ -144,7 +144,7 @@ def _array(rank: int, dtype: Any, value: Any) -> Any:
 
 
 def card_features(entry: Any, depth: int = 0) -> Any:
-    """Those of a dataset card, in the form that files have. Every scalar of a card is text."""
+    """Converts a card's features, whose scalars are all text, to the form that files use."""
     if depth > 16:
         return {}
     if isinstance(entry, str):

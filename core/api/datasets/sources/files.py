@@ -104,12 +104,11 @@ class SourceFolder:
                 yield stream
             return
         file = self._runtime.run(self._runtime.run(partial(self._file, path)).open)
+        token = self._runtime.token
         try:
-            yield io.BufferedReader(
-                BlockingFile(file.size, file.read, self._runtime.token), 64 * KiB
-            )
+            yield io.BufferedReader(BlockingFile(file.size, file.read, token), 64 * KiB)
         finally:
-            self._runtime.token.run_sync_soon(file.close)
+            token.run_sync_soon(file.close)
 
     def read(self, path: str) -> bytes:
         if self._local:

@@ -1,4 +1,4 @@
-"""Rows from the user's own Python function. Only what the user typed may lead here."""
+"""Rows from the user's own Python function. Only a name that the user gave may be run."""
 
 import dataclasses
 import importlib
@@ -10,7 +10,7 @@ from collections.abc import Generator, Iterable, Iterator, Mapping, Sized
 from contextlib import contextmanager
 from typing import Any
 
-from arrayfs.core.api.datasets.sources.source import Reading, Source
+from arrayfs.core.api.datasets.sources.source import ReadState, RowSource
 from arrayfs.core.api.datasets.sources.tables import keyed
 from arrayfs.core.base.errors import BadRequest, brief
 from arrayfs.core.datasets.values import KeyedRow
@@ -23,16 +23,16 @@ def is_handler(text: str) -> bool:
     return "://" not in text and bool(_HANDLER.fullmatch(text))
 
 
-def open_handler(handler: str, folder: str, reading: Reading) -> Source:
+def open_handler(handler: str, folder: str, state: ReadState) -> RowSource:
     """The module is looked for in `folder` first."""
-    reading.options.allow_only("a function", "key")
+    state.options.allow_only("a function", "key")
     found = _HANDLER.fullmatch(handler)
     assert found
     name = found[2] or found[3]
     folder = os.path.abspath(os.path.join(folder, found[1] or ""))
     sys.path.insert(0, folder)
-    reading.enter(handler, "row")
-    with _blaming(reading):
+    state.start_file(handler, "row")
+    with _user_errors(state):
         try:
             target: Any = importlib.import_module(name)
         except ModuleNotFoundError as error:
@@ -45,24 +45,24 @@ def open_handler(handler: str, folder: str, reading: Reading) -> Source:
     for attribute in found[4].split("."):
         if (target := getattr(target, attribute, None)) is None:
             raise BadRequest(f"{handler}: {origin} has nothing called {attribute}")
-    with _blaming(reading):
+    with _user_errors(state):
         items = target() if callable(target) else target
         total = len(items) if isinstance(items, Sized) else None
     if isinstance(items, Mapping):
         items = items.items()
-    elif total is not None and not isinstance(items, Iterable):  # As PyTorch's datasets are.
+    elif total is not None and not isinstance(items, Iterable):  # PyTorch's datasets only index.
         items = map(items.__getitem__, range(total))
     if not isinstance(items, Iterable):
         raise BadRequest(f"{handler}: it must yield or return rows, but gave {brief(items)}")
-    return Source(keyed(_rows(items, reading), reading), total, reading)
+    return RowSource(keyed(_rows(items, state), state), total, state)
 
 
-def _rows(items: Iterable[Any], reading: Reading) -> Generator[KeyedRow]:
-    with _blaming(reading):
+def _rows(items: Iterable[Any], state: ReadState) -> Generator[KeyedRow]:
+    with _user_errors(state):
         iterator = iter(items)
     while True:
-        reading.position += 1
-        with _blaming(reading):
+        state.position += 1
+        with _user_errors(state):
             item = next(iterator, _rows)
         if item is _rows:
             return
@@ -70,12 +70,12 @@ def _rows(items: Iterable[Any], reading: Reading) -> Generator[KeyedRow]:
         if dataclasses.is_dataclass(row):
             row = {each.name: getattr(row, each.name) for each in dataclasses.fields(row)}
         if not isinstance(row, Mapping):
-            raise BadRequest(f"{reading.place}: a row is a dict or (key, dict), not {brief(item)}")
+            raise BadRequest(f"{state.place}: a row is a dict or (key, dict), not {brief(item)}")
         yield key, dict(row)  # The function may fill the same dict again.
 
 
 @contextmanager
-def _blaming(reading: Reading) -> Iterator[None]:
+def _user_errors(state: ReadState) -> Iterator[None]:
     """Says where the user's code failed. Its `sys.exit(0)` must not pass for a finished build."""
     try:
         yield
@@ -85,4 +85,4 @@ def _blaming(reading: Reading) -> Iterator[None]:
         theirs = [each for each in theirs if "/site-packages/" not in each.filename] or frames
         where = f" at {theirs[-1].filename}, line {theirs[-1].lineno}"
         where = "" if isinstance(error, SyntaxError) else where
-        raise BadRequest(f"{reading.place}: {type(error).__name__}{where}: {error}") from error
+        raise BadRequest(f"{state.place}: {type(error).__name__}{where}: {error}") from error

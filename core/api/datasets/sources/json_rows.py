@@ -12,13 +12,13 @@ from contextlib import closing, contextmanager
 from typing import Any
 
 from arrayfs.core.api.datasets.sources.files import SourceFile
-from arrayfs.core.api.datasets.sources.source import Reading, Warn, some
+from arrayfs.core.api.datasets.sources.source import ReadState, Warn, brief_list
 from arrayfs.core.api.datasets.sources.text import read_text
 from arrayfs.core.base import limits
 from arrayfs.core.base.errors import BadRequest, Damaged, TooLarge, brief
 from arrayfs.core.base.limits import human_size
 
-_SPACE = re.compile("[ \t\r\n\ufeff\x1a\x1e]*")  # With what joining files leaves between them.
+_SPACE = re.compile("[ \t\r\n\ufeff\x1a\x1e]*")  # It includes the marks between joined files.
 _TOKEN = 32  # A value that ends or fails this near the window's end may only be cut off.
 
 
@@ -139,33 +139,33 @@ class _Scanner:
 
 
 @contextmanager
-def _scanning(file: SourceFile, reading: Reading, warn: Warn) -> Iterator[_Scanner]:
-    with closing(read_text(file, reading.options.encoding, warn)) as pieces:
+def _scanning(file: SourceFile, state: ReadState, warn: Warn) -> Iterator[_Scanner]:
+    with closing(read_text(file, state.options.encoding, warn)) as pieces:
         yield _Scanner(pieces, file.name)
 
 
-def json_rows(file: SourceFile, reading: Reading, as_lines: bool) -> Generator[dict[str, Any]]:
+def json_rows(file: SourceFile, state: ReadState, as_lines: bool) -> Generator[dict[str, Any]]:
     """With `as_lines` a lone object is a row; without, it may hold the rows."""
-    reading.enter(file.name)
-    if select := reading.options.select:
+    state.start_file(file.name)
+    if select := state.options.select:
         path = select.split(".")
     else:
-        path = [] if as_lines else _find_rows(file, reading)
-    with _scanning(file, reading, reading.warn) as scanner:
+        path = [] if as_lines else _find_rows(file, state)
+    with _scanning(file, state, state.warn) as scanner:
         if not scanner.peek():
             raise Damaged(f"{file.name}: it is empty")
         while scanner.peek():
-            for _ in _descend(scanner, path, reading):
+            for _ in _descend(scanner, path, state):
                 scanner.peek()
-                reading.position = scanner.line
+                state.position = scanner.line
                 if not isinstance(row := scanner.value(), dict):
-                    raise Damaged(f"{reading.place}: a row must be an object, not {brief(row, 40)}")
+                    raise Damaged(f"{state.place}: a row must be an object, not {brief(row, 40)}")
                 yield row
             if scanner.peek() == ",":  # Lines cut out of a list keep their commas.
                 scanner.take(",")
 
 
-def _descend(scanner: _Scanner, path: list[str], reading: Reading) -> Iterator[None]:
+def _descend(scanner: _Scanner, path: list[str], state: ReadState) -> Iterator[None]:
     """Stops before each row of the list at `path`."""
     if not path:
         yield from scanner.items() if scanner.peek() == "[" else [None]
@@ -174,18 +174,18 @@ def _descend(scanner: _Scanner, path: list[str], reading: Reading) -> Iterator[N
     for name in scanner.members() if scanner.peek() == "{" else ():
         names.append(name)
         if name == path[0]:
-            yield from _descend(scanner, path[1:], reading)
+            yield from _descend(scanner, path[1:], state)
         else:
             scanner.skip()
     if path[0] not in names:
-        there = f"it has {some(names, 10)}" if names else "it is no object"
-        raise BadRequest(f"{reading.file}, line {line}: nothing called {brief(path[0])}; {there}")
+        there = f"it has {brief_list(names, 10)}" if names else "it is no object"
+        raise BadRequest(f"{state.file}, line {line}: nothing called {brief(path[0])}; {there}")
 
 
-def _find_rows(file: SourceFile, reading: Reading) -> list[str]:
+def _find_rows(file: SourceFile, state: ReadState) -> list[str]:
     """Where the file is one object, the member that holds its rows."""
     lists, others, nested = list[str](), list[str](), 0
-    with _scanning(file, reading, lambda _: None) as scanner:
+    with _scanning(file, state, lambda _: None) as scanner:
         if scanner.peek() != "{":
             return []
         line = scanner.line
@@ -201,15 +201,17 @@ def _find_rows(file: SourceFile, reading: Reading) -> list[str]:
             return []
     if len(lists) == 1:
         if others:
-            reading.warn(f"{file.name}: took the rows in {lists[0]!r}; left out {some(others)}")
+            state.warn(f"{file.name}: took the rows in {lists[0]!r}; left out {brief_list(others)}")
         return lists
     if lists:
         raise BadRequest(
-            f"{file.name}, line {line}: {some(lists, 10)} all hold rows; choose one with --select"
+            f"{file.name}, line {line}: {brief_list(lists, 10)} all hold rows; "
+            "choose one with --select"
         )
     if nested and nested == len(others):
         raise BadRequest(
-            f"{file.name}, line {line}: an object of {some(others)}, not a list of rows; name the "
-            "list with --select A.B, or save the rows as a list (in pandas, orient='records')"
+            f"{file.name}, line {line}: an object of {brief_list(others)}, not a list of rows; "
+            "name the list with --select A.B, or save the rows as a list (in pandas, "
+            "orient='records')"
         )
     return []

@@ -22,12 +22,14 @@ from arrayfs.core.stores.sources import scheme_of
 
 _FORMAT = 1
 _STARWHALE_NAMES = {"handler": "from", "desc": "message"}
-_TRUTHS = dict.fromkeys(["true", "yes", "on"], True) | dict.fromkeys(["false", "no", "off"], False)
+_BOOLEANS = dict.fromkeys(["true", "yes", "on"], True) | dict.fromkeys(
+    ["false", "no", "off"], False
+)
 _SPACING = re.compile(r"^[ \xa0]*(-|[\w-]+:)?[ \xa0]*", re.MULTILINE)
 _NOTHING = ("", "~", "null")
 
 
-class _Refused(Exception):
+class _RecipeError(Exception):
     def __init__(self, node: yaml.Node, cause: str) -> None:
         super().__init__(f"line {node.start_mark.line + 1}: {cause}")
 
@@ -37,7 +39,7 @@ def read_recipe(path: str, warn: Warn) -> dict[str, Any]:
     with open_local(os.path.abspath(path)) as file:
         if len(data := file.read(MiB + 1)) > MiB:
             raise BadRequest(f"{path}: over 1 MiB, so it is no dataset.yaml")
-    # A page that it was copied from may have had no-break spaces, which YAML takes for letters.
+    # Text copied from a web page may have no-break spaces, which YAML takes for letters.
     text = _SPACING.sub(lambda m: m[0].replace("\xa0", " "), plain_text(data, path, None, warn))
     try:
         found = _settings(yaml.compose(text, yaml.BaseLoader), lambda note: warn(f"{path}: {note}"))
@@ -50,7 +52,7 @@ def read_recipe(path: str, warn: Warn) -> dict[str, Any]:
         raise BadRequest(f"{path}, line {line}: not valid YAML: {error.reason}") from error
     except RecursionError:
         raise BadRequest(f"{path}: it is nested too deeply") from None
-    except _Refused as error:
+    except _RecipeError as error:
         raise BadRequest(f"{path}, {error}") from None
     for key in found.keys() & {"name", "from"}:
         if not scheme_of(found[key]) and not (key == "from" and is_handler(found[key])):
@@ -62,7 +64,7 @@ def _settings(root: yaml.Node | None, warn: Warn) -> dict[str, Any]:
     pairs = list(_pairs(root, "the file")) if root else []
     for key, _, node in pairs:  # First, since a later format may have keys that we do not know.
         if key == "version" and not re.fullmatch(rf"{_FORMAT}(\.[0-9]+)?", _text(node, key)):
-            raise _Refused(
+            raise _RecipeError(
                 node,
                 f"version {brief(node.value)} of dataset.yaml is not known to this arrayfs, which "
                 f"reads version {_FORMAT}; to name a version of the dataset, use tags",
@@ -77,25 +79,25 @@ def _settings(root: yaml.Node | None, warn: Warn) -> dict[str, Any]:
         elif key not in _KEYS:
             close = difflib.get_close_matches(key.lower(), _KEYS, 1)
             advice = f"did you mean {close[0]}?" if close else f"the keys are {', '.join(_KEYS)}"
-            raise _Refused(key_node, f"unknown key {brief(written)}; {advice}")
+            raise _RecipeError(key_node, f"unknown key {brief(written)}; {advice}")
         elif key in found:
-            raise _Refused(key_node, f"{written} sets {key} a second time")
+            raise _RecipeError(key_node, f"{written} sets {key} a second time")
         elif not (isinstance(node, yaml.ScalarNode) and not node.style and node.value in _NOTHING):
             value = _KEYS[key](node, written)
             try:
                 found[key] = CHECKS[key](value) if key in CHECKS else value
             except BadRequest as error:
-                raise _Refused(node, f"{written}: {error}") from None
+                raise _RecipeError(node, f"{written}: {error}") from None
     return found
 
 
 def _pairs(node: yaml.Node, what: str) -> Iterator[tuple[str, yaml.Node, yaml.Node]]:
     if not isinstance(node, yaml.MappingNode):
-        raise _Refused(node, f"{what} must hold `key: value` lines, not {_shown(node)}")
+        raise _RecipeError(node, f"{what} must hold `key: value` lines, not {_shown(node)}")
     seen = set()
     for key_node, value_node in node.value:
         if (key := _text(key_node, "a key")) in seen:
-            raise _Refused(key_node, f"{brief(key)} is given twice")
+            raise _RecipeError(key_node, f"{brief(key)} is given twice")
         seen.add(key)
         yield key, key_node, value_node
 
@@ -108,9 +110,9 @@ def _shown(node: yaml.Node) -> str:
 
 def _text(node: yaml.Node, key: str) -> str:
     if not isinstance(node, yaml.ScalarNode):
-        raise _Refused(node, f"{key} must be text, not {_shown(node)}")
+        raise _RecipeError(node, f"{key} must be text, not {_shown(node)}")
     if not node.tag.endswith(":str"):
-        raise _Refused(node, f"{key} starts with a YAML tag; put it in quotes")
+        raise _RecipeError(node, f"{key} starts with a YAML tag; put it in quotes")
     return str(node.value)
 
 
@@ -120,15 +122,15 @@ def _texts(node: yaml.Node, key: str) -> list[str]:
     return [_text(node, key)]
 
 
-def _truth(node: yaml.Node, key: str) -> bool:
-    if not isinstance(node, yaml.ScalarNode) or node.value.lower() not in _TRUTHS:
-        raise _Refused(node, f"{key} must be true or false, not {_shown(node)}")
-    return _TRUTHS[node.value.lower()]
+def _boolean(node: yaml.Node, key: str) -> bool:
+    if not isinstance(node, yaml.ScalarNode) or node.value.lower() not in _BOOLEANS:
+        raise _RecipeError(node, f"{key} must be true or false, not {_shown(node)}")
+    return _BOOLEANS[node.value.lower()]
 
 
 def _number(node: yaml.Node, key: str) -> int:
     if not isinstance(node, yaml.ScalarNode) or not re.fullmatch("0*[1-9][0-9]{0,5}", node.value):
-        raise _Refused(node, f"{key} must be a whole number from 1, not {_shown(node)}")
+        raise _RecipeError(node, f"{key} must be a whole number from 1, not {_shown(node)}")
     return int(node.value)
 
 
@@ -141,14 +143,14 @@ _KEYS: dict[str, Callable[[yaml.Node, str], Any]] = {
     "from": _text,
     "message": _text,
     "tags": _texts,
-    "overwrite": _truth,
-    "link": _truth,
-    "labels": _truth,
+    "overwrite": _boolean,
+    "link": _boolean,
+    "labels": _boolean,
     "key": _text,
     "types": _types,
     "encoding": _text,
     "delimiter": _text,
-    "quotes": _truth,
+    "quotes": _boolean,
     "decimal": _text,
     "header_line": _number,
     "select": _text,

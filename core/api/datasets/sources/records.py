@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from arrayfs.core.api import blocking
-from arrayfs.core.api.datasets.sources.source import Reading, Source
+from arrayfs.core.api.datasets.sources.source import ReadState, RowSource
 from arrayfs.core.api.datasets.sources.tables import keyed
 from arrayfs.core.base.errors import Damaged
 from arrayfs.core.base.limits import MiB
@@ -30,24 +30,24 @@ _BATCH_BYTES = 8 * MiB
 _BATCHES_AHEAD = 3
 
 
-def open_records(records: Records, reading: Reading) -> Source:
-    reading.options.allow_only("a record dataset", "key", "link")
+def open_records(records: Records, state: ReadState) -> RowSource:
+    state.options.allow_only("a record dataset", "key", "link")
     for warning in records.dataset.warnings:
-        reading.warn(warning)
-    read: Callable[[range], Awaitable[_Batch]] = _Reader(records, reading).read
+        state.warn(warning)
+    read: Callable[[range], Awaitable[_Batch]] = _Reader(records, state).read
     if isinstance(records.dataset, VersionDataset):
-        reading.options.allow_only("a versioned dataset, whose own links are kept", "key")
+        state.options.allow_only("a versioned dataset, whose own links are kept", "key")
         read = partial(_read_version, records, records.dataset.source)
-    return Source(keyed(_rows(records, read, reading), reading), records.length, reading)
+    return RowSource(keyed(_rows(records, read, state), state), records.length, state)
 
 
 def _rows(
-    records: Records, read: Callable[[range], Awaitable[_Batch]], reading: Reading
+    records: Records, read: Callable[[range], Awaitable[_Batch]], state: ReadState
 ) -> Generator[KeyedRow]:
     runtime = blocking.runtime()
     ahead: deque[Future[_Batch]] = deque()
     remaining, count = range(records.length), 1
-    reading.enter(records.name, "row")
+    state.start_file(records.name, "row")
     try:
         while remaining or ahead:
             while remaining and len(ahead) < _BATCHES_AHEAD:
@@ -57,7 +57,7 @@ def _rows(
             ahead.popleft()
             count = max(1, min(4 * count, _BATCH_RECORDS, _BATCH_BYTES * len(rows) // (size + 1)))
             for row in rows:
-                reading.position += 1
+                state.position += 1
                 yield row
     finally:
         for future in ahead:
@@ -65,7 +65,7 @@ def _rows(
 
 
 async def _read_version(records: Records, version: Version, positions: range) -> _Batch:
-    """Keys, nesting, masks, boxes and links come as they were given."""
+    """Reads rows rather than records, which keeps their keys, nesting, masks, boxes and links."""
     rows = await version.rows(await records.order.numbers(records.engine, positions))
     if records.keys is not None:
         rows = [(key, _selected(row, records.keys)) for key, row in rows]
@@ -88,8 +88,8 @@ def _selected(cell: Any, columns: Sequence[str]) -> Any:
 
 
 class _Reader:
-    def __init__(self, records: Records, reading: Reading) -> None:
-        self._records, self._reading = records, reading
+    def __init__(self, records: Records, state: ReadState) -> None:
+        self._records, self._state = records, state
         self._has_warned = False
 
     async def read(self, positions: range) -> _Batch:
@@ -102,13 +102,13 @@ class _Reader:
 
     def _is_linked(self, value: Value) -> bool:
         is_file = value.type is BYTES or value.type.extension in MEDIA_KINDS
-        if not (self._reading.options.link and is_file):
+        if not (self._state.options.link and is_file):
             return False
         if value.is_verbatim and isinstance(value.volume, ObjectVolume):
             return True
         if not self._has_warned:
             self._has_warned = True
-            self._reading.warn(
+            self._state.warn(
                 f"{self._records.name}: its values are compressed or framed, so they are stored "
                 "rather than linked"
             )

@@ -1,4 +1,4 @@
-"""What every source of a build is given, and what it gives."""
+"""The options and the state with which a source is read, and the rows that it gives."""
 
 from collections.abc import Callable, Generator, Mapping
 from dataclasses import dataclass, field
@@ -31,7 +31,7 @@ class Options:
     split: str | None = None
 
     def allow_only(self, what: str, *names: str) -> None:
-        """An option that would do nothing is a mistake, and one such as `link` a costly one."""
+        """Refuses every other option, since ignoring one such as `link` could be costly."""
         for name, default in vars(Options()).items():
             if name not in names and getattr(self, name) != default:
                 flag = {"labels": "no-labels", "types": "type"}.get(name, name.replace("_", "-"))
@@ -77,42 +77,42 @@ CHECKS: dict[str, Callable[[Any], Any]] = {
     "decimal": _decimal,
     "types": _types,
 }
-"""Each gives the value for `Options`, or raises BadRequest."""
+"""Each validates an option, and returns its value for `Options` or raises BadRequest."""
 
 
 @dataclass
-class Reading:
-    """One pass over a source."""
+class ReadState:
+    """The settings of one pass over a source, and the position that it has reached."""
 
     options: Options
     access: Access
     warn: Warn
-    """Told of whatever is left out or assumed."""
+    """Is called with a message whenever something is left out or assumed."""
     file: str = ""
     unit: str = "line"
     position: int = 0
     columns: dict[str, None] = field(default_factory=dict)
-    """Those seen, in order, until all that have a type are among them."""
+    """The columns seen, in order. Recording stops once all that `--type` names are here."""
 
     @property
     def place(self) -> str:
         """Where the latest row came from, for a message."""
         return f"{self.file}, {self.unit} {self.position}" if self.position else self.file
 
-    def enter(self, file: str, unit: str = "line") -> None:
+    def start_file(self, file: str, unit: str = "line") -> None:
         self.file, self.unit, self.position = file, unit, 0
 
 
 @dataclass(frozen=True)
-class Source:
+class RowSource:
     rows: Generator[KeyedRow]
-    """Blocks, so it is not for the engine's thread. It may raise even after its last row."""
+    """Iterating blocks, so keep it off the engine's thread. It may raise after its last row."""
     total: int | None
     """How many rows there are, if that is known beforehand."""
-    reading: Reading
+    state: ReadState
 
 
-def some(names: list[str], most: int = 3) -> str:
+def brief_list(names: list[str], most: int = 3) -> str:
     """The first few of `names`, for a message."""
     shown = ", ".join(map(repr, names[:most]))
     return f"{shown} and {len(names) - most:,} more" if len(names) > most else shown

@@ -15,8 +15,8 @@ import yaml
 from arrayfs.core.api.datasets.sources.features import card_features
 from arrayfs.core.api.datasets.sources.files import SourceFile, SourceFolder
 from arrayfs.core.api.datasets.sources.media import MediaFolder, is_media, is_metadata
-from arrayfs.core.api.datasets.sources.source import TEXT_OPTIONS, Reading, Source, some
-from arrayfs.core.api.datasets.sources.tables import format_named, keyed, table_rows
+from arrayfs.core.api.datasets.sources.source import TEXT_OPTIONS, ReadState, RowSource, brief_list
+from arrayfs.core.api.datasets.sources.tables import format_by_name, keyed, table_rows
 from arrayfs.core.api.datasets.sources.text import plain_text
 from arrayfs.core.base.errors import BadRequest, Damaged, brief
 from arrayfs.core.datasets.values import KeyedRow
@@ -45,39 +45,39 @@ class _Subset:
     left_out: list[str] = field(default_factory=list)
 
 
-def is_incidental(path: str) -> bool:
+def is_auxiliary(path: str) -> bool:
     return path.rpartition("/")[2].lower() in _NOT_DATA
 
 
 def is_saved(paths: Sequence[str]) -> bool:
-    """By `save_to_disk`."""
+    """Whether Hugging Face's `save_to_disk` wrote these files."""
     return "dataset_dict.json" in paths or ("state.json" in paths and "dataset_info.json" in paths)
 
 
 def are_illustrated_tables(paths: Sequence[str]) -> bool:
-    """Such as `train.csv` and `test.csv` with a plot beside them."""
+    """Whether the data is tables such as `train.csv`, and the media only plots beside them."""
     media = list(filter(is_media, paths))
     stems = {path.rpartition(".")[0] for path in media}
     tables = [
         path
         for path in paths
-        if format_named(path)
+        if format_by_name(path)
         and path.rpartition(".")[0] not in stems
         and any(words.search(path.rpartition("/")[2]) for words in _SPLIT_WORDS.values())
     ]
     return len(tables) >= len(media)
 
 
-def read_card(root: SourceFolder, paths: Sequence[str], reading: Reading) -> dict[str, Any]:
+def read_card(root: SourceFolder, paths: Sequence[str], state: ReadState) -> dict[str, Any]:
     if "README.md" not in paths:
         return {}
     data = root.read("README.md")
     if not data.lstrip(b"\xef\xbb\xbf \r\n").startswith(b"---"):
         return {}
     name = root.locate("README.md")
-    found = _CARD.match(plain_text(data, name, None, reading.warn))
+    found = _CARD.match(plain_text(data, name, None, state.warn))
     try:
-        card = yaml.load(found[1], yaml.BaseLoader) if found else None  # It makes only text.
+        card = yaml.load(found[1], yaml.BaseLoader) if found else None  # Scalars stay text.
     except (yaml.YAMLError, RecursionError) as error:
         mark = getattr(error, "problem_mark", None)
         cause = getattr(error, "problem", None) or "it cannot be parsed"
@@ -86,38 +86,38 @@ def read_card(root: SourceFolder, paths: Sequence[str], reading: Reading) -> dic
 
 
 def open_splits(
-    root: SourceFolder, paths: list[str], card: dict[str, Any], reading: Reading
-) -> Source:
-    subset = _subset(root, sorted(paths), card, reading)
-    splits, wanted = subset.splits, reading.options.split
+    root: SourceFolder, paths: list[str], card: dict[str, Any], state: ReadState
+) -> RowSource:
+    subset = _subset(root, sorted(paths), card, state)
+    splits, wanted = subset.splits, state.options.split
     if wanted is not None:
         if wanted not in splits:
-            known = some(list(splits), 20)
+            known = brief_list(list(splits), 20)
             raise BadRequest(f"{root.locate()}: no split {brief(wanted)}; it has {known}")
         splits = {wanted: splits[wanted]}
     files = [path for each in splits.values() for path in each]
-    if not any(format_named(path) or is_media(path) or is_metadata(path) for path in files):
-        there = f", only {some(files)}" if files else ""
+    if not any(format_by_name(path) or is_media(path) or is_metadata(path) for path in files):
+        there = f", only {brief_list(files)}" if files else ""
         script = " (a loading script is never run)" * any(path.endswith(".py") for path in paths)
         raise BadRequest(f"{root.locate()}: no media, Parquet, JSON or CSV files{there}{script}")
     if subset.left_out:
-        reading.warn(f"{root.locate()}: left out what is in no split: {some(subset.left_out)}")
-    if all(map(format_named, files)):
-        reading.options.allow_only("tables", "key", "subset", "split", *TEXT_OPTIONS)
-        return Source(keyed(_table_rows(root, subset, splits, reading), reading), None, reading)
-    reading.options.allow_only("media", "link", "labels", "key", "subset", "split", *TEXT_OPTIONS)
-    return _media_source(root, paths, subset, splits, reading)
+        state.warn(f"{root.locate()}: left out what is in no split: {brief_list(subset.left_out)}")
+    if all(map(format_by_name, files)):
+        state.options.allow_only("tables", "key", "subset", "split", *TEXT_OPTIONS)
+        return RowSource(keyed(_table_rows(root, subset, splits, state), state), None, state)
+    state.options.allow_only("media", "link", "labels", "key", "subset", "split", *TEXT_OPTIONS)
+    return _media_source(root, paths, subset, splits, state)
 
 
 def _table_rows(
-    root: SourceFolder, subset: _Subset, splits: dict[str, list[str]], reading: Reading
+    root: SourceFolder, subset: _Subset, splits: dict[str, list[str]], state: ReadState
 ) -> Generator[KeyedRow]:
     for split, paths in splits.items():
         prefix = f"{split}/" if subset.name == _DEFAULT else f"{subset.name}/{split}/"
         number = 0
         for path in paths:
             file = SourceFile(root, path)
-            for row in table_rows(file, format_named(path) or "", reading, subset.features):
+            for row in table_rows(file, format_by_name(path) or "", state, subset.features):
                 row.setdefault("_hf_subset", subset.name)
                 row.setdefault("_hf_split", split)
                 yield f"{prefix}{number:0{_KEY_DIGITS}}", row
@@ -129,36 +129,36 @@ def _media_source(
     paths: list[str],
     subset: _Subset,
     splits: dict[str, list[str]],
-    reading: Reading,
-) -> Source:
-    folder = MediaFolder(root, paths, reading)
+    state: ReadState,
+) -> RowSource:
+    folder = MediaFolder(root, paths, state)
     split_of = {path: split for split, each in splits.items() for path in each}
     keys = [key for key in folder.keys if folder.path_of(key) in split_of]
     unused = [key for key in folder.left_out if folder.path_of(key) in split_of]
     if unused:
-        reading.warn(f"{root.locate()}: left out what is not media: {some(unused)}")
+        state.warn(f"{root.locate()}: left out what is not media: {brief_list(unused)}")
 
     def rows() -> Generator[KeyedRow]:
         for key, row in folder.rows(keys):
             origin = {"_hf_subset": subset.name, "_hf_split": split_of[folder.path_of(str(key))]}
             yield key, origin | dict(row)
 
-    return Source(keyed(rows(), reading), len(keys), reading)
+    return RowSource(keyed(rows(), state), len(keys), state)
 
 
 def _subset(
-    root: SourceFolder, paths: list[str], card: dict[str, Any], reading: Reading
+    root: SourceFolder, paths: list[str], card: dict[str, Any], state: ReadState
 ) -> _Subset:
     configs = {_name(each): each for each in _entries(card.get("configs"))} or {_DEFAULT: {}}
     marked = [name for name, each in configs.items() if each.get("default") in ("true", "True")]
     usual = marked or (list(configs) if len(configs) == 1 else configs.keys() & {_DEFAULT})
-    name = reading.options.subset or next(iter(usual), None)
+    name = state.options.subset or next(iter(usual), None)
     if name is None or name not in configs:
         problem = f"no subset {brief(name)}" if name else "choose a subset with --subset"
-        raise BadRequest(f"{root.locate()}: {problem}; it has {some(list(configs), 50)}")
-    if len(configs) > 1 and not reading.options.subset:
-        others = some([each for each in configs if each != name])
-        reading.warn(f"{root.locate()}: took the subset {name!r}; --subset may name {others}")
+        raise BadRequest(f"{root.locate()}: {problem}; it has {brief_list(list(configs), 50)}")
+    if len(configs) > 1 and not state.options.subset:
+        others = brief_list([each for each in configs if each != name])
+        state.warn(f"{root.locate()}: took the subset {name!r}; --subset may name {others}")
     infos = [each for each in _entries(card.get("dataset_info")) if _name(each) == name]
     features = card_features(infos[0].get("features")) if infos else None
     if is_saved(paths):
@@ -170,7 +170,7 @@ def _subset(
         return _Subset(name, saved)
     folder = str(configs[name].get("data_dir") or "").removeprefix("./").strip("/")
     prefix = "" if folder in ("", ".") else folder + "/"
-    inside = [path for path in paths if path.startswith(prefix) and not is_incidental(path)]
+    inside = [path for path in paths if path.startswith(prefix) and not is_auxiliary(path)]
     if declared := configs[name].get("data_files"):
         return _Subset(name, _declared_splits(declared, prefix, inside, root), features)
     splits, left_out = _named_splits(prefix, inside)
@@ -207,7 +207,7 @@ def _declared_splits(
 
 
 def _matches(names: list[str], pattern: list[str]) -> bool:
-    """As a glob, in which only `**` crosses folders."""
+    """Whether a path matches a glob pattern, in which only `**` crosses folders."""
     reached = {0}
     for part in pattern:
         if "**" in part and reached:
@@ -220,9 +220,9 @@ def _matches(names: list[str], pattern: list[str]) -> bool:
 
 def _named_splits(prefix: str, paths: list[str]) -> tuple[dict[str, list[str]], list[str]]:
     """The splits, and the data that is in none. A picture in a README makes no media dataset."""
-    tables = [path for path in paths if format_named(path) and not is_metadata(path)]
+    tables = [path for path in paths if format_by_name(path) and not is_metadata(path)]
     media = list(filter(is_media, paths))
-    is_packed = any(format_named(path) in ("parquet", "arrow") for path in tables)
+    is_packed = any(format_by_name(path) in ("parquet", "arrow") for path in tables)
     has_metadata = any(map(is_metadata, paths))
     is_tabular = not media or (not has_metadata and (is_packed or len(tables) >= len(media)))
     data = (tables or paths) if is_tabular else [path for path in paths if not is_metadata(path)]

@@ -30,13 +30,13 @@ else:
     from backports import zstd
 
 _CHUNK = 256 * KiB
-PACKED: dict[str, Callable[[Any], Any]] = {
+DECOMPRESSORS: dict[str, Callable[[Any], Any]] = {
     "gz": gzip.open,
     "bz2": bz2.open,
     "xz": lzma.open,
     "zst": zstd.open,
 }
-_PACKINGS = {b"\x1f\x8b": "gz", b"BZh": "bz2", b"\xfd7zXZ": "xz", b"\x28\xb5\x2f\xfd": "zst"}
+_MAGIC = {b"\x1f\x8b": "gz", b"BZh": "bz2", b"\xfd7zXZ": "xz", b"\x28\xb5\x2f\xfd": "zst"}
 _LEGACY_ENCODINGS = [
     *("cp1250", "cp1251", "cp1252", "cp1253", "cp1254", "cp1255", "cp1256", "cp1257", "cp866"),
     *("cp874", "cp932", "cp949", "big5", "euc-jp", "gb18030", "iso8859-2", "koi8-r", "mac-roman"),
@@ -57,10 +57,10 @@ def read_text(file: SourceFile, encoding: str | None, warn: Warn) -> Generator[s
     with file.open() as raw:
         start = raw.read(10)
         raw.seek(0)
-        packing = next((kind for magic, kind in _PACKINGS.items() if start.startswith(magic)), "")
-        if packing == "bz2" and start[4:] != b"1AY&SY":  # Its first bytes could be a word.
-            packing = ""
-        stream: IO[bytes] = PACKED[packing](raw) if packing else raw
+        codec = next((kind for magic, kind in _MAGIC.items() if start.startswith(magic)), "")
+        if codec == "bz2" and start[4:] != b"1AY&SY":  # "BZh" could also be the start of a text.
+            codec = ""
+        stream: IO[bytes] = DECOMPRESSORS[codec](raw) if codec else raw
         try:
             yield from _decode(stream, file.name, encoding, warn)
         except (OSError, EOFError, zlib.error, lzma.LZMAError, zstd.ZstdError) as error:
@@ -155,7 +155,7 @@ def _count_lines(text: str) -> int:
 
 
 def split_lines(pieces: Iterable[str], name: str) -> Iterator[str]:
-    """With their ends. In a file whose lines end in CRLF or CR, those all become LF."""
+    """The lines with their endings. If the first ends in CRLF or CR, that ending becomes LF."""
     held: list[str] = []
     size, ending = 0, ""
     for piece in pieces:
@@ -175,5 +175,5 @@ def split_lines(pieces: Iterable[str], name: str) -> Iterator[str]:
                 for line in lines
             ]
         yield from lines
-    if last := "".join(held).removesuffix("\x1a"):  # DOS ends a file so.
+    if last := "".join(held).removesuffix("\x1a"):  # DOS ends a file with this character.
         yield last

@@ -1,5 +1,5 @@
 from arrayfs.core.api.datasets.sources.opening import open_source
-from arrayfs.core.api.datasets.sources.source import Options, Reading
+from arrayfs.core.api.datasets.sources.source import Options, ReadState
 from arrayfs.core.stores.sources import Access
 
 
@@ -8,8 +8,8 @@ class Read:
 
     def __init__(self, location, access=None, **options):
         self.warnings = []
-        reading = Reading(Options(**options), access or Access(), self.warnings.append)
-        source = open_source(str(location), reading)
+        state = ReadState(Options(**options), access or Access(), self.warnings.append)
+        source = open_source(str(location), state)
         self.total = source.total
         self.pairs = list(source.rows)
         self.keys = [key for key, _ in self.pairs]

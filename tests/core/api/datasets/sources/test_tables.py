@@ -17,7 +17,7 @@ import pytest
 
 from arrayfs.core.api.datasets.sources import text
 from arrayfs.core.api.datasets.sources.opening import open_source
-from arrayfs.core.api.datasets.sources.source import Options, Reading
+from arrayfs.core.api.datasets.sources.source import Options, ReadState
 from arrayfs.core.base.errors import ArrayfsError, Damaged
 from arrayfs.core.stores.sources import Access
 from tests.core.api.datasets.sources.support import Read, read_file
@@ -230,7 +230,7 @@ def test_a_file_is_never_held_whole(tmp_path, name):
     (tmp_path / name).write_text(forms[name]())
     tracemalloc.start()
     try:
-        source = open_source(str(tmp_path / name), Reading(Options(), Access(), print))
+        source = open_source(str(tmp_path / name), ReadState(Options(), Access(), print))
         assert sum(found == row for _, found in source.rows) == count
         assert tracemalloc.get_traced_memory()[1] < (tmp_path / name).stat().st_size / 2
     finally:
