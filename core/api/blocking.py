@@ -38,7 +38,7 @@ class Runtime:
         self.engine = engine
         self._nursery = nursery
         self._thread = threading.get_ident()
-        self._token = trio.lowlevel.current_trio_token()
+        self.token = trio.lowlevel.current_trio_token()
         self._buckets: dict[Hashable, Bucket] = {}
 
     def bucket(self, source: str, access: Access, cache_dir: str | None = None) -> Bucket:
@@ -79,10 +79,10 @@ class Runtime:
 
         def stop_if_cancelled(_: Future[T]) -> None:
             if future.cancelled():
-                self._token.run_sync_soon(scope.cancel)
+                self.token.run_sync_soon(scope.cancel)
 
         future.add_done_callback(stop_if_cancelled)
-        self._token.run_sync_soon(self._nursery.start_soon, serve)
+        self.token.run_sync_soon(self._nursery.start_soon, serve)
         return future
 
     def check_may_wait(self) -> None:
