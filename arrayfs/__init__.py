@@ -34,10 +34,12 @@ if TYPE_CHECKING:
     from arrayfs.core.datasets.values import Link as Link
     from arrayfs.core.datasets.values import Media as Media
     from arrayfs.core.datasets.values import Polygon as Polygon
+    from arrayfs.core.formats.descriptor import Format as Format
     from arrayfs.core.formats.partitioned.parts import Part as Part
     from arrayfs.core.model.array import Array as Array
     from arrayfs.core.model.computed import map_chunks as map_chunks
     from arrayfs.core.model.content import Verb as Verb
+    from arrayfs.core.model.strided import dense_array as dense_array
 
 __version__ = "0.1.0"
 
@@ -53,6 +55,7 @@ _MODULES = {
     "DatasetWriter": "arrayfs.core.api.records.writer",
     "Denied": "arrayfs.core.base.errors",
     "Exists": "arrayfs.core.base.errors",
+    "Format": "arrayfs.core.formats.descriptor",
     "Future": "arrayfs.core.api.arrays.futures",
     "LazyArray": "arrayfs.core.api.arrays.array",
     "Link": "arrayfs.core.datasets.values",
@@ -71,6 +74,7 @@ _MODULES = {
     "VersionedDataset": "arrayfs.core.api.datasets.dataset",
     "computed": "arrayfs.core.api.arrays.opening",
     "create": "arrayfs.core.api.arrays.opening",
+    "dense_array": "arrayfs.core.model.strided",
     "load_checkpoint": "arrayfs.core.api.checkpoints",
     "map_chunks": "arrayfs.core.model.computed",
     "open": "arrayfs.core.api.arrays.opening",

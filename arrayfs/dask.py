@@ -1,5 +1,5 @@
 """Dask arrays from and to arrayfs. Needs `arrayfs[dask]`."""
 
-from arrayfs.core.api.scaleout.with_dask import store as store
+from arrayfs.core.api.arrays.with_dask import store as store
 
 __all__ = ["store"]

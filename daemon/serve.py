@@ -18,6 +18,7 @@ import trio
 from arrayfs.core.base.errors import ArrayfsError, BadRequest, TimedOut
 from arrayfs.core.base.limits import MiB, human_size
 from arrayfs.core.base.tasks import task_group
+from arrayfs.core.namespace import registry
 from arrayfs.core.stores.sources import local_path
 from arrayfs.daemon import metrics, mounts
 from arrayfs.daemon.control.server import listen, serve_control
@@ -61,6 +62,7 @@ class Launcher:
 def serve(source: str, mountpoint: str, settings: Settings, launcher: Launcher) -> None:
     _check_apart(source, mountpoint, settings.cache_dir)
     _tune_malloc()
+    registry.preload()
     gc.freeze()
     trio.run(_serve, source, mountpoint, settings, launcher)
 

@@ -5,7 +5,7 @@ from contextlib import asynccontextmanager
 
 from arrayfs.core.io.connect import open_bucket
 from arrayfs.core.namespace import registry
-from arrayfs.core.namespace.plain import Tree
+from arrayfs.core.namespace.plain import Namespace
 from arrayfs.daemon.backends import backend_for
 from arrayfs.daemon.mounted import without_views
 from arrayfs.daemon.settings import Settings
@@ -14,7 +14,7 @@ from arrayfs.daemon.settings import Settings
 @asynccontextmanager
 async def open_tree(
     source: str, settings: Settings, own_views: bool = False
-) -> AsyncIterator[Tree]:
+) -> AsyncIterator[Namespace]:
     """With `own_views`, `@` is decoded here even if `source` lies in a mount."""
     backend = backend_for(source, settings)
     async with open_bucket(
@@ -22,8 +22,8 @@ async def open_tree(
         memory=settings.memory,
         ttl=settings.ttl,
         timeout=settings.timeout,
-        markers=registry.folder_markers(),
+        markers=registry.folder_markers,
         cache_dir=settings.cache_dir,
         cache_size=settings.cache_size,
     ) as bucket:
-        yield Tree(bucket, settings.list_views)
+        yield Namespace(bucket, settings.list_views)

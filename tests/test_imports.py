@@ -13,7 +13,7 @@ ROOT = Path(__file__).parents[1]
 HEAVY = {"numpy", "numcodecs", "trio", "pyfuse3", "rich"}
 NOT_FOR_READING = {
     *("dask", "apache_beam", "yaml", "PIL", "botocore", "pyarrow"),
-    *("arrayfs.core.writing", "arrayfs.core.api.copying", "arrayfs.core.api.scaleout"),
+    *("arrayfs.core.writing", "arrayfs.core.api.copying", "arrayfs.core.api.extras"),
     *("arrayfs.core.api.arrays", "arrayfs.core.api.records", "arrayfs.core.api.checkpoints"),
     *("arrayfs.core.api.datasets.sources", "arrayfs.fusefs.writing", "arrayfs.daemon.viewer"),
 }

@@ -49,7 +49,7 @@ class Runtime:
                 open_backend(source, access),
                 ttl=_TTL_SECONDS,
                 timeout=_TIMEOUT_SECONDS,
-                markers=registry.folder_markers(),
+                markers=registry.folder_markers,
                 cache_dir=cache_dir,
             )
             if bucket.store.disk:

@@ -17,7 +17,8 @@ from arrayfs.core.api.arrays.opening import Location, Reaching, stored_at
 from arrayfs.core.base import limits
 from arrayfs.core.base.errors import BadRequest, Changed, Damaged, Exists, NotFound, TooLarge, brief
 from arrayfs.core.base.tasks import for_each
-from arrayfs.core.formats.common.flat_encoding import CONTAINERS, lay_out
+from arrayfs.core.formats.bintensors import file as bintensors
+from arrayfs.core.formats.common.flat_encoding import lay_out
 from arrayfs.core.formats.partitioned.boxes import write_boxes
 from arrayfs.core.formats.partitioned.parts import (
     Slices,
@@ -29,6 +30,7 @@ from arrayfs.core.formats.partitioned.parts import (
 )
 from arrayfs.core.formats.partitioned.plan import offer
 from arrayfs.core.formats.partitioned.rounds import Save
+from arrayfs.core.formats.safetensors import file as safetensors
 from arrayfs.core.model.array import Array
 from arrayfs.core.model.checkpoint import Checkpoint
 from arrayfs.core.model.tensor import Flaw, Tensor, check_count
@@ -38,6 +40,7 @@ from arrayfs.core.runtime.buffers import Bytes
 from arrayfs.core.runtime.context import ReadContext
 from arrayfs.core.stores.backend import Condition
 
+CONTAINERS = {".safetensors": safetensors.CONTAINER, ".bt": bintensors.CONTAINER}
 _CONCURRENT_TENSORS = 32
 
 Choice = Mapping[str, Slices] | Callable[[str, tuple[int, ...]], Slices | None]

@@ -12,6 +12,10 @@ class NotFound(ArrayfsError):
     """The store says that there is no such thing. Only this makes a chunk its fill value."""
 
 
+class UnknownFormat(NotFound):
+    """It is there, but has no inside."""
+
+
 class BadRequest(ArrayfsError):
     """A view, source or setting that makes no sense."""
 

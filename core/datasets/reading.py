@@ -17,7 +17,7 @@ from arrayfs.core.datasets.repository import Repository, Version
 from arrayfs.core.datasets.volumes import VALUES, CheckedVolume, StoredVolume
 from arrayfs.core.io.file import File, read_through
 from arrayfs.core.io.folder import Folder
-from arrayfs.core.model.content import Content, FolderFormat, Member, Verb
+from arrayfs.core.model.content import Content, Member, Verb
 from arrayfs.core.model.records.dataset import Dataset, Mask, Record, Value
 from arrayfs.core.model.records.records import Records
 from arrayfs.core.model.records.values import BYTES, ValueType, type_named
@@ -200,7 +200,7 @@ class _Versions(Content):
             yield Member(name)
 
 
-async def _open(folder: Folder) -> Content | None:
+async def open_dataset(folder: Folder) -> Content | None:
     if not await folder.has(CATALOGUE):
         return None
     repository = Repository(folder)
@@ -218,5 +218,4 @@ async def _choose_version(latest: Latest, name: str) -> Records:
     return await latest.versions.member(name)
 
 
-VERSIONED_DATASET = FolderFormat(_open, (CATALOGUE,))
-VERSION = Verb("version", Latest, "version=TAG", _choose_version)
+Latest.verbs = [Verb("version", Latest, "version=TAG", _choose_version)]

@@ -9,7 +9,8 @@ from arrayfs.core.encodings.record_streams import Encoder, SizedFile, StreamFile
 from arrayfs.core.io.file import BytesFile, File
 from arrayfs.core.model.content import Encoding
 from arrayfs.core.model.records.dataset import Record, Value
-from arrayfs.core.model.records.records import Records, named, padded
+from arrayfs.core.model.records.reader import named, padded
+from arrayfs.core.model.records.records import Records
 from arrayfs.core.model.records.tree import path_of
 from arrayfs.core.model.records.values import decode_text, jsonable
 

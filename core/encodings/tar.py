@@ -11,7 +11,8 @@ from arrayfs.core.encodings.record_streams import Encoder, SizedFile, StreamFile
 from arrayfs.core.io.file import BytesFile, File, JoinedFile
 from arrayfs.core.model.content import Encoding
 from arrayfs.core.model.records.dataset import Record, Value
-from arrayfs.core.model.records.records import Records, named, padded
+from arrayfs.core.model.records.reader import named, padded
+from arrayfs.core.model.records.records import Records
 from arrayfs.core.runtime.buffers import Bytes
 
 _BLOCK = 512

@@ -5,7 +5,7 @@ import math
 import os
 import posixpath
 from collections import OrderedDict
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -13,7 +13,7 @@ import trio
 
 from arrayfs.core.base.errors import CannotList, Damaged, brief
 from arrayfs.core.base.names import lies_in
-from arrayfs.core.io.catalog import Catalog, Entry
+from arrayfs.core.io.catalog import Catalog, Entry, Markers
 from arrayfs.core.io.file import File
 from arrayfs.core.io.folder import Folder
 from arrayfs.core.io.object_file import ObjectFile
@@ -31,7 +31,7 @@ _REMEMBERED_CHANGES = 10_000
 
 class Bucket:
     def __init__(
-        self, engine: Engine, store: Store, ttl: float, markers: Sequence[str], salt: str = ""
+        self, engine: Engine, store: Store, ttl: float, markers: Markers, salt: str = ""
     ) -> None:
         backend = store.backend
         # Readers with other credentials, or another disk cache, must not find this one's entries.

@@ -10,11 +10,11 @@ so a page settles the names whose `name/` it spans, and hands later files on to 
 import bisect
 import logging
 from collections import OrderedDict
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import trio
 
@@ -27,6 +27,7 @@ from arrayfs.core.stores.store import Store
 
 log = logging.getLogger(__name__)
 
+Markers: TypeAlias = Callable[[], Sequence[str]]
 _LAST = "\U0010ffff" * 2  # Sorts after every name.
 _ENTRY_BYTES = 450
 _NAMES_PER_LOOKUP = 16
@@ -83,7 +84,7 @@ class _FolderState:
 
 class Catalog:
     def __init__(
-        self, engine: Engine, store: Store, source: str, ttl: float, markers: Sequence[str]
+        self, engine: Engine, store: Store, source: str, ttl: float, markers: Markers
     ) -> None:
         """Where nothing can be listed, a folder is known by holding one of `markers`."""
         self._engine = engine
@@ -109,6 +110,10 @@ class Catalog:
                 ("lookup", self._source, prefix, name), lambda: self._ask(prefix, name), since
             )
         return page.entries.get(name)
+
+    def cannot_list(self, prefix: str) -> bool:
+        """As far as lookups in it have shown."""
+        return self._state(prefix).unlistable
 
     async def has_file(self, prefix: str, name: str, since: float) -> bool:
         """For telling formats apart: one listing usually answers for all the names tried."""
@@ -205,7 +210,7 @@ class Catalog:
             except Denied:
                 return False
 
-        return any(await gather(readable, self._markers))
+        return any(await gather(readable, self._markers()))
 
     async def _exists(self, key: str, since: float) -> bool:
         known: tuple[bool, float] | None = self._engine.cache.get(("exists", self._source, key))

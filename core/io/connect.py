@@ -1,10 +1,11 @@
 """From a backend to a `Bucket` that is ready to read."""
 
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from typing import Any
 
 from arrayfs.core.io.bucket import Bucket
+from arrayfs.core.io.catalog import Markers
 from arrayfs.core.runtime.budget import DEFAULT_CACHE_SIZE
 from arrayfs.core.runtime.engine import Engine, open_engine
 from arrayfs.core.stores.backend import Backend
@@ -17,7 +18,7 @@ def connect(
     *,
     ttl: float,
     timeout: float,
-    markers: Sequence[str] = (),
+    markers: Markers = list,
     cache_dir: str | None = None,
     cache_size: int = DEFAULT_CACHE_SIZE,
 ) -> Bucket:

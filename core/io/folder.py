@@ -67,12 +67,13 @@ class Folder(ABC):
         self, name: str, span: Span = WHOLE, *, limit: int, context: ReadContext = FOREGROUND
     ) -> Fetched | None:
         """What exists of `span`; None if there is no such object. TooLarge past `limit` bytes."""
+        # This serves folders within something else, which have one version and so never change.
         if (source := await self.source(name)) is None:
             return None
         part = span.within(source.size)
         limits.check_size(self.locate(name), len(part), limit)
         data = await source.read_at(part.start, len(part), context, EXACT)
-        return Fetched(data, ObjectInfo(source.size, ascii(source.id[1:]), 0))
+        return Fetched(data, ObjectInfo(source.size, "constant", 0))
 
     async def write(
         self, name: str, data: Data, *, replaces: Expected, context: ReadContext = FOREGROUND

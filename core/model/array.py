@@ -1,7 +1,7 @@
 """The array interface, which every format and every view implements."""
 
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -93,6 +93,11 @@ class Array(Content):
         """`read`, with the priority, freshness and pinned versions of `context`."""
         await self.read(region, out)
 
+    @property
+    def drops_context(self) -> bool:
+        """Whether a read passes through a subclass's own `read`."""
+        return type(self).read is not Array.read
+
     async def visit_decoded(self, region: Region, visit: Visitor, context: ReadContext) -> bool:
         """Call `visit`, in a thread, on `region` where it is decoded, if that saves a copy.
 
@@ -129,6 +134,24 @@ class View(Array):
         self.base = base
         self.depth = base.depth
         self.missing = base.missing
+
+    def cost(self, region: Region) -> Cost:
+        """For a view whose regions are those of its base. Others override this and `read_with`."""
+        return self.base.cost(region)
+
+    async def read_with(self, region: Region, out: NDArray[Any], context: ReadContext) -> None:
+        await self.base.read_with(region, out, context)
+
+
+class Bound(View):
+    """`base`, read with the context that `bind` makes of the caller's."""
+
+    def __init__(self, base: Array, bind: Callable[[ReadContext], ReadContext]) -> None:
+        super().__init__(base, base.axes, base.dtype)
+        self._bind = bind
+
+    async def read_with(self, region: Region, out: NDArray[Any], context: ReadContext) -> None:
+        await self.base.read_with(region, out, self._bind(context))
 
 
 def describe_unit(axis: Axis) -> str | None:

@@ -2,18 +2,14 @@
 
 import dataclasses
 import functools
-from collections.abc import AsyncGenerator, Iterator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Callable, Iterator, Mapping, Sequence
 from typing import Any
-
-from numpy.typing import NDArray
 
 from arrayfs.core.base import names
 from arrayfs.core.base.errors import Damaged
-from arrayfs.core.model.array import Array, Cost, View
+from arrayfs.core.model.array import Array, View
 from arrayfs.core.model.content import Content, Member
 from arrayfs.core.model.tensor import Checksum, Tensor
-from arrayfs.core.numeric.regions import Region
-from arrayfs.core.runtime.context import ReadContext
 from arrayfs.core.runtime.engine import Engine
 
 # A deeper or longer name stays one component, since the kernel bounds a whole path.
@@ -57,14 +53,13 @@ class Checkpoint(Content):
         return type(self)(self.engine, self.name, self.format, tensors, self.metadata, self.carried)
 
     async def describe(self) -> dict[str, Any]:
-        paths = await self._paths()
         shown, hidden = {}, {}
         for tensor in sorted(self.tensors, key=lambda tensor: tensor.name):
             facts = {"dtype": tensor.dtype, "shape": list(tensor.shape)}
             if tensor.flaw:
                 hidden[tensor.name] = facts | {"reason": tensor.reason}
             else:
-                shown[tensor.name] = {"path": paths[tensor.name], **facts}
+                shown[tensor.name] = facts
         return {"metadata": dict(self.metadata), "tensors": shown, "unreadable": hidden}
 
     async def member(self, name: str) -> Content | None:
@@ -109,10 +104,8 @@ class Checkpoint(Content):
         ]
         return _Branch(self.engine, self.name, self.format, tensors, {}, self.carried)
 
-    async def _paths(self) -> dict[str, str]:
-        """Of each tensor, as a listing spells it."""
-        from arrayfs.core.namespace.registry import own_names  # Which imports this module.
-
+    async def paths(self, own_names: Callable[[Content], set[str]]) -> dict[str, str]:
+        """Of each tensor as a listing spells it, given the names that members must make way for."""
         ours, an_arrays, paths = own_names(self), None, {}
         shown = {tensor.name: tensor for tensor in self.tensors if not tensor.flaw}
         for parts, tensor in self._parts():
@@ -139,12 +132,6 @@ class _Parent(View):
     def __init__(self, base: Array, branch: Checkpoint) -> None:
         super().__init__(base, base.axes, base.dtype)
         self._branch = branch
-
-    async def read_with(self, region: Region, out: NDArray[Any], context: ReadContext) -> None:
-        await self.base.read_with(region, out, context)
-
-    def cost(self, region: Region) -> Cost:
-        return self.base.cost(region)
 
     async def member(self, name: str) -> Content | None:
         return await self._branch.member(name)

@@ -17,7 +17,7 @@ from arrayfs.core.base.tasks import for_each
 from arrayfs.core.io.source import unique_id
 from arrayfs.core.model.array import Array, Axis, Cost
 from arrayfs.core.numeric import regions
-from arrayfs.core.numeric.dtypes import DType, little_endian
+from arrayfs.core.numeric.dtypes import little_endian, plain_dtype
 from arrayfs.core.numeric.regions import Region
 from arrayfs.core.runtime.buffers import allocate_array
 from arrayfs.core.runtime.context import ReadContext
@@ -39,7 +39,7 @@ class _ByChunk(Array):
         dtype: DTypeLike,
         attributes: Mapping[str, Any],
     ) -> None:
-        super().__init__(engine, name, format, axes, _plain_dtype(dtype), attributes)
+        super().__init__(engine, name, format, axes, little_endian(plain_dtype(dtype)), attributes)
         extents = [min(axis.grid.size, axis.size) for axis in axes]
         self._chunk_bytes = math.prod(extents) * self.dtype.itemsize
         if self._chunk_bytes > limits.CHUNK_BYTES:
@@ -137,6 +137,10 @@ class _Mapped(_ByChunk):
                 f"{human_size(limits.HALO_BYTES)}"
             )
 
+    @property
+    def drops_context(self) -> bool:
+        return self._base.drops_context
+
     def cost(self, region: Region) -> Cost:
         middle = self._box(
             [g.cell(r[len(r) // 2]) for g, r in zip(self.grids, region, strict=True)]
@@ -184,10 +188,3 @@ def _part(values: NDArray[Any], box: Region, wanted: Region) -> NDArray[Any]:
         for axis, whole in zip(wanted, box, strict=True)
     )
     return values[regions.as_index(inside)]
-
-
-def _plain_dtype(given: DTypeLike) -> DType:
-    dtype = little_endian(np.dtype(given))
-    if dtype.hasobject or dtype.subdtype or not dtype.itemsize:
-        raise BadRequest(f"{dtype} is no type of a fixed size")
-    return dtype

@@ -1,13 +1,12 @@
-"""What lies behind an `@`, and the three ways to extend it: formats, verbs and encodings."""
+"""What lies behind an `@`, and the verbs and encodings that apply to it."""
 
 from abc import ABC
-from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, TypeAlias, TypeVar
 
 from arrayfs.core.base.errors import Denied
 from arrayfs.core.io.file import File
-from arrayfs.core.io.folder import Folder
 
 Item: TypeAlias = "Content | File"
 
@@ -29,6 +28,8 @@ class Content(ABC):
     format: str
     name: str
     """The stored thing that it comes from, for messages."""
+    verbs: ClassVar[Sequence["Verb[Any]"]] = ()
+    """The views that only this class has."""
 
     async def describe(self) -> dict[str, Any]:
         """What `info.json` says besides `kind`, `format`, `files` and `views`."""
@@ -67,32 +68,6 @@ class Encoding(Generic[C]):
     applies_to: type[C]
     encode: Callable[[C], Awaitable[Item]]
     listed: bool = False
-
-
-@dataclass(frozen=True)
-class FolderFormat:
-    """A format stored as a folder. `open` gives None unless the folder claims to be one."""
-
-    open: Callable[[Folder], Awaitable[Content | None]]
-    markers: tuple[str, ...]
-    """Files that show a folder to be of this format, where nothing can be listed."""
-    suffix: str | None = None
-    """What such a folder's name usually has, if only none. Its first marker is then read early."""
-
-
-@dataclass(frozen=True)
-class FileFormat:
-    """A format entered by a file, given with its folder and its name there.
-
-    `open` gives None unless the name or the first bytes claim the format; after that, any fault
-    is Damaged. The first bytes are cached, so every format may look at them.
-    """
-
-    open: Callable[[Folder, str, File], Awaitable[Content | None]]
-    suffixes: tuple[str, ...] = ()
-    """Only a listing goes by names: it cannot look into every file to show its `@`."""
-    implied_suffix: str = ""
-    """Where there is no NAME, `NAME@` enters the file whose name is NAME and this."""
 
 
 async def first_recognised(

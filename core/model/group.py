@@ -1,4 +1,4 @@
-"""A folder of arrays and further groups."""
+"""Named arrays and further groups."""
 
 from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
 from typing import Any
@@ -6,13 +6,30 @@ from typing import Any
 from arrayfs.core.base import names
 from arrayfs.core.base.errors import CannotList
 from arrayfs.core.io.folder import Folder
+from arrayfs.core.io.source import ObjectId
 from arrayfs.core.model.content import Content, Member
+from arrayfs.core.runtime.engine import Engine
 
 
 class Group(Content):
-    """Every subfolder is a member, so a listing opens none. One without metadata is a group."""
-
     kind = "group"
+    archive: ObjectId | None = None
+    """The file that holds it, if its members may be files with an inside of their own."""
+
+    def __init__(
+        self, engine: Engine, name: str, format: str, attributes: Mapping[str, Any]
+    ) -> None:
+        self.engine = engine
+        self.name = name
+        self.format = format
+        self.attributes = attributes
+
+    async def describe(self) -> dict[str, Any]:
+        return {"attributes": dict(self.attributes)}
+
+
+class FolderGroup(Group):
+    """Every subfolder is a member, so a listing opens none. One without metadata is a group."""
 
     def __init__(
         self,
@@ -21,14 +38,9 @@ class Group(Content):
         attributes: Mapping[str, Any],
         open_member: Callable[[Folder], Awaitable[Content | None]],
     ) -> None:
-        self.name = folder.locate()
-        self.format = format
+        super().__init__(folder.engine, folder.locate(), format, attributes)
         self.folder = folder
-        self.attributes = attributes
         self._open_member = open_member
-
-    async def describe(self) -> dict[str, Any]:
-        return {"attributes": dict(self.attributes)}
 
     async def member(self, name: str) -> Content | None:
         if not names.is_usable(name):
@@ -40,7 +52,7 @@ class Group(Content):
             exists = await folder.exists()
         except CannotList:
             return None
-        return Group(folder, self.format, {}, self._open_member) if exists else None
+        return FolderGroup(folder, self.format, {}, self._open_member) if exists else None
 
     async def members(self) -> AsyncGenerator[Member]:
         async for entry in self.folder.entries():

@@ -7,14 +7,10 @@ from dataclasses import dataclass
 from typing import Any
 from urllib.parse import unquote
 
-from numpy.typing import NDArray
-
 from arrayfs.core.base.errors import BadRequest, brief
-from arrayfs.core.model.array import Array, Axis, Cost, View
-from arrayfs.core.model.content import Content, Member, Verb
+from arrayfs.core.model.array import Array, Axis, View
+from arrayfs.core.model.content import Item, Member, Verb
 from arrayfs.core.model.group import Group
-from arrayfs.core.numeric.regions import Region
-from arrayfs.core.runtime.context import ReadContext
 
 _LEVEL_NUMBER = re.compile(r"-?[0-9]{1,9}")
 
@@ -38,12 +34,6 @@ class Level(View):
         super().__init__(base, axes, base.dtype)
         self.pyramid = pyramid
 
-    async def read_with(self, region: Region, out: NDArray[Any], context: ReadContext) -> None:
-        await self.base.read_with(region, out, context)
-
-    def cost(self, region: Region) -> Cost:
-        return self.base.cost(region)
-
     async def describe(self) -> dict[str, Any]:
         own = await super().describe() | {"scales": list(self.pyramid.keys)}
         stored = await self.base.describe()
@@ -59,7 +49,7 @@ class MultiscaleGroup(Level):
         self.attributes = {**finest.attributes, **group.attributes}
         self._group = group
 
-    async def member(self, name: str) -> Content | None:
+    async def member(self, name: str) -> "Item | None":
         member = await self._group.member(name)
         if isinstance(member, Array) and name in self.pyramid.keys:
             return await self.pyramid.level(self.pyramid.keys.index(name))

@@ -6,15 +6,16 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 from arrayfs.core.base.errors import Damaged
 from arrayfs.core.base.limits import KiB, MiB
 from arrayfs.core.base.tasks import for_each
+from arrayfs.core.io.folder import Folder
 from arrayfs.core.io.source import NEARBY, ONCE, ByteSource
 from arrayfs.core.model.array import Array, Axis, Cost
 from arrayfs.core.numeric import regions
-from arrayfs.core.numeric.dtypes import little_endian, widened
+from arrayfs.core.numeric.dtypes import little_endian, plain_dtype, widened
 from arrayfs.core.numeric.layout import Layout
 from arrayfs.core.numeric.regions import Grid, Region
 from arrayfs.core.runtime.context import ReadContext
@@ -101,3 +102,16 @@ def _tiles(region: Region, extents: Sequence[int]) -> Iterator[Region]:
             for axis, extent in zip(region, extents, strict=True)
         )
     )
+
+
+def dense_array(
+    folder: Folder,
+    file: ByteSource,
+    format: str,
+    dtype: DTypeLike,
+    shape: Sequence[int],
+    offset: int = 0,
+) -> Array:
+    """The array whose elements lie in `file` in C order, from the byte `offset` on."""
+    layout = Layout.dense(shape, plain_dtype(dtype), range(len(shape)))
+    return StridedArray(folder.engine, file.name, format, file, layout, offset)

@@ -5,7 +5,8 @@ from contextlib import aclosing, closing
 
 from arrayfs.core.base.errors import sentence_of
 from arrayfs.core.base.limits import KiB
-from arrayfs.core.namespace.nodes import Directory, FileNode, walk
+from arrayfs.core.namespace.nodes import Directory, FileNode
+from arrayfs.core.namespace.resolver import walk
 
 _SAMPLE_BYTES = 128 * KiB
 

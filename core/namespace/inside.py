@@ -1,4 +1,4 @@
-"""What is behind an `@`, as nodes: `info.json`, and the names of `core.paths`."""
+"""What is behind an `@`, as nodes: views, encodings, members and `info.json`."""
 
 import math
 import time
@@ -6,21 +6,25 @@ from collections.abc import AsyncGenerator, Hashable, Iterator
 from contextlib import aclosing, contextmanager, suppress
 from dataclasses import dataclass, field
 
-from arrayfs.core.base import names
-from arrayfs.core.base.errors import BadRequest, Changed, TooLarge
-from arrayfs.core.codecs.metadata import dump_json
+from arrayfs.core.base import limits, names
+from arrayfs.core.base.errors import BadRequest, Changed, NotFound, TooLarge, UnknownFormat
 from arrayfs.core.io.bucket import Bucket
 from arrayfs.core.io.file import File
+from arrayfs.core.io.folder import Folder
 from arrayfs.core.model.content import Content, Item
-from arrayfs.core.namespace import paths, registry
-from arrayfs.core.namespace.nodes import Directory, FileNode, Node
+from arrayfs.core.namespace import grammar, registry
+from arrayfs.core.namespace.content_folder import ContentFolder
+from arrayfs.core.namespace.info import InfoFile
+from arrayfs.core.namespace.nodes import Directory, FileNode, Node, Resolution
+from arrayfs.core.namespace.recognition import Candidate, open_inside
 from arrayfs.core.namespace.registry import INFO
-from arrayfs.core.runtime.buffers import Bytes
+from arrayfs.core.namespace.resolver import is_archive
+from arrayfs.core.runtime.engine import Engine
 
 
 @dataclass(eq=False)
-class Opening:
-    """One look inside something. An array has no one version, so this stands in for it."""
+class InsideVersion:
+    """Stands in for the version of all that one lookup of an `@` found, since an array has none."""
 
     bucket: Bucket
     key: str
@@ -50,20 +54,20 @@ class Opening:
 
 
 class DerivedNode(FileNode):
-    __slots__ = ("_file", "_opening")
+    __slots__ = ("_file", "_version")
     derived = True
 
-    def __init__(self, opening: Opening, file: File) -> None:
-        self._opening = opening
+    def __init__(self, version: InsideVersion, file: File) -> None:
+        self._version = version
         self._file = file
 
     @property
     def expires(self) -> float:
-        return self._opening.deadline
+        return self._version.deadline
 
     @property
     def mtime_ns(self) -> int:
-        return self._opening.mtime_ns
+        return self._version.mtime_ns
 
     @property
     def size(self) -> int:
@@ -71,49 +75,83 @@ class DerivedNode(FileNode):
 
     @property
     def version(self) -> Hashable:
-        return self._opening
+        return self._version
 
     def file(self) -> File:
         return self._file
 
     def expire(self) -> None:
-        self._opening.expire()
+        self._version.expire()
 
 
 class InsideDirectory(Directory):
-    __slots__ = ("_opening", "_views", "content")
+    __slots__ = ("_engine", "_version", "_views", "content")
     holds_state = True
+    content: Content
 
-    def __init__(self, opening: Opening, content: Content, views: int = 0) -> None:
+    def __init__(
+        self, version: InsideVersion, content: Content, engine: Engine, views: int = 0
+    ) -> None:
+        self._engine: Engine = getattr(content, "engine", engine)
         self.content = content
-        self._opening = opening
+        self._version = version
         self._views = views
 
     @property
     def expires(self) -> float:
-        return self._opening.deadline
+        return self._version.deadline
 
     @property
     def mtime_ns(self) -> int:
-        return self._opening.mtime_ns
+        return self._version.mtime_ns
 
-    async def lookup(self, name: str) -> Node:
+    async def lookup(self, name: str, resolution: Resolution | None = None) -> Node:
+        with self._version.expiring_on_change():
+            try:
+                return self._node(*await self._find(name))
+            except NotFound:
+                if not name.endswith("@") or "=" in name:
+                    raise
+            return await self._enter(name, resolution)
+
+    async def _find(self, name: str) -> grammar.Found:
         content = self.content
-        with self._opening.expiring_on_change():
-            # In a mere folder of members it is unlisted, and a member of that name comes first.
-            if name == INFO and (content.kind or not await content.member(INFO)):
-                return self._node(await _InfoFile.of(self._opening.bucket, content))
-            return self._node(*await paths.lookup(content, name, self._views))
+        # In a mere folder of members it is unlisted, and a member of that name comes first.
+        if name == INFO and (content.kind or not await content.member(INFO)):
+            return grammar.Found(await InfoFile.of(self._engine, content), 0)
+        return await grammar.lookup(content, name, self._views)
+
+    async def _enter(self, name: str, resolution: Resolution | None) -> Node:
+        """Any file in here may have an inside too, and so may a folder of an archive."""
+        if self._engine.nesting >= limits.NESTED_INSIDES:
+            raise TooLarge(
+                f"{self.content.name}: @ is nested past the limit of {limits.NESTED_INSIDES}"
+            )
+        here = ContentFolder(self._engine.nested(), self.content)
+
+        async def find(stem: str) -> Candidate[Folder] | None:
+            try:
+                item = (await self._find(stem)).item if stem else self.content
+            except NotFound:
+                return None
+            if isinstance(item, File):
+                return Candidate(here, names.unescape(stem) or stem, item)
+            if is_archive(item):
+                return Candidate(here, names.unescape(stem) or stem)
+            raise UnknownFormat(f"{here.locate(stem)}: it is decoded already; leave the @ out")
+
+        _, content = await open_inside(self, here, name, find, resolution)
+        return InsideDirectory(self._version, content, here.engine, self._views)
 
     async def entries(self) -> AsyncGenerator[tuple[str, Node | None]]:
-        encodings = registry.encodings_for(self.content)
+        encodings = registry.encodings_for(type(self.content))
         for name in [name for name, encoding in encodings.items() if encoding.listed]:
             with suppress(TooLarge, BadRequest):  # Asking for it by name tells why.
                 yield name, await self.lookup(name)
         if self.content.kind:
             yield INFO, await self.lookup(INFO)
         reserved = registry.own_names(self.content)
-        with self._opening.expiring_on_change():
+        with self._version.expiring_on_change():
             async with aclosing(self.content.members()) as members:
                 async for member in members:
                     node = self._node(member.file) if member.file else None
@@ -121,38 +159,5 @@ class InsideDirectory(Directory):
 
     def _node(self, item: Item, views: int = 0) -> Node:
         if isinstance(item, File):
-            return DerivedNode(self._opening, item)
-        return InsideDirectory(self._opening, item, views)
-
-
-class _InfoFile(File):
-    """Its text lives in the cache and is made again at need: attributes can be large."""
-
-    def __init__(self, bucket: Bucket, content: Content) -> None:
-        self.name = content.name
-        self._engine = bucket.engine
-        self._content = content
-
-    @classmethod
-    async def of(cls, bucket: Bucket, content: Content) -> File:
-        file = cls(bucket, content)
-        file.size = len(await file._text())
-        return file
-
-    async def read(self, offset: int, size: int) -> Bytes:
-        return memoryview(await self._text())[offset : offset + size]
-
-    async def _text(self) -> bytes:
-        return await self._engine.cached(("text", *self.id), self._describe, len)
-
-    async def _describe(self) -> bytes:
-        content = self._content
-        return dump_json(
-            {
-                "kind": content.kind or "group",
-                "format": content.format,
-                **await content.describe(),
-                "files": sorted(registry.own_names(content)),
-                "views": list(registry.verbs_for(content)),
-            }
-        )
+            return DerivedNode(self._version, item)
+        return InsideDirectory(self._version, item, self._engine, views)

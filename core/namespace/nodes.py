@@ -1,10 +1,43 @@
 """The two kinds of node in the tree. They know paths, but nothing of inodes or the kernel."""
 
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, Hashable, Sequence
+from collections.abc import AsyncGenerator, Hashable
+from dataclasses import dataclass, field
 
-from arrayfs.core.base.errors import NotFound
+from arrayfs.core.base import limits
+from arrayfs.core.base.errors import TooLarge
 from arrayfs.core.io.file import File
+from arrayfs.core.model.content import Content
+
+
+@dataclass
+class Allowance:
+    """The work that opening one saved view has caused, with that of those that it names."""
+
+    paths: int = 0
+    listed: int = 0
+
+    def spend(self, paths: int = 0, listed: int = 0) -> None:
+        self.paths += paths
+        self.listed += listed
+        if self.paths > limits.SAVED_VIEW_PATHS:
+            raise TooLarge(
+                f"more paths than the limit of {limits.SAVED_VIEW_PATHS:,}, counting those of "
+                "other saved views each time that they are named"
+            )
+        if self.listed > limits.WILDCARD_NAMES:
+            raise TooLarge(f"wildcards met more names than the limit of {limits.WILDCARD_NAMES:,}")
+
+
+@dataclass(frozen=True)
+class Resolution:
+    """Given with the names of a whole path from Python or a saved view, unlike the kernel's."""
+
+    since: float
+    """What was cached before then must be confirmed, whatever the TTL."""
+    saved_views: tuple[str, ...] = ()
+    """Those that are being opened, the outermost first."""
+    allowance: Allowance = field(default_factory=Allowance)
 
 
 class Node(ABC):
@@ -48,20 +81,13 @@ class Directory(Node):
     __slots__ = ()
     holds_state = False
     """Whether it must be looked up again, once expired, before it is used."""
+    content: Content | None = None
+    """What it shows, if it lies behind an `@`."""
 
     @abstractmethod
-    async def lookup(self, name: str) -> Node:
+    async def lookup(self, name: str, resolution: Resolution | None = None) -> Node:
         """Raises NotFound, or whatever else stands in the way."""
 
     @abstractmethod
     def entries(self) -> AsyncGenerator[tuple[str, Node | None]]:
         """None stands for a directory that has not been opened."""
-
-
-async def walk(start: Node, names: Sequence[str]) -> Node:
-    node = start
-    for position, name in enumerate(names):
-        if not isinstance(node, Directory):
-            raise NotFound(f"{'/'.join(names[:position])} is a file, not a folder")
-        node = await node.lookup(name)
-    return node

@@ -14,15 +14,16 @@ from arrayfs.core.base.tasks import gather
 from arrayfs.core.io.bucket import Bucket, BucketFolder
 from arrayfs.core.io.catalog import Entry
 from arrayfs.core.io.file import File
-from arrayfs.core.namespace import entering, registry
-from arrayfs.core.namespace.entering import Outer
-from arrayfs.core.namespace.inside import InsideDirectory, Opening
-from arrayfs.core.namespace.nodes import Directory, FileNode, Node
+from arrayfs.core.namespace import registry
+from arrayfs.core.namespace.inside import InsideDirectory, InsideVersion
+from arrayfs.core.namespace.nodes import Directory, FileNode, Node, Resolution
+from arrayfs.core.namespace.recognition import Candidate, open_inside, prefetch_markers
+from arrayfs.core.namespace.saved_views import SUFFIX
 from arrayfs.core.stores.backend import ObjectInfo
 
 
 @dataclass(frozen=True)
-class Tree:
+class Namespace:
     bucket: Bucket
     list_views: bool = False
     started_ns: int = field(default_factory=time.time_ns)
@@ -73,7 +74,7 @@ class ObjectNode(FileNode):
 class PlainDirectory(Directory):
     __slots__ = ("_bucket", "_expires", "_prefix", "_tree")
 
-    def __init__(self, tree: Tree, prefix: str, expires: float) -> None:
+    def __init__(self, tree: Namespace, prefix: str, expires: float) -> None:
         self._tree = tree
         self._bucket = tree.bucket
         self._prefix = prefix
@@ -87,15 +88,21 @@ class PlainDirectory(Directory):
     def mtime_ns(self) -> int:
         return self._tree.started_ns
 
-    async def lookup(self, name: str) -> Node:
-        since = trio.current_time() - self._bucket.ttl
+    async def lookup(self, name: str, resolution: Resolution | None = None) -> Node:
+        since = resolution.since if resolution else trio.current_time() - self._bucket.ttl
         here = self._bucket.folder(self._prefix, since)
-        entering.anticipate(here, name)
+        if resolution:
+            below = here.child(name)  # This refuses a name that leads out of the source.
+            if not name.endswith(
+                "@"
+            ):  # On the way to an @ it must be a folder, so we need not ask.
+                return PlainDirectory(self._tree, below.prefix, self._expires)
+        prefetch_markers(here, name)
         if entry := await self._entry(name, since):
             return self._node(entry)
         if not name.endswith("@"):
             raise NotFound(f"{here.locate(name)}: no such file or folder")
-        return await self._inside(here, name)
+        return await self._inside(here, name, resolution)
 
     async def entries(self) -> AsyncGenerator[tuple[str, Node | None]]:
         since = trio.current_time() - self._bucket.ttl
@@ -122,7 +129,7 @@ class PlainDirectory(Directory):
             return PlainDirectory(self._tree, key + "/", expires)
         return ObjectNode(self._bucket, key, entry.info, expires)
 
-    def _outer(self, entry: Entry) -> Outer[BucketFolder]:
+    def _candidate(self, entry: Entry) -> Candidate[BucketFolder]:
         # Counting from when the name was seen keeps the ages of caches from adding up.
         here = self._bucket.folder(self._prefix, entry.seen)
         file = (
@@ -130,24 +137,32 @@ class PlainDirectory(Directory):
             if entry.info
             else None
         )
-        return Outer(here, entry.name, file)
+        return Candidate(here, entry.name, file)
 
-    async def _inside(self, here: BucketFolder, name: str) -> InsideDirectory:
-        async def find(stem: str) -> Outer[BucketFolder] | None:
-            entry = await self._entry(stem, here.since)
-            return self._outer(entry) if entry else None
+    async def _inside(
+        self, here: BucketFolder, name: str, resolution: Resolution | None
+    ) -> InsideDirectory:
+        async def find(stem: str) -> Candidate[BucketFolder] | None:
+            if entry := await self._entry(stem, here.since):
+                return self._candidate(entry)
+            is_unknown = self._bucket.catalog.cannot_list(self._prefix) and names.is_usable(stem)
+            return (
+                Candidate(here, stem, None, True) if is_unknown and not stem.endswith("@") else None
+            )
 
         began = trio.current_time()
-        outer, content = await entering.open_inside(here, name, find)
-        key, expires = self._prefix + outer.name, outer.parent.since + self._bucket.ttl
+        found, content = await open_inside(self, here, name, find, resolution)
+        key, expires = self._prefix + found.name, found.parent.since + self._bucket.ttl
         # What is entered by a file may have other files beside it, or below them.
-        scope = key + "/" if outer.name and outer.file is None else self._prefix
-        return InsideDirectory(Opening(self._bucket, key, expires, scope, began), content)
+        scope = key + "/" if found.name and found.file is None else self._prefix
+        return InsideDirectory(
+            InsideVersion(self._bucket, key, expires, scope, began), content, here.engine
+        )
 
     async def _views_of(self, page: Sequence[Entry], since: float) -> list[str]:
         async def view_name(entry: Entry) -> str | None:
             try:
-                if not await self._outer(entry).open():
+                if not await self._candidate(entry).open(self, None):
                     return None
             except (Damaged, TooLarge):
                 pass  # Entering it tells why.
@@ -158,6 +173,6 @@ class PlainDirectory(Directory):
                 name += "@"
             return name if names.is_usable(name) else None
 
-        suffixes = tuple(suffix for each in registry.FILE_FORMATS for suffix in each.suffixes)
+        suffixes = (SUFFIX, *(suffix for each in registry.formats() for suffix in each.suffixes))
         likely = [e for e in page if e.info is None or e.name.lower().endswith(suffixes)]
         return [name for name in dict.fromkeys(await gather(view_name, likely)) if name]

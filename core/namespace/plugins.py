@@ -1,36 +1,85 @@
-"""Verbs from installed packages. A path can only choose among them, never name code."""
+"""Verbs and formats from installed packages. A path can only choose among them, never name code.
 
+They are loaded at first need, so that no package slows the start of a mount or can stop it.
+"""
+
+import dataclasses
 import functools
 import logging
 import re
-from typing import Any
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import Any, TypeVar
 
+from numpy.typing import NDArray
+
+from arrayfs.core.formats.descriptor import Format
+from arrayfs.core.model.array import Array, Bound, View
 from arrayfs.core.model.content import Content, Verb
+from arrayfs.core.numeric.regions import Region
+from arrayfs.core.runtime.context import ReadContext
 
 log = logging.getLogger(__name__)
+T = TypeVar("T", Verb[Any], Format)
 
-GROUP = "arrayfs.verbs"
 _NAME = re.compile(r"[A-Za-z][A-Za-z0-9_-]*")
-
-broken: dict[str, str] = {}
-"""Why an entry point gave no verb, by its name."""
+broken: dict[tuple[str, str], str] = {}
+"""Why an entry point gave nothing, by "view" or "format" and its name."""
 
 
 @functools.cache
 def installed_verbs() -> list[Verb[Any]]:
-    """Loaded at first need, so that no package slows the start of a mount or can stop it."""
+    verbs = _load("arrayfs.verbs", Verb, "view")
+    return [dataclasses.replace(verb, apply=partial(_apply, verb)) for verb in verbs]
+
+
+@functools.cache
+def installed_formats() -> list[Format]:
+    return _load("arrayfs.formats", Format, "format")
+
+
+def _load(group: str, kind: type[T], noun: str) -> list[T]:
     from importlib.metadata import entry_points
 
-    verbs = []
-    for entry in sorted(entry_points(group=GROUP), key=lambda entry: (entry.name, entry.value)):
+    found: list[T] = []
+    for entry in sorted(entry_points(group=group), key=lambda entry: (entry.name, entry.value)):
         try:
-            verb = entry.load()
-            if not (isinstance(verb, Verb) and issubclass(verb.applies_to, Content)):
-                raise TypeError("it is no arrayfs.Verb")
-            if verb.name != entry.name or not _NAME.fullmatch(verb.name):
-                raise ValueError("the verb and its entry point must have the same plain name")
-            verbs.append(verb)
+            plugin = entry.load()
+            applies_to = getattr(plugin, "applies_to", Content)
+            if not (isinstance(plugin, kind) and issubclass(applies_to, Content)):
+                raise TypeError(f"it is no arrayfs.{kind.__name__}")
+            if plugin.name != entry.name or not _NAME.fullmatch(plugin.name):
+                raise ValueError("it must have the same plain name as its entry point")
+            found.append(plugin)
         except (Exception, SystemExit) as error:
-            broken[entry.name] = f"its plugin {entry.value} cannot be loaded: {error!r}"
-            log.warning("the view %s is left out: %s", entry.name, broken[entry.name])
-    return verbs
+            cause = broken[noun, entry.name] = (
+                f"its plugin {entry.value} cannot be loaded: {error!r}"
+            )
+            log.warning("the %s %s is left out: %s", noun, entry.name, cause)
+    return found
+
+
+async def _apply(verb: Verb[Any], content: Content, arguments: str) -> Content:
+    view = await verb.apply(content, arguments)
+    if isinstance(content, Array) and isinstance(view, Array) and view.drops_context:
+        return _Rebuilt(
+            view, lambda context: verb.apply(Bound(content, lambda _: context), arguments)
+        )
+    return view
+
+
+class _Rebuilt(View):
+    """A plugin's own `read` has no context to pass on, yet the chunks below must be read with it.
+
+    So its view is built again for each read, on a base that is bound to that read's context.
+    """
+
+    def __init__(self, view: Array, build: Callable[[ReadContext], Awaitable[Any]]) -> None:
+        super().__init__(view, view.axes, view.dtype)
+        self._build = build
+
+    async def read_with(self, region: Region, out: NDArray[Any], context: ReadContext) -> None:
+        await (await self._build(context)).read_with(region, out, context)
+
+    async def describe(self) -> dict[str, Any]:
+        return await self.base.describe()

@@ -1,12 +1,10 @@
-"""Every format, verb and encoding. A new one is a module, and a line here."""
+"""The table of formats, verbs and encodings."""
 
 import functools
-import posixpath
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from importlib import import_module
 from typing import Any
 
-from arrayfs.core.base import limits
-from arrayfs.core.datasets.reading import VERSION, VERSIONED_DATASET
 from arrayfs.core.encodings.jsonl import JSONL_ENCODINGS
 from arrayfs.core.encodings.npy import NPY
 from arrayfs.core.encodings.nrrd import NRRD
@@ -15,35 +13,10 @@ from arrayfs.core.encodings.raw import RAW
 from arrayfs.core.encodings.table import CSV
 from arrayfs.core.encodings.tar import TAR_ENCODINGS
 from arrayfs.core.encodings.tiff import TIFF
-from arrayfs.core.formats.bag.dataset import LONE_BAG
-from arrayfs.core.formats.common.flat_encoding import ARRAY_SAFETENSORS, BINTENSORS, SAFETENSORS
-from arrayfs.core.formats.granular.dataset import GRANULAR
-from arrayfs.core.formats.huggingface.recognise import (
-    CHECKPOINT_FILE,
-    CHECKPOINT_FOLDER,
-    NAMED_CHECKPOINT_FILE,
-)
-from arrayfs.core.formats.n5.container import N5
-from arrayfs.core.formats.numpy.files import NAMED_NUMPY_FILE, NUMPY_FILE
-from arrayfs.core.formats.partitioned.checkpoint import PARTITIONED_CHECKPOINT
-from arrayfs.core.formats.precomputed.volume import PRECOMPUTED
-from arrayfs.core.formats.tfrecord.dataset import TFRECORD
-from arrayfs.core.formats.tfrecord.shard_files import SHARD_FILES
-from arrayfs.core.formats.zarr.encoding import ZARR_ARRAY, ZARR_DATASET
-from arrayfs.core.formats.zarr.hierarchy import ZARR
-from arrayfs.core.io.file import File
-from arrayfs.core.io.folder import Folder
-from arrayfs.core.model.content import (
-    Content,
-    Encoding,
-    FileFormat,
-    FolderFormat,
-    Verb,
-    first_recognised,
-)
+from arrayfs.core.formats.descriptor import Format, Lazy
+from arrayfs.core.model.content import Content, Encoding, Verb
 from arrayfs.core.model.multiscale import SCALE
 from arrayfs.core.namespace import plugins
-from arrayfs.core.namespace.saved_views import SAVED_VIEW
 from arrayfs.core.verify.arrays import ARRAY_VERIFIER, MEMBERS_VERIFIER
 from arrayfs.core.verify.audit import Verifier
 from arrayfs.core.verify.checkpoints import CHECKPOINT_VERIFIER
@@ -58,59 +31,32 @@ from arrayfs.core.views.window import WINDOW
 
 INFO = "info.json"
 
-# Formats are tried in order.
-FOLDER_FORMATS: list[FolderFormat] = [
-    ZARR,
-    PRECOMPUTED,
-    N5,
-    GRANULAR,
-    VERSIONED_DATASET,
-    PARTITIONED_CHECKPOINT,
-    CHECKPOINT_FOLDER,  # Late: it takes any folder of arrays for a T5X checkpoint.
-    SHARD_FILES,  # Last: any folder may hold such files.
-]
-FILE_FORMATS: list[FileFormat] = [
-    SAVED_VIEW,
-    CHECKPOINT_FILE,
-    NUMPY_FILE,
-    TFRECORD,
-    NAMED_CHECKPOINT_FILE,  # Late: content counts before names.
-    NAMED_NUMPY_FILE,
-    LONE_BAG,  # Last: it has no magic number.
+# In the order in which they are tried. Each package has its descriptor as `FORMAT`.
+FORMATS = [
+    "formats.zarr",
+    "formats.precomputed",
+    "formats.n5",
+    "formats.granular",
+    "datasets",
+    "formats.partitioned",
+    "formats.lfs",
+    "formats.huggingface",
+    "formats.tensorflow",
+    "formats.pytorch",
+    "formats.safetensors",
+    "formats.bintensors",
+    "formats.orbax",  # It guesses that any folder of arrays is a T5X checkpoint.
+    "formats.numpy",
+    "formats.zip",
+    "formats.bag",  # Its files have no magic number, so it makes the last guess at a file.
+    "formats.tfrecord",
 ]
 VERBS: list[Verb[Any]] = [
-    SLICE,
-    BOX,
-    TAKE,
-    TRANSPOSE,
-    BROADCAST,
-    SHARD,
-    CAST,
-    DOWNSAMPLE,
-    WINDOW,
-    SCALE,
-    SELECT_TENSORS,
-    OMIT_TENSORS,
-    CAST_TENSORS,
+    *(SLICE, BOX, TAKE, TRANSPOSE, BROADCAST, SHARD, CAST, DOWNSAMPLE, WINDOW, SCALE),
+    *(SELECT_TENSORS, OMIT_TENSORS, CAST_TENSORS),
     *RECORD_VERBS,
-    VERSION,
 ]
-ENCODINGS: list[Encoding[Any]] = [
-    NPY,
-    RAW,
-    TIFF,
-    NRRD,
-    PNG,
-    CSV,
-    ZARR_ARRAY,
-    ZARR_DATASET,
-    ARRAY_SAFETENSORS,
-    SAFETENSORS,
-    BINTENSORS,
-    *TAR_ENCODINGS,
-    *JSONL_ENCODINGS,
-]
-# The first that applies is used.
+ENCODINGS: list[Encoding[Any]] = [NPY, RAW, TIFF, NRRD, PNG, CSV, *TAR_ENCODINGS, *JSONL_ENCODINGS]
 VERIFIERS: list[Verifier[Any]] = [
     ARRAY_VERIFIER,
     CHECKPOINT_VERIFIER,
@@ -119,56 +65,50 @@ VERIFIERS: list[Verifier[Any]] = [
 ]
 
 
+@functools.cache
+def built_in_formats() -> list[Format]:
+    return [import_module(f"arrayfs.core.{package}").FORMAT for package in FORMATS]
+
+
+def formats() -> Iterator[Format]:
+    """Looking for plugins takes longer than a request, so it waits until the others are passed."""
+    yield from built_in_formats()
+    yield from plugins.installed_formats()
+
+
+def preload() -> None:
+    """Import the built-in readers now, so that a server's first lookup need not wait for them."""
+    for format in built_in_formats():
+        for function in *vars(format).values(), *(each.encode for each in format.encodings):
+            if isinstance(function, Lazy):
+                function.load()
+
+
 def folder_markers() -> list[str]:
-    return [marker for format in FOLDER_FORMATS for marker in format.markers]
+    return [marker for format in formats() for marker in format.markers]
 
 
-def anticipate(parent: Folder, name: str) -> None:
-    """Start now what opening `name` is likely to ask for, one request after another."""
-    for format in FOLDER_FORMATS:
-        if parent.is_remote and posixpath.splitext(name)[1] == format.suffix:
-            folder, marker = parent.child(name), format.markers[0]
-            parent.engine.start_background(functools.partial(folder.has, marker))
-            parent.engine.start_background(
-                functools.partial(folder.read, marker, limit=limits.METADATA_BYTES)
-            )
-
-
-async def open_folder(folder: Folder) -> Content | None:
-    """What `folder` holds; None if it is of no known format."""
-    return await first_recognised(FOLDER_FORMATS, lambda format: format.open(folder))
-
-
-async def open_file(folder: Folder, name: str, file: File) -> Content | None:
-    """What `file`, which is `name` in `folder`, holds; None if it is of no known format."""
-    for format in FILE_FORMATS:
-        if content := await format.open(folder, name, file):
-            return content
-    return None
-
-
-def verbs_for(content: Content) -> Mapping[str, Verb[Any]]:
-    """The first of a name wins, so no plugin changes what a built-in verb means."""
-    return _by_name(type(content), _verbs)
-
-
-def find_verb(content: Content, name: str) -> Verb[Any] | None:
-    """Looking for plugins takes longer than a request, so a built-in verb does not wait for it."""
-    return _by_name(type(content), VERBS.copy).get(name) or verbs_for(content).get(name)
-
-
-def encodings_for(content: Content) -> Mapping[str, Encoding[Any]]:
-    return _by_name(type(content), ENCODINGS.copy)
-
-
-def _verbs() -> list[Verb[Any]]:
-    return [*VERBS, *plugins.installed_verbs()]
+def verifiers() -> list[Verifier[Any]]:
+    """The first that applies to a content is used."""
+    return [*(verifier for format in formats() for verifier in format.verifiers), *VERIFIERS]
 
 
 @functools.cache
-def _by_name(kind: type, candidates: Callable[[], Sequence[Any]]) -> Mapping[str, Any]:
+def verbs_for(kind: type[Content], with_plugins: bool = True) -> Mapping[str, Verb[Any]]:
+    installed = plugins.installed_verbs() if with_plugins else []
+    return _by_name(kind, [*VERBS, *kind.verbs, *installed])
+
+
+@functools.cache
+def encodings_for(kind: type[Content], with_plugins: bool = True) -> Mapping[str, Encoding[Any]]:
+    known = formats() if with_plugins else built_in_formats()
+    return _by_name(kind, [*ENCODINGS, *(each for format in known for each in format.encodings)])
+
+
+def _by_name(kind: type, candidates: Sequence[Any]) -> Mapping[str, Any]:
+    """The first of a name wins, so no plugin changes what a built-in name means."""
     found: dict[str, Any] = {}
-    for each in candidates():
+    for each in candidates:
         if issubclass(kind, each.applies_to):
             found.setdefault(each.name, each)
     return found
@@ -176,4 +116,4 @@ def _by_name(kind: type, candidates: Callable[[], Sequence[Any]]) -> Mapping[str
 
 def own_names(content: Content) -> set[str]:
     """The names in the folder of `content` that its members must make way for."""
-    return {*encodings_for(content), *([INFO] if content.kind else [])}
+    return {*encodings_for(type(content)), *([INFO] if content.kind else [])}

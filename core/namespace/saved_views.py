@@ -6,9 +6,7 @@ count against one limit, so that no small file can stand for unbounded work.
 
 import difflib
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any
 
@@ -20,12 +18,15 @@ from arrayfs.core.codecs.metadata import expect, parse_json
 from arrayfs.core.io.file import File
 from arrayfs.core.io.folder import Folder
 from arrayfs.core.model.array import Array
-from arrayfs.core.model.content import Content, FileFormat
-from arrayfs.core.namespace.references import Allowance, expand, resolve
+from arrayfs.core.model.content import Content
+from arrayfs.core.namespace.nodes import Allowance, Directory, Resolution
+from arrayfs.core.namespace.resolver import item_of, resolve
+from arrayfs.core.namespace.wildcards import components, expand
+from arrayfs.core.runtime.context import FOREGROUND
 from arrayfs.core.views.arguments import parse_axis
 from arrayfs.core.views.joined import Concatenated, stack
 
-_SUFFIX = ".view.json"
+SUFFIX = ".view.json"
 _FORMAT = "view"
 _VERSION = 1
 _OPTIONS = {"path": (), "stack": ("axis", "label"), "concatenate": ("axis",)}
@@ -33,38 +34,35 @@ _WHOLE = re.compile(r"(-?[0-9]{1,9})(\.0)?")
 _ALWAYS = ("version", "description")
 
 
-_opening: ContextVar[tuple[tuple[str, ...], Allowance] | None] = ContextVar("saved", default=None)
+async def open_saved_view(
+    directory: Directory, folder: Folder, name: str, file: File, outer: Resolution | None
+) -> Content:
+    """`directory` is the node of `folder`, from which its paths start."""
+    location, outer = folder.locate(name), outer or Resolution(0)
+    since, chain = folder.trusted_since(name, FOREGROUND), (*outer.saved_views, location)
 
+    async def open_path(path: str) -> Content:
+        found = item_of(
+            await resolve(directory, components(path), Resolution(since, chain, outer.allowance))
+        )
+        if not (isinstance(found, Content) and found.kind):
+            raise Damaged(f"the path {brief(path)} must end at a folder that has an info.json")
+        return found
 
-@contextmanager
-def _entering(name: str) -> Iterator[Allowance]:
-    chain, allowance = _opening.get() or ((), Allowance())
-    if name in chain:
-        raise Damaged("it is part of a cycle of saved views")
-    if len(chain) >= limits.SAVED_VIEW_NESTING:
-        raise TooLarge(f"saved views are nested past the limit of {limits.SAVED_VIEW_NESTING}")
-    token = _opening.set(((*chain, name), allowance))
     try:
-        yield allowance
-    finally:
-        _opening.reset(token)
-
-
-async def open_saved_view(folder: Folder, name: str, file: File) -> Content | None:
-    if not name.lower().endswith(_SUFFIX):
-        return None
-    location = folder.locate(name)
-    try:
-        with _entering(location) as allowance:
-            if file.size > limits.SAVED_VIEW_BYTES:
-                raise TooLarge(f"it is over the limit of {human_size(limits.SAVED_VIEW_BYTES)}")
-            parse = partial(parse_json, await file.read(0, file.size))
-            document = await folder.engine.compute(parse, file.size)
-            given = {key: value for key, value in document.items() if value is not None}
-            content = await _build(folder, name, given, allowance)
-            if isinstance(content, Array) and content.depth > 2 * limits.VIEW_DEPTH:
-                raise TooLarge(f"more views in a row than the limit of {limits.VIEW_DEPTH}")
-            return content
+        if location in outer.saved_views:
+            raise Damaged("it is part of a cycle of saved views")
+        if len(chain) > limits.SAVED_VIEW_NESTING:
+            raise TooLarge(f"saved views are nested past the limit of {limits.SAVED_VIEW_NESTING}")
+        if file.size > limits.SAVED_VIEW_BYTES:
+            raise TooLarge(f"it is over the limit of {human_size(limits.SAVED_VIEW_BYTES)}")
+        parse = partial(parse_json, await file.read(0, file.size))
+        document = await folder.engine.compute(parse, file.size)
+        given = {key: value for key, value in document.items() if value is not None}
+        content = await _build(folder, name, given, outer.allowance, open_path)
+        if isinstance(content, Array) and content.depth > 2 * limits.VIEW_DEPTH:
+            raise TooLarge(f"more views in a row than the limit of {limits.VIEW_DEPTH}")
+        return content
     except (BadRequest, Damaged, NotFound) as error:  # The fault is the file's, not the caller's.
         raise Damaged(f"{location}: {error}") from error
     except TooLarge as error:
@@ -72,12 +70,16 @@ async def open_saved_view(folder: Folder, name: str, file: File) -> Content | No
 
 
 async def _build(
-    folder: Folder, name: str, document: dict[str, Any], allowance: Allowance
+    folder: Folder,
+    name: str,
+    document: dict[str, Any],
+    allowance: Allowance,
+    open_path: Callable[[str], Awaitable[Content]],
 ) -> Content:
     operation = _operation(document)
     if operation == "path":
         allowance.spend(paths=1)
-        return await resolve(folder, expect(document["path"], str, "path"))
+        return await open_path(expect(document["path"], str, "path"))
     given, paths = document[operation], []
     for item in [given] if isinstance(given, str) else expect(given, list, operation):
         paths += await expand(folder, expect(item, str, "each path"), name, allowance)
@@ -85,7 +87,7 @@ async def _build(
         raise Damaged(f"{operation} names no arrays")
 
     async def open_part(path: str) -> Array:
-        if not isinstance(part := await resolve(folder, path), Array):
+        if not isinstance(part := await open_path(path), Array):
             raise Damaged(f"{brief(path)} is a {part.kind}, not an array")
         return part
 
@@ -122,6 +124,3 @@ def _operation(document: dict[str, Any]) -> str:
     if len(operations) != 1:
         raise Damaged("it must have exactly one of the keys path, stack and concatenate")
     return operations[0]
-
-
-SAVED_VIEW = FileFormat(open_saved_view, (_SUFFIX,))

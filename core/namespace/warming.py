@@ -12,8 +12,9 @@ from arrayfs.core.io.bucket import Bucket
 from arrayfs.core.io.file import read_through
 from arrayfs.core.namespace import registry
 from arrayfs.core.namespace.inside import InsideDirectory
-from arrayfs.core.namespace.nodes import Directory, FileNode, Node, walk
-from arrayfs.core.namespace.plain import Tree
+from arrayfs.core.namespace.nodes import Directory, FileNode, Node
+from arrayfs.core.namespace.plain import Namespace
+from arrayfs.core.namespace.resolver import walk
 
 _READERS = 32
 _LARGE_READERS = 4  # Each more would shrink the others' share of memory.
@@ -40,7 +41,7 @@ class Warming:
             for _ in range(_READERS):
                 nursery.start_soon(self._read_all, waiting, large)
             with found:
-                await self._find(await walk(Tree(bucket).root(), path), found)
+                await self._find(await walk(Namespace(bucket).root(), path), found)
         if disk and (disk.errors > before[1] or disk.is_resting()):
             raise StoreFailed(disk.last_error)
         return {

@@ -4,6 +4,9 @@ import re
 from typing import Any, TypeAlias
 
 import numpy as np
+from numpy.typing import DTypeLike
+
+from arrayfs.core.base.errors import BadRequest
 
 DType: TypeAlias = np.dtype[Any]
 
@@ -61,3 +64,10 @@ def _describe_field(name: str, dtype: DType) -> list[Any]:
     base = dtype.base
     described = describe_dtype(base) if base.names or is_ml(base) else base.str
     return [name, described, list(dtype.shape)] if dtype.shape else [name, described]
+
+
+def plain_dtype(given: DTypeLike) -> DType:
+    dtype = np.dtype(given)
+    if dtype.hasobject or dtype.subdtype or not dtype.itemsize:
+        raise BadRequest(f"{dtype} is no type of a fixed size")
+    return dtype

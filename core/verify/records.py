@@ -7,7 +7,8 @@ from arrayfs.core.encodings.tar import Tar
 from arrayfs.core.io.file import File, read_through
 from arrayfs.core.model.records.dataset import Record
 from arrayfs.core.model.records.feed import Feed
-from arrayfs.core.model.records.records import Records, naming_value
+from arrayfs.core.model.records.reader import naming_value
+from arrayfs.core.model.records.records import Records
 from arrayfs.core.model.records.values import BYTES
 from arrayfs.core.runtime.buffers import Bytes
 from arrayfs.core.verify.audit import Audit, Verifier

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from arrayfs.core.base.errors import naming
 from arrayfs.core.base.limits import KiB, MiB
 from arrayfs.core.base.tasks import for_each
-from arrayfs.core.model.array import Array, Cost, View
+from arrayfs.core.model.array import Array, View
 from arrayfs.core.numeric import regions
 from arrayfs.core.numeric.dtypes import DType
 from arrayfs.core.numeric.regions import Grid, Region
@@ -76,9 +76,6 @@ class Elementwise(View):
         self.depth = base.depth + 1
         self._convert = convert
         self._in_steps = in_steps
-
-    def cost(self, region: Region) -> Cost:
-        return self.base.cost(region)
 
     async def read_with(self, region: Region, out: NDArray[Any], context: ReadContext) -> None:
         async def read(tile: Region) -> None:

@@ -40,7 +40,8 @@ class Concatenated(Array):
             for key, value in first.attributes.items()
             if all(part.attributes.get(key) == value for part in parts)
         }
-        super().__init__(first.engine, name, format, axes, first.dtype, attributes)
+        engine = max((part.engine for part in parts), key=lambda engine: engine.nesting)
+        super().__init__(engine, name, format, axes, first.dtype, attributes)
         self.depth = max(part.depth for part in parts)
         if all(part.missing == first.missing for part in parts):
             self.missing = first.missing

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from arrayfs.core.base.errors import BadRequest, Changed, ReadOnly, TooLarge
 from arrayfs.core.base.limits import KiB, human_size
 from arrayfs.core.base.tasks import for_each
-from arrayfs.core.model.array import Array, Cost, View
+from arrayfs.core.model.array import Array, View
 from arrayfs.core.numeric import regions
 from arrayfs.core.numeric.regions import Region
 from arrayfs.core.runtime.context import ReadContext
@@ -182,9 +182,6 @@ class _Overlay(View):
     def __init__(self, transaction: Transaction, storage: Storage) -> None:
         super().__init__(storage.array, storage.array.axes, storage.array.dtype)
         self._read = partial(transaction.read, storage)
-
-    def cost(self, region: Region) -> Cost:
-        return self.base.cost(region)
 
     async def read_with(self, region: Region, out: NDArray[Any], context: ReadContext) -> None:
         await self._read(region, out, context)

@@ -3,7 +3,7 @@
 import sys
 import time
 from collections.abc import AsyncIterator, Sequence
-from contextlib import aclosing, asynccontextmanager, closing, suppress
+from contextlib import aclosing, asynccontextmanager, closing
 
 import trio
 
@@ -13,8 +13,9 @@ from arrayfs.core.codecs.metadata import dump_json
 from arrayfs.core.datasets.documents import CATALOGUE
 from arrayfs.core.model.checkpoint import Checkpoint
 from arrayfs.core.namespace.inside import InsideDirectory
-from arrayfs.core.namespace.nodes import Directory, FileNode, Node, walk
+from arrayfs.core.namespace.nodes import Directory, FileNode, Node
 from arrayfs.core.namespace.registry import INFO
+from arrayfs.core.namespace.resolver import resolve, walk
 from arrayfs.core.stores.sources import split_location
 from arrayfs.daemon import logs
 from arrayfs.daemon.commands.tables import checkpoint_table
@@ -54,15 +55,11 @@ def _print_entry(name: str, node: Node | None, long: bool) -> None:
 
 
 async def enter(root: Directory, names: Sequence[str]) -> Node:
-    """The inside of what `names` lead to, if it has one, so that the `@` may be left out."""
+    """The inside of what `names` lead to if it has one, and otherwise the thing itself."""
     try:
-        node = await walk(root, names)
+        return await resolve(root, names)
     except NotFound:
-        node = None  # The prefix of a TensorFlow checkpoint has an inside, but is no object.
-    if not isinstance(node, InsideDirectory):
-        with suppress(NotFound):
-            return await walk(root, [*names[:-1], "".join(names[-1:]) + "@"])
-    return node or await walk(root, names)
+        return await walk(root, names)
 
 
 async def show_info(location: str, settings: Settings, as_json: bool) -> None:

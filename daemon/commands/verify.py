@@ -17,7 +17,7 @@ from arrayfs.daemon.settings import Settings
 
 class _ShownAudit(Audit):
     def __init__(self, progress: Progress) -> None:
-        super().__init__(registry.VERIFIERS)
+        super().__init__(registry.verifiers())
         self._progress = progress
         self._bar = progress.add_task("", total=None)
 

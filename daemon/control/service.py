@@ -14,7 +14,7 @@ import trio
 from arrayfs.core.base import limits, trace
 from arrayfs.core.base.errors import BadRequest
 from arrayfs.core.namespace.diagnosis import diagnose
-from arrayfs.core.namespace.plain import Tree
+from arrayfs.core.namespace.plain import Namespace
 from arrayfs.core.namespace.refreshing import drop_stored
 from arrayfs.core.namespace.warming import Warming
 from arrayfs.daemon.control.server import Call, Command
@@ -33,7 +33,7 @@ _RATE_SECONDS = 5
 class Service:
     mount: Mount
     settings: Settings
-    tree: Tree
+    tree: Namespace
     operations: Operations
     failures: Failures
     _started: float = field(default_factory=time.monotonic)

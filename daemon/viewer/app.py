@@ -14,11 +14,11 @@ from arrayfs.core.base import errors, names
 from arrayfs.core.base.errors import sentence_of
 from arrayfs.daemon.http import Reply, Request, text_reply
 from arrayfs.daemon.viewer import files, folders, pictures, planes, records, tensors, versions
-from arrayfs.daemon.viewer.resolver import Path, PathResolver
+from arrayfs.daemon.viewer.nodes import NodeCache, Path
 
 log = logging.getLogger(__name__)
 
-_ROUTES: dict[str, Callable[[PathResolver, Path, Request], Awaitable[Reply]]] = {
+_ROUTES: dict[str, Callable[[NodeCache, Path, Request], Awaitable[Reply]]] = {
     "files": files.send_file,
     "about": folders.about,
     "entries": folders.entries,
@@ -60,8 +60,8 @@ _CROSS_ORIGIN = {
 
 
 class App:
-    def __init__(self, resolver: PathResolver, token: str) -> None:
-        self._resolver = resolver
+    def __init__(self, nodes: NodeCache, token: str) -> None:
+        self._nodes = nodes
         self._token = token
         self._assets = {
             asset.name: asset.read_bytes()
@@ -96,7 +96,7 @@ class App:
             if not isinstance(error, errors.ArrayfsError):
                 log.exception("a request failed")
             if isinstance(error, errors.Changed):
-                self._resolver.forget()
+                self._nodes.forget()
             status = next((n for kind, n in _STATUSES.items() if isinstance(error, kind)), 500)
             reply = text_reply(sentence_of(error), status)
         if route == "files":  # Errors need these too, since a zarr reader has to see a 404.
@@ -110,7 +110,7 @@ class App:
             for name in path:
                 if not names.is_usable(name):
                     raise errors.BadRequest(f"{errors.brief(name)} cannot be part of a path")
-            return await _ROUTES[route](self._resolver, path, request)
+            return await _ROUTES[route](self._nodes, path, request)
         asset = route or "index.html"
         if path or asset not in self._assets:
             raise errors.NotFound("the viewer has no such page")

@@ -10,7 +10,8 @@ import trio
 
 from arrayfs.core.base.errors import ArrayfsError, BadRequest
 from arrayfs.core.base.tasks import task_group
-from arrayfs.core.namespace.nodes import FileNode, walk
+from arrayfs.core.namespace.nodes import FileNode
+from arrayfs.core.namespace.resolver import walk
 from arrayfs.core.stores.sources import split_location
 from arrayfs.daemon import http
 from arrayfs.daemon.logs import printable
@@ -18,7 +19,7 @@ from arrayfs.daemon.settings import Settings
 from arrayfs.daemon.source import open_tree
 from arrayfs.daemon.urls import without_secrets
 from arrayfs.daemon.viewer.app import App
-from arrayfs.daemon.viewer.resolver import PathResolver, quote_path
+from arrayfs.daemon.viewer.nodes import NodeCache, quote_path
 
 _LOOPBACK = "127.0.0.1"
 
@@ -28,15 +29,15 @@ async def view_source(location: str, port: int, settings: Settings) -> None:
     with _listen(port) as listening:
         async with open_tree(source, settings, own_views=True) as tree:
             await tree.bucket.check()
-            resolver = PathResolver(tree, without_secrets(tree.bucket.store.locate("")))
-            await resolver.node(start)
+            nodes = NodeCache(tree, without_secrets(tree.bucket.store.locate("")))
+            await nodes.node(start)
             token = secrets.token_urlsafe(24)
             address = f"http://{_LOOPBACK}:{listening.getsockname()[1]}/{token}/"
             with trio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
-                print(f"Viewing {printable(resolver.source)}. Ctrl-C ends it.", file=sys.stderr)
+                print(f"Viewing {printable(nodes.source)}. Ctrl-C ends it.", file=sys.stderr)
                 print(address + (f"#/{quote_path(start)}?enter" if start else ""), flush=True)
                 async with task_group() as nursery:
-                    nursery.start_soon(http.serve, listening, App(resolver, token).handle)
+                    nursery.start_soon(http.serve, listening, App(nodes, token).handle)
                     await anext(signals)
                     nursery.cancel_scope.cancel()
 

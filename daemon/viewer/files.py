@@ -12,7 +12,7 @@ from arrayfs.core.namespace.nodes import FileNode
 from arrayfs.core.runtime.buffers import Bytes
 from arrayfs.daemon.http import TEXT, Reply, Request, text_reply
 from arrayfs.daemon.viewer.kinds import extension_of
-from arrayfs.daemon.viewer.resolver import Path, PathResolver
+from arrayfs.daemon.viewer.nodes import NodeCache, Path
 
 _RANGE = re.compile(r"bytes=([0-9]{0,30})-([0-9]{0,30})")
 # No type here can run scripts: HTML is sent as text, and unlisted types only as downloads.
@@ -33,8 +33,8 @@ _TYPES = {
 }
 
 
-async def send_file(resolver: PathResolver, path: Path, request: Request) -> Reply:
-    node, extension = await resolver.file(path), extension_of("".join(path[-1:]))
+async def send_file(nodes: NodeCache, path: Path, request: Request) -> Reply:
+    node, extension = await nodes.file(path), extension_of("".join(path[-1:]))
     reply = Reply(b"", _TYPES.get(extension, "application/octet-stream"))
     if extension == "svg" or extension not in _TYPES:  # An <img> shows it all the same.
         name = quote(path[-1], safe="", errors="replace")

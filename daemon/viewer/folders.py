@@ -17,24 +17,24 @@ from arrayfs.core.namespace.nodes import Directory, FileNode
 from arrayfs.daemon.http import Reply, Request, json_reply
 from arrayfs.daemon.viewer import kinds, planes, versions
 from arrayfs.daemon.viewer.files import read_start
-from arrayfs.daemon.viewer.resolver import Path, PathResolver
+from arrayfs.daemon.viewer.nodes import NodeCache, Path
 
 _PREVIEW_BYTES = 64 * KiB
 _PAGE = 1000
 _SHARD_FORMATS = ("bag", "bagz", "tfrecord")
 
 
-async def about(resolver: PathResolver, path: Path, request: Request) -> Reply:
-    node = await resolver.node(path)
-    facts: dict[str, Any] = {"source": resolver.source, "screen": "folder"}
+async def about(nodes: NodeCache, path: Path, request: Request) -> Reply:
+    node = await nodes.node(path)
+    facts: dict[str, Any] = {"source": nodes.source, "screen": "folder"}
     if isinstance(node, InsideDirectory):
         if isinstance(node.content, Records):
-            facts["versions"] = await versions.choices(resolver, path)
+            facts["versions"] = await versions.choices(nodes, path)
         return json_reply(facts | await _content(node.content))
     if isinstance(node, FileNode):
         facts |= {"screen": "file", "size": node.size, "preview": await _preview(node, path[-1])}
     if not (isinstance(node, FileNode) and node.derived):
-        facts |= await _inside(resolver, path, isinstance(node, FileNode))
+        facts |= await _inside(nodes, path, isinstance(node, FileNode))
     return json_reply(facts)
 
 
@@ -49,7 +49,7 @@ async def _content(content: Content) -> dict[str, Any]:
         "screen": screen,
         "format": content.format,
         "info": json.loads(dump_json(info)),
-        "views": [verb.usage for verb in registry.verbs_for(content).values()],
+        "views": [verb.usage for verb in registry.verbs_for(type(content)).values()],
     }
 
 
@@ -66,11 +66,11 @@ async def _preview(node: FileNode, name: str) -> dict[str, Any]:
     )
 
 
-async def _inside(resolver: PathResolver, path: Path, is_file: bool) -> dict[str, Any]:
+async def _inside(nodes: NodeCache, path: Path, is_file: bool) -> dict[str, Any]:
     """The `@` path of a stored thing, or why it cannot be entered."""
     inside = (*path[:-1], "".join(path[-1:]) + "@")
     try:
-        while not isinstance(node := await resolver.node(inside), InsideDirectory):
+        while not isinstance(node := await nodes.node(inside), InsideDirectory):
             inside = (*inside[:-1], inside[-1] + "@")  # A stored name ending in @ hid it.
     except NotFound:
         return {}
@@ -81,10 +81,10 @@ async def _inside(resolver: PathResolver, path: Path, is_file: bool) -> dict[str
     return {"inside": "/".join(inside), "enters": is_file or not may_hold_more}
 
 
-async def entries(resolver: PathResolver, path: Path, request: Request) -> Reply:
+async def entries(nodes: NodeCache, path: Path, request: Request) -> Reply:
     start, count = request.number("start", 0), request.number("count", 100, _PAGE)
-    if not isinstance(folder := await resolver.node(path), Directory):
-        raise BadRequest(f"{resolver.name(path)} is a file, not a folder")
+    if not isinstance(folder := await nodes.node(path), Directory):
+        raise BadRequest(f"{nodes.name(path)} is a file, not a folder")
     rows: list[dict[str, Any]] = []
     seen = 0
     async with aclosing(folder.entries()) as listing:

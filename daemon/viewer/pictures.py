@@ -16,7 +16,7 @@ from arrayfs.core.base.errors import ArrayfsError, Damaged, TooLarge, naming
 from arrayfs.core.base.limits import MiB, human_size
 from arrayfs.daemon.http import Reply, Request
 from arrayfs.daemon.viewer.files import read_start
-from arrayfs.daemon.viewer.resolver import Path, PathResolver
+from arrayfs.daemon.viewer.nodes import NodeCache, Path
 
 _PIXELS = 64_000_000
 _STORED_BYTES = 128 * MiB
@@ -42,17 +42,17 @@ def is_picture(shape: Sequence[int], kind: str) -> bool:
     return min(shape[:2]) > 4
 
 
-async def picture(resolver: PathResolver, path: Path, request: Request) -> Reply:
+async def picture(nodes: NodeCache, path: Path, request: Request) -> Reply:
     side, as_mask = max(1, request.number("side", 256, _LARGEST_SIDE)), "mask" in request.query
-    node, engine = await resolver.file(path), resolver.engine
-    with naming(resolver.name(path)):
+    node, engine = await nodes.file(path), nodes.engine
+    with naming(nodes.name(path)):
         if node.size > _STORED_BYTES:
             raise TooLarge(
                 f"{human_size(node.size)} is over the limit of {human_size(_STORED_BYTES)} "
                 "for a picture"
             )
     data = await read_start(node, node.size)
-    with naming(resolver.name(path)):
+    with naming(nodes.name(path)):
         source = await engine.compute(lambda: _open(data), len(data))
         pixels = source.size if isinstance(source, np.ndarray) else math.prod(source.size)
         return await engine.compute(

@@ -13,7 +13,7 @@ from arrayfs.core.model.array import Array
 from arrayfs.core.numeric import regions
 from arrayfs.core.numeric.dtypes import kind_of, widened
 from arrayfs.daemon.http import Reply, Request, text_reply
-from arrayfs.daemon.viewer.resolver import Path, PathResolver
+from arrayfs.daemon.viewer.nodes import NodeCache, Path
 
 # Far below the limits of a read: someone is waiting, and asks again with each move of a slider.
 _BYTES = 64 * MiB
@@ -27,9 +27,9 @@ def facts_of(array: Array) -> dict[str, Any]:
     return {"item_bytes": array.dtype.itemsize, "is_drawn": is_drawn}
 
 
-async def plane(resolver: PathResolver, path: Path, request: Request) -> Reply:
+async def plane(nodes: NodeCache, path: Path, request: Request) -> Reply:
     """Real numbers in C order. With `text` in the query, any type, as NumPy prints it."""
-    array, as_text = await resolver.content(path, Array), "text" in request.query
+    array, as_text = await nodes.content(path, Array), "text" in request.query
     if not as_text and kind_of(array.dtype) not in "biuf":
         raise BadRequest(f"{array.name}: only real numbers can be drawn, not {array.dtype}")
     region, size = regions.whole(array.shape), math.prod(array.shape) * array.dtype.itemsize
@@ -45,10 +45,10 @@ async def plane(resolver: PathResolver, path: Path, request: Request) -> Reply:
             f"{cost.chunks:,} chunks, over the viewer's limit of {human_size(_DECODED_BYTES)} or "
             f"{_CHUNKS:,} chunks; zoom in, or pick a coarser scale"
         )
-    async with resolver.engine.reserve_piece(size):
+    async with nodes.engine.reserve_piece(size):
         values = np.empty(array.shape, array.dtype)
         await array.read(region, values)
-        return await resolver.engine.compute(partial(_text if as_text else _numbers, values), size)
+        return await nodes.engine.compute(partial(_text if as_text else _numbers, values), size)
 
 
 def _numbers(values: NDArray[Any]) -> Reply:

@@ -12,14 +12,15 @@ from arrayfs.core.datasets.cells import MASK, Linked, Stored, flatten
 from arrayfs.core.datasets.reading import VersionDataset
 from arrayfs.core.datasets.values import MEDIA_KINDS
 from arrayfs.core.model.records.dataset import Record, Value
-from arrayfs.core.model.records.records import Records, naming_value
+from arrayfs.core.model.records.reader import naming_value
+from arrayfs.core.model.records.records import Records
 from arrayfs.core.model.records.tree import path_of
 from arrayfs.core.model.records.values import jsonable
 from arrayfs.core.runtime.context import FOREGROUND
 from arrayfs.daemon.http import Reply, Request, json_reply
 from arrayfs.daemon.viewer import kinds
+from arrayfs.daemon.viewer.nodes import NodeCache, Path
 from arrayfs.daemon.viewer.pictures import is_picture
-from arrayfs.daemon.viewer.resolver import Path, PathResolver
 
 _PAGE = 200
 _ITEMS = 4  # How many items of a sequence are shown in a page of several records.
@@ -32,9 +33,9 @@ _LISTED_ELEMENTS = 4096
 _RECORDS_AT_ONCE = 24
 
 
-async def page(resolver: PathResolver, path: Path, request: Request) -> Reply:
+async def page(nodes: NodeCache, path: Path, request: Request) -> Reply:
     start, count = request.number("start", 0), request.number("count", 24, _PAGE)
-    records = await resolver.content(path, Records)
+    records = await nodes.content(path, Records)
     positions = range(records.length)[start : start + count]
     rows = await gather(lambda at: row(records, at, alone=count == 1), positions, _RECORDS_AT_ONCE)
     return json_reply({"records": rows})

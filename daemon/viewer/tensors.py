@@ -2,18 +2,19 @@
 
 from arrayfs.core.model.checkpoint import Checkpoint
 from arrayfs.core.model.tensor import Flaw, Tensor
+from arrayfs.core.namespace.info import describe
 from arrayfs.daemon.http import Reply, Request, json_reply
-from arrayfs.daemon.viewer.resolver import Path, PathResolver
+from arrayfs.daemon.viewer.nodes import NodeCache, Path
 
 _PAGE = 1000
 
 
-async def page(resolver: PathResolver, path: Path, request: Request) -> Reply:
+async def page(nodes: NodeCache, path: Path, request: Request) -> Reply:
     start, count = request.number("start", 0), request.number("count", 100, _PAGE)
-    checkpoint, wanted = await resolver.content(path, Checkpoint), request.query.get("filter", "")
+    checkpoint, wanted = await nodes.content(path, Checkpoint), request.query.get("filter", "")
     tensors = [each for each in checkpoint.tensors if wanted.lower() in each.name.lower()]
     tensors.sort(key=lambda tensor: tensor.name)
-    shown = (await checkpoint.describe())["tensors"]
+    shown = (await describe(checkpoint))["tensors"]
     rows = [
         {
             "name": tensor.name,

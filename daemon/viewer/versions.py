@@ -14,18 +14,18 @@ from arrayfs.core.datasets.repository import Repository
 from arrayfs.core.model.records.records import Records
 from arrayfs.core.namespace.inside import InsideDirectory
 from arrayfs.daemon.http import Reply, Request, json_reply
+from arrayfs.daemon.viewer.nodes import NodeCache, Path
 from arrayfs.daemon.viewer.records import row
-from arrayfs.daemon.viewer.resolver import Path, PathResolver
 
 _PAGE = 200
 _COUNTED_AHEAD = 10_000  # Counting every change of a large dataset would hold up the page.
 _ROWS_AT_ONCE = 12
 
 
-async def choices(resolver: PathResolver, path: Path) -> dict[str, Any] | None:
+async def choices(nodes: NodeCache, path: Path) -> dict[str, Any] | None:
     """The versions that `path` could be of, and the parts of it before and after the version."""
     for depth in range(1, len(path) + 1):
-        node = await resolver.node(path[:depth])
+        node = await nodes.node(path[:depth])
         if isinstance(node, InsideDirectory) and isinstance(latest := node.content, Latest):
             after = path[depth:]
             word = "".join(after[:1])
@@ -39,12 +39,12 @@ async def choices(resolver: PathResolver, path: Path) -> dict[str, Any] | None:
     return None
 
 
-async def changes(resolver: PathResolver, path: Path, request: Request) -> Reply:
+async def changes(nodes: NodeCache, path: Path, request: Request) -> Reply:
     """A page of the changes from the version that the query names to the one at `path`."""
     start, count = request.number("start", 0), request.number("count", 24, _PAGE)
-    dataset = (await resolver.content(path, Records)).dataset
+    dataset = (await nodes.content(path, Records)).dataset
     if not isinstance(dataset, VersionDataset):
-        raise BadRequest(f"{resolver.name(path)} has no versions")
+        raise BadRequest(f"{nodes.name(path)} has no versions")
     new = dataset.source
     old = await Repository(new.folder).version(request.query.get("from", ""))
     shown: list[Difference] = []

@@ -7,7 +7,7 @@ import numpy as np
 
 from arrayfs.core.base import limits
 from arrayfs.core.base.errors import ArrayfsError, BadRequest, Changed
-from arrayfs.core.encodings.npy import npy_header
+from arrayfs.core.codecs.npy import npy_header
 from arrayfs.core.io.folder import Folder
 from arrayfs.core.model.array import Array
 from arrayfs.core.numeric import regions

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from arrayfs.core.base.errors import BadRequest, Damaged
 from arrayfs.core.base.limits import FILE_BYTES, MiB
 from arrayfs.core.base.tasks import for_each
-from arrayfs.core.formats.numpy.files import locate_header, parse_header
+from arrayfs.core.codecs.npy import locate_header, parse_header
 from arrayfs.core.model.array import Array
 from arrayfs.core.numeric import regions
 from arrayfs.core.numeric.dtypes import DType, little_endian

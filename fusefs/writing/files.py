@@ -16,7 +16,7 @@ from pyfuse3 import FileHandleT, FileNameT, FlagT, InodeT, ModeT, RequestContext
 
 from arrayfs.core.namespace.inside import DerivedNode
 from arrayfs.core.namespace.nodes import Directory, FileNode
-from arrayfs.core.namespace.plain import ObjectNode, Tree
+from arrayfs.core.namespace.plain import Namespace, ObjectNode
 from arrayfs.fusefs.failures import Failures
 from arrayfs.fusefs.inodes import Inode, path_in
 from arrayfs.fusefs.operations import Operations, Owner, decode_name, path_number
@@ -52,7 +52,7 @@ class FileWrites(Operations):
     that will replace a file or write an array is given an inode that nobody else can open.
     """
 
-    def __init__(self, tree: Tree, failures: Failures, owner: Owner, spool_dir: str) -> None:
+    def __init__(self, tree: Namespace, failures: Failures, owner: Owner, spool_dir: str) -> None:
         super().__init__(tree.root(), failures, owner)
         self._table = WritableInodes(tree, self._root, self.invalidator.soon, spool_dir)
         self._inodes = self._table

@@ -8,8 +8,8 @@ from contextlib import aclosing
 import trio
 
 from arrayfs.core.base.errors import NotFound
-from arrayfs.core.namespace.nodes import Directory, Node
-from arrayfs.core.namespace.plain import ObjectNode, PlainDirectory, Tree
+from arrayfs.core.namespace.nodes import Directory, Node, Resolution
+from arrayfs.core.namespace.plain import Namespace, ObjectNode, PlainDirectory
 from arrayfs.core.stores.backend import ObjectInfo
 from arrayfs.fusefs.inodes import ROOT, Evict, Inode, Inodes, path_in
 from arrayfs.fusefs.writing.new_arrays import NewArray
@@ -27,7 +27,7 @@ def buffer_of(inode: Inode) -> WriteBuffer | None:
 
 
 class WritableInodes(Inodes):
-    def __init__(self, tree: Tree, root: Directory, evict: Evict, spool_dir: str) -> None:
+    def __init__(self, tree: Namespace, root: Directory, evict: Evict, spool_dir: str) -> None:
         super().__init__(root, evict)
         self.tree = tree
         self.spool_dir = spool_dir
@@ -122,7 +122,7 @@ class _MergedDirectory(Directory):
     def mtime_ns(self) -> int:
         return self._base.mtime_ns
 
-    async def lookup(self, name: str) -> Node:
+    async def lookup(self, name: str, resolution: Resolution | None = None) -> Node:
         return await self._base.lookup(name)
 
     async def entries(self) -> AsyncGenerator[tuple[str, Node | None]]:

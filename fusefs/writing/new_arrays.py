@@ -6,7 +6,7 @@ from collections.abc import AsyncGenerator
 
 from arrayfs.core.base.errors import NotFound
 from arrayfs.core.io.folder import Folder
-from arrayfs.core.namespace.nodes import Directory, Node
+from arrayfs.core.namespace.nodes import Directory, Node, Resolution
 
 
 class NewArray(Directory):
@@ -24,7 +24,7 @@ class NewArray(Directory):
     def mtime_ns(self) -> int:
         return self._made_ns
 
-    async def lookup(self, name: str) -> Node:
+    async def lookup(self, name: str, resolution: Resolution | None = None) -> Node:
         raise NotFound(f"{self.folder.locate()}: no data.npy has been written to it yet")
 
     async def entries(self) -> AsyncGenerator[tuple[str, Node | None]]:

@@ -1,4 +1,4 @@
-"""Opening a file for writing: choosing the kind of buffer, and the version it starts from."""
+"""InsideVersion a file for writing: choosing the kind of buffer, and the version it starts from."""
 
 import os
 from contextlib import suppress
@@ -6,7 +6,8 @@ from contextlib import suppress
 from arrayfs.core.base import limits
 from arrayfs.core.base.errors import BadRequest, Exists, NotFound, ReadOnly, TooLarge, brief
 from arrayfs.core.base.limits import human_size
-from arrayfs.core.encodings.npy import NPY, npy_header
+from arrayfs.core.codecs.npy import npy_header
+from arrayfs.core.encodings.npy import NPY
 from arrayfs.core.encodings.raw import RAW
 from arrayfs.core.io.bucket import Bucket
 from arrayfs.core.model.array import Array

@@ -9,9 +9,9 @@ import numpy as np
 
 from arrayfs.core.io.connect import open_bucket
 from arrayfs.core.namespace import registry
-from arrayfs.core.namespace.inside import InsideDirectory, Opening
-from arrayfs.core.namespace.nodes import walk
-from arrayfs.core.namespace.plain import Tree
+from arrayfs.core.namespace.inside import InsideDirectory, InsideVersion
+from arrayfs.core.namespace.plain import Namespace
+from arrayfs.core.namespace.resolver import walk
 from arrayfs.core.stores.local import LocalBackend
 from tests.support.memory import MemoryBackend
 
@@ -19,11 +19,13 @@ from tests.support.memory import MemoryBackend
 class Paths:
     def __init__(self, bucket):
         self.bucket = bucket
-        self.root = Tree(bucket).root()
+        self.root = Namespace(bucket).root()
 
     def enter(self, content):
         """Make `content`, which need not be stored anywhere, the root."""
-        self.root = InsideDirectory(Opening(self.bucket, "", math.inf), content)
+        self.root = InsideDirectory(
+            InsideVersion(self.bucket, "", math.inf), content, self.bucket.engine
+        )
 
     async def node(self, path):
         return await walk(self.root, [name for name in path.split("/") if name])
@@ -53,6 +55,6 @@ async def open_paths(source, memory=256 << 20, ttl=60, timeout=20, **options):
         source = MemoryBackend(source)
     elif not hasattr(source, "download"):
         source = LocalBackend(str(source))
-    options |= {"ttl": ttl, "timeout": timeout, "markers": registry.folder_markers()}
+    options |= {"ttl": ttl, "timeout": timeout, "markers": registry.folder_markers}
     async with open_bucket(source, memory=memory, **options) as bucket:
         yield Paths(bucket)

@@ -5,6 +5,7 @@ import operator
 import os
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import closing
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal, TypeVar, overload
@@ -19,14 +20,14 @@ from arrayfs.core.api.arrays import futures, transactions
 from arrayfs.core.api.arrays.claims import Claim, claim_of, in_order, stored_under
 from arrayfs.core.api.arrays.futures import Future
 from arrayfs.core.api.arrays.indexing import Step, spell_axis, spell_basic, spell_take, views_for
-from arrayfs.core.api.arrays.sources import Fresh, Source, as_array
+from arrayfs.core.api.arrays.sources import Source, as_array
 from arrayfs.core.api.arrays.staleness import check_current, note_opened
 from arrayfs.core.api.arrays.transactions import Transaction
 from arrayfs.core.base.errors import BadRequest, Changed
 from arrayfs.core.base.limits import MiB
 from arrayfs.core.io.file import File
-from arrayfs.core.model.array import Array, describe_unit
-from arrayfs.core.namespace import paths
+from arrayfs.core.model.array import Array, Bound, describe_unit
+from arrayfs.core.namespace import grammar
 from arrayfs.core.numeric import regions
 from arrayfs.core.numeric.dtypes import DType, describe_dtype, little_endian
 from arrayfs.core.views.points import Points
@@ -235,7 +236,7 @@ class LazyArray:
         array = self._array()
         transaction = transaction or transactions.ambient()
         if hasattr(values, "__dask_graph__") and hasattr(values, "rechunk"):
-            from arrayfs.core.api.scaleout.with_dask import store
+            from arrayfs.core.api.arrays.with_dask import store
 
             if transaction or not wait:
                 raise BadRequest("storing a Dask array takes neither a transaction nor wait=False")
@@ -295,7 +296,7 @@ class LazyArray:
         target = Path(path)
 
         async def write(array: Array) -> None:
-            item = await paths.follow(array, ["data" + target.suffix.lower()])
+            item, _ = await grammar.lookup(array, "data" + target.suffix.lower())
             if not isinstance(item, File):
                 raise BadRequest(f"{target.suffix} is a folder, and only a file can be saved")
             with closing(await item.open()) as file:
@@ -307,7 +308,7 @@ class LazyArray:
 
     def to_dask(self, chunks: int | Sequence[int] | None = None) -> Any:
         """A Dask array whose blocks are whole chunks, at least `chunks` in shape."""
-        from arrayfs.core.api.scaleout.with_dask import to_dask
+        from arrayfs.core.api.arrays.with_dask import to_dask
 
         return to_dask(self, chunks)
 
@@ -320,7 +321,9 @@ class LazyArray:
         async def work(held: writing.Transaction | None = None) -> R:
             await check_current(claim, ttl, writes=False)
             since = blocking.runtime().trusted_since(ttl)
-            return await use(Fresh(held.view(array) if held else array, since))
+            return await use(
+                Bound(held.view(array) if held else array, partial(replace, since=since))
+            )
 
         transaction = transaction or transactions.ambient()
         ordered = in_order(work, claim, writes=False, waited=wait or bool(transaction))
@@ -333,7 +336,7 @@ class LazyArray:
 
     def _array(self) -> Array:
         runtime, array = blocking.runtime(), self._opened
-        if array is None or array.engine is not runtime.engine:  # Another after a fork.
+        if array is None or array.engine.cache is not runtime.engine.cache:  # Another after a fork.
             follow = partial(_follow, runtime, self._source, self._path, self._root)
             self._opened = array = runtime.run(follow)
         return array
@@ -356,7 +359,7 @@ async def _follow(
 async def _apply(array: Array, steps: Sequence[Step]) -> Array:
     for step in steps:
         if isinstance(step, str):
-            array = await as_array((await paths.lookup(array, step)).item)
+            array = await as_array((await grammar.lookup(array, step)).item)
         else:
             array = Points(array, step)
     await note_opened(array)

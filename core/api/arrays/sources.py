@@ -10,10 +10,10 @@ from contextlib import aclosing, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 import trio
-from numpy.typing import ArrayLike, DTypeLike, NDArray
+from numpy.typing import ArrayLike, DTypeLike
 
 from arrayfs.core.api.arrays.staleness import note_opened
 from arrayfs.core.api.blocking import Runtime
@@ -27,12 +27,13 @@ from arrayfs.core.base.errors import (
     brief,
 )
 from arrayfs.core.io.folder import Folder
-from arrayfs.core.model.array import Array, Axis, Cost, View
+from arrayfs.core.model.array import Array, Axis
 from arrayfs.core.model.computed import Computed
 from arrayfs.core.model.content import Content, Item
-from arrayfs.core.namespace import entering, paths, registry
-from arrayfs.core.numeric.regions import Region
-from arrayfs.core.runtime.context import ReadContext
+from arrayfs.core.namespace import registry
+from arrayfs.core.namespace.nodes import Node, Resolution
+from arrayfs.core.namespace.plain import Namespace
+from arrayfs.core.namespace.resolver import item_of, resolve
 from arrayfs.core.stores.sources import Access, local_path
 
 _REMEMBERED_ARRAYS = 256
@@ -109,11 +110,15 @@ class Stored(Source):
     async def content(self, runtime: Runtime) -> Item:
         if (local := local_path(self.source)) is not None and not await trio.Path(local).is_dir():
             raise NotFound(f"{local}: no such folder")
-        folder, names = await self.parent(runtime), list(self.names)
+        return item_of(await self.node(runtime))
+
+    async def node(self, runtime: Runtime) -> Node:
+        names, local = list(self.names), local_path(self.source)
         if names and names[0].endswith("@") and local is not None:
             inside = partial(_is_inside_in_mount, f"{local}/{names[0]}")
             names[0] += "@" * await trio.to_thread.run_sync(inside, abandon_on_cancel=True)
-        return await paths.follow(*await entering.enter(folder, names))
+        root = Namespace(runtime.bucket(self.source, self.access, self.cache_dir)).root()
+        return await resolve(root, names, Resolution(trio.current_time()))
 
 
 @dataclass(frozen=True)
@@ -136,20 +141,6 @@ def _is_inside_in_mount(path: str) -> bool:
         return False
     number = b"%d:%d" % (os.major(device), os.minor(device))
     return any(line.split()[2] == number and b" - fuse.arrayfs " in line for line in mounts)
-
-
-class Fresh(View):
-    """Its reads check whatever was cached before `since`."""
-
-    def __init__(self, base: Array, since: float) -> None:
-        super().__init__(base, base.axes, base.dtype)
-        self._since = since
-
-    def cost(self, region: Region) -> Cost:
-        return self.base.cost(region)
-
-    async def read_with(self, region: Region, out: NDArray[Any], context: ReadContext) -> None:
-        await self.base.read_with(region, out, replace(context, since=self._since))
 
 
 async def as_array(item: Item) -> Array:

@@ -11,7 +11,7 @@ import trio
 
 from arrayfs.core.api import blocking
 from arrayfs.core.api.copying.passes import Block, Pass
-from arrayfs.core.api.scaleout.extras import extra
+from arrayfs.core.api.extras import extra
 from arrayfs.core.base.errors import ArrayfsError, BadRequest, StoreFailed, brief
 from arrayfs.core.base.limits import MiB
 

@@ -24,7 +24,6 @@ from arrayfs.core.api.copying.passes import (
     stage_chunks,
     unfinished_blocks,
 )
-from arrayfs.core.api.scaleout.blocks import cell_region
 from arrayfs.core.base.errors import Exists, brief
 from arrayfs.core.base.limits import MiB
 from arrayfs.core.base.tasks import for_each
@@ -32,6 +31,7 @@ from arrayfs.core.io.deleting import delete_all
 from arrayfs.core.io.folder import Folder
 from arrayfs.core.model.array import Array
 from arrayfs.core.numeric import regions
+from arrayfs.core.numeric.blocks import cell_region
 
 _STAGE = "arrayfs-copy-stage"
 _BLOCK_BYTES = 16 * MiB

@@ -14,7 +14,7 @@ from arrayfs.core.io.folder import Folder
 from arrayfs.core.model.array import Array
 from arrayfs.core.model.checkpoint import Checkpoint
 from arrayfs.core.model.multiscale import Level
-from arrayfs.core.namespace import registry
+from arrayfs.core.namespace.recognition import open_folder
 from arrayfs.core.writing.creating import Draft, draft
 from arrayfs.core.writing.documents import NANOMETRES, array_of
 from arrayfs.core.writing.spec import ArraySpec, format_by_suffix
@@ -47,7 +47,7 @@ def split_level(url: str) -> tuple[str, int | None]:
 async def plan_destination(
     folder: Folder, level: int | None, source: Array, wishes: Wishes, note: Note
 ) -> Destination:
-    pyramid = None if level is None else await registry.open_folder(folder)
+    pyramid = None if level is None else await open_folder(folder)
     if isinstance(pyramid, Checkpoint) and [each.name for each in pyramid.tensors] == ["0"]:
         pyramid = None  # A first level, whose copy was stopped just before the group's metadata.
     if pyramid and level is not None:

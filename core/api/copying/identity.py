@@ -8,7 +8,6 @@ from contextlib import suppress
 
 import numpy as np
 
-from arrayfs.core.api.scaleout.blocks import cell_region
 from arrayfs.core.base.errors import BadRequest, CannotList
 from arrayfs.core.base.names import lies_in
 from arrayfs.core.base.tasks import gather
@@ -20,6 +19,7 @@ from arrayfs.core.model.array import Array, View
 from arrayfs.core.model.chunked import ChunkedArray
 from arrayfs.core.model.strided import StridedArray
 from arrayfs.core.numeric import regions
+from arrayfs.core.numeric.blocks import cell_region
 from arrayfs.core.numeric.regions import Region
 from arrayfs.core.runtime.buffers import bytes_of
 from arrayfs.core.views.joined import Concatenated

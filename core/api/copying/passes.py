@@ -12,13 +12,13 @@ from arrayfs.core.api.arrays.sources import Source, Stored
 from arrayfs.core.api.blocking import Runtime
 from arrayfs.core.api.copying.describing import fitted
 from arrayfs.core.api.copying.journal import Journal
-from arrayfs.core.api.scaleout.blocks import block_grid, blocks, cell_region, cells_in, relative
 from arrayfs.core.base.errors import Changed
 from arrayfs.core.base.limits import MiB
 from arrayfs.core.base.tasks import for_each
 from arrayfs.core.io.folder import Folder
 from arrayfs.core.model.array import Array
 from arrayfs.core.numeric import regions
+from arrayfs.core.numeric.blocks import block_grid, blocks, cell_region, cells_in, relative
 from arrayfs.core.numeric.regions import Cell, Grid, Region
 from arrayfs.core.runtime.buffers import allocate_array
 from arrayfs.core.runtime.context import ReadContext

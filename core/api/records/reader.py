@@ -10,14 +10,14 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, Self, SupportsIndex, TypeAlias, overload
 
-import trio
-
 from arrayfs.core.api import blocking
-from arrayfs.core.base.errors import BadRequest, Changed, Damaged, TooLarge
+from arrayfs.core.api.arrays.sources import Stored
+from arrayfs.core.base.errors import BadRequest, Changed, Damaged, TooLarge, UnknownFormat
 from arrayfs.core.base.limits import MiB
 from arrayfs.core.model.records.dataset import Mask, Record, Value
-from arrayfs.core.model.records.records import Records, named
-from arrayfs.core.namespace import entering, paths
+from arrayfs.core.model.records.reader import named
+from arrayfs.core.model.records.records import Records
+from arrayfs.core.namespace.resolver import item_of, resolve
 from arrayfs.core.stores.sources import Access, places, split_location
 
 Datapoint: TypeAlias = dict[str, Any]
@@ -242,14 +242,12 @@ def _mask(records: Records, keys: Keys) -> Mask:
 async def find_records(
     runtime: blocking.Runtime, source: str, names: Sequence[str], access: Access
 ) -> Records:
-    bucket = runtime.bucket(source, access)
-    await bucket.store.check()
-    here = bucket.folder("", trio.current_time())
-    name, *below = names or [""]
-    item = None
-    with suppress(entering.UnknownFormat):
-        item = await paths.follow(await entering.open_named(here, name), below)
+    store, item = runtime.bucket(source, access).store, None
+    await store.check()
+    with suppress(UnknownFormat):
+        node = await Stored(source, names[:1], access).node(runtime)
+        item = item_of(await resolve(node, names[1:]) if names[1:] else node)
     if not isinstance(item, Records):
-        place = "/".join([here.locate(name.removesuffix("@")), *below])
+        place = "/".join([store.locate("".join(names[:1]).removesuffix("@")), *names[1:]])
         raise NotRecords(f"{place}: not a record dataset")
     return item

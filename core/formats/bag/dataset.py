@@ -1,24 +1,27 @@
 """A bag by itself, of Granular or of bagz: a dataset of one column."""
 
 import posixpath
+import re
 from collections.abc import Sequence
 
 from arrayfs.core.base import limits
 from arrayfs.core.base.errors import Damaged, Denied
+from arrayfs.core.base.tasks import gather
 from arrayfs.core.codecs import compression
 from arrayfs.core.formats.bag.bag import Bag
+from arrayfs.core.formats.common.shards import shard_file, shard_names, warn_of_gaps
 from arrayfs.core.io.buffered import BufferedSource
 from arrayfs.core.io.file import File
 from arrayfs.core.io.folder import Folder
-from arrayfs.core.model.content import Content, FileFormat
-from arrayfs.core.model.records.dataset import Column, Dataset, Mask, Record, Value
+from arrayfs.core.model.content import Content
+from arrayfs.core.model.records.dataset import VALUE, Column, Dataset, Joined, Mask, Record, Value
 from arrayfs.core.model.records.records import Records
 from arrayfs.core.model.records.values import BYTES
 from arrayfs.core.runtime.buffers import Bytes
 from arrayfs.core.runtime.context import FOREGROUND
 
-VALUE = "value"
 SUFFIXES = (".bag", ".bagz")
+_SHARD = re.compile(r"(?!limits\.).*(\.bagz|-[0-9]+-of-[0-9]+\.bag)", re.DOTALL)
 _ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
 _ROS_MAGIC = b"#ROSBAG"  # Another format with the same suffix.
 _CHECKED_RECORDS = 512
@@ -108,4 +111,11 @@ async def open_lone_bag(folder: Folder, name: str, file: File) -> Content | None
     return Records(dataset) if dataset else None
 
 
-LONE_BAG = FileFormat(open_lone_bag, SUFFIXES)
+async def open_bag_shards(folder: Folder) -> Content | None:
+    async def open_one(name: str) -> Dataset:
+        return await open_bag(folder, name, await shard_file(folder, name))
+
+    if not any(map(_SHARD.fullmatch, await shard_names(folder, every=False))):
+        return None
+    names = list(filter(_SHARD.fullmatch, await shard_names(folder, every=True)))
+    return warn_of_gaps(folder, Joined(folder.locate(), await gather(open_one, names)), names)

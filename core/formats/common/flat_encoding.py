@@ -1,4 +1,4 @@
-"""`data.safetensors` and `data.bt`: a header, then every tensor's `data.raw`.
+"""A checkpoint as one flat file: a header, then every tensor's `data.raw`.
 
 The tensors form one paged file, so reading ahead does not stop at the end of each.
 """
@@ -13,18 +13,13 @@ from arrayfs.core.base.errors import BadRequest, Damaged, TooLarge, brief, namin
 from arrayfs.core.base.limits import KiB, MiB
 from arrayfs.core.base.tasks import for_each
 from arrayfs.core.encodings.raw import ArrayFile
-from arrayfs.core.formats.bintensors import header as bintensors
 from arrayfs.core.formats.common.flat import Slot, frame_header
-from arrayfs.core.formats.safetensors import header as safetensors
 from arrayfs.core.io.file import BytesFile, File, JoinedFile
 from arrayfs.core.io.paged import PagedFile, Plan
 from arrayfs.core.io.source import NEARBY, ONCE
 from arrayfs.core.io.streams import Stream
-from arrayfs.core.model.array import Array
 from arrayfs.core.model.checkpoint import Checkpoint
-from arrayfs.core.model.content import Encoding
 from arrayfs.core.model.tensor import Flaw, Tensor, is_floating, item_bits
-from arrayfs.core.numeric.dtypes import kind_of
 from arrayfs.core.runtime.buffers import Bytes, allocate
 from arrayfs.core.runtime.context import ReadContext
 
@@ -38,11 +33,6 @@ class Container(NamedTuple):
     name: str
     holds: Callable[[str, bool], bool]
     write_header: Callable[[Mapping[str, str], Sequence[Slot]], bytes]
-
-
-_SAFETENSORS = Container("safetensors", safetensors.holds, safetensors.write_header)
-_BINTENSORS = Container("bintensors", bintensors.holds, bintensors.write_header)
-CONTAINERS = {".safetensors": _SAFETENSORS, ".bt": _BINTENSORS}
 
 
 class _TensorsFile(PagedFile):
@@ -157,25 +147,6 @@ def _check(container: Container, subject: str, tensor: Tensor) -> None:
         )
 
 
-async def _encode_checkpoint(container: Container, checkpoint: Checkpoint) -> File:
+async def encode_checkpoint(container: Container, checkpoint: Checkpoint) -> File:
     encode = partial(_encode, container, checkpoint)
     return await checkpoint.engine.compute(encode, checkpoint.footprint)
-
-
-async def _encode_array(array: Array) -> File:
-    """One tensor, called `data`."""
-    dtype = array.dtype.name
-    if not safetensors.holds(dtype, False):
-        mend = {"c": "complex64", "f": "float32", "i": "int8", "u": "uint8"}.get(
-            kind_of(array.dtype)
-        )
-        hint = f"use cast={mend or 'int64'}" if mend or array.dtype.kind in "Mm" else "use data.npy"
-        raise BadRequest(f"{array.name}: safetensors has no {array.dtype}; {hint}")
-    data = ArrayFile(array)
-    header = safetensors.write_header({}, [Slot("data", dtype, array.shape, 0, data.size)])
-    return JoinedFile(array.name, [BytesFile(array.name, frame_header(header)), data])
-
-
-ARRAY_SAFETENSORS = Encoding("data.safetensors", Array, _encode_array)
-SAFETENSORS = Encoding("data.safetensors", Checkpoint, partial(_encode_checkpoint, _SAFETENSORS))
-BINTENSORS = Encoding("data.bt", Checkpoint, partial(_encode_checkpoint, _BINTENSORS))

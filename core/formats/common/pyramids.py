@@ -8,7 +8,7 @@ from arrayfs.core.io.folder import Folder
 from arrayfs.core.model.array import Array, Axis
 from arrayfs.core.model.axes import annotate, per_axis, scaled
 from arrayfs.core.model.content import Content
-from arrayfs.core.model.group import Group
+from arrayfs.core.model.group import FolderGroup
 from arrayfs.core.model.multiscale import MultiscaleGroup, Pyramid
 
 OpenArray = Callable[[Folder], Awaitable[Array | None]]
@@ -20,7 +20,7 @@ class _MissingLevel(Damaged):
 
 
 async def open_pyramid(
-    group: Group, keys: Sequence[str], open_array: OpenArray, annotate_level: Annotate
+    group: FolderGroup, keys: Sequence[str], open_array: OpenArray, annotate_level: Annotate
 ) -> Content:
     """Attributes get copied to groups that lack the levels. Such a group stays a group."""
 
@@ -36,7 +36,9 @@ async def open_pyramid(
         return group
 
 
-async def open_multiscales(group: Group, open_array: OpenArray, reverse: bool = False) -> Content:
+async def open_multiscales(
+    group: FolderGroup, open_array: OpenArray, reverse: bool = False
+) -> Content:
     """The first of the group's `multiscales`, if any. N5 has its axes in `reverse` order."""
     ome = group.attributes.get("ome")
     holder = ome if isinstance(ome, dict) and "multiscales" in ome else group.attributes

@@ -15,11 +15,11 @@ from arrayfs.core.base.errors import CannotList, Damaged, Denied, TooLarge, brie
 from arrayfs.core.base.tasks import gather
 from arrayfs.core.codecs.metadata import expect
 from arrayfs.core.formats.bag.bag import ENTRY, Bag
-from arrayfs.core.formats.common.listing import every_entry, glance
+from arrayfs.core.formats.common.sniffing import every_entry, glance
 from arrayfs.core.io.buffered import BufferedSource
 from arrayfs.core.io.catalog import Entry
 from arrayfs.core.io.folder import Folder, read_json
-from arrayfs.core.model.content import Content, FolderFormat
+from arrayfs.core.model.content import Content
 from arrayfs.core.model.records.dataset import Column, Dataset, Joined, Mask, Record, Value
 from arrayfs.core.model.records.records import Records
 from arrayfs.core.model.records.values import ValueType, decode_msgpack, type_named
@@ -287,6 +287,3 @@ async def open_granular(folder: Folder) -> Content | None:
     for warning in dataset.warnings if dataset else ():
         log.warning("%s", warning)
     return Records(dataset) if dataset else None
-
-
-GRANULAR = FolderFormat(open_granular, (SPEC, f"000000/{SPEC}"))

@@ -1,1 +1,5 @@
 """N5 containers."""
+
+from arrayfs.core.formats.descriptor import Format, Lazy
+
+FORMAT = Format("n5", open_folder=Lazy(__name__, "container:open_n5"), markers=("attributes.json",))

@@ -12,8 +12,8 @@ from arrayfs.core.formats.n5.blocks import DECOMPRESSORS, N5Array
 from arrayfs.core.io.folder import Folder, read_json
 from arrayfs.core.model.array import Array, Axis
 from arrayfs.core.model.axes import annotate, per_axis, scaled
-from arrayfs.core.model.content import Content, FolderFormat
-from arrayfs.core.model.group import Group
+from arrayfs.core.model.content import Content
+from arrayfs.core.model.group import FolderGroup
 from arrayfs.core.numeric.regions import Grid
 
 _ATTRIBUTES = "attributes.json"
@@ -25,10 +25,10 @@ _TYPES |= {"float32", "float64"}
 async def open_n5(folder: Folder) -> Content | None:
     attributes = await read_json(folder, _ATTRIBUTES) if await folder.has(_ATTRIBUTES) else None
     if attributes is None:
-        return Group(folder, "n5", {}, open_n5) if await _is_bare_container(folder) else None
+        return FolderGroup(folder, "n5", {}, open_n5) if await _is_bare_container(folder) else None
     if _is_dataset(attributes):
         return n5_dataset(folder, attributes)
-    group = Group(folder, "n5", attributes, open_n5)
+    group = FolderGroup(folder, "n5", attributes, open_n5)
     factors = attributes.get("scales") or attributes.get("downsamplingFactors")
     if not (isinstance(factors, list) and factors and all(isinstance(f, list) for f in factors)):
         return await open_multiscales(group, _open_dataset, reverse=True)
@@ -103,6 +103,3 @@ def _annotate(axes: Sequence[Axis], attributes: Mapping[str, Any]) -> Sequence[A
         return axes
     order = slice(None, None, 1 if transform.get("ordering") == "F" else -1)
     return annotate(axes[order], *map(transform.get, ("axes", "scale", "units")))[order]
-
-
-N5 = FolderFormat(open_n5, (_ATTRIBUTES,))

@@ -10,6 +10,7 @@ from typing import Any
 from arrayfs.core.base import limits, names
 from arrayfs.core.base.errors import CannotList, Damaged, TooLarge, brief, naming
 from arrayfs.core.base.tasks import gather
+from arrayfs.core.formats.common.sniffing import first_entries
 from arrayfs.core.formats.common.stored_tensors import reinterpret
 from arrayfs.core.formats.orbax import flax
 from arrayfs.core.formats.orbax.long_chunks import has_long_chunks, stream_chunks
@@ -18,6 +19,7 @@ from arrayfs.core.formats.orbax.ocdbt_folder import OcdbtFolder
 from arrayfs.core.formats.zarr.array import ZarrArray
 from arrayfs.core.formats.zarr.hierarchy import open_zarr
 from arrayfs.core.io.catalog import Entry
+from arrayfs.core.io.file import File
 from arrayfs.core.io.folder import Folder, read_json
 from arrayfs.core.model.array import Array
 from arrayfs.core.model.checkpoint import Checkpoint
@@ -36,7 +38,15 @@ _SAMPLED_FOLDERS = 4
 _DEEPEST = 16
 
 
-async def open_orbax(folder: Folder, entries: Sequence[Entry]) -> Checkpoint | None:
+async def guess_folder(folder: Folder) -> Checkpoint | None:
+    return await _open(folder, await first_entries(folder))
+
+
+async def guess_file(folder: Folder, name: str, file: File) -> Checkpoint | None:
+    return await _open(folder, ()) if name == MANIFEST else None
+
+
+async def _open(folder: Folder, entries: Sequence[Entry]) -> Checkpoint | None:
     """`entries` are the first in `folder`; none if it cannot be listed."""
     checkpoint: Checkpoint | None
     if await _is_store(folder, entries):

@@ -21,7 +21,6 @@ from arrayfs.core.formats.zarr.datatypes import v3_dtype
 from arrayfs.core.io.folder import Folder, read_json
 from arrayfs.core.model.array import Array, Axis, Cost
 from arrayfs.core.model.checkpoint import Checkpoint
-from arrayfs.core.model.content import FolderFormat
 from arrayfs.core.model.sliced import SlicedArray, check_cover
 from arrayfs.core.model.tensor import Tensor, check_count, check_shape, dtype_named
 from arrayfs.core.numeric import regions
@@ -147,7 +146,7 @@ def _tensor(folder: Folder, number: int, entry: object, partitions: Sequence[obj
     return Tensor(name, dtype, shape, open_tensor, slab=max(1, slab))
 
 
-async def _open(folder: Folder) -> Checkpoint | None:
+async def open_partitioned(folder: Folder) -> Checkpoint | None:
     marker = await read_json(folder, MARKER) if await folder.has(MARKER) else None
     if marker is None:
         return None
@@ -172,6 +171,3 @@ async def _open(folder: Folder) -> Checkpoint | None:
         metadata = expect(index.get("metadata", {}), dict, "metadata")
     carried = {key: value for key, value in metadata.items() if isinstance(value, str)}
     return Checkpoint(folder.engine, folder.locate(), FORMAT, tensors, metadata, carried)
-
-
-PARTITIONED_CHECKPOINT = FolderFormat(_open, (MARKER,))

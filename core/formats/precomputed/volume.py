@@ -16,7 +16,7 @@ from arrayfs.core.formats.precomputed.unsharded import UnshardedScale
 from arrayfs.core.io.folder import Folder, read_json
 from arrayfs.core.model.array import Array, Axis
 from arrayfs.core.model.axes import annotate, per_axis
-from arrayfs.core.model.content import Content, FolderFormat
+from arrayfs.core.model.content import Content
 from arrayfs.core.model.multiscale import Pyramid
 from arrayfs.core.numeric.dtypes import DType
 from arrayfs.core.numeric.regions import Grid
@@ -101,6 +101,3 @@ def _triple(value: object, what: str, least: int) -> tuple[int, ...]:
     items = expect(value, list, what)
     whole = [int(n) if isinstance(n, float) and n.is_integer() else n for n in items]
     return expect_shape(whole, what, least, rank=3)
-
-
-PRECOMPUTED = FolderFormat(open_precomputed, (_INFO,), "")

@@ -12,11 +12,13 @@ from numpy.typing import NDArray
 
 from arrayfs.core.base import limits
 from arrayfs.core.base.errors import Damaged, TooLarge, brief, naming
+from arrayfs.core.formats.common.sniffing import read_head
 from arrayfs.core.formats.common.stored_tensors import StoredBytes, stored_array
 from arrayfs.core.formats.pytorch.pickles import Global, Object, Persistent, parse_pickle
 from arrayfs.core.formats.pytorch.state_dict import Tree
+from arrayfs.core.formats.zip.archive import MAGIC, ZipArchive, first_member, open_zip
 from arrayfs.core.io.file import File
-from arrayfs.core.io.zip import ZipArchive
+from arrayfs.core.io.folder import Folder
 from arrayfs.core.model.array import Array
 from arrayfs.core.model.checkpoint import Checkpoint
 from arrayfs.core.model.tensor import (
@@ -32,8 +34,8 @@ from arrayfs.core.runtime.buffers import Bytes
 from arrayfs.core.runtime.engine import Engine
 from arrayfs.core.views.elementwise import Elementwise
 
-PICKLE = "data.pkl"
-LEGACY_MAGIC = bytes.fromhex("80028a0a6cfc9c46f9206aa85019")
+_PICKLE = "data.pkl"
+_LEGACY_MAGIC = bytes.fromhex("80028a0a6cfc9c46f9206aa85019")
 
 _CRC32 = Algorithm("CRC-32", zlib.crc32)
 _PARSED_GROWTH = 30
@@ -60,22 +62,22 @@ _DTYPES = {
 _DENSE = ("_rebuild_tensor", "_rebuild_tensor_v2", "_rebuild_tensor_v3")
 
 
-def find_root(archive: ZipArchive) -> str | None:
+def _find_root(archive: ZipArchive) -> str | None:
     """The folder, with its slash, that holds the pickle; None if this is another kind of zip."""
     for name in archive.members:
         folder, slash, leaf = name.rpartition("/")
-        if leaf == PICKLE and "/" not in folder:
+        if leaf == _PICKLE and "/" not in folder:
             return folder + slash
     return None
 
 
-async def open_torch(engine: Engine, file: File, archive: ZipArchive, root: str) -> Checkpoint:
+async def _open_torch(engine: Engine, file: File, archive: ZipArchive, root: str) -> Checkpoint:
     order = b"little"
     if root + "byteorder" in archive.members:
         order = bytes(await _read(archive, root + "byteorder"))
     if order not in (b"little", b"big"):
         raise Damaged(f"{file.name}: the byte order {brief(order)} is unknown")
-    data = await _read(archive, root + PICKLE)
+    data = await _read(archive, root + _PICKLE)
     storages = _Storages(engine, file.name, archive, root, order == b"big")
 
     def build() -> Checkpoint:
@@ -193,3 +195,33 @@ def _resolve(flags: Sequence[str], values: NDArray[Any], out: NDArray[Any]) -> N
         np.conjugate(out, out=out)
     if "neg" in flags and out.dtype.kind != "b":
         out[...] = -out
+
+
+async def open_file(folder: Folder, name: str, file: File) -> Checkpoint | None:
+    async def load() -> Checkpoint | None:
+        try:
+            archive = await open_zip(folder.engine, file)
+        except Damaged:
+            if first_member(head).endswith(f"/{_PICKLE}".encode()):
+                raise
+            return None
+        root = _find_root(archive)
+        return None if root is None else await _open_torch(folder.engine, file, archive, root)
+
+    if (head := await read_head(file)).startswith(_LEGACY_MAGIC):
+        raise Damaged(
+            f"{file.name}: PyTorch's format from before 1.6, which is no zip, is not supported; "
+            "load it and save it again"
+        )
+    if not head.startswith(MAGIC):
+        return None
+    return await folder.engine.cached(
+        ("pytorch", *file.id), load, lambda c: c.footprint if c else 0
+    )
+
+
+async def guess_file(folder: Folder, name: str, file: File) -> None:
+    """Only to give the cause."""
+    if name.lower().endswith((".pt", ".pth", "pytorch_model.bin")):
+        await open_zip(folder.engine, file)
+        raise Damaged(f"{file.name}: this zip has no {_PICKLE}, so it is not PyTorch's")

@@ -12,8 +12,8 @@ from arrayfs.core.base.tasks import gather
 from arrayfs.core.codecs.checksums import crc32c, mask
 from arrayfs.core.codecs.cursor import Cursor
 from arrayfs.core.codecs.protobuf import Message
-from arrayfs.core.formats.common.lfs import refuse_pointer
 from arrayfs.core.formats.common.stored_tensors import StoredBytes, stored_array
+from arrayfs.core.formats.lfs.pointer import refuse_pointer
 from arrayfs.core.formats.tensorflow.table import read_table
 from arrayfs.core.io.file import BytesFile, File
 from arrayfs.core.io.folder import Folder

@@ -2,6 +2,7 @@
 
 import array
 import dataclasses
+import itertools
 import logging
 import re
 import struct
@@ -16,15 +17,15 @@ from arrayfs.core.base.limits import KiB, MiB, human_size
 from arrayfs.core.base.tasks import gather
 from arrayfs.core.codecs.checksums import masked_crc32c
 from arrayfs.core.codecs.incremental import GZIP_OR_ZLIB, Inflater
-from arrayfs.core.formats.bag.dataset import VALUE
+from arrayfs.core.formats.common.shards import series_of, shard_file, shard_names, warn_of_gaps
 from arrayfs.core.formats.tfrecord import example
 from arrayfs.core.io.buffered import BufferedSource
 from arrayfs.core.io.file import File
 from arrayfs.core.io.folder import Folder
 from arrayfs.core.io.seekable import DecompressedFile
 from arrayfs.core.io.source import ObjectId
-from arrayfs.core.model.content import Content, FileFormat
-from arrayfs.core.model.records.dataset import Column, Dataset, Joined, Mask, Record, Value
+from arrayfs.core.model.content import Content
+from arrayfs.core.model.records.dataset import VALUE, Column, Dataset, Joined, Mask, Record, Value
 from arrayfs.core.model.records.records import Records
 from arrayfs.core.model.records.values import BYTES
 from arrayfs.core.runtime.buffers import Bytes
@@ -36,6 +37,7 @@ NAME = re.compile(r".*\.tfrec(ords?)?(-[0-9]+(-of-[0-9]+)?)?(\.(gz|gzip|z|zz|zli
 _HEADER = struct.Struct("<QI")
 _FOOTER = 4
 _SNIFFED_BYTES = 4 * KiB
+_SNIFFED_FILES = 3
 _SAMPLED_RECORDS = 64
 _SAMPLED_BYTES = 2 * MiB
 _FILES_AT_ONCE = 16
@@ -299,4 +301,18 @@ async def open_tfrecord(folder: Folder, name: str, file: File) -> Content | None
     return Records(await open_tfrecords(folder, file.name, {name: file}))
 
 
-TFRECORD = FileFormat(open_tfrecord, (".tfrecord", ".tfrecords", ".tfrecord.gz", ".tfrecords.gz"))
+async def open_tfrecord_shards(folder: Folder) -> Content | None:
+    async def is_shard(name: str) -> bool:
+        return bool(NAME.fullmatch(name) or await sniff(await shard_file(folder, name)))
+
+    first = await shard_names(folder, every=False)
+    first.sort(key=lambda name: (not NAME.fullmatch(name), not series_of(name)))
+    if not any(await gather(is_shard, first[:_SNIFFED_FILES])):
+        return None
+    names = await shard_names(folder, every=True)
+    known = set(itertools.compress(names, await gather(is_shard, names)))
+    # A shard that is empty or damaged is known by its fellows.
+    series = {series_of(name) for name in known} - {None}
+    names = [name for name in names if name in known or series_of(name) in series]
+    files = dict(zip(names, await gather(partial(shard_file, folder), names), strict=True))
+    return warn_of_gaps(folder, await open_tfrecords(folder, folder.locate(), files), names)

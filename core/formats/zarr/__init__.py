@@ -1,1 +1,16 @@
 """Zarr v2 and v3."""
+
+from arrayfs.core.formats.descriptor import Format, Lazy
+from arrayfs.core.model.array import Array
+from arrayfs.core.model.content import Encoding
+
+FORMAT = Format(
+    "zarr",
+    open_folder=Lazy(__name__, "hierarchy:open_zarr"),
+    markers=("zarr.json", ".zarray", ".zgroup"),
+    folder_suffix=".zarr",
+    encodings=[
+        Encoding("data.zarr", Array, Lazy(__name__, "encoding:encode_zarr")),
+        Encoding("dataset.zarr", Array, Lazy(__name__, "encoding:encode_dataset")),
+    ],
+)

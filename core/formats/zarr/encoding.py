@@ -20,7 +20,7 @@ from arrayfs.core.codecs.metadata import dump_json
 from arrayfs.core.encodings.raw import ArrayFile
 from arrayfs.core.io.file import BytesFile, File
 from arrayfs.core.model.array import Array, Cost, View, describe_unit
-from arrayfs.core.model.content import Content, Encoding, Item, Member
+from arrayfs.core.model.content import Content, Item, Member
 from arrayfs.core.numeric import regions
 from arrayfs.core.numeric.dtypes import DType, is_ml, widened
 from arrayfs.core.numeric.regions import Region
@@ -230,7 +230,3 @@ async def encode_dataset(array: Array) -> Content:
     group = {"zarr_format": 3, "node_type": "group", "consolidated_metadata": consolidated}
     items: dict[str, Item] = {"zarr.json": BytesFile(array.name, dump_json(group))}
     return _Folder(array.name, items | {_VARIABLE: store})
-
-
-ZARR_ARRAY = Encoding("data.zarr", Array, encode_zarr)
-ZARR_DATASET = Encoding("dataset.zarr", Array, encode_dataset)

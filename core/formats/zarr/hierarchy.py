@@ -9,8 +9,8 @@ from arrayfs.core.formats.zarr import v2, v3
 from arrayfs.core.formats.zarr.array import ZarrArray, ZarrMetadata
 from arrayfs.core.formats.zarr.coordinates import with_coordinate_units
 from arrayfs.core.io.folder import Folder, read_json
-from arrayfs.core.model.content import Content, FolderFormat, first_recognised
-from arrayfs.core.model.group import Group
+from arrayfs.core.model.content import Content, first_recognised
+from arrayfs.core.model.group import FolderGroup
 
 
 async def open_zarr(folder: Folder) -> Content | None:
@@ -26,20 +26,20 @@ async def _open_level(folder: Folder) -> ZarrArray | None:
     return ZarrArray(folder, node) if isinstance(node, ZarrMetadata) else None
 
 
-async def _read_node(folder: Folder) -> ZarrMetadata | Group | None:
-    async def read(marker: str) -> ZarrMetadata | Group | None:
+async def _read_node(folder: Folder) -> ZarrMetadata | FolderGroup | None:
+    async def read(marker: str) -> ZarrMetadata | FolderGroup | None:
         return await _NODES[marker](folder) if await folder.has(marker) else None
 
     return await first_recognised(_NODES, read)
 
 
-async def _read_v3(folder: Folder) -> ZarrMetadata | Group | None:
+async def _read_v3(folder: Folder) -> ZarrMetadata | FolderGroup | None:
     document = await read_json(folder, "zarr.json")
     if document is None:
         return None
     with naming(folder.locate("zarr.json")):
         if document.get("node_type") != "array":
-            return Group(folder, "zarr3", v3.parse_group(document), open_zarr)
+            return FolderGroup(folder, "zarr3", v3.parse_group(document), open_zarr)
         return v3.parse_array(document)
 
 
@@ -51,15 +51,13 @@ async def _read_v2_array(folder: Folder) -> ZarrMetadata | None:
         return v2.parse_array(document, attributes or {})
 
 
-async def _read_v2_group(folder: Folder) -> Group | None:
+async def _read_v2_group(folder: Folder) -> FolderGroup | None:
     document, attributes = await gather(partial(read_json, folder), [".zgroup", ".zattrs"])
     if document is None:
         return None
     if document.get("zarr_format") != 2:
         raise Damaged(f"{folder.locate('.zgroup')}: zarr_format is not 2")
-    return Group(folder, "zarr2", attributes or {}, open_zarr)
+    return FolderGroup(folder, "zarr2", attributes or {}, open_zarr)
 
 
 _NODES = {"zarr.json": _read_v3, ".zarray": _read_v2_array, ".zgroup": _read_v2_group}
-
-ZARR = FolderFormat(open_zarr, tuple(_NODES), ".zarr")

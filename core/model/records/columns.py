@@ -13,7 +13,7 @@ from arrayfs.core.base.tasks import for_each
 from arrayfs.core.model.array import Array, Axis, Cost
 from arrayfs.core.model.content import Content, Member
 from arrayfs.core.model.records.dataset import Record
-from arrayfs.core.model.records.records import Records, named, naming_value
+from arrayfs.core.model.records.reader import RecordReader, named, naming_value
 from arrayfs.core.numeric import regions
 from arrayfs.core.numeric.dtypes import DType, little_endian
 from arrayfs.core.numeric.regions import Grid, Region
@@ -29,7 +29,7 @@ _BATCHES_AT_ONCE = 8
 class ColumnsFolder(Content):
     kind = None
 
-    def __init__(self, records: Records, prefix: str = "") -> None:
+    def __init__(self, records: RecordReader, prefix: str = "") -> None:
         """A `/` in a key may nest, as in a record. `prefix` is the part that has been entered."""
         self.name = records.name
         self.format = records.format
@@ -62,7 +62,7 @@ class ColumnsFolder(Content):
         """No format stores the shape of a column, so the first records must tell it."""
         view, mask = self._records, {key: None}
         if not view.length:
-            view = Records(view.dataset)
+            view = RecordReader(view.dataset)
         if not view.length:
             return (), np.dtype(np.int64)
         first = await view.outline(0, mask)
@@ -134,7 +134,9 @@ def _as_array(decoded: object) -> NDArray[Any] | None:
 
 
 class ColumnArray(Array):
-    def __init__(self, records: Records, key: str, shape: tuple[int, ...], dtype: DType) -> None:
+    def __init__(
+        self, records: RecordReader, key: str, shape: tuple[int, ...], dtype: DType
+    ) -> None:
         self._row_bytes = math.prod(shape) * dtype.itemsize
         self._rows = max(1, min(_BATCH_RECORDS, _BATCH_BYTES // max(1, self._row_bytes)))
         axes = [Axis(records.length, Grid(self._rows))]

@@ -21,6 +21,8 @@ from arrayfs.core.runtime.engine import Engine
 
 Mask: TypeAlias = Mapping[str, range | None] | None
 """The wanted keys, each with the wanted items if it is a sequence. None stands for all."""
+VALUE = "value"
+"""The column of a format whose records are plain bytes."""
 
 
 @dataclass(frozen=True, slots=True)

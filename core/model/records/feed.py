@@ -18,7 +18,7 @@ from arrayfs.core.base.limits import KiB, MiB
 from arrayfs.core.base.tasks import task_group
 from arrayfs.core.io.streams import GROWTH
 from arrayfs.core.model.records.dataset import Record
-from arrayfs.core.model.records.records import Needs, Records
+from arrayfs.core.model.records.reader import Needs, RecordReader
 from arrayfs.core.runtime.context import STREAMING
 from arrayfs.core.runtime.engine import Engine
 
@@ -54,7 +54,11 @@ class Feed(Generic[T]):
     """For one task at a time. Close it when done."""
 
     def __init__(
-        self, records: Records, needs: Needs, finish: Callable[[list[Record]], T], start: int = 0
+        self,
+        records: RecordReader,
+        needs: Needs,
+        finish: Callable[[list[Record]], T],
+        start: int = 0,
     ) -> None:
         """`finish` makes a result of loaded records. It runs in a worker thread."""
         self._records = records

@@ -13,7 +13,7 @@ from arrayfs.core.base.tasks import gather
 from arrayfs.core.io.file import File
 from arrayfs.core.model.content import Content, Item, Member
 from arrayfs.core.model.records.dataset import Mask, Record, Value
-from arrayfs.core.model.records.records import Records, naming_value, padded
+from arrayfs.core.model.records.reader import RecordReader, naming_value, padded
 from arrayfs.core.model.records.values import BYTES
 from arrayfs.core.model.records.walker import HELD_BYTES, Walker
 from arrayfs.core.runtime.buffers import Bytes
@@ -43,7 +43,7 @@ def path_of(value: Value) -> str:
 class RecordsFolder(Content):
     kind = None
 
-    def __init__(self, records: Records) -> None:
+    def __init__(self, records: RecordReader) -> None:
         self.name = records.name
         self.format = records.format
         self.records = records

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from arrayfs.core.base import limits
 from arrayfs.core.base.errors import Damaged, brief
 from arrayfs.core.codecs.metadata import msgpack_guards
-from arrayfs.core.encodings.npy import npy_header
+from arrayfs.core.codecs.npy import npy_header
 from arrayfs.core.numeric.dtypes import DType, little_endian
 from arrayfs.core.runtime.buffers import Bytes
 

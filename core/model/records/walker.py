@@ -6,7 +6,7 @@ from contextlib import suppress
 from arrayfs.core.base.errors import Damaged, TooLarge
 from arrayfs.core.base.limits import MiB
 from arrayfs.core.model.records.dataset import Record, Value
-from arrayfs.core.model.records.records import Records
+from arrayfs.core.model.records.reader import RecordReader
 from arrayfs.core.runtime.context import STREAMING
 
 HELD_BYTES = 4 * MiB
@@ -24,7 +24,7 @@ _MOST_VALUES = 8192
 class Walker:
     """What it fetches goes to the cache, where the reader finds it."""
 
-    def __init__(self, records: Records) -> None:
+    def __init__(self, records: RecordReader) -> None:
         self._records = records
         self._front = self._fetched = -_LAG
         self._steps = 0

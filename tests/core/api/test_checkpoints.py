@@ -14,7 +14,7 @@ import safetensors.numpy
 import arrayfs
 from arrayfs import Part
 from arrayfs.core.formats.partitioned import plan
-from tests.core.api.scaleout.support import by_tensorstore, forked, noise, reach
+from tests.core.api.support import by_tensorstore, forked, noise, reach
 from tests.support.docs import examples
 from tests.support.mounts import raises_errno, wait_for
 

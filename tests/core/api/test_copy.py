@@ -11,10 +11,10 @@ import zarr
 
 import arrayfs
 from arrayfs.core.api import blocking
-from arrayfs.core.api.scaleout.blocks import block_grid, blocks
 from arrayfs.core.base.errors import StoreFailed
+from arrayfs.core.numeric.blocks import block_grid, blocks
 from arrayfs.core.numeric.regions import Grid
-from tests.core.api.scaleout.support import by_tensorstore, copy, forked, noise, reach
+from tests.core.api.support import by_tensorstore, copy, forked, noise, reach
 from tests.support.mounts import wait_for
 
 VOLUME = noise((20, 18, 11))

@@ -76,7 +76,7 @@ def test_a_mount_shows_every_version(source, module_mount):
 
 async def verified(root):
     async with open_paths(str(root)) as paths:
-        audit = Audit(registry.VERIFIERS)
+        audit = Audit(registry.verifiers())
         await audit.verify((await paths.node("pets@")).content)
         return list(audit.faults)
 

@@ -8,7 +8,7 @@ from contextlib import suppress
 import numpy as np
 import pytest
 
-from arrayfs.core.base.errors import Damaged, NotFound, TooLarge
+from arrayfs.core.base.errors import Damaged, TooLarge
 from tests.core.formats.stores import CountingBackend, load
 from tests.support.inprocess import open_paths
 from tests.support.samples import noise, ramp
@@ -95,8 +95,10 @@ async def test_other_members_are_files_and_other_zips_are_no_npz():
         archive.writestr("notes.txt", "hello")
     async with open_paths(dict.fromkeys(["a.npz", "a.zip"], buffer.getvalue())) as paths:
         assert await paths.read("a.npz@/notes.txt") == b"hello"
-        with pytest.raises(NotFound):
-            await paths.node("a.zip@")
+        assert [(await paths.info(f"a.{each}@"))["format"] for each in ("npz", "zip")] == [
+            "npz",
+            "zip",
+        ]
 
 
 @pytest.mark.parametrize("path", ["a.npy@", "a.npz@/big"])

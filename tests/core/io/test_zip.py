@@ -8,7 +8,7 @@ from contextlib import asynccontextmanager, suppress
 import pytest
 
 from arrayfs.core.base.errors import Damaged, TooLarge
-from arrayfs.core.io.zip import open_zip
+from arrayfs.core.formats.zip.archive import open_zip
 from tests.core.formats.stores import CountingBackend
 from tests.support.inprocess import open_paths
 from tests.support.samples import noise, ramp

@@ -7,7 +7,8 @@ import tensorstore as ts
 import trio
 
 from arrayfs.core import writing
-from arrayfs.core.namespace import paths, registry
+from arrayfs.core.namespace import grammar
+from arrayfs.core.namespace.recognition import open_folder
 from arrayfs.core.numeric import regions
 from tests.support.inprocess import open_paths
 from tests.support.memory import MemoryBackend
@@ -49,7 +50,7 @@ class Client:
         return await writing.create(self.folder(), spec, **flags)
 
     async def open(self, path=""):
-        return await view(await registry.open_folder(self.folder()), path)
+        return await view(await open_folder(self.folder()), path)
 
     async def load(self, path=""):
         return await read(await self.open(path))
@@ -63,7 +64,9 @@ async def connect(source=None, **options):
 
 
 async def view(array, path):
-    return await paths.follow(array, list(filter(None, path.split("/"))))
+    for name in filter(None, path.split("/")):
+        array = (await grammar.lookup(array, name)).item
+    return array
 
 
 async def read(array):

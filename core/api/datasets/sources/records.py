@@ -20,7 +20,8 @@ from arrayfs.core.datasets.values import MEDIA_KINDS, Key, KeyedRow, Link, Media
 from arrayfs.core.io.buffered import BufferedSource
 from arrayfs.core.io.object_file import ObjectFile
 from arrayfs.core.model.records.dataset import Record, Value
-from arrayfs.core.model.records.records import Records, named
+from arrayfs.core.model.records.reader import named
+from arrayfs.core.model.records.records import Records
 from arrayfs.core.model.records.values import BYTES, decode_text
 
 _Batch: TypeAlias = tuple[list[tuple[Key | None, dict[str, Any]]], int]

@@ -25,6 +25,6 @@ def objects_in(folder):
 
 
 async def audit(paths, path):
-    found = Audit(registry.VERIFIERS)
+    found = Audit(registry.verifiers())
     found.whole = await found.verify((await paths.node(path)).content)
     return found

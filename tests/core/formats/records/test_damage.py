@@ -34,7 +34,7 @@ def objects(tmp_path):
 
 
 async def verify(paths, path):
-    audit = Audit(registry.VERIFIERS)
+    audit = Audit(registry.verifiers())
     return await audit.verify((await paths.node(path)).content), list(audit.faults)
 
 

@@ -1,9 +1,8 @@
-"""The grammar of paths, apart from any file system.
+"""What one name means behind an `@`.
 
-Behind an `@`, a name is an encoding, or else a `verb=arguments` view, or else an escaped member.
+It is a `verb=arguments` view, or else an encoding, or else an escaped member.
 """
 
-from collections.abc import Sequence
 from contextlib import aclosing
 from typing import NamedTuple
 
@@ -21,31 +20,23 @@ class Found(NamedTuple):
 
 async def lookup(content: Content, name: str, views: int = 0) -> Found:
     """What `name` means in the folder of `content`, which so many `views` led to."""
-    if encoding := registry.encodings_for(content).get(name):
-        return Found(await encoding.encode(content), views)
     if "=" in name:
         return Found(await _view(content, name, views), views + 1)
+    for with_plugins in False, True:
+        if encoding := registry.encodings_for(type(content), with_plugins).get(name):
+            return Found(await encoding.encode(content), views)
     if member := await _member(content, name):
         return Found(member, views)
     raise NotFound(f"{content.name}: nothing called {brief(name)} in this {_kind(content)}")
 
 
-async def follow(content: Content, path: Sequence[str]) -> Item:
-    found = Found(content, 0)
-    for name in path:
-        if not isinstance(found.item, Content):
-            raise NotFound(f"{content.name}: what comes before {brief(name)} is a file")
-        found = await lookup(found.item, name, found.views)
-    return found.item
-
-
 async def _view(content: Content, name: str, views: int) -> Content:
     word, _, arguments = name.partition("=")
-    verb = registry.find_verb(content, word)
-    if verb is None:
-        verbs = registry.verbs_for(content)
-        if word in plugins.broken:
-            raise NotFound(f"{content.name}: there is no view {word}: {plugins.broken[word]}")
+    if word not in (verbs := registry.verbs_for(type(content), False)):
+        verbs = registry.verbs_for(type(content))
+    if (verb := verbs.get(word)) is None:
+        if cause := plugins.broken.get(("view", word)):
+            raise NotFound(f"{content.name}: there is no view {word}: {cause}")
         known = f"; its views are {', '.join(verbs)}" if verbs else ""
         raise NotFound(f"{content.name}: this {_kind(content)} has no view {word}{known}")
     if views >= limits.VIEW_DEPTH:

@@ -6,38 +6,17 @@ Every stored name goes through a `Folder`, which is what keeps a path within the
 import fnmatch
 import re
 from contextlib import aclosing
-from dataclasses import dataclass
 from functools import partial
 
-from arrayfs.core.base import limits
 from arrayfs.core.base.errors import Damaged, NotFound, TooLarge, brief
 from arrayfs.core.base.tasks import gather
 from arrayfs.core.io.folder import Folder
-from arrayfs.core.model.content import Content
+from arrayfs.core.namespace.nodes import Allowance
 
 _LONGEST_PATH = 4096
 
 
-@dataclass
-class Allowance:
-    """The work that opening one saved view has caused, with that of those that it names."""
-
-    paths: int = 0
-    listed: int = 0
-
-    def spend(self, paths: int = 0, listed: int = 0) -> None:
-        self.paths += paths
-        self.listed += listed
-        if self.paths > limits.SAVED_VIEW_PATHS:
-            raise TooLarge(
-                f"more paths than the limit of {limits.SAVED_VIEW_PATHS:,}, counting those of "
-                "other saved views each time that they are named"
-            )
-        if self.listed > limits.WILDCARD_NAMES:
-            raise TooLarge(f"wildcards met more names than the limit of {limits.WILDCARD_NAMES:,}")
-
-
-def _components(path: str) -> list[str]:
+def components(path: str) -> list[str]:
     if len(path) > _LONGEST_PATH:
         raise TooLarge(f"the path {brief(path)} is over the limit of {_LONGEST_PATH} characters")
     if path.startswith("/") or "://" in path:
@@ -45,19 +24,6 @@ def _components(path: str) -> list[str]:
     if re.search("[\ud800-\udfff]", path):
         raise Damaged(f"the path {brief(path)} is no valid text")
     return [name for name in path.split("/") if name not in ("", ".")]
-
-
-async def resolve(folder: Folder, path: str) -> Content:
-    """The `@` may be left out of a path that would end with it."""
-    from arrayfs.core.namespace import (
-        entering,  # They need the registry, which holds saved views.
-        paths,  # They need the registry, which holds saved views.
-    )
-
-    found = await paths.follow(*await entering.enter(folder, _components(path)))
-    if not (isinstance(found, Content) and found.kind):
-        raise Damaged(f"the path {brief(path)} must end at a folder that has an info.json")
-    return found
 
 
 async def expand(folder: Folder, path: str, own: str, allowance: Allowance) -> list[str]:
@@ -79,7 +45,7 @@ async def expand(folder: Folder, path: str, own: str, allowance: Allowance) -> l
                     names.add(entry.name)
         return [prefix + name for name in sorted(names, key=_natural)]
 
-    found, rest, itself = [""], _components(path), folder.locate(own)
+    found, rest, itself = [""], components(path), folder.locate(own)
     allowance.spend(paths="*" not in path.partition("@")[0])
     while rest:
         name = rest.pop(0)

@@ -1,15 +1,32 @@
-"""Where a `LazyArray` is best cut."""
+"""Where an open array is best cut into the blocks of Dask or Beam."""
 
 import operator
 from collections.abc import Sequence
+from typing import Any, Protocol
 
 from arrayfs.core import writing
-from arrayfs.core.api.arrays.array import LazyArray
 from arrayfs.core.base.errors import BadRequest, brief
+from arrayfs.core.model.array import Array
+from arrayfs.core.numeric.dtypes import DType
 from arrayfs.core.numeric.regions import Grid
 
 
-def read_grid(array: LazyArray) -> tuple[Grid, ...]:
+class OpenArray(Protocol):
+    """What cutting needs of a `LazyArray`, which itself offers Dask and so lies above this."""
+
+    @property
+    def chunks(self) -> tuple[int, ...]: ...
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+    @property
+    def dtype(self) -> DType: ...
+    @property
+    def ndim(self) -> int: ...
+    def _array(self) -> Array: ...
+    def __getitem__(self, index: Any) -> Any: ...
+
+
+def read_grid(array: OpenArray) -> tuple[Grid, ...]:
     """Between chunks, which a slice may have shifted. Uncompressed ones have finer grids."""
     inner = array._array()
     if writing.why_read_only(inner):
@@ -21,13 +38,13 @@ def read_grid(array: LazyArray) -> tuple[Grid, ...]:
     )
 
 
-def stored_grid(array: LazyArray) -> tuple[Grid, ...]:
+def stored_grid(array: OpenArray) -> tuple[Grid, ...]:
     """Between stored objects. Raises ReadOnly if it cannot be written."""
     return writing.write_grid(array._array())
 
 
 def rounded_up(
-    array: LazyArray, cells: Sequence[Grid], chunks: int | Sequence[int]
+    array: OpenArray, cells: Sequence[Grid], chunks: int | Sequence[int]
 ) -> tuple[Grid, ...]:
     """`chunks` as whole `cells`. One number is for every axis, and -1 is a whole axis."""
     try:

@@ -10,11 +10,11 @@ from numpy.typing import NDArray
 
 from arrayfs.core.api.arrays.array import LazyArray
 from arrayfs.core.api.arrays.futures import Future
-from arrayfs.core.api.scaleout.blocks import as_slices, cell_region
-from arrayfs.core.api.scaleout.extras import extra
-from arrayfs.core.api.scaleout.grids import read_grid, rounded_up, stored_grid
+from arrayfs.core.api.arrays.grids import read_grid, rounded_up, stored_grid
+from arrayfs.core.api.extras import extra
 from arrayfs.core.base.errors import BadRequest
 from arrayfs.core.base.limits import MiB
+from arrayfs.core.numeric.blocks import as_slices, cell_region
 from arrayfs.core.numeric.regions import Grid
 
 beam = extra("apache_beam", "beam")

@@ -122,3 +122,8 @@ async def open_zip(engine: Engine, file: File) -> ZipArchive:
         raise Damaged(f"{file.name}: the zip directory is damaged or truncated: {error}") from error
     members = {each.filename: each for each in found if not each.filename.endswith("/")}
     return ZipArchive(engine, file, members)
+
+
+def first_member(head: bytes) -> bytes:
+    """Its name, if `head` starts an archive. It costs no request, where the directory would."""
+    return head[30:][: int.from_bytes(head[26:28], "little")] if head.startswith(MAGIC) else b""

@@ -8,7 +8,7 @@ import sys
 import numpy as np
 
 import arrayfs
-from tests.core.api.scaleout.support import by_tensorstore, noise, reach
+from tests.core.api.support import by_tensorstore, noise, reach
 from tests.support.environment import CHECKOUT
 from tests.support.mounts import run
 

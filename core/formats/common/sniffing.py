@@ -1,12 +1,15 @@
-"""Listing a folder that may be a dataset, or may be a million pictures."""
+"""A first look at a file or a folder, which must be cheap: it may hold a million pictures."""
 
 from contextlib import aclosing
 
 from arrayfs.core.base import limits
-from arrayfs.core.base.errors import TooLarge
+from arrayfs.core.base.errors import CannotList, TooLarge
 from arrayfs.core.io.catalog import Entry
+from arrayfs.core.io.file import File
 from arrayfs.core.io.folder import Folder
 
+HEAD_BYTES = 64 * limits.KiB
+_LISTED_NAMES = 1000
 _GLANCED_ENTRIES = 900  # Within a store's first page.
 
 
@@ -25,3 +28,15 @@ async def every_entry(folder: Folder) -> list[Entry]:
     if len(found := await glance(folder, limits.SHARDS + 1)) > limits.SHARDS:
         raise TooLarge(f"{folder.locate()}: more shards than the limit of {limits.SHARDS:,}")
     return found
+
+
+async def first_entries(folder: Folder) -> list[Entry]:
+    """None at all if the folder cannot be listed."""
+    try:
+        return await glance(folder, _LISTED_NAMES)
+    except CannotList:
+        return []
+
+
+async def read_head(file: File) -> bytes:
+    return bytes(await file.read_at(0, HEAD_BYTES))

@@ -1,4 +1,4 @@
-"""From a path to its node. Like the kernel, it remembers lookups until they expire."""
+"""Like the kernel, the viewer remembers its lookups until they expire."""
 
 from collections import OrderedDict
 from collections.abc import Sequence
@@ -11,7 +11,8 @@ from arrayfs.core.base.errors import BadRequest, NotFound
 from arrayfs.core.model.content import Content
 from arrayfs.core.namespace.inside import InsideDirectory
 from arrayfs.core.namespace.nodes import Directory, FileNode, Node
-from arrayfs.core.namespace.plain import Tree
+from arrayfs.core.namespace.plain import Namespace
+from arrayfs.core.namespace.resolver import walk
 from arrayfs.core.runtime.flights import Flights
 
 Path: TypeAlias = tuple[str, ...]
@@ -24,8 +25,8 @@ def quote_path(path: Sequence[str]) -> str:
     return quote("/".join(path), safe="/@=,:", errors="surrogateescape")
 
 
-class PathResolver:
-    def __init__(self, tree: Tree, source: str) -> None:
+class NodeCache:
+    def __init__(self, tree: Namespace, source: str) -> None:
         self.engine = tree.bucket.engine
         self.source = source
         self._root = tree.root()
@@ -33,10 +34,9 @@ class PathResolver:
         self._flights = Flights()
 
     async def node(self, path: Sequence[str]) -> Node:
-        node: Node = self._root
-        for depth in range(1, len(path) + 1):
-            node = await self._child(node, tuple(path[:depth]))
-        return node
+        return await walk(
+            self._root, path, lookup=lambda parent, at: self._child(parent, tuple(path[: at + 1]))
+        )
 
     async def file(self, path: Path) -> FileNode:
         if not isinstance(node := await self.node(path), FileNode):
@@ -56,9 +56,7 @@ class PathResolver:
     def name(self, path: Path) -> str:
         return "/".join([self.source.rstrip("/"), *path])
 
-    async def _child(self, parent: Node, path: Path) -> Node:
-        if not isinstance(parent, Directory):
-            raise NotFound(f"{self.name(path[:-1])} is a file, not a folder")
+    async def _child(self, parent: Directory, path: Path) -> Node:
         node = self._known.get(path)
         if node is None or node.expires <= trio.current_time():
             node = await self._flights.share(path, lambda: parent.lookup(path[-1]))

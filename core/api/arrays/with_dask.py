@@ -8,30 +8,29 @@ import numpy as np
 from numpy.typing import NDArray
 
 from arrayfs.core.api.arrays import transactions
-from arrayfs.core.api.arrays.array import LazyArray
-from arrayfs.core.api.scaleout.blocks import block_grid, cuts
-from arrayfs.core.api.scaleout.extras import extra
-from arrayfs.core.api.scaleout.grids import read_grid, rounded_up, stored_grid
-from arrayfs.core.api.scaleout.in_place import Tasks, check_order, share_storage
+from arrayfs.core.api.arrays.grids import OpenArray, read_grid, rounded_up, stored_grid
+from arrayfs.core.api.arrays.in_place import Tasks, check_order, share_storage
+from arrayfs.core.api.extras import extra
 from arrayfs.core.base.errors import BadRequest
+from arrayfs.core.numeric.blocks import block_grid, cuts
 from arrayfs.core.numeric.regions import Grid
 
 
 class _Blocks:
     """An array as Dask expects one: indexing reads."""
 
-    def __init__(self, array: LazyArray, reads: Tasks | None = None) -> None:
+    def __init__(self, array: OpenArray, reads: Tasks | None = None) -> None:
         self.array, self.reads = array, reads
         self.shape, self.dtype, self.ndim = array.shape, array.dtype, array.ndim
 
     def __getitem__(self, index: Any) -> NDArray[Any]:
-        return self.array[index].read()
+        return np.asarray(self.array[index])
 
     def __setitem__(self, index: Any, values: Any) -> None:
         self.array[index].write(values)
 
 
-def to_dask(array: LazyArray, chunks: int | Sequence[int] | None) -> Any:
+def to_dask(array: OpenArray, chunks: int | Sequence[int] | None) -> Any:
     arrays, dask = extra("dask.array", "dask"), extra("dask", "dask")
     if chunks is None:
         least = dask.utils.parse_bytes(dask.config.get("array.chunk-size")) // array.dtype.itemsize
@@ -49,7 +48,7 @@ def to_dask(array: LazyArray, chunks: int | Sequence[int] | None) -> Any:
     )
 
 
-def store(values: Any, array: LazyArray, *, compute: bool = True) -> Any:
+def store(values: Any, array: OpenArray, *, compute: bool = True) -> Any:
     """Write the Dask array `values`, broadcast to the shape of `array`.
 
     Its blocks are cut anew where they would share a chunk or shard. Without `compute`, gives a
@@ -64,7 +63,7 @@ def store(values: Any, array: LazyArray, *, compute: bool = True) -> Any:
         raise BadRequest(
             f"values of the shape {values.shape} do not fit an array of the shape {array.shape}"
         ) from error
-    if array.size:
+    if all(array.shape):
         values = values.rechunk(tuple(map(_aligned, values.chunks, grids)))
     # Not `dask.array.store`, whose tasks a cluster may take for those of an earlier call.
     stored = values.map_blocks(

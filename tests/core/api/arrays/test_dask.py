@@ -11,7 +11,7 @@ import pytest
 
 import arrayfs
 import arrayfs.dask
-from tests.core.api.scaleout.support import by_tensorstore, copy, noise, reach
+from tests.core.api.support import by_tensorstore, copy, noise, reach
 from tests.support.docs import examples
 from tests.support.environment import refusing_address
 

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from arrayfs.core.api.arrays.array import LazyArray
 from arrayfs.core.api.arrays.claims import claim_of, stored_under
+from arrayfs.core.api.arrays.grids import OpenArray
 from arrayfs.core.base.errors import BadRequest
 
 
@@ -16,7 +16,7 @@ class Tasks(NamedTuple):
     """Those of the key `(name, *position)`, which each read or write a block of `array`."""
 
     name: str
-    array: LazyArray
+    array: OpenArray
     sizes: Sequence[Sequence[int]]
 
     def boxes(self, graph: Mapping[Hashable, Any]) -> Iterator[tuple[Hashable, Sequence[range]]]:
@@ -29,7 +29,7 @@ class Tasks(NamedTuple):
                     yield key, claim.box
 
 
-def share_storage(*arrays: LazyArray) -> bool:
+def share_storage(*arrays: OpenArray) -> bool:
     stored = [stored_under(array._array()) for array in arrays]
     # The levels of a precomputed volume may have one folder.
     places = {None if each is None else (each.folder.locate(), each.shape) for each in stored}

@@ -1,1 +1,0 @@
-"""Working on an array a block at a time: with Dask, and with Apache Beam."""
