@@ -51,7 +51,7 @@ class Handle:
 
     def cached_parts(self) -> list[Bytes] | None:
         assert self._file is not None
-        if parts := self._file.hand_over():
+        if parts := self._file.take_cached():
             self.failures.unresolved.pop(self.path, None)
         return parts
 

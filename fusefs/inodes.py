@@ -169,7 +169,7 @@ class Inodes:
             lent = (self._kept_files + 1000 - _KEPT_FILES) * _FILE_BYTES
             if lent <= self._cache.budget // 16:
                 self._kept_files += 1000
-                self._cache.lend(lent)
+                self._cache.set_external(lent)
 
     def _drop_expired(self, now: float) -> None:
         """Drop expired nodes behind an `@`, because their metadata is outside the memory budget."""

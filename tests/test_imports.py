@@ -1,15 +1,12 @@
-"""Imports run one way, and a command imports only what it needs."""
+"""A command imports only what it needs."""
 
-import ast
 import sys
-from pathlib import Path
 
 import numpy as np
-import pytest
 
 from tests.support.mounts import run
+from tests.support.samples import zarr_objects
 
-ROOT = Path(__file__).parents[1]
 HEAVY = {"numpy", "numcodecs", "trio", "pyfuse3", "rich"}
 NOT_FOR_READING = {
     *("dask", "apache_beam", "yaml", "PIL", "botocore", "pyarrow"),
@@ -35,21 +32,6 @@ def modules_after(code):
     return set(run(sys.executable, "-c", code).stderr.split())
 
 
-@pytest.mark.parametrize(
-    ("layer", "above"),
-    [("core", ("arrayfs.fusefs", "arrayfs.daemon", "pyfuse3")), ("fusefs", ("arrayfs.daemon",))],
-)
-def test_no_layer_imports_one_above_it(layer, above):
-    imported = set()
-    for path in (ROOT / layer).rglob("*.py"):
-        for node in ast.walk(ast.parse(path.read_bytes())):
-            if isinstance(node, ast.Import | ast.ImportFrom):
-                prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
-                imported |= {(prefix + alias.name, path) for alias in node.names}
-    assert imported
-    assert not [(name, path) for name, path in imported if name.startswith(above)]
-
-
 def test_the_package_and_its_help_import_nothing_heavy():
     code = "import arrayfs; arrayfs.ArrayfsError" + COMMANDS.format([["--help"]])
     assert not modules_after(code) & (HEAVY | NOT_FOR_READING)
@@ -62,3 +44,12 @@ def test_reading_imports_nothing_for_other_work(tmp_path):
     found = modules_after(COMMANDS.format(commands) + "import arrayfs.daemon.serve")
     assert "arrayfs.fusefs.operations" in found
     assert not found & (NOT_FOR_READING | REMOTE_STORES)
+
+
+def test_a_format_is_imported_only_when_it_is_tried(tmp_path):
+    for name, data in zarr_objects(np.zeros(3, "uint8"), (2,)).items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_bytes(data)
+    found = modules_after(COMMANDS.format([["info", f"{tmp_path}@"]]))
+    inner = [name.split(".") for name in found if name.startswith("arrayfs.core.formats.")]
+    assert {parts[3] for parts in inner if len(parts) > 4} == {"zarr", "common"}

@@ -57,7 +57,7 @@ class ArrayFile(PagedFile):
         if self.hides_errors:
             if self.size <= _RESOLVED_BYTES:
                 await self.load_whole()
-        elif self.is_handed_over:
+        elif self.is_in_page_cache:
             return
         elif self.size <= _SMALL_BYTES and self._cost(range(self.size)).decoded <= 64 * MiB:
             # Opens are not capped by the kernel as reads are.
@@ -102,7 +102,7 @@ class ArrayFile(PagedFile):
             if banded
             else min(max(slab, min(_PIECE_BYTES, stream.window // 4)), share // 2)
         )
-        # A stream has earned a multiple of the work that it has needed so far.
+        # A stream may cause a multiple of the work that its reads have needed so far.
         behind = range(max(0, stream.position - stream.consumed), stream.position)
         allowance = GROWTH * _weight(self._cost(behind))
         while True:

@@ -263,7 +263,7 @@ class Catalog:
         self._engine.cache.put(key, page, sum(_ENTRY_BYTES + len(name) for name in page.entries))
 
     def _count_miss(self, prefix: str) -> _FolderState:
-        """Each miss earns a few pages, so listing never costs far more than the misses did."""
+        """Each miss allows a few more pages, so listing never costs far more than the misses."""
         state = self._state(prefix)
         state.misses += 1
         worthwhile = (

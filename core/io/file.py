@@ -31,11 +31,11 @@ class File(ByteSource):
         return await gather(lambda part: self.read(part.start, len(part)), ranges)
 
     async def open(self) -> "File":
-        """Announce a reader, who reads from the result and then closes it."""
+        """Start a reader, which must read from the result and then close it."""
         return self
 
-    def hand_over(self) -> list[Bytes] | None:
-        """All of an open file, if that is in memory, for a caller who will keep it from now on."""
+    def take_cached(self) -> list[Bytes] | None:
+        """The whole of an open file if it is in memory. The caller keeps it, so we need not."""
         return None
 
     def close(self) -> None:
@@ -57,7 +57,7 @@ class BytesFile(File):
     async def read(self, offset: int, size: int) -> Bytes:
         return memoryview(self._data)[offset : offset + size]
 
-    def hand_over(self) -> list[Bytes] | None:
+    def take_cached(self) -> list[Bytes] | None:
         return [self._data]
 
 
@@ -92,10 +92,10 @@ class JoinedFile(File):
             opened.pop_all()
         return self
 
-    def hand_over(self) -> list[Bytes] | None:
+    def take_cached(self) -> list[Bytes] | None:
         if len(self._parts) != 2 or not isinstance(self._parts[0], BytesFile):
             return None  # Some parts might be let go of, and then another not be there.
-        header, body = (part.hand_over() for part in self._parts)
+        header, body = (part.take_cached() for part in self._parts)
         return [*header, *body] if header and body else None
 
     def close(self) -> None:

@@ -38,7 +38,7 @@ class PagedFile(File):
     """Whether pieces are made from cached data, so that a large one is dropped once it is read."""
     nearby = False
     """Whether pieces come from a local disk, so that a few reused buffers beat many fresh ones."""
-    is_handed_over = False
+    is_in_page_cache = False
 
     def __init__(self, engine: Engine, name: str, size: int) -> None:
         self.name = name
@@ -86,7 +86,7 @@ class PagedFile(File):
         self._readers += 1
         return self
 
-    def hand_over(self) -> list[Bytes] | None:
+    def take_cached(self) -> list[Bytes] | None:
         piece = self._find(0)
         if (
             not piece
@@ -96,7 +96,7 @@ class PagedFile(File):
             return None
         if self.derived and not self.hides_errors:
             self._engine.cache.drop(piece.key)  # Its buffer serves the next file.
-        self.is_handed_over = True
+        self.is_in_page_cache = True
         return [data]
 
     def close(self) -> None:
@@ -114,19 +114,19 @@ class PagedFile(File):
             return b""
         self._streams = self._streams or Streams(self._end_stream)
         stream = self._streams.follow(wanted)
-        needs: list[tuple[Piece, range]] = []
+        wanted_parts: list[tuple[Piece, range]] = []
         while wanted:
             piece = self._find(wanted.start) or self._piece_for(wanted, stream)
-            needs.append((piece, wanted[: piece.span.stop - wanted.start]))
+            wanted_parts.append((piece, wanted[: piece.span.stop - wanted.start]))
             wanted = wanted[piece.span.stop - wanted.start :]
         if stream.is_sequential and stream.position >= stream.next_review:
             self._review(stream, offset, piece)
-        if len(needs) == 1:
-            return await self._serve(needs[0])
-        return b"".join(await gather(self._serve, needs))
+        if len(wanted_parts) == 1:
+            return await self._serve(wanted_parts[0])
+        return b"".join(await gather(self._serve, wanted_parts))
 
-    async def _serve(self, need: tuple[Piece, range], context: ReadContext = FOREGROUND) -> Bytes:
-        piece, wanted = need
+    async def _serve(self, part: tuple[Piece, range], context: ReadContext = FOREGROUND) -> Bytes:
+        piece, wanted = part
         try:
             data = await self._data(piece, context)
         except (Damaged, Denied):
@@ -192,7 +192,7 @@ class PagedFile(File):
             widest = min(widest, piece_bytes * 5 // 4)
         if self._pins.has_stalled:  # The reader should have enough while a request is made again.
             widest *= 2
-        return min(stream.earned, widest)
+        return min(stream.readahead_budget, widest)
 
     async def _load_ahead(self, piece: Piece, scope: trio.CancelScope) -> None:
         try:

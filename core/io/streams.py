@@ -48,13 +48,13 @@ class Stream:
     """The position at which to think again about reading ahead."""
 
     @property
-    def earned(self) -> int:
-        """How far ahead it has earned to read."""
+    def readahead_budget(self) -> int:
+        """How far ahead it may read, which grows with what it has read."""
         return self.consumed * GROWTH
 
     @property
     def window(self) -> int:
-        return min(self.earned, WIDEST_WINDOW)
+        return min(self.readahead_budget, WIDEST_WINDOW)
 
     def advance(self, wanted: range) -> None:
         self.consumed += max(0, min(len(wanted), wanted.stop - self.position))

@@ -53,13 +53,9 @@ class InsideVersion:
             raise
 
 
-class DerivedNode(FileNode):
-    __slots__ = ("_file", "_version")
-    derived = True
-
-    def __init__(self, version: InsideVersion, file: File) -> None:
-        self._version = version
-        self._file = file
+class _InsideNode(Node):
+    __slots__ = ("_version",)
+    _version: InsideVersion
 
     @property
     def expires(self) -> float:
@@ -68,6 +64,15 @@ class DerivedNode(FileNode):
     @property
     def mtime_ns(self) -> int:
         return self._version.mtime_ns
+
+
+class DerivedNode(_InsideNode, FileNode):
+    __slots__ = ("_file",)
+    derived = True
+
+    def __init__(self, version: InsideVersion, file: File) -> None:
+        self._version = version
+        self._file = file
 
     @property
     def size(self) -> int:
@@ -84,8 +89,8 @@ class DerivedNode(FileNode):
         self._version.expire()
 
 
-class InsideDirectory(Directory):
-    __slots__ = ("_engine", "_version", "_views", "content")
+class InsideDirectory(_InsideNode, Directory):
+    __slots__ = ("_engine", "_views", "content")
     holds_state = True
     content: Content
 
@@ -96,14 +101,6 @@ class InsideDirectory(Directory):
         self.content = content
         self._version = version
         self._views = views
-
-    @property
-    def expires(self) -> float:
-        return self._version.deadline
-
-    @property
-    def mtime_ns(self) -> int:
-        return self._version.mtime_ns
 
     async def lookup(self, name: str, resolution: Resolution | None = None) -> Node:
         with self._version.expiring_on_change():

@@ -88,6 +88,10 @@ class Directory(Node):
     async def lookup(self, name: str, resolution: Resolution | None = None) -> Node:
         """Raises NotFound, or whatever else stands in the way."""
 
+    async def enter(self, name: str, resolution: Resolution | None = None) -> Node:
+        """The inside of `name`, even where `name@` is a real name too."""
+        return await self.lookup(name + "@", resolution)
+
     @abstractmethod
     def entries(self) -> AsyncGenerator[tuple[str, Node | None]]:
         """None stands for a directory that has not been opened."""

@@ -34,19 +34,15 @@ class Namespace:
 
 
 class ObjectNode(FileNode):
-    __slots__ = ("_bucket", "_expires", "_file", "_seen", "info", "key")
+    __slots__ = ("_bucket", "_file", "_seen", "expires", "info", "key")
 
     def __init__(self, bucket: Bucket, key: str, info: ObjectInfo, expires: float) -> None:
         self._bucket = bucket
         self.key = key
         self.info = info
         self._file: File | None = None
-        self._expires = expires
+        self.expires: float = expires
         self._seen = expires  # It tells this look at the object from others.
-
-    @property
-    def expires(self) -> float:
-        return self._expires
 
     @property
     def mtime_ns(self) -> int:
@@ -59,7 +55,7 @@ class ObjectNode(FileNode):
     @property
     def version(self) -> Hashable:
         # With no generation to compare, only a fresh look can be trusted.
-        return self.info if self.info.generation else (self.info, self._expires)
+        return self.info if self.info.generation else (self.info, self.expires)
 
     def file(self) -> File:
         # Kept, so that a small file that the page cache has is not fetched at every open.
@@ -67,42 +63,43 @@ class ObjectNode(FileNode):
         return self._file
 
     def expire(self) -> None:
-        self._expires = -math.inf
+        self.expires = -math.inf
         self._bucket.forget(self.key)
 
 
 class PlainDirectory(Directory):
-    __slots__ = ("_bucket", "_expires", "_prefix", "_tree")
+    __slots__ = ("_bucket", "_namespace", "_prefix", "expires", "mtime_ns")
 
-    def __init__(self, tree: Namespace, prefix: str, expires: float) -> None:
-        self._tree = tree
-        self._bucket = tree.bucket
+    def __init__(self, namespace: Namespace, prefix: str, expires: float) -> None:
+        self._namespace = namespace
+        self._bucket = namespace.bucket
         self._prefix = prefix
-        self._expires = expires
-
-    @property
-    def expires(self) -> float:
-        return self._expires
-
-    @property
-    def mtime_ns(self) -> int:
-        return self._tree.started_ns
+        self.expires: float = expires
+        self.mtime_ns: int = namespace.started_ns
 
     async def lookup(self, name: str, resolution: Resolution | None = None) -> Node:
-        since = resolution.since if resolution else trio.current_time() - self._bucket.ttl
-        here = self._bucket.folder(self._prefix, since)
+        here = self._here(resolution)
         if resolution:
-            below = here.child(name)  # This refuses a name that leads out of the source.
+            below = here.child(name)
             if not name.endswith(
                 "@"
             ):  # On the way to an @ it must be a folder, so we need not ask.
-                return PlainDirectory(self._tree, below.prefix, self._expires)
+                return PlainDirectory(self._namespace, below.prefix, self.expires)
         prefetch_markers(here, name)
-        if entry := await self._entry(name, since):
+        if entry := await self._entry(name, here.since):
             return self._node(entry)
         if not name.endswith("@"):
             raise NotFound(f"{here.locate(name)}: no such file or folder")
         return await self._inside(here, name, resolution)
+
+    async def enter(self, name: str, resolution: Resolution | None = None) -> Node:
+        (here := self._here(resolution)).child(name)  # This refuses a name that leads outside.
+        prefetch_markers(here, name + "@")
+        return await self._inside(here, name + "@", resolution)
+
+    def _here(self, resolution: Resolution | None) -> BucketFolder:
+        since = resolution.since if resolution else trio.current_time() - self._bucket.ttl
+        return self._bucket.folder(self._prefix, since)
 
     async def entries(self) -> AsyncGenerator[tuple[str, Node | None]]:
         since = trio.current_time() - self._bucket.ttl
@@ -110,7 +107,7 @@ class PlainDirectory(Directory):
         async for page in self._bucket.catalog.entries(self._prefix, listed):
             for entry in page:
                 yield entry.name, self._node(entry)
-            if self._tree.list_views:
+            if self._namespace.list_views:
                 for name in await self._views_of(page, since):
                     yield name, None
 
@@ -126,11 +123,11 @@ class PlainDirectory(Directory):
     def _node(self, entry: Entry) -> Node:
         key, expires = self._prefix + entry.name, entry.seen + self._bucket.ttl
         if entry.info is None:
-            return PlainDirectory(self._tree, key + "/", expires)
+            return PlainDirectory(self._namespace, key + "/", expires)
         return ObjectNode(self._bucket, key, entry.info, expires)
 
     def _candidate(self, entry: Entry) -> Candidate[BucketFolder]:
-        # Counting from when the name was seen keeps the ages of caches from adding up.
+        # Counting from when the name was seen keeps data within one TTL, through any caches.
         here = self._bucket.folder(self._prefix, entry.seen)
         file = (
             self._bucket.file(self._prefix + entry.name, entry.info, entry.seen)

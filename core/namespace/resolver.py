@@ -41,10 +41,10 @@ async def resolve(start: Node, names: Sequence[str], resolution: Resolution | No
         node = await parent.lookup(last, resolution)
         if isinstance(node, Directory) and not node.content:  # A real name may end in @.
             with suppress(UnknownFormat):
-                return await node.lookup("@", resolution)
+                return await node.enter("", resolution)
         elif isinstance(node, Directory) or (parent.content and not is_archive(parent.content)):
             return node
-    return await parent.lookup(last + "@", resolution)
+    return await parent.enter(last, resolution)
 
 
 def is_archive(content: Content) -> bool:

@@ -39,7 +39,7 @@ class MemoryCache:
         """
         self._ordinary: OrderedDict[Hashable, _Entry] = OrderedDict()
         self._awaited: OrderedDict[Hashable, _Entry] = OrderedDict()
-        self._awaited_bytes = self._small_bytes = self._lent = 0
+        self._awaited_bytes = self._small_bytes = self._external = 0
 
     def get(self, key: Hashable) -> Any:
         """The value, or None."""
@@ -93,10 +93,10 @@ class MemoryCache:
         for key in list(filter(condition, [*self._ordinary, *self._awaited])):
             self.drop(key)
 
-    def lend(self, size: int) -> None:
-        """Keep `size` bytes of the budget free, for the one user whose memory is not ours."""
-        self.used += size - self._lent
-        self._lent = size
+    def set_external(self, size: int) -> None:
+        """Keep `size` bytes of the budget free for memory outside the cache: the inode table."""
+        self.used += size - self._external
+        self._external = size
         self._make_room()
 
     def resize(self, budget: int) -> None:
@@ -116,7 +116,7 @@ class MemoryCache:
     def _make_room(self) -> None:
         live, uncounted = buffers.usage()
         if self.owns_buffers:
-            uncounted += max(0, live - (self.used - self._small_bytes - self._lent))
+            uncounted += max(0, live - (self.used - self._small_bytes - self._external))
         room = self.budget - max(0, uncounted - _UNCOUNTED_BUSY)
         while self.used > room and (self._ordinary or self._awaited):
             crowded = self._awaited_bytes > self.budget // 2

@@ -1,4 +1,4 @@
-"""What a verifier is, and what it reports to. A new one is a line in `registry.VERIFIERS`."""
+"""What a verifier is, and what it reports to."""
 
 import hashlib
 from collections.abc import Awaitable, Callable, Iterator, Mapping

@@ -15,7 +15,7 @@ from arrayfs.core.base.errors import Damaged, TooLarge, brief, naming
 from arrayfs.core.formats.common.sniffing import read_head
 from arrayfs.core.formats.common.stored_tensors import StoredBytes, stored_array
 from arrayfs.core.formats.pytorch.pickles import Global, Object, Persistent, parse_pickle
-from arrayfs.core.formats.pytorch.state_dict import Tree
+from arrayfs.core.formats.pytorch.state_dict import StateDict
 from arrayfs.core.formats.zip.archive import MAGIC, ZipArchive, first_member, open_zip
 from arrayfs.core.io.file import File
 from arrayfs.core.io.folder import Folder
@@ -81,7 +81,7 @@ async def _open_torch(engine: Engine, file: File, archive: ZipArchive, root: str
     storages = _Storages(engine, file.name, archive, root, order == b"big")
 
     def build() -> Checkpoint:
-        tree = Tree(parse_pickle(data), len(data))
+        tree = StateDict(parse_pickle(data), len(data))
         tensors = [storages.tensor(name, call) for name, call in tree.tensors.items()]
         checksums = [each for name in archive.members for each in _checksums(archive, name)]
         # transformers asks this of a safetensors file.

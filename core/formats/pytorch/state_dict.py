@@ -17,7 +17,7 @@ _METADATA_TEXT = 4096
 _MODULE_SLOTS = ("_parameters", "_buffers", "_modules")
 
 
-class Tree:
+class StateDict:
     def __init__(self, root: Any, pickle_size: int) -> None:
         self.tensors: dict[str, Object] = {}
         """Each is a call that would rebuild a tensor."""

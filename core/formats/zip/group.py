@@ -86,7 +86,9 @@ class ZipGroup(Group):
                 self.engine, self.name, self.format, self._zip, paths, f"{self._prefix}{name}/"
             )
         if (stored := self._leaves.get(name)) is None:
-            return None
+            # A decoded member is also a file under its stored name, which is not listed.
+            stored = self._prefix + name
+            return _Member(self.engine, self._zip, stored) if stored in self._zip.members else None
         file = _Member(self.engine, self._zip, stored)
         return await self.decode(file) if self.is_decoded(stored) else file
 

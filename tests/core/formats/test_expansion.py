@@ -14,7 +14,7 @@ from arrayfs.core.base.errors import Damaged, TooLarge
 from arrayfs.core.codecs import compression
 from arrayfs.core.codecs.metadata import parse_json
 from arrayfs.core.formats.pytorch.pickles import parse_pickle
-from arrayfs.core.formats.pytorch.state_dict import Tree
+from arrayfs.core.formats.pytorch.state_dict import StateDict
 from arrayfs.core.model.records.values import decode_msgpack
 from arrayfs.fusefs.failures import Failures
 
@@ -59,7 +59,7 @@ def test_lists_are_counted(monkeypatch):
 def test_a_tiny_pickle_gets_a_short_walk():
     doubling = b"\x80\x02]q\0" + b"0](h\0h\0eq\0" * 99 + b"."
     with pytest.raises(TooLarge, match=r"limit of 2\d\d,\d\d\d values"):
-        Tree(parse_pickle(doubling), len(doubling))
+        StateDict(parse_pickle(doubling), len(doubling))
 
 
 def test_a_recorded_error_holds_no_buffers():

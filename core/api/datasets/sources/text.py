@@ -8,12 +8,13 @@ import bz2
 import codecs
 import gzip
 import io
-import json
+import itertools
 import lzma
 import re
 import sys
 import zlib
 from collections.abc import Callable, Generator, Iterable, Iterator
+from functools import partial
 from typing import IO, Any
 
 import chardet
@@ -21,7 +22,7 @@ import chardet
 from arrayfs.core.api.datasets.sources.files import SourceFile
 from arrayfs.core.api.datasets.sources.source import Warn
 from arrayfs.core.base import limits
-from arrayfs.core.base.errors import Damaged, TooLarge, brief
+from arrayfs.core.base.errors import Damaged, TooLarge
 from arrayfs.core.base.limits import KiB, human_size
 
 if sys.version_info >= (3, 14):
@@ -37,18 +38,27 @@ DECOMPRESSORS: dict[str, Callable[[Any], Any]] = {
     "zst": zstd.open,
 }
 _MAGIC = {b"\x1f\x8b": "gz", b"BZh": "bz2", b"\xfd7zXZ": "xz", b"\x28\xb5\x2f\xfd": "zst"}
-_LEGACY_ENCODINGS = [
+_UNICODE = [
+    "utf-8",
+    "utf-8-sig",
+    "utf-16",
+    "utf-16-le",
+    "utf-16-be",
+    "utf-32",
+    "utf-32-le",
+    "utf-32-be",
+]
+_LEGACY = [
     *("cp1250", "cp1251", "cp1252", "cp1253", "cp1254", "cp1255", "cp1256", "cp1257", "cp866"),
     *("cp874", "cp932", "cp949", "big5", "euc-jp", "gb18030", "iso8859-2", "koi8-r", "mac-roman"),
 ]
-_CONFIDENCE_MARGIN = 0.015  # With less, files of a few Western names begin to be refused.
-_SAMPLE_BYTES = 64 * KiB
-_LONG_ASCII = re.compile(rb"([\0-\x7f]{16})[\0-\x7f]+([\0-\x7f]{16})")
+_TIE = 0.015  # With only a few accents to go by, a wrong encoding often scores this much higher.
+_CONTROL = re.compile(rb"[\1-\x08\x0e-\x1f]")
+_LONG_ASCII = re.compile(rb"([\1-\x7f]{16})[\1-\x7f]+([\1-\x7f]{16})")
 # This matches only the common sequences, because "é »" in Windows-1252 is valid UTF-8 too.
 _UTF8_SEQUENCE = re.compile(
     rb"[\xc2-\xc5\xce-\xd1][\x80-\xbf]|\xe2[\x80-\x84][\x80-\xbf]|(?:[\xe0-\xef][\x80-\xbf]{2}){2}"
 )
-_ASSUMED = "not UTF-8, so read as Windows-1252; --encoding names another"
 _LINE_END = re.compile("\r\n|\r|\n")
 
 
@@ -72,82 +82,62 @@ def plain_text(data: bytes, name: str, encoding: str | None, warn: Warn) -> str:
     return _LINE_END.sub("\n", "".join(_decode(io.BytesIO(data), name, encoding, warn)))
 
 
-def _decode(stream: IO[bytes], name: str, encoding: str | None, warn: Warn) -> Iterator[str]:
-    if (chunk := stream.read(_CHUNK)).startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
-        raise Damaged(f"{name}: a workbook or an archive, not text; save it as CSV")
-    decoder = _Decoder(name, chunk, encoding, warn)
-    yield decoder.feed(chunk).lstrip("\ufeff")
-    while chunk:
-        yield decoder.feed(chunk := stream.read(_CHUNK))
-
-
-class _Decoder:
-    def __init__(self, name: str, start: bytes, given: str | None, warn: Warn) -> None:
-        self._name, self._warn = name, warn
-        unicode = json.detect_encoding(start)  # It tells UTF-8, UTF-16 and UTF-32 apart.
-        has_bom = unicode in ("utf-8-sig", "utf-16", "utf-32")
-        encoding = given if given and not has_bom else unicode
-        self._decoder = codecs.getincrementaldecoder(encoding)()
-        self._may_be_legacy, self._is_legacy = unicode == "utf-8" and not given, False
-        self._line, self._sample = 1, b""
-
-    def feed(self, chunk: bytes) -> str:
-        """An empty `chunk` ends the text."""
-        try:
-            text = self._decoder.decode(chunk, final=not chunk)
-        except UnicodeDecodeError as error:
-            before = error.object[: error.start]
-            if self._may_be_legacy and before.isascii():  # All so far reads the same either way.
-                self._decoder = codecs.getincrementaldecoder("cp1252")()
-                self._may_be_legacy, self._is_legacy = False, True
-                text = self.feed(error.object)
-                self._warn(f"{self._name}: {_ASSUMED}")
-                return text
-            byte = f"the byte 0x{error.object[error.start]:02x}"
-            valid = "UTF-8 or Windows-1252" if self._is_legacy else error.encoding.upper()
-            text = before.decode("latin-1" if self._is_legacy else error.encoding, "replace")
-            raise self._refuse(text, f"{byte} is not valid {valid} here") from None
-        except UnicodeError as error:
-            raise self._refuse("", str(error)) from None
-        if (at := text.find("\0")) >= 0:
-            raise self._refuse(text[:at], "it holds a zero byte, so it may be no text at all")
-        if self._is_legacy:
-            self._check_windows_1252(chunk, text)
-        self._may_be_legacy &= text.isascii()
-        self._line += _count_lines(text)
-        return text
-
-    def _check_windows_1252(self, chunk: bytes, text: str) -> None:
-        """Nearly any bytes decode as Windows-1252, so the text may still be garbled."""
-        if mixed := _UTF8_SEQUENCE.search(chunk):
-            raise self._refuse(text[: mixed.start()], "this is UTF-8, but other lines are not")
-        if len(self._sample) >= _SAMPLE_BYTES or not (first := re.search(rb"[\x80-\xff]", chunk)):
-            return
-        # Long runs of ASCII would drown out the evidence, and chardet takes controls for binary.
-        self._sample += _LONG_ASCII.sub(rb"\1 \2", re.sub(rb"[\0-\x08\x0e-\x1f]", b"", chunk))
-        if likelier := _likelier_encoding(self._sample):
-            seen = brief(text[max(0, first.start() - 8) : first.end() + 12])
-            cause = f"not UTF-8, and perhaps {likelier}; in Windows-1252 it is {seen}"
-            raise self._refuse(text[: first.start()], cause)
-
-    def _refuse(self, before: str, cause: str) -> Damaged:
+def _decode(stream: IO[bytes], name: str, given: str | None, warn: Warn) -> Iterator[str]:
+    def refusal(before: str, cause: str) -> Damaged:
         return Damaged(
-            f"{self._name}, line {self._line + _count_lines(before)}: {cause}; "
+            f"{name}, line {line + _count_lines(before)}: {cause}; "
             "save the file as UTF-8, or name its encoding with --encoding"
         )
 
+    def check_unmixed(data: bytes) -> None:
+        if mixed := _UTF8_SEQUENCE.search(data):
+            before = data[: mixed.start()].decode("latin-1")
+            raise refusal(before, "this is UTF-8, but other lines are not")
 
-def _likelier_encoding(sample: bytes) -> str | None:
-    """The encoding that chardet clearly prefers to Windows-1252, if there is one.
+    if (chunk := stream.read(_CHUNK)).startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
+        raise Damaged(f"{name}: a workbook or an archive, not text; save it as CSV")
+    line = 1
+    while chunk and chunk.isascii() and b"\0" not in chunk and not given:  # It tells nothing yet.
+        yield (text := chunk.decode())
+        line, chunk = line + _count_lines(text), stream.read(_CHUNK)
+    if not (chunk := chunk + stream.read(_CHUNK)):
+        return
+    found = _detect(chunk)
+    encoding = given if given and found not in ("utf-8-sig", "utf-16", "utf-32") else found
+    if is_assumed := not given and found not in _UNICODE:
+        check_unmixed(chunk)
+        if found != "cp1252":
+            before = re.split(rb"[\x80-\xff]", chunk, maxsplit=1)[0].decode()
+            raise refusal(before, f"not UTF-8, and perhaps {found}")
+        warn(f"{name}: not UTF-8, so read as Windows-1252; --encoding names another")
+    decoder, mark = codecs.getincrementaldecoder(encoding)(), "\ufeff"
+    for data in itertools.chain([chunk], iter(partial(stream.read, _CHUNK), b""), [b""]):
+        try:
+            text = decoder.decode(data, final=not data)
+        except UnicodeDecodeError as error:
+            before = error.object[: error.start].decode(encoding, "replace")
+            byte = f"the byte 0x{error.object[error.start]:02x}"
+            raise refusal(before, f"{byte} is not valid {encoding.upper()} here") from None
+        except UnicodeError as error:
+            raise refusal("", str(error)) from None
+        if (at := text.find("\0")) >= 0:
+            raise refusal(text[:at], "it holds a zero byte, so it may be no text at all")
+        if is_assumed:
+            check_unmixed(data)
+        yield text.lstrip(mark)
+        line, mark = line + _count_lines(text), ""
 
-    With only a few accents to go by, it often scores a wrong one just above Windows-1252.
-    """
-    found = chardet.detect_all(sample, ignore_threshold=True, include_encodings=_LEGACY_ENCODINGS)
-    scores = {each["encoding"] or "ascii": each["confidence"] for each in found}
-    best, text = max(scores.values()), sample.decode("cp1252")
-    close = [name for name, score in scores.items() if score >= best - _CONFIDENCE_MARGIN]
-    reads_alike = any(sample.decode(name, "replace") == text for name in close)
-    return None if reads_alike and scores.get("Windows-1252", 0) >= best / 2 else next(iter(scores))
+
+def _detect(data: bytes) -> str:
+    """What chardet makes of it. Windows-1252 wins a tie."""
+    # Long runs of ASCII would drown out the evidence, and chardet takes controls for binary data.
+    sample = data if b"\0" in data else _LONG_ASCII.sub(rb"\1 \2", _CONTROL.sub(b"", data))
+    found = chardet.detect_all(
+        sample, ignore_threshold=True, include_encodings=_UNICODE + _LEGACY, compat_names=False
+    )
+    least = max(found[0]["confidence"] - _TIE, found[0]["confidence"] / 2)
+    tied = [each["encoding"] or "utf-8" for each in found if each["confidence"] >= least]
+    return "cp1252" if "cp1252" in tied else tied[0]
 
 
 def _count_lines(text: str) -> int:

@@ -76,7 +76,11 @@ def test_a_saved_csv_reads_like_a_clean_one(tmp_path, form):
         ("t.csv", "a,b;c\n1,2;3\n", "line 1: either ',' or ';'"),
         ("t.csv", "a,b\n1,x\n2,Привет\n".encode("cp1251"), "line 3: not UTF-8.*--encoding"),
         ("t.csv", "a,b\n1,café\n".encode("mac-roman"), "line 2: not UTF-8.*--encoding"),
-        ("t.csv", "a,b\n1,é\n".encode() + b"2,\xe9\n", "line 3: the byte 0xe9"),
+        (
+            "t.csv",
+            "a,b\n1,é\n".encode() + b"2,\xe9\n",
+            "line 2: this is UTF-8, but other lines are not",
+        ),
         ("t.csv", b"a,b\n2,\xe9\n" + "1,é\n".encode(), "line 3: this is UTF-8"),
         ("t.csv", "", "empty"),
         ("t.json", " ", "empty"),
