@@ -48,7 +48,7 @@ def _step(codec: Codec, dtype: DType) -> Encode:
         return base64.b64encode
     if name == "bitround":
         rounding = partial(_run, numcodecs.BitRound(settings["keepbits"]), dtype)
-        rounding(bytes(dtype.itemsize))  # It checks the type only now.
+        rounding(bytes(dtype.itemsize))  # BitRound checks the type only when it encodes.
         return rounding
     if name == "quantize":
         decoded = filter_dtype(settings.get("dtype"), dtype)

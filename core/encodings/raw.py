@@ -32,7 +32,7 @@ _RESOLVED_BYTES = 16 * MiB
 _SMALL_BYTES = 1 * MiB
 _PIECE_BYTES = 8 * MiB  # Slabs smaller than this are taken several at a time.
 _PLAN_BYTES = 1 * KiB  # What the plan of a read holds for each chunk.
-_REQUEST_BYTES = 256 * KiB  # What a request weighs, beside bytes to decode.
+_REQUEST_BYTES = 256 * KiB  # A request takes about as long as decoding this much.
 
 
 class ArrayFile(PagedFile):
@@ -60,7 +60,7 @@ class ArrayFile(PagedFile):
         elif self.is_in_page_cache:
             return
         elif self.size <= _SMALL_BYTES and self._cost(range(self.size)).decoded <= 64 * MiB:
-            # Opens are not capped by the kernel as reads are.
+            # The kernel limits the reads in flight, but not the opens.
             with suppress(Damaged, Denied, TooLarge):  # The rest may be readable.
                 await self.load_whole()
 
@@ -93,7 +93,7 @@ class ArrayFile(PagedFile):
         exact = Plan(range(wanted.start, min(wanted.stop, free.stop)))
         if not stream.is_sequential or not self._rows:
             return exact
-        # Or too much work would pass for many small pieces, each within the limit.
+        # Otherwise too much work could slip through as many small pieces, each within the limit.
         self._cost(wanted).check(self.name)
         slab = self._slab_bytes()
         banded = slab > share // 2

@@ -88,7 +88,7 @@ class Bucket:
         return await self.catalog.lookup(prefix, name, self.trusted_since(prefix + name, since))
 
     def forget(self, key: str) -> None:
-        """Distrust all that was learnt of `key` until now."""
+        """Make the store confirm whatever is cached of `key`."""
         self._changed[key] = trio.current_time()
         self._changed.move_to_end(key)
         if len(self._changed) > _REMEMBERED_CHANGES:
@@ -129,7 +129,7 @@ class Bucket:
         self._last_write = trio.current_time()
 
     def drop(self, key: str) -> None:
-        """Let go of `key`, of all below it, and of the listings above it."""
+        """Evict `key`, everything below it, and the listings above it."""
 
         def concerned(slot: Any) -> bool:
             if type(slot) is not tuple or slot[1:2] != (self.source,):

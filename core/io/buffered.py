@@ -12,7 +12,7 @@ from arrayfs.core.io.source import EXACT, ONCE, FetchHint
 from arrayfs.core.runtime.buffers import Bytes
 from arrayfs.core.runtime.context import ReadContext
 
-_PAGE = 32 * KiB  # It arrives as soon as a single entry would, and holds 4,096 of them.
+_PAGE = 32 * KiB  # A page of 4,096 index entries takes no longer to fetch than one.
 _PART = 4 * MiB
 _LOCAL_READS = 32  # In a row on one thread.
 

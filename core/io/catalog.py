@@ -33,7 +33,7 @@ _ENTRY_BYTES = 450
 _NAMES_PER_LOOKUP = 16
 _MISSES_BEFORE_LISTING = 3
 _PAGES_PER_MISS = 2
-_LISTING_WAIT_SECONDS = 0.5  # For pages under way, before a lookup asks for itself.
+_LISTING_WAIT_SECONDS = 0.5  # How long a lookup waits for a listing that is under way.
 _REMEMBERED_FOLDERS = 4096
 
 
@@ -86,7 +86,7 @@ class Catalog:
     def __init__(
         self, engine: Engine, store: Store, source: str, ttl: float, markers: Markers
     ) -> None:
-        """Where nothing can be listed, a folder is known by holding one of `markers`."""
+        """On a server with no listings, a folder is recognised by a file among `markers`."""
         self._engine = engine
         self._store = store
         self._source = source
@@ -182,7 +182,7 @@ class Catalog:
         except NotFound:
             pass
         except Denied as error:
-            denied = error  # What a store says of a missing key, to those who may not list.
+            denied = error  # Without the right to list, a missing key is denied too.
         if blind and await self._seems_a_folder(key, now, presume=not denied):
             return Entry(name, None, now)
         if denied:

@@ -5,7 +5,7 @@ It knows no format. `execute` is its whole interface.
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias
@@ -22,7 +22,7 @@ from arrayfs.core.codecs.chunks import ChunkCodec
 from arrayfs.core.codecs.compression import DECOMPRESSORS
 from arrayfs.core.io.folder import Folder
 from arrayfs.core.io.objects import merge_ranges
-from arrayfs.core.io.plan import Batch, KeyPattern, Location
+from arrayfs.core.io.plan import Batch, Location
 from arrayfs.core.io.source import ByteSource
 from arrayfs.core.numeric import regions
 from arrayfs.core.numeric.placing import place
@@ -34,9 +34,9 @@ from arrayfs.core.stores.backend import WHOLE, Fetched, Span
 
 Visitor: TypeAlias = Callable[[NDArray[Any]], None]
 _CONCURRENT_FETCHES = 96
-_RANGE_BLOCK = 64 * KiB  # Ranges of uncompressed chunks are whole blocks, to be of use again.
+_RANGE_BLOCK = 64 * KiB  # Ranges are rounded to whole blocks, which later reads can reuse.
 RANGE_BYTES = 4 * MiB  # Larger uncompressed chunks are fetched as several ranges at once.
-_COPIED_AT_ONCE = 1 * MiB  # That takes less time than a hop to a thread.
+_COPIED_AT_ONCE = 1 * MiB  # Copying this much is quicker than a hop to a thread.
 _COPY_OVERHEAD = 16 * KiB
 _ABSENT = "absent"
 
@@ -114,15 +114,18 @@ class _Run:
         self._started = trio.current_time()
 
     async def read(self, out: NDArray[Any]) -> None:
-        missing, ready = [], []
-        for task, is_located in self._tasks(out):
-            if not is_located:
+        batch, missing, ready = self._batch, [], []
+        for row, (cell, start, stop, low, high, extent) in enumerate(batch.tasks.tolist()):
+            given = batch.location(row, cell, extent)
+            location, inside = given or Location(), tuple(map(range, start, stop, batch.steps))
+            index: Any = (*map(slice, low, high), ...)
+            codec = batch.codecs[location.codec]
+            task = _Task(row, tuple(cell), tuple(extent), inside, out[index], location, codec)
+            if given is None:
                 ready += self._filled([task])
-            elif (decoded := self._engine.cache.get(self._decoded_key(task))) and self._is_current(
-                task, decoded
-            ):
+            elif decoded := self._cached(task):
                 self._check_pin(task, decoded.version)
-                ready.append((task, decoded.chunk[regions.as_index(task.inside)]))
+                ready.append((task, decoded.chunk[regions.as_index(inside)]))
             else:
                 missing.append(task)
         await self._copy(ready)
@@ -133,27 +136,12 @@ class _Run:
                 requests.sort(key=self._is_cached, reverse=True)
             await for_each(self._serve, requests, _CONCURRENT_FETCHES)
 
-    def _tasks(self, out: NDArray[Any]) -> Iterator[tuple[_Task, bool]]:
-        batch, found = self._batch, self._batch.locations
-        for row, (cell, start, stop, low, high, extent) in enumerate(batch.tasks.tolist()):
-            given = (
-                Location(found.key(cell, extent)) if isinstance(found, KeyPattern) else found[row]
-            )
-            location = given or Location()
-            inside = tuple(map(range, start, stop, batch.steps))
-            index: Any = (*map(slice, low, high), ...)
-            codec = batch.codecs[location.codec]
-            yield (
-                _Task(row, tuple(cell), tuple(extent), inside, out[index], location, codec),
-                bool(given),
-            )
-
     def _choose_kept(self, tasks: Sequence[_Task]) -> None:
         """Small reads tend to come back to a chunk. A stream takes all it needs in one visit."""
         if not self._context.streaming:
-            partial = [t for t in tasks if t.out.shape != t.extent and not t.codec.layout_under()]
+            partly = [t for t in tasks if t.out.shape != t.extent and not t.codec.layout_under()]
             room = self._engine.budget // (2 if len(tasks) == 1 else 8)
-            for task in partial if len(partial) * self._batch.chunk_bytes <= room else ():
+            for task in partly if len(partly) * self._batch.chunk_bytes <= room else ():
                 task.keep = True
 
     async def _requests(self, tasks: Sequence[_Task]) -> list[_Request]:
@@ -202,7 +190,7 @@ class _Run:
                 size = sum(len(task.stored_range) for task in tasks)
             else:  # One chunk says nothing of how well the next compresses.
                 size = len(tasks[0].ranged or ()) or self._batch.chunk_bytes
-            # The gate stays shut until the bytes are used, but by then the cache counts them.
+            # The room is held until decoding ends. Once fetched, the cache counts the bytes.
             async with self._engine.fetching.hold(size, self._context):
                 with self._engine.cache.charge(size):
                     stored, version = await self._fetch(request)
@@ -339,10 +327,13 @@ class _Run:
         (source, prefix, version), (key, part, *_) = self._batch.storage, task.location
         return "decoded", source, prefix + key, version, part, task.codec.id, task.extent
 
-    def _is_current(self, task: _Task, decoded: _Decoded) -> bool:
+    def _cached(self, task: _Task) -> _Decoded | None:
+        decoded: _Decoded | None = self._engine.cache.get(self._decoded_key(task))
+        if decoded is None:
+            return None
         if task.location.part is not None and (version := self._pinned_version(task)):
-            return decoded.version == version
-        return decoded.requested >= self._trusted_since(task)
+            return decoded if decoded.version == version else None
+        return decoded if decoded.requested >= self._trusted_since(task) else None
 
     def _pinned_version(self, task: _Task) -> str:
         pinned = task.location.pinned

@@ -17,7 +17,7 @@ class File(ByteSource):
     """`read` may fetch ahead of a sequential reader. Any number of tasks may read at once."""
 
     hides_errors = False
-    """Whether its usual readers take a failed read for the end, as `numpy.fromfile` does."""
+    """Whether its usual readers mistake a failed read for the end, as `numpy.fromfile` does."""
     is_stream = False
     """Its `size` is 0, and it ends where a read gives nothing. Any read may come back short."""
 
@@ -42,7 +42,7 @@ class File(ByteSource):
         """When the last reader has left, reading ahead stops."""
 
     def section(self, start: int, stop: int) -> "File":
-        """Those bytes as a file of their own. That of an object never reads ahead past its end."""
+        """Those bytes as a file. A section of an object never reads ahead past its own end."""
         return _Section(self, range(self.size)[start:stop])
 
 
@@ -94,7 +94,7 @@ class JoinedFile(File):
 
     def take_cached(self) -> list[Bytes] | None:
         if len(self._parts) != 2 or not isinstance(self._parts[0], BytesFile):
-            return None  # Some parts might be let go of, and then another not be there.
+            return None  # With more parts, one could be given up and the next be missing.
         header, body = (part.take_cached() for part in self._parts)
         return [*header, *body] if header and body else None
 

@@ -106,7 +106,7 @@ class Folder(ABC):
         """Free the memory that a read of the whole object has left in the cache."""
 
     def forget(self, name: str) -> None:  # noqa: B027 - optional
-        """Distrust what is cached of `name`, which has changed or is damaged."""
+        """Make the store confirm what is cached of `name`, which has changed or is damaged."""
 
 
 async def read_json(folder: Folder, name: str) -> dict[str, Any] | None:

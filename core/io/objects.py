@@ -145,7 +145,7 @@ class Objects:
             whole = (await self.store.read(key, span, pinned=pinned, context=context)).data
             for index in run:
                 data = whole[parts[index].start - start : parts[index].stop - start]
-                if len(run) > 1:  # A view would keep the whole reply alive, uncounted.
+                if len(run) > 1:  # A memoryview would keep the whole reply alive, uncounted.
                     copy = allocate(len(data)).data
                     copy[:] = data
                     data = copy

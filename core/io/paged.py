@@ -21,7 +21,7 @@ from arrayfs.core.runtime.engine import Engine, Reservation
 _STRAGGLER_BYTES = 1 * MiB  # How far behind a stream a late read may still arrive.
 _NEARBY_WINDOW = 16 * MiB
 _LARGE_PIECE = 64 * MiB
-_FILE_OVERHEAD = 4 * KiB  # A cached piece keeps its file alive.
+_FILE_OVERHEAD = 4 * KiB  # A cached piece keeps its file object alive.
 _AVOID_SECONDS = 10
 
 
@@ -95,7 +95,7 @@ class PagedFile(File):
         ):
             return None
         if self.derived and not self.hides_errors:
-            self._engine.cache.drop(piece.key)  # Its buffer serves the next file.
+            self._engine.cache.drop(piece.key)  # The buffer is reused for the next file.
         self.is_in_page_cache = True
         return [data]
 
@@ -156,7 +156,7 @@ class PagedFile(File):
         return offset in span and trio.current_time() < until
 
     def _review(self, stream: Stream, serving: int, current: Piece) -> None:
-        """Let go of what lies well before the offset `serving`, and start on what comes next."""
+        """Release the pieces well before the offset `serving`, and prefetch the next ones."""
         stream.next_review = stream.position + min(stream.consumed // 4, MiB)
         held = stream.held
         while held and held[0].span.stop + _STRAGGLER_BYTES < serving:
@@ -186,9 +186,9 @@ class PagedFile(File):
             self._hold(stream, piece)
 
     def _window(self, stream: Stream, piece_bytes: int) -> int:
-        """How far ahead to read. Further than is needed costs the touching of fresh memory."""
+        """How far ahead to read. Reading too far is slow, because it touches fresh memory."""
         widest = _NEARBY_WINDOW if self.nearby else WIDEST_WINDOW
-        if piece_bytes > _LARGE_PIECE:  # One ahead keeps the processors busy.
+        if piece_bytes > _LARGE_PIECE:  # One such piece ahead keeps the cores busy.
             widest = min(widest, piece_bytes * 5 // 4)
         if self._pins.has_stalled:  # The reader should have enough while a request is made again.
             widest *= 2
@@ -211,7 +211,9 @@ class PagedFile(File):
             return
         spent = self.derived or self.nearby or self._engine.is_scan(self.size)
         if spent and piece.streaming and len(piece.span) > _STRAGGLER_BYTES:
-            self._engine.cache.drop(piece.key)  # The page cache has it, and its buffer is hot.
+            self._engine.cache.drop(
+                piece.key
+            )  # The page cache has a copy, and the buffer can be reused.
         else:
             self._engine.cache.demote(piece.key)
 
@@ -250,7 +252,7 @@ class PagedFile(File):
         return data
 
     async def _load_settled(self, span: range, context: ReadContext) -> Bytes:
-        """A file that is made in one piece can start again if a chunk changes, until it is seen."""
+        """If a chunk changes while a one-piece file is first made, nobody has seen it: retry."""
         is_first, self._was_loaded = not self._was_loaded, True
         if not (is_first and self.derived and len(span) == self.size):
             return await self.load(span, context)

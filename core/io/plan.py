@@ -76,6 +76,10 @@ class Batch(NamedTuple):
     read_once: bool = False
     """Chunks that are read whole need not stay in the cache."""
 
+    def location(self, row: int, cell: Sequence[int], extent: Sequence[int]) -> Location | None:
+        found = self.locations
+        return Location(found.key(cell, extent)) if isinstance(found, KeyPattern) else found[row]
+
     def take(self, rows: list[int]) -> "Batch":
         found = self.locations
         chosen = found if isinstance(found, KeyPattern) else [found[row] for row in rows]

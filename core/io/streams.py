@@ -14,9 +14,9 @@ GROWTH = 8
 """A stream may have this many times as much fetched for it as it has read."""
 WIDEST_WINDOW = 256 * MiB
 
-_SEQUENTIAL_BYTES = 384 * KiB  # More than touching a mapping, or two, makes the kernel read.
+_SEQUENTIAL_BYTES = 384 * KiB  # More than the kernel reads for one or two page faults.
 _SEQUENTIAL_READS = 3
-_OPENING_BYTES = 512 * KiB  # Whoever asks for this much at once wants the whole file.
+_OPENING_BYTES = 512 * KiB  # A first read this large shows that the whole file is wanted.
 _TOLERATED_SEEK = 2 * MiB
 _CANDIDATES = 128
 _STREAMS = 64

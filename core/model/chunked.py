@@ -17,7 +17,7 @@ from arrayfs.core.base.tasks import for_each
 from arrayfs.core.codecs.chunks import ChunkCodec
 from arrayfs.core.io.executor import RANGE_BYTES, Visitor, execute
 from arrayfs.core.io.folder import Folder
-from arrayfs.core.io.plan import CELL, Batch, KeyPattern, Locations
+from arrayfs.core.io.plan import CELL, Batch, Locations
 from arrayfs.core.io.source import ByteSource
 from arrayfs.core.model.array import Array, Axis, Cost
 from arrayfs.core.model.planner import plan_tasks
@@ -151,8 +151,7 @@ class ChunkedArray(Array):
                 if not rereads:
                     raise
         if absent and self.fill is None:
-            cell, found = tuple(absent.tasks[0, CELL].tolist()), absent.locations
-            key = found.key(cell, self.extent(cell)) if isinstance(found, KeyPattern) else ""
-            raise Damaged(
-                f"{self.folder.locate(key) if key else self.name}: chunk {cell} is missing"
-            )
+            cell = tuple(absent.tasks[0, CELL].tolist())
+            location = absent.location(0, cell, self.extent(cell))
+            name = self.folder.locate(location.key) if location and location.key else self.name
+            raise Damaged(f"{name}: chunk {cell} is missing")

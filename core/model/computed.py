@@ -24,7 +24,7 @@ from arrayfs.core.runtime.context import ReadContext
 from arrayfs.core.runtime.engine import Engine
 
 _CONCURRENT_CHUNKS = 64
-_LEAST_WORK = 64 * KiB  # However small its chunk, a stranger's function stays off the event loop.
+_LEAST_WORK = 64 * KiB  # Keeps a user's function off the event loop, however small a chunk.
 
 
 class _ByChunk(Array):
@@ -128,7 +128,7 @@ class _Mapped(_ByChunk):
         halo: Sequence[int],
     ) -> None:
         super().__init__(base.engine, base.name, base.format, base.axes, dtype, base.attributes)
-        self.depth = base.depth + 2  # Its input, and above that the chunk made of it.
+        self.depth = base.depth + 2  # A read holds the input, and the chunk that is made of it.
         self._base, self._function, self._halo = base, function, halo
         extents = [min(a.size, a.grid.size + 2 * n) for a, n in zip(self.axes, halo, strict=True)]
         if (size := math.prod(extents) * base.dtype.itemsize) > limits.HALO_BYTES and any(halo):

@@ -73,7 +73,7 @@ class Encoding(Generic[C]):
 async def first_recognised(
     candidates: Iterable[T], attempt: Callable[[T], Awaitable[R | None]]
 ) -> R | None:
-    """A missing marker is Denied to those who may not list, so that counts only if none fits."""
+    """Without the right to list, a missing marker is Denied. So that is raised only last."""
     denied = None
     for candidate in candidates:
         try:

@@ -116,7 +116,7 @@ class PlainDirectory(Directory):
             return Entry("", None, trio.current_time())  # A bare @ enters this folder itself.
         if not name.endswith("@"):
             return await self._bucket.lookup(self._prefix, name, since)
-        with suppress(Denied):  # A missing name looks so to those who may not list.
+        with suppress(Denied):  # Without the right to list, a missing name is denied.
             return await self._bucket.lookup(self._prefix, name, since)
         return None
 

@@ -17,7 +17,7 @@ from arrayfs.core.namespace.plain import Namespace
 from arrayfs.core.namespace.resolver import walk
 
 _READERS = 32
-_LARGE_READERS = 4  # Each more would shrink the others' share of memory.
+_LARGE_READERS = 4  # More readers would each get a smaller share of memory.
 _LARGE_BYTES = 16 << 20
 _FOUND_AHEAD = 10_000
 _WHOLE_OF = {"array": "data.raw", "records": "stream.tar"}

@@ -17,7 +17,7 @@ def ml_dtype(name: str) -> DType | None:
     """The ml_dtypes type called `name`, if there is one."""
     if not _ML_NAME.fullmatch(name):
         return None
-    import ml_dtypes  # It takes over a second, and most arrays do not need it.
+    import ml_dtypes  # Importing it is slow, and most arrays do not need it.
 
     kind = getattr(ml_dtypes, name, None)
     return np.dtype(kind) if kind else None

@@ -1,7 +1,7 @@
 """What all reads of a process share: the memory budget, worker threads and background tasks.
 
-Memory is admitted in layers. A piece of a file may wait for a view's scratch space, that for the
-view below it, that for a fetch, and that for a decode, but never the other way round. Each layer
+Memory is admitted in layers. A read reserves room for a piece of a file, then for each view's
+scratch space, then for a fetch, then for decoding, and never in another order. Each layer
 has a gate of its own, so waiting cannot form a cycle. What lies behind a nested `@` reads a file
 that is itself made through these gates, so it gets another set.
 """
@@ -128,7 +128,7 @@ class Engine:
         return kept if kept is not None else await self.flights.share(key, load_and_keep)
 
     def start_background(self, work: Callable[[], Awaitable[object]]) -> None:
-        """Run `work` that nobody waits for. Whoever needs its result meets its error again."""
+        """Run `work` unawaited. An error is dropped: a reader that needs the result retries."""
 
         async def guarded() -> None:
             try:
@@ -150,7 +150,7 @@ class Engine:
         return self.budget // 2 // len(self._streams)
 
     def is_scan(self, size: int) -> bool:
-        """Whether streaming through `size` bytes would flush the cache for nobody's benefit.
+        """Whether caching a stream of `size` bytes would only evict data that is more useful.
 
         Reusing the buffers instead is also quicker than touching fresh memory.
         """

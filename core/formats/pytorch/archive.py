@@ -221,7 +221,7 @@ async def open_file(folder: Folder, name: str, file: File) -> Checkpoint | None:
 
 
 async def guess_file(folder: Folder, name: str, file: File) -> None:
-    """Only to give the cause."""
+    """Says why a file with one of PyTorch's names cannot be read."""
     if name.lower().endswith((".pt", ".pth", "pytorch_model.bin")):
         await open_zip(folder.engine, file)
         raise Damaged(f"{file.name}: this zip has no {_PICKLE}, so it is not PyTorch's")

@@ -89,7 +89,7 @@ class ZipArchive:
         start += _LOCAL_HEADER.size + name_bytes + extra_bytes
         if start + member.compress_size > file.size:
             raise Damaged(f"{subject}: truncated: it reaches past the archive's end")
-        if member.compress_size <= _SMALL_MEMBER_BYTES:  # It mostly came with its header.
+        if member.compress_size <= _SMALL_MEMBER_BYTES:  # Most of it was fetched with its header.
             data = bytes(await file.read_at(start, member.compress_size))
             return BytesFile(file.name, data, file.id.derived(f"{start}:{start + len(data)}"))
         return file.section(start, start + member.compress_size)
