@@ -4,6 +4,6 @@ from arrayfs.core.formats.descriptor import Format, Lazy
 
 FORMAT = Format(
     "arrayfs-dataset",
-    open_folder=Lazy(__name__, "reading:open_dataset"),
+    open_folder=Lazy(__name__, "records:open_dataset"),
     markers=("arrayfs-dataset.json",),
 )

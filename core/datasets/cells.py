@@ -13,7 +13,7 @@ from arrayfs.core.datasets.values import Box, Key, Link, Polygon
 from arrayfs.core.runtime.buffers import Bytes
 
 Cells: TypeAlias = dict[str, Any]
-"""A row whose files are `Stored`, `Linked` or `SmallArray`, so that nothing had to be fetched."""
+"""A row whose files are `BlobRef`, `LinkRef` or `SmallArray`, so that nothing had to be fetched."""
 
 PLAIN, MEDIA, MASK = range(3)
 """Roles. The type of a plain value is utf8, bytes, array or msgpack; else it is an extension."""
@@ -37,7 +37,7 @@ SCALAR_TYPES: dict[type, str] = {
 
 
 @dataclass(slots=True)
-class Stored:
+class BlobRef:
     """A value in a volume. Two are equal if their content is, wherever it lies."""
 
     type: str
@@ -58,7 +58,7 @@ class Stored:
 
 
 @dataclass(slots=True)
-class Linked:
+class LinkRef:
     """A range of a file elsewhere, with the means to tell that it has changed."""
 
     type: str
@@ -87,10 +87,10 @@ class Pending:
     source: bytes | str | Link
     """Text is the path of a file that is too large to hold."""
     digest: bytes = b""
-    cell: Stored | Linked | None = None
+    cell: BlobRef | LinkRef | None = None
 
 
-def _is_sound_file(cell: Stored | Linked) -> bool:
+def _is_sound_file(cell: BlobRef | LinkRef) -> bool:
     return (
         type(cell.size) is type(cell.offset) is type(cell.role) is int
         and min(cell.size, cell.offset) >= 0
@@ -101,8 +101,8 @@ def _is_sound_file(cell: Stored | Linked) -> bool:
     )
 
 
-FILES = (Stored, Linked, SmallArray)
-_CLASSES: dict[int, Any] = {1: Stored, 2: Linked, 3: SmallArray, 4: Box, 5: Polygon}
+FILES = (BlobRef, LinkRef, SmallArray)
+_CLASSES: dict[int, Any] = {1: BlobRef, 2: LinkRef, 3: SmallArray, 4: Box, 5: Polygon}
 _CODES = {
     kind: (code, [each.name for each in dataclasses.fields(kind)])
     for code, kind in _CLASSES.items()
@@ -163,7 +163,7 @@ def unpack_key(data: bytes) -> Key:
     return int.from_bytes(data, "big") - _BIAS
 
 
-def files_in(cell: Any, depth: int = 0) -> Iterator[Stored | Linked | SmallArray]:
+def files_in(cell: Any, depth: int = 0) -> Iterator[BlobRef | LinkRef | SmallArray]:
     if type(cell) in FILES:
         yield cell
     elif type(cell) in (dict, list):
@@ -192,7 +192,7 @@ def flatten(cells: dict[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any,
 
 
 def type_of(cell: Any) -> str:
-    if type(cell) in (Stored, Linked):
+    if type(cell) in (BlobRef, LinkRef):
         return str(cell.type)
     return "array" if type(cell) is SmallArray else SCALAR_TYPES.get(type(cell), "msgpack")
 
@@ -215,7 +215,7 @@ def describe(cell: Any, depth: int = 0) -> Any:
     if type(cell) not in FILES:
         return cell
     facts = {"type": cell.type, "size": cell.size} | ({"mask": True} if cell.role == MASK else {})
-    if type(cell) is Stored:
+    if type(cell) is BlobRef:
         return facts | {"sha256": cell.digest.hex()}
     return facts | {"link": cell.url, "offset": cell.offset}
 
@@ -228,4 +228,4 @@ def are_same(one: Any, other: Any) -> bool:
         return one.keys() == other.keys() and all(are_same(one[k], other[k]) for k in one)
     if type(one) is list:
         return len(one) == len(other) and all(map(are_same, one, other))
-    return bool(one == other) if type(one) is Stored else pack(one) == pack(other)
+    return bool(one == other) if type(one) is BlobRef else pack(one) == pack(other)

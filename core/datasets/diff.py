@@ -4,9 +4,9 @@ from collections.abc import AsyncGenerator
 from dataclasses import dataclass
 from typing import Literal
 
+from arrayfs.core.datasets.btree import BTree, Entry, Ref
 from arrayfs.core.datasets.cells import Cells, are_same, unpack_key, unpack_row
 from arrayfs.core.datasets.repository import Version
-from arrayfs.core.datasets.tree import Entry, Ref, Tree
 from arrayfs.core.datasets.values import Key
 
 
@@ -31,7 +31,7 @@ class Difference:
 
 
 class _Cursor:
-    def __init__(self, tree: Tree) -> None:
+    def __init__(self, tree: BTree) -> None:
         self.position = 0
         self._tree = tree
         self._ahead: list[Ref | Entry] = [tree.root] if tree.root else []

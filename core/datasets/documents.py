@@ -10,7 +10,7 @@ from typing import Any, Self
 from arrayfs.core.base import limits
 from arrayfs.core.base.errors import BadRequest, Damaged, NotFound, brief
 from arrayfs.core.codecs.metadata import dump_json, expect, parse_json
-from arrayfs.core.datasets.tree import Ref
+from arrayfs.core.datasets.btree import Ref
 from arrayfs.core.runtime.buffers import Bytes
 
 FORMAT_VERSION = 1
@@ -77,7 +77,7 @@ def _ref_from_json(fields: Any) -> Ref | None:
 
 
 @dataclass
-class Listed:
+class VersionEntry:
     """A version, as the catalogue has it."""
 
     number: int
@@ -103,7 +103,7 @@ class Listed:
 
 @dataclass
 class Catalogue:
-    versions: list[Listed] = field(default_factory=list)
+    versions: list[VersionEntry] = field(default_factory=list)
     """Oldest first."""
     next_number: int = 0
     collections: int = 0
@@ -114,7 +114,7 @@ class Catalogue:
     def parse(cls, data: Bytes) -> Self:
         document = _parse(data, "arrayfs-dataset")
         return cls(
-            list(map(Listed.parse, expect(document.get("versions"), list, "versions"))),
+            list(map(VersionEntry.parse, expect(document.get("versions"), list, "versions"))),
             expect(document.get("next_number"), int, "next_number"),
             expect(document.get("collections"), int, "collections"),
             _ref_from_json(document.get("index")),
@@ -125,20 +125,20 @@ class Catalogue:
         return _dump("arrayfs-dataset", vars(self) | fields)
 
     @property
-    def live(self) -> list[Listed]:
+    def live(self) -> list[VersionEntry]:
         return [version for version in self.versions if not version.removed]
 
     @property
-    def latest(self) -> Listed | None:
+    def latest(self) -> VersionEntry | None:
         return next((version for version in reversed(self.versions) if not version.removed), None)
 
-    def with_id(self, identity: str) -> Listed | None:
+    def with_id(self, identity: str) -> VersionEntry | None:
         return next((version for version in self.versions if version.id == identity), None)
 
-    def tagged(self, tag: str) -> Listed | None:
+    def tagged(self, tag: str) -> VersionEntry | None:
         return next((version for version in self.versions if tag in version.tags), None)
 
-    def find(self, name: str, *, removed_too: bool = False) -> Listed:
+    def find(self, name: str, *, removed_too: bool = False) -> VersionEntry:
         """By `latest`, number, tag, or the beginning of its id."""
         if name == LATEST:
             if not self.latest:
@@ -157,8 +157,8 @@ class Catalogue:
             raise NotFound(f"{name} was removed; `arrayfs dataset recover` brings it back")
         return found[0]
 
-    def add(self, identity: str) -> Listed:
-        self.versions.append(Listed(self.next_number, identity))
+    def add(self, identity: str) -> VersionEntry:
+        self.versions.append(VersionEntry(self.next_number, identity))
         self.next_number += 1
         return self.versions[-1]
 
@@ -166,7 +166,7 @@ class Catalogue:
         if (owner := self.tagged(tag)) and owner.id != identity and not owner.removed:
             raise BadRequest(f"the tag {tag} is on {owner.name}; --force moves it")
 
-    def put_tag(self, tag: str, version: Listed) -> None:
+    def put_tag(self, tag: str, version: VersionEntry) -> None:
         if owner := self.tagged(tag):
             owner.tags.remove(tag)
         version.tags = sorted([*version.tags, tag])

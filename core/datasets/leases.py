@@ -32,7 +32,7 @@ _POLL_SECONDS = 0.25
 _NAME = re.compile(r"(write|gc)-([0-9a-f]{16})-([0-9]{1,9})-([0-9]+)-[0-9a-f]+\.json")
 
 
-class Other(NamedTuple):
+class OtherLease(NamedTuple):
     name: str
     kind: str
     is_alive: bool
@@ -85,7 +85,7 @@ class Lease:
                 with suppress(ArrayfsError):  # It expires by itself.
                     await self._folder.delete(self._name)
 
-    async def others(self) -> list[Other]:
+    async def others(self) -> list[OtherLease]:
         async with aclosing(self._folder.fresh().entries()) as entries:
             times = {each.name: each.info.mtime_ns / 1e9 async for each in entries if each.info}
         if (now := times.pop(self._name, None)) is None:  # So only the store's clock counts.
@@ -98,7 +98,7 @@ class Lease:
             if parts[2] == _machine() and (started := _started(int(parts[3]))) != 0:
                 # A stopped writer keeps its data. A stopped gc must not hold up writers for ever.
                 is_alive = started == int(parts[4]) and (is_alive or kind == WRITER)
-            others.append(Other(name, kind, is_alive))
+            others.append(OtherLease(name, kind, is_alive))
         return others
 
     async def wait_for_collectors(self) -> None:

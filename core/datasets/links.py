@@ -15,9 +15,9 @@ from weakref import WeakKeyDictionary
 import trio
 
 from arrayfs.core.base.errors import BadRequest, Damaged, Denied, NotFound, brief
-from arrayfs.core.datasets.cells import Linked
+from arrayfs.core.datasets.cells import LinkRef
 from arrayfs.core.datasets.values import Link
-from arrayfs.core.datasets.volumes import CheckedVolume, check_reaches, digest_of
+from arrayfs.core.datasets.volumes import CheckedVolume, check_length, digest_of
 from arrayfs.core.io.bucket import Bucket, BucketFolder
 from arrayfs.core.io.buffered import BufferedSource
 from arrayfs.core.io.connect import connect
@@ -25,7 +25,7 @@ from arrayfs.core.io.file import File
 from arrayfs.core.io.folder import Folder
 from arrayfs.core.io.object_file import ObjectFile
 from arrayfs.core.io.source import FetchHint
-from arrayfs.core.model.records.walker import HELD_BYTES
+from arrayfs.core.model.records.prefetch import SMALL_VALUE_BYTES
 from arrayfs.core.runtime.buffers import Bytes
 from arrayfs.core.runtime.context import ReadContext
 from arrayfs.core.stores.backend import ObjectInfo
@@ -78,21 +78,21 @@ class Address(NamedTuple):
 
 
 @dataclasses.dataclass
-class _Reach:
+class _LinkScope:
     """What lies around a bucket. Paths are resolved in threads: one may lead into our own mount."""
 
     places: list[tuple[str, Address]] | None = None
     buckets: dict[str, Bucket] = dataclasses.field(default_factory=dict)
 
 
-_reaches: WeakKeyDictionary[Bucket, _Reach] = WeakKeyDictionary()
+_scopes: WeakKeyDictionary[Bucket, _LinkScope] = WeakKeyDictionary()
 
 
 async def _allowed(own: Bucket) -> list[tuple[str, Address]]:
-    reach = _reaches.setdefault(own, _Reach())
-    if reach.places is None:
-        reach.places = await trio.to_thread.run_sync(list, _places(own), abandon_on_cancel=True)
-    return reach.places
+    scope = _scopes.setdefault(own, _LinkScope())
+    if scope.places is None:
+        scope.places = await trio.to_thread.run_sync(list, _places(own), abandon_on_cancel=True)
+    return scope.places
 
 
 def _without_login(url: str) -> str:
@@ -127,7 +127,7 @@ async def _bucket_at(own: Bucket, source: str) -> Bucket:
     # An endpoint or a key file is for one kind of store: that of the source, if it takes any.
     if scheme_of(own.store.backend.url) in (scheme_of(source), ""):
         access = dataclasses.replace(_access_of(own), confined=True)
-    known = _reaches.setdefault(own, _Reach()).buckets
+    known = _scopes.setdefault(own, _LinkScope()).buckets
     if source not in known:
         backend = await trio.to_thread.run_sync(
             open_backend, source, access, abandon_on_cancel=True
@@ -172,32 +172,32 @@ def _stamp(url: str, info: ObjectInfo) -> str:
 class LinkedVolume(CheckedVolume):
     """The target of links that have the same URL and stamp."""
 
-    def __init__(self, near: Folder, cell: Linked) -> None:
+    def __init__(self, near: Folder, cell: LinkRef) -> None:
         super().__init__(near, brief(cell.url, 300))
         self._near = near
         self._url = cell.url
         self._opened: BufferedSource | None = None
         self._stamp = cell.pin if isinstance(cell.pin, str) else None
 
-    def add(self, cell: Linked) -> range:
+    def add(self, cell: LinkRef) -> range:
         span = range(cell.offset, cell.offset + cell.size)
         if isinstance(cell.pin, bytes):
             self.expect(span, cell.pin, "it has changed since it was linked")
         return span
 
     async def stored_section(self, span: range) -> File:
-        return (await self._reaching(span.stop)).section(span.start, span.stop)
+        return (await self._open_up_to(span.stop)).section(span.start, span.stop)
 
     async def _fetch(
         self, spans: Sequence[range], context: ReadContext, hint: FetchHint
     ) -> list[Bytes]:
-        return await (await self._reaching(max(s.stop for s in spans))).read_ranges(
+        return await (await self._open_up_to(max(s.stop for s in spans))).read_ranges(
             spans, context, hint
         )
 
-    async def _reaching(self, end: int) -> BufferedSource:
+    async def _open_up_to(self, end: int) -> BufferedSource:
         self._opened = self._opened or await self._open()
-        check_reaches(self._opened, end)
+        check_length(self._opened, end)
         return self._opened
 
     async def _open(self) -> BufferedSource:
@@ -224,11 +224,13 @@ async def stat_remote(near: Folder, url: str) -> ObjectInfo:
         raise NotFound(f"{url}: the target of this link does not exist") from error
 
 
-def pin_remote(link: Link, info: ObjectInfo, type: str, role: int) -> Linked:
-    return Linked(type, role, _size(link, info.size), link.url, link.offset, _stamp(link.url, info))
+def pin_remote(link: Link, info: ObjectInfo, type: str, role: int) -> LinkRef:
+    return LinkRef(
+        type, role, _size(link, info.size), link.url, link.offset, _stamp(link.url, info)
+    )
 
 
-def pin_local(link: Link, path: str, type: str, role: int) -> Linked:
+def pin_local(link: Link, path: str, type: str, role: int) -> LinkRef:
     """Blocks. A small range is hashed, so that only a change of its bytes breaks the link."""
     path = os.path.realpath(path)
     if not os.path.isfile(path):
@@ -237,9 +239,9 @@ def pin_local(link: Link, path: str, type: str, role: int) -> Linked:
         status = os.fstat(file.fileno())
         size = _size(link, status.st_size)
         pin: bytes | str = _stamp(path, ObjectInfo(status.st_size, "", status.st_mtime_ns))
-        if size <= HELD_BYTES:
+        if size <= SMALL_VALUE_BYTES:
             pin = digest_of(os.pread(file.fileno(), size, link.offset))
-    return Linked(type, role, size, path, link.offset, pin)
+    return LinkRef(type, role, size, path, link.offset, pin)
 
 
 def _size(link: Link, total: int) -> int:

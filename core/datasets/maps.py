@@ -19,8 +19,8 @@ from arrayfs.core.stores.backend import Condition, Expected
 _EXTENT_WEIGHT = 250
 
 
-def map_name(shelf: str, volume: bytes) -> str:
-    return f"{shelf}/{volume.hex()}.map"
+def map_name(directory: str, volume: bytes) -> str:
+    return f"{directory}/{volume.hex()}.map"
 
 
 class Extent(NamedTuple):

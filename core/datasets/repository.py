@@ -1,8 +1,9 @@
 """A versioned dataset as the engine sees it: its versions, and all that only changes names."""
 
+import posixpath
 import random
 from collections.abc import Awaitable, Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import aclosing, contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -13,24 +14,26 @@ from arrayfs.core.base.errors import (
     BadRequest,
     Changed,
     Damaged,
+    Denied,
     NotFound,
+    TooLarge,
     Uncertain,
     brief,
     naming,
 )
 from arrayfs.core.base.tasks import gather
+from arrayfs.core.datasets.btree import BTree
 from arrayfs.core.datasets.cells import Cells, pack_key, unpack_key, unpack_row
 from arrayfs.core.datasets.documents import (
     CATALOGUE,
     LATEST,
     Catalogue,
-    Listed,
     Manifest,
+    VersionEntry,
     check_tag,
     manifest_name,
     timestamp,
 )
-from arrayfs.core.datasets.tree import Tree
 from arrayfs.core.datasets.values import Key
 from arrayfs.core.datasets.volumes import TABLE, digest_of
 from arrayfs.core.io.folder import Folder
@@ -46,13 +49,13 @@ _NUMERIC = {"int", "float", "bool", "array", "msgpack"}
 @dataclass(frozen=True)
 class Version:
     folder: Folder
-    listed: Listed
+    entry: VersionEntry
     manifest: Manifest
     is_latest: bool = False
 
     @property
-    def table(self) -> Tree:
-        return Tree(self.folder, TABLE, self.manifest.table)
+    def table(self) -> BTree:
+        return BTree(self.folder, TABLE, self.manifest.table)
 
     @property
     def columns(self) -> dict[str, Column]:
@@ -77,12 +80,12 @@ class Version:
         return await table.rank(packed) if await table.find([packed]) else None
 
     def summary(self) -> dict[str, Any]:
-        listed, facts = self.listed, vars(self.manifest)
+        entry, facts = self.entry, vars(self.manifest)
         return {
-            "version": listed.name,
-            "id": listed.id,
-            "tags": [LATEST] * self.is_latest + listed.tags,
-            "removed": listed.removed,
+            "version": entry.name,
+            "id": entry.id,
+            "tags": [LATEST] * self.is_latest + entry.tags,
+            "removed": entry.removed,
             "rows": self.manifest.rows,
         } | {name: fact for name, fact in facts.items() if name not in ("table", "columns", "info")}
 
@@ -110,26 +113,26 @@ class Repository:
     async def version(self, name: str = LATEST, *, fresh: bool = False) -> Version:
         catalogue = await self.catalogue(fresh=fresh)
         with self.named():
-            listed = catalogue.find(name)
-        return await self.load(listed, catalogue)
+            entry = catalogue.find(name)
+        return await self.load(entry, catalogue)
 
     async def history(self, *, removed_too: bool = False) -> list[Version]:
         """Newest first."""
         catalogue = await self.catalogue()
         wanted = catalogue.versions if removed_too else catalogue.live
-        return await gather(lambda listed: self.load(listed, catalogue), wanted[::-1])
+        return await gather(lambda entry: self.load(entry, catalogue), wanted[::-1])
 
-    async def load(self, listed: Listed, catalogue: Catalogue) -> Version:
-        data = await self.manifest_bytes(listed)
-        with naming(self.folder.locate(manifest_name(listed.id))):
-            return Version(self.folder, listed, Manifest.parse(data), listed is catalogue.latest)
+    async def load(self, entry: VersionEntry, catalogue: Catalogue) -> Version:
+        data = await self.manifest_bytes(entry)
+        with naming(self.folder.locate(manifest_name(entry.id))):
+            return Version(self.folder, entry, Manifest.parse(data), entry is catalogue.latest)
 
-    async def manifest_bytes(self, listed: Listed) -> bytes:
-        name, limit = manifest_name(listed.id), limits.METADATA_BYTES
+    async def manifest_bytes(self, entry: VersionEntry) -> bytes:
+        name, limit = manifest_name(entry.id), limits.METADATA_BYTES
         fetched = await self.folder.read(name, limit=limit)
-        if fetched is None or digest_of(fetched.data).hex() != listed.id:
+        if fetched is None or digest_of(fetched.data).hex() != entry.id:
             problem = "does not match the hash that names it" if fetched else "is missing"
-            raise Damaged(f"{self.folder.locate(name)}: the manifest of {listed.name} {problem}")
+            raise Damaged(f"{self.folder.locate(name)}: the manifest of {entry.name} {problem}")
         return bytes(fetched.data)
 
     async def change(self, edit: Callable[[Catalogue], Awaitable[T]]) -> T:
@@ -152,11 +155,11 @@ class Repository:
                 return result
         raise Changed(f"{self.name}: other writers came first {_ATTEMPTS} times in a row")
 
-    async def tag(self, name: str, tags: Sequence[str], *, force: bool = False) -> Listed:
+    async def tag(self, name: str, tags: Sequence[str], *, force: bool = False) -> VersionEntry:
         for tag in tags:
             check_tag(tag)
 
-        def add(catalogue: Catalogue, version: Listed) -> None:
+        def add(catalogue: Catalogue, version: VersionEntry) -> None:
             for tag in tags:
                 if not force:
                     catalogue.check_free(tag, version.id)
@@ -164,10 +167,10 @@ class Repository:
 
         return (await self._change_versions(lambda known: [known.find(name)], add))[0]
 
-    async def untag(self, tags: Sequence[str], name: str | None = None) -> list[Listed]:
+    async def untag(self, tags: Sequence[str], name: str | None = None) -> list[VersionEntry]:
         """With a `name`, they must be on that version."""
 
-        def choose(catalogue: Catalogue) -> list[Listed]:
+        def choose(catalogue: Catalogue) -> list[VersionEntry]:
             for tag in tags:
                 if not catalogue.tagged(tag):
                     raise NotFound(f"it has no tag {brief(tag)} that could be removed")
@@ -175,30 +178,30 @@ class Repository:
                     raise BadRequest(f"the tag {tag} is not on {name}")
             return [each for each in catalogue.versions if set(tags) & set(each.tags)]
 
-        def drop(_: Catalogue, version: Listed) -> None:
+        def drop(_: Catalogue, version: VersionEntry) -> None:
             version.tags = [tag for tag in version.tags if tag not in tags]
 
         return await self._change_versions(choose, drop)
 
-    async def remove(self, name: str | None, *, for_good: bool = False) -> list[Listed]:
+    async def remove(self, name: str | None, *, for_good: bool = False) -> list[VersionEntry]:
         """Without a `name`, all versions. Their data stays until `gc`."""
 
-        def choose(catalogue: Catalogue) -> list[Listed]:
+        def choose(catalogue: Catalogue) -> list[VersionEntry]:
             if name is None:
                 return catalogue.versions if for_good else catalogue.live
             return [catalogue.find(name, removed_too=for_good)]
 
-        def remove(catalogue: Catalogue, version: Listed) -> None:
+        def remove(catalogue: Catalogue, version: VersionEntry) -> None:
             version.removed = version.removed or timestamp()
             if for_good:
                 catalogue.versions.remove(version)
 
         return await self._change_versions(choose, remove, may_be_gone=True)
 
-    async def recover(self, name: str | None) -> list[Listed]:
+    async def recover(self, name: str | None) -> list[VersionEntry]:
         """Without a `name`, all that can be."""
 
-        def choose(catalogue: Catalogue) -> list[Listed]:
+        def choose(catalogue: Catalogue) -> list[VersionEntry]:
             named = catalogue.versions if name is None else [catalogue.find(name, removed_too=True)]
             if not (removed := [version for version in named if version.removed]):
                 raise BadRequest(f"{name} is not removed" if name else "nothing can be recovered")
@@ -208,16 +211,16 @@ class Repository:
 
     async def _change_versions(
         self,
-        choose: Callable[[Catalogue], list[Listed]],
-        apply: Callable[[Catalogue, Listed], None],
+        choose: Callable[[Catalogue], list[VersionEntry]],
+        apply: Callable[[Catalogue, VersionEntry], None],
         may_be_gone: bool = False,
-    ) -> list[Listed]:
+    ) -> list[VersionEntry]:
         """They are chosen once, so that a second attempt cannot take another for `latest`."""
         first = await self.catalogue(fresh=True)
         with self.named():
             chosen = choose(first)
 
-        async def edit(catalogue: Catalogue) -> list[Listed]:
+        async def edit(catalogue: Catalogue) -> list[VersionEntry]:
             present = {version.id: version for version in catalogue.versions}
             with self.named():
                 for version in chosen:
@@ -235,3 +238,33 @@ class Repository:
             yield
         except (NotFound, BadRequest) as error:
             raise type(error)(f"{self.name}: {error}") from error
+
+
+async def datasets_in(folder: Folder) -> list[dict[str, Any]]:
+    """Or the folder itself, if it is one. One that cannot be read has an `error`."""
+    if await folder.has(CATALOGUE):
+        candidates = [folder]
+    else:
+        async with aclosing(folder.entries()) as entries:
+            candidates = [folder.child(entry.name) async for entry in entries if not entry.info]
+    return [each for each in await gather(_describe, candidates) if each]
+
+
+async def _describe(folder: Folder) -> dict[str, Any] | None:
+    repository = Repository(folder)
+    facts: dict[str, Any] = {
+        "name": posixpath.basename(repository.name),
+        "dataset": repository.name,
+    }
+    facts |= {"versions": 0, "removed": 0, "latest": None}
+    try:
+        catalogue = await repository.catalogue()
+        live = len(catalogue.live)
+        facts |= {"versions": live, "removed": len(catalogue.versions) - live}
+        if catalogue.latest:
+            facts["latest"] = (await repository.load(catalogue.latest, catalogue)).summary()
+    except (NotFound, Denied):
+        return None
+    except (Damaged, TooLarge) as error:
+        facts["error"] = str(error)
+    return facts if facts["versions"] or facts["removed"] or "error" in facts else None

@@ -21,7 +21,7 @@ from arrayfs.core.io.buffered import BufferedSource
 from arrayfs.core.io.file import File, JoinedFile
 from arrayfs.core.io.folder import Folder
 from arrayfs.core.io.source import EXACT, FetchHint
-from arrayfs.core.model.records.walker import HELD_BYTES
+from arrayfs.core.model.records.prefetch import SMALL_VALUE_BYTES
 from arrayfs.core.runtime.buffers import Bytes, allocate
 from arrayfs.core.runtime.context import FOREGROUND, ReadContext
 from arrayfs.core.stores.backend import Condition
@@ -29,14 +29,14 @@ from arrayfs.core.stores.uploads import Data
 
 T = TypeVar("T")
 
-VALUES, TABLE, INDEX = SHELVES = "volumes", "table", "index"
+VALUES, TABLE, INDEX = DIRECTORIES = "volumes", "table", "index"
 """The folders that hold volumes."""
 VOLUME_BYTES = 32 * MiB
 _UPLOADS_AT_ONCE = 3
 
 
-def volume_name(shelf: str, volume: bytes) -> str:
-    return f"{shelf}/{volume.hex()}.bag"
+def volume_name(directory: str, volume: bytes) -> str:
+    return f"{directory}/{volume.hex()}.bag"
 
 
 def digest_of(data: Bytes) -> bytes:
@@ -92,7 +92,7 @@ class CheckedVolume(File):
         return found
 
 
-def check_reaches(volume: BufferedSource, end: int) -> None:
+def check_length(volume: BufferedSource, end: int) -> None:
     if end > volume.size:
         raise Damaged(f"{volume.name}: it has {volume.size} bytes, but {end} are needed")
 
@@ -100,10 +100,12 @@ def check_reaches(volume: BufferedSource, end: int) -> None:
 class StoredVolume(CheckedVolume):
     """The bag of its name, or if there is none, what its map leads to."""
 
-    def __init__(self, folder: Folder, shelf: str, volume: bytes, *, paged: bool = False) -> None:
-        super().__init__(folder, folder.locate(volume_name(shelf, volume)))
+    def __init__(
+        self, folder: Folder, directory: str, volume: bytes, *, paged: bool = False
+    ) -> None:
+        super().__init__(folder, folder.locate(volume_name(directory, volume)))
         self._folder = folder
-        self._shelf = shelf
+        self._directory = directory
         self._id = volume
         self._paged = paged
         self._bags: dict[bytes, BufferedSource | None] = {}
@@ -122,13 +124,13 @@ class StoredVolume(CheckedVolume):
     async def stored_section(self, span: range) -> File:
         async def find() -> File:
             (pieces,) = await self._pieces([span])
-            bags = [await self._holding(each.bag, each.span.stop) for each in pieces]
+            bags = [await self._bag_up_to(each.bag, each.span.stop) for each in pieces]
             files = [
                 bag.section(each.at, each.span.stop) for bag, each in zip(bags, pieces, strict=True)
             ]
             return files[0] if len(files) == 1 else JoinedFile(self.name, files)
 
-        return await self._anew_if_stale(find)
+        return await self._retry_if_stale(find)
 
     def forget(self) -> None:
         self._folder, self._bags, self._map = self._folder.fresh(), {}, None
@@ -138,7 +140,7 @@ class StoredVolume(CheckedVolume):
     ) -> list[Bytes]:
         async def fetch() -> list[Bytes]:
             if all(spans) and (whole := await self.whole()):
-                check_reaches(whole, max(span.stop for span in spans))
+                check_length(whole, max(span.stop for span in spans))
                 return await whole.read_ranges(spans, context, hint)
             pieces = await self._pieces(spans)
             wanted = defaultdict(list)
@@ -146,16 +148,16 @@ class StoredVolume(CheckedVolume):
                 wanted[each.bag].append(each.span)
 
             async def read(name: bytes) -> Iterator[Bytes]:
-                bag = await self._holding(name, max(span.stop for span in wanted[name]))
+                bag = await self._bag_up_to(name, max(span.stop for span in wanted[name]))
                 return iter(await bag.read_ranges(wanted[name], context, hint))
 
             found = dict(zip(wanted, await gather(read, list(wanted)), strict=True))
             parts = [[next(found[each.bag]) for each in some] for some in pieces]
             return [some[0] if len(some) == 1 else b"".join(some) for some in parts]
 
-        return await self._anew_if_stale(fetch)
+        return await self._retry_if_stale(fetch)
 
-    async def _anew_if_stale(self, work: Callable[[], Awaitable[T]]) -> T:
+    async def _retry_if_stale(self, work: Callable[[], Awaitable[T]]) -> T:
         """What is cached may be older than the version, or than a `gc` that has moved values."""
         try:
             return await work()
@@ -175,21 +177,21 @@ class StoredVolume(CheckedVolume):
 
     async def _read_map(self) -> VolumeMap:
         if (known := self._map) is None:
-            known, _ = await read_map(self._folder, map_name(self._shelf, self._id))
+            known, _ = await read_map(self._folder, map_name(self._directory, self._id))
             self._map = known
         return known
 
     async def _bag(self, name: bytes) -> BufferedSource | None:
         if name not in (bags := self._bags):
-            bag = await BufferedSource.of(self._folder, volume_name(self._shelf, name))
+            bag = await BufferedSource.of(self._folder, volume_name(self._directory, name))
             bags[name] = bag.paged() if bag and self._paged else bag
         return bags[name]
 
-    async def _holding(self, name: bytes, end: int) -> BufferedSource:
+    async def _bag_up_to(self, name: bytes, end: int) -> BufferedSource:
         if (bag := await self._bag(name)) is None:
-            place = self._folder.locate(volume_name(self._shelf, name))
+            place = self._folder.locate(volume_name(self._directory, name))
             raise Damaged(f"{place}: this volume of the dataset is missing")
-        check_reaches(bag, end)
+        check_length(bag, end)
         return bag
 
 
@@ -208,7 +210,7 @@ class _Section(File):
             self._file = self._file or file
         return self._file
 
-    async def _where_it_lies(self, work: Callable[[File], Awaitable[T]]) -> T:
+    async def _retry_if_moved(self, work: Callable[[File], Awaitable[T]]) -> T:
         try:
             return await work(await self._real())
         except (Changed, NotFound):
@@ -221,7 +223,7 @@ class _Section(File):
             await file.open()
             self._readers.append(file)
 
-        await self._where_it_lies(announce)
+        await self._retry_if_moved(announce)
         return self
 
     def close(self) -> None:
@@ -229,8 +231,8 @@ class _Section(File):
             self._readers.pop().close()
 
     async def read(self, offset: int, size: int) -> Bytes:
-        if self.size > HELD_BYTES:
-            return await self._where_it_lies(lambda file: file.read(offset, size))
+        if self.size > SMALL_VALUE_BYTES:
+            return await self._retry_if_moved(lambda file: file.read(offset, size))
         data = await self._volume.read(self._span.start, self.size)
         return data[offset : offset + size]
 
@@ -238,12 +240,12 @@ class _Section(File):
 class VolumeWriter:
     """Fills volumes, and uploads the full ones meanwhile. For one task at a time."""
 
-    def __init__(self, folder: Folder, shelf: str) -> None:
+    def __init__(self, folder: Folder, directory: str) -> None:
         self.names: list[str] = []
         """Of all whose upload has begun."""
         self.size = 0
         self._folder = folder
-        self._shelf = shelf
+        self._directory = directory
         self._id = b""
         self._buffer = memoryview(b"")
         self._ends: list[int] = []
@@ -266,12 +268,12 @@ class VolumeWriter:
     async def add_alone(self, bag: Data, size: int) -> tuple[bytes, int]:
         """Upload a whole volume, whose only value has `size` bytes."""
         volume = os.urandom(ID_BYTES)
-        self.names.append(name := volume_name(self._shelf, volume))
+        self.names.append(name := volume_name(self._directory, volume))
         await self._folder.write(name, bag, replaces=Condition.ANY)
         self.size += size
         return volume, 0
 
-    async def held(self, volume: bytes, span: range) -> bytes | None:
+    async def read_buffered(self, volume: bytes, span: range) -> bytes | None:
         """Those bytes if they are still in memory; otherwise they can now be read as usual."""
         if self._ends and volume == self._id:
             return bytes(self._buffer[span.start : span.stop])
@@ -300,7 +302,7 @@ class VolumeWriter:
         await self._wait(_UPLOADS_AT_ONCE - 1)
         ends, scope, done = self._ends, trio.CancelScope(), trio.Event()
         bag: list[Bytes] = [self._buffer[: ends[-1]], struct.pack(f"<{len(ends)}Q", *ends)]
-        self.names.append(name := volume_name(self._shelf, self._id))
+        self.names.append(name := volume_name(self._directory, self._id))
         self._ends, self._buffer = [], memoryview(b"")
 
         async def upload() -> None:

@@ -10,8 +10,7 @@ from arrayfs.core.io.file import BytesFile, File
 from arrayfs.core.model.content import Encoding
 from arrayfs.core.model.records.dataset import Record, Value
 from arrayfs.core.model.records.reader import named, padded
-from arrayfs.core.model.records.records import Records
-from arrayfs.core.model.records.tree import path_of
+from arrayfs.core.model.records.records import Records, path_of
 from arrayfs.core.model.records.values import decode_text, jsonable
 
 _KEY = "__key__"
@@ -21,7 +20,7 @@ _INLINE = ("txt", "json")
 class JsonLines(Encoder):
     suffix = "jsonl"
 
-    def needs(self, record: Record) -> Sequence[Value]:
+    def to_load(self, record: Record) -> Sequence[Value]:
         return [value for value in record.values if _is_inline(value)]
 
     def encode(self, records: list[Record]) -> File:

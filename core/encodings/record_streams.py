@@ -14,8 +14,8 @@ from arrayfs.core.io.file import BytesFile, File
 from arrayfs.core.io.paged import PagedFile, Plan
 from arrayfs.core.io.streams import Stream
 from arrayfs.core.model.records.dataset import Record, Value
-from arrayfs.core.model.records.feed import Feed
 from arrayfs.core.model.records.records import Records
+from arrayfs.core.model.records.scanner import Scanner
 from arrayfs.core.runtime.buffers import Bytes
 from arrayfs.core.runtime.context import ReadContext
 
@@ -30,12 +30,12 @@ class Encoder(ABC):
         self.records = records
 
     @abstractmethod
-    def needs(self, record: Record) -> Sequence[Value]:
+    def to_load(self, record: Record) -> Sequence[Value]:
         """The values that `encode` wants loaded."""
 
-    def needs_for_size(self, record: Record) -> Sequence[Value]:
+    def to_load_for_size(self, record: Record) -> Sequence[Value]:
         """Those without which it cannot tell the size."""
-        return self.needs(record)
+        return self.to_load(record)
 
     @abstractmethod
     def encode(self, records: list[Record]) -> File:
@@ -68,7 +68,7 @@ class _OpenStream(File):
         self.name = encoder.records.name
         self._encoder = encoder
         self._lock = trio.StrictFIFOLock()
-        self._feed: Feed[File] | None = None
+        self._scanner: Scanner[File] | None = None
         self._piece: File = BytesFile(self.name, b"")
         self._start = 0
         """The offset of `_piece`."""
@@ -106,16 +106,16 @@ class _OpenStream(File):
         encoder = self._encoder
         if self._position > encoder.records.length:
             return False
-        self._feed = self._feed or Feed(
-            encoder.records, encoder.needs, encoder.encode, self._position
+        self._scanner = self._scanner or Scanner(
+            encoder.records, encoder.to_load, encoder.encode, self._position
         )
         try:
-            batch = await self._feed.next()
+            batch = await self._scanner.next()
             if batch and batch.error:
                 raise batch.error
             piece = await ((batch and batch.result) or BytesFile(self.name, encoder.trailer)).open()
         except BaseException:
-            self._stop_feed()  # Another read tries again from this record.
+            self._stop_scanner()  # Another read tries again from this record.
             raise
         self._start += self._piece.size
         self._piece.close()
@@ -123,13 +123,13 @@ class _OpenStream(File):
         self._position = batch.positions.stop if batch else self._position + 1
         return True
 
-    def _stop_feed(self) -> None:
-        if self._feed:
-            self._feed.close()
-            self._feed = None
+    def _stop_scanner(self) -> None:
+        if self._scanner:
+            self._scanner.close()
+            self._scanner = None
 
     def close(self) -> None:
-        self._stop_feed()
+        self._stop_scanner()
         self._piece.close()
         self._piece = BytesFile(self.name, b"")
 
@@ -163,8 +163,8 @@ class SizedFile(PagedFile):
         def measure(batch: list[Record]) -> tuple[int, int]:
             return encoder.encode(batch).size, sum(len(record.values) for record in batch)
 
-        with closing(Feed(records, encoder.needs_for_size, measure)) as feed:
-            while batch := await feed.next():
+        with closing(Scanner(records, encoder.to_load_for_size, measure)) as scanner:
+            while batch := await scanner.next():
                 if batch.error:
                     raise batch.error
                 assert batch.result
@@ -208,6 +208,6 @@ class SizedFile(PagedFile):
             return BytesFile(self.name, encoder.trailer)
         bulk = context.streaming and view.suits_bulk(self.size / view.length)
         positions = range(*self._positions[number : number + 2])
-        records = await view.read(positions, None, encoder.needs, bulk=bulk, context=context)
+        records = await view.read(positions, None, encoder.to_load, bulk=bulk, context=context)
         size = sum(len(value.data or b"") for record in records for value in record.values)
         return await self._engine.compute(lambda: encoder.encode(records), size, context)

@@ -17,7 +17,7 @@ from arrayfs.core.runtime.buffers import Bytes
 
 _BLOCK = 512
 _MTIME = 946684800  # Fixed, so that a view's bytes are. GNU tar warns of a time of 0.
-_HELD_BYTES = 16 * limits.MiB
+_IN_MEMORY_BYTES = 16 * limits.MiB
 
 
 def _library_header(name: str, size: int) -> bytes:
@@ -54,13 +54,13 @@ class Tar(Encoder):
     suffix = "tar"
     trailer = bytes(2 * _BLOCK)
 
-    def needs(self, record: Record) -> Sequence[Value]:
-        room = min(_HELD_BYTES, self.records.engine.budget // 16)
+    def to_load(self, record: Record) -> Sequence[Value]:
+        room = min(_IN_MEMORY_BYTES, self.records.engine.budget // 16)
         if sum(len(value.span) for value in record.values) <= room:
             return record.values
-        return self.needs_for_size(record)
+        return self.to_load_for_size(record)
 
-    def needs_for_size(self, record: Record) -> Sequence[Value]:
+    def to_load_for_size(self, record: Record) -> Sequence[Value]:
         return [value for value in record.values if not value.is_verbatim]
 
     def encode(self, records: list[Record]) -> File:

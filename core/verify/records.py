@@ -6,9 +6,9 @@ from contextlib import closing
 from arrayfs.core.encodings.tar import Tar
 from arrayfs.core.io.file import File, read_through
 from arrayfs.core.model.records.dataset import Record
-from arrayfs.core.model.records.feed import Feed
 from arrayfs.core.model.records.reader import naming_value
 from arrayfs.core.model.records.records import Records
+from arrayfs.core.model.records.scanner import Scanner
 from arrayfs.core.model.records.values import BYTES
 from arrayfs.core.runtime.buffers import Bytes
 from arrayfs.core.verify.audit import Audit, Verifier
@@ -38,8 +38,8 @@ async def verify_records(records: Records, audit: Audit, name: str) -> str | Non
     for part in records.dataset.parts():
         with audit.part():
             await part.check()
-    with closing(Feed(records, tar.needs, check)) as feed:
-        while batch := await feed.next():
+    with closing(Scanner(records, tar.to_load, check)) as scanner:
+        while batch := await scanner.next():
             with audit.part():
                 if batch.error:
                     raise batch.error

@@ -126,8 +126,8 @@ def build(
     **flags: Any,
 ) -> None:
     """Make the next version of DATASET from a source. A failure publishes nothing."""
+    from arrayfs.daemon.datasets.build_plan import plan_build
     from arrayfs.daemon.datasets.output import warn
-    from arrayfs.daemon.datasets.planning import plan_build
 
     plan = plan_build(location, tags, message, overwrite, flags, warn)
     _commands(flags).build(plan, force)

@@ -11,19 +11,18 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from arrayfs.core.api import blocking
-from arrayfs.core.api.datasets.building import build
+from arrayfs.core.api.datasets.editor import build
 from arrayfs.core.api.datasets.locations import Location
 from arrayfs.core.base.errors import BadRequest
 from arrayfs.core.base.limits import MiB, human_size
 from arrayfs.core.codecs.metadata import dump_json
-from arrayfs.core.datasets import cells, loading
-from arrayfs.core.datasets.collecting import collect
-from arrayfs.core.datasets.copying import copy
+from arrayfs.core.datasets import blobs, cells
+from arrayfs.core.datasets.changeset import Commit
+from arrayfs.core.datasets.copy import copy
 from arrayfs.core.datasets.diff import diff
-from arrayfs.core.datasets.documents import LATEST, Listed
-from arrayfs.core.datasets.draft import Commit
-from arrayfs.core.datasets.listing import datasets_in
-from arrayfs.core.datasets.repository import Repository, Version
+from arrayfs.core.datasets.documents import LATEST, VersionEntry
+from arrayfs.core.datasets.gc import collect
+from arrayfs.core.datasets.repository import Repository, Version, datasets_in
 from arrayfs.core.model.records.values import jsonable
 from arrayfs.core.runtime.budget import default_memory
 from arrayfs.core.stores.sources import Access
@@ -33,11 +32,11 @@ from arrayfs.daemon.datasets.output import counted
 from arrayfs.daemon.settings import Settings, parse_settings, split_mount_options
 
 if TYPE_CHECKING:
-    from arrayfs.daemon.datasets.planning import Plan
+    from arrayfs.daemon.datasets.build_plan import Plan
 
 T = TypeVar("T")
 
-_TIDYING_SECONDS = 30
+_CLEANUP_SECONDS = 30
 _MEMORY = 256 * MiB  # Little is read twice, so a larger cache would only make the process larger.
 _SIGNS = {"added": "+", "removed": "-", "changed": "~"}
 
@@ -54,7 +53,7 @@ def _summary(version: Version) -> dict[str, Any]:
     return {"dataset": version.folder.locate()} | version.summary()
 
 
-def _names(versions: Iterable[Listed]) -> list[str]:
+def _names(versions: Iterable[VersionEntry]) -> list[str]:
     return [version.name for version in versions]
 
 
@@ -67,7 +66,7 @@ class Commands:
         self._runtime = blocking.runtime()
         self._run = self._runtime.run
 
-    def _run_tidily(self, work: Callable[[], Awaitable[T]]) -> T:
+    def _run_with_cleanup(self, work: Callable[[], Awaitable[T]]) -> T:
         """After Ctrl-C, wait for `work` to give up its lease."""
         ended = threading.Event()
 
@@ -80,7 +79,7 @@ class Commands:
         try:
             return self._run(watched)
         finally:
-            ended.wait(_TIDYING_SECONDS)
+            ended.wait(_CLEANUP_SECONDS)
 
     def _show(self, document: object, lines: Iterable[str]) -> None:
         if self._as_json:
@@ -149,7 +148,7 @@ class Commands:
 
     def head(self, text: str, count: int) -> None:
         version = self._version(text)
-        rows = self._run(partial(loading.readable_rows, version, count))
+        rows = self._run(partial(blobs.readable_rows, version, count))
         document = [{"key": key, "row": jsonable(cells.describe(row))} for key, row in rows]
         self._show(document, output.head_lines(rows))
 
@@ -197,7 +196,7 @@ class Commands:
         access = None if options is None else _access(_settings_in(options))
         version, there = self._version(source, access), self._whole(destination, to_write=True)
         with output.meter() as meter:
-            copied = self._run_tidily(partial(copy, version, there, meter, force=force))
+            copied = self._run_with_cleanup(partial(copy, version, there, meter, force=force))
         summary = _summary(copied.version)
         sent = f"sent {human_size(copied.sent_bytes)} in {counted(copied.sent_volumes, 'volume')}"
         counts = {name: count for name, count in vars(copied).items() if name != "version"}
@@ -230,7 +229,7 @@ class Commands:
         repository = self._whole(text)
         with output.meter() as meter:
             work = partial(collect, repository, meter, keep_days=keep_days, dry_run=dry_run)
-            result = self._run_tidily(work)
+            result = self._run_with_cleanup(work)
         amount = f"{counted(result.deleted_objects, 'object')}, {human_size(result.freed_bytes)}"
         lines = [f"{'would delete' if dry_run else 'deleted'} {amount}"]
         if result.running:

@@ -8,7 +8,7 @@ from typing import Any
 
 from arrayfs.core.base.limits import human_size
 from arrayfs.core.datasets import cells
-from arrayfs.core.datasets.cells import MASK, Linked, SmallArray, Stored
+from arrayfs.core.datasets.cells import MASK, BlobRef, LinkRef, SmallArray
 from arrayfs.core.datasets.documents import SHORT_ID
 from arrayfs.core.datasets.progress import Meter
 from arrayfs.core.model.records.values import jsonable
@@ -117,8 +117,8 @@ def head_lines(rows: Sequence[tuple[object, Mapping[str, Any]]]) -> Iterator[str
 
 
 def _brief(cell: Any) -> str:
-    if isinstance(cell, Stored | Linked):
-        kind = cell.type + " mask" * (cell.role == MASK) + " link" * isinstance(cell, Linked)
+    if isinstance(cell, BlobRef | LinkRef):
+        kind = cell.type + " mask" * (cell.role == MASK) + " link" * isinstance(cell, LinkRef)
         return f"<{kind}, {human_size(cell.size)}>"
     if isinstance(cell, bytes):
         return f"<bytes, {human_size(len(cell))}>"

@@ -8,13 +8,12 @@ import numpy as np
 from arrayfs.core.base.errors import ArrayfsError, Changed
 from arrayfs.core.base.limits import KiB, MiB
 from arrayfs.core.base.tasks import gather
-from arrayfs.core.datasets.cells import MASK, Linked, Stored, flatten
-from arrayfs.core.datasets.reading import VersionDataset
+from arrayfs.core.datasets.cells import MASK, BlobRef, LinkRef, flatten
+from arrayfs.core.datasets.records import VersionDataset
 from arrayfs.core.datasets.values import MEDIA_KINDS
 from arrayfs.core.model.records.dataset import Record, Value
 from arrayfs.core.model.records.reader import naming_value
-from arrayfs.core.model.records.records import Records
-from arrayfs.core.model.records.tree import path_of
+from arrayfs.core.model.records.records import Records, path_of
 from arrayfs.core.model.records.values import jsonable
 from arrayfs.core.runtime.context import FOREGROUND
 from arrayfs.daemon.http import Reply, Request, json_reply
@@ -44,7 +43,7 @@ async def page(nodes: NodeCache, path: Path, request: Request) -> Reply:
 async def row(records: Records, position: int, alone: bool) -> dict[str, Any]:
     """Describe one record. An error is shown in its own cell or row, so the rest still appears."""
     items = range(_ITEMS_ALONE if alone else _ITEMS)
-    mask = None if records.dataset.derives else dict.fromkeys(records.columns, items)
+    mask = None if records.dataset.parses_values else dict.fromkeys(records.columns, items)
     try:
         record = await records.outline(position, mask)
         key, masks = await _key_and_masks(records, record)
@@ -81,7 +80,7 @@ async def _key_and_masks(
         (name, item if is_sequence else None)
         for name, cell, is_sequence in flatten(stored)
         for item, each in enumerate(cell if is_sequence else [cell])
-        if isinstance(each, Stored | Linked) and each.role == MASK
+        if isinstance(each, BlobRef | LinkRef) and each.role == MASK
     }
 
 
@@ -97,7 +96,7 @@ async def _shown(records: Records, record: Record, value: Value, alone: bool) ->
             return kinds.preview(extension, head, len(value.span))
         if len(value.span) > _DECODED_BYTES:
             return {"kind": "binary", "hex": ""}
-        await records.load([record], needs=lambda _: [value])
+        await records.load([record], to_load=lambda _: [value])
     with naming_value(record, value):
         if not value.type.is_converted:
             return kinds.preview(extension, value.loaded[:most], len(value.loaded))

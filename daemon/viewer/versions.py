@@ -9,7 +9,7 @@ import trio
 from arrayfs.core.base.errors import BadRequest
 from arrayfs.core.base.tasks import gather
 from arrayfs.core.datasets.diff import Difference, diff
-from arrayfs.core.datasets.reading import Latest, VersionDataset
+from arrayfs.core.datasets.records import DatasetRoot, VersionDataset
 from arrayfs.core.datasets.repository import Repository
 from arrayfs.core.model.records.records import Records
 from arrayfs.core.namespace.inside import InsideDirectory
@@ -26,7 +26,7 @@ async def choices(nodes: NodeCache, path: Path) -> dict[str, Any] | None:
     """The versions that `path` could be of, and the parts of it before and after the version."""
     for depth in range(1, len(path) + 1):
         node = await nodes.node(path[:depth])
-        if isinstance(node, InsideDirectory) and isinstance(latest := node.content, Latest):
+        if isinstance(node, InsideDirectory) and isinstance(latest := node.content, DatasetRoot):
             after = path[depth:]
             word = "".join(after[:1])
             skipped = 2 if word == "versions" else word.startswith("version=")
@@ -78,4 +78,4 @@ async def changes(nodes: NodeCache, path: Path, request: Request) -> Reply:
         }
 
     rows = await gather(described, shown, _ROWS_AT_ONCE)
-    return json_reply({"from": old.listed.name, "changes": rows, "counts": counts, "total": total})
+    return json_reply({"from": old.entry.name, "changes": rows, "counts": counts, "total": total})

@@ -18,7 +18,7 @@ import numpy as np
 import simplejpeg
 
 from arrayfs import DatasetReader
-from arrayfs.core.api.datasets.sources import opening  # noqa: F401 - importing is not timed
+from arrayfs.core.api.datasets.sources import detect  # noqa: F401 - importing is not timed
 from arrayfs.daemon.cli import cli
 from arrayfs.daemon.datasets import commands  # noqa: F401
 from scripts.benchmarks.harness import Bench, Run, case

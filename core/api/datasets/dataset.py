@@ -14,14 +14,13 @@ from arrayfs.core.api.datasets.editor import Editor
 from arrayfs.core.api.datasets.locations import Location
 from arrayfs.core.base.errors import BadRequest, ReadOnly
 from arrayfs.core.base.limits import MiB
-from arrayfs.core.datasets import cells, loading
-from arrayfs.core.datasets.cells import PLAIN, Cells, Linked, pack_key, unpack_key
-from arrayfs.core.datasets.documents import LATEST, Listed, Manifest
-from arrayfs.core.datasets.draft import Commit, next_number
-from arrayfs.core.datasets.merging import SET, UPDATE, applied
-from arrayfs.core.datasets.reading import Sources
+from arrayfs.core.datasets import blobs, cells
+from arrayfs.core.datasets.cells import PLAIN, Cells, LinkRef, pack_key, unpack_key
+from arrayfs.core.datasets.changeset import SET, UPDATE, Commit, applied, next_number
+from arrayfs.core.datasets.documents import LATEST, Manifest, VersionEntry
+from arrayfs.core.datasets.records import VolumeSet
 from arrayfs.core.datasets.repository import Repository, Version
-from arrayfs.core.datasets.session import check_destination
+from arrayfs.core.datasets.transaction import check_destination
 from arrayfs.core.datasets.values import Key, Link, Media, Row, checked_key
 from arrayfs.core.datasets.volumes import VALUES
 from arrayfs.core.stores.sources import Access, places
@@ -65,19 +64,19 @@ class VersionedDataset:
         self._opened = runtime, self._location.repository(runtime, to_write=create)
         repository = self._opened[1]
         if create and not runtime.run(lambda: check_destination(repository)).latest:
-            self._show(Version(repository.folder, Listed(-1, ""), Manifest()))
+            self._show(Version(repository.folder, VersionEntry(-1, ""), Manifest()))
         else:
             self._show(runtime.run(lambda: repository.version(name)))
 
     @property
     def version(self) -> str | None:
         """Such as `v3`; None before the first commit."""
-        return self._listed.name if self._listed.id else None
+        return self._entry.name if self._entry.id else None
 
     @property
     def id(self) -> str | None:
         """The hash of the version's manifest, which is the same in every copy."""
-        return self._listed.id or None
+        return self._entry.id or None
 
     @property
     def columns(self) -> dict[str, str]:
@@ -95,7 +94,7 @@ class VersionedDataset:
 
     def __len__(self) -> int:
         table, editor = self._base().table, self._editing()
-        return editor.run(lambda: editor.draft.length(table)) if editor else table.length
+        return editor.run(lambda: editor.changeset.length(table)) if editor else table.length
 
     def __contains__(self, key: Key) -> bool:
         return self._find(key) is not None
@@ -127,7 +126,7 @@ class VersionedDataset:
             for key, packed in batch:
                 keys.append(unpack_key(key))
                 rows.append(cells.unpack_row(packed))
-                size += sum(cell.size for cell in loading.stored_in(rows[-1:]))
+                size += sum(cell.size for cell in blobs.refs_in(rows[-1:]))
                 if size >= _BATCH_BYTES or key == batch[-1][0]:
                     yield from zip(keys, self._loaded(rows), strict=True)
                     keys, rows, size = [], [], 0
@@ -140,11 +139,11 @@ class VersionedDataset:
         if not isinstance(data, Link) or data._pin is None or data.size is None:
             raise BadRequest(f"{value} did not come out of a dataset")
         folder = self._repository().folder
-        loading.check_size(folder, data.size)
-        cell = Linked("bytes", PLAIN, data.size, data.url, data.offset, data._pin)
+        blobs.check_size(folder, data.size)
+        cell = LinkRef("bytes", PLAIN, data.size, data.url, data.offset, data._pin)
 
         async def fetch() -> bytes:
-            volume, span = Sources(folder.fresh()).place(cell, "")
+            volume, span = VolumeSet(folder.fresh()).place(cell, "")
             return bytes(await volume.read(span.start, len(span)))
 
         return self._run(fetch)
@@ -188,7 +187,7 @@ class VersionedDataset:
         version = self._edit().commit(Commit(message, names, force, info=changed))
         self.close()
         self._show(version)
-        return version.listed.name
+        return version.entry.name
 
     def close(self) -> None:
         """Drops the changes that were not committed. The dataset can still be used."""
@@ -209,7 +208,7 @@ class VersionedDataset:
         return self.__dict__ | {"_opened": (None, None), "_cleanup": None}
 
     def _show(self, version: Version) -> None:
-        self._listed, self._manifest, self._next = version.listed, version.manifest, None
+        self._entry, self._manifest, self._next = version.entry, version.manifest, None
         self.info: dict[str, Any] = copy.deepcopy(version.manifest.info)
         """Facts about the whole dataset. Change it, and the next commit stores it."""
 
@@ -219,7 +218,7 @@ class VersionedDataset:
         return self._opened[1]
 
     def _base(self) -> Version:
-        return Version(self._repository().folder, self._listed, self._manifest)
+        return Version(self._repository().folder, self._entry, self._manifest)
 
     def _editing(self) -> Editor | None:
         if self._editor and self._editor.runtime is not blocking.runtime():
@@ -262,7 +261,7 @@ class VersionedDataset:
 
         async def find() -> bytes | None:
             row = (await table.find([packed])).get(packed)
-            edits = editor.draft.edits(packed, packed + b"\0", 1) if editor else []
+            edits = editor.changeset.edits(packed, packed + b"\0", 1) if editor else []
             return applied(row, edits[0][1]) if edits else row
 
         return None if (row := self._run(find)) is None else cells.unpack_row(row)
@@ -277,7 +276,7 @@ class VersionedDataset:
             position = await table.rank(low)
             stored = await table.at(range(table.length)[position : position + count])
             end = min(high, stored[-1][0] + b"\0") if len(stored) == count else high
-            edits = editor.draft.edits(low, end, _BATCH_ROWS) if editor else []
+            edits = editor.changeset.edits(low, end, _BATCH_ROWS) if editor else []
             end = edits[-1][0] + b"\0" if len(edits) == _BATCH_ROWS else end
             rows: dict[bytes, bytes | None] = {key: row for key, row in stored if key < end}
             rows |= {key: applied(rows.get(key), edit) for key, edit in edits}
@@ -294,11 +293,11 @@ class VersionedDataset:
 
     def _loaded(self, rows: list[Cells]) -> list[dict[str, Any]]:
         fetched = {}
-        if stored := loading.stored_in(rows):
+        if stored := blobs.refs_in(rows):
             folder, editor = self._repository().folder, self._editing()
-            writer = editor.draft.writers[VALUES] if editor else None
-            fetched = self._run(lambda: loading.fetch(folder, stored, writer))
-        return [loading.restored(row, fetched) for row in rows]
+            writer = editor.changeset.writers[VALUES] if editor else None
+            fetched = self._run(lambda: blobs.fetch(folder, stored, writer))
+        return [blobs.restore(row, fetched) for row in rows]
 
 
 def _abandon(editor: Editor, pid: int) -> None:

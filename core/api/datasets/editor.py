@@ -1,29 +1,35 @@
-"""A draft for callers that block: it gathers their rows into batches for the engine's thread."""
+"""Editing and building versions, for callers that block. Rows go to the engine in batches."""
 
+import dataclasses
+import itertools
+import logging
 from collections.abc import Awaitable, Callable, Iterable
 from concurrent.futures import Future
+from contextlib import closing
 from typing import TypeVar
 
 import trio
 
 from arrayfs.core.api.blocking import Runtime
-from arrayfs.core.api.datasets.preparing import Preparer
-from arrayfs.core.base.errors import BadRequest
+from arrayfs.core.api.datasets.row_encoder import RowEncoder
+from arrayfs.core.base.errors import ArrayfsError, BadRequest, brief
 from arrayfs.core.base.limits import MiB
 from arrayfs.core.datasets.cells import Pending, pack_key
+from arrayfs.core.datasets.changeset import DELETE, UPDATE, Change, Changeset, Commit
 from arrayfs.core.datasets.documents import check_tag
-from arrayfs.core.datasets.draft import Change, Commit, Draft
-from arrayfs.core.datasets.merging import DELETE
+from arrayfs.core.datasets.progress import Meter
 from arrayfs.core.datasets.repository import Repository, Version
-from arrayfs.core.datasets.scratch import scratch_errors
-from arrayfs.core.datasets.session import check_destination
-from arrayfs.core.datasets.storing import pin_links
-from arrayfs.core.datasets.values import Key, Link, Row, checked_key
+from arrayfs.core.datasets.tempdb import tempdb_errors
+from arrayfs.core.datasets.transaction import check_destination, pin_links
+from arrayfs.core.datasets.values import Key, KeyedRow, Link, Row, checked_key
 
 T = TypeVar("T")
 
 _BATCH_ROWS = 2048
 _BATCH_BYTES = 8 * MiB
+log = logging.getLogger(__name__)
+
+_REPORTED_ROWS = 16
 
 
 class Editor:
@@ -35,8 +41,8 @@ class Editor:
 
     def __init__(self, runtime: Runtime, repository: Repository, *, unique: bool = False) -> None:
         self.runtime = runtime
-        self.draft = Draft(repository, unique=unique)
-        self._preparer = Preparer()
+        self.changeset = Changeset(repository, unique=unique)
+        self._encoder = RowEncoder()
         self._changes: list[Change] = []
         self._pending: list[Pending] = []
         self._places: list[str] = []
@@ -51,7 +57,7 @@ class Editor:
 
     def check(self, tags: Iterable[str], force: bool) -> None:
         """Raise now for what would stop the commit."""
-        repository = self.draft.repository
+        repository = self.changeset.repository
         catalogue = self.runtime.run(lambda: check_destination(repository))
         with repository.named():
             for tag in tags:
@@ -71,12 +77,12 @@ class Editor:
     ) -> None:
         """Unless it comes `alone`, its remote links are looked at later, with those of others."""
         packed = pack_key(checked_key(key))
-        prepared, pending = self._preparer.prepare(row)
+        encoded, pending = self._encoder.encode(row)
         if alone and any(isinstance(value.source, Link) for value in pending):
-            self.runtime.run(lambda: pin_links(self.draft.folder, pending))
-        self._changes.append(Change(packed, action, prepared, appended))
+            self.runtime.run(lambda: pin_links(self.changeset.folder, pending))
+        self._changes.append(Change(packed, action, encoded, appended))
         self._places.append(place)
-        self._size += len(prepared)
+        self._size += len(encoded)
         if pending:
             self._pending += pending
             self._size += sum(len(v.source) for v in pending if isinstance(v.source, bytes))
@@ -101,7 +107,7 @@ class Editor:
             if changes := self._changes:
                 pending, places = self._pending, self._places
                 self._changes, self._pending, self._places, self._size = [], [], [], 0
-                self._sending = self._submit(lambda: self.draft.add(changes, pending, places))
+                self._sending = self._submit(lambda: self.changeset.add(changes, pending, places))
             if wait:
                 self._wait()
         except BaseException as error:
@@ -120,19 +126,19 @@ class Editor:
     def commit(self, commit: Commit) -> Version:
         for tag in commit.tags:
             check_tag(tag)
-        return self.run(lambda: self.draft.commit(commit))
+        return self.run(lambda: self.changeset.commit(commit))
 
     def close(self, *, wait: bool = True) -> None:
         if self._sending:
             self._sending.cancel()
-        closed = self._submit(self.draft.close)
+        closed = self._submit(self.changeset.close)
         if wait:
             closed.result()
 
     def _submit(self, work: Callable[[], Awaitable[T]]) -> Future[T]:
         async def in_turn() -> T:
             async with self._turn:
-                with scratch_errors():
+                with tempdb_errors():
                     return await work()
 
         return self.runtime.submit(in_turn)
@@ -141,3 +147,41 @@ class Editor:
         if self._sending:
             self._sending.result()
             self._sending = None
+
+
+def build(
+    runtime: Runtime,
+    repository: Repository,
+    rows: Iterable[KeyedRow],
+    commit: Commit,
+    meter: Meter,
+    *,
+    total: int | None = None,
+    place: Callable[[], str] = str,
+) -> Version:
+    """`place` says where in the source the latest row came from. A failure publishes nothing."""
+    with closing(Editor(runtime, repository, unique=True)) as editor:
+        editor.check(commit.tags, commit.force)
+        meter.begin("Reading", total, "rows")
+        numbers, count = itertools.count(), 0
+        for count, (given, row) in enumerate(rows, 1):
+            key = next(numbers) if given is None else given
+            try:
+                editor.put(key, row, UPDATE, place=place())
+            except ArrayfsError as error:
+                if editor.has_failed:  # It is about some earlier row, or none.
+                    raise
+                where = place() or f"the row {brief(key)}"
+                raise type(error)(f"{where}: {error}") from error
+            if not count % _REPORTED_ROWS:
+                meter.advance(_REPORTED_ROWS)
+        if not count:
+            raise BadRequest("the source has no rows, so no version was made")
+        meter.begin("Writing the table", count, "rows")
+        version = editor.commit(dataclasses.replace(commit, report=meter.advance))
+    if next(numbers) and version.manifest.changed_rows and not commit.overwrite:
+        log.warning(
+            "the source's rows have no keys, so they were merged into the rows numbered from 0; "
+            "to add rows instead, give them keys, as with --key"
+        )
+    return version

@@ -13,8 +13,7 @@ import cloudpickle
 from numpy.typing import NDArray
 
 from arrayfs.core.api import blocking
-from arrayfs.core.api.records.batches import Batch, Job, Recipe, Source
-from arrayfs.core.api.records.worker import Worker
+from arrayfs.core.api.records.worker import Batch, BatchMaker, Job, Source, Worker
 from arrayfs.core.base.limits import MiB
 from arrayfs.core.model.records.order import Shuffle
 
@@ -46,7 +45,7 @@ class Loader:
         workers: int = 4,
         prefetch: int = 2,
     ) -> None:
-        self._recipe = Recipe(source, tuple(fns))
+        self._batch_maker = BatchMaker(source, tuple(fns))
         self._length = len(source)
         if not self._length:
             raise ValueError("the source has no records")
@@ -73,7 +72,7 @@ class Loader:
             if self._worker_count:
                 batch = self._from_workers(step, turns * stride)
             else:
-                batch = self._recipe.make(self._job(step))
+                batch = self._batch_maker.make(self._job(step))
         except BaseException as error:
             self.close()  # The step is not counted, so asking again tries it again.
             if isinstance(error, StopIteration):
@@ -106,11 +105,11 @@ class Loader:
         self.close()
 
     def __getstate__(self) -> dict[str, Any]:
-        recipe = cloudpickle.dumps(self._recipe)
-        return self.__dict__ | {"_pool": None, "_permutation": None, "_recipe": recipe}
+        batch_maker = cloudpickle.dumps(self._batch_maker)
+        return self.__dict__ | {"_pool": None, "_permutation": None, "_batch_maker": batch_maker}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__ = state | {"_recipe": pickle.loads(state["_recipe"])}
+        self.__dict__ = state | {"_batch_maker": pickle.loads(state["_batch_maker"])}
 
     def _turn(self) -> tuple[int, int]:
         """Copies in the workers of a PyTorch `DataLoader` take turns, as it asks them in turn."""
@@ -120,7 +119,7 @@ class Loader:
 
     def _from_workers(self, step: int, stride: int) -> Batch:
         if self._pool is None or self._pool.owner != os.getpid():
-            self._pool = _Pool(self._recipe, self._worker_count)
+            self._pool = _Pool(self._batch_maker, self._worker_count)
         pool = self._pool
         while (ahead := len(pool.pending) - pool.stale) <= self._prefetch * self._worker_count:
             pool.submit(self._job(step + ahead * stride))
@@ -151,14 +150,14 @@ def _at_least(least: int, value: int, name: str) -> int:
 
 
 class _Pool:
-    def __init__(self, recipe: Recipe, count: int) -> None:
+    def __init__(self, batch_maker: BatchMaker, count: int) -> None:
         self.owner = os.getpid()
         self.pending: deque[Worker] = deque()
         self.stale = 0
         """How many of the first pending results are no longer wanted."""
         self._workers: deque[Worker] = deque()
         self.close = weakref.finalize(self, _close_all, self._workers)
-        pickled = cloudpickle.dumps(recipe)
+        pickled = cloudpickle.dumps(batch_maker)
         memory = max(_LEAST_WORKER_MEMORY, blocking.memory_budget() // count)
         self._workers.extend(Worker({blocking.MEMORY_VARIABLE: str(memory)}) for _ in range(count))
         for worker in self._workers:

@@ -77,7 +77,7 @@ class DatasetReader:
     def available(self, index: SupportsIndex) -> dict[str, bool | range]:
         """What a record has: True for a plain column, and the range of items for a sequence."""
         runtime, records = self._open()
-        mask = None if records.dataset.derives else dict.fromkeys(records.columns, range(0))
+        mask = None if records.dataset.parses_values else dict.fromkeys(records.columns, range(0))
         record = runtime.run(partial(records.outline, _position(index, records.length), mask))
         found: dict[str, bool | range] = {value.key: True for value in record.values}
         found |= {key: range(length) for key, length in record.lengths.items()}

@@ -1,8 +1,8 @@
-"""A process that makes batches, and the handle that its `Loader` has on it.
+"""Making the batches of a `Loader`, in its own process or in a worker process.
 
-It is a plain subprocess: `multiprocessing` would run the caller's main module again, or fork its
-threads, and could not be used from a worker of PyTorch's. A result travels in a memory file, so a
-worker never waits for its caller, and nothing is left behind by a kill.
+A worker is a plain subprocess: `multiprocessing` would run the caller's main module again, or fork
+its threads, and could not be used from a worker of PyTorch's. A result travels in a memory file, so
+a worker never waits for its caller, and nothing is left behind by a kill.
 """
 
 import ctypes
@@ -13,19 +13,83 @@ import socket
 import subprocess
 import sys
 import traceback
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import cloudpickle
 import numpy as np
 
-from arrayfs.core.api.records.batches import Batch, Job, Recipe
-
+Batch: TypeAlias = dict[str, Any]
 _START = (
     "import sys; sys.path[:] = sys.argv[2:]; "
     "from arrayfs.core.api.records.worker import serve; serve(int(sys.argv[1]))"
 )
 _MFD_CLOEXEC = 1
 _libc = ctypes.CDLL(None, use_errno=True)
+
+
+class Source(Protocol):
+    def __len__(self) -> int: ...
+    def __getitem__(self, index: int, /) -> Mapping[str, Any]: ...
+
+
+class Job(NamedTuple):
+    seed: int
+    step: int
+    """That of the first record."""
+    indices: list[int]
+
+
+@dataclass(frozen=True)
+class BatchMaker:
+    source: Source
+    fns: Sequence[Callable[..., Mapping[str, Any]]]
+
+    def make(self, job: Job) -> Batch:
+        if several := getattr(self.source, "__getitems__", None):
+            points = list(several(job.indices))
+        else:
+            points = [self.source[index] for index in job.indices]
+        for slot, index in enumerate(job.indices):
+            try:
+                for fn in self.fns:
+                    points[slot] = fn(points[slot], seed=[job.seed, job.step + slot])
+                if not isinstance(points[slot], Mapping):
+                    raise TypeError(f"a record must be a dict, not {type(points[slot]).__name__}")
+                if points[slot].keys() != points[0].keys():
+                    raise ValueError(
+                        f"the records of a batch differ in keys: {list(points[0])} and "
+                        f"{list(points[slot])}"
+                    )
+            except Exception as error:
+                error.add_note(f"at step {job.step + slot}, record {index}")
+                raise
+        return {key: _collate(key, [point[key] for point in points]) for key in points[0]}
+
+
+def _collate(key: str, values: list[Any]) -> Any:
+    """Numbers and arrays are stacked. NumPy would cut the trailing zeros off bytes and text."""
+    if not all(map(_is_numeric, values)):
+        return values
+    try:
+        if all(type(value) is int for value in values) and max(values) >> 63 > 0:
+            return np.array(values, np.uint64)  # NumPy would round them to floats.
+        return np.array(values)
+    except OverflowError:
+        return values
+    except ValueError:
+        shapes = sorted({np.shape(value) for value in values})[:4]
+        raise ValueError(
+            f"the arrays of {key!r} in a batch differ in shape: {shapes}; crop or pad them in fns"
+        ) from None
+
+
+def _is_numeric(value: Any) -> bool:
+    # A list stays one, or a sequence column would change its type with the lengths in a batch.
+    is_text = isinstance(value, str | bytes)
+    return not is_text and (isinstance(value, int | float | complex) or hasattr(value, "__array__"))
 
 
 class Worker:
@@ -43,7 +107,7 @@ class Worker:
             )
 
     def send(self, pickled: bytes) -> None:
-        """First the `Recipe`, then each `Job`."""
+        """First the `BatchMaker`, then each `Job`."""
         with suppress(ConnectionError):  # `receive` tells why.
             self._channel.sendall(pickled, socket.MSG_NOSIGNAL)
 
@@ -86,14 +150,14 @@ def serve(descriptor: int) -> None:
     channel.set_inheritable(False)
     with channel.makefile("rb") as requests, suppress(EOFError, ConnectionError):
         try:
-            recipe: Recipe = pickle.load(requests)
+            batch_maker: BatchMaker = pickle.load(requests)
         except Exception as error:
             _reply(channel, _portable(error))
             return
         while True:
             job: Job = pickle.load(requests)
             try:
-                _reply(channel, recipe.make(job))
+                _reply(channel, batch_maker.make(job))
             except Exception as error:
                 _reply(channel, _portable(error))
 

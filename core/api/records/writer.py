@@ -5,13 +5,13 @@ import os
 from collections.abc import Callable, Mapping
 from typing import Any, Self
 
-from arrayfs.core.api.records.remote_shards import RemoteShard, RemoteShards
 from arrayfs.core.base import limits
 from arrayfs.core.base.errors import BadRequest, Damaged
 from arrayfs.core.formats.granular.dataset import REFS, columns_of
+from arrayfs.core.formats.granular.remote import RemoteShard, RemoteShards
 from arrayfs.core.formats.granular.writing import LocalShards, Shard
 from arrayfs.core.model.records.dataset import Column
-from arrayfs.core.model.records.encoders import encoder_for
+from arrayfs.core.model.records.values import encoder_for
 from arrayfs.core.stores.sources import Access, local_path
 
 _Shard = Shard | RemoteShard

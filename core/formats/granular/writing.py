@@ -44,7 +44,7 @@ class Shard:
             REFS not in spec and (folder / f"{REFS}.bag").exists()
         )
         self._bags: dict[str, BagWriter] = {}
-        self._held = ExitStack()
+        self._cleanup = ExitStack()
         try:
             self._lock()
             self._write_spec(spec)
@@ -61,7 +61,7 @@ class Shard:
     def _lock(self) -> None:
         self._folder.mkdir(parents=True, exist_ok=True)
         descriptor = os.open(self._folder, os.O_RDONLY | os.O_DIRECTORY)
-        self._held.callback(os.close, descriptor)
+        self._cleanup.callback(os.close, descriptor)
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
@@ -117,7 +117,7 @@ class Shard:
     def begin(self) -> None:
         for key, stored in self._stored.items():
             self._bags[key] = BagWriter(stored, self._counts[key])
-            self._held.callback(self._bags[key].close)
+            self._cleanup.callback(self._bags[key].close)
 
     def append(self, encoded: Mapping[str, list[bytes]]) -> None:
         refs: list[int | list[int]] = []
@@ -138,7 +138,7 @@ class Shard:
         sync_folder(self._folder)
 
     def close(self) -> None:
-        with self._held:
+        with self._cleanup:
             if not self._bags and self._is_unfinished():
                 self.begin()
             if self._bags:
@@ -153,7 +153,7 @@ class Shard:
         )
 
     def release(self) -> None:
-        self._held.close()
+        self._cleanup.close()
 
 
 class LocalShards:

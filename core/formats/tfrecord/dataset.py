@@ -186,7 +186,7 @@ class _Frames(Dataset):
 
 
 class _Examples(Dataset):
-    derives = True
+    parses_values = True
 
     def __init__(self, frames: Dataset, features: Mapping[str, Column]) -> None:
         columns = {**features, VALUE: Column("bytes")}
@@ -200,7 +200,7 @@ class _Examples(Dataset):
     async def locate(self, numbers: Sequence[int], mask: Mask) -> list[Record]:
         return await self._frames.locate(numbers, None)
 
-    def derive(self, record: Record, mask: Mask) -> None:
+    def parse_values(self, record: Record, mask: Mask) -> None:
         (whole,) = record.values
         if mask is not None and VALUE not in mask:
             record.values = []

@@ -74,7 +74,7 @@ class Record:
 
 
 class Dataset(ABC):
-    derives = False
+    parses_values = False
     """Whether the columns are parsed out of stored values, and so may go beyond `columns`."""
     unlisted: tuple[str, ...] = ()
     """Columns that a record has only when a mask names them."""
@@ -95,8 +95,8 @@ class Dataset(ABC):
     async def locate(self, numbers: Sequence[int], mask: Mask) -> list[Record]:
         """Item ranges have a step of 1, and are clipped. Unknown keys in `mask` are passed over."""
 
-    def derive(self, record: Record, mask: Mask) -> None:
-        """Where `derives`: replace the loaded values of `record` by the wanted ones."""
+    def parse_values(self, record: Record, mask: Mask) -> None:
+        """Where `parses_values`: replace the loaded values of `record` by the wanted ones."""
         raise NotImplementedError
 
     def describe(self) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from arrayfs.core.model.records.dataset import Column, Dataset, Mask, Record, Va
 from arrayfs.core.model.records.order import Order
 from arrayfs.core.runtime.context import FOREGROUND, ReadContext
 
-Needs: TypeAlias = Callable[[Record], Sequence[Value]]
+ValueFilter: TypeAlias = Callable[[Record], Sequence[Value]]
 """Picks the values of a located record that are to be loaded."""
 
 _LEAST_DIGITS = 6
@@ -23,7 +23,7 @@ _DENSE = 0.75  # Fetching all around this share of the records costs a third mor
 _WORTH_BULK_BYTES = 32 * limits.MiB  # Of a slice, whose ends fetch parts of what lies beside it.
 
 
-def everything(record: Record) -> Sequence[Value]:
+def all_values(record: Record) -> Sequence[Value]:
     return record.values
 
 
@@ -65,7 +65,7 @@ class RecordReader:
     def may_have(self, key: str) -> bool:
         if self.keys is not None:
             return key in self.keys
-        return key in self.columns or key in self.dataset.unlisted or self.dataset.derives
+        return key in self.columns or key in self.dataset.unlisted or self.dataset.parses_values
 
     async def locate(self, positions: Sequence[int], mask: Mask = None) -> list[Record]:
         numbers = await self.order.numbers(self.engine, positions)
@@ -78,14 +78,14 @@ class RecordReader:
             record.number = number
         return records
 
-    def needed(self, record: Record, needs: Needs) -> Sequence[Value]:
-        return record.values if self.dataset.derives else needs(record)
+    def values_to_load(self, record: Record, to_load: ValueFilter) -> Sequence[Value]:
+        return record.values if self.dataset.parses_values else to_load(record)
 
     async def load(
         self,
         records: Sequence[Record],
         mask: Mask = None,
-        needs: Needs = everything,
+        to_load: ValueFilter = all_values,
         *,
         bulk: bool = False,
         context: ReadContext = FOREGROUND,
@@ -97,7 +97,7 @@ class RecordReader:
         """
         wanted, packed = [], []
         for record in records:
-            for value in self.needed(record, needs):
+            for value in self.values_to_load(record, to_load):
                 if value.data is not None:
                     continue
                 if len(value.span) > limits.VALUE_BYTES:
@@ -116,8 +116,8 @@ class RecordReader:
                     value.data = value.unpack(value.loaded)
                     if (total := total + len(value.data)) > most:
                         raise TooLarge("it unpacks to more than there is room for")
-            for record in records if self.dataset.derives else ():
-                self.dataset.derive(record, self._selected(mask))
+            for record in records if self.dataset.parses_values else ():
+                self.dataset.parse_values(record, self._selected(mask))
 
         await self.fetch(wanted, bulk=bulk, context=context)
         if packed:
@@ -143,13 +143,13 @@ class RecordReader:
         self,
         positions: Sequence[int],
         mask: Mask = None,
-        needs: Needs = everything,
+        to_load: ValueFilter = all_values,
         *,
         bulk: bool = False,
         context: ReadContext = FOREGROUND,
     ) -> list[Record]:
         records = await self.locate(positions, mask)
-        await self.load(records, mask, needs, bulk=bulk, context=context)
+        await self.load(records, mask, to_load, bulk=bulk, context=context)
         return records
 
     async def outline(self, position: int, mask: Mask) -> Record:

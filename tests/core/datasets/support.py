@@ -5,8 +5,8 @@ from pathlib import Path
 from arrayfs import Media, VersionedDataset
 from arrayfs.core.api import blocking
 from arrayfs.core.api.datasets.locations import Location
-from arrayfs.core.datasets.collecting import collect
 from arrayfs.core.datasets.diff import diff
+from arrayfs.core.datasets.gc import collect
 from arrayfs.core.datasets.progress import Meter
 from arrayfs.core.stores.sources import Access
 from tests.support.samples import noise

@@ -99,7 +99,7 @@ def test_remote_links(root, gcs):
 
 @pytest.mark.parametrize("hashed", [True, False])
 def test_a_changed_target_is_never_served(root, monkeypatch, hashed):
-    monkeypatch.setattr(links, "HELD_BYTES", 1 << 20 if hashed else 0)
+    monkeypatch.setattr(links, "SMALL_VALUE_BYTES", 1 << 20 if hashed else 0)
     target = root / "source/a.jpg"
     commit(root / "source/d", {0: {"x": Link(target)}})
     status = target.stat()

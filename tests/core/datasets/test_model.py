@@ -9,9 +9,9 @@ import pytest
 
 from arrayfs import DatasetReader, VersionedDataset
 from arrayfs.core.api import blocking
-from arrayfs.core.api.datasets.building import build
-from arrayfs.core.datasets import rewriting, volumes
-from arrayfs.core.datasets.draft import Commit
+from arrayfs.core.api.datasets.editor import build
+from arrayfs.core.datasets import btree, volumes
+from arrayfs.core.datasets.changeset import Commit
 from arrayfs.core.datasets.progress import Meter
 from tests.core.datasets.support import contents, differences, gc, picture, repository, run
 
@@ -20,8 +20,8 @@ PICTURES = [picture(number, 600) for number in range(12)]
 
 @pytest.fixture(autouse=True)
 def tall_trees(monkeypatch):
-    monkeypatch.setattr(rewriting, "_LEAF_BYTES", 120)
-    monkeypatch.setattr(rewriting, "_CHILDREN", 3)
+    monkeypatch.setattr(btree, "_LEAF_BYTES", 120)
+    monkeypatch.setattr(btree, "_CHILDREN", 3)
     monkeypatch.setattr(volumes, "VOLUME_BYTES", 8000)
 
 

@@ -14,7 +14,7 @@ from numcodecs import zstd
 from arrayfs import DatasetReader, Media, VersionedDataset
 from arrayfs.core.base.errors import Damaged, Denied, NotFound, StoreFailed
 from arrayfs.core.datasets import volumes
-from arrayfs.core.datasets.reading import Sources
+from arrayfs.core.datasets.records import VolumeSet
 from arrayfs.core.io.bucket import Bucket
 from arrayfs.daemon.cli import cli
 from arrayfs.daemon.commands.browse import show_info
@@ -68,7 +68,9 @@ def test_gc_frees_a_part_of_a_volume_under_a_reader(tmp_path, capfdbinary):
     reader, size = DatasetReader(path), stored_bytes(path)
     assert reader[0]["image"] == picture(0).data
     version = run(repository(path).version)
-    volume, span = Sources(version.folder).place(run(partial(version.rows, [2]))[0][1]["image"], "")
+    volume, span = VolumeSet(version.folder).place(
+        run(partial(version.rows, [2]))[0][1]["image"], ""
+    )
     file = volume.section(span.start, span.stop)
     assert bytes(run(partial(file.read, 0, 9))) == large[3]["image"].data[:9]
     foretold = gc(path, dry_run=True).freed_bytes

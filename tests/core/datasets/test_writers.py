@@ -20,8 +20,8 @@ from arrayfs.core.base.errors import (
     StoreFailed,
     Uncertain,
 )
-from arrayfs.core.datasets import collecting, leases, volumes
-from arrayfs.core.datasets.copying import copy
+from arrayfs.core.datasets import leases, repack, volumes
+from arrayfs.core.datasets.copy import copy
 from arrayfs.core.datasets.documents import CATALOGUE
 from arrayfs.core.datasets.progress import Meter
 from arrayfs.core.io.bucket import Bucket
@@ -105,7 +105,7 @@ def test_a_commit_that_is_tried_again_appends_once(tmp_path, monkeypatch):
 
 
 def test_a_dataset_on_a_web_server_can_be_read_and_copied(tmp_path, plain_http, monkeypatch):
-    monkeypatch.setattr("arrayfs.core.datasets.shelves.VOLUME_BYTES", 1000)  # So they are spooled.
+    monkeypatch.setattr("arrayfs.core.datasets.repack.VOLUME_BYTES", 1000)  # So they are spooled.
     commit(plain_http.root / "d", pictures(range(3)))
     for file in plain_http.root.rglob("*"):
         os.utime(file, (0, 1e9))  # One of this very second would be waited for.
@@ -207,16 +207,16 @@ def test_a_writer_that_gc_took_for_dead_publishes_nothing(tmp_path, monkeypatch)
 def test_a_writer_waits_for_a_running_gc(tmp_path, monkeypatch):
     commit(path := tmp_path / "d", pictures(range(3)))
     run(partial(repository(path).remove, None, for_good=True))
-    real, started = collecting.survey, []
+    real, started = repack.mark_live, []
 
-    async def survey(*arguments):
+    async def mark_live(*arguments):
         started.append(pool.submit(commit, path, pictures(range(3))))
         while len(os.listdir(path / "leases")) < 2:
             await leases.trio.sleep(0.01)
         await leases.trio.sleep(0.1)
         return await real(*arguments)
 
-    monkeypatch.setattr(collecting, "survey", survey)
+    monkeypatch.setattr("arrayfs.core.datasets.gc.mark_live", mark_live)
     with ThreadPoolExecutor(1) as pool:
         assert gc(path).freed_bytes > 6000
         assert started[0].result() == "v1"
@@ -245,7 +245,7 @@ def test_a_copy_sends_what_is_missing_and_resumes(tmp_path, gcs, monkeypatch):
     assert VersionedDataset(there, **access).id == VersionedDataset(f"{path}@v0").id
     assert copy_version(path, "v1", there, **access).sent_bytes < 4000
     again = copy_version(path, "v0", there, **access)
-    assert (again.sent_bytes, again.version.listed.name) == (0, "v0")
+    assert (again.sent_bytes, again.version.entry.name) == (0, "v0")
     commit(there, {"x": {"image": picture(5)}}, **access)
     assert VersionedDataset(there, **access).history()[0]["new_bytes"] == 0
 

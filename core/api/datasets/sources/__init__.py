@@ -1,4 +1,4 @@
 """The sources of `arrayfs dataset build`: each turns what people have into keyed rows.
 
-The ways in are `opening.open_source` and `handler.open_handler`, and `recipe` for dataset.yaml.
+The ways in are `detect.open_source` and `handler.open_handler`, and `recipe` for dataset.yaml.
 """

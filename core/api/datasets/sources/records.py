@@ -13,8 +13,8 @@ from arrayfs.core.api.datasets.sources.source import ReadState, RowSource
 from arrayfs.core.api.datasets.sources.tables import keyed
 from arrayfs.core.base.errors import Damaged
 from arrayfs.core.base.limits import MiB
-from arrayfs.core.datasets import loading
-from arrayfs.core.datasets.reading import VersionDataset
+from arrayfs.core.datasets import blobs
+from arrayfs.core.datasets.records import VersionDataset
 from arrayfs.core.datasets.repository import Version
 from arrayfs.core.datasets.values import MEDIA_KINDS, Key, KeyedRow, Link, Media
 from arrayfs.core.io.buffered import BufferedSource
@@ -71,10 +71,10 @@ async def _read_version(records: Records, version: Version, positions: range) ->
     rows = await version.rows(await records.order.numbers(records.engine, positions))
     if records.keys is not None:
         rows = [(key, _selected(row, records.keys)) for key, row in rows]
-    stored = loading.stored_in(row for _, row in rows)
-    fetched = await loading.fetch(version.folder, stored, None)
+    stored = blobs.refs_in(row for _, row in rows)
+    fetched = await blobs.fetch(version.folder, stored, None)
     size = sum(cell.size for cell in stored)
-    return [(key, loading.restored(row, fetched)) for key, row in rows], size
+    return [(key, blobs.restore(row, fetched)) for key, row in rows], size
 
 
 def _selected(cell: Any, columns: Sequence[str]) -> Any:
@@ -95,11 +95,11 @@ class _Reader:
         self._has_warned = False
 
     async def read(self, positions: range) -> _Batch:
-        batch = await self._records.read(positions, needs=self._needs)
+        batch = await self._records.read(positions, to_load=self._to_load)
         size = sum(len(value.data or b"") for record in batch for value in record.values)
         return [(None, self._row(record)) for record in batch], size
 
-    def _needs(self, record: Record) -> Sequence[Value]:
+    def _to_load(self, record: Record) -> Sequence[Value]:
         return [value for value in record.values if not self._is_linked(value)]
 
     def _is_linked(self, value: Value) -> bool:

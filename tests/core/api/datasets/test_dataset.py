@@ -10,7 +10,7 @@ import pytest
 
 import arrayfs
 from arrayfs import Box, DatasetReader, Link, Loader, Media, Polygon, VersionedDataset
-from arrayfs.core.api.datasets import preparing
+from arrayfs.core.api.datasets import row_encoder
 from arrayfs.core.datasets.documents import CATALOGUE
 from tests.core.datasets.support import commit, contents, differences, picture, stored_bytes
 from tests.support.samples import noise
@@ -81,7 +81,7 @@ def test_a_bad_row_is_refused_at_once_and_harms_no_other(tmp_path, key, row, wor
 
 
 def test_a_row_is_taken_as_it_is_at_the_call(tmp_path, monkeypatch):
-    monkeypatch.setattr(preparing, "VOLUME_BYTES", 1000)
+    monkeypatch.setattr(row_encoder, "VOLUME_BYTES", 1000)
     file, items, sizes = tmp_path / "reused.JPEG", [], [10, 5000, 6000, 5000]
     with VersionedDataset(tmp_path / "d", create=True) as dataset:
         for size in sizes:

@@ -1,4 +1,4 @@
-from arrayfs.core.api.datasets.sources.opening import open_source
+from arrayfs.core.api.datasets.sources.detect import open_source
 from arrayfs.core.api.datasets.sources.source import Options, ReadState
 from arrayfs.core.stores.sources import Access
 

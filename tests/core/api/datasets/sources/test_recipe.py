@@ -8,7 +8,7 @@ import pytest
 from arrayfs.core.base.errors import ArrayfsError
 from arrayfs.core.stores.sources import Access
 from arrayfs.daemon.cli.datasets import source_flags
-from arrayfs.daemon.datasets.planning import plan_build
+from arrayfs.daemon.datasets.build_plan import plan_build
 from tests.core.api.datasets.sources.support import fill
 
 RECIPE = """\

@@ -16,7 +16,7 @@ import pyarrow.parquet
 import pytest
 
 from arrayfs.core.api.datasets.sources import text
-from arrayfs.core.api.datasets.sources.opening import open_source
+from arrayfs.core.api.datasets.sources.detect import open_source
 from arrayfs.core.api.datasets.sources.source import Options, ReadState
 from arrayfs.core.base.errors import ArrayfsError, Damaged
 from arrayfs.core.stores.sources import Access

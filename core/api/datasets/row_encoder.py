@@ -13,11 +13,11 @@ import numpy as np
 from arrayfs.core.base import limits
 from arrayfs.core.base.errors import ArrayfsError, BadRequest, NotFound, TooLarge, brief
 from arrayfs.core.datasets import cells
-from arrayfs.core.datasets.cells import MASK, MEDIA, PLAIN, Cells, Linked, Pending, SmallArray
+from arrayfs.core.datasets.cells import MASK, MEDIA, PLAIN, Cells, LinkRef, Pending, SmallArray
 from arrayfs.core.datasets.links import pin_local
 from arrayfs.core.datasets.values import Box, Link, Media, Polygon, Row
 from arrayfs.core.datasets.volumes import VOLUME_BYTES
-from arrayfs.core.model.records.encoders import encoder_for
+from arrayfs.core.model.records.values import encoder_for
 from arrayfs.core.stores.sources import local_path
 
 INLINE_BYTES = 512
@@ -28,7 +28,7 @@ _SURELY_INLINE = INLINE_BYTES // 4  # Characters.
 _encode_array = encoder_for("array")
 
 
-class Preparer:
+class RowEncoder:
     """For one thread."""
 
     def __init__(self) -> None:
@@ -37,7 +37,7 @@ class Preparer:
         self._files = 0
         self._names: set[str] = set()
 
-    def prepare(self, row: Row) -> tuple[bytes | Cells, list[Pending]]:
+    def encode(self, row: Row) -> tuple[bytes | Cells, list[Pending]]:
         """The row is packed, unless it has values that must first be given a place."""
         if type(row) is not dict and not isinstance(row, Mapping):
             raise BadRequest(f"a row is a dict of columns, not {brief(row)}")
@@ -45,19 +45,19 @@ class Preparer:
             self._check_names(row)
         pending: list[Pending] = []
         self._pending = pending
-        prepared = {}
+        encoded = {}
         for name, value in sorted(row.items()):
             kind = type(value)
             if kind in _ATOMS or (kind is str and len(value) <= _SURELY_INLINE and value.isascii()):
-                prepared[name] = value
+                encoded[name] = value
                 continue
             try:
-                prepared[name] = self._cell(self._converted(value, 0))
+                encoded[name] = self._cell(self._converted(value, 0))
             except ArrayfsError as error:
                 raise type(error)(f"the column {brief(name)}: {error}") from error
             except UnicodeEncodeError as error:
                 raise BadRequest(f"the column {brief(name)}: its text is not Unicode") from error
-        return (prepared if pending else self._packer.pack(prepared)), pending
+        return (encoded if pending else self._packer.pack(encoded)), pending
 
     def _check_names(self, row: Row) -> None:
         for name in row:
@@ -73,7 +73,7 @@ class Preparer:
         if type(value) is str:
             data = value.encode()
             return value if len(data) <= INLINE_BYTES else self._store("utf8", PLAIN, data)
-        if type(value) is _Opened:
+        if type(value) is _FileContainer:
             if type(value.items) is list:
                 return list(map(self._cell, value.items))
             self._packer.pack(list(value.items))  # Raises for a key that is not Unicode.
@@ -127,7 +127,7 @@ class Preparer:
             items = list(value)
         else:
             items = [self._converted(item, depth) for item in value]
-        return items if files == self._files else _Opened(items)
+        return items if files == self._files else _FileContainer(items)
 
     def _array(self, value: Any) -> SmallArray | Pending:
         try:
@@ -137,7 +137,7 @@ class Preparer:
         self._files += 1
         return SmallArray(data) if len(data) <= INLINE_BYTES else self._store("array", PLAIN, data)
 
-    def _file(self, source: Any, type: str, role: int) -> Linked | Pending:
+    def _file(self, source: Any, type: str, role: int) -> LinkRef | Pending:
         self._files += 1
         try:
             if not isinstance(source, Link):
@@ -145,7 +145,7 @@ class Preparer:
                     type, role, source if isinstance(source, bytes) else _read(source)
                 )
             if source._pin is not None and source.size is not None:
-                return Linked(type, role, source.size, source.url, source.offset, source._pin)
+                return LinkRef(type, role, source.size, source.url, source.offset, source._pin)
             if (path := local_path(source.url)) is not None:
                 return pin_local(source, path, type, role)
             return self._store(type, role, source)
@@ -161,7 +161,7 @@ class Preparer:
         return self._pending[-1]
 
 
-class _Opened:
+class _FileContainer:
     """A list or a dict with files in it, each item of which is therefore a cell."""
 
     def __init__(self, items: Any) -> None:

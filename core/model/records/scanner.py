@@ -18,7 +18,7 @@ from arrayfs.core.base.limits import KiB, MiB
 from arrayfs.core.base.tasks import task_group
 from arrayfs.core.io.streams import GROWTH
 from arrayfs.core.model.records.dataset import Record
-from arrayfs.core.model.records.reader import Needs, RecordReader
+from arrayfs.core.model.records.reader import RecordReader, ValueFilter
 from arrayfs.core.runtime.context import STREAMING
 from arrayfs.core.runtime.engine import Engine
 
@@ -32,7 +32,7 @@ _FIRST_LOCATED = 4
 _LOCATED_VALUES = 4096
 _BULK_AFTER_BYTES = 2 * MiB
 
-_held: WeakKeyDictionary[Engine, int] = WeakKeyDictionary()
+_buffered_bytes: WeakKeyDictionary[Engine, int] = WeakKeyDictionary()
 """By all feeds together. One whose reader has paused keeps its window, though not its share."""
 
 
@@ -50,35 +50,35 @@ class Batch(Generic[T]):
     taken: trio.Event = field(default_factory=trio.Event)
 
 
-class Feed(Generic[T]):
+class Scanner(Generic[T]):
     """For one task at a time. Close it when done."""
 
     def __init__(
         self,
         records: RecordReader,
-        needs: Needs,
+        to_load: ValueFilter,
         finish: Callable[[list[Record]], T],
         start: int = 0,
     ) -> None:
         """`finish` makes a result of loaded records. It runs in a worker thread."""
         self._records = records
         self._engine = records.engine
-        self._needs = needs
+        self._to_load = to_load
         self._finish = finish
         self._position = start
         self._queue: deque[Batch[T]] = deque()
-        self._suspects: deque[int] = deque()
+        self._retry_singly: deque[int] = deque()
         self._changed = trio.Event()
         self._ahead = self._consumed = 0
         self._seen_bytes = self._seen_records = 0
-        self._swelling = 1.0
+        self._expansion = 1.0
         self._scope = trio.CancelScope()
         self._engine.start_background(partial(self._run, start))
 
     async def next(self) -> Batch[T] | None:
         """None at the end. After damage it can go on; after any other error it must be closed."""
-        if self._suspects:
-            return await self._single(self._suspects.popleft())
+        if self._retry_singly:
+            return await self._single(self._retry_singly.popleft())
         if self._position >= self._records.length:
             return None
         while not self._queue:
@@ -91,7 +91,7 @@ class Feed(Generic[T]):
         batch.taken.set()
         self._signal()
         if isinstance(batch.error, Damaged | TooLarge) and len(batch.positions) > 1:
-            self._suspects.extend(batch.positions)
+            self._retry_singly.extend(batch.positions)
             return await self.next()
         return batch
 
@@ -137,7 +137,7 @@ class Feed(Generic[T]):
         return min(max(_FIRST_WINDOW, GROWTH * self._consumed), share, _WIDEST_WINDOW)
 
     def _has_room(self, weight: int) -> bool:
-        crowded = _held.get(self._engine, 0) > self._engine.budget // 4
+        crowded = _buffered_bytes.get(self._engine, 0) > self._engine.budget // 4
         return self._ahead + weight <= self._window() and not crowded
 
     def _cut(self, start: int, located: Sequence[Record]) -> Iterator[Batch[T]]:
@@ -147,10 +147,12 @@ class Feed(Generic[T]):
             most, extent = min(_BATCH_BYTES, self._window() // 4), 0
             while remaining and batch.weight < most and extent < 4 * _BATCH_BYTES:
                 batch.records.append(record := remaining.popleft())
-                stored = sum(len(value.span) for value in self._records.needed(record, self._needs))
+                stored = sum(
+                    len(value.span) for value in self._records.values_to_load(record, self._to_load)
+                )
                 batch.stored += stored
                 overhead = _VALUE_OVERHEAD * max(1, len(record.values))
-                batch.weight += int(stored * self._swelling) + overhead
+                batch.weight += int(stored * self._expansion) + overhead
                 extent += sum(len(value.span) for value in record.values)
             batch.positions = range(start, start := start + len(batch.records))
             self._seen_bytes += batch.stored
@@ -158,7 +160,7 @@ class Feed(Generic[T]):
             yield batch
 
     async def _hold(self, batch: Batch[T]) -> None:
-        _held[self._engine] = _held.get(self._engine, 0) + batch.weight
+        _buffered_bytes[self._engine] = _buffered_bytes.get(self._engine, 0) + batch.weight
         try:
             with self._engine.cache.charge(batch.weight):
                 if not batch.error:
@@ -166,7 +168,7 @@ class Feed(Generic[T]):
                 batch.ready.set()
                 await batch.taken.wait()
         finally:
-            _held[self._engine] -= batch.weight
+            _buffered_bytes[self._engine] -= batch.weight
 
     async def _single(self, position: int) -> Batch[T]:
         batch = Batch[T](range(position, position + 1), [])
@@ -182,19 +184,19 @@ class Feed(Generic[T]):
         view, records = self._records, batch.records
         batch.records = []
         record_bytes = self._seen_bytes / max(1, self._seen_records)
-        earned = min(_BULK_AFTER_BYTES, record_bytes * view.length / 64)
-        bulk = self._consumed >= earned and view.suits_bulk(record_bytes)
+        bulk_threshold = min(_BULK_AFTER_BYTES, record_bytes * view.length / 64)
+        bulk = self._consumed >= bulk_threshold and view.suits_bulk(record_bytes)
         # What unpacks to far more than was expected is taken again, a record at a time.
         room = {"most": 4 * batch.weight + MiB} if len(records) > 1 else {}
         try:
-            await view.load(records, None, self._needs, bulk=bulk, context=STREAMING, **room)
+            await view.load(records, None, self._to_load, bulk=bulk, context=STREAMING, **room)
             size = sum(len(value.data or b"") for record in records for value in record.values)
             if batch.stored:
-                self._swelling = max(1, size / batch.stored)
+                self._expansion = max(1, size / batch.stored)
             batch.result = await self._engine.compute(
                 partial(self._finish, records), size, STREAMING
             )
         except Exception as error:
             if isinstance(error, TooLarge):
-                self._swelling *= 2
+                self._expansion *= 2
             batch.error = error

@@ -10,7 +10,7 @@ import numpy as np
 from arrayfs.core.base.errors import BadRequest, Damaged, brief, naming
 from arrayfs.core.base.limits import MiB
 from arrayfs.core.datasets import cells
-from arrayfs.core.datasets.cells import Linked, SmallArray, Stored
+from arrayfs.core.datasets.cells import BlobRef, LinkRef, SmallArray
 from arrayfs.core.datasets.documents import CATALOGUE, LATEST, Catalogue
 from arrayfs.core.datasets.links import LinkedVolume
 from arrayfs.core.datasets.repository import Repository, Version
@@ -66,15 +66,15 @@ class _Inline(File):
         return self._values[range(offset, offset + size)]
 
 
-class Sources:
+class VolumeSet:
     """The volumes of the values that are located together, which can then be fetched together."""
 
     def __init__(self, folder: Folder) -> None:
         self._folder = folder
         self._volumes: dict[Hashable, Any] = {}
 
-    def place(self, cell: Stored | Linked, what: str) -> tuple[CheckedVolume, range]:
-        if isinstance(cell, Linked):
+    def place(self, cell: BlobRef | LinkRef, what: str) -> tuple[CheckedVolume, range]:
+        if isinstance(cell, LinkRef):
             slot = cell.url, cell.pin if isinstance(cell.pin, str) else (cell.offset, cell.pin)
             if slot not in self._volumes:
                 self._volumes[slot] = LinkedVolume(self._folder, cell)
@@ -93,7 +93,7 @@ class VersionDataset(Dataset):
         folder, rows = version.folder, version.manifest.rows
         super().__init__(folder.engine, folder.locate(), FORMAT, rows, version.columns)
         self.source = version
-        self.version = version.listed.id
+        self.version = version.entry.id
         self._json_types = {
             name: _BY_COLUMN.get(column.type, _MSGPACK) for name, column in self.columns.items()
         }
@@ -105,11 +105,11 @@ class VersionDataset(Dataset):
 
     async def locate(self, numbers: Sequence[int], mask: Mask) -> list[Record]:
         rows = await self.source.rows(numbers)
-        sources, inline, packer = Sources(self.source.folder), _Inline(self.name), cells.packer()
+        sources, inline, packer = VolumeSet(self.source.folder), _Inline(self.name), cells.packer()
 
         def value_of(number: int, name: str, item: int | None, cell: Any) -> Value:
             kind = type(cell)
-            if kind is Stored or kind is Linked:
+            if kind is BlobRef or kind is LinkRef:
                 shown = _media_type(cell.type) if cell.role else _PLAIN_TYPES.get(cell.type)
                 place = sources.place(cell, f"{brief(name)} of record {number}")
                 return Value(name, item, shown or _MSGPACK, *place)
@@ -147,14 +147,14 @@ class VersionDataset(Dataset):
             for row in () if ref.height else page.items:
                 with naming(f"record {number}"):
                     files = list(cells.files_in(cells.unpack_row(row)))
-                    stored = [cell for cell in files if isinstance(cell, Stored)]
+                    stored = [cell for cell in files if isinstance(cell, BlobRef)]
                     sizes = [cell.size for cell in files if not isinstance(cell, SmallArray)]
                     for cell in stored if sum(sizes) > _STREAMED_ROW_BYTES else ():
                         await self._check_value(cell)
                 number += 1
 
-    async def _check_value(self, cell: Stored) -> None:
-        volume, span = Sources(self.source.folder).place(cell, "a value")
+    async def _check_value(self, cell: BlobRef) -> None:
+        volume, span = VolumeSet(self.source.folder).place(cell, "a value")
         digest = hashlib.sha256()
         async for data in read_through(volume.section(span.start, span.stop)):
             digest.update(data)
@@ -162,7 +162,7 @@ class VersionDataset(Dataset):
             raise Damaged(f"{volume.name}: a value does not match its checksum")
 
 
-class Latest(Records):
+class DatasetRoot(Records):
     """The inside of a dataset, before any view. Only here can another version be chosen."""
 
     def __init__(self, repository: Repository, catalogue: Catalogue, version: Version) -> None:
@@ -190,8 +190,8 @@ class _Versions(Content):
 
     async def member(self, name: str) -> Records:
         with self._repository.named():
-            listed = self._catalogue.find(name)
-        return Records(VersionDataset(await self._repository.load(listed, self._catalogue)))
+            entry = self._catalogue.find(name)
+        return Records(VersionDataset(await self._repository.load(entry, self._catalogue)))
 
     async def members(self) -> AsyncGenerator[Member]:
         live = self._catalogue.live
@@ -208,14 +208,14 @@ async def open_dataset(folder: Folder) -> Content | None:
     if stored is Condition.ABSENT:
         return None
     with repository.named():
-        listed = catalogue.find(LATEST)
-    return Latest(repository, catalogue, await repository.load(listed, catalogue))
+        entry = catalogue.find(LATEST)
+    return DatasetRoot(repository, catalogue, await repository.load(entry, catalogue))
 
 
-async def _choose_version(latest: Latest, name: str) -> Records:
+async def _choose_version(latest: DatasetRoot, name: str) -> Records:
     if not name:
         raise BadRequest("the version is missing")
     return await latest.versions.member(name)
 
 
-Latest.verbs = [Verb("version", Latest, "version=TAG", _choose_version)]
+DatasetRoot.verbs = [Verb("version", DatasetRoot, "version=TAG", _choose_version)]

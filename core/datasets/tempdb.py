@@ -9,15 +9,14 @@ import msgpack
 
 from arrayfs.core.base.errors import Damaged, StoreFailed
 from arrayfs.core.datasets import cells
-from arrayfs.core.datasets.rewriting import rewrite
-from arrayfs.core.datasets.tree import Ref, Tree
+from arrayfs.core.datasets.btree import BTree, Ref, rewrite
 from arrayfs.core.datasets.volumes import VolumeWriter
 
 _CACHE_KIB = 32 * 1024
 _VARIABLES = 900
 
 
-class Scratch:
+class TempDatabase:
     """For the engine's thread. The file has no name, so nothing outlives a kill."""
 
     def __init__(self) -> None:
@@ -43,13 +42,17 @@ class Scratch:
         """Each is a digest, a volume, an offset and a size."""
         self.db.executemany("INSERT OR IGNORE INTO content VALUES (?, ?, ?, ?)", values)
 
-    async def places(self, digests: Sequence[bytes], index: Tree) -> dict[bytes, tuple[bytes, int]]:
+    async def places(
+        self, digests: Sequence[bytes], index: BTree
+    ) -> dict[bytes, tuple[bytes, int]]:
         """The volume and offset of those values that are remembered, or in `index`."""
         query = "SELECT digest, volume, offset FROM content WHERE digest IN"
         found = {digest: (volume, offset) for digest, volume, offset in self.among(query, digests)}
         return found | await indexed_places([d for d in digests if d not in found], index)
 
-    async def indexed(self, index: Tree, writer: VolumeWriter, *, only: bool = False) -> Ref | None:
+    async def indexed(
+        self, index: BTree, writer: VolumeWriter, *, only: bool = False
+    ) -> Ref | None:
         """`index` with the remembered values added, or with `only` those."""
         pack = msgpack.Packer().pack
         found = self.db.execute("SELECT digest, volume, offset FROM content ORDER BY digest")
@@ -61,19 +64,19 @@ class Scratch:
         return await rewrite(index, edits, merge, writer, everywhere=only)
 
 
-async def indexed_places(digests: Sequence[bytes], index: Tree) -> dict[bytes, tuple[bytes, int]]:
+async def indexed_places(digests: Sequence[bytes], index: BTree) -> dict[bytes, tuple[bytes, int]]:
     found = {}
     for digest, packed in (await index.find(digests)).items():
         match cells.unpack(packed):
             case [bytes(volume), int(offset)] if len(volume) == cells.ID_BYTES and offset >= 0:
                 found[digest] = volume, offset
             case _:
-                raise Damaged(f"{index.folder.locate(index.shelf)}: an entry is malformed")
+                raise Damaged(f"{index.folder.locate(index.directory)}: an entry is malformed")
     return found
 
 
 @contextmanager
-def scratch_errors() -> Iterator[None]:
+def tempdb_errors() -> Iterator[None]:
     try:
         yield
     except sqlite3.OperationalError as error:

@@ -9,7 +9,7 @@ from arrayfs.core.model.records.dataset import Record, Value
 from arrayfs.core.model.records.reader import RecordReader
 from arrayfs.core.runtime.context import STREAMING
 
-HELD_BYTES = 4 * MiB
+SMALL_VALUE_BYTES = 4 * MiB
 """A larger value is a file with reading ahead of its own."""
 
 _STEPS_BEFORE_FETCHING = 2
@@ -21,7 +21,7 @@ _MOST_BYTES = 32 * MiB
 _MOST_VALUES = 8192
 
 
-class Walker:
+class Prefetcher:
     """What it fetches goes to the cache, where the reader finds it."""
 
     def __init__(self, records: RecordReader) -> None:
@@ -84,4 +84,4 @@ class Walker:
 
 
 def _small(record: Record) -> Sequence[Value]:
-    return [value for value in record.values if len(value.span) <= HELD_BYTES]
+    return [value for value in record.values if len(value.span) <= SMALL_VALUE_BYTES]

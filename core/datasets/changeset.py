@@ -1,28 +1,49 @@
-"""The edits that are to become a version.
+"""The uncommitted edits that are to become a version.
 
 They are kept apart from the table until the commit, which applies them to whatever is the latest
-version then. So of two writers at once, neither loses a row.
+version then. So when two writers work at once, neither loses a row.
 """
 
 import sqlite3
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
-from arrayfs.core.base.errors import BadRequest, brief
+from arrayfs.core.base import limits
+from arrayfs.core.base.errors import BadRequest, TooLarge, brief
 from arrayfs.core.datasets import cells
-from arrayfs.core.datasets.cells import TEXT_KEYS, Cells, Pending, pack_key, unpack_key
-from arrayfs.core.datasets.documents import Catalogue, Listed, Manifest, manifest_name, timestamp
-from arrayfs.core.datasets.merging import DELETE, SET, UPDATE, Edit, Merger, updated
+from arrayfs.core.datasets.btree import BTree, rewrite
+from arrayfs.core.datasets.cells import (
+    SCALAR_TYPES,
+    TEXT_KEYS,
+    BlobRef,
+    Cells,
+    LinkRef,
+    Pending,
+    pack_key,
+    unpack_key,
+)
+from arrayfs.core.datasets.documents import (
+    Catalogue,
+    Manifest,
+    VersionEntry,
+    manifest_name,
+    timestamp,
+)
 from arrayfs.core.datasets.repository import Repository, Version
-from arrayfs.core.datasets.rewriting import rewrite
-from arrayfs.core.datasets.session import Session
-from arrayfs.core.datasets.storing import store
-from arrayfs.core.datasets.tree import Tree
+from arrayfs.core.datasets.transaction import Transaction, store
 from arrayfs.core.datasets.values import checked_key
 from arrayfs.core.datasets.volumes import TABLE, VALUES, digest_of
 from arrayfs.core.stores.backend import Condition
 
+SET, UPDATE, DELETE = range(3)
+Edit: TypeAlias = tuple[int, bytes]
+"""One of those, and a packed row."""
+
+_SCALARS = frozenset(SCALAR_TYPES)
+_FLAT = _SCALARS | {BlobRef}
+_SHAPES = 4096
 _INSERT = "INSERT INTO edits (key, action, row, appended) VALUES (?, ?, ?, ?)"
 _UPSERT = f"""{_INSERT} ON CONFLICT (key) DO UPDATE SET
     row = CASE WHEN excluded.action = {UPDATE} AND action != {DELETE}
@@ -31,6 +52,101 @@ _UPSERT = f"""{_INSERT} ON CONFLICT (key) DO UPDATE SET
         THEN {SET} ELSE excluded.action END,
     appended = appended AND excluded.action != {DELETE}"""
 _REPORTED_ROWS = 256
+
+
+def updated(old: bytes, new: bytes) -> bytes:
+    """The columns of both rows; where both have one, that of `new`."""
+    before, after = cells.unpack_row(old), cells.unpack_row(new)
+    return (
+        new if before.keys() <= after.keys() else cells.pack(dict(sorted((before | after).items())))
+    )
+
+
+def applied(old: bytes | None, edit: Edit | None) -> bytes | None:
+    if edit is None or edit[0] == DELETE:
+        return None
+    return updated(old, edit[1]) if edit[0] == UPDATE and old is not None else edit[1]
+
+
+class Merger:
+    def __init__(self, parent: Manifest, overwrite: bool) -> None:
+        self._overwrite = overwrite
+        self._next = Manifest(stored_bytes=parent.stored_bytes, linked_bytes=parent.linked_bytes)
+        self._counts = Counter(
+            {(name, kind): n for name, kinds in parent.columns.items() for kind, n in kinds.items()}
+        )
+        self._shapes: dict[tuple[tuple[str, ...], tuple[type, ...]], int] = {}
+        """Rows of nothing but small values are counted whole, which is several times as fast."""
+
+    def merge(self, old: bytes | None, edit: Edit | None) -> bytes | None:
+        new = applied(None if self._overwrite else old, edit)
+        if new == old:
+            return old
+        if new is not None and len(new) > limits.ROW_BYTES:
+            limit = limits.human_size(limits.ROW_BYTES)
+            raise TooLarge(
+                f"the small values and references of a row are over the limit of {limit}"
+            )
+        before = None if old is None else cells.unpack_row(old)
+        after = None if new is None else cells.unpack_row(new)
+        if before is None:
+            self._next.added_rows += 1
+        elif after is None:
+            self._next.removed_rows += 1
+        elif cells.are_same(before, after):
+            return old
+        else:
+            self._next.changed_rows += 1
+        if before is not None:
+            self._count(before, -1)
+        if after is not None:
+            self._count(after, 1)
+        return new
+
+    def manifest(self) -> Manifest:
+        self._count_shapes()
+        for (name, kind), count in sorted((+self._counts).items()):
+            self._next.columns.setdefault(name, {})[kind] = count
+        if len(self._next.columns) > limits.COLUMNS:
+            raise TooLarge(f"there are more columns than the limit of {limits.COLUMNS:,}")
+        return self._next
+
+    def _count(self, row: Cells, step: int) -> None:
+        kinds = tuple(map(type, row.values()))
+        if _SCALARS.issuperset(kinds):
+            shape = tuple(row), kinds
+            self._shapes[shape] = self._shapes.get(shape, 0) + step
+            if len(self._shapes) > _SHAPES:
+                self._count_shapes()
+            return
+        if _FLAT.issuperset(kinds):
+            for name, cell in row.items():
+                self._counts[name, SCALAR_TYPES.get(type(cell)) or cell.type] += step
+                if type(cell) is BlobRef:
+                    self._next.stored_bytes += step * cell.size
+            return
+        names = set()
+        for name, cell, is_sequence in cells.flatten(row):
+            if name in names:
+                raise BadRequest(f"a row has two values that would both be called {brief(name)}")
+            names.add(name)
+            if is_sequence:
+                types = set(map(cells.type_of, cell))
+                kind = f"{types.pop() if len(types) == 1 else 'mixed'}[]"
+            else:
+                kind = "[]" if cell == [] else cells.type_of(cell)
+            self._counts[name, kind] += step
+            for item in cell if is_sequence else (cell,):
+                if type(item) is BlobRef:
+                    self._next.stored_bytes += step * item.size
+                elif type(item) is LinkRef:
+                    self._next.linked_bytes += step * item.size
+
+    def _count_shapes(self) -> None:
+        for (names, kinds), count in self._shapes.items():
+            for name, kind in zip(names, kinds, strict=True):
+                self._counts[name, SCALAR_TYPES[kind]] += count
+        self._shapes.clear()
 
 
 class Change(NamedTuple):
@@ -54,7 +170,7 @@ class Commit:
     """Told now and then how many more edits have been applied."""
 
 
-async def next_number(table: Tree) -> int:
+async def next_number(table: BTree) -> int:
     """One more than the largest integer key, and no less than 0."""
     if not (count := await table.rank(TEXT_KEYS)):
         return 0
@@ -62,16 +178,16 @@ async def next_number(table: Tree) -> int:
     return max(0, int(unpack_key(key)) + 1)
 
 
-class Draft(Session):
+class Changeset(Transaction):
     def __init__(self, repository: Repository, *, unique: bool = False) -> None:
         """If keys must be `unique`, a second edit of one is a mistake."""
         super().__init__(repository)
         self._statement = _INSERT if unique else _UPSERT
         self._packer = cells.packer()
         self._has_appended = False
-        self._offered: list[tuple[str, Manifest]] = []
+        self._attempted: list[tuple[str, Manifest]] = []
         """The manifests made of the present edits. A commit that failed may have published one."""
-        self._db = self.scratch.db
+        self._db = self.tempdb.db
         self._db.create_function("updated", 2, updated)
         self._db.execute(
             "CREATE TABLE edits (key PRIMARY KEY, action, appended, existed, row) WITHOUT ROWID"
@@ -86,7 +202,7 @@ class Draft(Session):
             pack = self._packer.pack
             changes = [c if type(c.row) is bytes else c._replace(row=pack(c.row)) for c in changes]
         self._has_appended = self._has_appended or any(change.appended for change in changes)
-        self._offered.clear()
+        self._attempted.clear()
         before = self._db.total_changes
         try:
             self._db.executemany(self._statement, changes)
@@ -101,7 +217,7 @@ class Draft(Session):
         found = self._db.execute(query, (start, stop, most))
         return [(key, (action, row)) for key, action, row in found]
 
-    async def length(self, base: Tree) -> int:
+    async def length(self, base: BTree) -> int:
         """Of `base` with the edits applied. It must be the same each time."""
         query = "SELECT key FROM edits WHERE existed IS NULL AND key > ? ORDER BY key LIMIT 4096"
         keys = [b""]
@@ -118,29 +234,29 @@ class Draft(Session):
         made: dict[str | None, tuple[str, Manifest]] = {}
 
         async def edit(catalogue: Catalogue) -> Version:
-            for identity, manifest in self._offered:
-                if listed := catalogue.with_id(identity):  # Only the reply was lost.
-                    return Version(self.folder, listed, manifest, listed is catalogue.latest)
+            for identity, manifest in self._attempted:
+                if entry := catalogue.with_id(identity):  # Only the reply was lost.
+                    return Version(self.folder, entry, manifest, entry is catalogue.latest)
             with self.repository.named():
                 for tag in () if commit.force else commit.tags:
                     catalogue.check_free(tag)
             parent = catalogue.latest
             if (parent_id := parent.id if parent else None) not in made:
                 made[parent_id] = await self._make(catalogue, parent, commit)
-                self._offered.append(made[parent_id])
+                self._attempted.append(made[parent_id])
             identity, manifest = made[parent_id]
-            listed = catalogue.add(identity)
+            entry = catalogue.add(identity)
             for tag in commit.tags:
-                catalogue.put_tag(tag, listed)
-            return Version(self.folder, listed, manifest, True)
+                catalogue.put_tag(tag, entry)
+            return Version(self.folder, entry, manifest, True)
 
         return await self.publish(edit)
 
     async def _make(
-        self, catalogue: Catalogue, parent: Listed | None, commit: Commit
+        self, catalogue: Catalogue, parent: VersionEntry | None, commit: Commit
     ) -> tuple[str, Manifest]:
         base = (await self.repository.load(parent, catalogue)).manifest if parent else Manifest()
-        table, merger = Tree(self.folder, TABLE, base.table), Merger(base, commit.overwrite)
+        table, merger = BTree(self.folder, TABLE, base.table), Merger(base, commit.overwrite)
         if self._has_appended:
             self._renumber(0 if commit.overwrite else await next_number(table))
         edits, writer = self._all_edits(commit.report), self.writers[TABLE]

@@ -1,21 +1,26 @@
-"""What `copy` and `gc` share: seeing what a shelf has, and making a bag of some of its records."""
+"""What `copy` and `gc` share: marking the ranges that versions use, and packing them in bags."""
 
 import hashlib
 import itertools
 import re
 import struct
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import aclosing
 from typing import NamedTuple, Self
 
 import trio
 
-from arrayfs.core.base.errors import Damaged, StoreFailed
+from arrayfs.core.base.errors import Damaged, StoreFailed, naming
 from arrayfs.core.base.limits import MiB
 from arrayfs.core.base.tasks import gather
+from arrayfs.core.datasets import cells
+from arrayfs.core.datasets.btree import Ref
+from arrayfs.core.datasets.cells import BlobRef
 from arrayfs.core.datasets.maps import Extent, VolumeMap, map_name, read_map
-from arrayfs.core.datasets.volumes import VOLUME_BYTES, StoredVolume, volume_name
+from arrayfs.core.datasets.repository import Version
+from arrayfs.core.datasets.tempdb import TempDatabase
+from arrayfs.core.datasets.volumes import TABLE, VALUES, VOLUME_BYTES, StoredVolume, volume_name
 from arrayfs.core.io.folder import Folder
 from arrayfs.core.io.source import ONCE, FetchHint
 from arrayfs.core.runtime.buffers import Bytes
@@ -31,7 +36,7 @@ _OURS = re.compile(r"[0-9a-f]{32}\.(bag|map)|[0-9a-f]{64}\.json")
 _PART_BYTES = 8 * MiB
 
 
-class Needed(NamedTuple):
+class LiveRange(NamedTuple):
     """A value or a page."""
 
     offset: int
@@ -39,17 +44,17 @@ class Needed(NamedTuple):
     digest: bytes
 
 
-async def objects_in(folder: Folder, shelf: str) -> dict[str, int]:
+async def objects_in(folder: Folder, directory: str) -> dict[str, int]:
     """With their sizes. Whatever else somebody has put there is left out."""
-    async with aclosing(folder.fresh().child(shelf).entries()) as entries:
+    async with aclosing(folder.fresh().child(directory).entries()) as entries:
         return {
-            f"{shelf}/{entry.name}": entry.info.size
+            f"{directory}/{entry.name}": entry.info.size
             async for entry in entries
             if entry.info and _OURS.fullmatch(entry.name)
         }
 
 
-class Shelf:
+class VolumeListing:
     """The objects that were there when it was listed."""
 
     def __init__(self, folder: Folder, name: str, sizes: dict[str, int]) -> None:
@@ -58,7 +63,7 @@ class Shelf:
         self.sizes = sizes
 
     @classmethod
-    async def listed(cls, folder: Folder, name: str) -> Self:
+    async def of(cls, folder: Folder, name: str) -> Self:
         return cls(folder, name, await objects_in(folder, name))
 
     def bag_size(self, bag: bytes) -> int:
@@ -80,7 +85,7 @@ def place_in(found: VolumeMap, offset: int, size: int) -> Extent | None:
     return pieces[0] if pieces and len(pieces) == 1 else None
 
 
-def packed(records: Sequence[Needed], bag: bytes) -> list[Extent]:
+def packed(records: Sequence[LiveRange], bag: bytes) -> list[Extent]:
     """Where `write_bag` puts them."""
     starts = itertools.accumulate((each.size for each in records), initial=0)
     return [Extent(r.offset, r.size, bag, at) for r, at in zip(records, starts, strict=False)]
@@ -88,7 +93,7 @@ def packed(records: Sequence[Needed], bag: bytes) -> list[Extent]:
 
 async def write_bag(
     source: StoredVolume,
-    records: Sequence[Needed],
+    records: Sequence[LiveRange],
     folder: Folder,
     name: str,
     report: Callable[[int], object],
@@ -139,3 +144,43 @@ async def write_bag(
             await send(FileUpload(spool.fileno()))
     except OSError as error:
         raise StoreFailed(f"cannot hold {source.name} in TMPDIR: {error.strerror}") from error
+
+
+async def mark_live(
+    versions: Iterable[Version], tempdb: TempDatabase, report: Callable[[int], object]
+) -> None:
+    """`tempdb` is told every value, and `report` how many more rows have been dealt with."""
+    tempdb.db.execute("""CREATE TABLE live (directory, volume, offset, size, digest,
+        PRIMARY KEY (directory, volume, offset, size, digest)) WITHOUT ROWID""")
+    note = "INSERT OR IGNORE INTO live VALUES (?, ?, ?, ?, ?)"
+
+    def is_visited(ref: Ref) -> bool:
+        page = TABLE, ref.volume, ref.offset, ref.size, ref.digest
+        if visited := not tempdb.db.execute(note, page).rowcount:
+            report(ref.entries)
+        return visited
+
+    for version in versions:
+        async for ref, page in version.table.walk(is_visited):
+            if ref.height:
+                await trio.lowlevel.checkpoint()
+                continue
+            with naming(version.folder.locate(volume_name(TABLE, ref.volume))):
+                files = cells.files_in(list(map(cells.unpack_row, page.items)), -1)
+                stored = [cell for cell in files if isinstance(cell, BlobRef)]
+            values = ((VALUES, c.volume, c.offset, c.size, c.digest) for c in stored if c.size)
+            tempdb.db.executemany(note, values)
+            tempdb.remember((cell.digest, cell.volume, cell.offset, cell.size) for cell in stored)
+            report(ref.entries)
+
+
+def live_volumes(tempdb: TempDatabase, directory: str) -> list[bytes]:
+    query = "SELECT DISTINCT volume FROM live WHERE directory = ?"
+    return [volume for (volume,) in tempdb.db.execute(query, (directory,))]
+
+
+def live_ranges(tempdb: TempDatabase, directory: str, volume: bytes) -> list[LiveRange]:
+    query = (
+        "SELECT offset, size, digest FROM live WHERE directory = ? AND volume = ? ORDER BY offset"
+    )
+    return list(map(LiveRange._make, tempdb.db.execute(query, (directory, volume))))

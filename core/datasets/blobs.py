@@ -8,8 +8,8 @@ from arrayfs.core.base import limits
 from arrayfs.core.base.errors import TooLarge
 from arrayfs.core.base.tasks import for_each
 from arrayfs.core.datasets import cells
-from arrayfs.core.datasets.cells import MASK, Cells, Linked, SmallArray, Stored
-from arrayfs.core.datasets.reading import Sources
+from arrayfs.core.datasets.cells import MASK, BlobRef, Cells, LinkRef, SmallArray
+from arrayfs.core.datasets.records import VolumeSet
 from arrayfs.core.datasets.repository import Version
 from arrayfs.core.datasets.values import Key, Link, Media
 from arrayfs.core.datasets.volumes import CheckedVolume, VolumeWriter
@@ -21,8 +21,8 @@ from arrayfs.core.runtime.context import FOREGROUND
 _READABLE_BYTES = 1 * limits.MiB
 
 
-def stored_in(rows: Iterable[Cells]) -> list[Stored]:
-    return [cell for row in rows for cell in cells.files_in(row) if isinstance(cell, Stored)]
+def refs_in(rows: Iterable[Cells]) -> list[BlobRef]:
+    return [cell for row in rows for cell in cells.files_in(row) if isinstance(cell, BlobRef)]
 
 
 def check_size(folder: Folder, size: int) -> None:
@@ -34,16 +34,16 @@ def check_size(folder: Folder, size: int) -> None:
 
 
 async def fetch(
-    folder: Folder, values: Sequence[Stored], writer: VolumeWriter | None
+    folder: Folder, values: Sequence[BlobRef], writer: VolumeWriter | None
 ) -> dict[bytes, Bytes]:
     """By digest. `writer` may still hold some."""
     found: dict[bytes, Bytes] = {}
-    sources = Sources(folder)
+    sources = VolumeSet(folder)
     wanted: dict[CheckedVolume, dict[bytes, range]] = defaultdict(dict)
     for cell in values:
         check_size(folder, cell.size)
-        if writer and (held := await writer.held(cell.volume, cell.span)) is not None:
-            found[cell.digest] = held
+        if writer and (in_memory := await writer.read_buffered(cell.volume, cell.span)) is not None:
+            found[cell.digest] = in_memory
         else:
             volume, span = sources.place(cell, f"the value at byte {cell.offset}")
             wanted[volume][cell.digest] = span
@@ -58,19 +58,19 @@ async def fetch(
     return found
 
 
-def restored(cell: Any, fetched: dict[bytes, Bytes]) -> Any:
+def restore(cell: Any, fetched: dict[bytes, Bytes]) -> Any:
     """A link stays a link, so that a row can be written back as it is."""
     if type(cell) is dict:
-        return {name: restored(item, fetched) for name, item in cell.items()}
+        return {name: restore(item, fetched) for name, item in cell.items()}
     if type(cell) is list:
-        return [restored(item, fetched) for item in cell]
+        return [restore(item, fetched) for item in cell]
     if type(cell) is SmallArray:
         return type_named("array").decode(cell.data).copy()
-    if type(cell) is Linked:
+    if type(cell) is LinkRef:
         link = Link(cell.url, cell.offset, cell.size)
         object.__setattr__(link, "_pin", cell.pin)
         return Media(link, cell.type, mask=cell.role == MASK) if cell.role else link
-    if type(cell) is not Stored:
+    if type(cell) is not BlobRef:
         return cell
     data = fetched[cell.digest]
     if cell.role:
@@ -85,12 +85,12 @@ async def readable_rows(version: Version, count: int) -> list[tuple[Key, Cells]]
     """The first rows with their long text and nested values, but without their media."""
 
     def is_readable(cell: Any) -> bool:
-        is_plain = isinstance(cell, Stored) and not cell.role and cell.size <= _READABLE_BYTES
+        is_plain = isinstance(cell, BlobRef) and not cell.role and cell.size <= _READABLE_BYTES
         return is_plain and cell.type in ("utf8", "msgpack")
 
     rows = await version.rows(range(min(count, version.manifest.rows)))
     wanted = [cell for _, row in rows for cell in row.values() if is_readable(cell)]
     fetched = await fetch(version.folder, wanted, None)
     for _, row in rows:
-        row |= {name: restored(cell, fetched) for name, cell in row.items() if is_readable(cell)}
+        row |= {name: restore(cell, fetched) for name, cell in row.items() if is_readable(cell)}
     return rows

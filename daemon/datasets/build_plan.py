@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from arrayfs.core.api.datasets.sources.detect import open_source
 from arrayfs.core.api.datasets.sources.handler import is_handler, open_handler
-from arrayfs.core.api.datasets.sources.opening import open_source
 from arrayfs.core.api.datasets.sources.recipe import read_recipe
 from arrayfs.core.api.datasets.sources.source import CHECKS, Options, ReadState, RowSource, Warn
 from arrayfs.core.base.errors import BadRequest, brief
@@ -34,13 +34,13 @@ class Plan:
         """Blocks. An endpoint or a key file is for the dataset's store, unless that is local."""
         if scheme_of(self.dataset) not in ("", "file", scheme_of(self.source)):
             access = dataclasses.replace(access, endpoint=None, credentials=None)
-        state = ReadState(self.options, access, _sparing(warn))
+        state = ReadState(self.options, access, _limit_repeats(warn))
         if self.code_folder is not None:
             return open_handler(self.source, self.code_folder, state)
         return open_source(self.source, state)
 
 
-def _sparing(warn: Warn) -> Warn:
+def _limit_repeats(warn: Warn) -> Warn:
     """What is true of ten thousand captions is said of the first few."""
     counts = Counter[str]()
 

@@ -1,0 +1,246 @@
+"""Garbage collection: deleting the objects that no live or recoverable version needs.
+
+It marks what the versions refer to, compacts the bags that hold much else, and only then deletes.
+"""
+
+import os
+import time
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import dataclass, field
+
+import trio
+
+from arrayfs.core.base.errors import Damaged, NotFound
+from arrayfs.core.base.tasks import for_each, gather
+from arrayfs.core.datasets.btree import BTree, Ref
+from arrayfs.core.datasets.cells import ID_BYTES
+from arrayfs.core.datasets.documents import MANIFESTS, Catalogue, manifest_name, timestamp
+from arrayfs.core.datasets.leases import COLLECTOR, LEASES, Lease
+from arrayfs.core.datasets.maps import Extent, VolumeMap, map_name, read_map
+from arrayfs.core.datasets.progress import Meter
+from arrayfs.core.datasets.repack import (
+    END_BYTES,
+    VOLUMES_AT_ONCE,
+    LiveRange,
+    VolumeListing,
+    live_ranges,
+    live_volumes,
+    mark_live,
+    objects_in,
+    packed,
+    place_in,
+    write_bag,
+)
+from arrayfs.core.datasets.repository import Repository
+from arrayfs.core.datasets.tempdb import TempDatabase, tempdb_errors
+from arrayfs.core.datasets.volumes import (
+    INDEX,
+    TABLE,
+    VALUES,
+    StoredVolume,
+    VolumeWriter,
+    volume_name,
+)
+from arrayfs.core.stores.backend import Condition
+
+KEEP_DAYS = 7
+_RELEASING_SECONDS = 20
+_WASTE = 0.1  # Less of a bag is not worth writing it again for.
+_EXTENT_BYTES = 36
+
+
+@dataclass
+class GcResult:
+    deleted_objects: int = 0
+    freed_bytes: int = 0
+    forgotten: list[str] = field(default_factory=list)
+    """The removed versions that can no longer be recovered."""
+    recoverable: list[str] = field(default_factory=list)
+    running: int = 0
+    """Builds, copies and other runs of gc. If there are any, nothing was done."""
+
+
+async def collect(
+    repository: Repository, meter: Meter, *, keep_days: float = KEEP_DAYS, dry_run: bool = False
+) -> GcResult:
+    """Versions that were removed more than `keep_days` ago are forgotten first."""
+    await _check_is_dataset(repository)
+    lease = None if dry_run else Lease(repository.folder, COLLECTOR)
+    try:
+        if lease:
+            await lease.take()
+            others = await lease.others()
+            if running := sum(other.is_alive for other in others):
+                return GcResult(running=running)
+            for other in others:
+                await repository.folder.delete(f"{LEASES}/{other.name}")
+        with closing(TempDatabase()) as tempdb, tempdb_errors():
+            return await _collect(repository, lease, tempdb, meter, keep_days)
+    finally:
+        if lease:
+            with trio.move_on_after(_RELEASING_SECONDS, shield=True):
+                await lease.release()
+
+
+async def _check_is_dataset(repository: Repository) -> None:
+    """A first build that was killed leaves volumes and a lease, but no catalogue."""
+    _, stored = await repository.stored_catalogue(fresh=True)
+    if stored is Condition.ABSENT:
+        if await objects_in(repository.folder, MANIFESTS):
+            raise Damaged(
+                f"{repository.name}: it has manifests but no catalogue, so nothing tells which of "
+                "them are needed"
+            )
+        if not await repository.folder.child(LEASES).exists():
+            raise NotFound(f"{repository.name}: no versioned dataset is there")
+
+
+async def _collect(
+    repository: Repository,
+    lease: Lease | None,
+    tempdb: TempDatabase,
+    meter: Meter,
+    keep_days: float,
+) -> GcResult:
+    folder, result = repository.folder, GcResult()
+    cutoff = timestamp(max(0, time.time() - keep_days * 86400))
+
+    async def forget(catalogue: Catalogue) -> Catalogue:
+        removed = [each for each in catalogue.versions if each.removed]
+        old = {each.name for each in removed if not keep_days or str(each.removed) <= cutoff}
+        result.forgotten = [each.name for each in removed if each.name in old]
+        result.recoverable = [each.name for each in removed if each.name not in old]
+        catalogue.versions = [each for each in catalogue.versions if each.name not in old]
+        catalogue.collections += 1
+        return catalogue
+
+    if lease:
+        catalogue = await repository.change(forget)
+    else:
+        catalogue = await forget((await repository.stored_catalogue(fresh=True))[0])
+    versions = await gather(lambda each: repository.load(each, catalogue), catalogue.versions)
+    meter.begin("Reading the tables", sum(each.manifest.rows for each in versions), "rows")
+    await mark_live(versions, tempdb, meter.advance)
+    needed = {manifest_name(each.id) for each in catalogue.versions}
+    found = await objects_in(folder, MANIFESTS)
+    if lease:
+        needed |= await _renew_index(repository, lease, tempdb, catalogue.index)
+        found |= await objects_in(folder, INDEX)
+    for name in TABLE, VALUES:
+        listing = await VolumeListing.of(folder, name)
+        kept, grown = await _compact(listing, tempdb, lease, meter)
+        needed |= kept
+        found |= listing.sizes
+        result.freed_bytes -= grown
+    garbage = {name: size for name, size in found.items() if name not in needed}
+    result.deleted_objects = len(garbage)
+    result.freed_bytes = max(0, result.freed_bytes + sum(garbage.values()))
+
+    async def delete(name: str) -> None:
+        assert lease
+        lease.check()
+        await folder.delete(name)
+        meter.advance(1)
+
+    if lease:
+        meter.begin("Deleting", len(garbage), "objects")
+        await for_each(delete, list(garbage), 16)
+    return result
+
+
+async def _renew_index(
+    repository: Repository, lease: Lease, tempdb: TempDatabase, old: Ref | None
+) -> set[str]:
+    """Make it hold just the values that stay, and give the volumes that it needs."""
+    folder = repository.folder
+    writer = VolumeWriter(folder, INDEX)
+    try:
+        root = await tempdb.indexed(BTree(folder, INDEX, old), writer, only=True)
+    except Damaged:  # The tables say all that it did.
+        root = await tempdb.indexed(BTree(folder, INDEX, None), writer, only=True)
+
+    async def replace(catalogue: Catalogue) -> None:
+        lease.check()
+        catalogue.index = root
+
+    await repository.change(replace)
+    return {volume_name(INDEX, ref.volume) async for ref, _ in BTree(folder, INDEX, root).walk()}
+
+
+async def _compact(
+    listing: VolumeListing, tempdb: TempDatabase, lease: Lease | None, meter: Meter
+) -> tuple[set[str], int]:
+    """The objects of a surveyed shelf that must stay, and by how many bytes it grew.
+
+    Nothing is deleted, and without a `lease` nothing is written.
+    """
+    db, folder = tempdb.db, listing.folder
+    volumes = await _locate(listing, tempdb)
+    query = f"""SELECT bag, sum(size), count(*) FROM
+        (SELECT DISTINCT bag, at, size FROM placed_{listing.name}) GROUP BY bag"""
+    used: dict[bytes, int] = {}
+    kept, grown = set(), 0
+    for bag, size, count in db.execute(query).fetchall():
+        waste = listing.bag_size(bag) - size - count * (END_BYTES + _EXTENT_BYTES)
+        if waste > _WASTE * listing.bag_size(bag):
+            used[bag] = size
+            grown += size + count * END_BYTES
+        else:
+            kept.add(volume_name(listing.name, bag))
+    if used and lease:
+        meter.begin("Packing", sum(used.values()), "bytes")
+    report = meter.advance if lease else None
+    await for_each(lambda bag: _move(listing, tempdb, bag, report), list(used), VOLUMES_AT_ONCE)
+
+    async def remap(volume: bytes) -> None:
+        nonlocal grown
+        kept.add(name := map_name(listing.name, volume))
+        query = f"SELECT offset, size, bag, at FROM placed_{listing.name} WHERE volume = ?"
+        new = VolumeMap(map(Extent._make, db.execute(query, (volume,))))
+        old, stored = await read_map(folder, name)
+        if new.extents != old.extents:
+            grown += len(data := new.dump()) - listing.sizes.get(name, 0)
+            if lease:
+                lease.check()
+                await folder.write(name, data, replaces=stored)
+
+    await for_each(remap, [v for v in volumes if v in used or not listing.bag_size(v)], 16)
+    return kept, grown
+
+
+async def _locate(listing: VolumeListing, tempdb: TempDatabase) -> list[bytes]:
+    """Note the bag of each record, and give the volumes that are needed."""
+    table = f"placed_{listing.name}"
+    tempdb.db.execute(f"CREATE TABLE {table} (volume, offset, size, bag, at, digest)")
+
+    async def locate(volume: bytes) -> None:
+        found, rows = await listing.map_of(volume), []
+        for offset, size, digest in live_ranges(tempdb, listing.name, volume):
+            if (place := place_in(found, offset, size)) is None:
+                name = listing.folder.locate(volume_name(listing.name, volume))
+                raise Damaged(
+                    f"{name}: what a version needs at byte {offset} is missing, so gc deletes "
+                    "nothing; copy that version here again, or remove it with --force"
+                )
+            rows.append((volume, *place, digest))
+        tempdb.db.executemany(f"INSERT INTO {table} VALUES (?, ?, ?, ?, ?, ?)", rows)
+
+    await for_each(locate, volumes := live_volumes(tempdb, listing.name), 16)
+    tempdb.db.execute(f"CREATE INDEX {table}_by_volume ON {table} (volume)")
+    tempdb.db.execute(f"CREATE INDEX {table}_by_bag ON {table} (bag, at)")
+    return volumes
+
+
+async def _move(
+    listing: VolumeListing, tempdb: TempDatabase, bag: bytes, report: Callable[[int], object] | None
+) -> None:
+    """Without `report`, only on paper."""
+    table, new = f"placed_{listing.name}", os.urandom(ID_BYTES)
+    query = f"SELECT DISTINCT at, size, digest FROM {table} WHERE bag = ? ORDER BY at"
+    records = list(map(LiveRange._make, tempdb.db.execute(query, (bag,))))
+    if report:
+        source = StoredVolume(listing.folder, listing.name, bag)
+        await write_bag(source, records, listing.folder, volume_name(listing.name, new), report)
+    moves = [(new, each.at, bag, each.offset) for each in packed(records, new)]
+    tempdb.db.executemany(f"UPDATE {table} SET bag = ?, at = ? WHERE bag = ? AND at = ?", moves)

@@ -1,0 +1,188 @@
+"""Writing to a dataset: holding a lease, storing each value once, and publishing or aborting."""
+
+import hashlib
+import os
+import struct
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import aclosing
+from functools import partial
+from typing import TypeVar
+
+import trio
+
+from arrayfs.core.base.errors import BadRequest, Changed, brief
+from arrayfs.core.base.limits import MiB
+from arrayfs.core.base.tasks import for_each, gather
+from arrayfs.core.datasets.btree import BTree
+from arrayfs.core.datasets.cells import BlobRef, Pending
+from arrayfs.core.datasets.documents import CATALOGUE, MANIFESTS, Catalogue
+from arrayfs.core.datasets.leases import LEASES, WRITER, Lease
+from arrayfs.core.datasets.links import pin_remote, stat_remote
+from arrayfs.core.datasets.repository import Repository
+from arrayfs.core.datasets.tempdb import TempDatabase
+from arrayfs.core.datasets.values import Link
+from arrayfs.core.datasets.volumes import DIRECTORIES, INDEX, VALUES, VolumeWriter, digest_of
+from arrayfs.core.io.folder import Folder
+from arrayfs.core.runtime.buffers import Bytes
+from arrayfs.core.stores.backend import Condition
+from arrayfs.core.stores.uploads import FileUpload
+
+T = TypeVar("T")
+
+_CLEANING_SECONDS = 20
+_OWN_NAMES = (CATALOGUE, MANIFESTS, LEASES, *DIRECTORIES)
+_HASHED_BYTES = 2 * MiB  # In one job.
+
+
+async def check_destination(repository: Repository) -> Catalogue:
+    """Refuses a folder that holds something else, as when two arguments are swapped."""
+    catalogue, stored = await repository.stored_catalogue(fresh=True)
+    if stored is Condition.ABSENT:
+        async with aclosing(repository.folder.fresh().entries()) as entries:
+            async for entry in entries:
+                if entry.name not in _OWN_NAMES and not entry.name.startswith("."):
+                    raise BadRequest(
+                        f"{repository.name}: it is no versioned dataset, and holds other things, "
+                        f"such as {brief(entry.name)}; name a new or an empty folder"
+                    )
+    return catalogue
+
+
+class Transaction:
+    """For one task at a time. Always `close` it."""
+
+    def __init__(self, repository: Repository) -> None:
+        self.repository = repository
+        self.folder = repository.folder
+        self.tempdb = TempDatabase()
+        self.writers = {
+            directory: VolumeWriter(self.folder, directory) for directory in DIRECTORIES
+        }
+        self._lease: Lease | None = None
+        self._start: Catalogue | None = None
+        self._may_be_published = False
+
+    async def begin(self) -> Catalogue:
+        """The catalogue as it was when the lease was taken. Nothing in it can go meanwhile."""
+        if self._start is None:
+            if self._lease is None:
+                await check_destination(self.repository)
+                self._lease = Lease(self.folder, WRITER)
+            await self._lease.take()
+            await self._lease.wait_for_collectors()
+            self._start, _ = await self.repository.stored_catalogue(fresh=True)
+        return self._start
+
+    async def publish(self, edit: Callable[[Catalogue], Awaitable[T]]) -> T:
+        """As `Repository.change`, adding the remembered values to the index."""
+        start = await self.begin()
+
+        async def checked(catalogue: Catalogue) -> T:
+            if catalogue.collections != start.collections:
+                raise Changed(
+                    f"{self.repository.name}: gc took this writer for dead, since it had not been "
+                    "heard from, and may have deleted its data; run it again"
+                )
+            result = await edit(catalogue)
+            index = BTree(self.folder, INDEX, catalogue.index)
+            catalogue.index = await self.tempdb.indexed(index, self.writers[INDEX])
+            self._may_be_published = True
+            return result
+
+        return await self.repository.change(checked)
+
+    async def close(self) -> None:
+        with trio.move_on_after(_CLEANING_SECONDS, shield=True):
+            for writer in () if self._may_be_published else self.writers.values():
+                await writer.discard()
+            if self._lease:
+                await self._lease.release()
+        self.tempdb.close()
+
+
+async def pin_links(folder: Folder, pending: Sequence[Pending]) -> None:
+    links = [(v, v.source) for v in pending if isinstance(v.source, Link) and not v.cell]
+    urls = list(dict.fromkeys(link.url for _, link in links))
+    found = dict(zip(urls, await gather(partial(stat_remote, folder), urls), strict=True))
+    for value, link in links:
+        value.cell = pin_remote(link, found[link.url], value.type, value.role)
+
+
+async def store(transaction: Transaction, pending: Sequence[Pending]) -> None:
+    await pin_links(transaction.folder, pending)
+    index = BTree(transaction.folder, INDEX, (await transaction.begin()).index)
+    in_memory = [(value, value.source) for value in pending if isinstance(value.source, bytes)]
+    await _hash(transaction.folder, in_memory)
+    places = await transaction.tempdb.places([value.digest for value, _ in in_memory], index)
+    new = []
+    for value, data in in_memory:
+        if value.digest not in places:
+            places[value.digest] = place = await transaction.writers[VALUES].add(data)
+            new.append((value.digest, *place, len(data)))
+        value.cell = BlobRef(value.type, value.role, len(data), value.digest, *places[value.digest])
+    transaction.tempdb.remember(new)
+    for value in pending:
+        if isinstance(value.source, str):
+            await _store_file(transaction, index, value, value.source)
+
+
+async def _hash(folder: Folder, in_memory: Sequence[tuple[Pending, bytes]]) -> None:
+    jobs: list[list[tuple[Pending, bytes]]] = []
+    size = _HASHED_BYTES
+    for item in in_memory:
+        if size >= _HASHED_BYTES:
+            jobs.append([])
+            size = 0
+        jobs[-1].append(item)
+        size += len(item[1])
+
+    def run(job: list[tuple[Pending, bytes]]) -> None:
+        for value, data in job:
+            value.digest = digest_of(data)
+
+    await for_each(lambda job: folder.engine.compute(partial(run, job), _HASHED_BYTES), jobs, 16)
+
+
+class _LoneBag(FileUpload):
+    """A file, and after it the index that makes it a bag of one record."""
+
+    def __init__(self, descriptor: int, size: int) -> None:
+        self._tail = struct.pack("<Q", size)
+        self._end = size
+        super().__init__(descriptor, size + len(self._tail))
+
+    def read(self, offset: int, size: int) -> Bytes:
+        if offset >= self._end:
+            return self._tail[offset - self._end :][:size]
+        return super().read(offset, min(size, self._end - offset))
+
+
+async def _store_file(transaction: Transaction, index: BTree, value: Pending, path: str) -> None:
+    """It is read twice: to learn whether it is new, and to send it."""
+    try:
+        descriptor = os.open(path, os.O_RDONLY)
+    except OSError as error:
+        raise BadRequest(f"cannot read {path}: {error.strerror}") from error
+    try:
+        before, hasher = os.fstat(descriptor), hashlib.sha256()
+        size = before.st_size
+
+        def read_through() -> None:
+            for piece in FileUpload(descriptor, size).pieces():
+                trio.from_thread.check_cancelled()
+                hasher.update(piece)
+
+        await trio.to_thread.run_sync(read_through)
+        digest = hasher.digest()
+        known = (await transaction.tempdb.places([digest], index)).get(digest)
+        place = known or await transaction.writers[VALUES].add_alone(
+            _LoneBag(descriptor, size), size
+        )
+        after = os.fstat(descriptor)
+    finally:
+        os.close(descriptor)
+    if (after.st_size, after.st_mtime_ns) != (size, before.st_mtime_ns):
+        raise Changed(f"{path}: it changed while it was being stored")
+    if not known:
+        transaction.tempdb.remember([(digest, *place, size)])
+    value.cell = BlobRef(value.type, value.role, size, digest, *place)
