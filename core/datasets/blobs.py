@@ -1,7 +1,7 @@
 """From cells back to the values that were given, fetching what lies in volumes."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
 from arrayfs.core.base import limits
@@ -9,16 +9,36 @@ from arrayfs.core.base.errors import TooLarge
 from arrayfs.core.base.tasks import for_each
 from arrayfs.core.datasets import cells
 from arrayfs.core.datasets.cells import MASK, BlobRef, Cells, LinkRef, SmallArray
-from arrayfs.core.datasets.records import VolumeSet
+from arrayfs.core.datasets.links import LinkedVolume
 from arrayfs.core.datasets.repository import Version
 from arrayfs.core.datasets.values import Key, Link, Media
-from arrayfs.core.datasets.volumes import CheckedVolume, VolumeWriter
+from arrayfs.core.datasets.volumes import VALUES, CheckedVolume, StoredVolume, VolumeWriter
 from arrayfs.core.io.folder import Folder
 from arrayfs.core.model.records.values import type_named
 from arrayfs.core.runtime.buffers import Bytes
 from arrayfs.core.runtime.context import FOREGROUND
 
 _READABLE_BYTES = 1 * limits.MiB
+
+
+class VolumeSet:
+    """The volumes of the values that are located together, which can then be fetched together."""
+
+    def __init__(self, folder: Folder) -> None:
+        self._folder = folder
+        self._volumes: dict[Hashable, Any] = {}
+
+    def place(self, cell: BlobRef | LinkRef, what: str) -> tuple[CheckedVolume, range]:
+        if isinstance(cell, LinkRef):
+            slot = cell.url, cell.pin if isinstance(cell.pin, str) else (cell.offset, cell.pin)
+            if slot not in self._volumes:
+                self._volumes[slot] = LinkedVolume(self._folder, cell)
+            return self._volumes[slot], self._volumes[slot].add(cell)
+        if not (volume := self._volumes.get(cell.volume)):
+            volume = self._volumes[cell.volume] = StoredVolume(self._folder, VALUES, cell.volume)
+        if cell.size:
+            volume.expect(cell.span, cell.digest, f"{what} does not match its checksum")
+        return volume, cell.span
 
 
 def refs_in(rows: Iterable[Cells]) -> list[BlobRef]:
@@ -38,21 +58,19 @@ async def fetch(
 ) -> dict[bytes, Bytes]:
     """By digest. `writer` may still hold some."""
     found: dict[bytes, Bytes] = {}
-    sources = VolumeSet(folder)
+    volumes = VolumeSet(folder)
     wanted: dict[CheckedVolume, dict[bytes, range]] = defaultdict(dict)
     for cell in values:
         check_size(folder, cell.size)
         if writer and (in_memory := await writer.read_buffered(cell.volume, cell.span)) is not None:
             found[cell.digest] = in_memory
         else:
-            volume, span = sources.place(cell, f"the value at byte {cell.offset}")
+            volume, span = volumes.place(cell, f"the value at byte {cell.offset}")
             wanted[volume][cell.digest] = span
 
     async def read(volume: CheckedVolume) -> None:
-        spans = wanted[volume]
-        found.update(
-            zip(spans, await volume.read_ranges(list(spans.values()), FOREGROUND), strict=True)
-        )
+        parts = await volume.read_ranges(list(wanted[volume].values()), FOREGROUND)
+        found.update(zip(wanted[volume], parts, strict=True))
 
     await for_each(read, list(wanted), 64)
     return found

@@ -108,15 +108,15 @@ def _decode_page(ref: Ref, data: Bytes) -> Page:
 
 
 class BTree:
-    def __init__(self, folder: Folder, directory: str, root: Ref | None) -> None:
+    def __init__(self, folder: Folder, subdir: str, root: Ref | None) -> None:
         self.folder = folder
-        self.directory = directory
+        self.subdir = subdir
         self.root = root
         self.length = root.entries if root else 0
 
     async def pages(self, refs: Sequence[Ref], *, keep: bool = True) -> list[Page]:
         """Without `keep`, leaves are not cached, since a scan would fill the memory with them."""
-        cache, here = self.folder.engine.cache, self.folder.locate(self.directory)
+        cache, here = self.folder.engine.cache, self.folder.locate(self.subdir)
         found: dict[Ref, Page] = {}
         missing = defaultdict(list)
         for ref in refs:
@@ -126,11 +126,10 @@ class BTree:
                 missing[ref.volume].append(ref)
 
         async def load(identity: bytes) -> None:
-            volume = StoredVolume(self.folder, self.directory, identity, paged=True)
+            volume = StoredVolume(self.folder, self.subdir, identity, paged=True)
             spans = [range(ref.offset, ref.offset + ref.size) for ref in missing[identity]]
-            for ref, data in zip(
-                missing[identity], await volume.read_ranges(spans, FOREGROUND), strict=True
-            ):
+            parts = await volume.read_ranges(spans, FOREGROUND)
+            for ref, data in zip(missing[identity], parts, strict=True):
                 with naming(f"{volume.name}: the page at byte {ref.offset}"):
                     found[ref] = page = _decode_page(ref, data)
                 if keep or ref.height:
@@ -195,53 +194,42 @@ class BTree:
                 yield pair
 
 
-async def rewrite(
-    tree: BTree,
-    edits: Iterator[tuple[bytes, T]],
-    merge: Merge[T],
-    writer: VolumeWriter,
-    *,
-    everywhere: bool = False,
-) -> Ref | None:
-    """With `everywhere`, `merge` is also asked about the keys that have no edit."""
-    work = _Rewriter(tree, edits, merge, writer, everywhere)
-    if tree.root:
-        await work.visit(tree.root, None)
-    else:
-        await work.merge_leaf(None, None)
-    root = await work.finish()
-    await writer.finish()
-    return root
+@dataclass
+class Rewriter(Generic[T]):
+    """Makes a new tree from an old one and sorted edits, in one pass and in bounded memory."""
 
+    tree: BTree
+    edits: Iterator[tuple[bytes, T]]
+    merge: Merge[T]
+    writer: VolumeWriter
+    everywhere: bool
+    """Whether `merge` is also called for the keys that have no edit."""
 
-class _Rewriter(Generic[T]):
-    def __init__(
-        self,
-        tree: BTree,
-        edits: Iterator[tuple[bytes, T]],
-        merge: Merge[T],
-        writer: VolumeWriter,
-        everywhere: bool,
-    ) -> None:
-        self._tree = tree
-        self._edits = edits
-        self._next = next(edits, None)
-        self._merge = merge
-        self._writer = writer
-        self._everywhere = everywhere
+    def __post_init__(self) -> None:
+        self._next = next(self.edits, None)
         self._pending: dict[int, list[Any]] = defaultdict(list)
-        """What is to go into the next page of each height. Lower ones come later in key order."""
+        """The items for the next page of each height. Lower ones come later in key order."""
         self._leaf_bytes = 0
 
-    async def visit(self, ref: Ref, stop: bytes | None) -> None:
+    async def run(self) -> Ref | None:
+        """Uploads the new pages, and returns the new root."""
+        if self.tree.root:
+            await self._visit(self.tree.root, None)
+        else:
+            await self._merge_leaf(None, None)
+        root = await self._flush_all()
+        await self.writer.finish()
+        return root
+
+    async def _visit(self, ref: Ref, stop: bytes | None) -> None:
         """Deal with the keys below `stop`, for which `ref` stands."""
-        if self._everywhere or (self._next and (stop is None or self._next[0] < stop)):
-            (page,) = await self._tree.pages([ref], keep=False)
+        if self.everywhere or (self._next and (stop is None or self._next[0] < stop)):
+            (page,) = await self.tree.pages([ref], keep=False)
             if ref.height:
                 for child, end in zip(page.items, [*page.keys[1:], stop], strict=True):
-                    await self.visit(child, end)
+                    await self._visit(child, end)
             else:
-                await self.merge_leaf(page, stop)
+                await self._merge_leaf(page, stop)
             old = page.items if ref.height else list(zip(page.keys, page.items, strict=True))
             if self._pending[ref.height] != old:
                 await self._flush(ref.height)
@@ -249,19 +237,19 @@ class _Rewriter(Generic[T]):
             self._pending[ref.height], self._leaf_bytes = [], 0
         await self._add_page(ref)
 
-    async def merge_leaf(self, page: Page | None, stop: bytes | None) -> None:
+    async def _merge_leaf(self, page: Page | None, stop: bytes | None) -> None:
         keys, values = (page.keys, page.items) if page else ([], [])
-        at, merge = 0, self._merge
+        at, merge = 0, self.merge
         while True:
             edit = self._next if self._next and (stop is None or self._next[0] < stop) else None
             if at < len(keys) and (edit is None or keys[at] < edit[0]):
-                key, value = keys[at], merge(values[at], None) if self._everywhere else values[at]
+                key, value = keys[at], merge(values[at], None) if self.everywhere else values[at]
                 at += 1
             elif edit:
                 key, old = edit[0], None
                 if at < len(keys) and keys[at] == key:
                     old, at = values[at], at + 1
-                value, self._next = merge(old, edit[1]), next(self._edits, None)
+                value, self._next = merge(old, edit[1]), next(self.edits, None)
             else:
                 return
             if value is not None:
@@ -270,7 +258,7 @@ class _Rewriter(Generic[T]):
                 if self._leaf_bytes > 2 * _LEAF_BYTES and len(self._pending[0]) > 1:
                     await self._emit(0, self._count_within(_LEAF_BYTES))
 
-    async def finish(self) -> Ref | None:
+    async def _flush_all(self) -> Ref | None:
         height = 0
         while any(self._pending.values()):
             top = max(level for level, items in self._pending.items() if items)
@@ -303,7 +291,7 @@ class _Rewriter(Generic[T]):
         else:
             self._leaf_bytes -= sum(len(key) + len(value) for key, value in items)
         data = encode_page(height, items)
-        volume, offset = await self._writer.add(data)
+        volume, offset = await self.writer.add(data)
         ref = Ref(items[0][0], count, height, volume, offset, len(data), digest_of(data))
         await self._add_page(ref)
 

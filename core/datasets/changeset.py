@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, TypeAlias
 from arrayfs.core.base import limits
 from arrayfs.core.base.errors import BadRequest, TooLarge, brief
 from arrayfs.core.datasets import cells
-from arrayfs.core.datasets.btree import BTree, rewrite
+from arrayfs.core.datasets.btree import BTree, Rewriter
 from arrayfs.core.datasets.cells import (
     SCALAR_TYPES,
     TEXT_KEYS,
@@ -32,7 +32,7 @@ from arrayfs.core.datasets.documents import (
     timestamp,
 )
 from arrayfs.core.datasets.repository import Repository, Version
-from arrayfs.core.datasets.transaction import Transaction, store
+from arrayfs.core.datasets.transaction import DatasetTransaction
 from arrayfs.core.datasets.values import checked_key
 from arrayfs.core.datasets.volumes import TABLE, VALUES, digest_of
 from arrayfs.core.stores.backend import Condition
@@ -57,9 +57,9 @@ _REPORTED_ROWS = 256
 def updated(old: bytes, new: bytes) -> bytes:
     """The columns of both rows; where both have one, that of `new`."""
     before, after = cells.unpack_row(old), cells.unpack_row(new)
-    return (
-        new if before.keys() <= after.keys() else cells.pack(dict(sorted((before | after).items())))
-    )
+    if before.keys() <= after.keys():
+        return new
+    return cells.pack(dict(sorted((before | after).items())))
 
 
 def applied(old: bytes | None, edit: Edit | None) -> bytes | None:
@@ -68,7 +68,7 @@ def applied(old: bytes | None, edit: Edit | None) -> bytes | None:
     return updated(old, edit[1]) if edit[0] == UPDATE and old is not None else edit[1]
 
 
-class Merger:
+class _Merger:
     def __init__(self, parent: Manifest, overwrite: bool) -> None:
         self._overwrite = overwrite
         self._next = Manifest(stored_bytes=parent.stored_bytes, linked_bytes=parent.linked_bytes)
@@ -178,7 +178,7 @@ async def next_number(table: BTree) -> int:
     return max(0, int(unpack_key(key)) + 1)
 
 
-class Changeset(Transaction):
+class Changeset(DatasetTransaction):
     def __init__(self, repository: Repository, *, unique: bool = False) -> None:
         """If keys must be `unique`, a second edit of one is a mistake."""
         super().__init__(repository)
@@ -187,9 +187,8 @@ class Changeset(Transaction):
         self._has_appended = False
         self._attempted: list[tuple[str, Manifest]] = []
         """The manifests made of the present edits. A commit that failed may have published one."""
-        self._db = self.tempdb.db
-        self._db.create_function("updated", 2, updated)
-        self._db.execute(
+        self.db.create_function("updated", 2, updated)
+        self.db.execute(
             "CREATE TABLE edits (key PRIMARY KEY, action, appended, existed, row) WITHOUT ROWID"
         )
 
@@ -198,35 +197,35 @@ class Changeset(Transaction):
     ) -> None:
         """`places` say where in a source each change came from, if they are `unique`."""
         if pending:
-            await store(self, pending)
+            await self.store(pending)
             pack = self._packer.pack
             changes = [c if type(c.row) is bytes else c._replace(row=pack(c.row)) for c in changes]
         self._has_appended = self._has_appended or any(change.appended for change in changes)
         self._attempted.clear()
-        before = self._db.total_changes
+        before = self.db.total_changes
         try:
-            self._db.executemany(self._statement, changes)
+            self.db.executemany(self._statement, changes)
         except sqlite3.IntegrityError:
-            key = unpack_key(changes[at := self._db.total_changes - before].key)
+            key = unpack_key(changes[at := self.db.total_changes - before].key)
             message = f"an earlier row has the key {brief(key)} too, and a key names one row"
             raise BadRequest(f"{places[at]}: {message}" if places[at] else message) from None
 
     def edits(self, start: bytes, stop: bytes, most: int) -> list[tuple[bytes, Edit]]:
         """The first that lie in that range of keys."""
         query = "SELECT key, action, row FROM edits WHERE key >= ? AND key < ? ORDER BY key LIMIT ?"
-        found = self._db.execute(query, (start, stop, most))
+        found = self.db.execute(query, (start, stop, most))
         return [(key, (action, row)) for key, action, row in found]
 
     async def length(self, base: BTree) -> int:
         """Of `base` with the edits applied. It must be the same each time."""
         query = "SELECT key FROM edits WHERE existed IS NULL AND key > ? ORDER BY key LIMIT 4096"
         keys = [b""]
-        while keys := [key for (key,) in self._db.execute(query, keys[-1:])]:
+        while keys := [key for (key,) in self.db.execute(query, keys[-1:])]:
             found = await base.find(keys)
             marks = [(key in found, key) for key in keys]
-            self._db.executemany("UPDATE edits SET existed = ? WHERE key = ?", marks)
+            self.db.executemany("UPDATE edits SET existed = ? WHERE key = ?", marks)
         query = f"SELECT total((action != {DELETE}) - existed) FROM edits"
-        return base.length + int(self._db.execute(query).fetchone()[0])
+        return base.length + int(self.db.execute(query).fetchone()[0])
 
     async def commit(self, commit: Commit) -> Version:
         await self.begin()
@@ -237,9 +236,8 @@ class Changeset(Transaction):
             for identity, manifest in self._attempted:
                 if entry := catalogue.with_id(identity):  # Only the reply was lost.
                     return Version(self.folder, entry, manifest, entry is catalogue.latest)
-            with self.repository.named():
-                for tag in () if commit.force else commit.tags:
-                    catalogue.check_free(tag)
+            if not commit.force:
+                self.repository.check_tags_free(catalogue, commit.tags)
             parent = catalogue.latest
             if (parent_id := parent.id if parent else None) not in made:
                 made[parent_id] = await self._make(catalogue, parent, commit)
@@ -256,11 +254,11 @@ class Changeset(Transaction):
         self, catalogue: Catalogue, parent: VersionEntry | None, commit: Commit
     ) -> tuple[str, Manifest]:
         base = (await self.repository.load(parent, catalogue)).manifest if parent else Manifest()
-        table, merger = BTree(self.folder, TABLE, base.table), Merger(base, commit.overwrite)
+        table, merger = BTree(self.folder, TABLE, base.table), _Merger(base, commit.overwrite)
         if self._has_appended:
             self._renumber(0 if commit.overwrite else await next_number(table))
         edits, writer = self._all_edits(commit.report), self.writers[TABLE]
-        root = await rewrite(table, edits, merger.merge, writer, everywhere=commit.overwrite)
+        root = await Rewriter(table, edits, merger.merge, writer, commit.overwrite).run()
         manifest = merger.manifest()
         manifest.table, manifest.parent = root, parent.id if parent else None
         manifest.created, manifest.message = timestamp(), commit.message
@@ -272,7 +270,7 @@ class Changeset(Transaction):
         return identity, manifest
 
     def _all_edits(self, report: Callable[[int], object] | None) -> Iterator[tuple[bytes, Edit]]:
-        found = self._db.execute("SELECT key, action, row FROM edits ORDER BY key")
+        found = self.db.execute("SELECT key, action, row FROM edits ORDER BY key")
         while part := found.fetchmany(_REPORTED_ROWS):
             for key, action, row in part:
                 yield key, (action, row)
@@ -281,15 +279,15 @@ class Changeset(Transaction):
 
     def _renumber(self, free: int) -> None:
         """Move the appended rows up, if another writer has taken their numbers."""
-        (first,) = self._db.execute("SELECT min(key) FROM edits WHERE appended").fetchone()
+        (first,) = self.db.execute("SELECT min(key) FROM edits WHERE appended").fetchone()
         if first is None or first >= pack_key(checked_key(free)):
             return
         query = "SELECT max(key) FROM edits WHERE key < ? AND NOT appended"
-        if last := self._db.execute(query, (TEXT_KEYS,)).fetchone()[0]:
+        if last := self.db.execute(query, (TEXT_KEYS,)).fetchone()[0]:
             free = max(free, int(unpack_key(last)) + 1)
-        self._db.execute("CREATE TABLE moved AS SELECT row FROM edits WHERE appended ORDER BY key")
-        self._db.execute("DELETE FROM edits WHERE appended")
-        moved = enumerate(self._db.execute("SELECT row FROM moved ORDER BY rowid"), free)
+        self.db.execute("CREATE TABLE moved AS SELECT row FROM edits WHERE appended ORDER BY key")
+        self.db.execute("DELETE FROM edits WHERE appended")
+        moved = enumerate(self.db.execute("SELECT row FROM moved ORDER BY rowid"), free)
         changes = (Change(pack_key(checked_key(key)), SET, row, True) for key, (row,) in moved)
-        self._db.executemany(_INSERT, changes)
-        self._db.execute("DROP TABLE moved")
+        self.db.executemany(_INSERT, changes)
+        self.db.execute("DROP TABLE moved")

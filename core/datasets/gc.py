@@ -22,14 +22,11 @@ from arrayfs.core.datasets.progress import Meter
 from arrayfs.core.datasets.repack import (
     END_BYTES,
     VOLUMES_AT_ONCE,
+    Inventory,
     LiveRange,
-    VolumeListing,
-    live_ranges,
-    live_volumes,
     mark_live,
     objects_in,
     packed,
-    place_in,
     write_bag,
 )
 from arrayfs.core.datasets.repository import Repository
@@ -75,8 +72,8 @@ async def collect(
                 return GcResult(running=running)
             for other in others:
                 await repository.folder.delete(f"{LEASES}/{other.name}")
-        with closing(TempDatabase()) as tempdb, tempdb_errors():
-            return await _collect(repository, lease, tempdb, meter, keep_days)
+        with closing(TempDatabase()) as db, tempdb_errors():
+            return await _collect(repository, lease, db, meter, keep_days)
     finally:
         if lease:
             with trio.move_on_after(_RELEASING_SECONDS, shield=True):
@@ -97,11 +94,7 @@ async def _check_is_dataset(repository: Repository) -> None:
 
 
 async def _collect(
-    repository: Repository,
-    lease: Lease | None,
-    tempdb: TempDatabase,
-    meter: Meter,
-    keep_days: float,
+    repository: Repository, lease: Lease | None, db: TempDatabase, meter: Meter, keep_days: float
 ) -> GcResult:
     folder, result = repository.folder, GcResult()
     cutoff = timestamp(max(0, time.time() - keep_days * 86400))
@@ -121,17 +114,17 @@ async def _collect(
         catalogue = await forget((await repository.stored_catalogue(fresh=True))[0])
     versions = await gather(lambda each: repository.load(each, catalogue), catalogue.versions)
     meter.begin("Reading the tables", sum(each.manifest.rows for each in versions), "rows")
-    await mark_live(versions, tempdb, meter.advance)
+    await mark_live(versions, db, meter.advance)
     needed = {manifest_name(each.id) for each in catalogue.versions}
     found = await objects_in(folder, MANIFESTS)
     if lease:
-        needed |= await _renew_index(repository, lease, tempdb, catalogue.index)
+        needed |= await _renew_index(repository, lease, db, catalogue.index)
         found |= await objects_in(folder, INDEX)
     for name in TABLE, VALUES:
-        listing = await VolumeListing.of(folder, name)
-        kept, grown = await _compact(listing, tempdb, lease, meter)
+        inventory = await Inventory.take(folder, name, db)
+        kept, grown = await _compact(inventory, lease, meter)
         needed |= kept
-        found |= listing.sizes
+        found |= inventory.sizes
         result.freed_bytes -= grown
     garbage = {name: size for name, size in found.items() if name not in needed}
     result.deleted_objects = len(garbage)
@@ -150,15 +143,15 @@ async def _collect(
 
 
 async def _renew_index(
-    repository: Repository, lease: Lease, tempdb: TempDatabase, old: Ref | None
+    repository: Repository, lease: Lease, db: TempDatabase, old: Ref | None
 ) -> set[str]:
     """Make it hold just the values that stay, and give the volumes that it needs."""
     folder = repository.folder
     writer = VolumeWriter(folder, INDEX)
     try:
-        root = await tempdb.indexed(BTree(folder, INDEX, old), writer, only=True)
+        root = await db.indexed(BTree(folder, INDEX, old), writer, only=True)
     except Damaged:  # The tables say all that it did.
-        root = await tempdb.indexed(BTree(folder, INDEX, None), writer, only=True)
+        root = await db.indexed(BTree(folder, INDEX, None), writer, only=True)
 
     async def replace(catalogue: Catalogue) -> None:
         lease.check()
@@ -168,79 +161,75 @@ async def _renew_index(
     return {volume_name(INDEX, ref.volume) async for ref, _ in BTree(folder, INDEX, root).walk()}
 
 
-async def _compact(
-    listing: VolumeListing, tempdb: TempDatabase, lease: Lease | None, meter: Meter
-) -> tuple[set[str], int]:
+async def _compact(inventory: Inventory, lease: Lease | None, meter: Meter) -> tuple[set[str], int]:
     """The objects of a surveyed shelf that must stay, and by how many bytes it grew.
 
     Nothing is deleted, and without a `lease` nothing is written.
     """
-    db, folder = tempdb.db, listing.folder
-    volumes = await _locate(listing, tempdb)
+    db, folder = inventory.db, inventory.folder
+    volumes = await _locate(inventory)
     query = f"""SELECT bag, sum(size), count(*) FROM
-        (SELECT DISTINCT bag, at, size FROM placed_{listing.name}) GROUP BY bag"""
+        (SELECT DISTINCT bag, at, size FROM placed_{inventory.subdir}) GROUP BY bag"""
     used: dict[bytes, int] = {}
     kept, grown = set(), 0
     for bag, size, count in db.execute(query).fetchall():
-        waste = listing.bag_size(bag) - size - count * (END_BYTES + _EXTENT_BYTES)
-        if waste > _WASTE * listing.bag_size(bag):
+        waste = inventory.bag_size(bag) - size - count * (END_BYTES + _EXTENT_BYTES)
+        if waste > _WASTE * inventory.bag_size(bag):
             used[bag] = size
             grown += size + count * END_BYTES
         else:
-            kept.add(volume_name(listing.name, bag))
+            kept.add(inventory.bag_name(bag))
     if used and lease:
         meter.begin("Packing", sum(used.values()), "bytes")
     report = meter.advance if lease else None
-    await for_each(lambda bag: _move(listing, tempdb, bag, report), list(used), VOLUMES_AT_ONCE)
+    await for_each(lambda bag: _move(inventory, bag, report), list(used), VOLUMES_AT_ONCE)
 
     async def remap(volume: bytes) -> None:
         nonlocal grown
-        kept.add(name := map_name(listing.name, volume))
-        query = f"SELECT offset, size, bag, at FROM placed_{listing.name} WHERE volume = ?"
+        kept.add(name := map_name(inventory.subdir, volume))
+        query = f"SELECT offset, size, bag, at FROM placed_{inventory.subdir} WHERE volume = ?"
         new = VolumeMap(map(Extent._make, db.execute(query, (volume,))))
         old, stored = await read_map(folder, name)
         if new.extents != old.extents:
-            grown += len(data := new.dump()) - listing.sizes.get(name, 0)
+            grown += len(data := new.dump()) - inventory.sizes.get(name, 0)
             if lease:
                 lease.check()
                 await folder.write(name, data, replaces=stored)
 
-    await for_each(remap, [v for v in volumes if v in used or not listing.bag_size(v)], 16)
+    await for_each(remap, [v for v in volumes if v in used or not inventory.bag_size(v)], 16)
     return kept, grown
 
 
-async def _locate(listing: VolumeListing, tempdb: TempDatabase) -> list[bytes]:
+async def _locate(inventory: Inventory) -> list[bytes]:
     """Note the bag of each record, and give the volumes that are needed."""
-    table = f"placed_{listing.name}"
-    tempdb.db.execute(f"CREATE TABLE {table} (volume, offset, size, bag, at, digest)")
+    table = f"placed_{inventory.subdir}"
+    inventory.db.execute(f"CREATE TABLE {table} (volume, offset, size, bag, at, digest)")
 
     async def locate(volume: bytes) -> None:
-        found, rows = await listing.map_of(volume), []
-        for offset, size, digest in live_ranges(tempdb, listing.name, volume):
-            if (place := place_in(found, offset, size)) is None:
-                name = listing.folder.locate(volume_name(listing.name, volume))
+        found, rows = await inventory.map_of(volume), []
+        for offset, size, digest in inventory.live_ranges(volume):
+            if (place := found.extent_of(offset, size)) is None:
+                name = inventory.folder.locate(inventory.bag_name(volume))
                 raise Damaged(
                     f"{name}: what a version needs at byte {offset} is missing, so gc deletes "
                     "nothing; copy that version here again, or remove it with --force"
                 )
             rows.append((volume, *place, digest))
-        tempdb.db.executemany(f"INSERT INTO {table} VALUES (?, ?, ?, ?, ?, ?)", rows)
+        inventory.db.executemany(f"INSERT INTO {table} VALUES (?, ?, ?, ?, ?, ?)", rows)
 
-    await for_each(locate, volumes := live_volumes(tempdb, listing.name), 16)
-    tempdb.db.execute(f"CREATE INDEX {table}_by_volume ON {table} (volume)")
-    tempdb.db.execute(f"CREATE INDEX {table}_by_bag ON {table} (bag, at)")
+    await for_each(locate, volumes := inventory.live_volumes(), 16)
+    inventory.db.execute(f"CREATE INDEX {table}_by_volume ON {table} (volume)")
+    inventory.db.execute(f"CREATE INDEX {table}_by_bag ON {table} (bag, at)")
     return volumes
 
 
-async def _move(
-    listing: VolumeListing, tempdb: TempDatabase, bag: bytes, report: Callable[[int], object] | None
-) -> None:
+async def _move(inventory: Inventory, bag: bytes, report: Callable[[int], object] | None) -> None:
     """Without `report`, only on paper."""
-    table, new = f"placed_{listing.name}", os.urandom(ID_BYTES)
+    table, new = f"placed_{inventory.subdir}", os.urandom(ID_BYTES)
     query = f"SELECT DISTINCT at, size, digest FROM {table} WHERE bag = ? ORDER BY at"
-    records = list(map(LiveRange._make, tempdb.db.execute(query, (bag,))))
+    records = list(map(LiveRange._make, inventory.db.execute(query, (bag,))))
     if report:
-        source = StoredVolume(listing.folder, listing.name, bag)
-        await write_bag(source, records, listing.folder, volume_name(listing.name, new), report)
+        source = StoredVolume(inventory.folder, inventory.subdir, bag)
+        await write_bag(source, records, inventory, new, report)
     moves = [(new, each.at, bag, each.offset) for each in packed(records, new)]
-    tempdb.db.executemany(f"UPDATE {table} SET bag = ?, at = ? WHERE bag = ? AND at = ?", moves)
+    inventory.db.executemany(f"UPDATE {table} SET bag = ?, at = ? WHERE bag = ? AND at = ?", moves)

@@ -191,9 +191,8 @@ class LinkedVolume(CheckedVolume):
     async def _fetch(
         self, spans: Sequence[range], context: ReadContext, hint: FetchHint
     ) -> list[Bytes]:
-        return await (await self._open_up_to(max(s.stop for s in spans))).read_ranges(
-            spans, context, hint
-        )
+        target = await self._open_up_to(max(span.stop for span in spans))
+        return await target.read_ranges(spans, context, hint)
 
     async def _open_up_to(self, end: int) -> BufferedSource:
         self._opened = self._opened or await self._open()
@@ -225,9 +224,8 @@ async def stat_remote(near: Folder, url: str) -> ObjectInfo:
 
 
 def pin_remote(link: Link, info: ObjectInfo, type: str, role: int) -> LinkRef:
-    return LinkRef(
-        type, role, _size(link, info.size), link.url, link.offset, _stamp(link.url, info)
-    )
+    size, stamp = _size(link, info.size), _stamp(link.url, info)
+    return LinkRef(type, role, size, link.url, link.offset, stamp)
 
 
 def pin_local(link: Link, path: str, type: str, role: int) -> LinkRef:

@@ -19,8 +19,8 @@ from arrayfs.core.stores.backend import Condition, Expected
 _EXTENT_WEIGHT = 250
 
 
-def map_name(directory: str, volume: bytes) -> str:
-    return f"{directory}/{volume.hex()}.map"
+def map_name(subdir: str, volume: bytes) -> str:
+    return f"{subdir}/{volume.hex()}.map"
 
 
 class Extent(NamedTuple):
@@ -74,6 +74,11 @@ class VolumeMap:
         """None unless all of `span` is there."""
         found = list(self._within(span))
         return found if sum(each.size for each in found) == len(span) else None
+
+    def extent_of(self, offset: int, size: int) -> Extent | None:
+        """Where one value or page lies, which is never split; None if it is not there."""
+        pieces = self.pieces(range(offset, offset + size))
+        return pieces[0] if pieces and len(pieces) == 1 else None
 
     def _within(self, span: range) -> Iterator[Extent]:
         first = bisect.bisect_right(self.extents, span.start, key=lambda each: each.offset)

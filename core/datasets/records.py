@@ -1,7 +1,7 @@
 """A version as a record dataset, with `version=` and `versions/`."""
 
 import hashlib
-from collections.abc import AsyncGenerator, Hashable, Sequence
+from collections.abc import AsyncGenerator, Sequence
 from functools import cache
 from typing import Any
 
@@ -10,11 +10,10 @@ import numpy as np
 from arrayfs.core.base.errors import BadRequest, Damaged, brief, naming
 from arrayfs.core.base.limits import MiB
 from arrayfs.core.datasets import cells
+from arrayfs.core.datasets.blobs import VolumeSet
 from arrayfs.core.datasets.cells import BlobRef, LinkRef, SmallArray
 from arrayfs.core.datasets.documents import CATALOGUE, LATEST, Catalogue
-from arrayfs.core.datasets.links import LinkedVolume
 from arrayfs.core.datasets.repository import Repository, Version
-from arrayfs.core.datasets.volumes import VALUES, CheckedVolume, StoredVolume
 from arrayfs.core.io.file import File, read_through
 from arrayfs.core.io.folder import Folder
 from arrayfs.core.model.content import Content, Member, Verb
@@ -66,26 +65,6 @@ class _Inline(File):
         return self._values[range(offset, offset + size)]
 
 
-class VolumeSet:
-    """The volumes of the values that are located together, which can then be fetched together."""
-
-    def __init__(self, folder: Folder) -> None:
-        self._folder = folder
-        self._volumes: dict[Hashable, Any] = {}
-
-    def place(self, cell: BlobRef | LinkRef, what: str) -> tuple[CheckedVolume, range]:
-        if isinstance(cell, LinkRef):
-            slot = cell.url, cell.pin if isinstance(cell.pin, str) else (cell.offset, cell.pin)
-            if slot not in self._volumes:
-                self._volumes[slot] = LinkedVolume(self._folder, cell)
-            return self._volumes[slot], self._volumes[slot].add(cell)
-        if not (volume := self._volumes.get(cell.volume)):
-            volume = self._volumes[cell.volume] = StoredVolume(self._folder, VALUES, cell.volume)
-        if cell.size:
-            volume.expect(cell.span, cell.digest, f"{what} does not match its checksum")
-        return volume, cell.span
-
-
 class VersionDataset(Dataset):
     unlisted = (KEY,)
 
@@ -105,13 +84,13 @@ class VersionDataset(Dataset):
 
     async def locate(self, numbers: Sequence[int], mask: Mask) -> list[Record]:
         rows = await self.source.rows(numbers)
-        sources, inline, packer = VolumeSet(self.source.folder), _Inline(self.name), cells.packer()
+        volumes, inline, packer = VolumeSet(self.source.folder), _Inline(self.name), cells.packer()
 
         def value_of(number: int, name: str, item: int | None, cell: Any) -> Value:
             kind = type(cell)
             if kind is BlobRef or kind is LinkRef:
                 shown = _media_type(cell.type) if cell.role else _PLAIN_TYPES.get(cell.type)
-                place = sources.place(cell, f"{brief(name)} of record {number}")
+                place = volumes.place(cell, f"{brief(name)} of record {number}")
                 return Value(name, item, shown or _MSGPACK, *place)
             if kind is str:
                 shown, data = _PLAIN_TYPES["utf8"], cell.encode()

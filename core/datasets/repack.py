@@ -7,6 +7,7 @@ import struct
 import tempfile
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import aclosing
+from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 import trio
@@ -44,45 +45,53 @@ class LiveRange(NamedTuple):
     digest: bytes
 
 
-async def objects_in(folder: Folder, directory: str) -> dict[str, int]:
+async def objects_in(folder: Folder, subdir: str) -> dict[str, int]:
     """With their sizes. Whatever else somebody has put there is left out."""
-    async with aclosing(folder.fresh().child(directory).entries()) as entries:
+    async with aclosing(folder.fresh().child(subdir).entries()) as entries:
         return {
-            f"{directory}/{entry.name}": entry.info.size
+            f"{subdir}/{entry.name}": entry.info.size
             async for entry in entries
             if entry.info and _OURS.fullmatch(entry.name)
         }
 
 
-class VolumeListing:
-    """The objects that were there when it was listed."""
+@dataclass
+class Inventory:
+    """The objects that one subdirectory of volumes held when it was listed."""
 
-    def __init__(self, folder: Folder, name: str, sizes: dict[str, int]) -> None:
-        self.folder = folder.fresh()
-        self.name = name
-        self.sizes = sizes
+    folder: Folder
+    subdir: str
+    sizes: dict[str, int]
+    db: TempDatabase
+    """Holds the result of `mark_live`."""
 
     @classmethod
-    async def of(cls, folder: Folder, name: str) -> Self:
-        return cls(folder, name, await objects_in(folder, name))
+    async def take(cls, folder: Folder, subdir: str, db: TempDatabase) -> Self:
+        sizes = await objects_in(folder, subdir)
+        return cls(folder.fresh(), subdir, sizes, db)
+
+    def bag_name(self, bag: bytes) -> str:
+        return volume_name(self.subdir, bag)
 
     def bag_size(self, bag: bytes) -> int:
-        return self.sizes.get(volume_name(self.name, bag), 0)
+        return self.sizes.get(self.bag_name(bag), 0)
+
+    def live_volumes(self) -> list[bytes]:
+        query = "SELECT DISTINCT volume FROM live WHERE subdir = ?"
+        return [volume for (volume,) in self.db.execute(query, (self.subdir,))]
+
+    def live_ranges(self, volume: bytes) -> list[LiveRange]:
+        query = "SELECT offset, size, digest FROM live WHERE subdir=? AND volume=? ORDER BY offset"
+        return list(map(LiveRange._make, self.db.execute(query, (self.subdir, volume))))
 
     async def map_of(self, volume: bytes) -> VolumeMap:
         """Where a reader would find its bytes."""
         if size := self.bag_size(volume):
             return VolumeMap([Extent(0, size, volume, 0)])
-        if (name := map_name(self.name, volume)) not in self.sizes:
+        if (name := map_name(self.subdir, volume)) not in self.sizes:
             return VolumeMap()
         stored, _ = await read_map(self.folder, name)
         return VolumeMap(e for e in stored.extents if e.span.stop <= self.bag_size(e.bag))
-
-
-def place_in(found: VolumeMap, offset: int, size: int) -> Extent | None:
-    """A record is never split."""
-    pieces = found.pieces(range(offset, offset + size))
-    return pieces[0] if pieces and len(pieces) == 1 else None
 
 
 def packed(records: Sequence[LiveRange], bag: bytes) -> list[Extent]:
@@ -94,12 +103,12 @@ def packed(records: Sequence[LiveRange], bag: bytes) -> list[Extent]:
 async def write_bag(
     source: StoredVolume,
     records: Sequence[LiveRange],
-    folder: Folder,
-    name: str,
+    target: Inventory,
+    bag: bytes,
     report: Callable[[int], object],
 ) -> None:
     """`records` are in order. Each is checked, since damage must not spread."""
-    extents = packed(records, b"bag")
+    extents = packed(records, bag)
     tail = struct.pack(f"<{len(extents)}Q", *(each.span.stop for each in extents))
     size = extents[-1].span.stop
     runs = [range(each.offset, each.offset + each.size) for each in VolumeMap(extents).extents]
@@ -122,7 +131,7 @@ async def write_bag(
 
     async def send(body: Upload) -> None:
         await trio.to_thread.run_sync(check, body)
-        await folder.write(name, body, replaces=Condition.ANY)
+        await target.folder.write(target.bag_name(bag), body, replaces=Condition.ANY)
         report(size - sum(len(part) // 2 for part in parts))
 
     if size <= 2 * VOLUME_BYTES:
@@ -147,16 +156,16 @@ async def write_bag(
 
 
 async def mark_live(
-    versions: Iterable[Version], tempdb: TempDatabase, report: Callable[[int], object]
+    versions: Iterable[Version], db: TempDatabase, report: Callable[[int], object]
 ) -> None:
-    """`tempdb` is told every value, and `report` how many more rows have been dealt with."""
-    tempdb.db.execute("""CREATE TABLE live (directory, volume, offset, size, digest,
-        PRIMARY KEY (directory, volume, offset, size, digest)) WITHOUT ROWID""")
+    """Records in `db` each page and value that `versions` use. `report` gets counts of rows."""
+    db.execute("""CREATE TABLE live (subdir, volume, offset, size, digest,
+        PRIMARY KEY (subdir, volume, offset, size, digest)) WITHOUT ROWID""")
     note = "INSERT OR IGNORE INTO live VALUES (?, ?, ?, ?, ?)"
 
     def is_visited(ref: Ref) -> bool:
         page = TABLE, ref.volume, ref.offset, ref.size, ref.digest
-        if visited := not tempdb.db.execute(note, page).rowcount:
+        if visited := not db.execute(note, page).rowcount:
             report(ref.entries)
         return visited
 
@@ -169,18 +178,6 @@ async def mark_live(
                 files = cells.files_in(list(map(cells.unpack_row, page.items)), -1)
                 stored = [cell for cell in files if isinstance(cell, BlobRef)]
             values = ((VALUES, c.volume, c.offset, c.size, c.digest) for c in stored if c.size)
-            tempdb.db.executemany(note, values)
-            tempdb.remember((cell.digest, cell.volume, cell.offset, cell.size) for cell in stored)
+            db.executemany(note, values)
+            db.remember((cell.digest, cell.volume, cell.offset, cell.size) for cell in stored)
             report(ref.entries)
-
-
-def live_volumes(tempdb: TempDatabase, directory: str) -> list[bytes]:
-    query = "SELECT DISTINCT volume FROM live WHERE directory = ?"
-    return [volume for (volume,) in tempdb.db.execute(query, (directory,))]
-
-
-def live_ranges(tempdb: TempDatabase, directory: str, volume: bytes) -> list[LiveRange]:
-    query = (
-        "SELECT offset, size, digest FROM live WHERE directory = ? AND volume = ? ORDER BY offset"
-    )
-    return list(map(LiveRange._make, tempdb.db.execute(query, (directory, volume))))

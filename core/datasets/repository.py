@@ -232,6 +232,12 @@ class Repository:
 
         return await self.change(edit)
 
+    def check_tags_free(self, catalogue: Catalogue, tags: Sequence[str], id: str = "") -> None:
+        """Raises if one of `tags` is on a live version other than the one with that `id`."""
+        with self.named():
+            for tag in tags:
+                catalogue.check_free(tag, id)
+
     @contextmanager
     def named(self) -> Iterator[None]:
         try:

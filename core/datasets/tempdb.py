@@ -3,25 +3,24 @@
 import sqlite3
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
 
 import msgpack
 
 from arrayfs.core.base.errors import Damaged, StoreFailed
 from arrayfs.core.datasets import cells
-from arrayfs.core.datasets.btree import BTree, Ref, rewrite
-from arrayfs.core.datasets.volumes import VolumeWriter
+from arrayfs.core.datasets.btree import BTree, Ref, Rewriter
+from arrayfs.core.datasets.volumes import Place, VolumeWriter
 
 _CACHE_KIB = 32 * 1024
 _VARIABLES = 900
 
 
-class TempDatabase:
+class TempDatabase(sqlite3.Connection):
     """For the engine's thread. The file has no name, so nothing outlives a kill."""
 
     def __init__(self) -> None:
-        self.db = sqlite3.connect("", isolation_level=None, check_same_thread=False)
-        self.db.executescript(f"""
+        super().__init__("", isolation_level=None, check_same_thread=False)
+        self.executescript(f"""
             PRAGMA temp_store = FILE;
             PRAGMA journal_mode = OFF;
             PRAGMA cache_size = -{_CACHE_KIB};
@@ -29,49 +28,40 @@ class TempDatabase:
             BEGIN;
         """)
 
-    def close(self) -> None:
-        self.db.close()
-
-    def among(self, query: str, keys: Sequence[bytes]) -> Iterator[Any]:
-        """The results of a query that ends in `IN`."""
-        for start in range(0, len(keys), _VARIABLES):
-            part = keys[start : start + _VARIABLES]
-            yield from self.db.execute(f"{query} ({','.join('?' * len(part))})", part)
-
     def remember(self, values: Iterable[tuple[bytes, bytes, int, int]]) -> None:
         """Each is a digest, a volume, an offset and a size."""
-        self.db.executemany("INSERT OR IGNORE INTO content VALUES (?, ?, ?, ?)", values)
+        self.executemany("INSERT OR IGNORE INTO content VALUES (?, ?, ?, ?)", values)
 
-    async def places(
-        self, digests: Sequence[bytes], index: BTree
-    ) -> dict[bytes, tuple[bytes, int]]:
+    async def places(self, digests: Sequence[bytes], index: BTree) -> dict[bytes, Place]:
         """The volume and offset of those values that are remembered, or in `index`."""
-        query = "SELECT digest, volume, offset FROM content WHERE digest IN"
-        found = {digest: (volume, offset) for digest, volume, offset in self.among(query, digests)}
+        found: dict[bytes, Place] = {}
+        query = "SELECT digest, volume, offset FROM content WHERE digest IN ({})"
+        for start in range(0, len(digests), _VARIABLES):
+            part = digests[start : start + _VARIABLES]
+            rows = self.execute(query.format(",".join("?" * len(part))), part)
+            found |= {digest: (volume, offset) for digest, volume, offset in rows}
         return found | await indexed_places([d for d in digests if d not in found], index)
 
-    async def indexed(
-        self, index: BTree, writer: VolumeWriter, *, only: bool = False
-    ) -> Ref | None:
+    async def indexed(self, index: BTree, writer: VolumeWriter, *, only: bool) -> Ref | None:
         """`index` with the remembered values added, or with `only` those."""
         pack = msgpack.Packer().pack
-        found = self.db.execute("SELECT digest, volume, offset FROM content ORDER BY digest")
+        found = self.execute("SELECT digest, volume, offset FROM content ORDER BY digest")
         edits = ((digest, bytes(pack((volume, offset)))) for digest, volume, offset in found)
 
         def merge(old: bytes | None, new: bytes | None) -> bytes | None:
             return new if only else old or new
 
-        return await rewrite(index, edits, merge, writer, everywhere=only)
+        return await Rewriter(index, edits, merge, writer, everywhere=only).run()
 
 
-async def indexed_places(digests: Sequence[bytes], index: BTree) -> dict[bytes, tuple[bytes, int]]:
+async def indexed_places(digests: Sequence[bytes], index: BTree) -> dict[bytes, Place]:
     found = {}
     for digest, packed in (await index.find(digests)).items():
         match cells.unpack(packed):
             case [bytes(volume), int(offset)] if len(volume) == cells.ID_BYTES and offset >= 0:
                 found[digest] = volume, offset
             case _:
-                raise Damaged(f"{index.folder.locate(index.directory)}: an entry is malformed")
+                raise Damaged(f"{index.folder.locate(index.subdir)}: an entry is malformed")
     return found
 
 

@@ -21,7 +21,7 @@ from arrayfs.core.datasets.links import pin_remote, stat_remote
 from arrayfs.core.datasets.repository import Repository
 from arrayfs.core.datasets.tempdb import TempDatabase
 from arrayfs.core.datasets.values import Link
-from arrayfs.core.datasets.volumes import DIRECTORIES, INDEX, VALUES, VolumeWriter, digest_of
+from arrayfs.core.datasets.volumes import INDEX, SUBDIRS, VALUES, VolumeWriter, digest_of
 from arrayfs.core.io.folder import Folder
 from arrayfs.core.runtime.buffers import Bytes
 from arrayfs.core.stores.backend import Condition
@@ -30,7 +30,7 @@ from arrayfs.core.stores.uploads import FileUpload
 T = TypeVar("T")
 
 _CLEANING_SECONDS = 20
-_OWN_NAMES = (CATALOGUE, MANIFESTS, LEASES, *DIRECTORIES)
+_OWN_NAMES = (CATALOGUE, MANIFESTS, LEASES, *SUBDIRS)
 _HASHED_BYTES = 2 * MiB  # In one job.
 
 
@@ -48,16 +48,14 @@ async def check_destination(repository: Repository) -> Catalogue:
     return catalogue
 
 
-class Transaction:
+class DatasetTransaction:
     """For one task at a time. Always `close` it."""
 
     def __init__(self, repository: Repository) -> None:
         self.repository = repository
         self.folder = repository.folder
-        self.tempdb = TempDatabase()
-        self.writers = {
-            directory: VolumeWriter(self.folder, directory) for directory in DIRECTORIES
-        }
+        self.db = TempDatabase()
+        self.writers = {subdir: VolumeWriter(self.folder, subdir) for subdir in SUBDIRS}
         self._lease: Lease | None = None
         self._start: Catalogue | None = None
         self._may_be_published = False
@@ -73,6 +71,56 @@ class Transaction:
             self._start, _ = await self.repository.stored_catalogue(fresh=True)
         return self._start
 
+    async def index(self) -> BTree:
+        """The index of content, as it was when the transaction began."""
+        return BTree(self.folder, INDEX, (await self.begin()).index)
+
+    async def store(self, pending: Sequence[Pending]) -> None:
+        """Gives each value its `cell`: where an equal value already lies, or in a new volume."""
+        await pin_links(self.folder, pending)
+        index = await self.index()
+        in_memory = [(value, value.source) for value in pending if isinstance(value.source, bytes)]
+        await _hash(self.folder, in_memory)
+        places = await self.db.places([value.digest for value, _ in in_memory], index)
+        new = []
+        for value, data in in_memory:
+            if not (place := places.get(value.digest)):
+                place = places[value.digest] = await self.writers[VALUES].add(data)
+                new.append((value.digest, *place, len(data)))
+            value.cell = BlobRef(value.type, value.role, len(data), value.digest, *place)
+        self.db.remember(new)
+        for value in pending:
+            if isinstance(value.source, str):
+                await self._store_file(index, value, value.source)
+
+    async def _store_file(self, index: BTree, value: Pending, path: str) -> None:
+        """It is read twice: to learn whether it is new, and to send it."""
+        try:
+            descriptor = os.open(path, os.O_RDONLY)
+        except OSError as error:
+            raise BadRequest(f"cannot read {path}: {error.strerror}") from error
+        try:
+            before, hasher = os.fstat(descriptor), hashlib.sha256()
+            size = before.st_size
+
+            def read_through() -> None:
+                for piece in FileUpload(descriptor, size).pieces():
+                    trio.from_thread.check_cancelled()
+                    hasher.update(piece)
+
+            await trio.to_thread.run_sync(read_through)
+            digest = hasher.digest()
+            known = (await self.db.places([digest], index)).get(digest)
+            place = known or await self.writers[VALUES].add_alone(_LoneBag(descriptor, size), size)
+            after = os.fstat(descriptor)
+        finally:
+            os.close(descriptor)
+        if (after.st_size, after.st_mtime_ns) != (size, before.st_mtime_ns):
+            raise Changed(f"{path}: it changed while it was being stored")
+        if not known:
+            self.db.remember([(digest, *place, size)])
+        value.cell = BlobRef(value.type, value.role, size, digest, *place)
+
     async def publish(self, edit: Callable[[Catalogue], Awaitable[T]]) -> T:
         """As `Repository.change`, adding the remembered values to the index."""
         start = await self.begin()
@@ -85,7 +133,7 @@ class Transaction:
                 )
             result = await edit(catalogue)
             index = BTree(self.folder, INDEX, catalogue.index)
-            catalogue.index = await self.tempdb.indexed(index, self.writers[INDEX])
+            catalogue.index = await self.db.indexed(index, self.writers[INDEX], only=False)
             self._may_be_published = True
             return result
 
@@ -97,7 +145,7 @@ class Transaction:
                 await writer.discard()
             if self._lease:
                 await self._lease.release()
-        self.tempdb.close()
+        self.db.close()
 
 
 async def pin_links(folder: Folder, pending: Sequence[Pending]) -> None:
@@ -106,24 +154,6 @@ async def pin_links(folder: Folder, pending: Sequence[Pending]) -> None:
     found = dict(zip(urls, await gather(partial(stat_remote, folder), urls), strict=True))
     for value, link in links:
         value.cell = pin_remote(link, found[link.url], value.type, value.role)
-
-
-async def store(transaction: Transaction, pending: Sequence[Pending]) -> None:
-    await pin_links(transaction.folder, pending)
-    index = BTree(transaction.folder, INDEX, (await transaction.begin()).index)
-    in_memory = [(value, value.source) for value in pending if isinstance(value.source, bytes)]
-    await _hash(transaction.folder, in_memory)
-    places = await transaction.tempdb.places([value.digest for value, _ in in_memory], index)
-    new = []
-    for value, data in in_memory:
-        if value.digest not in places:
-            places[value.digest] = place = await transaction.writers[VALUES].add(data)
-            new.append((value.digest, *place, len(data)))
-        value.cell = BlobRef(value.type, value.role, len(data), value.digest, *places[value.digest])
-    transaction.tempdb.remember(new)
-    for value in pending:
-        if isinstance(value.source, str):
-            await _store_file(transaction, index, value, value.source)
 
 
 async def _hash(folder: Folder, in_memory: Sequence[tuple[Pending, bytes]]) -> None:
@@ -155,34 +185,3 @@ class _LoneBag(FileUpload):
         if offset >= self._end:
             return self._tail[offset - self._end :][:size]
         return super().read(offset, min(size, self._end - offset))
-
-
-async def _store_file(transaction: Transaction, index: BTree, value: Pending, path: str) -> None:
-    """It is read twice: to learn whether it is new, and to send it."""
-    try:
-        descriptor = os.open(path, os.O_RDONLY)
-    except OSError as error:
-        raise BadRequest(f"cannot read {path}: {error.strerror}") from error
-    try:
-        before, hasher = os.fstat(descriptor), hashlib.sha256()
-        size = before.st_size
-
-        def read_through() -> None:
-            for piece in FileUpload(descriptor, size).pieces():
-                trio.from_thread.check_cancelled()
-                hasher.update(piece)
-
-        await trio.to_thread.run_sync(read_through)
-        digest = hasher.digest()
-        known = (await transaction.tempdb.places([digest], index)).get(digest)
-        place = known or await transaction.writers[VALUES].add_alone(
-            _LoneBag(descriptor, size), size
-        )
-        after = os.fstat(descriptor)
-    finally:
-        os.close(descriptor)
-    if (after.st_size, after.st_mtime_ns) != (size, before.st_mtime_ns):
-        raise Changed(f"{path}: it changed while it was being stored")
-    if not known:
-        transaction.tempdb.remember([(digest, *place, size)])
-    value.cell = BlobRef(value.type, value.role, size, digest, *place)

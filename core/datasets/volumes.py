@@ -8,7 +8,7 @@ from abc import abstractmethod
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import suppress
-from typing import TypeVar
+from typing import TypeAlias, TypeVar
 
 import trio
 
@@ -28,15 +28,17 @@ from arrayfs.core.stores.backend import Condition
 from arrayfs.core.stores.uploads import Data
 
 T = TypeVar("T")
+Place: TypeAlias = tuple[bytes, int]
+"""A volume, and an offset in it."""
 
-VALUES, TABLE, INDEX = DIRECTORIES = "volumes", "table", "index"
+VALUES, TABLE, INDEX = SUBDIRS = "volumes", "table", "index"
 """The folders that hold volumes."""
 VOLUME_BYTES = 32 * MiB
 _UPLOADS_AT_ONCE = 3
 
 
-def volume_name(directory: str, volume: bytes) -> str:
-    return f"{directory}/{volume.hex()}.bag"
+def volume_name(subdir: str, volume: bytes) -> str:
+    return f"{subdir}/{volume.hex()}.bag"
 
 
 def digest_of(data: Bytes) -> bytes:
@@ -100,12 +102,10 @@ def check_length(volume: BufferedSource, end: int) -> None:
 class StoredVolume(CheckedVolume):
     """The bag of its name, or if there is none, what its map leads to."""
 
-    def __init__(
-        self, folder: Folder, directory: str, volume: bytes, *, paged: bool = False
-    ) -> None:
-        super().__init__(folder, folder.locate(volume_name(directory, volume)))
+    def __init__(self, folder: Folder, subdir: str, volume: bytes, *, paged: bool = False) -> None:
+        super().__init__(folder, folder.locate(volume_name(subdir, volume)))
         self._folder = folder
-        self._directory = directory
+        self._subdir = subdir
         self._id = volume
         self._paged = paged
         self._bags: dict[bytes, BufferedSource | None] = {}
@@ -177,19 +177,19 @@ class StoredVolume(CheckedVolume):
 
     async def _read_map(self) -> VolumeMap:
         if (known := self._map) is None:
-            known, _ = await read_map(self._folder, map_name(self._directory, self._id))
+            known, _ = await read_map(self._folder, map_name(self._subdir, self._id))
             self._map = known
         return known
 
     async def _bag(self, name: bytes) -> BufferedSource | None:
         if name not in (bags := self._bags):
-            bag = await BufferedSource.of(self._folder, volume_name(self._directory, name))
+            bag = await BufferedSource.of(self._folder, volume_name(self._subdir, name))
             bags[name] = bag.paged() if bag and self._paged else bag
         return bags[name]
 
     async def _bag_up_to(self, name: bytes, end: int) -> BufferedSource:
         if (bag := await self._bag(name)) is None:
-            place = self._folder.locate(volume_name(self._directory, name))
+            place = self._folder.locate(volume_name(self._subdir, name))
             raise Damaged(f"{place}: this volume of the dataset is missing")
         check_length(bag, end)
         return bag
@@ -240,19 +240,19 @@ class _Section(File):
 class VolumeWriter:
     """Fills volumes, and uploads the full ones meanwhile. For one task at a time."""
 
-    def __init__(self, folder: Folder, directory: str) -> None:
+    def __init__(self, folder: Folder, subdir: str) -> None:
         self.names: list[str] = []
         """Of all whose upload has begun."""
         self.size = 0
         self._folder = folder
-        self._directory = directory
+        self._subdir = subdir
         self._id = b""
         self._buffer = memoryview(b"")
         self._ends: list[int] = []
         self._uploads: list[tuple[trio.CancelScope, trio.Event]] = []
         self._error: Exception | None = None
 
-    async def add(self, data: Bytes) -> tuple[bytes, int]:
+    async def add(self, data: Bytes) -> Place:
         """The volume and the offset at which `data` will lie."""
         if self._ends and self._ends[-1] + len(data) > len(self._buffer):
             await self.seal()
@@ -265,10 +265,10 @@ class VolumeWriter:
         self.size += len(data)
         return self._id, start
 
-    async def add_alone(self, bag: Data, size: int) -> tuple[bytes, int]:
+    async def add_alone(self, bag: Data, size: int) -> Place:
         """Upload a whole volume, whose only value has `size` bytes."""
         volume = os.urandom(ID_BYTES)
-        self.names.append(name := volume_name(self._directory, volume))
+        self.names.append(name := volume_name(self._subdir, volume))
         await self._folder.write(name, bag, replaces=Condition.ANY)
         self.size += size
         return volume, 0
@@ -302,7 +302,7 @@ class VolumeWriter:
         await self._wait(_UPLOADS_AT_ONCE - 1)
         ends, scope, done = self._ends, trio.CancelScope(), trio.Event()
         bag: list[Bytes] = [self._buffer[: ends[-1]], struct.pack(f"<{len(ends)}Q", *ends)]
-        self.names.append(name := volume_name(self._directory, self._id))
+        self.names.append(name := volume_name(self._subdir, self._id))
         self._ends, self._buffer = [], memoryview(b"")
 
         async def upload() -> None:

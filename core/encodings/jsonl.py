@@ -2,15 +2,15 @@
 
 import json
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from arrayfs.core.base.errors import Damaged, TooLarge
-from arrayfs.core.encodings.record_streams import Encoder, SizedFile, StreamFile
+from arrayfs.core.encodings.record_streams import Encoder, encodings_of
 from arrayfs.core.io.file import BytesFile, File
-from arrayfs.core.model.content import Encoding
 from arrayfs.core.model.records.dataset import Record, Value
 from arrayfs.core.model.records.reader import named, padded
-from arrayfs.core.model.records.records import Records, path_of
+from arrayfs.core.model.records.records import path_of
 from arrayfs.core.model.records.values import decode_text, jsonable
 
 _KEY = "__key__"
@@ -28,16 +28,7 @@ class JsonLines(Encoder):
 
     def _line(self, record: Record) -> str:
         stem = padded(record.number, self.records.dataset.length)
-        fields: dict[str, Any] = {key: [] for key in record.lengths}
-        for value in record.values:
-            try:
-                shown = _shown(stem, value)
-            except (Damaged, TooLarge) as error:
-                raise named(error, record, value) from error
-            if value.item is None:
-                fields[value.key] = shown
-            else:
-                fields[value.key].append(shown)
+        fields = record.as_dict(partial(_shown, stem))
         if _KEY in fields:  # The column makes way, as it would in a folder.
             fields["%5F" + _KEY[1:]] = fields.pop(_KEY)
         # In ASCII, because some readers end a line at U+2028 too.
@@ -48,19 +39,15 @@ def _is_inline(value: Value) -> bool:
     return value.type.extension in _INLINE and not value.type.is_opaque
 
 
-def _shown(stem: str, value: Value) -> Any:
+def _shown(stem: str, record: Record, value: Value) -> Any:
     if not _is_inline(value):
         return f"records/{stem}/{path_of(value)}"
-    if value.type.extension == "txt":
-        return decode_text(value.loaded)
-    return jsonable(value.type.decode(value.loaded))
+    try:
+        if value.type.extension == "txt":
+            return decode_text(value.loaded)
+        return jsonable(value.type.decode(value.loaded))
+    except (Damaged, TooLarge) as error:
+        raise named(error, record, value) from error
 
 
-async def _stream(records: Records) -> File:
-    return StreamFile(JsonLines(records))
-
-
-JSONL_ENCODINGS = [
-    Encoding("stream.jsonl", Records, _stream),
-    Encoding("data.jsonl", Records, lambda records: SizedFile.measure(JsonLines(records))),
-]
+JSONL_ENCODINGS = encodings_of(JsonLines)

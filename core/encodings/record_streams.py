@@ -13,6 +13,7 @@ from arrayfs.core.base.limits import MiB, human_size
 from arrayfs.core.io.file import BytesFile, File
 from arrayfs.core.io.paged import PagedFile, Plan
 from arrayfs.core.io.streams import Stream
+from arrayfs.core.model.content import Encoding
 from arrayfs.core.model.records.dataset import Record, Value
 from arrayfs.core.model.records.records import Records
 from arrayfs.core.model.records.scanner import Scanner
@@ -111,9 +112,8 @@ class _OpenStream(File):
         )
         try:
             batch = await self._scanner.next()
-            if batch and batch.error:
-                raise batch.error
-            piece = await ((batch and batch.result) or BytesFile(self.name, encoder.trailer)).open()
+            file = batch.unwrap() if batch else BytesFile(self.name, encoder.trailer)
+            piece = await file.open()
         except BaseException:
             self._stop_scanner()  # Another read tries again from this record.
             raise
@@ -165,12 +165,10 @@ class SizedFile(PagedFile):
 
         with closing(Scanner(records, encoder.to_load_for_size, measure)) as scanner:
             while batch := await scanner.next():
-                if batch.error:
-                    raise batch.error
-                assert batch.result
+                size, count = batch.unwrap()
                 positions.append(batch.positions.stop)
-                offsets.append(offsets[-1] + batch.result[0])
-                if (values := values + batch.result[1]) > limits.SIZED_VALUES:
+                offsets.append(offsets[-1] + size)
+                if (values := values + count) > limits.SIZED_VALUES:
                     raise refusal(f"more than the limit of {limits.SIZED_VALUES:,} values")
                 if (fetched := fetched + batch.stored) > limits.SIZED_BYTES:
                     most = human_size(limits.SIZED_BYTES)
@@ -211,3 +209,13 @@ class SizedFile(PagedFile):
         records = await view.read(positions, None, encoder.to_load, bulk=bulk, context=context)
         size = sum(len(value.data or b"") for record in records for value in record.values)
         return await self._engine.compute(lambda: encoder.encode(records), size, context)
+
+
+def encodings_of(kind: type[Encoder]) -> list[Encoding[Records]]:
+    async def stream(records: Records) -> File:
+        return StreamFile(kind(records))
+
+    return [
+        Encoding(f"stream.{kind.suffix}", Records, stream),
+        Encoding(f"data.{kind.suffix}", Records, lambda records: SizedFile.measure(kind(records))),
+    ]

@@ -7,12 +7,10 @@ from collections.abc import Sequence
 
 from arrayfs.core.base import limits, names
 from arrayfs.core.base.errors import Damaged, TooLarge
-from arrayfs.core.encodings.record_streams import Encoder, SizedFile, StreamFile
+from arrayfs.core.encodings.record_streams import Encoder, encodings_of
 from arrayfs.core.io.file import BytesFile, File, JoinedFile
-from arrayfs.core.model.content import Encoding
 from arrayfs.core.model.records.dataset import Record, Value
 from arrayfs.core.model.records.reader import named, padded
-from arrayfs.core.model.records.records import Records
 from arrayfs.core.runtime.buffers import Bytes
 
 _BLOCK = 512
@@ -101,16 +99,12 @@ class _Run:
             one.source is other.source and one.span.stop == other.span.start
             for one, other in itertools.pairwise(values)
         )
-        self._whole = _section(first, range(self._start, values[-1].span.stop)) if joined else None
+        self._whole = first.source.section(self._start, values[-1].span.stop) if joined else None
 
     def __call__(self, value: Value) -> File:
         if self._whole is None:
-            return _section(value, value.span)
+            return value.source.section(value.span.start, value.span.stop)
         return _Part(self._whole, value.span.start - self._start, len(value.span))
-
-
-def _section(value: Value, span: range) -> File:
-    return value.source.section(span.start, span.stop)
 
 
 class _Part(File):
@@ -131,11 +125,4 @@ class _Part(File):
         self._whole.close()
 
 
-async def _stream(records: Records) -> File:
-    return StreamFile(Tar(records))
-
-
-TAR_ENCODINGS = [
-    Encoding("stream.tar", Records, _stream),
-    Encoding("data.tar", Records, lambda records: SizedFile.measure(Tar(records))),
-]
+TAR_ENCODINGS = encodings_of(Tar)

@@ -2,6 +2,7 @@
 
 import hashlib
 from contextlib import closing
+from functools import partial
 
 from arrayfs.core.encodings.tar import Tar
 from arrayfs.core.io.file import File, read_through
@@ -10,7 +11,6 @@ from arrayfs.core.model.records.reader import naming_value
 from arrayfs.core.model.records.records import Records
 from arrayfs.core.model.records.scanner import Scanner
 from arrayfs.core.model.records.values import BYTES
-from arrayfs.core.runtime.buffers import Bytes
 from arrayfs.core.verify.audit import Audit, Verifier
 
 _REPORTED_FAULTS = 1000
@@ -29,10 +29,6 @@ async def verify_records(records: Records, audit: Audit, name: str) -> str | Non
                         value.type.decode(value.data)
         return tar.encode(batch)
 
-    async def update(data: Bytes) -> None:
-        await records.engine.compute(lambda: digest.update(data), len(data))
-        audit.advance(len(data))
-
     for warning in records.dataset.warnings:
         audit.skip(name or records.name, warning)
     for part in records.dataset.parts():
@@ -41,15 +37,14 @@ async def verify_records(records: Records, audit: Audit, name: str) -> str | Non
     with closing(Scanner(records, tar.to_load, check)) as scanner:
         while batch := await scanner.next():
             with audit.part():
-                if batch.error:
-                    raise batch.error
-                assert batch.result
-                done += batch.result.size
+                file = batch.unwrap()
+                done += file.size
                 estimate = done * records.length // batch.positions.stop
                 audit.expect(estimate - expected)
                 expected = estimate
-                async for data in read_through(batch.result):
-                    await update(data)
+                async for data in read_through(file):
+                    await records.engine.compute(partial(digest.update, data), len(data))
+                    audit.advance(len(data))
             if len(audit.faults) >= _REPORTED_FAULTS:
                 audit.skip(name or records.name, f"all from record {batch.positions.stop} on")
                 break

@@ -45,10 +45,6 @@ def _access(given: Settings) -> Access:
     return Access(given.anonymous, given.endpoint, given.credentials, allow_links=given.allow_links)
 
 
-def _settings_in(options: str) -> Settings:
-    return parse_settings(split_mount_options([options]))
-
-
 def _summary(version: Version) -> dict[str, Any]:
     return {"dataset": version.folder.locate()} | version.summary()
 
@@ -193,7 +189,9 @@ class Commands:
         self._show({"old": _summary(old), "new": _summary(new)} | found, [totals])
 
     def copy(self, source: str, destination: str, options: str | None, force: bool) -> None:
-        access = None if options is None else _access(_settings_in(options))
+        access = None
+        if options is not None:
+            access = _access(parse_settings(split_mount_options([options])))
         version, there = self._version(source, access), self._whole(destination, to_write=True)
         with output.meter() as meter:
             copied = self._run_with_cleanup(partial(copy, version, there, meter, force=force))

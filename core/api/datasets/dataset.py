@@ -7,9 +7,10 @@ import threading
 import weakref
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextlib import suppress
-from typing import Any, Self, TypeVar
+from typing import Any, TypeVar
 
 from arrayfs.core.api import blocking
+from arrayfs.core.api.closing import Closing
 from arrayfs.core.api.datasets.editor import Editor
 from arrayfs.core.api.datasets.locations import Location
 from arrayfs.core.base.errors import BadRequest, ReadOnly
@@ -18,7 +19,6 @@ from arrayfs.core.datasets import blobs, cells
 from arrayfs.core.datasets.cells import PLAIN, Cells, LinkRef, pack_key, unpack_key
 from arrayfs.core.datasets.changeset import SET, UPDATE, Commit, applied, next_number
 from arrayfs.core.datasets.documents import LATEST, Manifest, VersionEntry
-from arrayfs.core.datasets.records import VolumeSet
 from arrayfs.core.datasets.repository import Repository, Version
 from arrayfs.core.datasets.transaction import check_destination
 from arrayfs.core.datasets.values import Key, Link, Media, Row, checked_key
@@ -31,7 +31,7 @@ _BATCH_ROWS = 256
 _BATCH_BYTES = 16 * MiB
 
 
-class VersionedDataset:
+class VersionedDataset(Closing):
     """The rows of a versioned dataset by key, at a path or URL, which may end in `@VERSION`.
 
     It shows the version that it was opened at, with the changes made through it. `commit` turns
@@ -143,7 +143,7 @@ class VersionedDataset:
         cell = LinkRef("bytes", PLAIN, data.size, data.url, data.offset, data._pin)
 
         async def fetch() -> bytes:
-            volume, span = VolumeSet(folder.fresh()).place(cell, "")
+            volume, span = blobs.VolumeSet(folder.fresh()).place(cell, "")
             return bytes(await volume.read(span.start, len(span)))
 
         return self._run(fetch)
@@ -195,12 +195,6 @@ class VersionedDataset:
             self._cleanup.detach()
             self._editor = self._next = None
             editor.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
     def __getstate__(self) -> dict[str, Any]:
         if self._editor:

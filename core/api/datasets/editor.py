@@ -6,6 +6,7 @@ import logging
 from collections.abc import Awaitable, Callable, Iterable
 from concurrent.futures import Future
 from contextlib import closing
+from functools import partial
 from typing import TypeVar
 
 import trio
@@ -48,7 +49,7 @@ class Editor:
         self._places: list[str] = []
         self._size = 0
         self._sending: Future[None] | None = None
-        self._turn = trio.Lock()  # Work that was cancelled may still be on its way out.
+        self._lock = trio.Lock()  # Work that was cancelled may still be on its way out.
         self._failure: BaseException | None = None
 
     @property
@@ -104,10 +105,11 @@ class Editor:
             ) from self._failure
         try:
             self._wait()
-            if changes := self._changes:
-                pending, places = self._pending, self._places
+            if self._changes:
+                batch = self._changes, self._pending, self._places
                 self._changes, self._pending, self._places, self._size = [], [], [], 0
-                self._sending = self._submit(lambda: self.changeset.add(changes, pending, places))
+                add = partial(self._locked, self.changeset.add, *batch)
+                self._sending = self.runtime.submit(add)
             if wait:
                 self._wait()
         except BaseException as error:
@@ -117,11 +119,7 @@ class Editor:
     def run(self, work: Callable[[], Awaitable[T]]) -> T:
         """`work` may use the draft, which by then has every row."""
         self.flush()
-        future = self._submit(work)
-        try:
-            return future.result()
-        finally:
-            future.cancel()
+        return self.runtime.run(partial(self._locked, work))
 
     def commit(self, commit: Commit) -> Version:
         for tag in commit.tags:
@@ -131,17 +129,14 @@ class Editor:
     def close(self, *, wait: bool = True) -> None:
         if self._sending:
             self._sending.cancel()
-        closed = self._submit(self.changeset.close)
+        closed = self.runtime.submit(partial(self._locked, self.changeset.close))
         if wait:
             closed.result()
 
-    def _submit(self, work: Callable[[], Awaitable[T]]) -> Future[T]:
-        async def in_turn() -> T:
-            async with self._turn:
-                with tempdb_errors():
-                    return await work()
-
-        return self.runtime.submit(in_turn)
+    async def _locked(self, work: Callable[..., Awaitable[T]], *arguments: object) -> T:
+        async with self._lock:
+            with tempdb_errors():
+                return await work(*arguments)
 
     def _wait(self) -> None:
         if self._sending:

@@ -13,6 +13,7 @@ import cloudpickle
 from numpy.typing import NDArray
 
 from arrayfs.core.api import blocking
+from arrayfs.core.api.closing import Closing
 from arrayfs.core.api.records.worker import Batch, BatchMaker, Job, Source, Worker
 from arrayfs.core.base.limits import MiB
 from arrayfs.core.model.records.order import Shuffle
@@ -21,7 +22,7 @@ _LEAST_WORKER_MEMORY = 64 * MiB
 _MOST_PREFETCH = 32  # Hundreds of unread results fill the socket, and both of its ends then wait.
 
 
-class Loader:
+class Loader(Closing):
     """An endless iterator of batches: dicts of stacked arrays, and of lists for other values.
 
     `source` has a length, and gives a dict for an index. Step `s` takes the record at `s % n` of
@@ -97,12 +98,6 @@ class Loader:
         if self._pool:
             self._pool.close()
             self._pool = None
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
     def __getstate__(self) -> dict[str, Any]:
         batch_maker = cloudpickle.dumps(self._batch_maker)

@@ -8,10 +8,11 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
-from typing import Any, Self, SupportsIndex, TypeAlias, overload
+from typing import Any, SupportsIndex, TypeAlias, overload
 
 from arrayfs.core.api import blocking
 from arrayfs.core.api.arrays.sources import Stored
+from arrayfs.core.api.closing import Closing
 from arrayfs.core.base.errors import BadRequest, Changed, Damaged, TooLarge, UnknownFormat
 from arrayfs.core.base.limits import MiB
 from arrayfs.core.model.records.dataset import Mask, Record, Value
@@ -32,7 +33,7 @@ class NotRecords(BadRequest):
     """It is there, but is something else."""
 
 
-class DatasetReader:
+class DatasetReader(Closing):
     """A Granular, bagz, TFRecord or versioned dataset, by path or URL. `@` views may follow it.
 
     `reader[i]` is a dict, and `reader[i, keys]` fetches only those columns. `keys` may be a dict
@@ -141,12 +142,6 @@ class DatasetReader:
         """Lets go of the indexes. Using the reader again opens them anew."""
         self._opened = None
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_opened": None}
 
@@ -167,12 +162,7 @@ class DatasetReader:
         return opened
 
     def _datapoint(self, record: Record) -> Datapoint:
-        point: Datapoint = {key: [] for key in record.lengths}
-        for value in record.values:
-            if value.item is None:
-                point[value.key] = self._decoded(record, value)
-            else:
-                point[value.key].append(self._decoded(record, value))
+        point = record.as_dict(self._decoded)
         return dict(sorted(point.items())) if record.lengths else point
 
     def _decoded(self, record: Record, value: Value) -> Any:
@@ -205,10 +195,8 @@ async def _read(records: Records, positions: Sequence[int], mask: Mask) -> list[
         if len(positions) <= 1:
             raise
     # Halving finds the record to name, and gets round limits on what is located at once.
-    middle = len(positions) // 2
-    return await _read(records, positions[:middle], mask) + await _read(
-        records, positions[middle:], mask
-    )
+    first, second = positions[: len(positions) // 2], positions[len(positions) // 2 :]
+    return await _read(records, first, mask) + await _read(records, second, mask)
 
 
 def _position(index: SupportsIndex, length: int) -> int:

@@ -2,22 +2,24 @@
 
 import operator
 import os
-from collections.abc import Callable, Mapping
-from typing import Any, Self
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any
 
-from arrayfs.core.base import limits
-from arrayfs.core.base.errors import BadRequest, Damaged
-from arrayfs.core.formats.granular.dataset import REFS, columns_of
+import trio
+
+from arrayfs.core.api import blocking
+from arrayfs.core.api.closing import Closing
+from arrayfs.core.base.errors import BadRequest
 from arrayfs.core.formats.granular.remote import RemoteShard, RemoteShards
-from arrayfs.core.formats.granular.writing import LocalShards, Shard
-from arrayfs.core.model.records.dataset import Column
+from arrayfs.core.formats.granular.writing import LocalShards, Shard, checked_columns, shard_name
+from arrayfs.core.io.bucket import BucketFolder
 from arrayfs.core.model.records.values import encoder_for
 from arrayfs.core.stores.sources import Access, local_path
 
 _Shard = Shard | RemoteShard
 
 
-class DatasetWriter:
+class DatasetWriter(Closing):
     """Appends records to the dataset in `folder`, which is created or resumed.
 
     `spec` gives each column's type; `jpg[]` is a sequence. `encoders` are functions to bytes, by
@@ -43,14 +45,11 @@ class DatasetWriter:
         endpoint: str | None = None,
         credentials: str | None = None,
     ) -> None:
-        if (
-            (shardlen is not None and operator.index(shardlen) < 1)
-            or shardstart < 0
-            or shardstep < 1
-        ):
+        is_too_short = shardlen is not None and operator.index(shardlen) < 1
+        if is_too_short or shardstart < 0 or shardstep < 1:
             raise ValueError("shardlen and shardstep must be 1 or more, and shardstart 0 or more")
         self._spec = dict(sorted(spec.items()))
-        self._columns = _checked_columns(self._spec)
+        self._columns = checked_columns(self._spec)
         self._encoders = {
             key: (encoders or {}).get(column.type) or encoder_for(column.type)
             for key, column in self._columns.items()
@@ -58,19 +57,18 @@ class DatasetWriter:
         self._shardlen, self._number, self._step = shardlen, shardstart, shardstep
         self._earlier = 0
         self._shard: _Shard | None = None
-        self._place: LocalShards | RemoteShards
+        self._shards: LocalShards | RemoteShards
         if (path := local_path(source := os.fspath(folder))) is None:
-            access = Access(anonymous, endpoint, credentials)
-            self._place = RemoteShards(source, access, self._spec, self._columns)
+            self._shards = _connect(source, Access(anonymous, endpoint, credentials), self._spec)
         else:
-            self._place = LocalShards(path, self._spec, self._columns)
+            self._shards = LocalShards(path, self._spec)
         self._closed = False
         if (shardlen, shardstart, shardstep) != (None, 0, 1):
             self._resume_shards()
-        elif self._place.has_shards():
-            raise BadRequest(f"{self._place.name}: it holds a sharded dataset, so give a shardlen")
+        elif self._shards.has_shards():
+            raise BadRequest(f"{self._shards.name}: it holds a sharded dataset, so give a shardlen")
         else:
-            self._shard = self._place.open("")
+            self._shard = self._shards.open("")
 
     @property
     def spec(self) -> dict[str, str]:
@@ -92,9 +90,10 @@ class DatasetWriter:
             )
         encoded = {key: self._encode(key, datapoint[key]) for key in self._spec}
         try:
-            self._shard = self._shard or self._place.open(_name(self._number))
+            self._shard = self._shard or self._shards.open(shard_name(self._number))
             self._shard.append(encoded)
-            self._leave_full_shard()
+            if self._is_full(self._shard):
+                self._leave_shard(self._shard)
         except BaseException:
             self._closed = True  # Columns may be uneven now, which only resuming mends.
             if self._shard:
@@ -112,12 +111,6 @@ class DatasetWriter:
             self._closed = True
             if self._shard:
                 self._shard.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
     def _encode(self, key: str, value: Any) -> list[bytes]:
         try:
@@ -137,12 +130,12 @@ class DatasetWriter:
         return items
 
     def _resume_shards(self) -> None:
-        if self._place.has_spec():
-            raise BadRequest(f"{self._place.name}: it holds a dataset that is not sharded")
+        if self._shards.has_spec():
+            raise BadRequest(f"{self._shards.name}: it holds a dataset that is not sharded")
         # Shard 0 is made even for no records, or the folder would be no dataset.
-        while self._place.has_shard(_name(self._number)) or not self._number:
-            self._shard = self._place.open(_name(self._number), lazily=True)
-            is_last = not self._place.has_shard(_name(self._number + self._step))
+        while self._shards.has_shard(shard_name(self._number)) or not self._number:
+            self._shard = self._shards.open(shard_name(self._number), lazily=True)
+            is_last = not self._shards.has_shard(shard_name(self._number + self._step))
             if is_last and not self._is_full(self._shard):
                 self._shard.begin()
                 return
@@ -151,33 +144,24 @@ class DatasetWriter:
     def _is_full(self, shard: _Shard) -> bool:
         return self._shardlen is not None and shard.length >= self._shardlen
 
-    def _leave_full_shard(self) -> None:
-        if self._shard and self._is_full(self._shard):
-            self._leave_shard(self._shard)
-
     def _leave_shard(self, shard: _Shard) -> None:
         shard.close()
         self._earlier += shard.length
         self._shard, self._number = None, self._number + self._step
 
 
-def _name(number: int) -> str:
-    return f"{number:06}"
+def _connect(source: str, access: Access, spec: Mapping[str, str]) -> RemoteShards:
+    runtime = blocking.runtime()
 
+    async def open_folder() -> BucketFolder:
+        bucket = runtime.bucket(source, access)
+        bucket.store.backend.check_writable()
+        return bucket.folder("", trio.current_time())
 
-def _checked_columns(spec: Mapping[str, str]) -> dict[str, Column]:
-    try:
-        columns = columns_of(spec, has_refs=True)
-    except Damaged as error:
-        raise ValueError(f"bad spec: {error}") from None
-    if not columns:
-        raise ValueError("bad spec: it has no columns")
-    for key, column in columns.items():
-        too_long = len(f".{key}.idx.tmp".encode()) > limits.NAME_BYTES
-        if too_long or not all(part.strip(".") for part in key.split("/")):
-            raise ValueError(f"bad spec: the key {key!r} cannot be the name of a file")
-        if not column.type or column.type.endswith("[]"):
-            raise ValueError(f"bad spec: {key!r} cannot be of type {spec[key]!r}")
-    if REFS in columns and any(column.sequence for column in columns.values()):
-        raise ValueError(f"bad spec: beside sequences, no column can be called {REFS!r}")
-    return columns
+    def run(work: Callable[[], Awaitable[Any]]) -> Any:
+        if blocking.runtime() is not runtime:
+            raise BadRequest(f"{folder.locate()}: a writer cannot be used after a fork")
+        return runtime.run(work)
+
+    folder = runtime.run(open_folder)
+    return RemoteShards(folder, spec, run)

@@ -199,10 +199,8 @@ class Granular(Dataset):
         for number, span in zip(numbers, spans, strict=True):
             if len(span) > _REFS_BYTES_PER_KEY * (len(self.columns) + 1):
                 raise Damaged(f"{bag.source.name}: record {number} is too long for its columns")
-        results = []
-        for number, data in zip(
-            numbers, await bag.source.read_ranges(spans, FOREGROUND), strict=True
-        ):
+        results, parts = [], await bag.source.read_ranges(spans, FOREGROUND)
+        for number, data in zip(numbers, parts, strict=True):
             try:
                 results.append(parse_refs(decode_msgpack(data), self.columns))
             except Damaged as error:

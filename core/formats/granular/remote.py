@@ -15,11 +15,10 @@ from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import aclosing, closing, contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeAlias
 
 import trio
 
-from arrayfs.core.api import blocking
 from arrayfs.core.base.errors import BadRequest, Changed, Damaged, NotFound
 from arrayfs.core.base.limits import MiB
 from arrayfs.core.base.tasks import for_each
@@ -28,42 +27,27 @@ from arrayfs.core.formats.granular.dataset import REFS, SHARD_NAME, SPEC, Granul
 from arrayfs.core.formats.granular.writing import Shard, check_spec
 from arrayfs.core.io.bucket import BucketFolder
 from arrayfs.core.io.folder import read_json
-from arrayfs.core.model.records.dataset import Column
 from arrayfs.core.stores.backend import Condition, ObjectInfo, check_expected
-from arrayfs.core.stores.sources import Access
 from arrayfs.core.stores.uploads import FileUpload
 
-T = TypeVar("T")
+Run: TypeAlias = Callable[[Callable[[], Awaitable[Any]]], Any]
+"""Runs async work on the engine's thread, and waits for its result."""
 
 _FILES_AT_ONCE = 16
 _STEP_BYTES = 4 * MiB
 
 
 class RemoteShards:
-    """As `LocalShards`."""
+    """The folder of a dataset in a bucket, with the interface of `LocalShards`."""
 
-    def __init__(
-        self, source: str, access: Access, spec: Mapping[str, str], columns: Mapping[str, Column]
-    ) -> None:
-        self.spec = spec
-        self.columns = columns
-        self._runtime = blocking.runtime()
-
-        async def connect() -> BucketFolder:
-            bucket = self._runtime.bucket(source, access)
-            bucket.store.backend.check_writable()
-            return bucket.folder("", trio.current_time())
-
-        self._folder = self.run(connect)
-        self.name = self._folder.locate()
-
-    def run(self, work: Callable[[], Awaitable[T]]) -> T:
-        if blocking.runtime() is not self._runtime:
-            raise BadRequest(f"{self.name}: a writer cannot be used after a fork")
-        return self._runtime.run(work)
+    def __init__(self, folder: BucketFolder, spec: Mapping[str, str], run: Run) -> None:
+        self.name = folder.locate()
+        self._folder = folder
+        self._spec = spec
+        self._run = run
 
     def has_spec(self) -> bool:
-        return self.run(partial(self._folder.has, SPEC))
+        return bool(self._run(partial(self._folder.has, SPEC)))
 
     def has_shards(self) -> bool:
         async def look() -> bool:
@@ -73,14 +57,14 @@ class RemoteShards:
                         return True
             return False
 
-        return self.run(look)
+        return bool(self._run(look))
 
     def has_shard(self, name: str) -> bool:
-        return self.run(self._folder.child(name).exists)
+        return bool(self._run(self._folder.child(name).exists))
 
     def open(self, name: str, *, lazily: bool = False) -> "RemoteShard":
-        shard = RemoteShard(self, self._folder.child(name))
-        if not (lazily and self.run(shard.count_if_finished)):
+        shard = RemoteShard(self._folder.child(name), self._spec, self._run)
+        if not (lazily and self._run(shard.count_if_finished)):
             shard.begin()
         return shard
 
@@ -88,17 +72,18 @@ class RemoteShards:
 class RemoteShard:
     """As `Shard`."""
 
-    def __init__(self, place: RemoteShards, folder: BucketFolder) -> None:
+    def __init__(self, folder: BucketFolder, spec: Mapping[str, str], run: Run) -> None:
         self.length = 0
-        self._place = place
+        self._spec = spec
+        self._run = run
         self._folder = folder
-        keys = list(dict.fromkeys([*place.columns, REFS]))
+        keys = list(dict.fromkeys([*spec, REFS]))
         self._bags = [f"{key}.bag" for key in keys]
         self._indexes = [f"{key}.idx" for key in keys if key != REFS]
         self._last_index = f"{REFS}.idx"
         self._names = [SPEC, *self._bags, *self._indexes, self._last_index]
         self._stored: dict[str, ObjectInfo] = {}
-        self._alike: dict[str, int] = {}
+        self._synced_sizes: dict[str, int] = {}
         """The size of each local file when it last was what is stored. They only grow."""
         self._local: Shard | None = None
 
@@ -107,7 +92,7 @@ class RemoteShard:
         folder = self._folder.fresh()
         if (found := await read_json(folder, SPEC)) is None:
             return False
-        check_spec(folder.locate(SPEC), found, self._place.spec)
+        check_spec(folder.locate(SPEC), found, self._spec)
         with suppress(Damaged):
             if dataset := await Granular.open(folder):
                 await dataset.check()
@@ -121,11 +106,11 @@ class RemoteShard:
         self._staging = Path(tempfile.mkdtemp(prefix="arrayfs-shard-"))
         self._remove_staging = weakref.finalize(self, _remove, self._staging, os.getpid())
         try:
-            self._place.run(partial(for_each, self._download, self._names, _FILES_AT_ONCE))
-            with self._naming_the_bucket():
-                self._local = Shard(self._staging, self._place.spec, self._place.columns)
+            self._run(partial(for_each, self._download, self._names, _FILES_AT_ONCE))
+            with self._with_bucket_paths():
+                self._local = Shard(self._staging, self._spec)
             self.length = self._local.length
-            self._place.run(self._claim)
+            self._run(self._claim)
         except BaseException:
             self.release()
             raise
@@ -137,7 +122,7 @@ class RemoteShard:
 
     def sync(self) -> None:
         if self._local:
-            self._place.run(self._publish)
+            self._run(self._publish)
 
     def close(self) -> None:
         if not self._local:
@@ -161,7 +146,7 @@ class RemoteShard:
             self._remove_staging()
 
     @contextmanager
-    def _naming_the_bucket(self) -> Iterator[None]:
+    def _with_bucket_paths(self) -> Iterator[None]:
         try:
             yield
         except (BadRequest, Damaged) as error:
@@ -169,14 +154,14 @@ class RemoteShard:
             raise type(error)(sentence) from error
 
     async def _download(self, name: str) -> None:
-        if not (info := await self._look(name)):
+        if not (info := await self._stat(name)):
             return
         (path := self._staging / name).parent.mkdir(parents=True, exist_ok=True)
         stored = self._folder.bucket.file(self._folder.prefix + name, info)
         with closing(await stored.open()) as file, path.open("wb") as copy:
             for offset in range(0, info.size, _STEP_BYTES):
                 await trio.to_thread.run_sync(copy.write, await file.read(offset, _STEP_BYTES))
-        self._stored[name], self._alike[name] = info, info.size
+        self._stored[name], self._synced_sizes[name] = info, info.size
 
     async def _claim(self) -> None:
         """Store the files that are new, and cut the indexes back to the records that were kept."""
@@ -188,7 +173,7 @@ class RemoteShard:
             await self._store_all([name for name in names if name not in self._stored])
         for name in self._bags:  # One that was cut may grow back to the size that is stored.
             if self._is_new(name):
-                del self._alike[name]
+                del self._synced_sizes[name]
 
     async def _fence(self) -> None:
         """We drop what an upload has left. Its writer may be alive, and must not point into it.
@@ -204,7 +189,7 @@ class RemoteShard:
         async def tear(name: str) -> None:
             body = [(self._staging / name).read_bytes(), os.urandom(ENTRY - 1)]
             self._stored[name] = await self._folder.write(name, body, replaces=self._stored[name])
-            self._alike[name] = self._stored[name].size
+            self._synced_sizes[name] = self._stored[name].size
 
         for names in whole, cut:
             await for_each(tear, names, _FILES_AT_ONCE)
@@ -220,7 +205,7 @@ class RemoteShard:
     async def _check_ours(self, name: str) -> None:
         expected = self._stored.get(name, Condition.ABSENT)
         try:
-            check_expected(name, await self._look(name), expected)
+            check_expected(name, await self._stat(name), expected)
         except Changed:
             raise Changed(f"{self._folder.locate()}: another writer has written to it") from None
 
@@ -246,18 +231,18 @@ class RemoteShard:
             return
         if not (path := self._staging / name).exists():
             await self._folder.delete(name, expected=self._stored[name])
-            del self._stored[name], self._alike[name]
+            del self._stored[name], self._synced_sizes[name]
             return
         with path.open("rb") as file:
             body, replaces = FileUpload(file.fileno()), self._stored.get(name, Condition.ABSENT)
             self._stored[name] = await self._folder.write(name, body, replaces=replaces)
-        self._alike[name] = body.size
+        self._synced_sizes[name] = body.size
 
     def _is_new(self, name: str) -> bool:
         path = self._staging / name
-        return (path.stat().st_size if path.exists() else None) != self._alike.get(name)
+        return (path.stat().st_size if path.exists() else None) != self._synced_sizes.get(name)
 
-    async def _look(self, name: str) -> ObjectInfo | None:
+    async def _stat(self, name: str) -> ObjectInfo | None:
         with suppress(NotFound):
             return await self._folder.bucket.store.stat(self._folder.prefix + name)
         return None

@@ -10,12 +10,35 @@ from typing import Any
 
 import msgpack
 
+from arrayfs.core.base import limits
 from arrayfs.core.base.errors import BadRequest, Damaged, naming
 from arrayfs.core.codecs.metadata import parse_json
 from arrayfs.core.formats.bag.writing import BagWriter, StoredBag, sync_folder, write_atomically
-from arrayfs.core.formats.granular.dataset import REFS, SHARD_NAME, SPEC, parse_refs
+from arrayfs.core.formats.granular.dataset import REFS, SHARD_NAME, SPEC, columns_of, parse_refs
 from arrayfs.core.model.records.dataset import Column
 from arrayfs.core.model.records.values import decode_msgpack
+
+
+def checked_columns(spec: Mapping[str, str]) -> dict[str, Column]:
+    try:
+        columns = columns_of(spec, has_refs=True)
+    except Damaged as error:
+        raise ValueError(f"bad spec: {error}") from None
+    if not columns:
+        raise ValueError("bad spec: it has no columns")
+    for key, column in columns.items():
+        too_long = len(f".{key}.idx.tmp".encode()) > limits.NAME_BYTES
+        if too_long or not all(part.strip(".") for part in key.split("/")):
+            raise ValueError(f"bad spec: the key {key!r} cannot be the name of a file")
+        if not column.type or column.type.endswith("[]"):
+            raise ValueError(f"bad spec: {key!r} cannot be of type {spec[key]!r}")
+    if REFS in columns and any(column.sequence for column in columns.values()):
+        raise ValueError(f"bad spec: beside sequences, no column can be called {REFS!r}")
+    return columns
+
+
+def shard_name(number: int) -> str:
+    return f"{number:06}"
 
 
 def check_spec(name: str, found: Mapping[str, Any], spec: Mapping[str, str]) -> None:
@@ -29,17 +52,10 @@ class Shard:
     With sequences it has the layout of Granular 0.21, the last that knew them.
     """
 
-    def __init__(
-        self,
-        folder: Path,
-        spec: Mapping[str, str],
-        columns: Mapping[str, Column],
-        *,
-        lazily: bool = False,
-    ) -> None:
+    def __init__(self, folder: Path, spec: Mapping[str, str], *, lazily: bool = False) -> None:
         """`lazily` leaves its files untouched until `begin`."""
         self._folder = folder
-        self._columns = columns
+        self._columns = columns = columns_of(spec, has_refs=True)
         self._has_refs = any(column.sequence for column in columns.values()) or (
             REFS not in spec and (folder / f"{REFS}.bag").exists()
         )
@@ -159,10 +175,9 @@ class Shard:
 class LocalShards:
     """The folder of a dataset. A shard is named by its subfolder, or by nothing."""
 
-    def __init__(self, path: str, spec: Mapping[str, str], columns: Mapping[str, Column]) -> None:
+    def __init__(self, path: str, spec: Mapping[str, str]) -> None:
         self._folder = Path(path).absolute()
         self._spec = spec
-        self._columns = columns
         self.name = str(self._folder)
 
     def has_spec(self) -> bool:
@@ -175,4 +190,4 @@ class LocalShards:
         return (self._folder / name).exists()
 
     def open(self, name: str, *, lazily: bool = False) -> Shard:
-        return Shard(self._folder / name, self._spec, self._columns, lazily=lazily)
+        return Shard(self._folder / name, self._spec, lazily=lazily)

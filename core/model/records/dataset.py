@@ -70,7 +70,17 @@ class Record:
     lengths: dict[str, int] = field(default_factory=dict)
     """The full length of each wanted sequence."""
     number: int = 0
-    """In the whole dataset. `Records` sets it."""
+    """In the whole dataset. `RecordReader` sets it."""
+
+    def as_dict(self, convert: Callable[["Record", Value], Any]) -> dict[str, Any]:
+        """The converted values by key, with a list for each sequence."""
+        fields: dict[str, Any] = {key: [] for key in self.lengths}
+        for value in self.values:
+            if value.item is None:
+                fields[value.key] = convert(self, value)
+            else:
+                fields[value.key].append(convert(self, value))
+        return fields
 
 
 class Dataset(ABC):

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -40,13 +41,8 @@ class Shuffle(NamedTuple):
             )
 
     async def cached(self, engine: Engine) -> NDArray[Any]:
-        return await engine.cached(
-            ("shuffle", self), lambda: engine.compute(self.permutation, self.size), _nbytes
-        )
-
-
-def _nbytes(array: NDArray[Any]) -> int:
-    return array.nbytes
+        make = partial(engine.compute, self.permutation, self.size)
+        return await engine.cached(("shuffle", self), make, lambda _: self.size)
 
 
 @dataclass(frozen=True)

@@ -49,6 +49,12 @@ class Batch(Generic[T]):
     ready: trio.Event = field(default_factory=trio.Event)
     taken: trio.Event = field(default_factory=trio.Event)
 
+    def unwrap(self) -> T:
+        if self.error:
+            raise self.error
+        assert self.result is not None
+        return self.result
+
 
 class Scanner(Generic[T]):
     """For one task at a time. Close it when done."""
@@ -147,9 +153,8 @@ class Scanner(Generic[T]):
             most, extent = min(_BATCH_BYTES, self._window() // 4), 0
             while remaining and batch.weight < most and extent < 4 * _BATCH_BYTES:
                 batch.records.append(record := remaining.popleft())
-                stored = sum(
-                    len(value.span) for value in self._records.values_to_load(record, self._to_load)
-                )
+                values = self._records.values_to_load(record, self._to_load)
+                stored = sum(len(value.span) for value in values)
                 batch.stored += stored
                 overhead = _VALUE_OVERHEAD * max(1, len(record.values))
                 batch.weight += int(stored * self._expansion) + overhead

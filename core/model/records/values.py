@@ -24,7 +24,6 @@ from arrayfs.core.runtime.buffers import Bytes
 _MEDIA = re.compile(r"jpe?g|png|gif|webp|bmp|tiff?|avif|mp4|webm|mkv|mov|avi|wav|mp3|flac|ogg|opus")
 _WITH_ARGUMENTS = re.compile(r"(\w+)\((.*)\)")
 _DTYPE = re.compile(r"[<>|=]?[biufcSUVMm][0-9]{1,8}(\[\w{1,12}\])?|[a-z]+[0-9]{0,3}")
-_INT_BYTES = 16
 
 _npy_header = lru_cache(256)(npy_header)
 _INT_BYTES = 16

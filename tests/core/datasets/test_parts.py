@@ -14,7 +14,7 @@ from numcodecs import zstd
 from arrayfs import DatasetReader, Media, VersionedDataset
 from arrayfs.core.base.errors import Damaged, Denied, NotFound, StoreFailed
 from arrayfs.core.datasets import volumes
-from arrayfs.core.datasets.records import VolumeSet
+from arrayfs.core.datasets.blobs import VolumeSet
 from arrayfs.core.io.bucket import Bucket
 from arrayfs.daemon.cli import cli
 from arrayfs.daemon.commands.browse import show_info

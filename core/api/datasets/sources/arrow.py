@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Generator, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, BinaryIO
 
@@ -103,7 +103,8 @@ def _values(column: Any) -> list[Any]:
         if len(set(names)) < len(names):
             raise ValueError(f"two fields of {kind} have the same name")
         rows = list(zip(*map(_values, column.flatten()), strict=True)) or [()] * len(column)
-        return _unless_null(column, lambda at: dict(zip(names, rows[at], strict=True)))
+        pairs = zip(rows, column.is_valid().to_pylist(), strict=True)
+        return [dict(zip(names, row, strict=True)) if valid else None for row, valid in pairs]
     if pa.types.is_map(kind):
         pair = pa.struct([kind.key_field.with_name("key"), kind.item_field.with_name("value")])
         maps = _values(column.cast(pa.list_(pair)))
@@ -124,10 +125,6 @@ def _values(column: Any) -> list[Any]:
         return [None if value is None else f"{value:f}" for value in column.to_pylist()]
     values: list[Any] = (column.cast(pa.float32()) if kind == pa.float16() else column).to_pylist()
     return values
-
-
-def _unless_null(column: Any, make: Callable[[int], Any]) -> list[Any]:
-    return [make(at) if valid else None for at, valid in enumerate(column.is_valid().to_pylist())]
 
 
 def _mapping(pairs: list[dict[str, Any]]) -> Any:

@@ -7,6 +7,7 @@ from functools import partial
 
 from arrayfs.core.api import blocking
 from arrayfs.core.api.datasets.sources import splits, tables
+from arrayfs.core.api.datasets.sources.arrow import count_parquet_rows
 from arrayfs.core.api.datasets.sources.files import SourceFile, SourceFolder, suffix_of
 from arrayfs.core.api.datasets.sources.media import MediaFolder, is_media, is_metadata
 from arrayfs.core.api.datasets.sources.records import open_records
@@ -68,7 +69,8 @@ def _open_file(file: SourceFile, source: str, state: ReadState) -> RowSource:
     allowed += ["encoding", "delimiter", "quotes", "header_line"] * is_csv
     state.options.allow_only(f"a {format} file", "key", "types", "decimal", *allowed)
     rows = ((None, row) for row in tables.table_rows(file, format, state))
-    return RowSource(tables.keyed(rows, state), tables.count_rows(file, format), state)
+    total = count_parquet_rows(file) if format == "parquet" else None
+    return RowSource(tables.keyed(rows, state), total, state)
 
 
 def _open_folder(root: SourceFolder, source: str, names: list[str], state: ReadState) -> RowSource:

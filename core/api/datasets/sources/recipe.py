@@ -14,7 +14,7 @@ import yaml
 
 from arrayfs.core.api.datasets.sources.files import open_local
 from arrayfs.core.api.datasets.sources.handler import is_handler
-from arrayfs.core.api.datasets.sources.source import CHECKS, Warn
+from arrayfs.core.api.datasets.sources.source import CHECKS, Options, Warn
 from arrayfs.core.api.datasets.sources.text import plain_text
 from arrayfs.core.base.errors import BadRequest, brief
 from arrayfs.core.base.limits import MiB
@@ -144,16 +144,7 @@ _KEYS: dict[str, Callable[[yaml.Node, str], Any]] = {
     "message": _text,
     "tags": _texts,
     "overwrite": _boolean,
-    "link": _boolean,
-    "labels": _boolean,
-    "key": _text,
-    "types": _types,
-    "encoding": _text,
-    "delimiter": _text,
-    "quotes": _boolean,
-    "decimal": _text,
-    "header_line": _number,
-    "select": _text,
-    "subset": _text,
-    "split": _text,
+    **dict.fromkeys(vars(Options()), _text),
 }
+_KEYS |= dict.fromkeys(["link", "labels", "quotes"], _boolean)
+_KEYS |= {"types": _types, "header_line": _number}

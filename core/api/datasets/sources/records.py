@@ -97,7 +97,7 @@ class _Reader:
     async def read(self, positions: range) -> _Batch:
         batch = await self._records.read(positions, to_load=self._to_load)
         size = sum(len(value.data or b"") for record in batch for value in record.values)
-        return [(None, self._row(record)) for record in batch], size
+        return [(None, record.as_dict(_convert)) for record in batch], size
 
     def _to_load(self, record: Record) -> Sequence[Value]:
         return [value for value in record.values if not self._is_linked(value)]
@@ -120,25 +120,16 @@ class _Reader:
             )
         return False
 
-    def _row(self, record: Record) -> dict[str, Any]:
-        row: dict[str, Any] = {key: [] for key in record.lengths}
-        for value in record.values:
-            try:
-                converted = self._convert(value)
-            except Damaged as error:
-                raise named(error, record, value) from error
-            if value.item is None:
-                row[value.key] = converted
-            else:
-                row[value.key].append(converted)
-        return row
 
-    def _convert(self, value: Value) -> Any:
-        extension = value.type.extension
-        if value.data is None:
-            link = Link(value.source.name, value.span.start, len(value.span))
-            return Media(link, extension) if extension in MEDIA_KINDS else link
-        if extension in MEDIA_KINDS:
-            return Media(bytes(value.data), extension)
+def _convert(record: Record, value: Value) -> Any:
+    extension = value.type.extension
+    if value.data is None:
+        link = Link(value.source.name, value.span.start, len(value.span))
+        return Media(link, extension) if extension in MEDIA_KINDS else link
+    if extension in MEDIA_KINDS:
+        return Media(bytes(value.data), extension)
+    try:
         decoded = decode_text(value.data) if extension == "txt" else value.type.decode(value.data)
-        return decoded.item() if isinstance(decoded, np.generic) else decoded
+    except Damaged as error:
+        raise named(error, record, value) from error
+    return decoded.item() if isinstance(decoded, np.generic) else decoded

@@ -8,7 +8,7 @@ from contextlib import closing
 from decimal import Decimal
 from typing import Any
 
-from arrayfs.core.api.datasets.sources.arrow import arrow_rows, count_parquet_rows
+from arrayfs.core.api.datasets.sources.arrow import arrow_rows
 from arrayfs.core.api.datasets.sources.delimited import delimited_rows
 from arrayfs.core.api.datasets.sources.features import Features
 from arrayfs.core.api.datasets.sources.files import SourceFile, suffix_of
@@ -47,10 +47,6 @@ def sniff_format(file: SourceFile, state: ReadState) -> str:
         raise Damaged(f"no record dataset, Parquet, JSON or CSV file: {error}") from error
 
 
-def count_rows(file: SourceFile, format: str) -> int | None:
-    return count_parquet_rows(file) if format == "parquet" else None
-
-
 def table_rows(
     file: SourceFile, format: str, state: ReadState, features: Any = None
 ) -> Generator[dict[str, Any]]:
@@ -60,7 +56,7 @@ def table_rows(
         rows = delimited_rows(file, state, "\t" if format == "tsv" else ",")
     else:
         rows = json_rows(file, state, as_lines=format == "jsonl")
-    cells, declared = CellConverter(state), Features(features, file, state)
+    cells, declared = _CellConverter(state), Features(features, file, state)
     with closing(rows):
         for row in rows:
             if not state.options.types.keys() <= state.columns.keys():
@@ -99,7 +95,7 @@ def _key_in(row: Row, column: str, state: ReadState) -> int | str:
         raise Damaged(f"{state.place}: {error}") from None
 
 
-class CellConverter:
+class _CellConverter:
     """Converts the rows of one file, which must keep to one decimal mark."""
 
     def __init__(self, state: ReadState) -> None:
