@@ -22,7 +22,7 @@ _READABLE_BYTES = 1 * limits.MiB
 
 
 class VolumeSet:
-    """The volumes of the values that are located together, which can then be fetched together."""
+    """Opens each volume once for a group of values, so that they can be fetched together."""
 
     def __init__(self, folder: Folder) -> None:
         self._folder = folder
@@ -56,7 +56,7 @@ def check_size(folder: Folder, size: int) -> None:
 async def fetch(
     folder: Folder, values: Sequence[BlobRef], writer: VolumeWriter | None
 ) -> dict[bytes, Bytes]:
-    """By digest. `writer` may still hold some."""
+    """The bytes of `values` by digest. Some may still be in the buffer of `writer`."""
     found: dict[bytes, Bytes] = {}
     volumes = VolumeSet(folder)
     wanted: dict[CheckedVolume, dict[bytes, range]] = defaultdict(dict)
@@ -77,7 +77,7 @@ async def fetch(
 
 
 def restore(cell: Any, fetched: dict[bytes, Bytes]) -> Any:
-    """A link stays a link, so that a row can be written back as it is."""
+    """The value that a cell stands for. A link stays one, so that the row can be written back."""
     if type(cell) is dict:
         return {name: restore(item, fetched) for name, item in cell.items()}
     if type(cell) is list:

@@ -32,7 +32,7 @@ _ITEM_OVERHEAD = 120
 _FIELD_TYPES = (bytes, int, int, bytes, int, int, bytes)
 T = TypeVar("T")
 Merge: TypeAlias = Callable[[bytes | None, T | None], bytes | None]
-"""From a key's old value and its edit to its new value. None stands for there being none."""
+"""Takes a key's old value and its edit, and returns its new value. None means absent."""
 
 # Small, because changing one row writes a page of each height. Pages share volumes, and are
 # fetched in larger blocks, so that costs no requests.
@@ -41,7 +41,7 @@ _CHILDREN = 64
 
 
 class Ref(NamedTuple):
-    """A page, and all below it."""
+    """Refers to a page, and so to the whole subtree below it."""
 
     first: bytes
     entries: int
@@ -78,7 +78,7 @@ class Page:
 
 
 def encode_page(height: int, items: Sequence[Any]) -> bytes:
-    """`items` are entries, or references."""
+    """`items` are the entries of a leaf, or the references of a branch."""
     content = items if height else list(zip(*items, strict=True))
     return bytes(compression.zstd.compress(msgpack.packb(content), 1))
 
@@ -184,7 +184,7 @@ class BTree:
     async def walk(
         self, skip: Callable[[Ref], bool] | None = None
     ) -> AsyncGenerator[tuple[Ref, Page]]:
-        """Every page, with the leaves in order. Where `skip(ref)`, none from `ref` down."""
+        """Yields every page, the leaves in key order, except subtrees for which `skip` is true."""
         pending = [[self.root]] if self.root else []
         while pending:
             refs = [ref for ref in pending.pop() if not (skip and skip(ref))]
@@ -222,7 +222,7 @@ class Rewriter(Generic[T]):
         return root
 
     async def _visit(self, ref: Ref, stop: bytes | None) -> None:
-        """Deal with the keys below `stop`, for which `ref` stands."""
+        """Applies the edits of the keys below `stop` to the subtree at `ref`."""
         if self.everywhere or (self._next and (stop is None or self._next[0] < stop)):
             (page,) = await self.tree.pages([ref], keep=False)
             if ref.height:
@@ -275,7 +275,7 @@ class Rewriter(Generic[T]):
         return len(self._pending[0])
 
     async def _flush(self, height: int) -> None:
-        """What is too much for a page is halved, so that growing leaves no page near empty."""
+        """Writes the pending items. Too many for a page are halved, so that no page is tiny."""
         if height and len(self._pending[height]) > _CHILDREN:
             await self._emit(height, len(self._pending[height]) // 2)
         elif not height and self._leaf_bytes > _LEAF_BYTES:

@@ -13,14 +13,14 @@ from arrayfs.core.datasets.values import Box, Key, Link, Polygon
 from arrayfs.core.runtime.buffers import Bytes
 
 Cells: TypeAlias = dict[str, Any]
-"""A row whose files are `BlobRef`, `LinkRef` or `SmallArray`, so that nothing had to be fetched."""
+"""A row whose files are still references, so that nothing had to be fetched to read it."""
 
 PLAIN, MEDIA, MASK = range(3)
-"""Roles. The type of a plain value is utf8, bytes, array or msgpack; else it is an extension."""
+"""A value's role. If PLAIN, its type is utf8, bytes, array or msgpack; else a file extension."""
 DIGEST_BYTES = 32
 ID_BYTES = 16
 TEXT_KEYS = b"\1"
-"""Sorts after every integer key, and not after any other."""
+"""The prefix of every packed text key. It sorts after every integer key."""
 
 _BIAS = 1 << 63
 _BIG_INTEGER = 6
@@ -38,7 +38,7 @@ SCALAR_TYPES: dict[type, str] = {
 
 @dataclass(slots=True)
 class BlobRef:
-    """A value in a volume. Two are equal if their content is, wherever it lies."""
+    """Refers to a value in a volume. Two are equal if their content is, wherever it lies."""
 
     type: str
     role: int
@@ -59,7 +59,7 @@ class BlobRef:
 
 @dataclass(slots=True)
 class LinkRef:
-    """A range of a file elsewhere, with the means to tell that it has changed."""
+    """Refers to a range of a file outside the dataset, with a pin that shows if it has changed."""
 
     type: str
     role: int
@@ -85,7 +85,7 @@ class Pending:
     type: str
     role: int
     source: bytes | str | Link
-    """Text is the path of a file that is too large to hold."""
+    """A `str` is the path of a file that is too large to hold in memory."""
     digest: bytes = b""
     cell: BlobRef | LinkRef | None = None
 
@@ -128,7 +128,7 @@ def _from_extension(code: int, data: bytes) -> Any:
 
 
 def packer() -> Any:
-    """Quicker than `pack` for many values, but for one thread only."""
+    """A reusable packer, which is quicker than `pack` for many values but not thread-safe."""
     return msgpack.Packer(default=_extension)
 
 
@@ -175,7 +175,7 @@ def files_in(cell: Any, depth: int = 0) -> Iterator[BlobRef | LinkRef | SmallArr
 
 
 def holds_files(cell: Any) -> bool:
-    """Whether it is a list or a dict that no single file can show."""
+    """Whether `cell` is a list or a dict with files in it, and so cannot be shown as one file."""
     return type(cell) in (dict, list) and any(files_in(cell))
 
 
@@ -198,7 +198,7 @@ def type_of(cell: Any) -> str:
 
 
 def describe(cell: Any, depth: int = 0) -> Any:
-    """Without our classes: each becomes a dict that says what it is."""
+    """The cell as plain data: each reference, box or polygon becomes a dict that describes it."""
     if type(cell) in (dict, list):
         if depth > limits.VALUE_NESTING:
             raise Damaged(f"a value is nested deeper than the limit of {limits.VALUE_NESTING}")

@@ -12,25 +12,10 @@ from typing import Any, NamedTuple, TypeAlias
 
 from arrayfs.core.base import limits
 from arrayfs.core.base.errors import BadRequest, TooLarge, brief
-from arrayfs.core.datasets import cells
+from arrayfs.core.datasets import cells, documents
 from arrayfs.core.datasets.btree import BTree, Rewriter
-from arrayfs.core.datasets.cells import (
-    SCALAR_TYPES,
-    TEXT_KEYS,
-    BlobRef,
-    Cells,
-    LinkRef,
-    Pending,
-    pack_key,
-    unpack_key,
-)
-from arrayfs.core.datasets.documents import (
-    Catalogue,
-    Manifest,
-    VersionEntry,
-    manifest_name,
-    timestamp,
-)
+from arrayfs.core.datasets.cells import BlobRef, Cells, LinkRef, Pending, pack_key, unpack_key
+from arrayfs.core.datasets.documents import Catalogue, Manifest, VersionEntry, manifest_name
 from arrayfs.core.datasets.repository import Repository, Version
 from arrayfs.core.datasets.transaction import DatasetTransaction
 from arrayfs.core.datasets.values import checked_key
@@ -39,9 +24,9 @@ from arrayfs.core.stores.backend import Condition
 
 SET, UPDATE, DELETE = range(3)
 Edit: TypeAlias = tuple[int, bytes]
-"""One of those, and a packed row."""
+"""One of those actions, and a packed row."""
 
-_SCALARS = frozenset(SCALAR_TYPES)
+_SCALARS = frozenset(cells.SCALAR_TYPES)
 _FLAT = _SCALARS | {BlobRef}
 _SHAPES = 4096
 _INSERT = "INSERT INTO edits (key, action, row, appended) VALUES (?, ?, ?, ?)"
@@ -121,7 +106,7 @@ class _Merger:
             return
         if _FLAT.issuperset(kinds):
             for name, cell in row.items():
-                self._counts[name, SCALAR_TYPES.get(type(cell)) or cell.type] += step
+                self._counts[name, cells.SCALAR_TYPES.get(type(cell)) or cell.type] += step
                 if type(cell) is BlobRef:
                     self._next.stored_bytes += step * cell.size
             return
@@ -145,7 +130,7 @@ class _Merger:
     def _count_shapes(self) -> None:
         for (names, kinds), count in self._shapes.items():
             for name, kind in zip(names, kinds, strict=True):
-                self._counts[name, SCALAR_TYPES[kind]] += count
+                self._counts[name, cells.SCALAR_TYPES[kind]] += count
         self._shapes.clear()
 
 
@@ -154,7 +139,7 @@ class Change(NamedTuple):
     action: int
     row: bytes | Cells
     appended: bool = False
-    """Whether the key only stands for the next free number."""
+    """Whether the row was appended, so that the commit may move it to the next free number."""
 
 
 @dataclass(frozen=True)
@@ -165,14 +150,14 @@ class Commit:
     """Whether a tag that is in use is moved."""
     overwrite: bool = False
     info: dict[str, Any] | None = None
-    """None keeps that of the version before."""
+    """None keeps the info of the previous version."""
     report: Callable[[int], object] | None = None
-    """Told now and then how many more edits have been applied."""
+    """Is called now and then with the number of edits applied since the last call."""
 
 
 async def next_number(table: BTree) -> int:
     """One more than the largest integer key, and no less than 0."""
-    if not (count := await table.rank(TEXT_KEYS)):
+    if not (count := await table.rank(cells.TEXT_KEYS)):
         return 0
     ((key, _),) = await table.at([count - 1])
     return max(0, int(unpack_key(key)) + 1)
@@ -186,7 +171,7 @@ class Changeset(DatasetTransaction):
         self._packer = cells.packer()
         self._has_appended = False
         self._attempted: list[tuple[str, Manifest]] = []
-        """The manifests made of the present edits. A commit that failed may have published one."""
+        """The manifests made from these edits. A failed commit may have published one."""
         self.db.create_function("updated", 2, updated)
         self.db.execute(
             "CREATE TABLE edits (key PRIMARY KEY, action, appended, existed, row) WITHOUT ROWID"
@@ -211,13 +196,13 @@ class Changeset(DatasetTransaction):
             raise BadRequest(f"{places[at]}: {message}" if places[at] else message) from None
 
     def edits(self, start: bytes, stop: bytes, most: int) -> list[tuple[bytes, Edit]]:
-        """The first that lie in that range of keys."""
+        """The first `most` edits whose keys lie from `start` up to `stop`."""
         query = "SELECT key, action, row FROM edits WHERE key >= ? AND key < ? ORDER BY key LIMIT ?"
         found = self.db.execute(query, (start, stop, most))
         return [(key, (action, row)) for key, action, row in found]
 
     async def length(self, base: BTree) -> int:
-        """Of `base` with the edits applied. It must be the same each time."""
+        """The number of rows after applying the edits to `base`, which must never change."""
         query = "SELECT key FROM edits WHERE existed IS NULL AND key > ? ORDER BY key LIMIT 4096"
         keys = [b""]
         while keys := [key for (key,) in self.db.execute(query, keys[-1:])]:
@@ -234,7 +219,7 @@ class Changeset(DatasetTransaction):
 
         async def edit(catalogue: Catalogue) -> Version:
             for identity, manifest in self._attempted:
-                if entry := catalogue.with_id(identity):  # Only the reply was lost.
+                if entry := catalogue.with_id(identity):  # An earlier attempt succeeded.
                     return Version(self.folder, entry, manifest, entry is catalogue.latest)
             if not commit.force:
                 self.repository.check_tags_free(catalogue, commit.tags)
@@ -261,7 +246,7 @@ class Changeset(DatasetTransaction):
         root = await Rewriter(table, edits, merger.merge, writer, commit.overwrite).run()
         manifest = merger.manifest()
         manifest.table, manifest.parent = root, parent.id if parent else None
-        manifest.created, manifest.message = timestamp(), commit.message
+        manifest.created, manifest.message = documents.timestamp(), commit.message
         manifest.info = base.info if commit.info is None else commit.info
         manifest.new_bytes = self.writers[VALUES].size
         await self.writers[VALUES].finish()
@@ -283,7 +268,7 @@ class Changeset(DatasetTransaction):
         if first is None or first >= pack_key(checked_key(free)):
             return
         query = "SELECT max(key) FROM edits WHERE key < ? AND NOT appended"
-        if last := self.db.execute(query, (TEXT_KEYS,)).fetchone()[0]:
+        if last := self.db.execute(query, (cells.TEXT_KEYS,)).fetchone()[0]:
             free = max(free, int(unpack_key(last)) + 1)
         self.db.execute("CREATE TABLE moved AS SELECT row FROM edits WHERE appended ORDER BY key")
         self.db.execute("DELETE FROM edits WHERE appended")

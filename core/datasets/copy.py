@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from arrayfs.core.base.errors import Changed, Damaged, Uncertain
 from arrayfs.core.base.tasks import for_each
+from arrayfs.core.datasets import repack
 from arrayfs.core.datasets.cells import ID_BYTES
 from arrayfs.core.datasets.documents import Catalogue, manifest_name
 from arrayfs.core.datasets.maps import Extent, VolumeMap, map_name, read_map
@@ -15,9 +16,6 @@ from arrayfs.core.datasets.repack import (
     VOLUMES_AT_ONCE,
     Inventory,
     LiveRange,
-    mark_live,
-    packed,
-    write_bag,
 )
 from arrayfs.core.datasets.repository import Repository, Version
 from arrayfs.core.datasets.tempdb import indexed_places, tempdb_errors
@@ -31,7 +29,7 @@ _ATTEMPTS = 100
 @dataclass
 class CopyResult:
     version: Version
-    """As the destination has it."""
+    """The version as the destination's catalogue lists it."""
     sent_volumes: int
     sent_bytes: int
     present_volumes: int
@@ -62,7 +60,7 @@ class _Copy(DatasetTransaction):
         unmoved = () if force else version.entry.tags
         self.repository.check_tags_free(await self.begin(), unmoved, identity)
         self._meter.begin("Reading the table", version.manifest.rows, "rows")
-        await mark_live([version], self.db, self._meter.advance)
+        await repack.mark_live([version], self.db, self._meter.advance)
         inventories = [await Inventory.take(there, name, self.db) for name in (VALUES, TABLE)]
         volumes = [(each, volume) for each in inventories for volume in each.live_volumes()]
         (size,) = self.db.execute("SELECT total(size) FROM live").fetchone()
@@ -104,9 +102,9 @@ class _Copy(DatasetTransaction):
             if is_cut_short and not is_whole:
                 name = inventory.folder.locate(inventory.bag_name(volume))
                 raise Damaged(f"{name}: it is cut short; delete it, and copy its versions again")
-            await write_bag(source, missing, inventory, bag, self._meter.advance)
+            await repack.write_bag(source, missing, inventory, bag, self._meter.advance)
             self._sent.append(size)
-            extents += [] if is_whole else packed(missing, bag)
+            extents += [] if is_whole else repack.packed(missing, bag)
         if extents:
             await _add_to_map(inventory, volume, extents)
 
@@ -124,7 +122,7 @@ class _Copy(DatasetTransaction):
 
 
 async def _add_to_map(inventory: Inventory, volume: bytes, extents: Sequence[Extent]) -> None:
-    """Another copy may be adding to it too. Where both have a range, either will do."""
+    """Retries, because another copy may be adding to the map too. Either's extents are valid."""
     name, new = map_name(inventory.subdir, volume), VolumeMap(extents)
     for _ in range(_ATTEMPTS):
         old, stored = await read_map(inventory.folder.fresh(), name)

@@ -22,7 +22,7 @@ class Difference:
 
     @property
     def columns(self) -> list[str]:
-        """Those that differ."""
+        """The columns whose values differ."""
         old, new = self.old or {}, self.new or {}
         both = old.keys() & new.keys()
         return [
@@ -48,14 +48,14 @@ class _Cursor:
         self._ahead += reversed(items)
 
     def step(self) -> int:
-        """Gives the position that it has left."""
+        """Skips the top item, and returns the position at which it began."""
         item, position = self._ahead.pop(), self.position
         self.position += item.entries if isinstance(item, Ref) else 1
         return position
 
 
 async def diff(old: Version, new: Version) -> AsyncGenerator[Difference]:
-    """In key order. The versions may be of different datasets."""
+    """Yields the differences in key order. The versions may be of different datasets."""
     left, right = _Cursor(old.table), _Cursor(new.table)
     while left.top or right.top:
         one, other = left.top, right.top

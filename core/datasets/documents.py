@@ -78,13 +78,13 @@ def _ref_from_json(fields: Any) -> Ref | None:
 
 @dataclass
 class VersionEntry:
-    """A version, as the catalogue has it."""
+    """The catalogue's entry for one version."""
 
     number: int
     id: str
     tags: list[str] = field(default_factory=list)
     removed: str | None = None
-    """When. Until `gc` forgets it, it can be recovered."""
+    """When it was removed. It can be recovered until `gc` forgets it."""
 
     @property
     def name(self) -> str:
@@ -107,7 +107,7 @@ class Catalogue:
     """Oldest first."""
     next_number: int = 0
     collections: int = 0
-    """How often `gc` has set out to delete. A writer that it took for dead learns of it here."""
+    """Counts the runs of `gc`. By this a writer learns that one ignored its lease as expired."""
     index: Ref | None = None
 
     @classmethod
@@ -139,7 +139,7 @@ class Catalogue:
         return next((version for version in self.versions if tag in version.tags), None)
 
     def find(self, name: str, *, removed_too: bool = False) -> VersionEntry:
-        """By `latest`, number, tag, or the beginning of its id."""
+        """Finds a version by `latest`, by its number, by a tag, or by the beginning of its id."""
         if name == LATEST:
             if not self.latest:
                 hint = "; `arrayfs dataset recover` brings one back" * bool(self.versions)
@@ -179,9 +179,9 @@ class Manifest:
     parent: str | None = None
     table: Ref | None = None
     columns: dict[str, dict[str, int]] = field(default_factory=dict)
-    """As a record has them, with how many rows hold each type."""
+    """For each column, flattened as in a record, how many rows hold each type."""
     stored_bytes: int = 0
-    """Of the values in volumes, each as often as it is used."""
+    """The size of the values in volumes, each counted as often as it is used."""
     linked_bytes: int = 0
     new_bytes: int = 0
     added_rows: int = 0

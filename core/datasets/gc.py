@@ -13,6 +13,7 @@ import trio
 
 from arrayfs.core.base.errors import Damaged, NotFound
 from arrayfs.core.base.tasks import for_each, gather
+from arrayfs.core.datasets import repack
 from arrayfs.core.datasets.btree import BTree, Ref
 from arrayfs.core.datasets.cells import ID_BYTES
 from arrayfs.core.datasets.documents import MANIFESTS, Catalogue, manifest_name, timestamp
@@ -24,10 +25,6 @@ from arrayfs.core.datasets.repack import (
     VOLUMES_AT_ONCE,
     Inventory,
     LiveRange,
-    mark_live,
-    objects_in,
-    packed,
-    write_bag,
 )
 from arrayfs.core.datasets.repository import Repository
 from arrayfs.core.datasets.tempdb import TempDatabase, tempdb_errors
@@ -43,7 +40,7 @@ from arrayfs.core.stores.backend import Condition
 
 KEEP_DAYS = 7
 _RELEASING_SECONDS = 20
-_WASTE = 0.1  # Less of a bag is not worth writing it again for.
+_WASTE = 0.1  # A bag is rewritten only if more than this share of it is garbage.
 _EXTENT_BYTES = 36
 
 
@@ -55,7 +52,7 @@ class GcResult:
     """The removed versions that can no longer be recovered."""
     recoverable: list[str] = field(default_factory=list)
     running: int = 0
-    """Builds, copies and other runs of gc. If there are any, nothing was done."""
+    """How many builds, copies and other runs of gc were found. If any, nothing was done."""
 
 
 async def collect(
@@ -84,7 +81,7 @@ async def _check_is_dataset(repository: Repository) -> None:
     """A first build that was killed leaves volumes and a lease, but no catalogue."""
     _, stored = await repository.stored_catalogue(fresh=True)
     if stored is Condition.ABSENT:
-        if await objects_in(repository.folder, MANIFESTS):
+        if await repack.objects_in(repository.folder, MANIFESTS):
             raise Damaged(
                 f"{repository.name}: it has manifests but no catalogue, so nothing tells which of "
                 "them are needed"
@@ -114,12 +111,12 @@ async def _collect(
         catalogue = await forget((await repository.stored_catalogue(fresh=True))[0])
     versions = await gather(lambda each: repository.load(each, catalogue), catalogue.versions)
     meter.begin("Reading the tables", sum(each.manifest.rows for each in versions), "rows")
-    await mark_live(versions, db, meter.advance)
+    await repack.mark_live(versions, db, meter.advance)
     needed = {manifest_name(each.id) for each in catalogue.versions}
-    found = await objects_in(folder, MANIFESTS)
+    found = await repack.objects_in(folder, MANIFESTS)
     if lease:
         needed |= await _renew_index(repository, lease, db, catalogue.index)
-        found |= await objects_in(folder, INDEX)
+        found |= await repack.objects_in(folder, INDEX)
     for name in TABLE, VALUES:
         inventory = await Inventory.take(folder, name, db)
         kept, grown = await _compact(inventory, lease, meter)
@@ -145,12 +142,12 @@ async def _collect(
 async def _renew_index(
     repository: Repository, lease: Lease, db: TempDatabase, old: Ref | None
 ) -> set[str]:
-    """Make it hold just the values that stay, and give the volumes that it needs."""
+    """Rewrites the index to hold only live values, and returns the names of its volumes."""
     folder = repository.folder
     writer = VolumeWriter(folder, INDEX)
     try:
         root = await db.indexed(BTree(folder, INDEX, old), writer, only=True)
-    except Damaged:  # The tables say all that it did.
+    except Damaged:  # The index only repeats what the tables say, so it can be rebuilt.
         root = await db.indexed(BTree(folder, INDEX, None), writer, only=True)
 
     async def replace(catalogue: Catalogue) -> None:
@@ -162,7 +159,7 @@ async def _renew_index(
 
 
 async def _compact(inventory: Inventory, lease: Lease | None, meter: Meter) -> tuple[set[str], int]:
-    """The objects of a surveyed shelf that must stay, and by how many bytes it grew.
+    """Rewrites wasteful bags. Returns the objects that must stay, and the bytes that it added.
 
     Nothing is deleted, and without a `lease` nothing is written.
     """
@@ -201,7 +198,7 @@ async def _compact(inventory: Inventory, lease: Lease | None, meter: Meter) -> t
 
 
 async def _locate(inventory: Inventory) -> list[bytes]:
-    """Note the bag of each record, and give the volumes that are needed."""
+    """Records in the database which bag holds each live range, and returns the live volumes."""
     table = f"placed_{inventory.subdir}"
     inventory.db.execute(f"CREATE TABLE {table} (volume, offset, size, bag, at, digest)")
 
@@ -224,12 +221,12 @@ async def _locate(inventory: Inventory) -> list[bytes]:
 
 
 async def _move(inventory: Inventory, bag: bytes, report: Callable[[int], object] | None) -> None:
-    """Without `report`, only on paper."""
+    """Copies a bag's live ranges to a new bag. Without `report`, it only plans that."""
     table, new = f"placed_{inventory.subdir}", os.urandom(ID_BYTES)
     query = f"SELECT DISTINCT at, size, digest FROM {table} WHERE bag = ? ORDER BY at"
     records = list(map(LiveRange._make, inventory.db.execute(query, (bag,))))
     if report:
         source = StoredVolume(inventory.folder, inventory.subdir, bag)
-        await write_bag(source, records, inventory, new, report)
-    moves = [(new, each.at, bag, each.offset) for each in packed(records, new)]
+        await repack.write_bag(source, records, inventory, new, report)
+    moves = [(new, each.at, bag, each.offset) for each in repack.packed(records, new)]
     inventory.db.executemany(f"UPDATE {table} SET bag = ?, at = ? WHERE bag = ? AND at = ?", moves)

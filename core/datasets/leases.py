@@ -40,7 +40,7 @@ class OtherLease(NamedTuple):
 
 @cache
 def _machine() -> str:
-    """The same for all who mean the same process by an id."""
+    """Names this boot and PID namespace: processes that share it can check each other's PIDs."""
     try:
         boot = Path("/proc/sys/kernel/random/boot_id").read_bytes()
         space = os.readlink("/proc/self/ns/pid").encode()
@@ -88,7 +88,7 @@ class Lease:
     async def others(self) -> list[OtherLease]:
         async with aclosing(self._folder.fresh().entries()) as entries:
             times = {each.name: each.info.mtime_ns / 1e9 async for each in entries if each.info}
-        if (now := times.pop(self._name, None)) is None:  # So only the store's clock counts.
+        if (now := times.pop(self._name, None)) is None:  # Use the store's clock, not ours.
             raise Changed(f"{self._folder.locate(self._name)}: this lease has been deleted")
         others = []
         for name, renewed in times.items():

@@ -1,6 +1,6 @@
 """Links: pinning one when it is made, and following it only into places that are allowed.
 
-A dataset is data that anybody may have written, and the reader's credentials are not theirs.
+Anybody may have written a dataset, so its links must not reach all that the reader has access to.
 """
 
 import dataclasses
@@ -70,7 +70,7 @@ class Address(NamedTuple):
         return cls(root, names, query and f"?{query}")
 
     def below(self, place: "Address") -> str | None:
-        """Its key in `place`, if it lies there."""
+        """The key of this address relative to `place`; None if it lies outside."""
         depth = len(place.names)
         if self.root == place.root and self.names[:depth] == place.names:
             return "/".join(self.names[depth:]) or None
@@ -79,7 +79,7 @@ class Address(NamedTuple):
 
 @dataclasses.dataclass
 class _LinkScope:
-    """What lies around a bucket. Paths are resolved in threads: one may lead into our own mount."""
+    """Where a bucket's links may lead. A path may enter our own mount, so threads resolve it."""
 
     places: list[tuple[str, Address]] | None = None
     buckets: dict[str, Bucket] = dataclasses.field(default_factory=dict)
@@ -122,7 +122,7 @@ def _access_of(bucket: Bucket) -> Access:
 
 
 async def _bucket_at(own: Bucket, source: str) -> Bucket:
-    """A local one is confined, so that no symbolic link leads out of it."""
+    """Opens a link's store. A local one is confined, so that no symbolic link leads out of it."""
     access = Access(_access_of(own).anonymous, confined=True)
     # An endpoint or a key file is for one kind of store: that of the source, if it takes any.
     if scheme_of(own.store.backend.url) in (scheme_of(source), ""):
@@ -210,7 +210,7 @@ class LinkedVolume(CheckedVolume):
 
 
 async def stat_remote(near: Folder, url: str) -> ObjectInfo:
-    """Look at the target of a link that the user gave, which therefore needs no allowing."""
+    """Stats a link's target. The user gave this link, so `--allow-links` does not apply."""
     try:
         address = Address.parse(url)
     except BadRequest as error:

@@ -1,6 +1,6 @@
 """The map of a volume that a dataset has only in part: in which bags its ranges lie.
 
-So `copy` and `gc` can leave values out, while every reference, and with it every id, stays.
+Maps let `copy` and `gc` leave values out without changing any reference, or any version's id.
 """
 
 import bisect
@@ -64,14 +64,14 @@ class VolumeMap:
         return bytes(msgpack.packb(self.extents))
 
     def overlaid(self, other: "VolumeMap") -> "VolumeMap":
-        """The ranges of both. Where both have one, that of `other`."""
+        """A map with the extents of both. Where they overlap, those of `other` win."""
         starts = [0, *(each.offset + each.size for each in other.extents)]
         stops = [*(each.offset for each in other.extents), limits.FILE_BYTES]
         gaps = map(range, starts, stops)
         return VolumeMap([*other.extents, *(each for gap in gaps for each in self._within(gap))])
 
     def pieces(self, span: range) -> list[Extent] | None:
-        """None unless all of `span` is there."""
+        """The extents that make up `span`; None if any of it is missing."""
         found = list(self._within(span))
         return found if sum(each.size for each in found) == len(span) else None
 
@@ -91,7 +91,7 @@ class VolumeMap:
 
 
 async def read_map(folder: Folder, name: str) -> tuple[VolumeMap, Expected]:
-    """With what a write of it must replace. It is empty if there is none."""
+    """The map, empty if there is none, and the condition under which to replace it."""
     if (fetched := await folder.read(name, limit=limits.METADATA_BYTES)) is None:
         return VolumeMap(), Condition.ABSENT
 

@@ -1,11 +1,11 @@
-"""How long work tells where it is."""
+"""Progress reports from long-running work."""
 
 
 class Meter:
-    """Shows nothing. A subclass may, from any thread."""
+    """Ignores all reports. A subclass shows them, and may be called from any thread."""
 
     def begin(self, step: str, total: int | None, unit: str) -> None:
         """`unit` is `rows`, `bytes` or `objects`."""
 
     def advance(self, amount: int) -> None:
-        """So much more of the step is done."""
+        """Reports that `amount` more units of the step are done."""

@@ -142,7 +142,7 @@ class VersionDataset(Dataset):
 
 
 class DatasetRoot(Records):
-    """The inside of a dataset, before any view. Only here can another version be chosen."""
+    """A dataset at its latest version, before any view. Only here can another be chosen."""
 
     def __init__(self, repository: Repository, catalogue: Catalogue, version: Version) -> None:
         super().__init__(VersionDataset(version))

@@ -30,7 +30,7 @@ from arrayfs.core.stores.backend import Condition
 from arrayfs.core.stores.uploads import FileUpload, Upload, as_upload
 
 END_BYTES = 8
-"""What a bag's tail takes for each record."""
+"""The size of each record's entry in the index at the end of a bag."""
 VOLUMES_AT_ONCE = 4
 
 _OURS = re.compile(r"[0-9a-f]{32}\.(bag|map)|[0-9a-f]{64}\.json")
@@ -38,7 +38,7 @@ _PART_BYTES = 8 * MiB
 
 
 class LiveRange(NamedTuple):
-    """A value or a page."""
+    """A value or a page that some version uses."""
 
     offset: int
     size: int
@@ -46,7 +46,7 @@ class LiveRange(NamedTuple):
 
 
 async def objects_in(folder: Folder, subdir: str) -> dict[str, int]:
-    """With their sizes. Whatever else somebody has put there is left out."""
+    """The dataset's objects in `subdir`, with their sizes. Foreign files are left out."""
     async with aclosing(folder.fresh().child(subdir).entries()) as entries:
         return {
             f"{subdir}/{entry.name}": entry.info.size
@@ -85,7 +85,7 @@ class Inventory:
         return list(map(LiveRange._make, self.db.execute(query, (self.subdir, volume))))
 
     async def map_of(self, volume: bytes) -> VolumeMap:
-        """Where a reader would find its bytes."""
+        """Where a reader would find the bytes of `volume`."""
         if size := self.bag_size(volume):
             return VolumeMap([Extent(0, size, volume, 0)])
         if (name := map_name(self.subdir, volume)) not in self.sizes:
@@ -95,7 +95,7 @@ class Inventory:
 
 
 def packed(records: Sequence[LiveRange], bag: bytes) -> list[Extent]:
-    """Where `write_bag` puts them."""
+    """The extents at which `write_bag` puts `records` in `bag`."""
     starts = itertools.accumulate((each.size for each in records), initial=0)
     return [Extent(r.offset, r.size, bag, at) for r, at in zip(records, starts, strict=False)]
 
@@ -107,7 +107,7 @@ async def write_bag(
     bag: bytes,
     report: Callable[[int], object],
 ) -> None:
-    """`records` are in order. Each is checked, since damage must not spread."""
+    """Copies sorted `records` to a new bag, checking each digest so that damage cannot spread."""
     extents = packed(records, bag)
     tail = struct.pack(f"<{len(extents)}Q", *(each.span.stop for each in extents))
     size = extents[-1].span.stop

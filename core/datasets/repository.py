@@ -1,4 +1,4 @@
-"""A versioned dataset as the engine sees it: its versions, and all that only changes names."""
+"""A dataset's catalogue: finding and loading versions, and tagging and removing them."""
 
 import posixpath
 import random
@@ -59,7 +59,7 @@ class Version:
 
     @property
     def columns(self) -> dict[str, Column]:
-        """Where rows disagree, a type lists the alternatives."""
+        """The columns of the version. If rows disagree on a type, it lists the alternatives."""
         columns = {}
         for name, counts in self.manifest.columns.items():
             types = sorted(counts.keys() - {"null", "[]"}) or ["msgpack"]
@@ -69,7 +69,7 @@ class Version:
         return columns
 
     async def rows(self, positions: Sequence[int]) -> list[tuple[Key, Cells]]:
-        """No value is fetched."""
+        """The keys and rows at `positions`. No value is fetched from a volume."""
         entries = await self.table.at(positions)
         with naming(self.folder.locate(TABLE)):
             return [(unpack_key(key), unpack_row(row)) for key, row in entries]
@@ -96,7 +96,7 @@ class Repository:
         self.name = folder.locate()
 
     async def stored_catalogue(self, *, fresh: bool = False) -> tuple[Catalogue, Expected]:
-        """With what a write of it must replace. It is empty if there is none."""
+        """The catalogue, empty if there is none, and the condition under which to replace it."""
         folder = self.folder.fresh() if fresh else self.folder
         fetched = await folder.read(CATALOGUE, limit=limits.METADATA_BYTES)
         if fetched is None:
@@ -117,7 +117,7 @@ class Repository:
         return await self.load(entry, catalogue)
 
     async def history(self, *, removed_too: bool = False) -> list[Version]:
-        """Newest first."""
+        """The versions, newest first."""
         catalogue = await self.catalogue()
         wanted = catalogue.versions if removed_too else catalogue.live
         return await gather(lambda entry: self.load(entry, catalogue), wanted[::-1])
@@ -138,7 +138,7 @@ class Repository:
     async def change(self, edit: Callable[[Catalogue], Awaitable[T]]) -> T:
         """Apply `edit` by one conditional write.
 
-        It is asked again if another writer came first, or if a reply was lost, and must then
+        `edit` is called again if another writer came first, or if a reply was lost, and must then
         notice what it has already done.
         """
         for attempt in range(_ATTEMPTS):
@@ -168,7 +168,7 @@ class Repository:
         return (await self._change_versions(lambda known: [known.find(name)], add))[0]
 
     async def untag(self, tags: Sequence[str], name: str | None = None) -> list[VersionEntry]:
-        """With a `name`, they must be on that version."""
+        """Removes `tags`. If a version is named, they must all be on it."""
 
         def choose(catalogue: Catalogue) -> list[VersionEntry]:
             for tag in tags:
@@ -184,7 +184,7 @@ class Repository:
         return await self._change_versions(choose, drop)
 
     async def remove(self, name: str | None, *, for_good: bool = False) -> list[VersionEntry]:
-        """Without a `name`, all versions. Their data stays until `gc`."""
+        """Removes a version, or all if `name` is None. Their data stays until `gc`."""
 
         def choose(catalogue: Catalogue) -> list[VersionEntry]:
             if name is None:
@@ -199,7 +199,7 @@ class Repository:
         return await self._change_versions(choose, remove, may_be_gone=True)
 
     async def recover(self, name: str | None) -> list[VersionEntry]:
-        """Without a `name`, all that can be."""
+        """Restores a removed version, or all of them if `name` is None."""
 
         def choose(catalogue: Catalogue) -> list[VersionEntry]:
             named = catalogue.versions if name is None else [catalogue.find(name, removed_too=True)]
@@ -215,7 +215,7 @@ class Repository:
         apply: Callable[[Catalogue, VersionEntry], None],
         may_be_gone: bool = False,
     ) -> list[VersionEntry]:
-        """They are chosen once, so that a second attempt cannot take another for `latest`."""
+        """Chooses the versions only once, so that a retry cannot take another for `latest`."""
         first = await self.catalogue(fresh=True)
         with self.named():
             chosen = choose(first)
@@ -247,7 +247,7 @@ class Repository:
 
 
 async def datasets_in(folder: Folder) -> list[dict[str, Any]]:
-    """Or the folder itself, if it is one. One that cannot be read has an `error`."""
+    """Describes each dataset in `folder`, or the folder if it is one. Bad ones have an `error`."""
     if await folder.has(CATALOGUE):
         candidates = [folder]
     else:

@@ -1,4 +1,4 @@
-"""What a build, a copy or `gc` must remember of every row and value, kept in a temporary file."""
+"""A temporary SQLite file for the state of a build, a copy or `gc`, which may not fit in memory."""
 
 import sqlite3
 from collections.abc import Iterable, Iterator, Sequence
@@ -16,7 +16,7 @@ _VARIABLES = 900
 
 
 class TempDatabase(sqlite3.Connection):
-    """For the engine's thread. The file has no name, so nothing outlives a kill."""
+    """Use it on the engine's thread. Its file has no name, so a kill leaves nothing behind."""
 
     def __init__(self) -> None:
         super().__init__("", isolation_level=None, check_same_thread=False)
@@ -29,7 +29,7 @@ class TempDatabase(sqlite3.Connection):
         """)
 
     def remember(self, values: Iterable[tuple[bytes, bytes, int, int]]) -> None:
-        """Each is a digest, a volume, an offset and a size."""
+        """Records where values lie. Each is a digest, a volume, an offset and a size."""
         self.executemany("INSERT OR IGNORE INTO content VALUES (?, ?, ?, ?)", values)
 
     async def places(self, digests: Sequence[bytes], index: BTree) -> dict[bytes, Place]:
@@ -43,7 +43,7 @@ class TempDatabase(sqlite3.Connection):
         return found | await indexed_places([d for d in digests if d not in found], index)
 
     async def indexed(self, index: BTree, writer: VolumeWriter, *, only: bool) -> Ref | None:
-        """`index` with the remembered values added, or with `only` those."""
+        """Rewrites `index` with the remembered values added, or with `only` those."""
         pack = msgpack.Packer().pack
         found = self.execute("SELECT digest, volume, offset FROM content ORDER BY digest")
         edits = ((digest, bytes(pack((volume, offset)))) for digest, volume, offset in found)

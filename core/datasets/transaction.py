@@ -31,7 +31,7 @@ T = TypeVar("T")
 
 _CLEANING_SECONDS = 20
 _OWN_NAMES = (CATALOGUE, MANIFESTS, LEASES, *SUBDIRS)
-_HASHED_BYTES = 2 * MiB  # In one job.
+_HASHED_BYTES = 2 * MiB  # This much is hashed in one job of a worker thread.
 
 
 async def check_destination(repository: Repository) -> Catalogue:
@@ -49,7 +49,7 @@ async def check_destination(repository: Repository) -> Catalogue:
 
 
 class DatasetTransaction:
-    """For one task at a time. Always `close` it."""
+    """Holds a writer's lease and uploads. Use it from one task at a time, and `close` it."""
 
     def __init__(self, repository: Repository) -> None:
         self.repository = repository
@@ -61,7 +61,7 @@ class DatasetTransaction:
         self._may_be_published = False
 
     async def begin(self) -> Catalogue:
-        """The catalogue as it was when the lease was taken. Nothing in it can go meanwhile."""
+        """Takes the lease once. Returns the catalogue of that moment, whose data `gc` spares."""
         if self._start is None:
             if self._lease is None:
                 await check_destination(self.repository)
@@ -94,7 +94,7 @@ class DatasetTransaction:
                 await self._store_file(index, value, value.source)
 
     async def _store_file(self, index: BTree, value: Pending, path: str) -> None:
-        """It is read twice: to learn whether it is new, and to send it."""
+        """Stores a large file. It is read twice: to learn whether it is new, and to send it."""
         try:
             descriptor = os.open(path, os.O_RDONLY)
         except OSError as error:
@@ -122,7 +122,7 @@ class DatasetTransaction:
         value.cell = BlobRef(value.type, value.role, size, digest, *place)
 
     async def publish(self, edit: Callable[[Catalogue], Awaitable[T]]) -> T:
-        """As `Repository.change`, adding the remembered values to the index."""
+        """Calls `Repository.change`, and adds the values that were stored to the index."""
         start = await self.begin()
 
         async def checked(catalogue: Catalogue) -> T:

@@ -43,7 +43,7 @@ class Link:
     offset: int = 0
     size: int | None = None
     _pin: bytes | str | None = field(default=None, init=False, repr=False, compare=False)
-    """Of one that was read from a dataset: what its target was when it was linked."""
+    """For a link read from a dataset: the digest or stamp of its target when it was linked."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "url", os.fspath(self.url))

@@ -46,7 +46,7 @@ def digest_of(data: Bytes) -> bytes:
 
 
 class CheckedVolume(File):
-    """Opened at the first read, so that a fault harms only the values in it.
+    """A volume that is opened at its first read, so that a fault harms only the values in it.
 
     A span that was announced with `expect` is checked when it is read whole.
     """
@@ -64,10 +64,10 @@ class CheckedVolume(File):
 
     @abstractmethod
     async def stored_section(self, span: range) -> File:
-        """Where those bytes lie now. They are not checked."""
+        """The file in which `span` lies at present. Its bytes are not checked."""
 
     def forget(self) -> None:
-        """Look again where its bytes lie, if they can have moved."""
+        """Drops what is known of where its bytes lie, because `gc` may have moved them."""
 
     def expect(self, span: range, digest: bytes, complaint: str) -> None:
         self._unchecked[span] = digest, complaint
@@ -100,7 +100,7 @@ def check_length(volume: BufferedSource, end: int) -> None:
 
 
 class StoredVolume(CheckedVolume):
-    """The bag of its name, or if there is none, what its map leads to."""
+    """A volume, read from the bag of its name or, if there is none, through its map."""
 
     def __init__(self, folder: Folder, subdir: str, volume: bytes, *, paged: bool = False) -> None:
         super().__init__(folder, folder.locate(volume_name(subdir, volume)))
@@ -114,7 +114,7 @@ class StoredVolume(CheckedVolume):
     async def whole(self) -> BufferedSource | None:
         try:
             return await self._bag(self._id)
-        except Denied:  # As S3 says of what is absent, to those who may not list.
+        except Denied:  # S3 denies a missing object to those who may not list.
             with suppress(Denied):
                 if (await self._read_map()).extents:
                     self._bags[self._id] = None
@@ -158,7 +158,7 @@ class StoredVolume(CheckedVolume):
         return await self._retry_if_stale(fetch)
 
     async def _retry_if_stale(self, work: Callable[[], Awaitable[T]]) -> T:
-        """What is cached may be older than the version, or than a `gc` that has moved values."""
+        """Retries uncached, since the cache may predate the version or a `gc` that moved values."""
         try:
             return await work()
         except (Damaged, Changed, NotFound):
@@ -242,7 +242,7 @@ class VolumeWriter:
 
     def __init__(self, folder: Folder, subdir: str) -> None:
         self.names: list[str] = []
-        """Of all whose upload has begun."""
+        """The names of all volumes whose upload has begun."""
         self.size = 0
         self._folder = folder
         self._subdir = subdir
@@ -274,7 +274,7 @@ class VolumeWriter:
         return volume, 0
 
     async def read_buffered(self, volume: bytes, span: range) -> bytes | None:
-        """Those bytes if they are still in memory; otherwise they can now be read as usual."""
+        """The bytes if they are still buffered. Else it awaits the uploads and returns None."""
         if self._ends and volume == self._id:
             return bytes(self._buffer[span.start : span.stop])
         await self._wait(0)

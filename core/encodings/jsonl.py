@@ -29,7 +29,7 @@ class JsonLines(Encoder):
     def _line(self, record: Record) -> str:
         stem = padded(record.number, self.records.dataset.length)
         fields = record.as_dict(partial(_shown, stem))
-        if _KEY in fields:  # The column makes way, as it would in a folder.
+        if _KEY in fields:  # A column of that name is escaped, as it is in a folder.
             fields["%5F" + _KEY[1:]] = fields.pop(_KEY)
         # In ASCII, because some readers end a line at U+2028 too.
         return json.dumps({_KEY: stem} | dict(sorted(fields.items()))) + "\n"

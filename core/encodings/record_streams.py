@@ -35,12 +35,12 @@ class Encoder(ABC):
         """The values that `encode` wants loaded."""
 
     def to_load_for_size(self, record: Record) -> Sequence[Value]:
-        """Those without which it cannot tell the size."""
+        """The values that must be loaded to know the encoded size."""
         return self.to_load(record)
 
     @abstractmethod
     def encode(self, records: list[Record]) -> File:
-        """Their stretch of the file. It may run in any thread."""
+        """The part of the file that holds `records`. It may be called in any thread."""
 
 
 class StreamFile(File):
@@ -60,7 +60,7 @@ class StreamFile(File):
 
 
 class _OpenStream(File):
-    """One reader's place. Seeking ahead reads what lies between; seeking far back starts again."""
+    """One reader's position. Seeking ahead reads what lies between; seeking far back restarts."""
 
     is_stream = True
     size = 0
@@ -74,7 +74,7 @@ class _OpenStream(File):
         self._start = 0
         """The offset of `_piece`."""
         self._position = 0
-        """Of the first record after `_piece`; past the length once the trailer is reached."""
+        """The position of the first record after `_piece`; past the length at the trailer."""
 
     async def read(self, offset: int, size: int) -> Bytes:
         async with self._lock:
@@ -135,7 +135,7 @@ class _OpenStream(File):
 
 
 class SizedFile(PagedFile):
-    """It knows where each batch of records begins, and encodes any of them again at need."""
+    """A `data.*` file. It knows each batch's offset, and encodes a batch again when it is read."""
 
     derived = True
 
@@ -195,7 +195,7 @@ class SizedFile(PagedFile):
     async def _batch(self, number: int, size: int, context: ReadContext) -> File:
         if size <= _PIECE_BYTES:
             return await self._encode(number, context)
-        # Several pieces come from it. Its largest values are not in memory.
+        # A large batch is cached, as several pieces need it. Its largest values stay unloaded.
         held = min(size, self._engine.budget // 8)
         key = ("batch", *self.id, number)
         return await self._engine.cached(key, lambda: self._encode(number, context), lambda _: held)

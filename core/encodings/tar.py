@@ -14,7 +14,7 @@ from arrayfs.core.model.records.reader import named, padded
 from arrayfs.core.runtime.buffers import Bytes
 
 _BLOCK = 512
-_MTIME = 946684800  # Fixed, so that a view's bytes are. GNU tar warns of a time of 0.
+_MTIME = 946684800  # Fixed, so that the bytes are reproducible. GNU tar warns of 0.
 _IN_MEMORY_BYTES = 16 * limits.MiB
 
 
@@ -41,7 +41,7 @@ def header(name: str, size: int) -> bytes:
 
 @functools.lru_cache(4096)
 def _flat(key: str) -> str:
-    """Short enough to leave room for the numbers and the extension."""
+    """The key as a file name, short enough to leave room for the numbers and the extension."""
     flat = names.escape(key, ())
     if len(flat.encode()) <= limits.NAME_BYTES - 40:
         return flat
@@ -91,7 +91,7 @@ class Tar(Encoder):
 
 
 class _Run:
-    """Gives the files of unloaded values. Those that lie end to end share their reading ahead."""
+    """Gives the files of unloaded values. Values that lie end to end share one read-ahead."""
 
     def __init__(self, values: Sequence[Value]) -> None:
         first, self._start = values[0], values[0].span.start

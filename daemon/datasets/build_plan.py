@@ -41,7 +41,7 @@ class Plan:
 
 
 def _limit_repeats(warn: Warn) -> Warn:
-    """What is true of ten thousand captions is said of the first few."""
+    """Shows only the first few warnings that have the same cause."""
     counts = Counter[str]()
 
     def warn_of(message: str) -> None:
@@ -60,7 +60,7 @@ def plan_build(
     flags: dict[str, Any],
     warn: Warn,
 ) -> Plan:
-    """What was not given is None or empty. Those that say what to read are taken out of `flags`."""
+    """Flags that were not given are None or empty. The source's flags are popped from `flags`."""
     option_names = [each.name for each in dataclasses.fields(Options)]
     given = {name: flags.pop(name) for name in ["from", "file", *option_names]}
     given |= {"name": dataset, "tags": tuple(tags), "message": message, "overwrite": overwrite}

@@ -266,7 +266,7 @@ class VersionedDataset(Closing):
         appended, count = pack_key(self._next_number()), 4
 
         async def following() -> tuple[list[tuple[bytes, bytes]], bytes]:
-            """Some rows from `low` on, and the key before which there are no others."""
+            """The next rows from `low` on, and the key at which the following batch starts."""
             position = await table.rank(low)
             stored = await table.at(range(table.length)[position : position + count])
             end = min(high, stored[-1][0] + b"\0") if len(stored) == count else high
@@ -295,7 +295,7 @@ class VersionedDataset(Closing):
 
 
 def _abandon(editor: Editor, pid: int) -> None:
-    """The collector may call this in any thread, so only the main one waits, as at exit."""
+    """Closes a dropped editor. Python may call this in any thread; only the main one waits."""
     if os.getpid() == pid:
         with suppress(RuntimeError):  # No thread can start at exit; gc clears what is left.
             editor.close(wait=threading.current_thread() is threading.main_thread())

@@ -34,7 +34,7 @@ _REPORTED_ROWS = 16
 
 
 class Editor:
-    """For one thread at a time. Always `close` it.
+    """Edits a changeset from one thread at a time. Always `close` it.
 
     A row that is refused is left out, and no harm is done. After any other failure, some rows may
     be lost, so nothing can be committed.
@@ -49,7 +49,7 @@ class Editor:
         self._places: list[str] = []
         self._size = 0
         self._sending: Future[None] | None = None
-        self._lock = trio.Lock()  # Work that was cancelled may still be on its way out.
+        self._lock = trio.Lock()  # Cancelled work may still be running when the next starts.
         self._failure: BaseException | None = None
 
     @property
@@ -76,7 +76,7 @@ class Editor:
         alone: bool = False,
         place: str = "",
     ) -> None:
-        """Unless it comes `alone`, its remote links are looked at later, with those of others."""
+        """Queues a row. Its remote links are checked now if it comes `alone`, else in a batch."""
         packed = pack_key(checked_key(key))
         encoded, pending = self._encoder.encode(row)
         if alone and any(isinstance(value.source, Link) for value in pending):
@@ -90,7 +90,7 @@ class Editor:
             if any(isinstance(value.source, str) for value in pending):
                 self.flush()  # The caller may be about to reuse that file.
         if len(self._changes) >= _BATCH_ROWS or self._size >= _BATCH_BYTES:
-            # Small rows keep the interpreter busy on both sides, so taking turns is quicker.
+            # Small rows need the GIL in both threads, so waiting is quicker than overlapping.
             self.flush(wait=self._size < _BATCH_BYTES)
 
     def delete(self, key: Key) -> None:
@@ -117,7 +117,7 @@ class Editor:
             raise
 
     def run(self, work: Callable[[], Awaitable[T]]) -> T:
-        """`work` may use the draft, which by then has every row."""
+        """Flushes the queued rows, then runs `work`, which may use the changeset."""
         self.flush()
         return self.runtime.run(partial(self._locked, work))
 
@@ -154,7 +154,7 @@ def build(
     total: int | None = None,
     place: Callable[[], str] = str,
 ) -> Version:
-    """`place` says where in the source the latest row came from. A failure publishes nothing."""
+    """Commits `rows` as a version, or nothing on failure. `place` locates a row for messages."""
     with closing(Editor(runtime, repository, unique=True)) as editor:
         editor.check(commit.tags, commit.force)
         meter.begin("Reading", total, "rows")
@@ -164,7 +164,7 @@ def build(
             try:
                 editor.put(key, row, UPDATE, place=place())
             except ArrayfsError as error:
-                if editor.has_failed:  # It is about some earlier row, or none.
+                if editor.has_failed:  # The error is not about this row.
                     raise
                 where = place() or f"the row {brief(key)}"
                 raise type(error)(f"{where}: {error}") from error

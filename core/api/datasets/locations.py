@@ -38,7 +38,7 @@ class Location:
         return cls(source, name, version or None, access)
 
     def repository(self, runtime: Runtime, *, to_write: bool = False) -> Repository:
-        """With `to_write`, the local folders above it are made."""
+        """Opens the repository. With `to_write`, missing local parent folders are made."""
         if (path := local_path(self.source)) is not None and not os.path.isdir(path):
             if not to_write:
                 raise NotFound(f"{path}: no such folder")

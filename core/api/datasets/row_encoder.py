@@ -1,6 +1,6 @@
 """From the rows that a user gives to cells. It runs in the user's thread, and refuses at once.
 
-What it gives shares nothing that the user could still change, such as a list or a small file.
+The result shares nothing that the user could still change, such as a list or a small file.
 """
 
 import os
@@ -29,7 +29,7 @@ _encode_array = encoder_for("array")
 
 
 class RowEncoder:
-    """For one thread."""
+    """Converts rows to cells. It is not thread-safe."""
 
     def __init__(self) -> None:
         self._packer = cells.packer()
@@ -38,7 +38,7 @@ class RowEncoder:
         self._names: set[str] = set()
 
     def encode(self, row: Row) -> tuple[bytes | Cells, list[Pending]]:
-        """The row is packed, unless it has values that must first be given a place."""
+        """Returns the packed row; or its cells, if some of its values must be stored first."""
         if type(row) is not dict and not isinstance(row, Mapping):
             raise BadRequest(f"a row is a dict of columns, not {brief(row)}")
         if not self._names.issuperset(row):
@@ -69,7 +69,7 @@ class RowEncoder:
             raise TooLarge(f"there are more columns than the limit of {limits.COLUMNS:,}")
 
     def _cell(self, value: Any) -> Any:
-        """What is shown as one file is stored as one, if it is large."""
+        """Moves a large value into a volume. A container with files is handled item by item."""
         if type(value) is str:
             data = value.encode()
             return value if len(data) <= INLINE_BYTES else self._store("utf8", PLAIN, data)

@@ -107,7 +107,7 @@ class Loader(Closing):
         self.__dict__ = state | {"_batch_maker": pickle.loads(state["_batch_maker"])}
 
     def _turn(self) -> tuple[int, int]:
-        """Copies in the workers of a PyTorch `DataLoader` take turns, as it asks them in turn."""
+        """This copy's turn and the number of copies. PyTorch asks its workers in turn."""
         torch = sys.modules.get("torch.utils.data")
         worker = torch.get_worker_info() if torch and os.getpid() != self._maker else None
         return (worker.id, worker.num_workers) if worker else (0, 1)

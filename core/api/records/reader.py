@@ -30,7 +30,7 @@ _BATCHES_AHEAD = 2
 
 
 class NotRecords(BadRequest):
-    """It is there, but is something else."""
+    """The location exists, but is no record dataset."""
 
 
 class DatasetReader(Closing):
@@ -125,7 +125,7 @@ class DatasetReader(Closing):
                 positions, future = ahead.popleft()
                 try:
                     batch = future.result()
-                except (Damaged, TooLarge):  # Those before the damaged one are still given.
+                except (Damaged, TooLarge):  # The records before the damaged one are still given.
                     yield from map(self.__getitem__, positions)
                     continue
                 size = sum(len(value.loaded) + 256 for each in batch for value in each.values)
@@ -180,7 +180,7 @@ class DatasetReader(Closing):
 
 
 def _at_version(names: list[str], version: str | None) -> list[str]:
-    """So that a worker, which opens the dataset anew, cannot meet a later version."""
+    """Pins the path to `version`, so that a worker that reopens it cannot get a later one."""
     if version is None:
         return names
     name, *views = names or [""]

@@ -38,7 +38,7 @@ class Source(Protocol):
 class Job(NamedTuple):
     seed: int
     step: int
-    """That of the first record."""
+    """The step of the batch's first record."""
     indices: list[int]
 
 
@@ -93,7 +93,7 @@ def _is_numeric(value: Any) -> bool:
 
 
 class Worker:
-    """Results come in the order of their jobs."""
+    """The handle of a worker process. Results come in the order of their jobs."""
 
     def __init__(self, environment: dict[str, str]) -> None:
         self._channel, theirs = socket.socketpair()
@@ -107,8 +107,8 @@ class Worker:
             )
 
     def send(self, pickled: bytes) -> None:
-        """First the `BatchMaker`, then each `Job`."""
-        with suppress(ConnectionError):  # `receive` tells why.
+        """Sends a pickle to the worker: first the `BatchMaker`, then each `Job`."""
+        with suppress(ConnectionError):  # `receive` reports why the worker ended.
             self._channel.sendall(pickled, socket.MSG_NOSIGNAL)
 
     def receive(self) -> Batch:

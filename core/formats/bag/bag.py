@@ -49,7 +49,7 @@ class Bag:
         return cls(data, data, end if any(first) else end + ENTRY, end)
 
     async def bounds(self, runs: Sequence[range]) -> list[Sequence[int]]:
-        """For each run of records, none empty, where the first starts and where each ends."""
+        """For each non-empty run of records, returns where the first starts and where each ends."""
         for run in runs:
             if run.stop > self.length:
                 raise Damaged(

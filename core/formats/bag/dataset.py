@@ -64,12 +64,12 @@ async def open_bag(folder: Folder, name: str, file: File) -> LoneBag:
 async def _sibling(folder: Folder, name: str) -> BufferedSource | None:
     try:
         return await BufferedSource.of(folder, name)
-    except Denied:  # A missing name looks so to those who may not list.
+    except Denied:  # Stores deny a missing object to those who may not list.
         return None
 
 
 async def _is_compressed(bag: Bag) -> bool:
-    """A writer's options can overrule the suffix. Two records are asked, as one may be damaged."""
+    """Looks for zstd, since the suffix may lie. Two records are tried, as one may be damaged."""
     starts = [0]
     try:
         spans = await bag.spans(range(min(bag.length, _CHECKED_RECORDS)))

@@ -34,7 +34,7 @@ def write_atomically(path: Path, data: bytes) -> None:
 
 
 class StoredBag:
-    """What is on disk. Looking at it changes nothing."""
+    """The state of a bag on disk. Creating this object changes no file."""
 
     def __init__(self, folder: Path, key: str, may_have_tail: bool) -> None:
         self.data, self.index = folder / f"{key}.bag", folder / f"{key}.idx"
@@ -59,7 +59,7 @@ class StoredBag:
         self._table, self._start = self.data, end + ENTRY * self.lists_starts
 
     def end(self, count: int) -> int:
-        """Of the first `count` records."""
+        """The offset at which the first `count` records end."""
         if not count:
             return 0
         return int.from_bytes(

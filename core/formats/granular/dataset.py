@@ -34,10 +34,10 @@ _REFS_BYTES_PER_KEY = 32
 
 
 async def _has(folder: Folder, name: str) -> bool:
-    """For a file that a dataset may lack."""
+    """Like `Folder.has`, but a denied request counts as a missing file."""
     try:
         return await folder.has(name)
-    except Denied:  # A missing name looks so to those who may not list.
+    except Denied:  # Stores deny a missing object to those who may not list.
         return False
 
 
@@ -194,7 +194,7 @@ class Granular(Dataset):
         return results
 
     async def _read_refs(self, bag: Bag, numbers: Sequence[int]) -> list[dict[str, Any]]:
-        """By key, a record of its bag, or for a sequence a range of them."""
+        """For each datapoint and key, the record in that key's bag, or a range for a sequence."""
         spans = await bag.spans(numbers)
         for number, span in zip(numbers, spans, strict=True):
             if len(span) > _REFS_BYTES_PER_KEY * (len(self.columns) + 1):
@@ -226,7 +226,7 @@ def parse_refs(refs: object, columns: Mapping[str, Column]) -> dict[str, Any]:
 
 
 async def _has_bags(folder: Folder) -> bool:
-    """Many things are called `spec.json`."""
+    """Whether the folder has bags. That confirms the format, as `spec.json` is a common name."""
     with suppress(CannotList):
         if any(entry.name.endswith((".bag", ".idx")) for entry in await glance(folder)):
             return True
@@ -255,7 +255,7 @@ async def _shard_names(folder: Folder) -> list[str]:
 
 
 async def _open_shard(folder: Folder) -> Granular | None:
-    """None for one whose writer was stopped before its first record, or closed without any."""
+    """Opens a shard; None if its writer stopped before the first record, or wrote none."""
     if await folder.has(SPEC) and (shard := await Granular.open(folder)):
         is_bare = not shard.length and shard.warnings and not await _has_bags(folder)
         return None if is_bare else shard

@@ -3,8 +3,8 @@
 They go up in an order that leaves, at every moment, a state that a killed local writer could have
 left: bags before the indexes that point into them. Each upload is conditional on what we last saw.
 
-Of two writers only one adds records: one file of each step goes first, which one of them loses, and
-whoever resumes an unfinished upload first makes sure that it can never be finished.
+Only one of two writers can add records. Each step uploads one file first, and the other writer
+fails on that file. A writer that resumes an unfinished upload first fences off its old writer.
 """
 
 import os
@@ -70,7 +70,7 @@ class RemoteShards:
 
 
 class RemoteShard:
-    """As `Shard`."""
+    """A `Shard` in a temporary folder, whose files are mirrored to and from the bucket."""
 
     def __init__(self, folder: BucketFolder, spec: Mapping[str, str], run: Run) -> None:
         self.length = 0
@@ -84,11 +84,11 @@ class RemoteShard:
         self._names = [SPEC, *self._bags, *self._indexes, self._last_index]
         self._stored: dict[str, ObjectInfo] = {}
         self._synced_sizes: dict[str, int] = {}
-        """The size of each local file when it last was what is stored. They only grow."""
+        """The size of each local file when it last matched the bucket. Files only grow."""
         self._local: Shard | None = None
 
     async def count_if_finished(self) -> bool:
-        """Such a shard need not be downloaded."""
+        """Sets `length` and returns True if the shard is complete, so it need not be downloaded."""
         folder = self._folder.fresh()
         if (found := await read_json(folder, SPEC)) is None:
             return False
@@ -171,15 +171,15 @@ class RemoteShard:
         await self._store_all([name for name in self._bags if name not in self._stored])
         for names in [self._last_index], self._indexes:
             await self._store_all([name for name in names if name not in self._stored])
-        for name in self._bags:  # One that was cut may grow back to the size that is stored.
+        for name in self._bags:  # A truncated bag may grow back to its stored size, so mark it.
             if self._is_new(name):
                 del self._synced_sizes[name]
 
     async def _fence(self) -> None:
-        """We drop what an upload has left. Its writer may be alive, and must not point into it.
+        """Makes the conditional writes of an earlier writer fail, since we drop its last records.
 
-        So each index gets a torn entry, which readers ignore: in S3 the same bytes would be the
-        same version. Those that the upload has not reached go first, before any is cut.
+        Each index gets a random partial entry, which readers ignore, because S3 gives equal bytes
+        the same ETag. The indexes that the upload has not reached go first, before any is cut.
         """
         whole, cut = list[str](), list[str]()
         for name in filter(self._stored.__contains__, [*self._indexes, self._last_index]):

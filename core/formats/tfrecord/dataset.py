@@ -93,7 +93,7 @@ class _Index:
         return self.offsets[-1] + len(self._header)
 
     def take(self, data: Bytes, at: int) -> None:
-        """Hop through `data`, which begins at `at`, not after `wanted`."""
+        """Records the frames in `data`, which begins at offset `at`, no later than `wanted`."""
         offsets, header = self.offsets, self._header
         position, checked = offsets[-1], b""
         while True:
@@ -118,7 +118,7 @@ class _Index:
 
 
 _indexes: WeakValueDictionary[ObjectId, _Index] = WeakValueDictionary()
-"""A scan may turn the whole cache over, and an open dataset keeps its indexes anyway."""
+"""The indexes of open datasets. They are kept here too, as a scan may evict the whole cache."""
 
 
 async def _index_of(engine: Engine, file: File, compressed: bool) -> _Index:
@@ -163,7 +163,7 @@ async def _scan(engine: Engine, file: File, compressed: bool) -> _Index:
 
 
 class _Frames(Dataset):
-    """One file. Where it breaks off stands a last record that fails, so no stream ends quietly."""
+    """One file. If it breaks off, a last record is added that fails, so no stream ends quietly."""
 
     def __init__(self, engine: Engine, source: File, index: _Index) -> None:
         length = len(index.offsets) - 1
@@ -226,7 +226,7 @@ class _Examples(Dataset):
 
 
 def _features(payload: Bytes) -> dict[str, example.Feature]:
-    """Empty if it is no Example: its checksum matched, so that is what was written."""
+    """The features; none if it is no Example. That is no damage, since its checksum matched."""
     try:
         features = example.parse_example(payload)
     except Damaged:
@@ -311,7 +311,7 @@ async def open_tfrecord_shards(folder: Folder) -> Content | None:
         return None
     names = await shard_names(folder, every=True)
     known = set(itertools.compress(names, await gather(is_shard, names)))
-    # A shard that is empty or damaged is known by its fellows.
+    # An empty or damaged shard is recognised by being named like the others.
     series = {series_of(name) for name in known} - {None}
     names = [name for name in names if name in known or series_of(name) in series]
     files = dict(zip(names, await gather(partial(shard_file, folder), names), strict=True))

@@ -123,7 +123,7 @@ NUMBERS = {
 
 
 def sniff(data: Bytes) -> ValueType:
-    """Python gets bytes whatever this says, so that a feature has one type."""
+    """Guesses a file type. Python still gets bytes, so that a feature has only one type."""
     if found := _MAGIC.match(data):
         return _BY_EXTENSION[str(found.lastgroup)]
     if _CONTROL.search(data):

@@ -55,7 +55,7 @@ class ColumnsFolder(Content):
             except NotFound:
                 continue
             except (Damaged, TooLarge):
-                pass  # Entering it tells why.
+                pass  # The column is listed, and opening it reports the error.
             yield Member(name)
 
     async def _sample(self, key: str) -> tuple[tuple[int, ...], DType]:
@@ -67,7 +67,7 @@ class ColumnsFolder(Content):
             return (), np.dtype(np.int64)
         first = await view.outline(0, mask)
         settled = first.values[0].type.dtype if first.values else None
-        if settled is not None and view.columns[key].type != "int":  # That one has no width.
+        if settled is not None and view.columns[key].type != "int":  # `int` may be any width.
             return (), settled
         size = sum(len(value.span) for value in first.values)
         count = max(2, min(_SAMPLED_RECORDS, _SAMPLED_BYTES // max(1, size)))
@@ -103,12 +103,12 @@ def _is_past_int64(record: Record) -> bool:
     value = record.values[0]
     try:
         return bool(value.type.decode(value.loaded) >> 63 == 1)
-    except Damaged:  # Reading that record tells why.
+    except Damaged:  # The error is reported when that record is read.
         return False
 
 
 def _holds(dtype: DType, array: NDArray[Any]) -> bool:
-    """Without loss. NumPy calls it safe to round a 64-bit integer to a float."""
+    """Whether `dtype` holds `array` exactly. NumPy calls rounding an int64 to a float safe."""
     if array.dtype == dtype or not {array.dtype.kind, dtype.kind} <= set("biuf"):
         return np.can_cast(array.dtype, dtype, "equiv")
     if array.dtype.kind in "iu" and dtype.kind != "b":

@@ -31,7 +31,7 @@ class Column:
     """As the format names it, without the `[]` of a sequence."""
     sequence: bool = False
     numeric: bool = False
-    """Whether it may be an array."""
+    """Whether the column may hold numbers, and so appear as an array in `columns/`."""
 
     def __str__(self) -> str:
         return self.type + "[]" * self.sequence
@@ -48,7 +48,7 @@ class Value:
     unpack: Callable[[Bytes], Bytes] | None = None
     """From the bytes at `span` to the value's own, where they are compressed or checksummed."""
     data: Bytes | None = None
-    """Its own bytes, once loaded."""
+    """The value's bytes after `unpack`, once they are loaded."""
 
     @property
     def loaded(self) -> Bytes:
@@ -63,14 +63,14 @@ class Value:
 
 @dataclass(slots=True)
 class Record:
-    """Belongs to whoever located it. Records of one dataset may differ in keys and types."""
+    """One record, owned by the caller of `locate`. Records may differ in keys and types."""
 
     values: list[Value] = field(default_factory=list)
     """The items of a sequence follow each other, in order."""
     lengths: dict[str, int] = field(default_factory=dict)
     """The full length of each wanted sequence."""
     number: int = 0
-    """In the whole dataset. `RecordReader` sets it."""
+    """Its number in the whole dataset, not in a view. `RecordReader` sets it."""
 
     def as_dict(self, convert: Callable[["Record", Value], Any]) -> dict[str, Any]:
         """The converted values by key, with a list for each sequence."""
@@ -106,11 +106,11 @@ class Dataset(ABC):
         """Item ranges have a step of 1, and are clipped. Unknown keys in `mask` are passed over."""
 
     def parse_values(self, record: Record, mask: Mask) -> None:
-        """Where `parses_values`: replace the loaded values of `record` by the wanted ones."""
+        """If `parses_values` is set: replace the loaded values of `record` by the parsed ones."""
         raise NotImplementedError
 
     def describe(self) -> dict[str, Any]:
-        """What `info.json` says of this format only."""
+        """The fields of `info.json` that are particular to this format."""
         return {}
 
     def parts(self) -> Sequence["Dataset"]:
@@ -121,7 +121,7 @@ class Dataset(ABC):
 
 
 class Joined(Dataset):
-    """Shards end to end. Any of them may be short, or empty."""
+    """Several shards as one dataset. Any of them may be short, or empty."""
 
     def __init__(self, name: str, shards: Sequence[Dataset]) -> None:
         # A shard whose writer was stopped before its first record may not tell its layout.

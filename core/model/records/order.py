@@ -47,7 +47,7 @@ class Shuffle(NamedTuple):
 
 @dataclass(frozen=True)
 class Order:
-    """Maps from positions to positions, the last of which is applied first."""
+    """A chain of maps from positions to positions. The last step is applied first."""
 
     steps: tuple[Sequence[int] | Shuffle, ...]
 
@@ -58,7 +58,7 @@ class Order:
 
     @property
     def shuffled_extent(self) -> int | None:
-        """The length of the stretch of the dataset that it jumps about in; None if it does not."""
+        """The length of the range of records that it reads out of order; None if it is in order."""
         first = self.steps[0]
         if len(self.steps) == 1 or not first or not isinstance(first, range):
             return None

@@ -1,4 +1,4 @@
-"""Fetching ahead of someone who goes through `records/` in order, in the columns that they use."""
+"""Prefetching for a reader who goes through `records/` in order, in the columns that they use."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -10,7 +10,7 @@ from arrayfs.core.model.records.reader import RecordReader
 from arrayfs.core.runtime.context import STREAMING
 
 SMALL_VALUE_BYTES = 4 * MiB
-"""A larger value is a file with reading ahead of its own."""
+"""Values up to this size are read whole. A larger one is a file with its own read-ahead."""
 
 _STEPS_BEFORE_FETCHING = 2
 _LEAP = 8  # Threads that share a walk arrive a little out of order.
@@ -22,7 +22,7 @@ _MOST_VALUES = 8192
 
 
 class Prefetcher:
-    """What it fetches goes to the cache, where the reader finds it."""
+    """Detects sequential reads, and fetches the next records into the cache."""
 
     def __init__(self, records: RecordReader) -> None:
         self._records = records
@@ -33,7 +33,7 @@ class Prefetcher:
         self._busy = False
 
     def notice(self, position: int, value: Value) -> None:
-        """`value`, of the record at `position`, is about to be loaded."""
+        """Notes that `value`, of the record at `position`, is about to be loaded."""
         if not self._front - _LAG < position <= self._front + _LEAP:
             self._front, self._fetched, self._steps, self._mask = position, position, 0, {}
         elif position > self._front:

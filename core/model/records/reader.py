@@ -20,7 +20,7 @@ ValueFilter: TypeAlias = Callable[[Record], Sequence[Value]]
 
 _LEAST_DIGITS = 6
 _DENSE = 0.75  # Fetching all around this share of the records costs a third more bytes.
-_WORTH_BULK_BYTES = 32 * limits.MiB  # Of a slice, whose ends fetch parts of what lies beside it.
+_WORTH_BULK_BYTES = 32 * limits.MiB  # For a slice, whose ends also fetch records beside it.
 
 
 def all_values(record: Record) -> Sequence[Value]:
@@ -126,7 +126,7 @@ class RecordReader:
     async def fetch(
         self, values: Sequence[Value], *, bulk: bool = False, context: ReadContext = FOREGROUND
     ) -> None:
-        """Give each value the bytes at its span, as they are."""
+        """Sets each value's `data` to the stored bytes at its span, without unpacking them."""
         by_source: dict[File, list[Value]] = defaultdict(list)
         for value in values:
             by_source[value.source].append(value)

@@ -57,7 +57,7 @@ def _components(key: str) -> list[str]:
 
 
 def path_of(value: Value) -> str:
-    """Of its file, in the folder of its record."""
+    """The path of a value's file, relative to the folder of its record."""
     parts = _components(value.key) + ([] if value.item is None else [str(value.item)])
     parts[-1] += "." + value.type.extension
     return "/".join(names.escape(part, ()) for part in parts)
@@ -126,7 +126,7 @@ class _RecordPart(Content):
             try:
                 file = await self._file(record, value, extension)
             except (Damaged, TooLarge) as error:
-                # Writers may give a type's name their own meaning. Asking by name tells the fault.
+                # Writers may give a type their own meaning. Opening the file reports the error.
                 file = await self._file(record, value, extension := BYTES.extension)
                 log.warning("%s; it is listed as stored", error)
             return Member(f"{stem}.{extension}", file)
@@ -197,7 +197,7 @@ class _SequenceFolder(_RecordPart):
 
 
 class _ValueFile(File):
-    """It holds no data: its bytes are in the cache, and are made again at need."""
+    """A value as a file. Its bytes live in the cache, and are made again if they are evicted."""
 
     def __init__(self, parent: RecordsFolder, position: int, value: Value) -> None:
         self.name = value.source.name

@@ -1,7 +1,7 @@
 """Reading a view from end to end, far ahead of whoever takes the results.
 
 One task locates records and cuts them into batches; each batch is fetched by a task of its own.
-The reader earns the window, so `head` fetches little, and an idle reader causes no work.
+The window grows with what was consumed, so `head` fetches little and an idle reader causes no work.
 """
 
 from collections import deque
@@ -33,7 +33,7 @@ _LOCATED_VALUES = 4096
 _BULK_AFTER_BYTES = 2 * MiB
 
 _buffered_bytes: WeakKeyDictionary[Engine, int] = WeakKeyDictionary()
-"""By all feeds together. One whose reader has paused keeps its window, though not its share."""
+"""The bytes that all scanners of an engine hold. A paused one keeps its batches in memory."""
 
 
 @dataclass
@@ -45,7 +45,7 @@ class Batch(Generic[T]):
     weight: int = 0
     result: T | None = None
     error: Exception | None = None
-    """Damaged and TooLarge are of a single record."""
+    """If it is Damaged or TooLarge, the batch has been narrowed down to a single record."""
     ready: trio.Event = field(default_factory=trio.Event)
     taken: trio.Event = field(default_factory=trio.Event)
 
@@ -57,7 +57,7 @@ class Batch(Generic[T]):
 
 
 class Scanner(Generic[T]):
-    """For one task at a time. Close it when done."""
+    """Gives the batches of a view in order. Use it from one task at a time, and close it."""
 
     def __init__(
         self,
@@ -82,7 +82,7 @@ class Scanner(Generic[T]):
         self._engine.start_background(partial(self._run, start))
 
     async def next(self) -> Batch[T] | None:
-        """None at the end. After damage it can go on; after any other error it must be closed."""
+        """The next batch; None at the end. After any error but damage, close the scanner."""
         if self._retry_singly:
             return await self._single(self._retry_singly.popleft())
         if self._position >= self._records.length:
@@ -191,7 +191,7 @@ class Scanner(Generic[T]):
         record_bytes = self._seen_bytes / max(1, self._seen_records)
         bulk_threshold = min(_BULK_AFTER_BYTES, record_bytes * view.length / 64)
         bulk = self._consumed >= bulk_threshold and view.suits_bulk(record_bytes)
-        # What unpacks to far more than was expected is taken again, a record at a time.
+        # A batch that unpacks to far more than expected fails, and is retried record by record.
         room = {"most": 4 * batch.weight + MiB} if len(records) > 1 else {}
         try:
             await view.load(records, None, self._to_load, bulk=bulk, context=STREAMING, **room)

@@ -37,7 +37,7 @@ class ValueType:
     numeric: bool = False
     """Whether it may decode to numbers, so that a column of it may be an array."""
     dtype: DType | None = None
-    """Of that array, if the type settles it."""
+    """The element type of that array, if the value type alone determines it."""
     is_opaque: bool = False
     """Whether it is a file as somebody gave it, which is not decoded whatever its extension."""
 
@@ -52,7 +52,7 @@ class ValueType:
         return parts[0] if len(parts) == 1 else b"".join(parts)
 
     def show_in_parts(self, data: Bytes) -> tuple[Bytes, ...]:
-        """`show`, for a caller who joins the parts with others anyway."""
+        """Like `show`, but in parts, which saves a copy for a caller who joins them with others."""
         if not self.is_converted:
             return (data,)
         value = self.decode(data)
@@ -171,7 +171,7 @@ _TYPES = {
 def type_named(name: str, *, unsigned: bool = False) -> ValueType:
     """Granular's type of that name; any other stands for its stored bytes.
 
-    `unsigned` says that `int` is, as in the oldest layout.
+    With `unsigned`, the type `int` has no sign, as in Granular's oldest layout.
     """
     if found := _WITH_ARGUMENTS.fullmatch(name):
         name, arguments = found[1], [word.strip() for word in found[2].split(",") if word.strip()]
@@ -208,7 +208,7 @@ def _text(value: Any) -> bytes:
 
 
 def _int(value: Any) -> bytes:
-    """With room for the sign, which Granular reads although it cannot write it."""
+    """Leaves room for the sign: Granular reads negative integers, though it cannot write them."""
     number = operator.index(value)
     size = max(number, ~number).bit_length() // 8 + 1
     return number.to_bytes(min(size, _INT_BYTES), "little", signed=True)
@@ -244,5 +244,5 @@ _ENCODERS: dict[str, Callable[[Any], bytes]] = {
 
 
 def encoder_for(name: str) -> Callable[[Any], bytes]:
-    """Media, and types that we do not know, are given as their bytes."""
+    """The encoder of a type. Media and unknown types must be given as bytes."""
     return _ENCODERS.get(name, _bytes)

@@ -216,7 +216,7 @@ def test_a_writer_waits_for_a_running_gc(tmp_path, monkeypatch):
         await leases.trio.sleep(0.1)
         return await real(*arguments)
 
-    monkeypatch.setattr("arrayfs.core.datasets.gc.mark_live", mark_live)
+    monkeypatch.setattr(repack, "mark_live", mark_live)
     with ThreadPoolExecutor(1) as pool:
         assert gc(path).freed_bytes > 6000
         assert started[0].result() == "v1"
