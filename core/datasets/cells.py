@@ -13,14 +13,14 @@ from arrayfs.core.datasets.values import Box, Key, Link, Polygon
 from arrayfs.core.runtime.buffers import Bytes
 
 Cells: TypeAlias = dict[str, Any]
-"""A row whose files are `Stored`, `Linked` or `SmallArray`, so that nothing had to be fetched."""
+"""A row whose files are still references, so that nothing had to be fetched to read it."""
 
 PLAIN, MEDIA, MASK = range(3)
-"""Roles. The type of a plain value is utf8, bytes, array or msgpack; else it is an extension."""
+"""A value's role. If PLAIN, its type is utf8, bytes, array or msgpack; else a file extension."""
 DIGEST_BYTES = 32
 ID_BYTES = 16
 TEXT_KEYS = b"\1"
-"""Sorts after every integer key, and not after any other."""
+"""The prefix of every packed text key. It sorts after every integer key."""
 
 _BIAS = 1 << 63
 _BIG_INTEGER = 6
@@ -37,8 +37,8 @@ SCALAR_TYPES: dict[type, str] = {
 
 
 @dataclass(slots=True)
-class Stored:
-    """A value in a volume. Two are equal if their content is, wherever it lies."""
+class BlobRef:
+    """Refers to a value in a volume. Two are equal if their content is, wherever it lies."""
 
     type: str
     role: int
@@ -58,8 +58,8 @@ class Stored:
 
 
 @dataclass(slots=True)
-class Linked:
-    """A range of a file elsewhere, with the means to tell that it has changed."""
+class LinkRef:
+    """Refers to a range of a file outside the dataset, with a pin that shows if it has changed."""
 
     type: str
     role: int
@@ -85,12 +85,12 @@ class Pending:
     type: str
     role: int
     source: bytes | str | Link
-    """Text is the path of a file that is too large to hold."""
+    """A `str` is the path of a file that is too large to hold in memory."""
     digest: bytes = b""
-    cell: Stored | Linked | None = None
+    cell: BlobRef | LinkRef | None = None
 
 
-def _is_sound_file(cell: Stored | Linked) -> bool:
+def _is_sound_file(cell: BlobRef | LinkRef) -> bool:
     return (
         type(cell.size) is type(cell.offset) is type(cell.role) is int
         and min(cell.size, cell.offset) >= 0
@@ -101,8 +101,8 @@ def _is_sound_file(cell: Stored | Linked) -> bool:
     )
 
 
-FILES = (Stored, Linked, SmallArray)
-_CLASSES: dict[int, Any] = {1: Stored, 2: Linked, 3: SmallArray, 4: Box, 5: Polygon}
+FILES = (BlobRef, LinkRef, SmallArray)
+_CLASSES: dict[int, Any] = {1: BlobRef, 2: LinkRef, 3: SmallArray, 4: Box, 5: Polygon}
 _CODES = {
     kind: (code, [each.name for each in dataclasses.fields(kind)])
     for code, kind in _CLASSES.items()
@@ -128,7 +128,7 @@ def _from_extension(code: int, data: bytes) -> Any:
 
 
 def packer() -> Any:
-    """Quicker than `pack` for many values, but for one thread only."""
+    """A reusable packer, which is quicker than `pack` for many values but not thread-safe."""
     return msgpack.Packer(default=_extension)
 
 
@@ -163,7 +163,7 @@ def unpack_key(data: bytes) -> Key:
     return int.from_bytes(data, "big") - _BIAS
 
 
-def files_in(cell: Any, depth: int = 0) -> Iterator[Stored | Linked | SmallArray]:
+def files_in(cell: Any, depth: int = 0) -> Iterator[BlobRef | LinkRef | SmallArray]:
     if type(cell) in FILES:
         yield cell
     elif type(cell) in (dict, list):
@@ -175,7 +175,7 @@ def files_in(cell: Any, depth: int = 0) -> Iterator[Stored | Linked | SmallArray
 
 
 def holds_files(cell: Any) -> bool:
-    """Whether it is a list or a dict that no single file can show."""
+    """Whether `cell` is a list or a dict with files in it, and so cannot be shown as one file."""
     return type(cell) in (dict, list) and any(files_in(cell))
 
 
@@ -192,13 +192,13 @@ def flatten(cells: dict[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any,
 
 
 def type_of(cell: Any) -> str:
-    if type(cell) in (Stored, Linked):
+    if type(cell) in (BlobRef, LinkRef):
         return str(cell.type)
     return "array" if type(cell) is SmallArray else SCALAR_TYPES.get(type(cell), "msgpack")
 
 
 def describe(cell: Any, depth: int = 0) -> Any:
-    """Without our classes: each becomes a dict that says what it is."""
+    """The cell as plain data: each reference, box or polygon becomes a dict that describes it."""
     if type(cell) in (dict, list):
         if depth > limits.VALUE_NESTING:
             raise Damaged(f"a value is nested deeper than the limit of {limits.VALUE_NESTING}")
@@ -215,7 +215,7 @@ def describe(cell: Any, depth: int = 0) -> Any:
     if type(cell) not in FILES:
         return cell
     facts = {"type": cell.type, "size": cell.size} | ({"mask": True} if cell.role == MASK else {})
-    if type(cell) is Stored:
+    if type(cell) is BlobRef:
         return facts | {"sha256": cell.digest.hex()}
     return facts | {"link": cell.url, "offset": cell.offset}
 
@@ -228,4 +228,4 @@ def are_same(one: Any, other: Any) -> bool:
         return one.keys() == other.keys() and all(are_same(one[k], other[k]) for k in one)
     if type(one) is list:
         return len(one) == len(other) and all(map(are_same, one, other))
-    return bool(one == other) if type(one) is Stored else pack(one) == pack(other)
+    return bool(one == other) if type(one) is BlobRef else pack(one) == pack(other)

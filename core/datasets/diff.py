@@ -4,9 +4,9 @@ from collections.abc import AsyncGenerator
 from dataclasses import dataclass
 from typing import Literal
 
+from arrayfs.core.datasets.btree import BTree, Entry, Ref
 from arrayfs.core.datasets.cells import Cells, are_same, unpack_key, unpack_row
 from arrayfs.core.datasets.repository import Version
-from arrayfs.core.datasets.tree import Entry, Ref, Tree
 from arrayfs.core.datasets.values import Key
 
 
@@ -22,7 +22,7 @@ class Difference:
 
     @property
     def columns(self) -> list[str]:
-        """Those that differ."""
+        """The columns whose values differ."""
         old, new = self.old or {}, self.new or {}
         both = old.keys() & new.keys()
         return [
@@ -31,7 +31,7 @@ class Difference:
 
 
 class _Cursor:
-    def __init__(self, tree: Tree) -> None:
+    def __init__(self, tree: BTree) -> None:
         self.position = 0
         self._tree = tree
         self._ahead: list[Ref | Entry] = [tree.root] if tree.root else []
@@ -48,14 +48,14 @@ class _Cursor:
         self._ahead += reversed(items)
 
     def step(self) -> int:
-        """Gives the position that it has left."""
+        """Skips the top item, and returns the position at which it began."""
         item, position = self._ahead.pop(), self.position
         self.position += item.entries if isinstance(item, Ref) else 1
         return position
 
 
 async def diff(old: Version, new: Version) -> AsyncGenerator[Difference]:
-    """In key order. The versions may be of different datasets."""
+    """Yields the differences in key order. The versions may be of different datasets."""
     left, right = _Cursor(old.table), _Cursor(new.table)
     while left.top or right.top:
         one, other = left.top, right.top

@@ -10,7 +10,7 @@ from typing import Any, Self
 from arrayfs.core.base import limits
 from arrayfs.core.base.errors import BadRequest, Damaged, NotFound, brief
 from arrayfs.core.codecs.metadata import dump_json, expect, parse_json
-from arrayfs.core.datasets.tree import Ref
+from arrayfs.core.datasets.btree import Ref
 from arrayfs.core.runtime.buffers import Bytes
 
 FORMAT_VERSION = 1
@@ -77,14 +77,14 @@ def _ref_from_json(fields: Any) -> Ref | None:
 
 
 @dataclass
-class Listed:
-    """A version, as the catalogue has it."""
+class VersionEntry:
+    """The catalogue's entry for one version."""
 
     number: int
     id: str
     tags: list[str] = field(default_factory=list)
     removed: str | None = None
-    """When. Until `gc` forgets it, it can be recovered."""
+    """When it was removed. It can be recovered until `gc` forgets it."""
 
     @property
     def name(self) -> str:
@@ -103,18 +103,18 @@ class Listed:
 
 @dataclass
 class Catalogue:
-    versions: list[Listed] = field(default_factory=list)
+    versions: list[VersionEntry] = field(default_factory=list)
     """Oldest first."""
     next_number: int = 0
     collections: int = 0
-    """How often `gc` has set out to delete. A writer that it took for dead learns of it here."""
+    """Counts the runs of `gc`. By this a writer learns that one ignored its lease as expired."""
     index: Ref | None = None
 
     @classmethod
     def parse(cls, data: Bytes) -> Self:
         document = _parse(data, "arrayfs-dataset")
         return cls(
-            list(map(Listed.parse, expect(document.get("versions"), list, "versions"))),
+            list(map(VersionEntry.parse, expect(document.get("versions"), list, "versions"))),
             expect(document.get("next_number"), int, "next_number"),
             expect(document.get("collections"), int, "collections"),
             _ref_from_json(document.get("index")),
@@ -125,21 +125,21 @@ class Catalogue:
         return _dump("arrayfs-dataset", vars(self) | fields)
 
     @property
-    def live(self) -> list[Listed]:
+    def live(self) -> list[VersionEntry]:
         return [version for version in self.versions if not version.removed]
 
     @property
-    def latest(self) -> Listed | None:
+    def latest(self) -> VersionEntry | None:
         return next((version for version in reversed(self.versions) if not version.removed), None)
 
-    def with_id(self, identity: str) -> Listed | None:
+    def with_id(self, identity: str) -> VersionEntry | None:
         return next((version for version in self.versions if version.id == identity), None)
 
-    def tagged(self, tag: str) -> Listed | None:
+    def tagged(self, tag: str) -> VersionEntry | None:
         return next((version for version in self.versions if tag in version.tags), None)
 
-    def find(self, name: str, *, removed_too: bool = False) -> Listed:
-        """By `latest`, number, tag, or the beginning of its id."""
+    def find(self, name: str, *, removed_too: bool = False) -> VersionEntry:
+        """Finds a version by `latest`, by its number, by a tag, or by the beginning of its id."""
         if name == LATEST:
             if not self.latest:
                 hint = "; `arrayfs dataset recover` brings one back" * bool(self.versions)
@@ -157,8 +157,8 @@ class Catalogue:
             raise NotFound(f"{name} was removed; `arrayfs dataset recover` brings it back")
         return found[0]
 
-    def add(self, identity: str) -> Listed:
-        self.versions.append(Listed(self.next_number, identity))
+    def add(self, identity: str) -> VersionEntry:
+        self.versions.append(VersionEntry(self.next_number, identity))
         self.next_number += 1
         return self.versions[-1]
 
@@ -166,7 +166,7 @@ class Catalogue:
         if (owner := self.tagged(tag)) and owner.id != identity and not owner.removed:
             raise BadRequest(f"the tag {tag} is on {owner.name}; --force moves it")
 
-    def put_tag(self, tag: str, version: Listed) -> None:
+    def put_tag(self, tag: str, version: VersionEntry) -> None:
         if owner := self.tagged(tag):
             owner.tags.remove(tag)
         version.tags = sorted([*version.tags, tag])
@@ -179,9 +179,9 @@ class Manifest:
     parent: str | None = None
     table: Ref | None = None
     columns: dict[str, dict[str, int]] = field(default_factory=dict)
-    """As a record has them, with how many rows hold each type."""
+    """For each column, flattened as in a record, how many rows hold each type."""
     stored_bytes: int = 0
-    """Of the values in volumes, each as often as it is used."""
+    """The size of the values in volumes, each counted as often as it is used."""
     linked_bytes: int = 0
     new_bytes: int = 0
     added_rows: int = 0

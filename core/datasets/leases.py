@@ -32,7 +32,7 @@ _POLL_SECONDS = 0.25
 _NAME = re.compile(r"(write|gc)-([0-9a-f]{16})-([0-9]{1,9})-([0-9]+)-[0-9a-f]+\.json")
 
 
-class Other(NamedTuple):
+class OtherLease(NamedTuple):
     name: str
     kind: str
     is_alive: bool
@@ -40,7 +40,7 @@ class Other(NamedTuple):
 
 @cache
 def _machine() -> str:
-    """The same for all who mean the same process by an id."""
+    """Names this boot and PID namespace: processes that share it can check each other's PIDs."""
     try:
         boot = Path("/proc/sys/kernel/random/boot_id").read_bytes()
         space = os.readlink("/proc/self/ns/pid").encode()
@@ -85,10 +85,10 @@ class Lease:
                 with suppress(ArrayfsError):  # It expires by itself.
                     await self._folder.delete(self._name)
 
-    async def others(self) -> list[Other]:
+    async def others(self) -> list[OtherLease]:
         async with aclosing(self._folder.fresh().entries()) as entries:
             times = {each.name: each.info.mtime_ns / 1e9 async for each in entries if each.info}
-        if (now := times.pop(self._name, None)) is None:  # So only the store's clock counts.
+        if (now := times.pop(self._name, None)) is None:  # Use the store's clock, not ours.
             raise Changed(f"{self._folder.locate(self._name)}: this lease has been deleted")
         others = []
         for name, renewed in times.items():
@@ -98,7 +98,7 @@ class Lease:
             if parts[2] == _machine() and (started := _started(int(parts[3]))) != 0:
                 # A stopped writer keeps its data. A stopped gc must not hold up writers for ever.
                 is_alive = started == int(parts[4]) and (is_alive or kind == WRITER)
-            others.append(Other(name, kind, is_alive))
+            others.append(OtherLease(name, kind, is_alive))
         return others
 
     async def wait_for_collectors(self) -> None:

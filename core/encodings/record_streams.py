@@ -13,9 +13,10 @@ from arrayfs.core.base.limits import MiB, human_size
 from arrayfs.core.io.file import BytesFile, File
 from arrayfs.core.io.paged import PagedFile, Plan
 from arrayfs.core.io.streams import Stream
+from arrayfs.core.model.content import Encoding
 from arrayfs.core.model.records.dataset import Record, Value
-from arrayfs.core.model.records.feed import Feed
 from arrayfs.core.model.records.records import Records
+from arrayfs.core.model.records.scanner import Scanner
 from arrayfs.core.runtime.buffers import Bytes
 from arrayfs.core.runtime.context import ReadContext
 
@@ -30,16 +31,16 @@ class Encoder(ABC):
         self.records = records
 
     @abstractmethod
-    def needs(self, record: Record) -> Sequence[Value]:
+    def to_load(self, record: Record) -> Sequence[Value]:
         """The values that `encode` wants loaded."""
 
-    def needs_for_size(self, record: Record) -> Sequence[Value]:
-        """Those without which it cannot tell the size."""
-        return self.needs(record)
+    def to_load_for_size(self, record: Record) -> Sequence[Value]:
+        """The values that must be loaded to know the encoded size."""
+        return self.to_load(record)
 
     @abstractmethod
     def encode(self, records: list[Record]) -> File:
-        """Their stretch of the file. It may run in any thread."""
+        """The part of the file that holds `records`. It may be called in any thread."""
 
 
 class StreamFile(File):
@@ -59,7 +60,7 @@ class StreamFile(File):
 
 
 class _OpenStream(File):
-    """One reader's place. Seeking ahead reads what lies between; seeking far back starts again."""
+    """One reader's position. Seeking ahead reads what lies between; seeking far back restarts."""
 
     is_stream = True
     size = 0
@@ -68,12 +69,12 @@ class _OpenStream(File):
         self.name = encoder.records.name
         self._encoder = encoder
         self._lock = trio.StrictFIFOLock()
-        self._feed: Feed[File] | None = None
+        self._scanner: Scanner[File] | None = None
         self._piece: File = BytesFile(self.name, b"")
         self._start = 0
         """The offset of `_piece`."""
         self._position = 0
-        """Of the first record after `_piece`; past the length once the trailer is reached."""
+        """The position of the first record after `_piece`; past the length at the trailer."""
 
     async def read(self, offset: int, size: int) -> Bytes:
         async with self._lock:
@@ -106,16 +107,15 @@ class _OpenStream(File):
         encoder = self._encoder
         if self._position > encoder.records.length:
             return False
-        self._feed = self._feed or Feed(
-            encoder.records, encoder.needs, encoder.encode, self._position
+        self._scanner = self._scanner or Scanner(
+            encoder.records, encoder.to_load, encoder.encode, self._position
         )
         try:
-            batch = await self._feed.next()
-            if batch and batch.error:
-                raise batch.error
-            piece = await ((batch and batch.result) or BytesFile(self.name, encoder.trailer)).open()
+            batch = await self._scanner.next()
+            file = batch.unwrap() if batch else BytesFile(self.name, encoder.trailer)
+            piece = await file.open()
         except BaseException:
-            self._stop_feed()  # Another read tries again from this record.
+            self._stop_scanner()  # Another read tries again from this record.
             raise
         self._start += self._piece.size
         self._piece.close()
@@ -123,19 +123,19 @@ class _OpenStream(File):
         self._position = batch.positions.stop if batch else self._position + 1
         return True
 
-    def _stop_feed(self) -> None:
-        if self._feed:
-            self._feed.close()
-            self._feed = None
+    def _stop_scanner(self) -> None:
+        if self._scanner:
+            self._scanner.close()
+            self._scanner = None
 
     def close(self) -> None:
-        self._stop_feed()
+        self._stop_scanner()
         self._piece.close()
         self._piece = BytesFile(self.name, b"")
 
 
 class SizedFile(PagedFile):
-    """It knows where each batch of records begins, and encodes any of them again at need."""
+    """A `data.*` file. It knows each batch's offset, and encodes a batch again when it is read."""
 
     derived = True
 
@@ -163,14 +163,12 @@ class SizedFile(PagedFile):
         def measure(batch: list[Record]) -> tuple[int, int]:
             return encoder.encode(batch).size, sum(len(record.values) for record in batch)
 
-        with closing(Feed(records, encoder.needs_for_size, measure)) as feed:
-            while batch := await feed.next():
-                if batch.error:
-                    raise batch.error
-                assert batch.result
+        with closing(Scanner(records, encoder.to_load_for_size, measure)) as scanner:
+            while batch := await scanner.next():
+                size, count = batch.unwrap()
                 positions.append(batch.positions.stop)
-                offsets.append(offsets[-1] + batch.result[0])
-                if (values := values + batch.result[1]) > limits.SIZED_VALUES:
+                offsets.append(offsets[-1] + size)
+                if (values := values + count) > limits.SIZED_VALUES:
                     raise refusal(f"more than the limit of {limits.SIZED_VALUES:,} values")
                 if (fetched := fetched + batch.stored) > limits.SIZED_BYTES:
                     most = human_size(limits.SIZED_BYTES)
@@ -197,7 +195,7 @@ class SizedFile(PagedFile):
     async def _batch(self, number: int, size: int, context: ReadContext) -> File:
         if size <= _PIECE_BYTES:
             return await self._encode(number, context)
-        # Several pieces come from it. Its largest values are not in memory.
+        # A large batch is cached, as several pieces need it. Its largest values stay unloaded.
         held = min(size, self._engine.budget // 8)
         key = ("batch", *self.id, number)
         return await self._engine.cached(key, lambda: self._encode(number, context), lambda _: held)
@@ -208,6 +206,16 @@ class SizedFile(PagedFile):
             return BytesFile(self.name, encoder.trailer)
         bulk = context.streaming and view.suits_bulk(self.size / view.length)
         positions = range(*self._positions[number : number + 2])
-        records = await view.read(positions, None, encoder.needs, bulk=bulk, context=context)
+        records = await view.read(positions, None, encoder.to_load, bulk=bulk, context=context)
         size = sum(len(value.data or b"") for record in records for value in record.values)
         return await self._engine.compute(lambda: encoder.encode(records), size, context)
+
+
+def encodings_of(kind: type[Encoder]) -> list[Encoding[Records]]:
+    async def stream(records: Records) -> File:
+        return StreamFile(kind(records))
+
+    return [
+        Encoding(f"stream.{kind.suffix}", Records, stream),
+        Encoding(f"data.{kind.suffix}", Records, lambda records: SizedFile.measure(kind(records))),
+    ]

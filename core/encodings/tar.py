@@ -7,17 +7,15 @@ from collections.abc import Sequence
 
 from arrayfs.core.base import limits, names
 from arrayfs.core.base.errors import Damaged, TooLarge
-from arrayfs.core.encodings.record_streams import Encoder, SizedFile, StreamFile
+from arrayfs.core.encodings.record_streams import Encoder, encodings_of
 from arrayfs.core.io.file import BytesFile, File, JoinedFile
-from arrayfs.core.model.content import Encoding
 from arrayfs.core.model.records.dataset import Record, Value
 from arrayfs.core.model.records.reader import named, padded
-from arrayfs.core.model.records.records import Records
 from arrayfs.core.runtime.buffers import Bytes
 
 _BLOCK = 512
-_MTIME = 946684800  # Fixed, so that a view's bytes are. GNU tar warns of a time of 0.
-_HELD_BYTES = 16 * limits.MiB
+_MTIME = 946684800  # Fixed, so that the bytes are reproducible. GNU tar warns of 0.
+_IN_MEMORY_BYTES = 16 * limits.MiB
 
 
 def _library_header(name: str, size: int) -> bytes:
@@ -43,7 +41,7 @@ def header(name: str, size: int) -> bytes:
 
 @functools.lru_cache(4096)
 def _flat(key: str) -> str:
-    """Short enough to leave room for the numbers and the extension."""
+    """The key as a file name, short enough to leave room for the numbers and the extension."""
     flat = names.escape(key, ())
     if len(flat.encode()) <= limits.NAME_BYTES - 40:
         return flat
@@ -54,13 +52,13 @@ class Tar(Encoder):
     suffix = "tar"
     trailer = bytes(2 * _BLOCK)
 
-    def needs(self, record: Record) -> Sequence[Value]:
-        room = min(_HELD_BYTES, self.records.engine.budget // 16)
+    def to_load(self, record: Record) -> Sequence[Value]:
+        room = min(_IN_MEMORY_BYTES, self.records.engine.budget // 16)
         if sum(len(value.span) for value in record.values) <= room:
             return record.values
-        return self.needs_for_size(record)
+        return self.to_load_for_size(record)
 
-    def needs_for_size(self, record: Record) -> Sequence[Value]:
+    def to_load_for_size(self, record: Record) -> Sequence[Value]:
         return [value for value in record.values if not value.is_verbatim]
 
     def encode(self, records: list[Record]) -> File:
@@ -93,7 +91,7 @@ class Tar(Encoder):
 
 
 class _Run:
-    """Gives the files of unloaded values. Those that lie end to end share their reading ahead."""
+    """Gives the files of unloaded values. Values that lie end to end share one read-ahead."""
 
     def __init__(self, values: Sequence[Value]) -> None:
         first, self._start = values[0], values[0].span.start
@@ -101,16 +99,12 @@ class _Run:
             one.source is other.source and one.span.stop == other.span.start
             for one, other in itertools.pairwise(values)
         )
-        self._whole = _section(first, range(self._start, values[-1].span.stop)) if joined else None
+        self._whole = first.source.section(self._start, values[-1].span.stop) if joined else None
 
     def __call__(self, value: Value) -> File:
         if self._whole is None:
-            return _section(value, value.span)
+            return value.source.section(value.span.start, value.span.stop)
         return _Part(self._whole, value.span.start - self._start, len(value.span))
-
-
-def _section(value: Value, span: range) -> File:
-    return value.source.section(span.start, span.stop)
 
 
 class _Part(File):
@@ -131,11 +125,4 @@ class _Part(File):
         self._whole.close()
 
 
-async def _stream(records: Records) -> File:
-    return StreamFile(Tar(records))
-
-
-TAR_ENCODINGS = [
-    Encoding("stream.tar", Records, _stream),
-    Encoding("data.tar", Records, lambda records: SizedFile.measure(Tar(records))),
-]
+TAR_ENCODINGS = encodings_of(Tar)

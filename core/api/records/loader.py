@@ -13,8 +13,8 @@ import cloudpickle
 from numpy.typing import NDArray
 
 from arrayfs.core.api import blocking
-from arrayfs.core.api.records.batches import Batch, Job, Recipe, Source
-from arrayfs.core.api.records.worker import Worker
+from arrayfs.core.api.closing import Closing
+from arrayfs.core.api.records.worker import Batch, BatchMaker, Job, Source, Worker
 from arrayfs.core.base.limits import MiB
 from arrayfs.core.model.records.order import Shuffle
 
@@ -22,7 +22,7 @@ _LEAST_WORKER_MEMORY = 64 * MiB
 _MOST_PREFETCH = 32  # Hundreds of unread results fill the socket, and both of its ends then wait.
 
 
-class Loader:
+class Loader(Closing):
     """An endless iterator of batches: dicts of stacked arrays, and of lists for other values.
 
     `source` has a length, and gives a dict for an index. Step `s` takes the record at `s % n` of
@@ -46,7 +46,7 @@ class Loader:
         workers: int = 4,
         prefetch: int = 2,
     ) -> None:
-        self._recipe = Recipe(source, tuple(fns))
+        self._batch_maker = BatchMaker(source, tuple(fns))
         self._length = len(source)
         if not self._length:
             raise ValueError("the source has no records")
@@ -73,7 +73,7 @@ class Loader:
             if self._worker_count:
                 batch = self._from_workers(step, turns * stride)
             else:
-                batch = self._recipe.make(self._job(step))
+                batch = self._batch_maker.make(self._job(step))
         except BaseException as error:
             self.close()  # The step is not counted, so asking again tries it again.
             if isinstance(error, StopIteration):
@@ -99,28 +99,22 @@ class Loader:
             self._pool.close()
             self._pool = None
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
     def __getstate__(self) -> dict[str, Any]:
-        recipe = cloudpickle.dumps(self._recipe)
-        return self.__dict__ | {"_pool": None, "_permutation": None, "_recipe": recipe}
+        batch_maker = cloudpickle.dumps(self._batch_maker)
+        return self.__dict__ | {"_pool": None, "_permutation": None, "_batch_maker": batch_maker}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__ = state | {"_recipe": pickle.loads(state["_recipe"])}
+        self.__dict__ = state | {"_batch_maker": pickle.loads(state["_batch_maker"])}
 
     def _turn(self) -> tuple[int, int]:
-        """Copies in the workers of a PyTorch `DataLoader` take turns, as it asks them in turn."""
+        """This copy's turn and the number of copies. PyTorch asks its workers in turn."""
         torch = sys.modules.get("torch.utils.data")
         worker = torch.get_worker_info() if torch and os.getpid() != self._maker else None
         return (worker.id, worker.num_workers) if worker else (0, 1)
 
     def _from_workers(self, step: int, stride: int) -> Batch:
         if self._pool is None or self._pool.owner != os.getpid():
-            self._pool = _Pool(self._recipe, self._worker_count)
+            self._pool = _Pool(self._batch_maker, self._worker_count)
         pool = self._pool
         while (ahead := len(pool.pending) - pool.stale) <= self._prefetch * self._worker_count:
             pool.submit(self._job(step + ahead * stride))
@@ -151,14 +145,14 @@ def _at_least(least: int, value: int, name: str) -> int:
 
 
 class _Pool:
-    def __init__(self, recipe: Recipe, count: int) -> None:
+    def __init__(self, batch_maker: BatchMaker, count: int) -> None:
         self.owner = os.getpid()
         self.pending: deque[Worker] = deque()
         self.stale = 0
         """How many of the first pending results are no longer wanted."""
         self._workers: deque[Worker] = deque()
         self.close = weakref.finalize(self, _close_all, self._workers)
-        pickled = cloudpickle.dumps(recipe)
+        pickled = cloudpickle.dumps(batch_maker)
         memory = max(_LEAST_WORKER_MEMORY, blocking.memory_budget() // count)
         self._workers.extend(Worker({blocking.MEMORY_VARIABLE: str(memory)}) for _ in range(count))
         for worker in self._workers:

@@ -8,10 +8,11 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
-from typing import Any, Self, SupportsIndex, TypeAlias, overload
+from typing import Any, SupportsIndex, TypeAlias, overload
 
 from arrayfs.core.api import blocking
 from arrayfs.core.api.arrays.sources import Stored
+from arrayfs.core.api.closing import Closing
 from arrayfs.core.base.errors import BadRequest, Changed, Damaged, TooLarge, UnknownFormat
 from arrayfs.core.base.limits import MiB
 from arrayfs.core.model.records.dataset import Mask, Record, Value
@@ -29,10 +30,10 @@ _BATCHES_AHEAD = 2
 
 
 class NotRecords(BadRequest):
-    """It is there, but is something else."""
+    """The location exists, but is no record dataset."""
 
 
-class DatasetReader:
+class DatasetReader(Closing):
     """A Granular, bagz, TFRecord or versioned dataset, by path or URL. `@` views may follow it.
 
     `reader[i]` is a dict, and `reader[i, keys]` fetches only those columns. `keys` may be a dict
@@ -77,7 +78,7 @@ class DatasetReader:
     def available(self, index: SupportsIndex) -> dict[str, bool | range]:
         """What a record has: True for a plain column, and the range of items for a sequence."""
         runtime, records = self._open()
-        mask = None if records.dataset.derives else dict.fromkeys(records.columns, range(0))
+        mask = None if records.dataset.parses_values else dict.fromkeys(records.columns, range(0))
         record = runtime.run(partial(records.outline, _position(index, records.length), mask))
         found: dict[str, bool | range] = {value.key: True for value in record.values}
         found |= {key: range(length) for key, length in record.lengths.items()}
@@ -124,7 +125,7 @@ class DatasetReader:
                 positions, future = ahead.popleft()
                 try:
                     batch = future.result()
-                except (Damaged, TooLarge):  # Those before the damaged one are still given.
+                except (Damaged, TooLarge):  # The records before the damaged one are still given.
                     yield from map(self.__getitem__, positions)
                     continue
                 size = sum(len(value.loaded) + 256 for each in batch for value in each.values)
@@ -140,12 +141,6 @@ class DatasetReader:
     def close(self) -> None:
         """Lets go of the indexes. Using the reader again opens them anew."""
         self._opened = None
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_opened": None}
@@ -167,12 +162,7 @@ class DatasetReader:
         return opened
 
     def _datapoint(self, record: Record) -> Datapoint:
-        point: Datapoint = {key: [] for key in record.lengths}
-        for value in record.values:
-            if value.item is None:
-                point[value.key] = self._decoded(record, value)
-            else:
-                point[value.key].append(self._decoded(record, value))
+        point = record.as_dict(self._decoded)
         return dict(sorted(point.items())) if record.lengths else point
 
     def _decoded(self, record: Record, value: Value) -> Any:
@@ -190,7 +180,7 @@ class DatasetReader:
 
 
 def _at_version(names: list[str], version: str | None) -> list[str]:
-    """So that a worker, which opens the dataset anew, cannot meet a later version."""
+    """Pins the path to `version`, so that a worker that reopens it cannot get a later one."""
     if version is None:
         return names
     name, *views = names or [""]
@@ -205,10 +195,8 @@ async def _read(records: Records, positions: Sequence[int], mask: Mask) -> list[
         if len(positions) <= 1:
             raise
     # Halving finds the record to name, and gets round limits on what is located at once.
-    middle = len(positions) // 2
-    return await _read(records, positions[:middle], mask) + await _read(
-        records, positions[middle:], mask
-    )
+    first, second = positions[: len(positions) // 2], positions[len(positions) // 2 :]
+    return await _read(records, first, mask) + await _read(records, second, mask)
 
 
 def _position(index: SupportsIndex, length: int) -> int:

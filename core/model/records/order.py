@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -40,18 +41,13 @@ class Shuffle(NamedTuple):
             )
 
     async def cached(self, engine: Engine) -> NDArray[Any]:
-        return await engine.cached(
-            ("shuffle", self), lambda: engine.compute(self.permutation, self.size), _nbytes
-        )
-
-
-def _nbytes(array: NDArray[Any]) -> int:
-    return array.nbytes
+        make = partial(engine.compute, self.permutation, self.size)
+        return await engine.cached(("shuffle", self), make, lambda _: self.size)
 
 
 @dataclass(frozen=True)
 class Order:
-    """Maps from positions to positions, the last of which is applied first."""
+    """A chain of maps from positions to positions. The last step is applied first."""
 
     steps: tuple[Sequence[int] | Shuffle, ...]
 
@@ -62,7 +58,7 @@ class Order:
 
     @property
     def shuffled_extent(self) -> int | None:
-        """The length of the stretch of the dataset that it jumps about in; None if it does not."""
+        """The length of the range of records that it reads out of order; None if it is in order."""
         first = self.steps[0]
         if len(self.steps) == 1 or not first or not isinstance(first, range):
             return None

@@ -1,8 +1,9 @@
-"""Types of values: what their stored bytes mean, and which file shows them."""
+"""Types of values: how each is encoded and decoded, and which file shows it."""
 
 import base64
 import json
 import math
+import operator
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -23,9 +24,9 @@ from arrayfs.core.runtime.buffers import Bytes
 _MEDIA = re.compile(r"jpe?g|png|gif|webp|bmp|tiff?|avif|mp4|webm|mkv|mov|avi|wav|mp3|flac|ogg|opus")
 _WITH_ARGUMENTS = re.compile(r"(\w+)\((.*)\)")
 _DTYPE = re.compile(r"[<>|=]?[biufcSUVMm][0-9]{1,8}(\[\w{1,12}\])?|[a-z]+[0-9]{0,3}")
-_INT_BYTES = 16
 
 _npy_header = lru_cache(256)(npy_header)
+_INT_BYTES = 16
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,7 @@ class ValueType:
     numeric: bool = False
     """Whether it may decode to numbers, so that a column of it may be an array."""
     dtype: DType | None = None
-    """Of that array, if the type settles it."""
+    """The element type of that array, if the value type alone determines it."""
     is_opaque: bool = False
     """Whether it is a file as somebody gave it, which is not decoded whatever its extension."""
 
@@ -51,7 +52,7 @@ class ValueType:
         return parts[0] if len(parts) == 1 else b"".join(parts)
 
     def show_in_parts(self, data: Bytes) -> tuple[Bytes, ...]:
-        """`show`, for a caller who joins the parts with others anyway."""
+        """Like `show`, but in parts, which saves a copy for a caller who joins them with others."""
         if not self.is_converted:
             return (data,)
         value = self.decode(data)
@@ -170,7 +171,7 @@ _TYPES = {
 def type_named(name: str, *, unsigned: bool = False) -> ValueType:
     """Granular's type of that name; any other stands for its stored bytes.
 
-    `unsigned` says that `int` is, as in the oldest layout.
+    With `unsigned`, the type `int` has no sign, as in Granular's oldest layout.
     """
     if found := _WITH_ARGUMENTS.fullmatch(name):
         name, arguments = found[1], [word.strip() for word in found[2].split(",") if word.strip()]
@@ -192,3 +193,56 @@ def _with_arguments(name: str, arguments: list[str]) -> ValueType:
         shape = [int(size) for size in rest]
         return ValueType("npy", lambda data: _array_of(first, shape, bytes(data)), numeric=True)
     return BYTES
+
+
+def _bytes(value: Any) -> bytes:
+    if not isinstance(value, bytes | bytearray | memoryview):
+        raise TypeError(f"bytes are needed, not {type(value).__name__}; or pass an encoder")
+    return bytes(value)
+
+
+def _text(value: Any) -> bytes:
+    if not isinstance(value, str):
+        raise TypeError(f"text is needed, not {type(value).__name__}")
+    return value.encode()
+
+
+def _int(value: Any) -> bytes:
+    """Leaves room for the sign: Granular reads negative integers, though it cannot write them."""
+    number = operator.index(value)
+    size = max(number, ~number).bit_length() // 8 + 1
+    return number.to_bytes(min(size, _INT_BYTES), "little", signed=True)
+
+
+def _array_parts(value: Any) -> tuple[str, tuple[int, ...], bytes]:
+    array = np.asarray(value)
+    if array.dtype.kind not in "biufcSUMm" or np.dtype(array.dtype.str) != array.dtype:
+        raise TypeError(f"an array of {array.dtype} cannot be stored; view it as a plain type")
+    return array.dtype.str, array.shape, array.tobytes()
+
+
+def _scalar(value: Any) -> Any:
+    if isinstance(value, np.bool_ | np.integer | np.floating):
+        return value.item()
+    raise TypeError(f"msgpack cannot hold {type(value).__name__}")
+
+
+def _leaf(value: Any) -> Any:
+    return ("_", *_array_parts(value)) if isinstance(value, np.ndarray) else _scalar(value)
+
+
+_ENCODERS: dict[str, Callable[[Any], bytes]] = {
+    "bytes": _bytes,
+    "utf8": _text,
+    "int": _int,
+    "i64": lambda value: operator.index(value).to_bytes(8, "little", signed=True),
+    "u64": lambda value: operator.index(value).to_bytes(8, "little"),
+    "msgpack": lambda value: msgpack.packb(value, default=_scalar),
+    "array": lambda value: msgpack.packb(_array_parts(value)),
+    "tree": lambda value: msgpack.packb(value, default=_leaf),
+}
+
+
+def encoder_for(name: str) -> Callable[[Any], bytes]:
+    """The encoder of a type. Media and unknown types must be given as bytes."""
+    return _ENCODERS.get(name, _bytes)

@@ -1,7 +1,7 @@
 """Reading a view from end to end, far ahead of whoever takes the results.
 
 One task locates records and cuts them into batches; each batch is fetched by a task of its own.
-The reader earns the window, so `head` fetches little, and an idle reader causes no work.
+The window grows with what was consumed, so `head` fetches little and an idle reader causes no work.
 """
 
 from collections import deque
@@ -18,7 +18,7 @@ from arrayfs.core.base.limits import KiB, MiB
 from arrayfs.core.base.tasks import task_group
 from arrayfs.core.io.streams import GROWTH
 from arrayfs.core.model.records.dataset import Record
-from arrayfs.core.model.records.reader import Needs, RecordReader
+from arrayfs.core.model.records.reader import RecordReader, ValueFilter
 from arrayfs.core.runtime.context import STREAMING
 from arrayfs.core.runtime.engine import Engine
 
@@ -32,8 +32,8 @@ _FIRST_LOCATED = 4
 _LOCATED_VALUES = 4096
 _BULK_AFTER_BYTES = 2 * MiB
 
-_held: WeakKeyDictionary[Engine, int] = WeakKeyDictionary()
-"""By all feeds together. One whose reader has paused keeps its window, though not its share."""
+_buffered_bytes: WeakKeyDictionary[Engine, int] = WeakKeyDictionary()
+"""The bytes that all scanners of an engine hold. A paused one keeps its batches in memory."""
 
 
 @dataclass
@@ -45,40 +45,46 @@ class Batch(Generic[T]):
     weight: int = 0
     result: T | None = None
     error: Exception | None = None
-    """Damaged and TooLarge are of a single record."""
+    """If it is Damaged or TooLarge, the batch has been narrowed down to a single record."""
     ready: trio.Event = field(default_factory=trio.Event)
     taken: trio.Event = field(default_factory=trio.Event)
 
+    def unwrap(self) -> T:
+        if self.error:
+            raise self.error
+        assert self.result is not None
+        return self.result
 
-class Feed(Generic[T]):
-    """For one task at a time. Close it when done."""
+
+class Scanner(Generic[T]):
+    """Gives the batches of a view in order. Use it from one task at a time, and close it."""
 
     def __init__(
         self,
         records: RecordReader,
-        needs: Needs,
+        to_load: ValueFilter,
         finish: Callable[[list[Record]], T],
         start: int = 0,
     ) -> None:
         """`finish` makes a result of loaded records. It runs in a worker thread."""
         self._records = records
         self._engine = records.engine
-        self._needs = needs
+        self._to_load = to_load
         self._finish = finish
         self._position = start
         self._queue: deque[Batch[T]] = deque()
-        self._suspects: deque[int] = deque()
+        self._retry_singly: deque[int] = deque()
         self._changed = trio.Event()
         self._ahead = self._consumed = 0
         self._seen_bytes = self._seen_records = 0
-        self._swelling = 1.0
+        self._expansion = 1.0
         self._scope = trio.CancelScope()
         self._engine.start_background(partial(self._run, start))
 
     async def next(self) -> Batch[T] | None:
-        """None at the end. After damage it can go on; after any other error it must be closed."""
-        if self._suspects:
-            return await self._single(self._suspects.popleft())
+        """The next batch; None at the end. After any error but damage, close the scanner."""
+        if self._retry_singly:
+            return await self._single(self._retry_singly.popleft())
         if self._position >= self._records.length:
             return None
         while not self._queue:
@@ -91,7 +97,7 @@ class Feed(Generic[T]):
         batch.taken.set()
         self._signal()
         if isinstance(batch.error, Damaged | TooLarge) and len(batch.positions) > 1:
-            self._suspects.extend(batch.positions)
+            self._retry_singly.extend(batch.positions)
             return await self.next()
         return batch
 
@@ -137,7 +143,7 @@ class Feed(Generic[T]):
         return min(max(_FIRST_WINDOW, GROWTH * self._consumed), share, _WIDEST_WINDOW)
 
     def _has_room(self, weight: int) -> bool:
-        crowded = _held.get(self._engine, 0) > self._engine.budget // 4
+        crowded = _buffered_bytes.get(self._engine, 0) > self._engine.budget // 4
         return self._ahead + weight <= self._window() and not crowded
 
     def _cut(self, start: int, located: Sequence[Record]) -> Iterator[Batch[T]]:
@@ -147,10 +153,11 @@ class Feed(Generic[T]):
             most, extent = min(_BATCH_BYTES, self._window() // 4), 0
             while remaining and batch.weight < most and extent < 4 * _BATCH_BYTES:
                 batch.records.append(record := remaining.popleft())
-                stored = sum(len(value.span) for value in self._records.needed(record, self._needs))
+                values = self._records.values_to_load(record, self._to_load)
+                stored = sum(len(value.span) for value in values)
                 batch.stored += stored
                 overhead = _VALUE_OVERHEAD * max(1, len(record.values))
-                batch.weight += int(stored * self._swelling) + overhead
+                batch.weight += int(stored * self._expansion) + overhead
                 extent += sum(len(value.span) for value in record.values)
             batch.positions = range(start, start := start + len(batch.records))
             self._seen_bytes += batch.stored
@@ -158,7 +165,7 @@ class Feed(Generic[T]):
             yield batch
 
     async def _hold(self, batch: Batch[T]) -> None:
-        _held[self._engine] = _held.get(self._engine, 0) + batch.weight
+        _buffered_bytes[self._engine] = _buffered_bytes.get(self._engine, 0) + batch.weight
         try:
             with self._engine.cache.charge(batch.weight):
                 if not batch.error:
@@ -166,7 +173,7 @@ class Feed(Generic[T]):
                 batch.ready.set()
                 await batch.taken.wait()
         finally:
-            _held[self._engine] -= batch.weight
+            _buffered_bytes[self._engine] -= batch.weight
 
     async def _single(self, position: int) -> Batch[T]:
         batch = Batch[T](range(position, position + 1), [])
@@ -182,19 +189,19 @@ class Feed(Generic[T]):
         view, records = self._records, batch.records
         batch.records = []
         record_bytes = self._seen_bytes / max(1, self._seen_records)
-        earned = min(_BULK_AFTER_BYTES, record_bytes * view.length / 64)
-        bulk = self._consumed >= earned and view.suits_bulk(record_bytes)
-        # What unpacks to far more than was expected is taken again, a record at a time.
+        bulk_threshold = min(_BULK_AFTER_BYTES, record_bytes * view.length / 64)
+        bulk = self._consumed >= bulk_threshold and view.suits_bulk(record_bytes)
+        # A batch that unpacks to far more than expected fails, and is retried record by record.
         room = {"most": 4 * batch.weight + MiB} if len(records) > 1 else {}
         try:
-            await view.load(records, None, self._needs, bulk=bulk, context=STREAMING, **room)
+            await view.load(records, None, self._to_load, bulk=bulk, context=STREAMING, **room)
             size = sum(len(value.data or b"") for record in records for value in record.values)
             if batch.stored:
-                self._swelling = max(1, size / batch.stored)
+                self._expansion = max(1, size / batch.stored)
             batch.result = await self._engine.compute(
                 partial(self._finish, records), size, STREAMING
             )
         except Exception as error:
             if isinstance(error, TooLarge):
-                self._swelling *= 2
+                self._expansion *= 2
             batch.error = error

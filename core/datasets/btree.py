@@ -7,18 +7,20 @@ common, and a version's hash covers every one of them.
 import bisect
 import itertools
 from collections import defaultdict
-from collections.abc import AsyncGenerator, Callable, Sequence
+from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
 
 import msgpack
+import trio
 
 from arrayfs.core.base import limits
 from arrayfs.core.base.errors import Damaged, brief, naming
+from arrayfs.core.base.limits import KiB
 from arrayfs.core.base.tasks import for_each
 from arrayfs.core.codecs import compression
 from arrayfs.core.datasets.cells import DIGEST_BYTES, ID_BYTES
-from arrayfs.core.datasets.volumes import StoredVolume, digest_of
+from arrayfs.core.datasets.volumes import StoredVolume, VolumeWriter, digest_of
 from arrayfs.core.io.folder import Folder
 from arrayfs.core.runtime.buffers import Bytes
 from arrayfs.core.runtime.context import FOREGROUND
@@ -28,10 +30,18 @@ Entry: TypeAlias = tuple[bytes, bytes]
 _HIGHEST = 16
 _ITEM_OVERHEAD = 120
 _FIELD_TYPES = (bytes, int, int, bytes, int, int, bytes)
+T = TypeVar("T")
+Merge: TypeAlias = Callable[[bytes | None, T | None], bytes | None]
+"""Takes a key's old value and its edit, and returns its new value. None means absent."""
+
+# Small, because changing one row writes a page of each height. Pages share volumes, and are
+# fetched in larger blocks, so that costs no requests.
+_LEAF_BYTES = 4 * KiB
+_CHILDREN = 64
 
 
 class Ref(NamedTuple):
-    """A page, and all below it."""
+    """Refers to a page, and so to the whole subtree below it."""
 
     first: bytes
     entries: int
@@ -68,7 +78,7 @@ class Page:
 
 
 def encode_page(height: int, items: Sequence[Any]) -> bytes:
-    """`items` are entries, or references."""
+    """`items` are the entries of a leaf, or the references of a branch."""
     content = items if height else list(zip(*items, strict=True))
     return bytes(compression.zstd.compress(msgpack.packb(content), 1))
 
@@ -97,16 +107,16 @@ def _decode_page(ref: Ref, data: Bytes) -> Page:
     return Page(keys, items, starts, len(packed) + _ITEM_OVERHEAD * len(keys) * (1 + ref.height))
 
 
-class Tree:
-    def __init__(self, folder: Folder, shelf: str, root: Ref | None) -> None:
+class BTree:
+    def __init__(self, folder: Folder, subdir: str, root: Ref | None) -> None:
         self.folder = folder
-        self.shelf = shelf
+        self.subdir = subdir
         self.root = root
         self.length = root.entries if root else 0
 
     async def pages(self, refs: Sequence[Ref], *, keep: bool = True) -> list[Page]:
         """Without `keep`, leaves are not cached, since a scan would fill the memory with them."""
-        cache, here = self.folder.engine.cache, self.folder.locate(self.shelf)
+        cache, here = self.folder.engine.cache, self.folder.locate(self.subdir)
         found: dict[Ref, Page] = {}
         missing = defaultdict(list)
         for ref in refs:
@@ -116,11 +126,10 @@ class Tree:
                 missing[ref.volume].append(ref)
 
         async def load(identity: bytes) -> None:
-            volume = StoredVolume(self.folder, self.shelf, identity, paged=True)
+            volume = StoredVolume(self.folder, self.subdir, identity, paged=True)
             spans = [range(ref.offset, ref.offset + ref.size) for ref in missing[identity]]
-            for ref, data in zip(
-                missing[identity], await volume.read_ranges(spans, FOREGROUND), strict=True
-            ):
+            parts = await volume.read_ranges(spans, FOREGROUND)
+            for ref, data in zip(missing[identity], parts, strict=True):
                 with naming(f"{volume.name}: the page at byte {ref.offset}"):
                     found[ref] = page = _decode_page(ref, data)
                 if keep or ref.height:
@@ -175,7 +184,7 @@ class Tree:
     async def walk(
         self, skip: Callable[[Ref], bool] | None = None
     ) -> AsyncGenerator[tuple[Ref, Page]]:
-        """Every page, with the leaves in order. Where `skip(ref)`, none from `ref` down."""
+        """Yields every page, the leaves in key order, except subtrees for which `skip` is true."""
         pending = [[self.root]] if self.root else []
         while pending:
             refs = [ref for ref in pending.pop() if not (skip and skip(ref))]
@@ -183,3 +192,112 @@ class Tree:
             pending += [page.items for ref, page in reversed(pages) if ref.height]
             for pair in pages:
                 yield pair
+
+
+@dataclass
+class Rewriter(Generic[T]):
+    """Makes a new tree from an old one and sorted edits, in one pass and in bounded memory."""
+
+    tree: BTree
+    edits: Iterator[tuple[bytes, T]]
+    merge: Merge[T]
+    writer: VolumeWriter
+    everywhere: bool
+    """Whether `merge` is also called for the keys that have no edit."""
+
+    def __post_init__(self) -> None:
+        self._next = next(self.edits, None)
+        self._pending: dict[int, list[Any]] = defaultdict(list)
+        """The items for the next page of each height. Lower ones come later in key order."""
+        self._leaf_bytes = 0
+
+    async def run(self) -> Ref | None:
+        """Uploads the new pages, and returns the new root."""
+        if self.tree.root:
+            await self._visit(self.tree.root, None)
+        else:
+            await self._merge_leaf(None, None)
+        root = await self._flush_all()
+        await self.writer.finish()
+        return root
+
+    async def _visit(self, ref: Ref, stop: bytes | None) -> None:
+        """Applies the edits of the keys below `stop` to the subtree at `ref`."""
+        if self.everywhere or (self._next and (stop is None or self._next[0] < stop)):
+            (page,) = await self.tree.pages([ref], keep=False)
+            if ref.height:
+                for child, end in zip(page.items, [*page.keys[1:], stop], strict=True):
+                    await self._visit(child, end)
+            else:
+                await self._merge_leaf(page, stop)
+            old = page.items if ref.height else list(zip(page.keys, page.items, strict=True))
+            if self._pending[ref.height] != old:
+                await self._flush(ref.height)
+                return
+            self._pending[ref.height], self._leaf_bytes = [], 0
+        await self._add_page(ref)
+
+    async def _merge_leaf(self, page: Page | None, stop: bytes | None) -> None:
+        keys, values = (page.keys, page.items) if page else ([], [])
+        at, merge = 0, self.merge
+        while True:
+            edit = self._next if self._next and (stop is None or self._next[0] < stop) else None
+            if at < len(keys) and (edit is None or keys[at] < edit[0]):
+                key, value = keys[at], merge(values[at], None) if self.everywhere else values[at]
+                at += 1
+            elif edit:
+                key, old = edit[0], None
+                if at < len(keys) and keys[at] == key:
+                    old, at = values[at], at + 1
+                value, self._next = merge(old, edit[1]), next(self.edits, None)
+            else:
+                return
+            if value is not None:
+                self._pending[0].append((key, value))
+                self._leaf_bytes += len(key) + len(value)
+                if self._leaf_bytes > 2 * _LEAF_BYTES and len(self._pending[0]) > 1:
+                    await self._emit(0, self._count_within(_LEAF_BYTES))
+
+    async def _flush_all(self) -> Ref | None:
+        height = 0
+        while any(self._pending.values()):
+            top = max(level for level, items in self._pending.items() if items)
+            if height == top > 0 and len(self._pending[top]) == 1:
+                return Ref(*self._pending[top][0])
+            await self._flush(height)
+            height += 1
+        return None
+
+    def _count_within(self, size: int) -> int:
+        for count, (key, value) in enumerate(self._pending[0]):
+            if (size := size - len(key) - len(value)) < 0:
+                return max(1, count)
+        return len(self._pending[0])
+
+    async def _flush(self, height: int) -> None:
+        """Writes the pending items. Too many for a page are halved, so that no page is tiny."""
+        if height and len(self._pending[height]) > _CHILDREN:
+            await self._emit(height, len(self._pending[height]) // 2)
+        elif not height and self._leaf_bytes > _LEAF_BYTES:
+            await self._emit(0, self._count_within(self._leaf_bytes // 2))
+        if self._pending[height]:
+            await self._emit(height, len(self._pending[height]))
+
+    async def _emit(self, height: int, count: int) -> None:
+        items = self._pending[height][:count]
+        del self._pending[height][:count]
+        if height:
+            count = sum(item.entries for item in items)
+        else:
+            self._leaf_bytes -= sum(len(key) + len(value) for key, value in items)
+        data = encode_page(height, items)
+        volume, offset = await self.writer.add(data)
+        ref = Ref(items[0][0], count, height, volume, offset, len(data), digest_of(data))
+        await self._add_page(ref)
+
+    async def _add_page(self, ref: Ref) -> None:
+        siblings = self._pending[ref.height + 1]
+        siblings.append(ref)
+        if len(siblings) >= 2 * _CHILDREN:
+            await self._emit(ref.height + 1, _CHILDREN)
+            await trio.lowlevel.checkpoint()

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from arrayfs.core.api.datasets.sources.detect import open_source
 from arrayfs.core.api.datasets.sources.handler import is_handler, open_handler
-from arrayfs.core.api.datasets.sources.opening import open_source
 from arrayfs.core.api.datasets.sources.recipe import read_recipe
 from arrayfs.core.api.datasets.sources.source import CHECKS, Options, ReadState, RowSource, Warn
 from arrayfs.core.base.errors import BadRequest, brief
@@ -34,14 +34,14 @@ class Plan:
         """Blocks. An endpoint or a key file is for the dataset's store, unless that is local."""
         if scheme_of(self.dataset) not in ("", "file", scheme_of(self.source)):
             access = dataclasses.replace(access, endpoint=None, credentials=None)
-        state = ReadState(self.options, access, _sparing(warn))
+        state = ReadState(self.options, access, _limit_repeats(warn))
         if self.code_folder is not None:
             return open_handler(self.source, self.code_folder, state)
         return open_source(self.source, state)
 
 
-def _sparing(warn: Warn) -> Warn:
-    """What is true of ten thousand captions is said of the first few."""
+def _limit_repeats(warn: Warn) -> Warn:
+    """Shows only the first few warnings that have the same cause."""
     counts = Counter[str]()
 
     def warn_of(message: str) -> None:
@@ -60,7 +60,7 @@ def plan_build(
     flags: dict[str, Any],
     warn: Warn,
 ) -> Plan:
-    """What was not given is None or empty. Those that say what to read are taken out of `flags`."""
+    """Flags that were not given are None or empty. The source's flags are popped from `flags`."""
     option_names = [each.name for each in dataclasses.fields(Options)]
     given = {name: flags.pop(name) for name in ["from", "file", *option_names]}
     given |= {"name": dataset, "tags": tuple(tags), "message": message, "overwrite": overwrite}
