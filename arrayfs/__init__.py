@@ -1,6 +1,8 @@
 """Mount a bucket and read the arrays inside it, and lazy views of them, as plain files."""
 
+import ast
 import importlib
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -43,44 +45,14 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 
-# Each is imported at first use, so that the command starts without NumPy.
+# The imports above are the one list of public names. Type checkers follow them as they stand. At
+# run time each name is imported at its first use, so that the command starts without NumPy.
 _MODULES = {
-    "Array": "arrayfs.core.model.array",
-    "ArrayfsError": "arrayfs.core.base.errors",
-    "BadRequest": "arrayfs.core.base.errors",
-    "Box": "arrayfs.core.datasets.values",
-    "Changed": "arrayfs.core.base.errors",
-    "Damaged": "arrayfs.core.base.errors",
-    "DatasetReader": "arrayfs.core.api.records.reader",
-    "DatasetWriter": "arrayfs.core.api.records.writer",
-    "Denied": "arrayfs.core.base.errors",
-    "Exists": "arrayfs.core.base.errors",
-    "Format": "arrayfs.core.formats.descriptor",
-    "Future": "arrayfs.core.api.arrays.futures",
-    "LazyArray": "arrayfs.core.api.arrays.array",
-    "Link": "arrayfs.core.datasets.values",
-    "Loader": "arrayfs.core.api.records.loader",
-    "Media": "arrayfs.core.datasets.values",
-    "NotFound": "arrayfs.core.base.errors",
-    "Part": "arrayfs.core.formats.partitioned.parts",
-    "Polygon": "arrayfs.core.datasets.values",
-    "ReadOnly": "arrayfs.core.base.errors",
-    "StoreFailed": "arrayfs.core.base.errors",
-    "TimedOut": "arrayfs.core.base.errors",
-    "TooLarge": "arrayfs.core.base.errors",
-    "Transaction": "arrayfs.core.api.arrays.transactions",
-    "Uncertain": "arrayfs.core.base.errors",
-    "Verb": "arrayfs.core.model.content",
-    "VersionedDataset": "arrayfs.core.api.datasets.dataset",
-    "computed": "arrayfs.core.api.arrays.opening",
-    "create": "arrayfs.core.api.arrays.opening",
-    "dense_array": "arrayfs.core.model.strided",
-    "load_checkpoint": "arrayfs.core.api.checkpoints",
-    "map_chunks": "arrayfs.core.model.computed",
-    "open": "arrayfs.core.api.arrays.opening",
-    "save_checkpoint": "arrayfs.core.api.checkpoints",
-    "save_tensors": "arrayfs.core.api.checkpoints",
-    "transaction": "arrayfs.core.api.arrays.transactions",
+    alias.name: str(node.module)
+    for node in ast.walk(ast.parse(Path(__file__).read_bytes()))
+    if isinstance(node, ast.ImportFrom)
+    for alias in node.names
+    if alias.asname
 }
 __all__ = list(_MODULES)
 

@@ -29,8 +29,13 @@ from arrayfs.core.model.records.walker import HELD_BYTES
 from arrayfs.core.runtime.buffers import Bytes
 from arrayfs.core.runtime.context import ReadContext
 from arrayfs.core.stores.backend import ObjectInfo
-from arrayfs.core.stores.hub_names import split_repository
-from arrayfs.core.stores.sources import Access, local_path, open_backend, scheme_of
+from arrayfs.core.stores.sources import (
+    Access,
+    local_path,
+    open_backend,
+    scheme_of,
+    split_repository,
+)
 
 _WEB = ("http", "https")
 _OPEN_PLACES = 256

@@ -1,11 +1,39 @@
-"""What an object store implements to be written: single attempts, as in `backend.py`."""
+"""Changing an object in GCS or S3 once, although replies get lost.
 
+Every write stores a random token in the object's metadata, with a digest of the generation that it
+replaced, and a conditional write carries the older entries forward. After a lost reply we look
+before we send again: our token shows that we were applied, and another's token on the generation
+that we expected shows that we lost. If neither is there and the object has changed, we say so.
+"""
+
+import base64
+import hashlib
+import logging
+import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
+from typing import TypeVar
 
+import trio
+
+from arrayfs.core.base.errors import ArrayfsError, Changed, NotFound, StoreFailed, Uncertain
 from arrayfs.core.base.limits import KiB, MiB
-from arrayfs.core.stores.backend import Attempt, Backend, Expected, ObjectInfo, Upload
+from arrayfs.core.base.tasks import for_each
+from arrayfs.core.stores.backend import (
+    Attempt,
+    Backend,
+    Change,
+    Condition,
+    Declined,
+    Expected,
+    ObjectInfo,
+    Upload,
+    check_expected,
+    conflict,
+)
+from arrayfs.core.stores.retry import Retrier
 from arrayfs.core.stores.uploads import Bytes
 
 HISTORY = "arrayfs-writes"
@@ -13,10 +41,16 @@ HISTORY = "arrayfs-writes"
 
 _STEP_BYTES = 256 * KiB
 _CREDITED_SENDS = 3
+T = TypeVar("T")
+log = logging.getLogger(__name__)
+
+REMEMBERED_WRITES = 64  # About 1 KiB; S3 allows 2 KiB of metadata.
+_VERSION = "1"
+_ABORT_SECONDS = 3
 
 
 @dataclass(frozen=True, slots=True)
-class Head:
+class ObjectMetadata:
     """An object with its metadata."""
 
     key: str
@@ -29,7 +63,7 @@ class Head:
 @dataclass(frozen=True, slots=True)
 class Put:
     key: str
-    source: Upload | Head
+    source: Upload | ObjectMetadata
     """The bytes, or an object of the same store to copy."""
     expected: Expected
     history: str
@@ -58,7 +92,7 @@ class Payload:
                     attempt.progress()
 
 
-class Session(ABC):
+class UploadSession(ABC):
     """One `Put` on its way. Nothing shows until `commit`. Every step may be tried again."""
 
     parts: Sequence[range] = ()
@@ -85,11 +119,11 @@ class CloudBackend(Backend):
     """An object of more than two parts is uploaded in parts."""
 
     @abstractmethod
-    def head(self, key: str, attempt: Attempt) -> Head:
+    def head(self, key: str, attempt: Attempt) -> ObjectMetadata:
         """Raise NotFound if there is no such object."""
 
     @abstractmethod
-    def session(self, put: Put) -> Session:
+    def session(self, put: Put) -> UploadSession:
         """It makes no request."""
 
     @abstractmethod
@@ -102,3 +136,174 @@ class CloudBackend(Backend):
 
 def split(size: int, part_bytes: int) -> list[range]:
     return [range(size)[start : start + part_bytes] for start in range(0, size, part_bytes)]
+
+
+def _entries(head: ObjectMetadata | None) -> list[str]:
+    """Each is TOKEN.REPLACED, and the newest comes first. Another version tells us nothing."""
+    version, *entries = (head.history if head else "").split(",")
+    return entries if version == _VERSION else []
+
+
+def _digest(expected: Expected) -> str:
+    if isinstance(expected, Condition):
+        return "new" if expected is Condition.ABSENT else "any"
+    digest = hashlib.sha256(expected.generation.encode()).digest()
+    return base64.urlsafe_b64encode(digest).decode()[:6]
+
+
+class CloudChange:
+    def __init__(self, backend: CloudBackend, retrier: Retrier, change: Change) -> None:
+        self._backend = backend
+        self._retrier = retrier
+        self._change = change
+        self._key, self._expected = change.key, change.expected
+        self._name = backend.locate(change.key)
+        token = base64.urlsafe_b64encode(os.urandom(6)).decode()
+        self._entry = f"{token}.{_digest(change.expected)}"
+        self._unanswered: set[Attempt] = set()
+        """Attempts that may have been applied."""
+
+    async def apply(self) -> None:
+        change = self._change
+        if change.origin:
+            change.result = await self._move(*change.origin)
+        elif change.body:
+            change.result = await self._put(change.body)
+        else:
+            await self._delete()
+
+    async def _move(self, key: str, expected: Expected) -> ObjectInfo:
+        source = await self._run(partial(self._look, key))
+        check_expected(self._backend.locate(key), source.info if source else None, expected)
+        assert source
+        result = await self._put(source)
+        await CloudChange(self._backend, self._retrier, Change(key, None, expected)).apply()
+        return result
+
+    async def _put(self, source: Upload | ObjectMetadata) -> ObjectInfo:
+        # Looking first fetches the history, and covers servers that let If-Match create a key.
+        old = await self._check() if isinstance(self._expected, ObjectInfo) else None
+        history = ",".join([_VERSION, self._entry, *_entries(old)[: REMEMBERED_WRITES - 1]])
+        put = Put(self._key, source, self._expected, history)
+        session = self._backend.session(put)
+        if self._expected is Condition.ABSENT and (
+            session.parts or isinstance(source, ObjectMetadata)
+        ):
+            await self._check()  # Before much is sent, and some servers ignore it on a copy.
+        if not session.parts:
+            return await self._run(partial(self._commit, session, put.size))
+        try:
+            try:
+                await self._run(session.begin)
+            except Changed as error:
+                raise conflict(self._name, self._expected) from error
+            await for_each(
+                lambda part: self._run(partial(session.send, part)),
+                range(len(session.parts)),
+                session.parts_at_once,
+            )
+            if old:  # Some servers ignore a condition on the last step.
+                await self._check()
+            return await self._run(partial(self._commit, session, put.size))
+        except BaseException:
+            await self._abort(session)
+            raise
+
+    def _commit(self, session: UploadSession, size: int, attempt: Attempt) -> ObjectInfo:
+        doubtful = bool(self._unanswered)
+        if doubtful and (applied := self._find_ours(size, attempt)):
+            return applied
+        try:
+            return self._send(session.commit, attempt)
+        except (Changed, NotFound) as error:
+            # An earlier attempt may have arrived only now.
+            if doubtful and (applied := self._find_ours(size, attempt)):
+                return applied
+            if self._expected is Condition.ANY and not self._change.origin:
+                raise StoreFailed(f"{self._name}: the store dropped the upload") from error
+            raise conflict(self._name, self._expected) from error
+
+    def _find_ours(self, size: int, attempt: Attempt) -> ObjectInfo | None:
+        """Our write if it was applied, and None if it still can be."""
+        head = self._look(self._key, attempt)
+        if head and self._entry in (entries := _entries(head)):
+            if entries[0] == self._entry:
+                return head.info
+            return ObjectInfo(size, f"replaced-{self._entry}", head.info.mtime_ns)
+        self._check_in_doubt(head)
+        return None
+
+    async def _delete(self) -> None:
+        # Always on a generation, so that a retry cannot delete what was written meanwhile.
+        while head := await self._check():
+            try:
+                await self._run(partial(self._remove, head.info))
+            except Changed:
+                if self._expected is not Condition.ANY:
+                    raise
+                self._unanswered.clear()
+            else:
+                return
+
+    def _remove(self, info: ObjectInfo, attempt: Attempt) -> None:
+        doubtful = bool(self._unanswered)
+        if doubtful and self._is_removed(info, attempt):
+            return
+        try:
+            self._send(partial(self._backend.remove, self._key, info), attempt)
+        except (Changed, NotFound) as error:
+            if not (doubtful and self._is_removed(info, attempt)):
+                raise conflict(self._name, info) from error
+
+    def _is_removed(self, info: ObjectInfo, attempt: Attempt) -> bool:
+        head = self._look(self._key, attempt)
+        if head and head.info.generation == info.generation:
+            return False
+        if head is None or self._expected is Condition.ANY:
+            return True
+        replaced = [entry.partition(".")[2] for entry in _entries(head)]
+        if _digest(info) in replaced or _digest(Condition.ABSENT) not in replaced:
+            self._check_in_doubt(head)
+        return True
+
+    def _check_in_doubt(self, head: ObjectMetadata | None) -> None:
+        try:
+            check_expected(self._name, head.info if head else None, self._expected)
+        except Changed:
+            if any(entry.partition(".")[2] == _digest(self._expected) for entry in _entries(head)):
+                raise
+            raise Uncertain(
+                f"{self._name}: the store's reply was lost and the object has changed since, "
+                "so this change may or may not have been applied"
+            ) from None
+
+    def _send(self, request: Callable[[Attempt], T], attempt: Attempt) -> T:
+        self._unanswered.add(attempt)
+        try:
+            return request(attempt)
+        except Declined:
+            self._unanswered.discard(attempt)
+            raise
+
+    async def _check(self) -> ObjectMetadata | None:
+        head = await self._run(partial(self._look, self._key))
+        check_expected(self._name, head.info if head else None, self._expected)
+        return head
+
+    def _look(self, key: str, attempt: Attempt) -> ObjectMetadata | None:
+        try:
+            return self._backend.head(key, attempt)
+        except NotFound:
+            return None
+
+    async def _abort(self, session: UploadSession) -> None:
+        with trio.move_on_after(_ABORT_SECONDS, shield=True):
+            try:
+                await self._run(session.abort)
+                return
+            except ArrayfsError:
+                pass
+        log.warning("%s: the parts of a failed upload may remain in the store", self._name)
+
+    async def _run(self, call: Callable[[Attempt], T]) -> T:
+        return await self._retrier.run(self._key, call, None, self._change.context)

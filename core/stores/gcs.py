@@ -1,5 +1,7 @@
 """Google Cloud Storage through its JSON API, with the credentials that gcsfs finds."""
 
+import base64
+import itertools
 import json
 import os
 import re
@@ -7,30 +9,38 @@ import threading
 from collections.abc import Container, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any
-from urllib.parse import quote
+from urllib.parse import quote, urlsplit
 
 from arrayfs.core.base.errors import CannotList, Denied, NotFound, StoreFailed
 from arrayfs.core.base.limits import MiB
 from arrayfs.core.stores.backend import (
     Attempt,
+    Condition,
     Declined,
     Download,
     Listing,
     ObjectInfo,
     Span,
     Transient,
+    Upload,
 )
-from arrayfs.core.stores.cloud import HISTORY, CloudBackend, Head, Put, Session
-from arrayfs.core.stores.gcs_writes import open_session
-from arrayfs.core.stores.http_client import HttpClient, Reply
+from arrayfs.core.stores.cloud import (
+    HISTORY,
+    CloudBackend,
+    ObjectMetadata,
+    Payload,
+    Put,
+    UploadSession,
+    split,
+)
 from arrayfs.core.stores.http_objects import (
     DOCUMENT_BYTES,
-    as_download,
+    HttpBackend,
     iso_time_ns,
     range_header,
     refusal,
 )
-from arrayfs.core.stores.http_reply import Body
+from arrayfs.core.stores.http_reply import Body, Reply
 
 _DEFAULT_ENDPOINT = "https://storage.googleapis.com"
 _LISTED_FIELDS = "items(name,size,generation,updated),prefixes,nextPageToken"
@@ -43,14 +53,19 @@ _LABELS = (
     "contentType",
     "metadata",
 )
+_JSON = "application/json; charset=UTF-8"
+_INCOMPLETE = 308
+_CANCELLED = 499
+_COPY_STEP_BYTES = 256 << 20
 
 
-class GcsBackend(CloudBackend):
+class GcsBackend(HttpBackend, CloudBackend):
     part_bytes = 32 * MiB  # They go one after the other, each with a round trip.
 
     def __init__(
         self, bucket: str, root: str, endpoint: str | None, anonymous: bool, key_file: str | None
     ) -> None:
+        super().__init__()
         self.url = f"gs://{bucket}/{root}".rstrip("/")
         self._bucket = bucket
         self._root = root
@@ -61,14 +76,13 @@ class GcsBackend(CloudBackend):
         self._objects = f"/storage/v1/b/{quote(bucket, safe='')}/o"
         self._login = None if anonymous else _Login(self.url, key_file, "read_only")
         self._write_login = None if anonymous else _Login(self.url, key_file, "read_write")
-        self._client = HttpClient()
 
-    def head(self, key: str, attempt: Attempt) -> Head:
-        with self._get(self._object(key), {}, {}, key, attempt) as reply:
+    def head(self, key: str, attempt: Attempt) -> ObjectMetadata:
+        with self.request("GET", self._url(self._object(key), {}), {}, key, attempt) as reply:
             item = self.document(reply, key)
         labels = {name: item[name] for name in _LABELS if item.get(name)}
         history = str(labels.get("metadata", {}).get(HISTORY, ""))
-        return Head(key, self.describe(item, key), history, labels)
+        return ObjectMetadata(key, self.describe(item, key), history, labels)
 
     @contextmanager
     def download(
@@ -77,11 +91,10 @@ class GcsBackend(CloudBackend):
         query = {"alt": "media", "ifGenerationMatch": pinned, "ifGenerationNotMatch": unless}
         # Unless we accept gzip, GCS unpacks an object stored so, and ignores the range.
         headers = {"Accept-Encoding": "gzip", **range_header(span)}
-        with self._get("/download" + self._object(key), query, headers, key, attempt) as reply:
+        url = self._url("/download" + self._object(key), query)
+        with self.request("GET", url, headers, key, attempt) as reply:
             generation = reply.headers.get("x-goog-generation", "")
-            yield as_download(
-                reply, self.locate(key), generation, lambda: self.stat(key, attempt).size
-            )
+            yield self._as_download(reply, key, generation, attempt)
 
     def list(self, prefix: str, stem: str, cursor: object, limit: int, attempt: Attempt) -> Listing:
         query = {
@@ -92,8 +105,9 @@ class GcsBackend(CloudBackend):
             "fields": _LISTED_FIELDS,
             "prettyPrint": "false",
         }
+        url = self._url(self._objects, query)
         try:
-            with self._get(self._objects, query, {}, prefix + stem, attempt) as reply:
+            with self.request("GET", url, {}, prefix + stem, attempt) as reply:
                 page = self.document(reply, prefix)
         except NotFound as error:
             raise self._no_bucket() from error
@@ -106,12 +120,15 @@ class GcsBackend(CloudBackend):
             page.get("nextPageToken") or None,
         )
 
-    def session(self, put: Put) -> Session:
-        return open_session(self, put)
+    def session(self, put: Put) -> UploadSession:
+        if isinstance(put.source, ObjectMetadata):
+            return _Copy(self, put, put.source)
+        kind = _Resumable if put.size > 2 * self.part_bytes else _Single
+        return kind(self, put, put.source)
 
     def remove(self, key: str, expected: ObjectInfo, attempt: Attempt) -> None:
         url = self._url(self._object(key), {"ifGenerationMatch": expected.generation})
-        with self.send("DELETE", url, {}, key, attempt):
+        with self.request("DELETE", url, {}, key, attempt):
             pass
 
     def name_of(self, key: str) -> str:
@@ -125,7 +142,7 @@ class GcsBackend(CloudBackend):
         return self._url(f"{self._object(source)}/rewriteTo{target}", query)
 
     @contextmanager
-    def send(
+    def request(
         self,
         method: str,
         url: str,
@@ -135,35 +152,18 @@ class GcsBackend(CloudBackend):
         body: Body | None = None,
         accepted: Container[int] = (),
     ) -> Iterator[Reply]:
-        """A request that changes something. Any status but a success or `accepted` raises."""
-        if self._write_login:
-            self._write_login.sign(headers)
-        with self._client.request(method, url, headers, attempt, follow=False, body=body) as reply:
-            if reply.status not in (200, 201, 204) and reply.status not in accepted:
+        """Any status but a success or one of `accepted` raises. Only reads follow redirects."""
+        reads = method == "GET"
+        if login := self._login if reads else self._write_login:
+            login.sign(headers)
+        with self._client.request(method, url, headers, attempt, follow=reads, body=body) as reply:
+            successes = (200, 206, 416) if reads else (200, 201, 204)
+            if reply.status not in successes and reply.status not in accepted:
                 raise self._refusal(reply, key)
             yield reply
-
-    def close(self) -> None:
-        self._client.close()
 
     def _object(self, key: str) -> str:
         return f"{self._objects}/{_escape(self._root + key)}"
-
-    @contextmanager
-    def _get(
-        self,
-        path: str,
-        query: Mapping[str, str],
-        headers: dict[str, str],
-        key: str,
-        attempt: Attempt,
-    ) -> Iterator[Reply]:
-        if self._login:
-            self._login.sign(headers)
-        with self._client.request("GET", self._url(path, query), headers, attempt) as reply:
-            if reply.status not in (200, 206, 416):
-                raise self._refusal(reply, key)
-            yield reply
 
     def _url(self, path: str, query: Mapping[str, str]) -> str:
         text = "&".join([f"{name}={_escape(value)}" for name, value in query.items() if value])
@@ -253,3 +253,172 @@ class _Login:
                     "give --credentials FILE, or use --anonymous for a public bucket"
                 )
             raise Denied(f"{self._subject}: {problem}") from error
+
+
+class _GcsSession(UploadSession):
+    """GCS checks each uploaded object against the CRC-32C that we send with it."""
+
+    def __init__(self, backend: GcsBackend, put: Put) -> None:
+        self._backend = backend
+        self._put = put
+        self._name = backend.locate(put.key)
+        self._crc = ""
+        self._condition = {}
+        if isinstance(put.expected, ObjectInfo):
+            self._condition = {"ifGenerationMatch": put.expected.generation}
+        elif put.expected is Condition.ABSENT:
+            self._condition = {"ifGenerationMatch": "0"}
+
+    def _resource(self, labels: Mapping[str, Any]) -> bytes:
+        metadata = {**labels.get("metadata", {}), HISTORY: self._put.history}
+        name = self._backend.name_of(self._put.key)
+        return json.dumps({**labels, "name": name, "metadata": metadata}).encode()
+
+    def _checksum(self, attempt: Attempt) -> str:
+        from arrayfs.core.codecs.checksums import crc32c
+
+        body = self._put.source
+        assert isinstance(body, Upload)
+        if not self._crc:
+            crc = 0
+            for piece in body.pieces():
+                crc = crc32c(piece, crc)
+                attempt.progress()
+            self._crc = base64.b64encode(crc.to_bytes(4)).decode()
+        return self._crc
+
+    def _stored(self, reply: Reply) -> ObjectInfo:
+        key = self._put.key
+        item = self._backend.document(reply, key)
+        info = self._backend.describe(item, key)
+        # A look-alike may store whatever arrives, without a glance at our checksum.
+        if info.size != self._put.size or (item.get("crc32c") or self._crc) != self._crc:
+            raise StoreFailed(f"{self._name}: the store now holds other bytes than were sent")
+        return info
+
+    def _upload_url(self, kind: str) -> str:
+        # The name is in the resource too, but some emulators look only here.
+        name = self._backend.name_of(self._put.key)
+        return self._backend.upload_url({"uploadType": kind, "name": name, **self._condition})
+
+
+class _Single(_GcsSession):
+    def __init__(self, backend: GcsBackend, put: Put, body: Upload) -> None:
+        super().__init__(backend, put)
+        self._payload = Payload(body, range(body.size))
+
+    def commit(self, attempt: Attempt) -> ObjectInfo:
+        boundary = os.urandom(16).hex()
+        head = b"%b%b%b" % (
+            f"--{boundary}\r\nContent-Type: {_JSON}\r\n\r\n".encode(),
+            self._resource({"crc32c": self._checksum(attempt)}),
+            f"\r\n--{boundary}\r\nContent-Type: application/octet-stream\r\n\r\n".encode(),
+        )
+        tail = f"\r\n--{boundary}--".encode()
+        pieces = itertools.chain([head], self._payload.stream(attempt), [tail])
+        body = Body(len(head) + self._put.size + len(tail), pieces)
+        url = self._upload_url("multipart")
+        headers = {"Content-Type": f"multipart/related; boundary={boundary}"}
+        with self._backend.request("POST", url, headers, self._put.key, attempt, body) as reply:
+            return self._stored(reply)
+
+
+class _Resumable(_GcsSession):
+    """GCS takes the parts in order, and applies the condition when the last has arrived."""
+
+    def __init__(self, backend: GcsBackend, put: Put, body: Upload) -> None:
+        super().__init__(backend, put)
+        *self.parts, last = split(body.size, backend.part_bytes)
+        self._payloads = [Payload(body, span) for span in [*self.parts, last]]
+        self._url = ""
+        self._held: int | None = 0
+        """How many bytes GCS has; None after a failure."""
+
+    def begin(self, attempt: Attempt) -> None:
+        url = self._upload_url("resumable")
+        headers = {"Content-Type": _JSON, "X-Upload-Content-Length": str(self._put.size)}
+        body = Body.of(self._resource({"crc32c": self._checksum(attempt)}))
+        with self._backend.request("POST", url, headers, self._put.key, attempt, body) as reply:
+            session = urlsplit(reply.headers.get("Location", ""))
+        if not (session.query or session.path):
+            raise StoreFailed(f"{self._name}: no upload was started")
+        if not attempt.abandoned:
+            # On our own endpoint whatever it says, as the credentials go along.
+            ours = urlsplit(url)
+            path = ours.path if session.query else session.path
+            self._url = ours._replace(path=path, query=session.query).geturl()
+
+    def send(self, part: int, attempt: Attempt) -> None:
+        self._send(part, attempt)
+
+    def commit(self, attempt: Attempt) -> ObjectInfo:
+        if stored := self._send(len(self.parts), attempt):
+            return stored
+        raise Transient("the upload was not completed")
+
+    def abort(self, attempt: Attempt) -> None:
+        if self._url:
+            key, fine = self._put.key, (_CANCELLED,)
+            with (
+                suppress(NotFound),
+                self._backend.request("DELETE", self._url, {}, key, attempt, Body.of(b""), fine),
+            ):
+                pass
+
+    def _send(self, part: int, attempt: Attempt) -> ObjectInfo | None:
+        payload, size = self._payloads[part], self._put.size
+        span = payload.span
+        held, self._held = self._held, None
+        answer = self._ask(f"*/{size}", Body.of(b""), attempt) if held is None else held
+        while isinstance(answer, int) and answer < span.stop:
+            if answer < span.start:
+                raise StoreFailed(f"{self._name}: GCS lost a part")
+            body = Body(span.stop - answer, payload.stream(attempt, answer - span.start))
+            where, before = f"{answer}-{span.stop - 1}/{size}", answer
+            answer = self._ask(where, body, attempt)
+            if answer == before:
+                raise Transient("the store kept nothing of a part")
+        if isinstance(answer, ObjectInfo):
+            return answer
+        if not attempt.abandoned:
+            self._held = answer
+        return None
+
+    def _ask(self, where: str, body: Body, attempt: Attempt) -> int | ObjectInfo:
+        """How many bytes GCS has now, or the finished object."""
+        key, headers = self._put.key, {"Content-Range": f"bytes {where}"}
+        try:
+            with self._backend.request(
+                "PUT", self._url, headers, key, attempt, body, (_INCOMPLETE,)
+            ) as reply:
+                if reply.status != _INCOMPLETE:
+                    return self._stored(reply)
+                last = reply.headers.get("Range", "").rpartition("-")[2]
+                return int(last) + 1 if last.isdecimal() else 0
+        except NotFound as error:
+            raise StoreFailed(f"{self._name}: GCS dropped the upload") from error
+
+
+class _Copy(_GcsSession):
+    def __init__(self, backend: GcsBackend, put: Put, source: ObjectMetadata) -> None:
+        super().__init__(backend, put)
+        self._source = source
+        self._resume = ""
+
+    def commit(self, attempt: Attempt) -> ObjectInfo:
+        backend, key = self._backend, self._put.key
+        while True:
+            query = {
+                "ifSourceGenerationMatch": self._source.info.generation,
+                "maxBytesRewrittenPerCall": str(_COPY_STEP_BYTES),
+                "rewriteToken": self._resume,
+                **self._condition,
+            }
+            url = backend.copy_url(self._source.key, key, query)
+            body = Body.of(self._resource(self._source.labels))
+            with backend.request("POST", url, {"Content-Type": _JSON}, key, attempt, body) as reply:
+                state = backend.document(reply, key)
+            if state.get("done") or not state.get("rewriteToken"):
+                return backend.describe(state.get("resource", {}), key)
+            self._resume = state["rewriteToken"]
+            attempt.progress()

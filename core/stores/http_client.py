@@ -15,8 +15,7 @@ from arrayfs import __version__
 from arrayfs.core.base.errors import StoreFailed
 from arrayfs.core.stores.backend import Attempt, Declined, Transient
 from arrayfs.core.stores.connections import Connection, as_connection
-from arrayfs.core.stores.http_reply import NETWORK_ERRORS, Body, describe
-from arrayfs.core.stores.http_reply import Reply as Reply
+from arrayfs.core.stores.http_reply import NETWORK_ERRORS, Body, Reply, describe
 
 _IDLE_SECONDS = 15  # Older connections may have been dropped on the way without a word.
 _REDIRECTS = 10

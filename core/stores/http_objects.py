@@ -1,4 +1,4 @@
-"""What GCS, S3 and web servers have in common: statuses, ranges and dates."""
+"""What GCS, S3, the Hub and web servers have in common: a client, statuses, ranges and dates."""
 
 import functools
 import re
@@ -8,13 +8,50 @@ from email.utils import parsedate_to_datetime
 
 from arrayfs.core.base.errors import Changed, Denied, NotFound, StoreFailed
 from arrayfs.core.base.limits import MiB
-from arrayfs.core.stores.backend import WHOLE, Declined, Download, Span, Transient, Unchanged
-from arrayfs.core.stores.http_client import Reply
+from arrayfs.core.stores.backend import (
+    WHOLE,
+    Attempt,
+    Backend,
+    Declined,
+    Download,
+    Span,
+    Transient,
+    Unchanged,
+)
+from arrayfs.core.stores.http_client import HttpClient
+from arrayfs.core.stores.http_reply import Reply
 
 DOCUMENT_BYTES = 64 * MiB
 """More than any listing page or object description."""
 
 _CONTENT_RANGE = re.compile(r"bytes (?:(\d+)-(-?\d+)|\*)/(\d+)")
+
+
+class HttpBackend(Backend):
+    def __init__(self) -> None:
+        self._client = HttpClient()
+
+    def close(self) -> None:
+        self._client.close()
+
+    def _as_download(self, reply: Reply, key: str, generation: str, attempt: Attempt) -> Download:
+        """Read the headers of a 200, 206 or 416. If a 416 lacks the size, ask the store for it."""
+        offset, size = body_position(reply, self.locate(key), lambda: self.stat(key, attempt).size)
+        gzipped = reply.headers.get("Content-Encoding", "").strip().lower() in ("gzip", "x-gzip")
+        return Download(size, generation, header_time_ns(reply), offset, reply.readinto, gzipped)
+
+
+def body_position(reply: Reply, subject: str, size_of: Callable[[], int]) -> tuple[int, int | None]:
+    """The offset of the reply's body in the object, and the object's size if that is known."""
+    stated = _CONTENT_RANGE.fullmatch(reply.headers.get("Content-Range", "").strip())
+    if reply.status == 416:
+        size = int(stated[3]) if stated else size_of()
+        return size, size
+    if reply.status != 206:
+        return 0, reply.length
+    if not stated or stated[1] is None:
+        raise StoreFailed(f"{subject}: the server sent a part without saying which")
+    return int(stated[1]), int(stated[3])
 
 
 def range_header(span: Span) -> dict[str, str]:
@@ -45,26 +82,6 @@ def refusal(reply: Reply, subject: str, detail: str = "") -> Exception:
         case code if code == 408 or code >= 500:
             return Transient(status)
     return StoreFailed(f"{subject}: the store answered {status}")
-
-
-def as_download(
-    reply: Reply, subject: str, generation: str, size_of: Callable[[], int]
-) -> Download:
-    """Read the headers of a 200, 206 or 416. `size_of` asks for the size if a 416 lacks it."""
-    stated = _CONTENT_RANGE.fullmatch(reply.headers.get("Content-Range", "").strip())
-    offset, size = 0, content_length(reply)
-    if reply.status == 416:
-        size = offset = int(stated[3]) if stated else size_of()
-    elif reply.status == 206:
-        if not stated or stated[1] is None:
-            raise StoreFailed(f"{subject}: the server sent a part without saying which")
-        offset, size = int(stated[1]), int(stated[3])
-    gzipped = reply.headers.get("Content-Encoding", "").strip().lower() in ("gzip", "x-gzip")
-    return Download(size, generation, header_time_ns(reply), offset, reply.readinto, gzipped)
-
-
-def content_length(reply: Reply) -> int | None:
-    return reply.length
 
 
 def header_time_ns(reply: Reply, header: str = "Last-Modified") -> int:

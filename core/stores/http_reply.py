@@ -50,15 +50,9 @@ class Headers:
         value = self._found.get(name.lower().encode())
         return default if value is None else value.decode("latin-1").strip()
 
-    def __getitem__(self, name: str) -> str:
-        return self._found[name.lower().encode()].decode("latin-1").strip()
-
-    def __contains__(self, name: str) -> bool:
-        return name.lower().encode() in self._found
-
     def items(self) -> Iterable[tuple[str, str]]:
         """With the names in lower case."""
-        return [(name, self[name]) for name in map(bytes.decode, self._found)]
+        return [(name, self.get(name)) for name in map(bytes.decode, self._found)]
 
 
 class _Parsed:

@@ -20,22 +20,20 @@ from urllib.parse import quote, unquote, urljoin, urlsplit
 from arrayfs.core.base.errors import Denied, NotFound, StoreFailed
 from arrayfs.core.stores.backend import (
     Attempt,
-    Backend,
     Download,
     Listing,
     ObjectInfo,
     Span,
     Transient,
 )
-from arrayfs.core.stores.http_client import HttpClient, Reply
 from arrayfs.core.stores.http_objects import (
     DOCUMENT_BYTES,
-    as_download,
+    HttpBackend,
     iso_time_ns,
     range_header,
     refusal,
 )
-from arrayfs.core.stores.hub_names import parse_source
+from arrayfs.core.stores.http_reply import Reply
 
 _NEXT_PAGE = re.compile(r'<([^>]+)>;\s*rel="next"')
 _KEPT_FOLDERS = 64
@@ -51,14 +49,15 @@ class _Commit(NamedTuple):
     mtime_ns: int
 
 
-class HubBackend(Backend):
+class HubBackend(HttpBackend):
     def __init__(
-        self, source: str, endpoint: str | None, anonymous: bool, token_file: str | None
+        self, found: re.Match[str], endpoint: str | None, anonymous: bool, token_file: str | None
     ) -> None:
-        found = parse_source(source)
+        """`found` is the `hf://` URL, as `sources.py` has parsed it."""
+        super().__init__()
         root = found["rest"].strip("/")
         kind = found["kind"] or "models"
-        self.url = source.rstrip("/")
+        self.url = found.string.rstrip("/")
         self._repo = found["repo"]
         self._root = root and root + "/"
         self._revision = unquote(found["revision"] or "main")
@@ -67,7 +66,6 @@ class HubBackend(Backend):
         self._files = f"{self._endpoint}/{'' if kind == 'models' else kind + '/'}{found['id']}"
         token = None if anonymous else _find_token(token_file)
         self._login = {"Authorization": f"Bearer {token}"} if token else {}
-        self._client = HttpClient()
         self._lock = threading.Lock()
         self._pinned: _Commit | None = None
         self._folders: OrderedDict[str, _Entries] = OrderedDict()
@@ -107,9 +105,7 @@ class HubBackend(Backend):
             if reply.status in (200, 206, 416):
                 if reply.url != url:
                     self._keep(self._links, key, (reply.url, time.monotonic() + _LINK_SECONDS))
-                download = as_download(
-                    reply, self.locate(key), commit.sha, lambda: self.stat(key, attempt).size
-                )
+                download = self._as_download(reply, key, commit.sha, attempt)
                 yield dataclasses.replace(download, mtime_ns=commit.mtime_ns)
                 return
             if url != resolver:
@@ -121,9 +117,6 @@ class HubBackend(Backend):
                 self.stat(key, attempt)  # Only a file that the commit lacks may be a fill value.
                 raise StoreFailed(f"{self.locate(key)}: the hub lists it, but does not serve it")
             raise error
-
-    def close(self) -> None:
-        self._client.close()
 
     def _commit(self, attempt: Attempt) -> _Commit:
         if self._pinned is None:

@@ -39,8 +39,10 @@ class Retrier:
     once get only a short time, until any succeeds or the queue has drained.
     """
 
-    def __init__(self, timeout: float) -> None:
+    def __init__(self, timeout: float, locate: Callable[[str], str] = str) -> None:
+        """`locate` gives the name of a key in messages and traces."""
         self.timeout = timeout
+        self._locate = locate
         self.failure_timeout = timeout
         """For how long a store that answers, but with failures, is tried again."""
         self.requests = self.retries = self.in_flight = 0
@@ -50,7 +52,7 @@ class Retrier:
 
     async def run(
         self,
-        subject: str,
+        key: str,
         call: Callable[[Attempt], T],
         stalls: Stalls | None = None,
         context: ReadContext = FOREGROUND,
@@ -59,6 +61,7 @@ class Retrier:
 
         With `stalls`, an attempt whose reply stalls is cut short and made again.
         """
+        subject = self._locate(key)
         async with self._slots.hold(1, context):
             self.in_flight += 1
             try:

@@ -1,18 +1,22 @@
 """Amazon S3 and its look-alikes, with botocore's credentials and signatures."""
 
+import base64
+import hashlib
 import os
 import re
 import threading
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from types import SimpleNamespace
 from typing import Any
 from urllib.parse import quote, unquote_plus, urlencode
 from xml.etree import ElementTree
+from xml.sax.saxutils import escape
 
 from arrayfs.core.base.errors import CannotList, Changed, Denied, NotFound, StoreFailed
 from arrayfs.core.stores.backend import (
     Attempt,
+    Condition,
     Declined,
     Download,
     Listing,
@@ -20,31 +24,39 @@ from arrayfs.core.stores.backend import (
     Span,
     Transient,
 )
-from arrayfs.core.stores.cloud import CloudBackend, Head, Put, Session
-from arrayfs.core.stores.http_client import HttpClient, Reply
+from arrayfs.core.stores.cloud import (
+    HISTORY,
+    CloudBackend,
+    ObjectMetadata,
+    Payload,
+    Put,
+    UploadSession,
+    split,
+)
 from arrayfs.core.stores.http_objects import (
     DOCUMENT_BYTES,
-    as_download,
-    content_length,
+    HttpBackend,
     header_time_ns,
     iso_time_ns,
     range_header,
     refusal,
 )
-from arrayfs.core.stores.http_reply import Body
-from arrayfs.core.stores.s3_writes import HISTORY_HEADER, S3Session
+from arrayfs.core.stores.http_reply import Body, Reply
 
 _REGION = re.compile(r"[a-z0-9-]+")
 _HOST_LABEL = re.compile(r"[a-z0-9][a-z0-9-]*")
 _BAD_LOGIN = {"InvalidAccessKeyId", "SignatureDoesNotMatch", "ExpiredToken", "InvalidToken"}
 _TRY_AGAIN = {"BadDigest", "ConditionalRequestConflict", "SlowDown"}
 _LABELS = re.compile(r"content-(type|encoding|language|disposition)|cache-control|x-amz-meta-.*")
+_HISTORY_HEADER = f"x-amz-meta-{HISTORY}"
+_MOST_PARTS = 10_000
 
 
-class S3Backend(CloudBackend):
+class S3Backend(HttpBackend, CloudBackend):
     def __init__(
         self, bucket: str, root: str, endpoint: str | None, anonymous: bool, key_file: str | None
     ) -> None:
+        super().__init__()
         self.url = f"s3://{bucket}/{root}".rstrip("/")
         self._bucket = bucket
         self._root = root
@@ -55,16 +67,16 @@ class S3Backend(CloudBackend):
         self.realm = self._endpoint or ""
         self._region = environment("AWS_REGION") or environment("AWS_DEFAULT_REGION") or "us-east-1"
         self._login = None if anonymous else _Login(self.url, key_file)
-        self._client = HttpClient()
 
-    def head(self, key: str, attempt: Attempt) -> Head:
-        with self._request("HEAD", self._root + key, {}, {}, key, attempt) as reply:
-            size = content_length(reply)
-            if size is None:
+    def head(self, key: str, attempt: Attempt) -> ObjectMetadata:
+        with self._request("HEAD", key, {}, {}, attempt) as reply:
+            if reply.length is None:
                 raise StoreFailed(f"{self.locate(key)}: the store does not give its size")
-        info = ObjectInfo(size, _generation(reply.headers.get("ETag")), header_time_ns(reply))
+        info = ObjectInfo(
+            reply.length, _generation(reply.headers.get("ETag")), header_time_ns(reply)
+        )
         labels = {name: value for name, value in reply.headers.items() if _LABELS.fullmatch(name)}
-        return Head(key, info, labels.get(HISTORY_HEADER, ""), labels)
+        return ObjectMetadata(key, info, labels.get(_HISTORY_HEADER, ""), labels)
 
     @contextmanager
     def download(
@@ -75,11 +87,8 @@ class S3Backend(CloudBackend):
             headers["If-Match"] = f'"{pinned}"'
         if unless:
             headers["If-None-Match"] = f'"{unless}"'
-        with self._request("GET", self._root + key, {}, headers, key, attempt) as reply:
-            generation = _generation(reply.headers.get("ETag"))
-            yield as_download(
-                reply, self.locate(key), generation, lambda: self.stat(key, attempt).size
-            )
+        with self._request("GET", key, {}, headers, attempt) as reply:
+            yield self._as_download(reply, key, _generation(reply.headers.get("ETag")), attempt)
 
     def list(self, prefix: str, stem: str, cursor: object, limit: int, attempt: Attempt) -> Listing:
         query = {
@@ -91,7 +100,7 @@ class S3Backend(CloudBackend):
         }
         if cursor:
             query["continuation-token"] = str(cursor)
-        with self._request("GET", "", query, {}, prefix + stem, attempt) as reply:
+        with self._request("GET", prefix + stem, query, {}, attempt) as reply:
             page = _parse(reply.read(DOCUMENT_BYTES))
         if not page.tag.endswith("ListBucketResult"):
             raise StoreFailed(f"{self.locate(prefix)}: the endpoint does not answer as S3 does")
@@ -114,8 +123,8 @@ class S3Backend(CloudBackend):
             page.findtext("{*}NextContinuationToken") if more else None,
         )
 
-    def session(self, put: Put) -> Session:
-        return S3Session(self, put)
+    def session(self, put: Put) -> UploadSession:
+        return _S3Session(self, put)
 
     def remove(self, key: str, expected: ObjectInfo, attempt: Attempt) -> None:
         self.send("DELETE", key, {}, {"If-Match": f'"{expected.generation}"'}, attempt)
@@ -133,7 +142,7 @@ class S3Backend(CloudBackend):
         body: Body | None = None,
     ) -> tuple[Reply, ElementTree.Element]:
         """A request that changes something, with the document that answers it."""
-        with self._request(method, self._root + key, query, headers, key, attempt, body) as reply:
+        with self._request(method, key, query, headers, attempt, body) as reply:
             document, scratch = bytearray(), memoryview(bytearray(4096))
             while len(document) < DOCUMENT_BYTES and (count := reply.readinto(scratch)):
                 document += scratch[:count]
@@ -146,9 +155,6 @@ class S3Backend(CloudBackend):
             raise Transient(code)
         return reply, answer
 
-    def close(self) -> None:
-        self._client.close()
-
     def _bucket_url(self, region: str) -> str:
         if self._endpoint:
             return f"{self._endpoint.rstrip('/')}/{quote(self._bucket)}"
@@ -160,14 +166,14 @@ class S3Backend(CloudBackend):
     def _request(
         self,
         method: str,
-        path: str,
+        key: str,
         query: Mapping[str, str],
         headers: dict[str, str],
-        key: str,
         attempt: Attempt,
         body: Body | None = None,
     ) -> Iterator[Reply]:
-        region = self._region
+        region, listing = self._region, "list-type" in query
+        path = "" if listing else self._root + key
         url = f"{self._bucket_url(region)}/{quote(path, errors='surrogateescape')}"
         if query:
             url += "?" + urlencode(query, errors="surrogateescape", quote_via=quote)
@@ -175,7 +181,7 @@ class S3Backend(CloudBackend):
             headers = self._login.sign(method, url, headers, region)
         with self._client.request(method, url, headers, attempt, follow=False, body=body) as reply:
             if reply.status not in (200, 204, 206, 416):
-                raise self._refusal(reply, key, region, listing="list-type" in query)
+                raise self._refusal(reply, key, region, listing)
             yield reply
 
     def _refusal(self, reply: Reply, key: str, region: str, listing: bool) -> Exception:
@@ -257,3 +263,92 @@ class _Login:
         if found is None:
             raise Denied(f"{self._subject}: {problem}")
         return found
+
+
+class _S3Session(UploadSession):
+    """S3 checks each request against the MD5 that we send, which look-alikes support too."""
+
+    parts_at_once = 8
+
+    def __init__(self, backend: S3Backend, put: Put) -> None:
+        self._backend = backend
+        self._put = put
+        self._name = backend.locate(put.key)
+        if put.size > 2 * backend.part_bytes:
+            self.parts = split(put.size, max(backend.part_bytes, -(-put.size // _MOST_PARTS)))
+        self._payloads: dict[range, Payload] = {}
+        self._etags: dict[int, str] = {}
+        self._upload = ""
+        self._labels = {"content-type": "application/octet-stream"}
+        if isinstance(put.source, ObjectMetadata):
+            self._labels |= {name: str(value) for name, value in put.source.labels.items()}
+        self._labels[_HISTORY_HEADER] = put.history
+        self._condition = {}
+        if isinstance(put.expected, ObjectInfo):
+            self._condition = {"If-Match": f'"{put.expected.generation}"'}
+        elif put.expected is Condition.ABSENT:
+            self._condition = {"If-None-Match": "*"}
+
+    def begin(self, attempt: Attempt) -> None:
+        key, body = self._put.key, Body.of(b"")
+        _, started = self._backend.send("POST", key, {"uploads": ""}, self._labels, attempt, body)
+        if not (upload := started.findtext("{*}UploadId")):
+            raise StoreFailed(f"{self._name}: no upload was started")
+        if not attempt.abandoned:
+            self._upload = upload
+
+    def send(self, part: int, attempt: Attempt) -> None:
+        query = {"partNumber": str(part + 1), "uploadId": self._upload}
+        try:
+            self._etags[part] = self._transfer(self.parts[part], query, {}, attempt).generation
+        except NotFound as error:
+            raise StoreFailed(f"{self._name}: the store dropped the upload") from error
+
+    def commit(self, attempt: Attempt) -> ObjectInfo:
+        if not self.parts:
+            headers = self._labels | self._condition
+            if isinstance(self._put.source, ObjectMetadata):
+                headers["x-amz-metadata-directive"] = "REPLACE"
+            return self._transfer(range(self._put.size), {}, headers, attempt)
+        listed = "".join(
+            f'<Part><PartNumber>{part + 1}</PartNumber><ETag>"{escape(etag)}"</ETag></Part>'
+            for part, etag in sorted(self._etags.items())
+        )
+        body = Body.of(f"<CompleteMultipartUpload>{listed}</CompleteMultipartUpload>".encode())
+        headers = {"Content-Type": "application/xml", **self._condition}
+        return self._store("POST", {"uploadId": self._upload}, headers, body, attempt)
+
+    def abort(self, attempt: Attempt) -> None:
+        if self._upload:
+            with suppress(NotFound):
+                self._backend.send("DELETE", self._put.key, {"uploadId": self._upload}, {}, attempt)
+
+    def _transfer(
+        self, span: range, query: dict[str, str], headers: dict[str, str], attempt: Attempt
+    ) -> ObjectInfo:
+        source = self._put.source
+        if isinstance(source, ObjectMetadata):
+            headers["x-amz-copy-source"] = self._backend.path_of(source.key)
+            headers["x-amz-copy-source-if-match"] = f'"{source.info.generation}"'
+            if self.parts:
+                headers["x-amz-copy-source-range"] = f"bytes={span.start}-{span.stop - 1}"
+            return self._store("PUT", query, headers, Body.of(b""), attempt)
+        digest = hashlib.md5(usedforsecurity=False)
+        for piece in source.pieces(span):
+            digest.update(piece)
+        headers["Content-MD5"] = base64.b64encode(digest.digest()).decode()
+        payload = self._payloads.setdefault(span, Payload(source, span))
+        return self._store("PUT", query, headers, Body(len(span), payload.stream(attempt)), attempt)
+
+    def _store(
+        self,
+        method: str,
+        query: dict[str, str],
+        headers: dict[str, str],
+        body: Body,
+        attempt: Attempt,
+    ) -> ObjectInfo:
+        reply, answer = self._backend.send(method, self._put.key, query, headers, attempt, body)
+        if not (etag := answer.findtext("{*}ETag") or reply.headers.get("ETag")):
+            raise StoreFailed(f"{self._name}: the endpoint does not answer as S3 does")
+        return ObjectInfo(self._put.size, _generation(etag), header_time_ns(reply, "Date"))

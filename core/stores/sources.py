@@ -2,17 +2,22 @@
 
 import os
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 from urllib.parse import unquote, urlsplit
 
 from arrayfs.core.base.errors import BadRequest
 from arrayfs.core.stores.backend import Backend
-from arrayfs.core.stores.hub_names import split_repository
 from arrayfs.core.stores.local import LocalBackend
 
+_REMOTE = ("gs", "s3", "http", "https", "hf")
 _SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://")
 _LOGIN = re.compile(r"\w+://[^/@:]*:[^@]*@")
+_HUB_URL = re.compile(
+    r"(?P<repo>(?i:hf)://(?:(?P<kind>models|datasets|spaces)/)?(?P<id>[\w.-]+/[\w.-]+)"
+    r"(?:@(?P<revision>refs/(?:pr|convert)/[^/@]+|[^/@]+))?)(?P<rest>(?:@?/.*|@)?)",
+    re.DOTALL | re.ASCII,
+)
 
 
 @dataclass(frozen=True)
@@ -94,7 +99,25 @@ def _open_backend(source: str, access: Access) -> Backend:
         )
     if access.endpoint:
         _check_web_address(access.endpoint, "the endpoint")
-    return _REMOTE[scheme](source, access)
+    login = access.anonymous, access.credentials
+    if scheme == "gs":
+        from arrayfs.core.stores.gcs import GcsBackend
+
+        return GcsBackend(*_bucket_and_root(source), access.endpoint, *login)
+    if scheme == "s3":
+        from arrayfs.core.stores.s3 import S3Backend
+
+        return S3Backend(*_bucket_and_root(source), access.endpoint, *login)
+    if scheme == "hf":
+        from arrayfs.core.stores.hub import HubBackend
+
+        if endpoint := access.endpoint or os.getenv("HF_ENDPOINT"):
+            _check_web_address(endpoint, "HF_ENDPOINT")
+        return HubBackend(_parse_hub_url(source), endpoint, *login)
+    from arrayfs.core.stores.web import WebBackend
+
+    _check_web_address(source, "a web source")
+    return WebBackend(source)
 
 
 def _check_web_address(url: str, role: str) -> None:
@@ -115,39 +138,13 @@ def _bucket_and_root(source: str) -> tuple[str, str]:
     return bucket, root and root + "/"
 
 
-def _gcs(source: str, access: Access) -> Backend:
-    from arrayfs.core.stores.gcs import GcsBackend
-
-    bucket, root = _bucket_and_root(source)
-    return GcsBackend(bucket, root, access.endpoint, access.anonymous, access.credentials)
-
-
-def _s3(source: str, access: Access) -> Backend:
-    from arrayfs.core.stores.s3 import S3Backend
-
-    bucket, root = _bucket_and_root(source)
-    return S3Backend(bucket, root, access.endpoint, access.anonymous, access.credentials)
+def split_repository(source: str) -> tuple[str, str]:
+    """`hf://org/repo[@revision]`, and what follows it."""
+    found = _parse_hub_url(source)
+    return found["repo"], found["rest"]
 
 
-def _hub(source: str, access: Access) -> Backend:
-    from arrayfs.core.stores.hub import HubBackend
-
-    if endpoint := access.endpoint or os.getenv("HF_ENDPOINT"):
-        _check_web_address(endpoint, "HF_ENDPOINT")
-    return HubBackend(source, endpoint, access.anonymous, access.credentials)
-
-
-def _web(source: str, access: Access) -> Backend:
-    from arrayfs.core.stores.web import WebBackend
-
-    _check_web_address(source, "a web source")
-    return WebBackend(source)
-
-
-_REMOTE: dict[str, Callable[[str, Access], Backend]] = {
-    "gs": _gcs,
-    "s3": _s3,
-    "http": _web,
-    "https": _web,
-    "hf": _hub,
-}
+def _parse_hub_url(source: str) -> re.Match[str]:
+    if found := _HUB_URL.fullmatch(source):
+        return found
+    raise BadRequest(f"{source}: write hf://org/repo[@revision], or hf://datasets/org/repo")

@@ -1,16 +1,15 @@
 """A store as the engine uses it: asynchronous, retried, and checked against what was asked."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
 from arrayfs.core.base import limits
 from arrayfs.core.base.errors import BadRequest, brief
 from arrayfs.core.runtime.context import FOREGROUND, ReadContext
 from arrayfs.core.stores.backend import (
     WHOLE,
-    Attempt,
     Backend,
     Change,
     Condition,
@@ -20,8 +19,7 @@ from arrayfs.core.stores.backend import (
     ObjectInfo,
     Span,
 )
-from arrayfs.core.stores.cloud import CloudBackend
-from arrayfs.core.stores.cloud_writes import CloudChange
+from arrayfs.core.stores.cloud import CloudBackend, CloudChange
 from arrayfs.core.stores.retry import Retrier
 from arrayfs.core.stores.stalls import Stalls
 from arrayfs.core.stores.transfer import ReadRequest, Transfer
@@ -29,8 +27,6 @@ from arrayfs.core.stores.uploads import Data, as_upload
 
 if TYPE_CHECKING:  # Importing SQLite would slow the start of mounts that have no disk cache.
     from arrayfs.core.stores.disk.cache import DiskCache
-
-T = TypeVar("T")
 
 _PAGE_NAMES = 1000
 
@@ -40,17 +36,17 @@ class Store:
         self.backend = backend
         self.disk = disk
         self.locate = backend.locate
-        self.retrier = Retrier(timeout)
+        self.retrier = Retrier(timeout, backend.locate)
         self.fetched_bytes = self.written_bytes = 0
         # A page of a listing may take far longer than an object does.
         self._object_stalls = Stalls() if backend.remote else None
         self._listing_stalls = Stalls() if backend.remote else None
 
     async def stat(self, key: str) -> ObjectInfo:
-        return await self._run(key, partial(self.backend.stat, key), self._object_stalls)
+        return await self.retrier.run(key, partial(self.backend.stat, key), self._object_stalls)
 
     async def is_folder(self, prefix: str) -> bool:
-        return await self._run(
+        return await self.retrier.run(
             prefix, partial(self.backend.is_folder, prefix), self._listing_stalls
         )
 
@@ -58,10 +54,10 @@ class Store:
         self, prefix: str, cursor: object = None, *, stem: str = "", limit: int = _PAGE_NAMES
     ) -> Listing:
         call = partial(self.backend.list, prefix, stem, cursor, limit)
-        return await self._run(prefix + stem, call, self._listing_stalls)
+        return await self.retrier.run(prefix + stem, call, self._listing_stalls)
 
     async def check(self) -> None:
-        await self._run("", self.backend.check)
+        await self.retrier.run("", self.backend.check)
 
     async def read(
         self,
@@ -87,7 +83,9 @@ class Store:
 
     async def _download(self, context: ReadContext, request: ReadRequest) -> Fetched:
         transfer = Transfer(self.backend, request)
-        fetched = await self._run(request.key, transfer.attempt, self._object_stalls, context)
+        fetched = await self.retrier.run(
+            request.key, transfer.attempt, self._object_stalls, context
+        )
         self.fetched_bytes += len(fetched.data)
         return fetched
 
@@ -96,7 +94,7 @@ class Store:
     ) -> Sequence[bytes]:
         """From a local store, where one hop to a thread for each would cost more than reading."""
         read = partial(self.backend.read_spans, key, spans, pinned.generation)
-        parts = await self._run(key, read, None, context)
+        parts = await self.retrier.run(key, read, None, context)
         self.fetched_bytes += sum(map(len, parts))
         return parts
 
@@ -148,7 +146,7 @@ class Store:
             if isinstance(self.backend, CloudBackend):
                 await CloudChange(self.backend, self.retrier, change).apply()
             else:
-                await self._run(
+                await self.retrier.run(
                     change.key, partial(self.backend.apply, change), None, change.context
                 )
         finally:
@@ -159,12 +157,3 @@ class Store:
         self.backend.check_writable()
         if "\0" in key or {"", ".", ".."} & set(key.split("/")):
             raise BadRequest(f"{self.locate('')}: {brief(key)} cannot be the name of an object")
-
-    async def _run(
-        self,
-        key: str,
-        call: Callable[[Attempt], T],
-        stalls: Stalls | None = None,
-        context: ReadContext = FOREGROUND,
-    ) -> T:
-        return await self.retrier.run(self.locate(key), call, stalls, context)

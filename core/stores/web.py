@@ -9,31 +9,32 @@ from urllib.parse import quote, urlsplit
 from arrayfs.core.base import limits
 from arrayfs.core.base.errors import CannotList, NotFound, TooLarge
 from arrayfs.core.base.limits import MiB, human_size
-from arrayfs.core.stores.backend import Attempt, Backend, Download, Listing, ObjectInfo, Span
-from arrayfs.core.stores.http_client import HttpClient, Reply, basic_login
+from arrayfs.core.stores.backend import Attempt, Download, Listing, ObjectInfo, Span
+from arrayfs.core.stores.http_client import basic_login
 from arrayfs.core.stores.http_objects import (
-    as_download,
-    content_length,
+    HttpBackend,
+    body_position,
     header_time_ns,
     range_header,
     refusal,
 )
+from arrayfs.core.stores.http_reply import Reply
 
 _GENERATED_INDEX = re.compile(rb"<title>(Index of|Directory listing for) /")
 _CLOCK_ETAG = re.compile(r'"[0-9a-f]{8}-[0-9a-f]+"')  # nginx: the time in seconds, and the size.
 
 
-class WebBackend(Backend):
+class WebBackend(HttpBackend):
     lists = False
 
     def __init__(self, url: str) -> None:
+        super().__init__()
         parts = urlsplit(url)
         host = parts.netloc.rpartition("@")[2]
         self.url = f"{parts.scheme}://{host}{quote(parts.path, safe='/%:@!$&()*+,;=').rstrip('/')}"
         self._query = f"?{parts.query}" if parts.query else ""
         self.realm = f"{parts.username or ''}{self._query}"
         self._headers = {"Authorization": basic_login(parts)} if parts.username else {}
-        self._client = HttpClient()
         self._knows_folders = False
 
     def stat(self, key: str, attempt: Attempt) -> ObjectInfo:
@@ -55,12 +56,7 @@ class WebBackend(Backend):
             with self._request("GET", key, headers, attempt) as reply:
                 self._check_file(reply, key, (200, 206, 416))
                 if _is_settled(reply) or not may_wait:
-                    yield as_download(
-                        reply,
-                        self.locate(key),
-                        _generation(reply),
-                        lambda: self.stat(key, attempt).size,
-                    )
+                    yield self._as_download(reply, key, _generation(reply), attempt)
                     return
             _wait_out_second(attempt)
 
@@ -86,19 +82,16 @@ class WebBackend(Backend):
             # A static host has a front page too, but answers 404 for its other folders.
             self._knows_folders = bool(_GENERATED_INDEX.search(reply.read(4096)))
 
-    def close(self) -> None:
-        self._client.close()
-
     def _describe(self, key: str, attempt: Attempt) -> tuple[ObjectInfo, bool]:
         """The object, and whether it is settled."""
         with self._request("HEAD", key, {}, attempt) as reply:
             if reply.status not in (403, 405, 501) or _is_folder(reply):
                 self._check_file(reply, key, (200,))
-                if (size := content_length(reply)) is not None:
-                    return _info(reply, size)
+                if reply.length is not None:
+                    return _info(reply, reply.length)
         with self._request("GET", key, range_header(Span(0, 1)), attempt) as reply:
             self._check_file(reply, key, (200, 206, 416))
-            size = as_download(reply, self.locate(key), "", lambda: 0).size
+            _, size = body_position(reply, self.locate(key), lambda: 0)
             return _info(reply, self._measure(reply, key, attempt) if size is None else size)
 
     def _measure(self, reply: Reply, key: str, attempt: Attempt) -> int:

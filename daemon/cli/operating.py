@@ -5,11 +5,7 @@ import sys
 import click
 
 from arrayfs.daemon import logs
-from arrayfs.daemon.cli.flags import (
-    examples,
-    settings_from,
-    with_settings,
-)
+from arrayfs.daemon.cli.flags import examples, settings_from, with_settings
 
 
 @click.command(epilog=examples("arrayfs why /mnt/b/vol.zarr@/data.npy", "arrayfs why /mnt/b"))

@@ -8,21 +8,24 @@ import fcntl
 import logging
 import os
 import sqlite3
+import struct
 import time
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from isal.isal_zlib import crc32  # Several times as fast as our CRC-32C, and it frees the GIL.
+
 from arrayfs.core.base.limits import KiB, MiB
 from arrayfs.core.runtime.buffers import Bytes, allocate
 from arrayfs.core.stores.backend import ObjectInfo, Span
-from arrayfs.core.stores.disk import blocks
 from arrayfs.core.stores.disk.index import Index
 
 log = logging.getLogger(__name__)
 
 _EXTENT_BYTES = 8 * MiB
+_BLOCK = 256 * KiB  # Each block of an extent has a checksum of its own.
 _PAGE = 4 * KiB
 _ROW_BYTES = 400
 _RESERVED_BYTES = 1 * MiB  # For the index's log and the folders.
@@ -124,7 +127,7 @@ class Extents:
         try:
             with open(path, "rb", buffering=0) as file:
                 fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-                if blocks.read_checked(file.fileno(), held, sums, identity, start, out):
+                if _read_checked(file.fileno(), held, sums, identity, start, out):
                     return True
             cause = "it does not match its checksums"
         except BlockingIOError:
@@ -148,7 +151,7 @@ class Extents:
             version.identity(address),
             version.info,
         )
-        sums = {whole: blocks.checksums([data], identity, start)}  # Outside the lock.
+        sums = {whole: _checksums([data], identity, start)}  # Outside the lock.
         files = []
         with ExitStack() as opened:
             with self.index.open(writing=True) as index:
@@ -159,7 +162,7 @@ class Extents:
                 held = [range(row[1], row[2]) for row in _overlapping(index, address, whole)]
                 for gap in _gaps(whole, held):
                     part = data[gap.start - start : gap.stop - start]
-                    checksums = sums.get(gap) or blocks.checksums([part], identity, gap.start)
+                    checksums = sums.get(gap) or _checksums([part], identity, gap.start)
                     charged = len(gap) + -len(gap) % _PAGE + 3 * len(address.name) + _ROW_BYTES
                     self._make_room(index, charged)
                     about = (_encode(info.generation), info.size, info.mtime_ns, version.gzipped)
@@ -241,3 +244,35 @@ def _gaps(whole: range, held: Sequence[range]) -> list[range]:
 
 def _encode(text: str) -> bytes:
     return text.encode(errors="surrogatepass")
+
+
+def _checksums(parts: Sequence[Bytes], identity: bytes, offset: int) -> bytes:
+    """One for each block of the joined `parts`, which lie at `offset` in the object `identity`.
+
+    Both go into every checksum, so the right bytes of another place or version do not pass.
+    """
+    seed = crc32(identity)
+    sums: list[int] = []
+    position = 0
+    for whole in parts:
+        part = memoryview(whole)
+        while part:
+            if position % _BLOCK == 0:
+                sums.append(crc32(struct.pack("<Q", offset + position), seed))
+            taken = part[: _BLOCK - position % _BLOCK]
+            sums[-1] = crc32(taken, sums[-1])
+            part, position = part[len(taken) :], position + len(taken)
+    return struct.pack(f"<{len(sums)}I", *sums)
+
+
+def _read_checked(
+    descriptor: int, held: range, stored: bytes, identity: bytes, start: int, out: memoryview
+) -> bool:
+    """Fill `out` with the object's bytes from `start`, out of a file that holds `held` of them."""
+    skip, stop = start - held.start, start - held.start + len(out)
+    first, last = skip - skip % _BLOCK, min(len(held), stop + -stop % _BLOCK)
+    parts = [memoryview(bytearray(skip - first)), out, memoryview(bytearray(last - stop))]
+    if os.preadv(descriptor, parts, first) != last - first:
+        return False
+    expected = stored[first // _BLOCK * 4 : -(-last // _BLOCK) * 4]
+    return _checksums(parts, identity, held.start + first) == expected

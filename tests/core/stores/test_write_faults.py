@@ -8,7 +8,6 @@ import pytest
 import trio
 
 from arrayfs.core.base.errors import Changed, Denied, StoreFailed, Uncertain
-from arrayfs.core.stores import cloud_writes
 from arrayfs.core.stores.sources import Access, open_backend
 from arrayfs.core.stores.store import Store
 from tests.core.stores.test_store_writes import ABSENT, ANY, content, count_to
@@ -116,7 +115,7 @@ async def test_what_the_object_no_longer_tells_is_uncertain(cloud, monkeypatch):
         await cloud.append()
         await cloud.append()
 
-    monkeypatch.setattr(cloud_writes, "REMEMBERED_WRITES", 2)
+    monkeypatch.setattr("arrayfs.core.stores.cloud.REMEMBERED_WRITES", 2)
     for meanwhile in by_another_program, past_the_history:
         old = await cloud.store.write("key", b"old", replaces=ANY)
         cloud.lose_reply(meanwhile)

@@ -28,8 +28,7 @@ from arrayfs.core.io.bridge import BlockingFile
 from arrayfs.core.io.file import File
 from arrayfs.core.io.folder import Folder
 from arrayfs.core.stores.backend import ObjectInfo
-from arrayfs.core.stores.hub_names import split_repository
-from arrayfs.core.stores.sources import Access, local_path, scheme_of
+from arrayfs.core.stores.sources import Access, local_path, scheme_of, split_repository
 
 _JUNK = {"__macosx", "thumbs.db", "ehthumbs.db", "desktop.ini", "icon\r", "@eadir"}
 _JUNK |= {"$recycle.bin", "system volume information", "__pycache__"}
