@@ -1,9 +1,10 @@
-"""Where the log goes, and keeping stored names from acting on a terminal."""
+"""Where the log goes, and making text safe to show: no control characters and no secrets."""
 
 import logging
 import logging.handlers
 import os
 import re
+from contextlib import suppress
 from io import TextIOWrapper
 from pathlib import Path
 from urllib.parse import quote
@@ -13,6 +14,7 @@ from arrayfs.core.base.limits import MiB
 
 _UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 _PRIORITIES = {logging.CRITICAL: 2, logging.ERROR: 3, logging.WARNING: 4, logging.DEBUG: 7}
+_WEB_URL = re.compile(r"(https?://)([^/?]*@)?([^?]*)(\?.*)?", re.IGNORECASE | re.DOTALL)
 
 
 def printable(text: str) -> str:
@@ -82,3 +84,26 @@ def _install(
     handler.setFormatter(kind(format))
     logging.getLogger().addHandler(handler)
     logging.getLogger("arrayfs").setLevel(level)
+
+
+def without_secrets(source: str) -> str:
+    """`source` without the login before its host, and without its query, which may sign it."""
+    return _WEB_URL.sub(r"\1\3", source)
+
+
+def hide_from_process_list() -> None:
+    """Overwrite the secrets among our arguments, which every user can read in `ps`."""
+
+    def starred(found: re.Match[str]) -> str:
+        login, query = found[2] or "", found[4] or ""
+        stars = ("*" * (len(login) - 1) + login[-1:], query[:1] + "*" * (len(query) - 1))
+        return found[1] + stars[0] + found[3] + stars[1]
+
+    with suppress(OSError):
+        shown = Path("/proc/self/cmdline").read_bytes().decode("latin-1")
+        hidden = "\0".join(_WEB_URL.sub(starred, word) for word in shown.split("\0"))
+        if hidden != shown:
+            start = int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[45])
+            with open("/proc/self/mem", "r+b", buffering=0) as memory:
+                memory.seek(start)
+                memory.write(hidden.encode("latin-1"))

@@ -15,7 +15,7 @@ from pathlib import Path
 import pyfuse3
 import trio
 
-from arrayfs.core.base.errors import ArrayfsError, BadRequest, TimedOut
+from arrayfs.core.base.errors import ArrayfsError, BadRequest, StoreFailed, TimedOut
 from arrayfs.core.base.limits import MiB, human_size
 from arrayfs.core.base.tasks import task_group
 from arrayfs.core.namespace import registry
@@ -23,19 +23,20 @@ from arrayfs.core.stores.sources import local_path
 from arrayfs.daemon import metrics, mounts
 from arrayfs.daemon.control.server import listen, serve_control
 from arrayfs.daemon.control.service import Service
+from arrayfs.daemon.logs import state_folder
 from arrayfs.daemon.settings import Settings
 from arrayfs.daemon.source import open_tree
-from arrayfs.daemon.spooling import prepare_spool
+from arrayfs.daemon.supervisor.channel import HEARTBEAT_SECONDS, Channel
 from arrayfs.fusefs.failures import Failures
-from arrayfs.fusefs.handshake import shake_hands
 from arrayfs.fusefs.operations import Operations, Owner
-from arrayfs.fusefs.session import serve_requests
+from arrayfs.fusefs.session import serve_requests, shake_hands
 
 log = logging.getLogger(__name__)
 
 _ENDING_SECONDS = 5
 _TRIM_SECONDS = 30
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
+_FALLBACK_SPOOL = "/var/tmp"  # For users without a home. Our files there are private.
 
 
 class Launcher:
@@ -57,6 +58,41 @@ class Launcher:
     async def run(self, service: Service) -> None:
         """This runs while the mount is served. The mount ends when it returns."""
         await trio.sleep_forever()
+
+
+class DaemonLauncher(Launcher):
+    """A mount's end of its channel to the daemon."""
+
+    def __init__(self, channel: Channel, checks_source: bool) -> None:
+        super().__init__(lambda: None)
+        self.checks_source = checks_source
+        self._channel = channel
+
+    async def attach(self, url: str, mountpoint: str) -> str:
+        self._channel.send({"attach": url})
+        try:
+            _, descriptors = await self._channel.receive()
+        except EOFError:
+            raise StoreFailed("the daemon has gone") from None
+        for descriptor in descriptors:
+            os.set_inheritable(descriptor, False)
+        if len(descriptors) > 1:
+            self.control = trio.socket.socket(fileno=descriptors[1])
+        return f"/dev/fd/{descriptors[0]}" if descriptors else mountpoint
+
+    async def run(self, service: Service) -> None:
+        async with task_group() as nursery:
+            nursery.start_soon(self._send_heartbeats, service)
+            with suppress(EOFError):
+                while True:
+                    sizes, _ = await self._channel.receive()
+                    await service.resize(sizes["memory"], sizes["cache_size"])
+            nursery.cancel_scope.cancel()
+
+    async def _send_heartbeats(self, service: Service) -> None:
+        while True:
+            self._channel.send({"figures": service.figures()})
+            await trio.sleep(HEARTBEAT_SECONDS)
 
 
 def serve(source: str, mountpoint: str, settings: Settings, launcher: Launcher) -> None:
@@ -81,7 +117,7 @@ async def _serve(source: str, mountpoint: str, settings: Settings, launcher: Lau
         if settings.allow_writes:
             from arrayfs.fusefs.writing.operations import WritableOperations
 
-            spool_dir = prepare_spool(settings.spool_dir, mountpoint)
+            spool_dir = _prepare_spool(settings.spool_dir, mountpoint)
             operations = WritableOperations(tree, failures, owner, spool_dir)
         with ExitStack() as stack:
             scraped = settings.metrics and stack.enter_context(metrics.listen(settings.metrics))
@@ -194,3 +230,22 @@ async def _trim_heap() -> None:
         while True:
             await trio.sleep(_TRIM_SECONDS)
             trim(ctypes.c_size_t(0))
+
+
+def _prepare_spool(chosen: str | None, mountpoint: str) -> str:
+    """The folder in which a writable mount holds what is written."""
+    for folder in [chosen] if chosen else [f"{state_folder()}/spool", _FALLBACK_SPOOL]:
+        if Path(os.path.realpath(folder)).is_relative_to(mountpoint):
+            problem = "it is inside the mount point"
+            continue
+        try:
+            os.makedirs(folder, mode=0o700, exist_ok=True)
+        except OSError as error:
+            problem = str(error.strerror)
+            continue
+        if os.access(folder, os.W_OK | os.X_OK):
+            return folder
+        problem = "Permission denied"
+    raise BadRequest(
+        f"cannot hold written data in {folder}: {problem}; name another folder with --spool-dir"
+    )

@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from arrayfs.core.base.errors import BadRequest
 from arrayfs.core.runtime.budget import (
@@ -15,6 +15,9 @@ from arrayfs.core.runtime.budget import (
     parse_cache_size,
     parse_memory,
 )
+
+if TYPE_CHECKING:  # `--help` needs the settings, but no store.
+    from arrayfs.core.stores.backend import Backend
 
 _TRUTH = {"": True, "true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 # What mount(8) and fstab pass along. We are always nosuid and nodev, and rw does not allow writes.
@@ -86,127 +89,95 @@ def _current_umask() -> int:
 @dataclass(frozen=True)
 class Option:
     help: str
-    parse: Callable[[str], object] = _switch
-    metavar: str | None = None
+    parse: Callable[[str], object]
+    metavar: str | None
     """The value's name in the help, or None for a flag that takes no value."""
-    mount_only: bool = True
-    repeats: bool = False
+    repeats: bool
 
 
-def _about(*arguments: Any, **keywords: Any) -> dict[str, Option]:
-    return {"option": Option(*arguments, **keywords)}
+def _field(
+    default: object, help: str, parse: Callable[[str], object] = _switch, metavar: str | None = None
+) -> Any:
+    """A setting and its `Option`. A function as `default` is called; `()` lets the flag repeat."""
+    metadata = {"option": Option(help, parse, metavar, repeats=default == ())}
+    if callable(default):
+        return field(default_factory=default, metadata=metadata)
+    return field(default=default, metadata=metadata)
 
 
 @dataclass(frozen=True)
 class Settings:
-    foreground: bool = field(default=False, metadata=_about("Stay attached and log to stderr."))
-    anonymous: bool = field(
-        default=False, metadata=_about("Look for no credentials at all.", mount_only=False)
+    foreground: bool = _field(False, "Stay attached and log to stderr.")
+    anonymous: bool = _field(False, "Look for no credentials at all.")
+    credentials: str | None = _field(
+        None,
+        "A Google key file, an AWS credentials file or a Hugging Face token file.",
+        _path,
+        "FILE",
     )
-    credentials: str | None = field(
-        default=None,
-        metadata=_about(
-            "A Google key file, an AWS credentials file or a Hugging Face token file.",
-            _path,
-            "FILE",
-            False,
-        ),
+    endpoint: str | None = _field(
+        None,
+        "Another server than the provider's. Also from STORAGE_EMULATOR_HOST, "
+        "AWS_ENDPOINT_URL or HF_ENDPOINT.",
+        str,
+        "URL",
     )
-    endpoint: str | None = field(
-        default=None,
-        metadata=_about(
-            "Another server than the provider's. Also from STORAGE_EMULATOR_HOST, "
-            "AWS_ENDPOINT_URL or HF_ENDPOINT.",
-            str,
-            "URL",
-            False,
-        ),
+    memory: int = _field(
+        default_memory,
+        "One budget for all caches, prefetch and buffers. [default: 2G, or less on a small "
+        "machine]",
+        parse_memory,
+        "SIZE",
     )
-    memory: int = field(
-        default_factory=default_memory,
-        metadata=_about(
-            "One budget for all caches, prefetch and buffers. [default: 2G, or less on a small "
-            "machine]",
-            parse_memory,
-            "SIZE",
-            False,
-        ),
+    cache_dir: str | None = _field(
+        None, "Keep what is fetched in this folder, across runs.", _path, "DIR"
     )
-    cache_dir: str | None = field(
-        default=None,
-        metadata=_about("Keep what is fetched in this folder, across runs.", _path, "DIR", False),
+    cache_size: int = _field(
+        DEFAULT_CACHE_SIZE,
+        "The most that the disk cache holds. [default: 10G]",
+        parse_cache_size,
+        "SIZE",
     )
-    cache_size: int = field(
-        default=DEFAULT_CACHE_SIZE,
-        metadata=_about(
-            "The most that the disk cache holds. [default: 10G]", parse_cache_size, "SIZE", False
-        ),
+    ttl: float = _field(
+        60,
+        "How stale a name, size or array may be; 0 checks at every open. [default: 60]",
+        _seconds,
+        "SECONDS",
     )
-    ttl: float = field(
-        default=60,
-        metadata=_about(
-            "How stale a name, size or array may be; 0 checks at every open. [default: 60]",
-            _seconds,
-            "SECONDS",
-        ),
+    timeout: float = _field(
+        60,
+        "How long a request may go without progress, retries included. [default: 60]",
+        _positive_seconds,
+        "SECONDS",
     )
-    timeout: float = field(
-        default=60,
-        metadata=_about(
-            "How long a request may go without progress, retries included. [default: 60]",
-            _positive_seconds,
-            "SECONDS",
-            False,
-        ),
+    allow_links: tuple[str, ...] = _field(
+        (),
+        "Follow the links of datasets into this folder or URL, outside the source. May be "
+        "repeated.",
+        _places,
+        "PLACE",
     )
-    allow_links: tuple[str, ...] = field(
-        default=(),
-        metadata=_about(
-            "Follow the links of datasets into this folder or URL, outside the source. May be "
-            "repeated.",
-            _places,
-            "PLACE",
-            False,
-            repeats=True,
-        ),
+    allow_writes: bool = _field(False, "Let files and arrays be written. Without it, read-only.")
+    spool_dir: str | None = _field(
+        None,
+        "Where written data waits until it is stored, and is kept if that fails. "
+        "[default: ~/.local/state/arrayfs/spool]",
+        _path,
+        "DIR",
     )
-    allow_writes: bool = field(
-        default=False, metadata=_about("Let files and arrays be written. Without it, read-only.")
+    allow_other: bool = _field(False, "Let other users in, as far as the modes allow.")
+    uid: int = _field(os.getuid, "The owner of every file.", _identity, "ID")
+    gid: int = _field(os.getgid, "The group of every file.", _identity, "ID")
+    umask: int = _field(_current_umask, "Permissions that files do not have.", _umask, "OCTAL")
+    list_views: bool = _field(False, "Show @ folders in listings, for file dialogs.")
+    metrics: tuple[str, int] | None = _field(
+        None,
+        "Serve Prometheus metrics, on loopback unless a host is named.",
+        _address,
+        "[HOST:]PORT",
     )
-    spool_dir: str | None = field(
-        default=None,
-        metadata=_about(
-            "Where written data waits until it is stored, and is kept if that fails. "
-            "[default: ~/.local/state/arrayfs/spool]",
-            _path,
-            "DIR",
-        ),
-    )
-    allow_other: bool = field(
-        default=False, metadata=_about("Let other users in, as far as the modes allow.")
-    )
-    uid: int = field(
-        default_factory=os.getuid, metadata=_about("The owner of every file.", _identity, "ID")
-    )
-    gid: int = field(
-        default_factory=os.getgid, metadata=_about("The group of every file.", _identity, "ID")
-    )
-    umask: int = field(
-        default_factory=_current_umask,
-        metadata=_about("Permissions that files do not have.", _umask, "OCTAL"),
-    )
-    list_views: bool = field(
-        default=False, metadata=_about("Show @ folders in listings, for file dialogs.")
-    )
-    metrics: tuple[str, int] | None = field(
-        default=None,
-        metadata=_about(
-            "Serve Prometheus metrics, on loopback unless a host is named.", _address, "[HOST:]PORT"
-        ),
-    )
-    log_file: str | None = field(
-        default=None,
-        metadata=_about("Where to log. [default: in ~/.local/state/arrayfs]", _path, "FILE"),
+    log_file: str | None = _field(
+        None, "Where to log. [default: in ~/.local/state/arrayfs]", _path, "FILE"
     )
 
 
@@ -240,3 +211,20 @@ def parse_settings(values: Mapping[str, str]) -> Settings:
     if settings.anonymous and settings.credentials:
         raise BadRequest("anonymous and credentials exclude each other")
     return settings
+
+
+def backend_for(source: str, settings: Settings) -> "Backend":
+    """Refuses a malformed source or endpoint. No request is made."""
+    from arrayfs.core.stores.sources import Access, open_backend
+
+    access = Access(
+        anonymous=settings.anonymous,
+        endpoint=settings.endpoint,
+        credentials=settings.credentials,
+        confined=settings.allow_other,
+        allow_links=tuple(settings.allow_links),
+    )
+    backend = open_backend(source, access)
+    if settings.allow_writes:
+        backend.check_writable()
+    return backend

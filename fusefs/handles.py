@@ -1,7 +1,8 @@
-"""Opening and reading files, with what must be remembered about their failures."""
+"""The state of open files and directories, with what must be remembered about failed reads."""
 
 import mmap
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -9,11 +10,12 @@ import trio
 
 from arrayfs.core.base.errors import ArrayfsError, Changed, Damaged, Denied, NotFound, StoreFailed
 from arrayfs.core.io.file import File
-from arrayfs.core.namespace.nodes import FileNode
+from arrayfs.core.namespace.nodes import Directory, FileNode, Node
 from arrayfs.core.runtime.buffers import Bytes
 from arrayfs.fusefs.failures import Failure, Failures
 
 _KERNEL_RETRY_SECONDS = 0.5
+_Entry = tuple[str, Node | None]
 
 
 class RecordedError(Exception):
@@ -105,3 +107,42 @@ class Handle:
         elif isinstance(error, NotFound):  # The name exists; it is its data that is gone.
             error = Damaged(str(error))
         return self.failures.record(self.path, error, of_file=reported, span=span)
+
+
+class Listing:
+    """Gives entries by position in bounded memory. Seeking back past one reply lists again."""
+
+    def __init__(self, directory: Callable[[], Awaitable[Directory]]) -> None:
+        self._directory = directory
+        self._source: AsyncGenerator[_Entry] | None = None
+        self._kept: deque[_Entry] = deque()
+        self._first = 0
+
+    async def seek(self, position: int) -> None:
+        """The kernel has taken everything before `position`; it may ask for the rest again."""
+        if position < self._first or (position == 0 and self._kept):
+            await self.close()
+        while self._first < position and await self.at(self._first):
+            self._kept.popleft()
+            self._first += 1
+
+    async def at(self, position: int) -> _Entry | None:
+        """The entry at `position`, or None past the end."""
+        try:
+            if self._source is None:
+                self._source = (await self._directory()).entries()
+            while position >= self._first + len(self._kept):
+                entry = await anext(self._source, None)
+                if entry is None:
+                    return None
+                self._kept.append(entry)
+        except Exception:
+            await self.close()  # A generator that has raised would next look like the end.
+            raise
+        return self._kept[position - self._first]
+
+    async def close(self) -> None:
+        source, self._source, self._first = self._source, None, 0
+        self._kept.clear()
+        if source:
+            await source.aclose()

@@ -21,12 +21,10 @@ from arrayfs.core.namespace.refreshing import depends_on
 from arrayfs.core.runtime.memory_cache import MemoryCache
 from arrayfs.fusefs import page_cache
 from arrayfs.fusefs.failures import Failures
-from arrayfs.fusefs.handles import Handle, RecordedError
+from arrayfs.fusefs.handles import Handle, Listing, RecordedError
 from arrayfs.fusefs.inodes import Inode, Inodes, path_in
 from arrayfs.fusefs.invalidator import EntryInvalidator
-from arrayfs.fusefs.listing import Listing
 from arrayfs.fusefs.node_ids import CAN_SET_NODE_ID, set_node_id
-from arrayfs.fusefs.read_ahead import ReadAhead
 
 _FOREVER = 10 * 365 * 86400
 _BLOCK = 4096  # Python sizes its read buffer by it, so a larger one would widen small reads.
@@ -50,7 +48,7 @@ class Operations(pyfuse3.Operations):
         self._failures = failures
         self._owner = owner
         self.invalidator = EntryInvalidator()
-        self._read_ahead: ReadAhead | None = None
+        self._read_ahead: page_cache.ReadAhead | None = None
         self._inodes = Inodes(root, self.invalidator.soon)
         self._handle_numbers = itertools.count(1)
         self._files: dict[int, Handle] = {}
@@ -195,7 +193,7 @@ class Operations(pyfuse3.Operations):
 
     def on_mounted(self, device: str, cache: MemoryCache) -> None:
         """Call once the mount is there."""
-        self._read_ahead = ReadAhead(device)
+        self._read_ahead = page_cache.ReadAhead(device)
         self._inodes.share_budget(cache)
 
     def close(self) -> None:

@@ -1,4 +1,4 @@
-"""How pyfuse3's tasks take turns at the kernel's requests.
+"""The handshake with the kernel, and how pyfuse3's tasks take turns at its requests.
 
 On plain trio, each request costs two rounds of the event loop and a change of task, which is more
 than most handlers do. Here a task goes on to the next request at once, and another takes over only
@@ -7,6 +7,9 @@ when a handler has to wait. pyfuse3 lets its `trio` be replaced; that is how it 
 
 import os
 import select
+import socket
+import stat
+import struct
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 from types import SimpleNamespace
@@ -14,9 +17,18 @@ from types import SimpleNamespace
 import pyfuse3
 import trio
 
+from arrayfs.core.base.limits import MiB
+from arrayfs.core.base.tasks import task_group
+
 _HANDLERS = 4096  # So many that requests stuck on the store leave room for cache hits.
 _IDLE_HANDLERS = 64
 _IN_A_ROW = 16  # Requests that may be taken before other tasks get to run.
+_FUSE_DEVICE = os.makedev(10, 229)
+_PARALLEL_DIROPS = 1 << 18
+_BACKGROUND_READS = 1024  # For other users than root, the kernel caps it at max_user_bgreq.
+# From <linux/fuse.h>: `flags` of fuse_init_in, and of fuse_init_out with the two fields after it.
+_OFFERED, _OFFERED_AT = struct.Struct("I"), 52
+_CHOSEN, _CHOSEN_AT = struct.Struct("IHH"), 28
 
 
 class _ReceiveLock(trio.abc.Instrument):
@@ -76,17 +88,57 @@ async def _open_nursery() -> AsyncIterator[SimpleNamespace]:
         trio.lowlevel.remove_instrument(_lock)
 
 
-def never_block(descriptor: int) -> None:
-    """A reader that is killed withdraws its request, perhaps after we were told of it.
-
-    Waiting for another would stop the event loop, and with it every reply that is due.
-    """
-    os.set_blocking(descriptor, False)
-
-
 async def serve_requests() -> None:
     """Run `pyfuse3.main` with this module's scheduling, until the file system is unmounted."""
     lowlevel = SimpleNamespace(**vars(trio.lowlevel) | {"wait_readable": _lock.wait_readable})
     ours = {"Lock": lambda: _lock, "open_nursery": _open_nursery, "lowlevel": lowlevel}
     vars(pyfuse3)["trio"] = SimpleNamespace(**vars(trio) | ours)
     await pyfuse3.main(min_tasks=_IDLE_HANDLERS, max_tasks=_HANDLERS)
+
+
+async def shake_hands() -> None:
+    """Make two settings that pyfuse3 lacks. Call it between `pyfuse3.init` and `serve_requests`.
+
+    By default the kernel sends one lookup at a time for a folder and 12 buffered reads for a mount,
+    so a few slow requests hold up everything behind them. Both are settled in the reply to its
+    first message. We let libfuse write that reply to a socket, amend it, and pass it on.
+    """
+    session = _session_descriptor()
+    if session is None:
+        return
+    kernel = os.dup(session)
+    ours, libfuses = trio.socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+    try:
+        request = os.read(kernel, 2 * MiB)
+        os.dup2(libfuses.fileno(), session, inheritable=False)
+        await ours.send(request)
+        async with task_group() as nursery:
+            nursery.start_soon(serve_requests)
+            reply = bytearray(await ours.recv(4096))
+            nursery.cancel_scope.cancel()
+        if len(reply) >= _CHOSEN_AT + _CHOSEN.size:  # A shorter reply is an error.
+            (offered,) = _OFFERED.unpack_from(request, _OFFERED_AT)
+            flags = _CHOSEN.unpack_from(reply, _CHOSEN_AT)[0] | offered & _PARALLEL_DIROPS
+            _CHOSEN.pack_into(
+                reply, _CHOSEN_AT, flags, _BACKGROUND_READS, _BACKGROUND_READS * 3 // 4
+            )
+        os.write(kernel, reply)
+        # A reader that is killed withdraws its request, perhaps after we were told of it. Waiting
+        # for another would stop the event loop, and with it every reply that is due.
+        os.set_blocking(kernel, False)
+    finally:
+        os.dup2(kernel, session, inheritable=False)
+        os.close(kernel)
+        ours.close()
+        libfuses.close()
+
+
+def _session_descriptor() -> int | None:
+    """The descriptor of /dev/fuse. Unless there is exactly one, the handshake is left as it is."""
+    found = []
+    for descriptor in map(int, os.listdir("/proc/self/fd")):
+        with suppress(OSError):
+            status = os.fstat(descriptor)
+            if stat.S_ISCHR(status.st_mode) and status.st_rdev == _FUSE_DEVICE:
+                found.append(descriptor)
+    return found[0] if len(found) == 1 else None

@@ -4,22 +4,30 @@ Python's own sockets take the GIL twice for each packet, and for each 16 KiB of 
 replies arriving, those changes of thread cost more than receiving and decrypting do.
 """
 
+import ctypes
+import functools
 import select
 import socket
 import ssl
 import struct
+import sys
+import weakref
 from collections.abc import Callable
 from contextlib import suppress
-from typing import TypeVar
+from typing import TypeAlias, TypeVar
 
-from arrayfs.core.native import read_tls
-from arrayfs.core.stores import openssl
+from arrayfs.core.native import address_in, read_tls
 from arrayfs.core.stores.uploads import Bytes
 
 T = TypeVar("T")
 
 _GATHERING_SECONDS = 0.04  # Well below the silence that counts as a stall.
 _LONGEST_WAIT = 2e6  # In milliseconds, it must fit 31 bits.
+Addresses: TypeAlias = tuple[int, int, int, int]
+"""Of the connection's `SSL`, and of the three `_FUNCTIONS`."""
+
+_FUNCTIONS = ("SSL_read_ex", "SSL_get_error", "ERR_clear_error")
+_Fields = ctypes.c_size_t * 3  # CPython's `PySSLSocket` begins: socket, `SSL`, context.
 
 
 class Connection:
@@ -80,7 +88,7 @@ class _Plain(Connection):
 
 
 class _Tls(Connection):
-    def __init__(self, connected: ssl.SSLSocket, addresses: openssl.Addresses) -> None:
+    def __init__(self, connected: ssl.SSLSocket, addresses: Addresses) -> None:
         super().__init__(connected)
         self._addresses = addresses
         self._is_broken = False
@@ -100,5 +108,31 @@ def as_connection(connected: socket.socket) -> Connection:
     """`connected` has a timeout, and has shaken hands if it is for TLS."""
     if not isinstance(connected, ssl.SSLSocket):
         return _Plain(connected)
-    addresses = openssl.addresses_for(connected)
+    addresses = addresses_for(connected)
     return _Tls(connected, addresses) if addresses else Connection(connected)
+
+
+def addresses_for(connected: ssl.SSLSocket) -> Addresses | None:
+    """Find the OpenSSL connection behind a socket, so that C can read many TLS records at once.
+
+    Python has no interface for this, so unless everything is exactly as expected the result is
+    None, and the socket is read in the usual way. The addresses are valid until it is closed.
+    """
+    inner = getattr(connected, "_sslobj", None)
+    if not (functions := _functions()) or type(inner).__name__ != "_SSLSocket":
+        return None
+    if type(inner).__basicsize__ < object.__basicsize__ + ctypes.sizeof(_Fields):
+        return None
+    before, session, after = _Fields.from_address(id(inner) + object.__basicsize__)
+    expected = id(weakref.ref(connected)), id(connected.context)
+    return (session, *functions) if session and (before, after) == expected else None
+
+
+@functools.cache
+def _functions() -> tuple[int, int, int] | None:
+    # Only through the module's own file are they sure to be of the OpenSSL that it uses.
+    path = getattr(sys.modules["_ssl"], "__file__", None)
+    if sys.implementation.name != "cpython" or not path:
+        return None
+    read, explain, clear = (address_in(path, name) for name in _FUNCTIONS)
+    return (read, explain, clear) if read and explain and clear else None

@@ -68,17 +68,17 @@ class GcsBackend(HttpBackend, CloudBackend):
         super().__init__()
         self.url = f"gs://{bucket}/{root}".rstrip("/")
         self._bucket = bucket
-        self._root = root
+        self.root = root
         endpoint = endpoint or os.environ.get("STORAGE_EMULATOR_HOST") or _DEFAULT_ENDPOINT
         if "://" not in endpoint:
             endpoint = f"http://{endpoint}"
         self.realm = self._endpoint = endpoint.rstrip("/").removesuffix("/storage/v1")
-        self._objects = f"/storage/v1/b/{quote(bucket, safe='')}/o"
+        self.objects_path = f"/storage/v1/b/{quote(bucket, safe='')}/o"
         self._login = None if anonymous else _Login(self.url, key_file, "read_only")
         self._write_login = None if anonymous else _Login(self.url, key_file, "read_write")
 
     def head(self, key: str, attempt: Attempt) -> ObjectMetadata:
-        with self.request("GET", self._url(self._object(key), {}), {}, key, attempt) as reply:
+        with self.request("GET", self.url_for(self.path_of(key), {}), {}, key, attempt) as reply:
             item = self.document(reply, key)
         labels = {name: item[name] for name in _LABELS if item.get(name)}
         history = str(labels.get("metadata", {}).get(HISTORY, ""))
@@ -91,21 +91,21 @@ class GcsBackend(HttpBackend, CloudBackend):
         query = {"alt": "media", "ifGenerationMatch": pinned, "ifGenerationNotMatch": unless}
         # Unless we accept gzip, GCS unpacks an object stored so, and ignores the range.
         headers = {"Accept-Encoding": "gzip", **range_header(span)}
-        url = self._url("/download" + self._object(key), query)
+        url = self.url_for("/download" + self.path_of(key), query)
         with self.request("GET", url, headers, key, attempt) as reply:
             generation = reply.headers.get("x-goog-generation", "")
             yield self._as_download(reply, key, generation, attempt)
 
     def list(self, prefix: str, stem: str, cursor: object, limit: int, attempt: Attempt) -> Listing:
         query = {
-            "prefix": self._root + prefix + stem,
+            "prefix": self.root + prefix + stem,
             "delimiter": "/",
             "maxResults": str(limit),
             "pageToken": str(cursor or ""),
             "fields": _LISTED_FIELDS,
             "prettyPrint": "false",
         }
-        url = self._url(self._objects, query)
+        url = self.url_for(self.objects_path, query)
         try:
             with self.request("GET", url, {}, prefix + stem, attempt) as reply:
                 page = self.document(reply, prefix)
@@ -113,7 +113,7 @@ class GcsBackend(HttpBackend, CloudBackend):
             raise self._no_bucket() from error
         except _Forbidden as error:
             raise CannotList(str(error)) from error
-        skip = len(self._root + prefix)
+        skip = len(self.root + prefix)
         return Listing(
             {item["name"][skip:]: self.describe(item, prefix) for item in page.get("items") or ()},
             [folder[skip:-1] for folder in page.get("prefixes") or () if len(folder) > skip],
@@ -127,19 +127,9 @@ class GcsBackend(HttpBackend, CloudBackend):
         return kind(self, put, put.source)
 
     def remove(self, key: str, expected: ObjectInfo, attempt: Attempt) -> None:
-        url = self._url(self._object(key), {"ifGenerationMatch": expected.generation})
+        url = self.url_for(self.path_of(key), {"ifGenerationMatch": expected.generation})
         with self.request("DELETE", url, {}, key, attempt):
             pass
-
-    def name_of(self, key: str) -> str:
-        return self._root + key
-
-    def upload_url(self, query: Mapping[str, str]) -> str:
-        return self._url("/upload" + self._objects, query)
-
-    def copy_url(self, source: str, key: str, query: Mapping[str, str]) -> str:
-        target = self._object(key).removeprefix("/storage/v1")
-        return self._url(f"{self._object(source)}/rewriteTo{target}", query)
 
     @contextmanager
     def request(
@@ -162,10 +152,10 @@ class GcsBackend(HttpBackend, CloudBackend):
                 raise self._refusal(reply, key)
             yield reply
 
-    def _object(self, key: str) -> str:
-        return f"{self._objects}/{_escape(self._root + key)}"
+    def path_of(self, key: str) -> str:
+        return f"{self.objects_path}/{_escape(self.root + key)}"
 
-    def _url(self, path: str, query: Mapping[str, str]) -> str:
+    def url_for(self, path: str, query: Mapping[str, str]) -> str:
         text = "&".join([f"{name}={_escape(value)}" for name, value in query.items() if value])
         return f"{self._endpoint}{path}?{text}"
 
@@ -262,6 +252,7 @@ class _GcsSession(UploadSession):
         self._backend = backend
         self._put = put
         self._name = backend.locate(put.key)
+        self._object_name = backend.root + put.key
         self._crc = ""
         self._condition = {}
         if isinstance(put.expected, ObjectInfo):
@@ -271,8 +262,7 @@ class _GcsSession(UploadSession):
 
     def _resource(self, labels: Mapping[str, Any]) -> bytes:
         metadata = {**labels.get("metadata", {}), HISTORY: self._put.history}
-        name = self._backend.name_of(self._put.key)
-        return json.dumps({**labels, "name": name, "metadata": metadata}).encode()
+        return json.dumps({**labels, "name": self._object_name, "metadata": metadata}).encode()
 
     def _checksum(self, attempt: Attempt) -> str:
         from arrayfs.core.codecs.checksums import crc32c
@@ -298,8 +288,8 @@ class _GcsSession(UploadSession):
 
     def _upload_url(self, kind: str) -> str:
         # The name is in the resource too, but some emulators look only here.
-        name = self._backend.name_of(self._put.key)
-        return self._backend.upload_url({"uploadType": kind, "name": name, **self._condition})
+        query = {"uploadType": kind, "name": self._object_name, **self._condition}
+        return self._backend.url_for("/upload" + self._backend.objects_path, query)
 
 
 class _Single(_GcsSession):
@@ -407,6 +397,7 @@ class _Copy(_GcsSession):
 
     def commit(self, attempt: Attempt) -> ObjectInfo:
         backend, key = self._backend, self._put.key
+        target = backend.path_of(key).removeprefix("/storage/v1")
         while True:
             query = {
                 "ifSourceGenerationMatch": self._source.info.generation,
@@ -414,7 +405,7 @@ class _Copy(_GcsSession):
                 "rewriteToken": self._resume,
                 **self._condition,
             }
-            url = backend.copy_url(self._source.key, key, query)
+            url = backend.url_for(f"{backend.path_of(self._source.key)}/rewriteTo{target}", query)
             body = Body.of(self._resource(self._source.labels))
             with backend.request("POST", url, {"Content-Type": _JSON}, key, attempt, body) as reply:
                 state = backend.document(reply, key)

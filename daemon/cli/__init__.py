@@ -7,13 +7,12 @@ import click
 from arrayfs import __version__
 from arrayfs.core.base.errors import ArrayfsError
 from arrayfs.daemon import logs
-from arrayfs.daemon.cli import data, datasets, mounting, operating
+from arrayfs.daemon.cli import data, datasets, operating
 from arrayfs.daemon.cli.flags import examples
-from arrayfs.daemon.urls import hide_from_process_list
 
 
 @click.group(
-    commands=[*mounting.COMMANDS, *data.COMMANDS, *operating.COMMANDS, datasets.dataset],
+    commands=[*data.COMMANDS, *operating.COMMANDS, datasets.dataset],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
     epilog=examples(
         "arrayfs demo",
@@ -32,7 +31,7 @@ def cli() -> None:
 
 
 def main() -> None:
-    hide_from_process_list()
+    logs.hide_from_process_list()
     words = sys.argv[1:]
     if words[2:3] == ["-o"] and "/" in words[0]:  # As mount.fuse3 calls us: SOURCE DIR -o OPTIONS.
         words.insert(0, "mount-helper")

@@ -13,6 +13,7 @@ from arrayfs.daemon.settings import OPTIONS, Settings, parse_settings, split_mou
 F = TypeVar("F", bound=Callable[..., Any])
 
 REACHING = ("anonymous", "credentials", "endpoint")
+_WITHOUT_MOUNT = (*REACHING, "memory", "cache_dir", "cache_size", "timeout", "allow_links")
 SOURCE_OPTIONS = click.option(
     "--source-options",
     metavar="A,B=C",
@@ -34,8 +35,8 @@ def setting_flag(name: str) -> Callable[[F], F]:
 
 def with_settings(mounting: bool, only: Sequence[str] = ()) -> Callable[[F], F]:
     def decorate(command: F) -> F:
-        for name, option in reversed(OPTIONS.items()):
-            if (mounting or not option.mount_only) and name in (only or OPTIONS):
+        for name in reversed(OPTIONS):
+            if (mounting or name in _WITHOUT_MOUNT) and name in (only or OPTIONS):
                 command = setting_flag(name)(command)
         return command
 

@@ -1,11 +1,89 @@
-"""The commands that look after mounts, their caches and the daemon."""
+"""The commands that start, end and look after mounts, their caches and the daemon."""
 
+import dataclasses
+import os
 import sys
+from collections.abc import Sequence
 
 import click
 
+from arrayfs.core.base.errors import ArrayfsError
 from arrayfs.daemon import logs
 from arrayfs.daemon.cli.flags import examples, settings_from, with_settings
+from arrayfs.daemon.settings import OPTIONS, parse_settings, split_mount_options
+
+_MOUNT_FAILURE = 32  # As mount(8) documents it.
+_CONNECTING_SECONDS = 20
+
+
+@click.command(
+    epilog=examples(
+        "arrayfs mount gs://bucket/prefix /mnt/b",
+        "arrayfs mount s3://open-data /mnt/b --anonymous --memory 4G",
+        "arrayfs mount /data/archive /mnt/b -o ttl=0,allow_other",
+    )
+)
+@click.argument("source")
+@click.argument("mountpoint")
+@with_settings(mounting=True)
+@click.option("-o", "options", multiple=True, metavar="A,B=C", help="The same, as mount options.")
+def mount(source: str, mountpoint: str, options: Sequence[str], **flags: str | bool) -> None:
+    """Mount SOURCE, and return when it is usable.
+
+    SOURCE is gs://bucket[/prefix], s3://bucket[/prefix], http(s)://host/path,
+    hf://org/repo[@revision], file:///path or a plain path.
+    """
+    from arrayfs.daemon import launch
+
+    launch.mount(source, mountpoint, settings_from(flags, options))
+
+
+@click.command(epilog=examples("arrayfs unmount /mnt/b"))
+@click.argument("mountpoint")
+@click.option("--lazy", is_flag=True, help="Detach it now, and end it when its last user leaves.")
+def unmount(mountpoint: str, lazy: bool) -> None:
+    """End a mount."""
+    from arrayfs.daemon import mounts
+
+    mounts.unmount(mountpoint, lazy)
+
+
+@click.command("mount-helper", hidden=True)
+@click.argument("source")
+@click.argument("mountpoint")
+@click.option("-o", "options", multiple=True)
+@click.option("-s", "sloppy", is_flag=True)
+@click.option("-f", "fake", is_flag=True)
+@click.option("-n", "-v", is_flag=True, expose_value=False)
+@click.option("-t", expose_value=False)
+def mount_helper(
+    source: str, mountpoint: str, options: Sequence[str], sloppy: bool, fake: bool
+) -> None:
+    """Mount on behalf of mount(8)."""
+    from arrayfs.daemon import launch
+
+    os.environ.setdefault("PATH", "/usr/sbin:/usr/bin:/sbin:/bin")  # mount(8) passes none.
+    given = split_mount_options(options)
+    try:
+        settings = parse_settings({k: v for k, v in given.items() if k in OPTIONS or not sloppy})
+        if not fake:
+            # A boot may be waiting, so a silent source gets less time than a read would.
+            timeout = settings.timeout if "timeout" in given else _CONNECTING_SECONDS
+            launch.mount(
+                source, mountpoint, dataclasses.replace(settings, foreground=False), timeout
+            )
+    except (ArrayfsError, OSError) as error:
+        print(f"mount.arrayfs: {logs.printable(str(error))}", file=sys.stderr)
+        sys.exit(_MOUNT_FAILURE)
+
+
+@click.command(epilog=examples("arrayfs demo", "arrayfs demo ~/try-arrayfs"))
+@click.argument("folder", required=False)
+def demo(folder: str | None) -> None:
+    """Build a sample bucket in FOLDER, mount it, and read from it."""
+    from arrayfs.daemon.commands.demo import run_demo
+
+    run_demo(folder)
 
 
 @click.command(epilog=examples("arrayfs why /mnt/b/vol.zarr@/data.npy", "arrayfs why /mnt/b"))
@@ -15,7 +93,7 @@ def why(path: str) -> None:
 
     For a mount point, list the recent failures. Exits with 1 if something is wrong.
     """
-    from arrayfs.daemon.commands.why import explain
+    from arrayfs.daemon.commands.status import explain
 
     sys.exit(explain(path))
 
@@ -88,7 +166,7 @@ def status(mountpoint: str | None, as_json: bool, watch: bool) -> None:
 )
 def trace(mountpoint: str, seconds: float, output: str) -> None:
     """Record the steps of a mount's reads, for Perfetto or chrome://tracing."""
-    from arrayfs.daemon.commands.tracing import write_trace
+    from arrayfs.daemon.commands.status import write_trace
 
     write_trace(mountpoint, seconds, output)
 
@@ -144,4 +222,5 @@ def install(user: bool, root: str | None) -> None:
     install.install(user, root)
 
 
-COMMANDS = [why, warm, refresh, cache, status, trace, doctor, daemon, service]
+_MOUNTING = [mount, unmount, mount_helper, demo]
+COMMANDS = [*_MOUNTING, why, warm, refresh, cache, status, trace, doctor, daemon, service]

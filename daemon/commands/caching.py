@@ -124,11 +124,12 @@ def _in_use() -> list[str]:
 def _usage(directory: str, clear: bool) -> dict[str, Any]:
     from arrayfs.core.stores.disk.index import FOLDER, Index
 
+    usage = {"used_bytes": 0, "size_bytes": None, "objects": 0}
     try:
         owner = os.lstat(os.path.join(directory, FOLDER))
     except OSError as error:
         if isinstance(error, FileNotFoundError) and os.path.isdir(directory):
-            return {"used_bytes": 0, "size_bytes": None, "objects": 0}
+            return usage
         raise BadRequest(f"cannot use the cache {directory}: {error.strerror}") from error
     with ExitStack() as stack:
         if not os.getuid():
@@ -138,7 +139,6 @@ def _usage(directory: str, clear: bool) -> dict[str, Any]:
             os.seteuid(owner.st_uid)
             stack.callback(os.seteuid, 0)
         index = stack.enter_context(closing(Index(directory)))
-        usage = {"used_bytes": 0, "size_bytes": None, "objects": 0}
         try:
             usage = index.usage()
         except sqlite3.Error as error:

@@ -1,6 +1,8 @@
-"""`arrayfs status`: every mount that the caller may read, and those that a daemon waits for."""
+"""`status`, `why` and `trace`: the commands that ask running mounts how they are doing."""
 
 import json
+import os
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
@@ -11,7 +13,6 @@ import click
 from arrayfs.core.base.errors import BadRequest, Denied, StoreFailed
 from arrayfs.core.base.limits import human_size
 from arrayfs.daemon import mounts
-from arrayfs.daemon.commands.why import describe_failure
 from arrayfs.daemon.control import client
 from arrayfs.daemon.logs import printable
 
@@ -33,16 +34,15 @@ def show_status(path: str | None, as_json: bool, watch: bool) -> None:
 
 
 def collect(path: str | None = None) -> dict[str, Any]:
+    """Every mount that the caller may read, and those that a daemon waits for."""
     daemons = client.ask_daemons({"command": "status"})
     known = {each["mountpoint"]: each for daemon in daemons for each in daemon.pop("mounts", ())}
     present = list(mounts.list_mounts().values())
     if path is not None:
         found = mounts.locate(path)
         point = found[0].point if found else mounts.resolve(path)
-        present, known = (
-            [found[0]] if found else [],
-            {point: known[point]} if point in known else {},
-        )
+        present = [found[0]] if found else []
+        known = {point: known[point]} if point in known else {}
         if not present and not known:
             raise BadRequest(f"{path} is not in an arrayfs mount")
 
@@ -96,8 +96,42 @@ def _describe(mount: dict[str, Any]) -> list[str]:
         )
     lines.append(f"  errors   {mount['errors']:,}")
     recent = mount["recent_errors"][-_SHOWN_ERRORS:]
-    return lines + [f"    {describe_failure(mount['mountpoint'], each)}" for each in recent]
+    return lines + [f"    {_describe_failure(mount['mountpoint'], each)}" for each in recent]
 
 
 def _hits(rate: float | None) -> str:
     return "" if rate is None else f"; {rate:.0%} hits"
+
+
+def explain(path: str) -> bool:
+    """Print what is wrong with `path`, and tell whether anything is."""
+    mount, names = mounts.containing(path)
+    reply = client.ask(mount, {"command": "why", "names": names})
+    if names:
+        print(printable(reply["sentence"] or f"{path}: nothing is wrong"))
+        return bool(reply["sentence"])
+    for failure in reply["recent"]:
+        print(printable(_describe_failure(mount.point, failure)))
+    if not reply["recent"]:
+        print(printable(f"{mount.point}: nothing has failed"))
+    return bool(reply["recent"])
+
+
+def _describe_failure(mountpoint: str, failure: dict[str, Any]) -> str:
+    when = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(failure["time"]))
+    return f"{when}  {failure['errno']}  {mountpoint}/{failure['path']}: {failure['sentence']}"
+
+
+def write_trace(path: str, seconds: float, output: str) -> None:
+    mount, _ = mounts.containing(path)
+    document = client.ask(mount, {"command": "trace", "seconds": seconds})
+    if output == "-":
+        json.dump(document, sys.stdout)
+        return
+    # The file is private, because a trace names what every user has read.
+    with open(output, "w", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+        json.dump(document, file)
+    dropped = document["otherData"]["dropped_steps"]
+    lost = f" ({dropped:,} more did not fit)" if dropped else ""
+    steps = len(document["traceEvents"])
+    print(f"Wrote {steps:,} steps{lost} to {output}; open it in https://ui.perfetto.dev")

@@ -15,8 +15,7 @@ from arrayfs.core.base.errors import ArrayfsError, BadRequest, brief
 from arrayfs.core.base.limits import KiB, MiB, human_size
 from arrayfs.core.runtime.budget import parse_memory, parse_size
 from arrayfs.daemon import mounts
-from arrayfs.daemon.backends import backend_for
-from arrayfs.daemon.settings import OPTIONS, Settings, parse_settings
+from arrayfs.daemon.settings import OPTIONS, Settings, backend_for, parse_settings
 from arrayfs.daemon.supervisor.privileges import User
 
 VERSION = 1

@@ -19,8 +19,9 @@ from typing import Any, TypeVar
 import trio
 
 from arrayfs.core.base.errors import ArrayfsError, StoreFailed, TimedOut
-from arrayfs.daemon import kernel, launch, mounts
+from arrayfs.daemon import launch, mounts
 from arrayfs.daemon.control.server import listen
+from arrayfs.daemon.supervisor import privileges
 from arrayfs.daemon.supervisor.channel import Channel
 from arrayfs.daemon.supervisor.config import MountConfig
 
@@ -100,7 +101,7 @@ class MountMonitor:
         if self._channel:
             self._channel.send({"memory": settings.memory, "cache_size": settings.cache_size})
         if self._mount and not os.getuid():
-            kernel.tune(self._mount, self.config.read_ahead)
+            privileges.tune(self._mount, self.config.read_ahead)
 
     async def _attempt(self) -> str:
         """Run one process to its end, and say why it ended."""
@@ -167,8 +168,8 @@ class MountMonitor:
         """The control socket is made here too: callers trust only root and the mount's owner."""
         point = self.config.mountpoint
         if self._is_mounted():
-            kernel.detach(point)  # Detach late, so that the empty folder shows only briefly.
-        descriptors = [kernel.mount(url, point, self.config.settings)]
+            privileges.detach(point)  # Detach late, so that the empty folder shows only briefly.
+        descriptors = [privileges.mount(url, point, self.config.settings)]
         ours.callback(os.close, descriptors[0])
         self._mount = mounts.list_mounts().get(point)
         if self._mount is None:
@@ -211,7 +212,7 @@ class MountMonitor:
 
         def clear() -> None:
             if self._is_mounted():
-                kernel.detach(point)
+                privileges.detach(point)
             mounts.clear_if_dead(point)
 
         try:

@@ -1,18 +1,29 @@
-"""Giving up root for good, before the engine is imported and while there is only one thread."""
+"""The daemon's work as root: making, tuning and detaching mounts, and giving root up.
+
+A mount's process gives it up for good, before it imports the engine and while it has one thread.
+"""
 
 import ctypes
 import dataclasses
+import logging
 import os
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import arrayfs
 from arrayfs.core.base.errors import BadRequest, Denied
-from arrayfs.daemon.kernel import call_libc
+from arrayfs.core.base.limits import KiB
+from arrayfs.daemon import mounts
 from arrayfs.daemon.settings import Settings
 
 _PR_SET_KEEPCAPS, _PR_SET_NO_NEW_PRIVS = 8, 38
 _CAPABILITY_VERSION, _CAP_DAC_READ_SEARCH = 0x20080522, 2
+log = logging.getLogger(__name__)
+
+_FLAGS = {"ro": 1, "rw": 0, "nosuid": 2, "nodev": 4}
+_MNT_FORCE, _MNT_DETACH, _UMOUNT_NOFOLLOW = 1, 2, 8
+_BACKGROUND_READS = 1024
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,14 +72,56 @@ def copy_credentials(user: User, settings: Settings) -> Settings:
 def become(user: User, *, reading_all: bool = False) -> None:
     """Switch to `user`. With `reading_all`, keep only the capability to read any file."""
     try:
-        call_libc("prctl", _PR_SET_NO_NEW_PRIVS, *map(ctypes.c_ulong, (1, 0, 0, 0)))
-        call_libc("prctl", _PR_SET_KEEPCAPS, *map(ctypes.c_ulong, (reading_all, 0, 0, 0)))
+        _call_libc("prctl", _PR_SET_NO_NEW_PRIVS, *map(ctypes.c_ulong, (1, 0, 0, 0)))
+        _call_libc("prctl", _PR_SET_KEEPCAPS, *map(ctypes.c_ulong, (reading_all, 0, 0, 0)))
         os.setgroups(user.groups)
         os.setresgid(user.gid, user.gid, user.gid)
         os.setresuid(user.uid, user.uid, user.uid)
         kept = reading_all << _CAP_DAC_READ_SEARCH
         header, sets = (ctypes.c_uint32 * 2)(_CAPABILITY_VERSION), (ctypes.c_uint32 * 6)(kept, kept)
-        call_libc("capset", header, sets)
+        _call_libc("capset", header, sets)
     except OSError as error:
         raise BadRequest(f"cannot become the user {user.uid}: {error.strerror}") from error
     os.environ["HOME"] = user.home
+
+
+def _call_libc(function: str, *arguments: object) -> None:
+    if getattr(ctypes.CDLL(None, use_errno=True), function)(*arguments):
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+
+
+def mount(url: str, mountpoint: str, settings: Settings) -> int:
+    """Mount, and give the descriptor on which the kernel's requests will arrive."""
+    options = mounts.options_for(settings)
+    flags = ctypes.c_ulong(sum(_FLAGS.get(option, 0) for option in options))
+    descriptor = os.open("/dev/fuse", os.O_RDWR)
+    data = [f"fd={descriptor}", "rootmode=40000", "user_id=0", f"group_id={os.getgid()}"]
+    data += [option for option in options if option not in _FLAGS]
+    words = map(os.fsencode, (url, mountpoint, f"fuse.{mounts.SUBTYPE}"))
+    try:
+        _call_libc("mount", *words, flags, ",".join(data).encode())
+    except OSError as error:
+        os.close(descriptor)
+        raise BadRequest(f"cannot mount on {mountpoint}: {error.strerror}") from error
+    return descriptor
+
+
+def detach(mountpoint: str) -> None:
+    """Take a mount away whatever its state. Its readers get an error."""
+    if os.getuid():
+        mounts.unmount(mountpoint, lazy=True)
+    else:
+        _call_libc("umount2", os.fsencode(mountpoint), _MNT_FORCE | _MNT_DETACH | _UMOUNT_NOFOLLOW)
+
+
+def tune(mount: mounts.Mount, read_ahead: int) -> None:
+    """Raise the readahead and queue limits. Call after the handshake, which resets both."""
+    try:
+        Path(f"/sys/class/bdi/{mount.device}/read_ahead_kb").write_text(str(read_ahead // KiB))
+    except OSError as error:
+        log.warning("%s: cannot raise the kernel's readahead: %s", mount.point, error.strerror)
+    # The handshake asks for as much, but the kernel caps what an unprivileged process asks for.
+    connection = Path("/sys/fs/fuse/connections", mount.device.partition(":")[2])
+    with suppress(OSError):  # A container may lack fusectl.
+        (connection / "max_background").write_text(str(_BACKGROUND_READS))
+        (connection / "congestion_threshold").write_text(str(_BACKGROUND_READS * 3 // 4))

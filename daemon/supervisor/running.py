@@ -21,7 +21,6 @@ from arrayfs.daemon.supervisor import config
 from arrayfs.daemon.supervisor.config import Config
 from arrayfs.daemon.supervisor.monitor import MountMonitor
 from arrayfs.daemon.supervisor.privileges import User
-from arrayfs.daemon.urls import without_secrets
 
 log = logging.getLogger(__name__)
 
@@ -151,7 +150,7 @@ class Supervisor:
             "mounts": [
                 {
                     "mountpoint": point,
-                    "source": without_secrets(monitor.config.source),
+                    "source": logs.without_secrets(monitor.config.source),
                     "state": monitor.state,
                     "error": monitor.error,
                     "restarts": monitor.restarts,

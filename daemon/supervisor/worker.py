@@ -28,8 +28,7 @@ def main() -> None:
         if given["user"]:
             settings = _give_up_root(User(**given["user"]), settings)
         with launch.importing_engine():
-            from arrayfs.daemon.serve import serve
-            from arrayfs.daemon.supervisor.launcher import DaemonLauncher
+            from arrayfs.daemon.serve import DaemonLauncher, serve
 
         launcher = DaemonLauncher(channel, given["check"])
         serve(given["source"], given["mountpoint"], settings, launcher)

@@ -1,17 +1,20 @@
-"""Any file of the tree over HTTP, whole or by range."""
+"""Any file of the tree over HTTP, whole or by range, and how the page previews a file or value."""
 
+import codecs
 import hashlib
 import re
 from collections.abc import AsyncGenerator
 from contextlib import closing
+from typing import Any
 from urllib.parse import quote
 
 from arrayfs.core.base.errors import Changed
 from arrayfs.core.base.limits import FILE_BYTES, KiB, MiB
+from arrayfs.core.datasets.values import MEDIA_KINDS
+from arrayfs.core.formats.tfrecord.example import sniff
 from arrayfs.core.namespace.nodes import FileNode
 from arrayfs.core.runtime.buffers import Bytes
 from arrayfs.daemon.http import TEXT, Reply, Request, text_reply
-from arrayfs.daemon.viewer.kinds import extension_of
 from arrayfs.daemon.viewer.nodes import NodeCache, Path
 
 _RANGE = re.compile(r"bytes=([0-9]{0,30})-([0-9]{0,30})")
@@ -31,6 +34,10 @@ _TYPES = {
     "json": "application/json",
     "svg": "image/svg+xml",
 }
+SNIFFED_BYTES = 256
+_TEXT_EXTENSIONS = ("txt", "csv", "tsv", "log", "md")  # In whatever encoding.
+_HEIF = (b"ftypheic", b"ftypheix", b"ftypmif1")
+_BYTE_ORDER_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 
 
 async def send_file(nodes: NodeCache, path: Path, request: Request) -> Reply:
@@ -90,3 +97,42 @@ async def parts_of(node: FileNode, span: range) -> AsyncGenerator[Bytes]:
 
 async def read_start(node: FileNode, size: int) -> bytes:
     return b"".join([bytes(part) async for part in parts_of(node, range(size))])
+
+
+def extension_of(name: str) -> str:
+    extension = name.rpartition(".")[2].lower()
+    return "jpg" if extension == "jpeg" else extension
+
+
+def kind_of(extension: str, head: Bytes) -> str:
+    """`image`, `svg`, `audio`, `video`, `text` or `binary`."""
+    if extension in _TEXT_EXTENSIONS:
+        return "text"
+    if bytes(head[4:12]) in _HEIF:  # HEIF starts like an MP4 video, but is an image.
+        return "image"
+    if extension not in MEDIA_KINDS:
+        start = bytes(head[:SNIFFED_BYTES])
+        extension = sniff(start).extension
+        if extension == "bin":  # Text may be cut within a character, or be UTF-16.
+            extension = sniff(_decoded(start, "surrogateescape")).extension
+    if extension in ("txt", "svg"):
+        return "text" if extension == "txt" else "svg"
+    return MEDIA_KINDS.get(extension, "binary")
+
+
+def preview(extension: str, head: Bytes, size: int) -> dict[str, Any]:
+    """Describe for the page a file of `size` bytes that starts with `head`."""
+    kind = kind_of(extension, head)
+    if kind == "binary":
+        return {"kind": kind, "hex": bytes(head[:SNIFFED_BYTES]).hex()}
+    if kind != "text":
+        return {"kind": kind}
+    text = _decoded(bytes(head), "replace").decode()
+    return {"kind": kind, "text": text, "cut": len(head) < size}
+
+
+def _decoded(head: bytes, errors: str) -> bytes:
+    """Convert to UTF-8, dropping a byte order mark and an incomplete last character."""
+    is_wide = head.startswith(_BYTE_ORDER_MARKS)
+    decoder = codecs.getincrementaldecoder("utf-16" if is_wide else "utf-8-sig")
+    return decoder("replace" if is_wide else errors).decode(head).encode(errors=errors)

@@ -1,4 +1,4 @@
-"""What lies at a path, and a page of a folder's entries."""
+"""What lies at a path, and a page of a folder's entries or of a checkpoint's tensors."""
 
 import json
 from contextlib import aclosing
@@ -11,12 +11,13 @@ from arrayfs.core.model.array import Array
 from arrayfs.core.model.checkpoint import Checkpoint
 from arrayfs.core.model.content import Content
 from arrayfs.core.model.records.records import Records
+from arrayfs.core.model.tensor import Flaw, Tensor
 from arrayfs.core.namespace import registry
+from arrayfs.core.namespace.info import describe
 from arrayfs.core.namespace.inside import InsideDirectory
 from arrayfs.core.namespace.nodes import Directory, FileNode
 from arrayfs.daemon.http import Reply, Request, json_reply
-from arrayfs.daemon.viewer import kinds, planes, versions
-from arrayfs.daemon.viewer.files import read_start
+from arrayfs.daemon.viewer import files, pictures, records
 from arrayfs.daemon.viewer.nodes import NodeCache, Path
 
 _PREVIEW_BYTES = 64 * KiB
@@ -29,7 +30,7 @@ async def about(nodes: NodeCache, path: Path, request: Request) -> Reply:
     facts: dict[str, Any] = {"source": nodes.source, "screen": "folder"}
     if isinstance(node, InsideDirectory):
         if isinstance(node.content, Records):
-            facts["versions"] = await versions.choices(nodes, path)
+            facts["versions"] = await records.version_choices(nodes, path)
         return json_reply(facts | await _content(node.content))
     if isinstance(node, FileNode):
         facts |= {"screen": "file", "size": node.size, "preview": await _preview(node, path[-1])}
@@ -44,7 +45,7 @@ async def _content(content: Content) -> dict[str, Any]:
     else:
         screen, info = content.kind or "group", await content.describe()
     if isinstance(content, Array):
-        info |= planes.facts_of(content)
+        info |= pictures.facts_of(content)
     return {
         "screen": screen,
         "format": content.format,
@@ -54,14 +55,14 @@ async def _content(content: Content) -> dict[str, Any]:
 
 
 async def _preview(node: FileNode, name: str) -> dict[str, Any]:
-    extension = kinds.extension_of(name)
+    extension = files.extension_of(name)
     try:
-        head = await read_start(node, kinds.SNIFFED_BYTES)
-        if kinds.kind_of(extension, head) == "text":
-            head = await read_start(node, _PREVIEW_BYTES)
+        head = await files.read_start(node, files.SNIFFED_BYTES)
+        if files.kind_of(extension, head) == "text":
+            head = await files.read_start(node, _PREVIEW_BYTES)
     except ArrayfsError as error:
         return {"kind": "error", "error": str(error)}
-    return kinds.preview(
+    return files.preview(
         extension, head, _PREVIEW_BYTES + 1 if node.file().is_stream else node.size
     )
 
@@ -97,3 +98,36 @@ async def entries(nodes: NodeCache, path: Path, request: Request) -> Reply:
                     rows[-1] |= {"size": node.size, "modified": node.mtime_ns // 10**6}
             seen += 1
     return json_reply({"entries": rows, "total": seen})
+
+
+async def tensors_page(nodes: NodeCache, path: Path, request: Request) -> Reply:
+    start, count = request.number("start", 0), request.number("count", 100, _PAGE)
+    checkpoint, wanted = await nodes.content(path, Checkpoint), request.query.get("filter", "")
+    tensors = [each for each in checkpoint.tensors if wanted.lower() in each.name.lower()]
+    tensors.sort(key=lambda tensor: tensor.name)
+    shown = (await describe(checkpoint))["tensors"]
+    rows = [
+        {
+            "name": tensor.name,
+            "path": shown.get(tensor.name, {}).get("path"),
+            "dtype": tensor.dtype,
+            "shape": tensor.shape,
+            "parameters": tensor.elements,
+            "size": tensor.size if _is_counted(tensor) else None,
+            "problem": tensor.reason,
+        }
+        for tensor in tensors[start : start + count]
+    ]
+    counted = list(filter(_is_counted, tensors))
+    return json_reply(
+        {
+            "tensors": rows,
+            "total": len(tensors),
+            "parameters": sum(tensor.elements for tensor in counted),
+            "size": sum(tensor.size for tensor in counted),
+        }
+    )
+
+
+def _is_counted(tensor: Tensor) -> bool:
+    return tensor.flaw in (None, Flaw.PACKED)

@@ -1,4 +1,4 @@
-"""Stored pictures, masks and small arrays as something that a browser can show, at a given size."""
+"""Pictures, masks and arrays for the page: as images of a given size, or as values to paint."""
 
 import io
 import logging
@@ -6,15 +6,19 @@ import math
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageOps, UnidentifiedImageError
 
-from arrayfs.core.base.errors import ArrayfsError, Damaged, TooLarge, naming
-from arrayfs.core.base.limits import MiB, human_size
-from arrayfs.daemon.http import Reply, Request
+from arrayfs.core.base.errors import ArrayfsError, BadRequest, Damaged, TooLarge, naming
+from arrayfs.core.base.limits import GiB, MiB, human_size
+from arrayfs.core.model.array import Array
+from arrayfs.core.numeric import regions
+from arrayfs.core.numeric.dtypes import kind_of, widened
+from arrayfs.daemon.http import Reply, Request, text_reply
 from arrayfs.daemon.viewer.files import read_start
 from arrayfs.daemon.viewer.nodes import NodeCache, Path
 
@@ -31,6 +35,11 @@ _NPY = b"\x93NUMPY"
 # Our own limit on pixels is lower than Pillow's, and odd metadata is no matter for the terminal.
 warnings.filterwarnings("ignore", module=r"PIL\.")
 logging.getLogger("PIL").setLevel(logging.CRITICAL)
+# Far below the limits of a read: someone is waiting, and asks again with each move of a slider.
+_PLANE_BYTES = 64 * MiB
+_PLANE_CHUNKS = 10_000
+_DECODED_BYTES = 4 * GiB
+_FOR_BROWSERS = {"bool": "uint8", "float16": "float32"}
 
 
 def is_picture(shape: Sequence[int], kind: str) -> bool:
@@ -168,3 +177,43 @@ def _encode(image: Image.Image, side: int, size: tuple[int, int], lossy: bool) -
 def _reply(data: bytes, format: str, size: tuple[int, int]) -> Reply:
     headers = {"X-Width": str(size[0]), "X-Height": str(size[1])}
     return Reply(data, f"image/{format.lower()}", headers=headers)
+
+
+def facts_of(array: Array) -> dict[str, Any]:
+    is_drawn = bool(array.shape) and kind_of(array.dtype) in "biuf"
+    return {"item_bytes": array.dtype.itemsize, "is_drawn": is_drawn}
+
+
+async def plane(nodes: NodeCache, path: Path, request: Request) -> Reply:
+    """A small view's real numbers in C order, or with `text` any type as NumPy prints it."""
+    array, as_text = await nodes.content(path, Array), "text" in request.query
+    if not as_text and kind_of(array.dtype) not in "biuf":
+        raise BadRequest(f"{array.name}: only real numbers can be drawn, not {array.dtype}")
+    region, size = regions.whole(array.shape), math.prod(array.shape) * array.dtype.itemsize
+    if not 0 < size <= _PLANE_BYTES:
+        raise TooLarge(
+            f"{array.name}: a screen holds up to {human_size(_PLANE_BYTES)}, and cannot be empty, "
+            f"but this one is {human_size(size)}"
+        )
+    cost = array.cost(region)
+    if cost.chunks > _PLANE_CHUNKS or cost.decoded > _DECODED_BYTES:
+        raise TooLarge(
+            f"{array.name}: this screen would decode {human_size(cost.decoded)} in "
+            f"{cost.chunks:,} chunks, over the viewer's limit of {human_size(_DECODED_BYTES)} or "
+            f"{_PLANE_CHUNKS:,} chunks; zoom in, or pick a coarser scale"
+        )
+    async with nodes.engine.reserve_piece(size):
+        values = np.empty(array.shape, array.dtype)
+        await array.read(region, values)
+        return await nodes.engine.compute(partial(_text if as_text else _numbers, values), size)
+
+
+def _numbers(values: NDArray[Any]) -> Reply:
+    name = widened(values.dtype).name
+    name = _FOR_BROWSERS.get(name, name)
+    data = values.astype(name, copy=False).tobytes()
+    return Reply(data, "application/octet-stream", headers={"X-Dtype": name})
+
+
+def _text(values: NDArray[Any]) -> Reply:
+    return text_reply(np.array2string(values, max_line_width=140, floatmode="unique"), 200)

@@ -4,7 +4,7 @@ import pytest
 
 from arrayfs.core.base.errors import BadRequest
 from arrayfs.core.base.limits import GiB, MiB
-from arrayfs.daemon.control.access import Caller
+from arrayfs.daemon.control.server import Caller
 from arrayfs.daemon.settings import Settings
 from arrayfs.daemon.supervisor import config
 

@@ -14,7 +14,7 @@ import pytest
 from arrayfs.core.base.errors import BadRequest
 from arrayfs.core.base.limits import MiB
 from arrayfs.core.namespace.warming import Warming
-from arrayfs.daemon.commands import caching, doctor, status, tracing
+from arrayfs.daemon.commands import caching, doctor, status
 from arrayfs.daemon.settings import Settings
 from tests.support.daemons import free_port
 from tests.support.inprocess import open_paths
@@ -126,7 +126,7 @@ def test_status(mnt, arrayfs):
 
 def test_trace_has_the_steps_of_a_read_properly_nested(mnt, tmp_path):
     with ThreadPoolExecutor(1) as pool:
-        recording = pool.submit(tracing.write_trace, str(mnt), 1.5, str(tmp_path / "t.json"))
+        recording = pool.submit(status.write_trace, str(mnt), 1.5, str(tmp_path / "t.json"))
         while not recording.done():
             caching.refresh(str(mnt / "traced"), Settings())
             run("cat", mnt / "traced@/data.npy", text=False)
@@ -140,7 +140,7 @@ def test_trace_has_the_steps_of_a_read_properly_nested(mnt, tmp_path):
         assert end <= min(stack, default=end) + 0.01
         open_until[event["tid"]] = [*stack, end]
     with pytest.raises(BadRequest, match="a trace lasts"):
-        tracing.write_trace(str(mnt), float("nan"), "-")
+        status.write_trace(str(mnt), float("nan"), "-")
 
 
 def test_a_login_shows_nowhere_and_a_dead_mount_is_cleared(mount, module_gcs, tmp_path):

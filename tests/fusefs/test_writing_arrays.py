@@ -14,7 +14,7 @@ import pytest
 import zarr
 
 import arrayfs
-from arrayfs.daemon.commands.why import explain
+from arrayfs.daemon.commands.status import explain
 from tests.support import servers
 from tests.support.mounts import raises_errno, run, wait_for
 from tests.support.proxy import proxying

@@ -146,11 +146,8 @@ class Extents:
     def _write_extents(
         self, address: Address, version: Version, start: int, data: memoryview
     ) -> None:
-        whole, identity, info = (
-            range(start, start + len(data)),
-            version.identity(address),
-            version.info,
-        )
+        whole, identity = range(start, start + len(data)), version.identity(address)
+        info, generation = version.info, version.info.generation.encode(errors="surrogatepass")
         sums = {whole: _checksums([data], identity, start)}  # Outside the lock.
         files = []
         with ExitStack() as opened:
@@ -165,7 +162,7 @@ class Extents:
                     checksums = sums.get(gap) or _checksums([part], identity, gap.start)
                     charged = len(gap) + -len(gap) % _PAGE + 3 * len(address.name) + _ROW_BYTES
                     self._make_room(index, charged)
-                    about = (_encode(info.generation), info.size, info.mtime_ns, version.gzipped)
+                    about = (generation, info.size, info.mtime_ns, version.gzipped)
                     extent = index.execute(
                         "INSERT INTO extents VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
                         (*address, gap.start, gap.stop, *about, checksums, charged, time.time()),
@@ -240,10 +237,6 @@ def _gaps(whole: range, held: Sequence[range]) -> list[range]:
     starts = [whole.start, *(part.stop for part in held)]
     stops = [*(part.start for part in held), whole.stop]
     return [gap for gap in map(range, starts, stops) if gap]
-
-
-def _encode(text: str) -> bytes:
-    return text.encode(errors="surrogatepass")
 
 
 def _checksums(parts: Sequence[Bytes], identity: bytes, offset: int) -> bytes:

@@ -104,7 +104,6 @@ class Index:
                 code = getattr(error, "sqlite_errorcode", 0) & 0xFF
                 if code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
                     log.warning("the index of the cache %s is damaged; emptying it", self.directory)
-                    self._disconnect()
                     self._remove_all()
                 raise
 
@@ -121,7 +120,6 @@ class Index:
 
     def clear(self) -> None:
         with self._lock:
-            self._disconnect()
             self._remove_all()
 
     def close(self) -> None:
@@ -170,6 +168,7 @@ class Index:
             self._connection = None
 
     def _remove_all(self) -> None:
+        self._disconnect()
         # The index goes last, and its log before it: a new index must not meet the old log.
         for name in sorted(os.listdir(self.folder), key=lambda name: (len(name) > 2, -len(name))):
             path = os.path.join(self.folder, name)

@@ -13,7 +13,7 @@ from contextlib import closing, contextmanager
 import pytest
 
 from arrayfs.core.base.errors import StoreFailed, TimedOut
-from arrayfs.core.stores import http_client, openssl
+from arrayfs.core.stores import connections, http_client
 from arrayfs.core.stores.backend import Span
 from arrayfs.core.stores.sources import Access, open_backend
 from arrayfs.core.stores.store import Store
@@ -219,13 +219,13 @@ def tls(request, certificate, monkeypatch):
     context.load_cert_chain(certificate)
     monkeypatch.setenv("SSL_CERT_FILE", str(certificate))
     http_client._tls_context.cache_clear()
-    found, find = [], openssl.addresses_for
+    found, find = [], connections.addresses_for
 
     def addresses_for(connected):
         found.append(find(connected))
         return found[-1] if request.param == "gathered" else None
 
-    monkeypatch.setattr(openssl, "addresses_for", addresses_for)
+    monkeypatch.setattr(connections, "addresses_for", addresses_for)
     yield context
     assert found
     assert all(found) or not hasattr(ssl._ssl, "__file__")
