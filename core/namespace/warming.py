@@ -42,7 +42,7 @@ class Warming:
                 nursery.start_soon(self._read_all, waiting, large)
             with found:
                 await self._find(await walk(Namespace(bucket).root(), path), found)
-        if disk and (disk.errors > before[1] or disk.is_resting()):
+        if disk and (disk.errors > before[1] or disk.is_suspended()):
             raise StoreFailed(disk.last_error)
         return {
             **self.progress,

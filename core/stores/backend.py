@@ -1,4 +1,4 @@
-"""What a kind of store implements: single, blocking attempts. `Store` adds everything else."""
+"""The interface of a kind of store: blocking calls that try once. `Store` adds the retries."""
 
 import threading
 import time
@@ -19,7 +19,7 @@ from arrayfs.core.stores.uploads import Upload as Upload
 class ObjectInfo:
     size: int
     generation: str
-    """Opaque; it changes when the object does. Empty if the store does not say."""
+    """An opaque version that changes with the object. It is empty if the store gives none."""
     mtime_ns: int
     unpacked: bool = False
     """The object is stored with `Content-Encoding: gzip`, and `size` is that of its content."""
@@ -54,7 +54,7 @@ class Change:
 
     key: str
     body: Upload | None
-    """With neither this nor `origin`, it deletes. A key that ends in a slash is a folder."""
+    """A change without `body` or `origin` is a delete. A key that ends in a slash is a folder."""
     expected: Expected
     origin: tuple[str, Expected] | None = None
     """The key to move here, and what it must hold."""
@@ -82,9 +82,9 @@ class Listing:
     """One page of what lies directly under a prefix. Pages follow each other in key order."""
 
     objects: dict[str, ObjectInfo]
-    """By the rest of the key, after the prefix."""
+    """The objects, each named by the part of its key after the prefix."""
     folders: list[str]
-    """Likewise, without the closing slash."""
+    """The folders, named in the same way and without the closing slash."""
     cursor: object | None
     """Where the next page starts; None on the last."""
     age: float = 0
@@ -96,13 +96,13 @@ class Download:
     """An answer to a read. It may cover more than was asked for, if ranges are ignored."""
 
     size: int | None
-    """Of the whole object; None if only reading to the end will tell."""
+    """The size of the whole object, or None if only reading to the end will tell."""
     generation: str
     mtime_ns: int
     offset: int
     """Where in the object `readinto` starts."""
     readinto: Callable[[memoryview], int]
-    """Gives 0 only at a clean end."""
+    """Fills a buffer and returns the count, which is 0 only at the proper end of the reply."""
     gzipped: bool = False
     """The object is stored with `Content-Encoding: gzip`, and these are the stored bytes."""
 
@@ -119,11 +119,11 @@ class Fetched:
 
 
 class Transient(Exception):
-    """A failure that another attempt may not meet."""
+    """A temporary failure, after which the request is retried."""
 
 
-class Declined(Transient):
-    """The store has certainly not acted on the request."""
+class NotApplied(Transient):
+    """The store has certainly not acted on the request, so even a write is safe to repeat."""
 
 
 class Unchanged(Exception):
@@ -139,32 +139,32 @@ class Attempt:
         self.abandoned = False
         self.was_cut = False
         self.sent = 0.0
-        """When a request last went out over a network, if one did."""
-        self.last_heard = 0.0
+        """When a request last went out over a network, or 0 if none did."""
+        self.last_received = 0.0
         self.longest_wait = 0.0
-        """For the head of a reply, or for more of its body."""
+        """The longest time spent waiting for the head of a reply, or for more of its body."""
         self._lock = threading.Lock()
         self._interrupt: Callable[[], None] | None = None
-        self._has_news: Callable[[], bool] | None = None
+        self._has_unread: Callable[[], bool] | None = None
 
     def progress(self) -> None:
         self.last_progress = time.monotonic()
 
-    def await_reply(self, has_news: Callable[[], bool]) -> None:
-        """The request is out. `has_news` tells whether bytes have arrived that are yet unread."""
-        self.sent = self.last_heard = time.monotonic()
-        self._has_news = has_news
+    def await_reply(self, has_unread: Callable[[], bool]) -> None:
+        """Note that the request is sent. `has_unread` tells whether bytes wait to be read."""
+        self.sent = self.last_received = time.monotonic()
+        self._has_unread = has_unread
 
-    def heard(self) -> None:
-        """More of the reply has arrived, even if it is no progress."""
+    def note_received(self) -> None:
+        """Note that bytes arrived. Unlike `progress`, this does not extend the deadline."""
         now = time.monotonic()
-        self.longest_wait = max(self.longest_wait, now - self.last_heard)
-        self.last_heard = now
+        self.longest_wait = max(self.longest_wait, now - self.last_received)
+        self.last_received = now
 
     def cut_if_silent(self) -> bool:
-        """Make the call end at once, with what it has, if it is the store that keeps it waiting."""
+        """Interrupt the call if it waits for the store, but not if it has bytes left to read."""
         with self._lock:
-            if self._interrupt and self._has_news and not self._has_news():
+            if self._interrupt and self._has_unread and not self._has_unread():
                 self.was_cut = True
                 self._interrupt()
         return self.was_cut
@@ -180,7 +180,7 @@ class Attempt:
             yield
         finally:
             with self._lock:
-                self._interrupt = self._has_news = None
+                self._interrupt = self._has_unread = None
 
     def abandon(self) -> None:
         with self._lock:
@@ -198,9 +198,9 @@ class Backend(ABC):
     url: str
     """Names the source in messages, so it holds no secret."""
     realm = ""
-    """What tells this source from another of the same `url`. It may hold a secret."""
+    """The endpoint or login that tells apart sources of the same `url`. It may hold a secret."""
     access: object = None
-    """The `Access` that it was opened with, by which links out of it are followed."""
+    """The `Access` that it was opened with, which is also used to follow links out of it."""
     remote = True
     """Whether a request is slow enough that listing a folder can beat asking for each name."""
     lists = True
@@ -229,7 +229,7 @@ class Backend(ABC):
     def read_spans(
         self, key: str, spans: Sequence[range], pinned: str, attempt: Attempt
     ) -> Sequence[bytes]:
-        """Several spans within the `pinned` generation, or Changed. Needed unless `remote`."""
+        """Read spans of the `pinned` generation, or raise Changed. Only local stores need it."""
         raise NotImplementedError
 
     def is_folder(self, prefix: str, attempt: Attempt) -> bool:
@@ -244,7 +244,7 @@ class Backend(ABC):
     def apply(self, change: Change, attempt: Attempt) -> None:
         """Make the change unless it is `applied`, or raise Changed.
 
-        Needed if `writable`, except by a `CloudBackend`.
+        Every `writable` backend implements this, except a `CloudBackend`.
         """
         raise NotImplementedError
 
@@ -256,7 +256,7 @@ class Backend(ABC):
         """Raise if the source is unusable in a way that listing it would not show."""
 
     def close(self) -> None:  # noqa: B027 - optional
-        """Let go of connections."""
+        """Close the pooled connections."""
 
     def locate(self, key: str) -> str:
         """The name of `key` in a message."""

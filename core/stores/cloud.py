@@ -1,5 +1,6 @@
 """Changing an object in GCS or S3 once, although replies get lost.
 
+A request whose reply is lost may or may not have been applied, so it cannot simply be repeated.
 Every write stores a random token in the object's metadata, with a digest of the generation that it
 replaced, and a conditional write carries the older entries forward. After a lost reply we look
 before we send again: our token shows that we were applied, and another's token on the generation
@@ -26,8 +27,8 @@ from arrayfs.core.stores.backend import (
     Backend,
     Change,
     Condition,
-    Declined,
     Expected,
+    NotApplied,
     ObjectInfo,
     Upload,
     check_expected,
@@ -37,10 +38,10 @@ from arrayfs.core.stores.retry import Retrier
 from arrayfs.core.stores.uploads import Bytes
 
 HISTORY = "arrayfs-writes"
-"""The name under which an object's metadata holds its `History`."""
+"""The name under which an object's metadata holds the tokens of its recent writes."""
 
 _STEP_BYTES = 256 * KiB
-_CREDITED_SENDS = 3
+_SENDS_AS_PROGRESS = 3
 T = TypeVar("T")
 log = logging.getLogger(__name__)
 
@@ -56,8 +57,8 @@ class ObjectMetadata:
     key: str
     info: ObjectInfo
     history: str
-    labels: Mapping[str, object]
-    """What else a copy should keep, in the backend's own terms."""
+    attributes: Mapping[str, object]
+    """The content type and other metadata that a copy keeps, under the backend's own names."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,21 +83,21 @@ class Payload:
         self._sends = 0
 
     def stream(self, attempt: Attempt, skip: int = 0) -> Iterator[Bytes]:
-        # Sending for ever to a store that then fails must not count as progress for ever.
+        # Only the first sends count as progress, or a store that always fails would never time out.
         self._sends += 1
-        credited = self._sends <= _CREDITED_SENDS and len(self.span) > _STEP_BYTES
+        is_progress = self._sends <= _SENDS_AS_PROGRESS and len(self.span) > _STEP_BYTES
         for piece in self.body.pieces(self.span[skip:]):
             for start in range(0, len(piece), _STEP_BYTES):
                 yield memoryview(piece)[start : start + _STEP_BYTES]
-                if credited:
+                if is_progress:
                     attempt.progress()
 
 
 class UploadSession(ABC):
-    """One `Put` on its way. Nothing shows until `commit`. Every step may be tried again."""
+    """The requests of one `Put`. Readers see nothing until `commit`. Every step may be retried."""
 
     parts: Sequence[range] = ()
-    """To be sent between `begin` and `commit`. With none, `commit` is the only step."""
+    """The ranges to send between `begin` and `commit`. With none, `commit` is the only step."""
     parts_at_once = 1
 
     def begin(self, attempt: Attempt) -> None:
@@ -124,7 +125,7 @@ class CloudBackend(Backend):
 
     @abstractmethod
     def session(self, put: Put) -> UploadSession:
-        """It makes no request."""
+        """Prepare the upload or copy, without making a request yet."""
 
     @abstractmethod
     def remove(self, key: str, expected: ObjectInfo, attempt: Attempt) -> None:
@@ -139,7 +140,7 @@ def split(size: int, part_bytes: int) -> list[range]:
 
 
 def _entries(head: ObjectMetadata | None) -> list[str]:
-    """Each is TOKEN.REPLACED, and the newest comes first. Another version tells us nothing."""
+    """The history as TOKEN.REPLACED, newest first. One of an unknown version counts as empty."""
     version, *entries = (head.history if head else "").split(",")
     return entries if version == _VERSION else []
 
@@ -173,7 +174,7 @@ class CloudChange:
             await self._delete()
 
     async def _move(self, key: str, expected: Expected) -> ObjectInfo:
-        source = await self._run(partial(self._look, key))
+        source = await self._run(partial(self._head, key))
         check_expected(self._backend.locate(key), source.info if source else None, expected)
         assert source
         result = await self._put(source)
@@ -189,7 +190,7 @@ class CloudChange:
         if self._expected is Condition.ABSENT and (
             session.parts or isinstance(source, ObjectMetadata)
         ):
-            await self._check()  # Before much is sent, and some servers ignore it on a copy.
+            await self._check()  # Fail before sending much. Some copies ignore conditions too.
         if not session.parts:
             return await self._run(partial(self._commit, session, put.size))
         try:
@@ -210,22 +211,22 @@ class CloudChange:
             raise
 
     def _commit(self, session: UploadSession, size: int, attempt: Attempt) -> ObjectInfo:
-        doubtful = bool(self._unanswered)
-        if doubtful and (applied := self._find_ours(size, attempt)):
+        in_doubt = bool(self._unanswered)
+        if in_doubt and (applied := self._find_ours(size, attempt)):
             return applied
         try:
             return self._send(session.commit, attempt)
         except (Changed, NotFound) as error:
             # An earlier attempt may have arrived only now.
-            if doubtful and (applied := self._find_ours(size, attempt)):
+            if in_doubt and (applied := self._find_ours(size, attempt)):
                 return applied
             if self._expected is Condition.ANY and not self._change.origin:
                 raise StoreFailed(f"{self._name}: the store dropped the upload") from error
             raise conflict(self._name, self._expected) from error
 
     def _find_ours(self, size: int, attempt: Attempt) -> ObjectInfo | None:
-        """Our write if it was applied, and None if it still can be."""
-        head = self._look(self._key, attempt)
+        """The object that our write made if it was applied, or None if it can still be sent."""
+        head = self._head(self._key, attempt)
         if head and self._entry in (entries := _entries(head)):
             if entries[0] == self._entry:
                 return head.info
@@ -234,7 +235,7 @@ class CloudChange:
         return None
 
     async def _delete(self) -> None:
-        # Always on a generation, so that a retry cannot delete what was written meanwhile.
+        # A delete always names a generation, so a retry cannot remove what was written meanwhile.
         while head := await self._check():
             try:
                 await self._run(partial(self._remove, head.info))
@@ -246,17 +247,17 @@ class CloudChange:
                 return
 
     def _remove(self, info: ObjectInfo, attempt: Attempt) -> None:
-        doubtful = bool(self._unanswered)
-        if doubtful and self._is_removed(info, attempt):
+        in_doubt = bool(self._unanswered)
+        if in_doubt and self._is_removed(info, attempt):
             return
         try:
             self._send(partial(self._backend.remove, self._key, info), attempt)
         except (Changed, NotFound) as error:
-            if not (doubtful and self._is_removed(info, attempt)):
+            if not (in_doubt and self._is_removed(info, attempt)):
                 raise conflict(self._name, info) from error
 
     def _is_removed(self, info: ObjectInfo, attempt: Attempt) -> bool:
-        head = self._look(self._key, attempt)
+        head = self._head(self._key, attempt)
         if head and head.info.generation == info.generation:
             return False
         if head is None or self._expected is Condition.ANY:
@@ -281,16 +282,16 @@ class CloudChange:
         self._unanswered.add(attempt)
         try:
             return request(attempt)
-        except Declined:
+        except NotApplied:
             self._unanswered.discard(attempt)
             raise
 
     async def _check(self) -> ObjectMetadata | None:
-        head = await self._run(partial(self._look, self._key))
+        head = await self._run(partial(self._head, self._key))
         check_expected(self._name, head.info if head else None, self._expected)
         return head
 
-    def _look(self, key: str, attempt: Attempt) -> ObjectMetadata | None:
+    def _head(self, key: str, attempt: Attempt) -> ObjectMetadata | None:
         try:
             return self._backend.head(key, attempt)
         except NotFound:

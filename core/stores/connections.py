@@ -24,7 +24,7 @@ T = TypeVar("T")
 _GATHERING_SECONDS = 0.04  # Well below the silence that counts as a stall.
 _LONGEST_WAIT = 2e6  # In milliseconds, it must fit 31 bits.
 Addresses: TypeAlias = tuple[int, int, int, int]
-"""Of the connection's `SSL`, and of the three `_FUNCTIONS`."""
+"""The addresses of the connection's `SSL` structure and of the three `_FUNCTIONS`."""
 
 _FUNCTIONS = ("SSL_read_ex", "SSL_get_error", "ERR_clear_error")
 _Fields = ctypes.c_size_t * 3  # CPython's `PySSLSocket` begins: socket, `SSL`, context.
@@ -34,7 +34,7 @@ class Connection:
     """For one thread at a time, except `hang_up` and `is_readable`. Failures are OSError."""
 
     def __init__(self, connected: socket.socket) -> None:
-        """It keeps the timeout that `connected` has."""
+        """The connection keeps the timeout that `connected` has."""
         self._socket = connected
         self._timeout = min(connected.gettimeout() or _LONGEST_WAIT, _LONGEST_WAIT)
 
@@ -42,14 +42,14 @@ class Connection:
         self._socket.sendall(data)
 
     def receive(self, most: int) -> bytes:
-        """Whatever comes first; nothing at the end."""
-        return self._patiently(self._socket.recv, most)
+        """Return the first bytes that arrive, or none if the peer has closed the connection."""
+        return self._with_timeout(self._socket.recv, most)
 
     def receive_into(self, buffer: memoryview) -> int:
-        return self._patiently(self._socket.recv_into, buffer)
+        return self._with_timeout(self._socket.recv_into, buffer)
 
     def gather(self, buffer: memoryview) -> int:
-        """`receive_into`, for bytes that are all due: it takes as many as arrive soon."""
+        """Like `receive_into`, but wait briefly for more. Enough bytes to fill it must be due."""
         return self.receive_into(buffer)
 
     def is_readable(self, within: float = 0) -> bool:
@@ -58,14 +58,14 @@ class Connection:
         return bool(poll.poll(within * 1000))
 
     def hang_up(self) -> None:
-        # The plain socket's method: that of a TLS socket would tear down state that is in use.
+        # A TLS socket's own `shutdown` would free state that another thread is still using.
         with suppress(OSError):
             socket.socket.shutdown(self._socket, socket.SHUT_RDWR)
 
     def close(self) -> None:
         self._socket.close()
 
-    def _patiently(self, receive: Callable[..., T], *arguments: object) -> T:
+    def _with_timeout(self, receive: Callable[..., T], *arguments: object) -> T:
         while True:
             try:
                 return receive(*arguments)
@@ -77,14 +77,14 @@ class Connection:
 class _Plain(Connection):
     def __init__(self, connected: socket.socket) -> None:
         super().__init__(connected)
-        connected.settimeout(None)  # The kernel keeps the time instead.
+        connected.settimeout(None)  # The kernel enforces the timeouts instead.
         waits = {socket.SO_RCVTIMEO: _GATHERING_SECONDS, socket.SO_SNDTIMEO: self._timeout}
         for option, seconds in waits.items():
             value = struct.pack("ll", *divmod(round(seconds * 1e6), 10**6))
             connected.setsockopt(socket.SOL_SOCKET, option, value)
 
     def gather(self, buffer: memoryview) -> int:
-        return self._patiently(self._socket.recv_into, buffer, 0, socket.MSG_WAITALL)
+        return self._with_timeout(self._socket.recv_into, buffer, 0, socket.MSG_WAITALL)
 
 
 class _Tls(Connection):
@@ -130,7 +130,7 @@ def addresses_for(connected: ssl.SSLSocket) -> Addresses | None:
 
 @functools.cache
 def _functions() -> tuple[int, int, int] | None:
-    # Only through the module's own file are they sure to be of the OpenSSL that it uses.
+    # We look in the `_ssl` module's own file, to be sure to get the OpenSSL that it uses.
     path = getattr(sys.modules["_ssl"], "__file__", None)
     if sys.implementation.name != "cpython" or not path:
         return None

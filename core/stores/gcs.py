@@ -16,9 +16,9 @@ from arrayfs.core.base.limits import MiB
 from arrayfs.core.stores.backend import (
     Attempt,
     Condition,
-    Declined,
     Download,
     Listing,
+    NotApplied,
     ObjectInfo,
     Span,
     Transient,
@@ -36,16 +36,16 @@ from arrayfs.core.stores.cloud import (
 from arrayfs.core.stores.http_objects import (
     DOCUMENT_BYTES,
     HttpBackend,
+    error_for,
     iso_time_ns,
     range_header,
-    refusal,
 )
 from arrayfs.core.stores.http_reply import Body, Reply
 
 _DEFAULT_ENDPOINT = "https://storage.googleapis.com"
 _LISTED_FIELDS = "items(name,size,generation,updated),prefixes,nextPageToken"
 _PLAIN = re.compile(r"[A-Za-z0-9_./-]*")
-_LABELS = (
+_ATTRIBUTES = (
     "cacheControl",
     "contentDisposition",
     "contentEncoding",
@@ -60,7 +60,7 @@ _COPY_STEP_BYTES = 256 << 20
 
 
 class GcsBackend(HttpBackend, CloudBackend):
-    part_bytes = 32 * MiB  # They go one after the other, each with a round trip.
+    part_bytes = 32 * MiB  # Parts are large, since they go in turn and each costs a round trip.
 
     def __init__(
         self, bucket: str, root: str, endpoint: str | None, anonymous: bool, key_file: str | None
@@ -80,9 +80,9 @@ class GcsBackend(HttpBackend, CloudBackend):
     def head(self, key: str, attempt: Attempt) -> ObjectMetadata:
         with self.request("GET", self.url_for(self.path_of(key), {}), {}, key, attempt) as reply:
             item = self.document(reply, key)
-        labels = {name: item[name] for name in _LABELS if item.get(name)}
-        history = str(labels.get("metadata", {}).get(HISTORY, ""))
-        return ObjectMetadata(key, self.describe(item, key), history, labels)
+        attributes = {name: item[name] for name in _ATTRIBUTES if item.get(name)}
+        history = str(attributes.get("metadata", {}).get(HISTORY, ""))
+        return ObjectMetadata(key, self.describe(item, key), history, attributes)
 
     @contextmanager
     def download(
@@ -149,7 +149,7 @@ class GcsBackend(HttpBackend, CloudBackend):
         with self._client.request(method, url, headers, attempt, follow=reads, body=body) as reply:
             successes = (200, 206, 416) if reads else (200, 201, 204)
             if reply.status not in successes and reply.status not in accepted:
-                raise self._refusal(reply, key)
+                raise self._error_for(reply, key)
             yield reply
 
     def path_of(self, key: str) -> str:
@@ -159,19 +159,19 @@ class GcsBackend(HttpBackend, CloudBackend):
         text = "&".join([f"{name}={_escape(value)}" for name, value in query.items() if value])
         return f"{self._endpoint}{path}?{text}"
 
-    def _refusal(self, reply: Reply, key: str) -> Exception:
+    def _error_for(self, reply: Reply, key: str) -> Exception:
         detail = reply.read(4096).decode(errors="replace")
         with suppress(ValueError, LookupError, TypeError):
             detail = str(json.loads(detail)["error"]["message"])
         if reply.status == 404 and "bucket does not exist" in detail:
             return self._no_bucket()
         if reply.status == 400 and "match calculated CRC32C" in detail:
-            return Declined("the data was damaged on its way")
-        error = refusal(reply, self.locate(key), detail)
+            return NotApplied("the data was damaged on its way")
+        error = error_for(reply, self.locate(key), detail)
         return _Forbidden(str(error)) if isinstance(error, Denied) else error
 
     def _no_bucket(self) -> StoreFailed:
-        # Not NotFound: the chunks of a deleted bucket must not read as fill values.
+        # With NotFound, the chunks of a deleted bucket would read as fill values.
         return StoreFailed(f"gs://{self._bucket}: no such bucket")
 
     def document(self, reply: Reply, key: str) -> dict[str, Any]:
@@ -198,7 +198,7 @@ def _escape(text: str) -> str:
 
 
 class _Forbidden(Denied):
-    """Refused by the server, as opposed to having no credentials to send."""
+    """The server refused. A plain `Denied` means that we had no credentials to send."""
 
 
 class _Login:
@@ -232,7 +232,7 @@ class _Login:
         if self._key_file and not os.path.isfile(self._key_file):
             raise Denied(f"{self._subject}: no credentials file {self._key_file}")
         try:
-            # A named method, because the default one ends by going anonymous without a word.
+            # We name the method, because the default one silently falls back to anonymous access.
             return GoogleCredentials("", self._access, self._key_file or "google_default")
         except Exception as error:
             if self._key_file:
@@ -260,9 +260,9 @@ class _GcsSession(UploadSession):
         elif put.expected is Condition.ABSENT:
             self._condition = {"ifGenerationMatch": "0"}
 
-    def _resource(self, labels: Mapping[str, Any]) -> bytes:
-        metadata = {**labels.get("metadata", {}), HISTORY: self._put.history}
-        return json.dumps({**labels, "name": self._object_name, "metadata": metadata}).encode()
+    def _resource(self, attributes: Mapping[str, Any]) -> bytes:
+        metadata = {**attributes.get("metadata", {}), HISTORY: self._put.history}
+        return json.dumps({**attributes, "name": self._object_name, "metadata": metadata}).encode()
 
     def _checksum(self, attempt: Attempt) -> str:
         from arrayfs.core.codecs.checksums import crc32c
@@ -281,7 +281,7 @@ class _GcsSession(UploadSession):
         key = self._put.key
         item = self._backend.document(reply, key)
         info = self._backend.describe(item, key)
-        # A look-alike may store whatever arrives, without a glance at our checksum.
+        # An emulator may store whatever arrives without checking it, so we check its reply.
         if info.size != self._put.size or (item.get("crc32c") or self._crc) != self._crc:
             raise StoreFailed(f"{self._name}: the store now holds other bytes than were sent")
         return info
@@ -322,7 +322,7 @@ class _Resumable(_GcsSession):
         self._payloads = [Payload(body, span) for span in [*self.parts, last]]
         self._url = ""
         self._held: int | None = 0
-        """How many bytes GCS has; None after a failure."""
+        """How many bytes GCS has received, or None after a failure, when it must be asked."""
 
     def begin(self, attempt: Attempt) -> None:
         url = self._upload_url("resumable")
@@ -333,7 +333,7 @@ class _Resumable(_GcsSession):
         if not (session.query or session.path):
             raise StoreFailed(f"{self._name}: no upload was started")
         if not attempt.abandoned:
-            # On our own endpoint whatever it says, as the credentials go along.
+            # We keep our own host whatever the reply names, because credentials are sent to it.
             ours = urlsplit(url)
             path = ours.path if session.query else session.path
             self._url = ours._replace(path=path, query=session.query).geturl()
@@ -406,7 +406,7 @@ class _Copy(_GcsSession):
                 **self._condition,
             }
             url = backend.url_for(f"{backend.path_of(self._source.key)}/rewriteTo{target}", query)
-            body = Body.of(self._resource(self._source.labels))
+            body = Body.of(self._resource(self._source.attributes))
             with backend.request("POST", url, {"Content-Type": _JSON}, key, attempt, body) as reply:
                 state = backend.document(reply, key)
             if state.get("done") or not state.get("rewriteToken"):

@@ -13,11 +13,11 @@ from urllib.parse import SplitResult, quote, unquote, urljoin, urlsplit
 
 from arrayfs import __version__
 from arrayfs.core.base.errors import StoreFailed
-from arrayfs.core.stores.backend import Attempt, Declined, Transient
+from arrayfs.core.stores.backend import Attempt, NotApplied, Transient
 from arrayfs.core.stores.connections import Connection, as_connection
 from arrayfs.core.stores.http_reply import NETWORK_ERRORS, Body, Reply, describe
 
-_IDLE_SECONDS = 15  # Older connections may have been dropped on the way without a word.
+_IDLE_SECONDS = 15  # Older connections may have been silently dropped by the network.
 _REDIRECTS = 10
 _URL_MARKS = "%/:?=&@!$'()*+,;~[]"
 
@@ -120,7 +120,7 @@ class HttpClient:
             raise StoreFailed(f"{url.hostname}: bad certificate: {error.verify_message}") from error
         except NETWORK_ERRORS as error:
             connection.close()
-            raise Declined(f"cannot connect to {host}: {describe(error)}") from error
+            raise NotApplied(f"cannot connect to {host}: {describe(error)}") from error
         return as_connection(connection.sock)
 
     def _proxy(self, url: SplitResult) -> SplitResult | None:

@@ -12,8 +12,8 @@ from arrayfs.core.stores.backend import (
     WHOLE,
     Attempt,
     Backend,
-    Declined,
     Download,
+    NotApplied,
     Span,
     Transient,
     Unchanged,
@@ -22,7 +22,7 @@ from arrayfs.core.stores.http_client import HttpClient
 from arrayfs.core.stores.http_reply import Reply
 
 DOCUMENT_BYTES = 64 * MiB
-"""More than any listing page or object description."""
+"""The most that is read of a listing page or an object description. None is this large."""
 
 _CONTENT_RANGE = re.compile(r"bytes (?:(\d+)-(-?\d+)|\*)/(\d+)")
 
@@ -63,7 +63,7 @@ def range_header(span: Span) -> dict[str, str]:
     return {"Range": f"bytes={span.start}-{last}"}
 
 
-def refusal(reply: Reply, subject: str, detail: str = "") -> Exception:
+def error_for(reply: Reply, subject: str, detail: str = "") -> Exception:
     """The error for a reply that is no success. `detail` is the server's own explanation."""
     status = " ".join(f"HTTP {reply.status} {reply.reason}".split())
     if detail:
@@ -78,18 +78,18 @@ def refusal(reply: Reply, subject: str, detail: str = "") -> Exception:
         case 412:
             return Changed(f"{subject}: changed while it was open")
         case 429:
-            return Declined(status)
+            return NotApplied(status)
         case code if code == 408 or code >= 500:
             return Transient(status)
     return StoreFailed(f"{subject}: the store answered {status}")
 
 
 def header_time_ns(reply: Reply, header: str = "Last-Modified") -> int:
-    """0 if the header is absent or no date."""
+    """The time in `header`, or 0 if it is absent or is not a date."""
     return _date_ns(reply.headers.get(header, ""))
 
 
-@functools.lru_cache(1024)  # The parts of an object, and often its neighbours, have the same.
+@functools.lru_cache(1024)  # The parts of an object, and often its neighbours, share a date.
 def _date_ns(text: str) -> int:
     try:
         return int(parsedate_to_datetime(text).timestamp()) * 10**9

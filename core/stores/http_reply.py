@@ -30,7 +30,7 @@ _LINE_BREAK = re.compile(r"[\r\n\0]")
 
 
 class Body(NamedTuple):
-    """Of a request. It can be sent once."""
+    """The body of a request. It can be sent only once."""
 
     size: int
     pieces: Iterable[Bytes]
@@ -51,12 +51,12 @@ class Headers:
         return default if value is None else value.decode("latin-1").strip()
 
     def items(self) -> Iterable[tuple[str, str]]:
-        """With the names in lower case."""
+        """All headers, with their names in lower case."""
         return [(name, self.get(name)) for name in map(bytes.decode, self._found)]
 
 
 class _Parsed:
-    """What httptools reports to."""
+    """Collects what httptools parses, through its callbacks."""
 
     def __init__(self) -> None:
         self.reason = ""
@@ -91,9 +91,9 @@ class Reply:
         body: Body | None = None,
     ) -> None:
         self.url = url
-        """After redirects."""
+        """The URL that answered, after any redirects."""
         self._connection = connection
-        self._heard = attempt.heard
+        self._note_received = attempt.note_received
         self._keeps_alive: bool = False
         lines = [f"{method} {target} HTTP/1.1", *map(": ".join, headers.items())]
         if body:
@@ -112,7 +112,7 @@ class Reply:
             self._chunked = "chunked" in self.headers.get("transfer-encoding", "").lower()
             stated = None if self._chunked else self.headers.get("content-length")
             self.length = None if stated is None else int(stated)
-            """Of the body, even if this is the reply to a HEAD."""
+            """The stated length of the body, even if this is the reply to a HEAD."""
             self._left = 0 if method == "HEAD" or self.status in (204, 304) else self.length
             if self._left is None and self._chunked:
                 self._parser.feed_data(rest)
@@ -136,7 +136,7 @@ class Reply:
             if not more or len(data) > _HEAD_BYTES:
                 raise Transient("the server sent no HTTP reply")
             data += more
-            self._heard()
+            self._note_received()
         self._parsed = _Parsed()
         self._parser = httptools.HttpResponseParser(self._parsed)
         self._parser.feed_data(data[: end.end()])
@@ -147,7 +147,7 @@ class Reply:
         return data[end.end() :]
 
     def readinto(self, buffer: memoryview) -> int:
-        """Whatever arrives soon. 0 only at the proper end of the body."""
+        """Read whatever arrives soon. The count is 0 only at the proper end of the body."""
         if self._left is not None:
             buffer = buffer[: self._left]
         waiting = self._parsed.body
@@ -166,7 +166,7 @@ class Reply:
                 count = self._connection.gather(buffer)
         except NETWORK_ERRORS as error:
             raise Transient(f"the reply was cut off ({describe(error)})") from error
-        self._heard()
+        self._note_received()
         if self._left:
             if buffer and not count:
                 raise Transient("the reply was cut off")

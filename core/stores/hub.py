@@ -18,20 +18,13 @@ from typing import Any, NamedTuple, TypeAlias
 from urllib.parse import quote, unquote, urljoin, urlsplit
 
 from arrayfs.core.base.errors import Denied, NotFound, StoreFailed
-from arrayfs.core.stores.backend import (
-    Attempt,
-    Download,
-    Listing,
-    ObjectInfo,
-    Span,
-    Transient,
-)
+from arrayfs.core.stores.backend import Attempt, Download, Listing, ObjectInfo, Span, Transient
 from arrayfs.core.stores.http_objects import (
     DOCUMENT_BYTES,
     HttpBackend,
+    error_for,
     iso_time_ns,
     range_header,
-    refusal,
 )
 from arrayfs.core.stores.http_reply import Reply
 
@@ -98,7 +91,7 @@ class HubBackend(HttpBackend):
     ) -> Iterator[Download]:
         commit = self._commit(attempt)
         resolver = f"{self._files}/resolve/{commit.sha}/{_quoted(self._root + key)}"
-        # The hub redirects to a CDN, and rations its redirects, so each serves many ranges.
+        # The Hub limits how often it redirects to its CDN, so we reuse each link for many ranges.
         link, expires = self._links.get(key, (resolver, 0))
         url = link if time.monotonic() < expires else resolver
         with self._get(url, range_header(span), attempt) as reply:
@@ -112,7 +105,7 @@ class HubBackend(HttpBackend):
                 with self._lock:
                     self._links.pop(key, None)
                 raise Transient(f"its download link answered HTTP {reply.status}")
-            error = self._refusal(reply, key)
+            error = self._error_for(reply, key)
             if isinstance(error, NotFound) and reply.headers.get("X-Error-Code") != "EntryNotFound":
                 self.stat(key, attempt)  # Only a file that the commit lacks may be a fill value.
                 raise StoreFailed(f"{self.locate(key)}: the hub lists it, but does not serve it")
@@ -128,7 +121,7 @@ class HubBackend(HttpBackend):
             sha = described.get("sha") if isinstance(described, dict) else None
             if not isinstance(sha, str) or not re.fullmatch("[0-9a-f]{40,64}", sha):
                 raise self._not_the_hub()
-            with self._lock:  # Of requests that race, one decides for all.
+            with self._lock:  # If requests race, the first to get here fixes the commit for all.
                 modified = iso_time_ns(str(described.get("lastModified")))
                 self._pinned = self._pinned or _Commit(sha, modified)
         return self._pinned
@@ -185,14 +178,14 @@ class HubBackend(HttpBackend):
 
     def _document(self, reply: Reply, key: str) -> Any:
         if reply.status != 200:
-            raise self._refusal(reply, key)
+            raise self._error_for(reply, key)
         try:
             return json.loads(reply.read(DOCUMENT_BYTES))
         except (ValueError, RecursionError) as error:
             raise self._not_the_hub() from error
 
-    def _refusal(self, reply: Reply, key: str) -> Exception:
-        error = refusal(reply, self.locate(key), reply.headers.get("X-Error-Message", ""))
+    def _error_for(self, reply: Reply, key: str) -> Exception:
+        error = error_for(reply, self.locate(key), reply.headers.get("X-Error-Message", ""))
         if isinstance(error, Denied):
             advice = "the token has no access" if self._login else "set HF_TOKEN"
             return Denied(
@@ -201,7 +194,7 @@ class HubBackend(HttpBackend):
         return error
 
     def _gone(self, reply: Reply) -> StoreFailed:
-        # Not NotFound: the chunks of a deleted repository must not read as fill values.
+        # With NotFound, the chunks of a deleted repository would read as fill values.
         what = (
             "revision" if reply.headers.get("X-Error-Code") == "RevisionNotFound" else "repository"
         )
@@ -216,7 +209,7 @@ def _quoted(path: str) -> str:
 
 
 def _find_token(named_file: str | None) -> str | None:
-    """Where Hugging Face's own tools look."""
+    """Look for the token in `named_file`, or else where Hugging Face's own tools look."""
     token = "" if named_file else os.getenv("HF_TOKEN") or os.getenv("HUGGING_FACE_HUB_TOKEN")
     if not token:
         home = os.getenv("HF_HOME") or f"{os.getenv('XDG_CACHE_HOME') or '~/.cache'}/huggingface"

@@ -33,7 +33,7 @@ from arrayfs.core.stores.backend import (
     Transient,
     check_expected,
 )
-from arrayfs.core.stores.local_writes import TEMPORARY, Draft, locked
+from arrayfs.core.stores.local_writes import TEMPORARY, PendingFile, locked
 
 _ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP)
 _WRITE_ERRORS: dict[int | None, type[ArrayfsError]] = {
@@ -127,7 +127,7 @@ class LocalBackend(Backend):
             names = [name for name in names if name.startswith(stem)]
         objects, folders = {}, []
         for name in names[first : first + limit]:
-            # Left out: what has gone since the scan, bad links, and devices and pipes.
+            # This skips files deleted since the scan, broken links, devices and pipes.
             with suppress(NotFound, Denied):
                 if not name.endswith("/"):
                     objects[name] = self.stat(prefix + name, attempt)
@@ -177,15 +177,15 @@ class LocalBackend(Backend):
         key, body = change.key, change.body
         prefix, _, name = key.rpartition("/")
         with self._writing_in(prefix, key, attempt) as folder, ExitStack() as stack:
-            draft = None
+            pending = None
             if body and not change.applied:
-                draft = stack.enter_context(closing(Draft(folder)))
-                draft.fill(body, attempt)
+                pending = stack.enter_context(closing(PendingFile(folder)))
+                pending.fill(body, attempt)
             with locked(folder), attempt.interruptible(lambda: None):
                 if not change.applied:
                     old = self._expect(key, change.expected, attempt)
-                    if draft:
-                        change.result = self._describe(draft.publish(name, old), key)
+                    if pending:
+                        change.result = self._describe(pending.publish(name, old), key)
                     elif old:
                         os.unlink(name, dir_fd=folder)
                     change.applied = True
@@ -251,13 +251,13 @@ class LocalBackend(Backend):
                 os.close(descriptor)
         except OSError as error:
             if error.errno in _ABSENT:
-                self.check(attempt)  # The chunks of a vanished source are not fill values.
+                self.check(attempt)  # If the source is gone, chunks must not read as fill values.
                 raise NotFound(f"{self.locate(key)}: no such object") from error
             kind = Denied if isinstance(error, PermissionError) else StoreFailed
             raise kind(f"{self.locate(key)}: {error.strerror}") from error
 
     def _check_inside(self, descriptor: int, key: str) -> None:
-        # Asking about the open descriptor leaves no moment in which to swap a link.
+        # We check the open descriptor and not the path, so nobody can swap a link in between.
         path = os.readlink(f"/proc/self/fd/{descriptor}")
         if os.path.commonpath([path, self.root]) != self.root:
             raise Denied(f"{self.locate(key)}: a link that leads out of the source")

@@ -14,9 +14,9 @@ from arrayfs.core.stores.backend import Attempt, Transient
 from arrayfs.core.stores.uploads import Upload
 
 TEMPORARY = ".arrayfs-tmp"
-"""How the names of unfinished files begin."""
+"""The prefix of the names of unfinished files."""
 
-_UNSYNCED_BYTES = 64 * MiB  # So that no one sync takes long enough to look like a stall.
+_UNSYNCED_BYTES = 64 * MiB  # We sync this often, so that no sync is slow enough to time out.
 _CLOCK_SLACK_NS = 10 * 10**9
 
 _locks: set[int] = set()
@@ -43,7 +43,7 @@ def locked(*folders: int) -> Iterator[None]:
     distinct = {os.fstat(folder)[stat.ST_INO : stat.ST_DEV + 1]: folder for folder in folders}
     held = []
     try:
-        for _, folder in sorted(distinct.items()):  # One order for all, or two could deadlock.
+        for _, folder in sorted(distinct.items()):  # A fixed order prevents deadlocks.
             with _locks_guard:
                 held.append(os.open(".", os.O_RDONLY | os.O_DIRECTORY, dir_fd=folder))
                 _locks.add(held[-1])
@@ -56,7 +56,7 @@ def locked(*folders: int) -> Iterator[None]:
                 os.close(descriptor)
 
 
-class Draft:
+class PendingFile:
     """A new file in an open folder. Where the file system allows, it has no name until the end."""
 
     def __init__(self, folder: int) -> None:
@@ -87,7 +87,7 @@ class Draft:
         os.fsync(self.descriptor)
 
     def publish(self, name: str, old: os.stat_result | None) -> os.stat_result:
-        """Take the place of `old`. The folder must be locked, and synced afterwards."""
+        """Replace `old` as `name`. The caller locks the folder before and syncs it afterwards."""
         if old:
             with suppress(PermissionError):
                 os.fchown(self.descriptor, old.st_uid, old.st_gid)
@@ -95,11 +95,11 @@ class Draft:
                 os.fchmod(self.descriptor, stat.S_IMODE(old.st_mode) & 0o777)
         self._stamp(old.st_mtime_ns if old else 0)
         if not self._name:
-            # Under the lock one name serves all, so the next write clears what a kill has left.
+            # All writers use one name under the lock, so each clears a killed writer's leftover.
             with suppress(FileNotFoundError):
                 os.unlink(TEMPORARY, dir_fd=self._folder)
             source = f"/proc/self/fd/{self.descriptor}"
-            with suppress(FileExistsError):  # A new name needs no temporary for a kill to leave.
+            with suppress(FileExistsError):  # A new file is linked directly, with no temporary.
                 os.link(source, name, dst_dir_fd=self._folder)
                 return os.fstat(self.descriptor)
             os.link(source, TEMPORARY, dst_dir_fd=self._folder)

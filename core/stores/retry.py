@@ -15,12 +15,12 @@ from arrayfs.core.base.errors import StoreFailed, TimedOut
 from arrayfs.core.runtime.context import FOREGROUND, ReadContext, VersionPins
 from arrayfs.core.runtime.gate import Gate
 from arrayfs.core.stores.backend import Attempt, Transient
-from arrayfs.core.stores.stalls import Stalls
+from arrayfs.core.stores.stalls import StallDetector
 
 T = TypeVar("T")
 
 _REQUESTS = 128
-_WIDESPREAD = 8
+_OUTAGE_REQUESTS = 8
 _FIRST_PAUSE = 0.02
 _LONGEST_PAUSE = 2.0
 _REISSUE_AFTER = 15.0
@@ -34,9 +34,9 @@ class _Stalled(Exception):
 class Retrier:
     """Runs the requests of one store.
 
-    Work queues for memory and for request slots, so behind a dead store each batch would wait a
-    whole timeout in turn. Once one request has, and nothing else got through, those that follow at
-    once get only a short time, until any succeeds or the queue has drained.
+    Work queues for memory and for request slots, so with a dead store each batch would wait a whole
+    timeout in turn. So once a request has timed out while no other was answered, the requests right
+    behind it fail fast: they get a short timeout, until one succeeds or the queue has drained.
     """
 
     def __init__(self, timeout: float, locate: Callable[[str], str] = str) -> None:
@@ -44,17 +44,17 @@ class Retrier:
         self.timeout = timeout
         self._locate = locate
         self.failure_timeout = timeout
-        """For how long a store that answers, but with failures, is tried again."""
+        """How long to keep retrying a store that answers, but only with errors."""
         self.requests = self.retries = self.in_flight = 0
         self._slots = Gate(_REQUESTS)
         self._last_answer = -math.inf
-        self._down_since = self._hurry_until = -math.inf
+        self._down_since = self._fail_fast_until = -math.inf
 
     async def run(
         self,
         key: str,
         call: Callable[[Attempt], T],
-        stalls: Stalls | None = None,
+        stalls: StallDetector | None = None,
         context: ReadContext = FOREGROUND,
     ) -> T:
         """The result of the first attempt at `call` that does not fail transiently.
@@ -74,31 +74,31 @@ class Retrier:
     def _short_timeout(self) -> float:
         return min(self.timeout, max(0.25, self.timeout / 30))
 
-    def _note_giving_up(self, hurried: bool, silent: bool) -> None:
+    def _note_giving_up(self, fail_fast: bool, silent: bool) -> None:
         now = time.monotonic()
         # One object that keeps failing says nothing of the others.
-        widespread = silent or self.in_flight >= _WIDESPREAD
-        if not hurried and widespread and self._last_answer < now - self.timeout / 2:
+        is_outage = silent or self.in_flight >= _OUTAGE_REQUESTS
+        if not fail_fast and is_outage and self._last_answer < now - self.timeout / 2:
             self._down_since = now
         if now < self._down_since + self.timeout:
-            self._hurry_until = now + self._short_timeout
+            self._fail_fast_until = now + self._short_timeout
 
     async def _retry(
         self,
         subject: str,
         call: Callable[[Attempt], T],
-        stalls: Stalls | None,
+        stalls: StallDetector | None,
         pins: VersionPins | None,
     ) -> T:
         progressed = time.monotonic()
-        hurried = progressed < self._hurry_until
-        patience = self._short_timeout if hurried else self.timeout
+        fail_fast = progressed < self._fail_fast_until
+        time_limit = self._short_timeout if fail_fast else self.timeout
         pause = _FIRST_PAUSE
         failure: Transient | None = None
         cut: list[float] = []
-        # One silent attempt is made again early: its connection may be dead, not the store.
-        silence = min(patience, max(_REISSUE_AFTER, patience / 4))
-        while (left := progressed + patience - time.monotonic()) > 0:
+        # The first silent attempt is retried early, since perhaps only its connection is dead.
+        silence = min(time_limit, max(_REISSUE_AFTER, time_limit / 4))
+        while (left := progressed + time_limit - time.monotonic()) > 0:
             attempt = Attempt(self.timeout)
             self.requests += 1
             try:
@@ -109,23 +109,23 @@ class Retrier:
                 if pins:
                     pins.has_stalled = True
             except trio.TooSlowError:
-                silence = patience
-                if left > patience / 2 or attempt.last_progress:
+                silence = time_limit
+                if left > time_limit / 2 or attempt.last_progress:
                     failure = None  # Otherwise the deadline merely fell during this attempt.
             except Transient as error:
-                failure = error.with_traceback(None)  # It leads to this frame, and to buffers.
-                patience = min(patience, self.failure_timeout)
+                failure = error.with_traceback(None)  # A traceback would keep buffers alive.
+                time_limit = min(time_limit, self.failure_timeout)
             self.retries += 1
             if attempt.last_progress:
-                progressed, pause, patience = attempt.last_progress, _FIRST_PAUSE, self.timeout
-            left = progressed + patience - time.monotonic()
+                progressed, pause, time_limit = attempt.last_progress, _FIRST_PAUSE, self.timeout
+            left = progressed + time_limit - time.monotonic()
             await trio.sleep(max(0, min(left, random.uniform(0, pause))))
             pause = min(max(pause * 2, _FIRST_PAUSE), _LONGEST_PAUSE)
-        self._note_giving_up(hurried, silent=not failure)
+        self._note_giving_up(fail_fast, silent=not failure)
         if failure:
             raise StoreFailed(f"{subject}: the store keeps failing: {failure}") from failure
-        waited = f"{patience:g} s"
-        if patience < self.timeout:
+        waited = f"{time_limit:g} s"
+        if time_limit < self.timeout:
             waited += f", after none to another request for {self.timeout:g} s"
         raise TimedOut(f"{subject}: timed out: no answer from the store for {waited}")
 
@@ -135,7 +135,7 @@ class Retrier:
         attempt: Attempt,
         first_wait: float,
         silence: float,
-        stalls: Stalls | None,
+        stalls: StallDetector | None,
         cut: Sequence[float],
     ) -> T:
         """Raise TooSlowError after `first_wait` without progress, or `silence` after some.
@@ -164,13 +164,13 @@ class Retrier:
             while now < deadline and not outcomes:
                 wait = deadline - now
                 if stalls:
-                    wait = min(wait, stalls.next_look(now - (attempt.last_heard or started)))
+                    wait = min(wait, stalls.next_check(now - (attempt.last_received or started)))
                 with trio.move_on_after(wait):
                     await finished.wait()
                 now = time.monotonic()
                 if attempt.last_progress:
                     deadline = attempt.last_progress + silence
-                # Late in its time, starting again could fail a request that is only slow.
+                # Restarting close to the deadline could fail a request that is only slow.
                 early = now - (attempt.last_progress or started) < first_wait / 4
                 if stalls and early and not (outcomes or stalled):
                     stalled = stalls.cut_if_stalled(attempt, len(cut))
@@ -191,5 +191,5 @@ class Retrier:
             if stalls:
                 stalls.note_answer(attempt, cut[-1] if cut else 0)
             self._last_answer = time.monotonic()
-            self._down_since = self._hurry_until = -math.inf
+            self._down_since = self._fail_fast_until = -math.inf
         return outcomes.pop().unwrap()

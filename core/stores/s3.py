@@ -17,9 +17,9 @@ from arrayfs.core.base.errors import CannotList, Changed, Denied, NotFound, Stor
 from arrayfs.core.stores.backend import (
     Attempt,
     Condition,
-    Declined,
     Download,
     Listing,
+    NotApplied,
     ObjectInfo,
     Span,
     Transient,
@@ -36,10 +36,10 @@ from arrayfs.core.stores.cloud import (
 from arrayfs.core.stores.http_objects import (
     DOCUMENT_BYTES,
     HttpBackend,
+    error_for,
     header_time_ns,
     iso_time_ns,
     range_header,
-    refusal,
 )
 from arrayfs.core.stores.http_reply import Body, Reply
 
@@ -47,7 +47,7 @@ _REGION = re.compile(r"[a-z0-9-]+")
 _HOST_LABEL = re.compile(r"[a-z0-9][a-z0-9-]*")
 _BAD_LOGIN = {"InvalidAccessKeyId", "SignatureDoesNotMatch", "ExpiredToken", "InvalidToken"}
 _TRY_AGAIN = {"BadDigest", "ConditionalRequestConflict", "SlowDown"}
-_LABELS = re.compile(r"content-(type|encoding|language|disposition)|cache-control|x-amz-meta-.*")
+_COPIED = re.compile(r"content-(type|encoding|language|disposition)|cache-control|x-amz-meta-.*")
 _HISTORY_HEADER = f"x-amz-meta-{HISTORY}"
 _MOST_PARTS = 10_000
 
@@ -75,8 +75,8 @@ class S3Backend(HttpBackend, CloudBackend):
         info = ObjectInfo(
             reply.length, _generation(reply.headers.get("ETag")), header_time_ns(reply)
         )
-        labels = {name: value for name, value in reply.headers.items() if _LABELS.fullmatch(name)}
-        return ObjectMetadata(key, info, labels.get(_HISTORY_HEADER, ""), labels)
+        copied = {name: value for name, value in reply.headers.items() if _COPIED.fullmatch(name)}
+        return ObjectMetadata(key, info, copied.get(_HISTORY_HEADER, ""), copied)
 
     @contextmanager
     def download(
@@ -110,7 +110,7 @@ class S3Backend(HttpBackend, CloudBackend):
             decode(item.findtext("{*}Key", ""))[skip:]: ObjectInfo(
                 int(item.findtext("{*}Size", "0")),
                 _generation(item.findtext("{*}ETag")),
-                # Whole seconds, which is all that a HEAD gives.
+                # The time is cut to whole seconds, so that it equals what a HEAD gives.
                 iso_time_ns(item.findtext("{*}LastModified")) // 10**9 * 10**9,
             )
             for item in page.iterfind("{*}Contents")
@@ -141,15 +141,15 @@ class S3Backend(HttpBackend, CloudBackend):
         attempt: Attempt,
         body: Body | None = None,
     ) -> tuple[Reply, ElementTree.Element]:
-        """A request that changes something, with the document that answers it."""
+        """Make a request that changes something, and return the reply with its parsed XML."""
         with self._request(method, key, query, headers, attempt, body) as reply:
             document, scratch = bytearray(), memoryview(bytearray(4096))
             while len(document) < DOCUMENT_BYTES and (count := reply.readinto(scratch)):
                 document += scratch[:count]
-                if document.isspace():  # What S3 sends while it works on a slow request.
+                if document.isspace():  # S3 sends spaces while it works on a slow request.
                     attempt.progress()
         answer = _parse(bytes(document).lstrip())
-        if answer.tag == "Error":  # By then it has sent its status.
+        if answer.tag == "Error":  # S3 can fail after it has sent a status of 200.
             if (code := answer.findtext("Code", "")) == "PreconditionFailed":
                 raise Changed
             raise Transient(code)
@@ -181,23 +181,23 @@ class S3Backend(HttpBackend, CloudBackend):
             headers = self._login.sign(method, url, headers, region)
         with self._client.request(method, url, headers, attempt, follow=False, body=body) as reply:
             if reply.status not in (200, 204, 206, 416):
-                raise self._refusal(reply, key, region, listing)
+                raise self._error_for(reply, key, region, listing)
             yield reply
 
-    def _refusal(self, reply: Reply, key: str, region: str, listing: bool) -> Exception:
+    def _error_for(self, reply: Reply, key: str, region: str, listing: bool) -> Exception:
         body = _parse(reply.read(16384))
         code = body.findtext("Code", "")
         home = reply.headers.get("x-amz-bucket-region") or body.findtext("Region", "")
         if reply.status in (301, 307, 400) and home != region and _REGION.fullmatch(home):
             self._region = home
-            return Declined(f"the bucket is in {home}")
+            return NotApplied(f"the bucket is in {home}")
         if code in _TRY_AGAIN:
-            return Declined(code)
+            return NotApplied(code)
         if code == "RequestTimeout":
             return Transient(code)
-        error = refusal(reply, self.locate(key), f"{code} {body.findtext('Message', '')}".strip())
+        error = error_for(reply, self.locate(key), f"{code} {body.findtext('Message', '')}".strip())
         if isinstance(error, NotFound) and (listing or code == "NoSuchBucket"):
-            # Not NotFound: the chunks of a deleted bucket must not read as fill values.
+            # With NotFound, the chunks of a deleted bucket would read as fill values.
             return StoreFailed(f"s3://{self._bucket}: no such bucket")
         if code in _BAD_LOGIN:
             return Denied(f"{self.locate(key)}: permission denied: bad credentials ({code})")
@@ -234,7 +234,7 @@ class _Login:
                 self._credentials = self._credentials or self._find()
             keys = self._credentials.get_frozen_credentials()
         except (BotoCoreError, ClientError) as error:
-            # Only the kind of error: a parser's message may quote the file.
+            # We show only the kind of error, because a parser's message may quote a secret.
             raise Denied(
                 f"{self._subject}: cannot load the credentials ({type(error).__name__})"
             ) from error
@@ -279,10 +279,10 @@ class _S3Session(UploadSession):
         self._payloads: dict[range, Payload] = {}
         self._etags: dict[int, str] = {}
         self._upload = ""
-        self._labels = {"content-type": "application/octet-stream"}
+        self._headers = {"content-type": "application/octet-stream"}
         if isinstance(put.source, ObjectMetadata):
-            self._labels |= {name: str(value) for name, value in put.source.labels.items()}
-        self._labels[_HISTORY_HEADER] = put.history
+            self._headers |= {name: str(value) for name, value in put.source.attributes.items()}
+        self._headers[_HISTORY_HEADER] = put.history
         self._condition = {}
         if isinstance(put.expected, ObjectInfo):
             self._condition = {"If-Match": f'"{put.expected.generation}"'}
@@ -291,7 +291,7 @@ class _S3Session(UploadSession):
 
     def begin(self, attempt: Attempt) -> None:
         key, body = self._put.key, Body.of(b"")
-        _, started = self._backend.send("POST", key, {"uploads": ""}, self._labels, attempt, body)
+        _, started = self._backend.send("POST", key, {"uploads": ""}, self._headers, attempt, body)
         if not (upload := started.findtext("{*}UploadId")):
             raise StoreFailed(f"{self._name}: no upload was started")
         if not attempt.abandoned:
@@ -306,7 +306,7 @@ class _S3Session(UploadSession):
 
     def commit(self, attempt: Attempt) -> ObjectInfo:
         if not self.parts:
-            headers = self._labels | self._condition
+            headers = self._headers | self._condition
             if isinstance(self._put.source, ObjectMetadata):
                 headers["x-amz-metadata-directive"] = "REPLACE"
             return self._transfer(range(self._put.size), {}, headers, attempt)

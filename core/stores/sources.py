@@ -28,20 +28,20 @@ class Access:
     endpoint: str | None = None
     credentials: str | None = None
     confined: bool = False
-    """Others read through us, so links may not lead out of a local source."""
+    """Whether symbolic links must stay inside a local source, because other users read it."""
     allow_links: tuple[str, ...] = ()
     """The places outside the source into which the links of a dataset are followed."""
 
 
-def places(given: Iterable[str | os.PathLike[str]]) -> tuple[str, ...]:
-    """For `allow_links`, from one folder or URL or from several."""
+def link_roots(given: Iterable[str | os.PathLike[str]]) -> tuple[str, ...]:
+    """The value for `allow_links`, from one folder or URL or several. Paths become absolute."""
     several = [given] if isinstance(given, str | os.PathLike) else given
     names = [os.fspath(place) for place in several]
     return tuple(name if scheme_of(name) else os.path.abspath(name) for name in names if name)
 
 
 def scheme_of(source: str) -> str:
-    """Empty for a plain path."""
+    """The scheme in lower case, or an empty string for a plain path."""
     return found[1].lower() if (found := _SCHEME.match(source)) else ""
 
 
@@ -80,7 +80,7 @@ def split_location(location: str) -> tuple[str, list[str]]:
 
 
 def open_backend(source: str, access: Access) -> Backend:
-    """No request is made yet."""
+    """Choose and set up the backend, without making a request yet."""
     backend = _open_backend(source, access)
     backend.access = access
     return backend

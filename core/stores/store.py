@@ -21,7 +21,7 @@ from arrayfs.core.stores.backend import (
 )
 from arrayfs.core.stores.cloud import CloudBackend, CloudChange
 from arrayfs.core.stores.retry import Retrier
-from arrayfs.core.stores.stalls import Stalls
+from arrayfs.core.stores.stalls import StallDetector
 from arrayfs.core.stores.transfer import ReadRequest, Transfer
 from arrayfs.core.stores.uploads import Data, as_upload
 
@@ -38,9 +38,9 @@ class Store:
         self.locate = backend.locate
         self.retrier = Retrier(timeout, backend.locate)
         self.fetched_bytes = self.written_bytes = 0
-        # A page of a listing may take far longer than an object does.
-        self._object_stalls = Stalls() if backend.remote else None
-        self._listing_stalls = Stalls() if backend.remote else None
+        # Listings are judged separately, since a page may take far longer than an object does.
+        self._object_stalls = StallDetector() if backend.remote else None
+        self._listing_stalls = StallDetector() if backend.remote else None
 
     async def stat(self, key: str) -> ObjectInfo:
         return await self.retrier.run(key, partial(self.backend.stat, key), self._object_stalls)
@@ -92,7 +92,7 @@ class Store:
     async def read_spans(
         self, key: str, spans: Sequence[range], pinned: ObjectInfo, context: ReadContext
     ) -> Sequence[bytes]:
-        """From a local store, where one hop to a thread for each would cost more than reading."""
+        """Read spans of a local file in one call, since a thread switch costs more than a read."""
         read = partial(self.backend.read_spans, key, spans, pinned.generation)
         parts = await self.retrier.run(key, read, None, context)
         self.fetched_bytes += sum(map(len, parts))
@@ -128,15 +128,15 @@ class Store:
         return change.result
 
     async def make_folder(self, key: str) -> None:
-        """In an object store, as a marker object. It may be there already."""
+        """Make a folder unless it exists. In an object store it is a marker object."""
         await self._apply(Change(key + "/", as_upload(b""), Condition.ANY), folder=True)
 
     async def remove_folder(self, key: str) -> None:
-        """The caller has seen it empty."""
+        """Remove a folder that the caller has found to be empty."""
         await self._apply(Change(key + "/", None, Condition.ANY), folder=True)
 
     async def move_folder(self, old: str, key: str) -> None:
-        """Only in a store that is not `remote`."""
+        """Rename a folder. Only a store that is not `remote` can do this."""
         self._check_key(old)
         await self._apply(Change(key + "/", None, Condition.ANY, (old, Condition.ANY)), folder=True)
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from arrayfs.core.base.errors import StoreFailed
 from arrayfs.core.base.limits import MiB
 
-Bytes = bytes | memoryview  # As in `cache.buffers`, whose NumPy the daemon must not import.
+Bytes = bytes | memoryview  # `runtime.buffers` has this too, but it imports NumPy.
 
 _PIECE_BYTES = 1 * MiB
 

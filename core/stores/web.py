@@ -1,4 +1,4 @@
-"""A plain web server. It has no listings, so folders are known only by signs."""
+"""A plain web server. It has no listings, so folders are inferred from its redirects."""
 
 import re
 import time
@@ -14,9 +14,9 @@ from arrayfs.core.stores.http_client import basic_login
 from arrayfs.core.stores.http_objects import (
     HttpBackend,
     body_position,
+    error_for,
     header_time_ns,
     range_header,
-    refusal,
 )
 from arrayfs.core.stores.http_reply import Reply
 
@@ -35,7 +35,7 @@ class WebBackend(HttpBackend):
         self._query = f"?{parts.query}" if parts.query else ""
         self.realm = f"{parts.username or ''}{self._query}"
         self._headers = {"Authorization": basic_login(parts)} if parts.username else {}
-        self._knows_folders = False
+        self._shows_folders = False
 
     def stat(self, key: str, attempt: Attempt) -> ObjectInfo:
         info, settled = self._describe(key, attempt)
@@ -67,10 +67,10 @@ class WebBackend(HttpBackend):
         """Servers that know folders redirect `name` to `name/`."""
         with self._request("HEAD", prefix.rstrip("/"), {}, attempt) as reply:
             if reply.status in (408, 429) or (reply.status >= 500 and reply.status != 501):
-                raise refusal(reply, self.locate(prefix))
+                raise error_for(reply, self.locate(prefix))
             if _is_folder(reply):
                 return True
-        if not self._knows_folders:
+        if not self._shows_folders:
             raise CannotList(f"{self.locate(prefix)}: the server does not show folders")
         return False
 
@@ -78,12 +78,12 @@ class WebBackend(HttpBackend):
         # Many servers answer 403 or 404 for a folder whose files they do serve.
         with self._request("GET", "", {}, attempt) as reply:
             if reply.status == 401 or (reply.status >= 500 and reply.status != 501):
-                raise refusal(reply, self.url)
+                raise error_for(reply, self.url)
             # A static host has a front page too, but answers 404 for its other folders.
-            self._knows_folders = bool(_GENERATED_INDEX.search(reply.read(4096)))
+            self._shows_folders = bool(_GENERATED_INDEX.search(reply.read(4096)))
 
     def _describe(self, key: str, attempt: Attempt) -> tuple[ObjectInfo, bool]:
-        """The object, and whether it is settled."""
+        """The object, and whether its generation can be trusted yet (see `_is_settled`)."""
         with self._request("HEAD", key, {}, attempt) as reply:
             if reply.status not in (403, 405, 501) or _is_folder(reply):
                 self._check_file(reply, key, (200,))
@@ -116,7 +116,7 @@ class WebBackend(HttpBackend):
             if reply.headers.get("x-goog-stored-content-encoding") != "gzip":
                 yield reply
                 return
-        # Asked of every server, gzip would have some compress on the fly and drop ranges.
+        # We accept gzip only here, since some servers would compress on the fly and ignore ranges.
         with self._client.request(
             method, url, headers | {"Accept-Encoding": "gzip"}, attempt
         ) as reply:
@@ -126,7 +126,7 @@ class WebBackend(HttpBackend):
         if _is_folder(reply):
             raise NotFound(f"{self.locate(key)}: a folder, not an object")
         if reply.status not in statuses:
-            raise refusal(reply, self.locate(key))
+            raise error_for(reply, self.locate(key))
 
 
 def _is_folder(reply: Reply) -> bool:
@@ -142,7 +142,7 @@ def _info(reply: Reply, size: int) -> tuple[ObjectInfo, bool]:
 
 
 def _is_settled(reply: Reply) -> bool:
-    """Whether the object's generation is sure to change if it does."""
+    """False if the generation is a time in this very second, which a change would not alter."""
     modified, etag = header_time_ns(reply), reply.headers.get("ETag")
     by_clock = not etag or _CLOCK_ETAG.fullmatch(etag)
     return not (by_clock and modified and modified == header_time_ns(reply, "Date"))

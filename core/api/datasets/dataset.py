@@ -24,7 +24,7 @@ from arrayfs.core.datasets.repository import Repository, Version
 from arrayfs.core.datasets.session import check_destination
 from arrayfs.core.datasets.values import Key, Link, Media, Row, checked_key
 from arrayfs.core.datasets.volumes import VALUES
-from arrayfs.core.stores.sources import Access, places
+from arrayfs.core.stores.sources import Access, link_roots
 
 T = TypeVar("T")
 
@@ -53,7 +53,7 @@ class VersionedDataset:
         credentials: str | None = None,
         allow_links: Iterable[str | os.PathLike[str]] = (),
     ) -> None:
-        access = Access(anonymous, endpoint, credentials, allow_links=places(allow_links))
+        access = Access(anonymous, endpoint, credentials, allow_links=link_roots(allow_links))
         self._location = Location.parse(location, access)
         if version and self._location.version not in (None, version):
             raise BadRequest(f"two versions are named: {self._location.version} and {version}")

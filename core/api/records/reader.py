@@ -18,7 +18,7 @@ from arrayfs.core.model.records.dataset import Mask, Record, Value
 from arrayfs.core.model.records.reader import named
 from arrayfs.core.model.records.records import Records
 from arrayfs.core.namespace.resolver import item_of, resolve
-from arrayfs.core.stores.sources import Access, places, split_location
+from arrayfs.core.stores.sources import Access, link_roots, split_location
 
 Datapoint: TypeAlias = dict[str, Any]
 Keys: TypeAlias = Iterable[str] | Mapping[str, bool | range | slice]
@@ -55,7 +55,7 @@ class DatasetReader:
         allow_links: Iterable[str | os.PathLike[str]] = (),
     ) -> None:
         self._source, self._names = split_location(os.fspath(location))
-        self._access = Access(anonymous, endpoint, credentials, allow_links=places(allow_links))
+        self._access = Access(anonymous, endpoint, credentials, allow_links=link_roots(allow_links))
         self._decoders = dict(decoders or {})
         self._decode = decode
         self._opened: tuple[blocking.Runtime, Records] | None = None

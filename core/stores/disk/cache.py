@@ -30,8 +30,8 @@ Downloader = Callable[[ReadRequest], Awaitable[Fetched]]
 log = logging.getLogger(__name__)
 
 _THREADS = 8
-_PATIENCE_SECONDS = 10
-_REST_SECONDS = 5
+_TIMEOUT_SECONDS = 10
+_SUSPEND_SECONDS = 5
 _WARNING_SECONDS = 60
 _REMEMBERED_CONFIRMATIONS = 50_000
 
@@ -46,15 +46,15 @@ class DiskCache:
         self.last_error = ""
         self._realm = hashlib.sha256(ascii(backend.realm).encode()).hexdigest()[:32]
         self._confirmed: OrderedDict[str, tuple[str, float]] = OrderedDict()
-        self._turns = Gate(_THREADS)
-        self._threads = trio.CapacityLimiter(_THREADS)  # Counts the stuck ones too.
-        self._resting_until = {"read": -math.inf, "write": -math.inf}
+        self._slots = Gate(_THREADS)
+        self._threads = trio.CapacityLimiter(_THREADS)  # It also counts threads stuck on the disk.
+        self._suspended_until = {"read": -math.inf, "write": -math.inf}
         self._warned = -math.inf
 
     async def read(
         self, request: ReadRequest, since: float, download: Downloader, context: ReadContext
     ) -> Fetched:
-        """As `Store.read`. `download` fetches what the disk lacks."""
+        """Read as `Store.read` does. `download` fetches what the disk lacks."""
         key, span, pinned, unless, limit = request
         fetch = partial(self._fetch, download, context)
         if unless or (pinned and not pinned.generation):
@@ -89,9 +89,9 @@ class DiskCache:
         except (OSError, sqlite3.Error) as error:
             raise StoreFailed(f"cannot change the disk cache: {error}") from error
 
-    def is_resting(self) -> bool:
+    def is_suspended(self) -> bool:
         """Whether the disk has failed so recently that it is not being used."""
-        return trio.current_time() < max(self._resting_until.values())
+        return trio.current_time() < max(self._suspended_until.values())
 
     async def resize(self, capacity: int) -> None:
         self.extents.capacity = capacity
@@ -106,7 +106,7 @@ class DiskCache:
             await self._on_disk("read", self.extents.index.close)
 
     def note_change(self, change: Change) -> None:
-        """Whether or not it was applied, the store must confirm its keys again."""
+        """Have the store confirm the keys of `change` again, whether or not it was applied."""
         self._confirm(change.key, "", trio.current_time())
         if change.origin:
             self._confirm(change.origin[0], "", trio.current_time())
@@ -145,7 +145,7 @@ class DiskCache:
 
     def _confirm(self, key: str, generation: str, when: float) -> None:
         if when < self._confirmed.get(key, ("", when))[1]:
-            return  # A read that a write has overtaken.
+            return  # This read began before a later write, so what it saw may be stale.
         self._confirmed[key] = generation, when
         self._confirmed.move_to_end(key)
         if len(self._confirmed) > _REMEMBERED_CONFIRMATIONS:
@@ -154,26 +154,26 @@ class DiskCache:
     async def _on_disk(
         self, action: str, work: Callable[[], T], context: ReadContext = FOREGROUND
     ) -> T | None:
-        """None if the disk fails or hangs. It is then left alone for a while."""
-        async with self._turns.hold(1, context):
-            if trio.current_time() < self._resting_until[action]:
+        """Run `work` in a thread. If the disk fails or hangs, suspend its use and return None."""
+        async with self._slots.hold(1, context):
+            if trio.current_time() < self._suspended_until[action]:
                 return None
             try:
-                with trio.fail_after(_PATIENCE_SECONDS), trace.step(f"disk {action}"):
+                with trio.fail_after(_TIMEOUT_SECONDS), trace.step(f"disk {action}"):
                     return await trio.to_thread.run_sync(
                         work, abandon_on_cancel=True, limiter=self._threads
                     )
             except trio.TooSlowError:
                 self._failed(action, "it does not answer")
-                until = trio.current_time() + 6 * _PATIENCE_SECONDS
-                self._resting_until = dict.fromkeys(self._resting_until, until)
+                until = trio.current_time() + 6 * _TIMEOUT_SECONDS
+                self._suspended_until = dict.fromkeys(self._suspended_until, until)
             except Exception as error:  # A damaged index can hold anything.
                 self._failed(action, str(error))
         return None
 
     def _failed(self, action: str, cause: str) -> None:
         now = trio.current_time()
-        self._resting_until[action] = now + _REST_SECONDS
+        self._suspended_until[action] = now + _SUSPEND_SECONDS
         self.errors += 1
         self.last_error = f"cannot {action} the disk cache {self.extents.index.directory}: {cause}"
         if now >= self._warned + _WARNING_SECONDS:

@@ -1,4 +1,4 @@
-"""What the disk cache holds: stretches of objects, of any bounds, least recently used out first.
+"""What the disk cache holds: extents, which are byte ranges of objects, evicted in LRU order.
 
 Readers' ranges differ from run to run, so a read is pieced together from whichever extents cover
 it. Extents never overlap, and all those of one object are of one generation. Every method blocks.
@@ -58,7 +58,7 @@ class Version(NamedTuple):
 class Found:
     version: Version
     data: memoryview
-    """As long as the read. The part that is `missing` has yet to be filled."""
+    """A buffer as long as the read. The part that is `missing` has yet to be filled."""
     wanted: range
     missing: range
 
@@ -69,11 +69,11 @@ class Extents:
         self.capacity = capacity
         self.damaged = 0
         self.used = 0
-        """By all processes, when this one last wrote."""
+        """The bytes that all processes had in the cache when this one last wrote."""
         self._uses: dict[int, float] = {}
 
     def read(self, address: Address, span: Span, generation: str, limit: int) -> Found | None:
-        """What is held of `span`; with a `generation`, only of that one."""
+        """The cached bytes of `span`. If `generation` is given, no other version will do."""
         with self.index.open() as index:
             version = _version(index, address)
             if version is None or generation not in ("", version.info.generation):
@@ -148,7 +148,7 @@ class Extents:
     ) -> None:
         whole, identity = range(start, start + len(data)), version.identity(address)
         info, generation = version.info, version.info.generation.encode(errors="surrogatepass")
-        sums = {whole: _checksums([data], identity, start)}  # Outside the lock.
+        sums = {whole: _checksums([data], identity, start)}  # This is done outside the lock.
         files = []
         with ExitStack() as opened:
             with self.index.open(writing=True) as index:
@@ -168,7 +168,7 @@ class Extents:
                         (*address, gap.start, gap.stop, *about, checksums, charged, time.time()),
                     ).lastrowid
                     assert extent is not None
-                    # Made before the commit, so that whoever evicts the row finds a file to delete.
+                    # The file is made before the commit, so whoever evicts the row can delete it.
                     descriptor = self._create(extent)
                     opened.callback(os.close, descriptor)
                     fcntl.flock(descriptor, fcntl.LOCK_EX)
@@ -240,7 +240,7 @@ def _gaps(whole: range, held: Sequence[range]) -> list[range]:
 
 
 def _checksums(parts: Sequence[Bytes], identity: bytes, offset: int) -> bytes:
-    """One for each block of the joined `parts`, which lie at `offset` in the object `identity`.
+    """A checksum for each block of the joined `parts`, which lie at `offset` in `identity`.
 
     Both go into every checksum, so the right bytes of another place or version do not pass.
     """

@@ -57,7 +57,7 @@ COMMIT;
 
 
 def claim_folder(directory: str) -> str:
-    """Make our folder in `directory`. A mistake is refused here; a failing disk shows later."""
+    """Make our folder in `directory`. A wrong path raises here; disk faults show later."""
     folder = os.path.join(directory, FOLDER)
     try:
         os.makedirs(directory, 0o700, exist_ok=True)
@@ -134,7 +134,7 @@ class Index:
                 return self._connection
         self._disconnect()
         claim_folder(self.directory)
-        # Made here for its mode. Closing a descriptor of an existing one would drop its locks.
+        # We create the file to set its mode. Closing an existing one would drop SQLite's locks.
         with suppress(FileExistsError):
             os.close(os.open(self._path, os.O_CREAT | os.O_EXCL, 0o600))
         self._inode = os.stat(self._path).st_ino

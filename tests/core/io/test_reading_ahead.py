@@ -88,7 +88,7 @@ class Stalling(Recording):
                 self.stalls_at = None
                 assert hung_up.wait(10)
                 raise Transient("the reply was cut off")
-            attempt.heard()
+            attempt.note_received()
         return super().download(key, span, pinned, unless, attempt)
 
 

@@ -56,7 +56,7 @@ async def test_a_failed_attempt_leaves_no_buffer(replies, timeout, monkeypatch, 
         return buffer
 
     monkeypatch.setattr("arrayfs.core.stores.transfer.allocate", allocate)
-    monkeypatch.setattr(stalls, "_SHORTEST_ALONE", 0.3)
+    monkeypatch.setattr(stalls, "_MIN_SILENCE_ALONE", 0.3)
     with (
         scripted(*[OK] * 8, *replies) as (url, _),
         closing(open_backend(url, Access())) as backend,

@@ -173,7 +173,7 @@ async def test_the_least_recently_used_goes_first_and_files_are_private(tmp_path
 
 
 async def test_a_disk_that_hangs_is_left_alone(tmp_path, monkeypatch):
-    monkeypatch.setattr(cache, "_PATIENCE_SECONDS", 0.1)
+    monkeypatch.setattr(cache, "_TIMEOUT_SECONDS", 0.1)
     release = threading.Event()
     async with cached(MemoryBackend({"a": b"abc"}), tmp_path) as store:
         monkeypatch.setattr(store.disk.extents, "read", lambda *_: release.wait(30))

@@ -26,7 +26,7 @@ UNTIL_CLOSED = b"HTTP/1.0 200 OK\r\n\r\n"
     ids=["head", "body", "unsized-body"],
 )
 async def test_a_stalled_reply_is_asked_for_again(replies, asked_again, monkeypatch):
-    monkeypatch.setattr(stalls, "_SHORTEST_ALONE", 0.3)
+    monkeypatch.setattr(stalls, "_MIN_SILENCE_ALONE", 0.3)
     monkeypatch.setattr("arrayfs.core.stores.retry._REISSUE_AFTER", FOR_EVER)
     with (
         scripted(*[OK] * 8, *replies) as (url, requests),
@@ -47,7 +47,7 @@ class Scene:
         clock = SimpleNamespace(monotonic=lambda: self.now)
         monkeypatch.setattr(stalls, "time", clock)
         monkeypatch.setattr("arrayfs.core.stores.backend.time", clock)
-        self.judge = stalls.Stalls()
+        self.judge = stalls.StallDetector()
         self._open = []
         self.answer(50)
 
@@ -63,7 +63,7 @@ class Scene:
         for _ in range(count):
             (attempt,) = self.send()
             self.now += seconds
-            attempt.heard()
+            attempt.note_received()
             self.judge.note_answer(attempt, after_stall)
 
     def cut(self, attempts):
@@ -101,7 +101,7 @@ def test_the_few_of_a_batch_that_stall_are_cut_though_nothing_was_sent_later(sce
     batch = scene.send(64)
     scene.now += 0.03
     for attempt in batch[silent:]:
-        attempt.heard()
+        attempt.note_received()
         scene.judge.note_answer(attempt, 0)
     scene.now += 0.1
     assert scene.cut(batch[:silent]) == 0
