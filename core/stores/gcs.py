@@ -1,5 +1,7 @@
 """Google Cloud Storage through its JSON API, with the credentials that gcsfs finds."""
 
+import base64
+import itertools
 import json
 import os
 import re
@@ -7,35 +9,43 @@ import threading
 from collections.abc import Container, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any
-from urllib.parse import quote
+from urllib.parse import quote, urlsplit
 
 from arrayfs.core.base.errors import CannotList, Denied, NotFound, StoreFailed
 from arrayfs.core.base.limits import MiB
 from arrayfs.core.stores.backend import (
     Attempt,
-    Declined,
+    Condition,
     Download,
     Listing,
+    NotApplied,
     ObjectInfo,
     Span,
     Transient,
+    Upload,
 )
-from arrayfs.core.stores.cloud import HISTORY, CloudBackend, Head, Put, Session
-from arrayfs.core.stores.gcs_writes import open_session
-from arrayfs.core.stores.http_client import HttpClient, Reply
+from arrayfs.core.stores.cloud import (
+    HISTORY,
+    CloudBackend,
+    ObjectMetadata,
+    Payload,
+    Put,
+    UploadSession,
+    split,
+)
 from arrayfs.core.stores.http_objects import (
     DOCUMENT_BYTES,
-    as_download,
+    HttpBackend,
+    error_for,
     iso_time_ns,
     range_header,
-    refusal,
 )
-from arrayfs.core.stores.http_reply import Body
+from arrayfs.core.stores.http_reply import Body, Reply
 
 _DEFAULT_ENDPOINT = "https://storage.googleapis.com"
 _LISTED_FIELDS = "items(name,size,generation,updated),prefixes,nextPageToken"
 _PLAIN = re.compile(r"[A-Za-z0-9_./-]*")
-_LABELS = (
+_ATTRIBUTES = (
     "cacheControl",
     "contentDisposition",
     "contentEncoding",
@@ -43,32 +53,36 @@ _LABELS = (
     "contentType",
     "metadata",
 )
+_JSON = "application/json; charset=UTF-8"
+_INCOMPLETE = 308
+_CANCELLED = 499
+_COPY_STEP_BYTES = 256 << 20
 
 
-class GcsBackend(CloudBackend):
-    part_bytes = 32 * MiB  # They go one after the other, each with a round trip.
+class GcsBackend(HttpBackend, CloudBackend):
+    part_bytes = 32 * MiB  # Parts are large, since they go in turn and each costs a round trip.
 
     def __init__(
         self, bucket: str, root: str, endpoint: str | None, anonymous: bool, key_file: str | None
     ) -> None:
+        super().__init__()
         self.url = f"gs://{bucket}/{root}".rstrip("/")
         self._bucket = bucket
-        self._root = root
+        self.root = root
         endpoint = endpoint or os.environ.get("STORAGE_EMULATOR_HOST") or _DEFAULT_ENDPOINT
         if "://" not in endpoint:
             endpoint = f"http://{endpoint}"
         self.realm = self._endpoint = endpoint.rstrip("/").removesuffix("/storage/v1")
-        self._objects = f"/storage/v1/b/{quote(bucket, safe='')}/o"
+        self.objects_path = f"/storage/v1/b/{quote(bucket, safe='')}/o"
         self._login = None if anonymous else _Login(self.url, key_file, "read_only")
         self._write_login = None if anonymous else _Login(self.url, key_file, "read_write")
-        self._client = HttpClient()
 
-    def head(self, key: str, attempt: Attempt) -> Head:
-        with self._get(self._object(key), {}, {}, key, attempt) as reply:
+    def head(self, key: str, attempt: Attempt) -> ObjectMetadata:
+        with self.request("GET", self.url_for(self.path_of(key), {}), {}, key, attempt) as reply:
             item = self.document(reply, key)
-        labels = {name: item[name] for name in _LABELS if item.get(name)}
-        history = str(labels.get("metadata", {}).get(HISTORY, ""))
-        return Head(key, self.describe(item, key), history, labels)
+        attributes = {name: item[name] for name in _ATTRIBUTES if item.get(name)}
+        history = str(attributes.get("metadata", {}).get(HISTORY, ""))
+        return ObjectMetadata(key, self.describe(item, key), history, attributes)
 
     @contextmanager
     def download(
@@ -77,55 +91,48 @@ class GcsBackend(CloudBackend):
         query = {"alt": "media", "ifGenerationMatch": pinned, "ifGenerationNotMatch": unless}
         # Unless we accept gzip, GCS unpacks an object stored so, and ignores the range.
         headers = {"Accept-Encoding": "gzip", **range_header(span)}
-        with self._get("/download" + self._object(key), query, headers, key, attempt) as reply:
+        url = self.url_for("/download" + self.path_of(key), query)
+        with self.request("GET", url, headers, key, attempt) as reply:
             generation = reply.headers.get("x-goog-generation", "")
-            yield as_download(
-                reply, self.locate(key), generation, lambda: self.stat(key, attempt).size
-            )
+            yield self._as_download(reply, key, generation, attempt)
 
     def list(self, prefix: str, stem: str, cursor: object, limit: int, attempt: Attempt) -> Listing:
         query = {
-            "prefix": self._root + prefix + stem,
+            "prefix": self.root + prefix + stem,
             "delimiter": "/",
             "maxResults": str(limit),
             "pageToken": str(cursor or ""),
             "fields": _LISTED_FIELDS,
             "prettyPrint": "false",
         }
+        url = self.url_for(self.objects_path, query)
         try:
-            with self._get(self._objects, query, {}, prefix + stem, attempt) as reply:
+            with self.request("GET", url, {}, prefix + stem, attempt) as reply:
                 page = self.document(reply, prefix)
         except NotFound as error:
             raise self._no_bucket() from error
         except _Forbidden as error:
             raise CannotList(str(error)) from error
-        skip = len(self._root + prefix)
+        skip = len(self.root + prefix)
         return Listing(
             {item["name"][skip:]: self.describe(item, prefix) for item in page.get("items") or ()},
             [folder[skip:-1] for folder in page.get("prefixes") or () if len(folder) > skip],
             page.get("nextPageToken") or None,
         )
 
-    def session(self, put: Put) -> Session:
-        return open_session(self, put)
+    def session(self, put: Put) -> UploadSession:
+        if isinstance(put.source, ObjectMetadata):
+            return _Copy(self, put, put.source)
+        kind = _Resumable if put.size > 2 * self.part_bytes else _Single
+        return kind(self, put, put.source)
 
     def remove(self, key: str, expected: ObjectInfo, attempt: Attempt) -> None:
-        url = self._url(self._object(key), {"ifGenerationMatch": expected.generation})
-        with self.send("DELETE", url, {}, key, attempt):
+        url = self.url_for(self.path_of(key), {"ifGenerationMatch": expected.generation})
+        with self.request("DELETE", url, {}, key, attempt):
             pass
 
-    def name_of(self, key: str) -> str:
-        return self._root + key
-
-    def upload_url(self, query: Mapping[str, str]) -> str:
-        return self._url("/upload" + self._objects, query)
-
-    def copy_url(self, source: str, key: str, query: Mapping[str, str]) -> str:
-        target = self._object(key).removeprefix("/storage/v1")
-        return self._url(f"{self._object(source)}/rewriteTo{target}", query)
-
     @contextmanager
-    def send(
+    def request(
         self,
         method: str,
         url: str,
@@ -135,53 +142,36 @@ class GcsBackend(CloudBackend):
         body: Body | None = None,
         accepted: Container[int] = (),
     ) -> Iterator[Reply]:
-        """A request that changes something. Any status but a success or `accepted` raises."""
-        if self._write_login:
-            self._write_login.sign(headers)
-        with self._client.request(method, url, headers, attempt, follow=False, body=body) as reply:
-            if reply.status not in (200, 201, 204) and reply.status not in accepted:
-                raise self._refusal(reply, key)
+        """Any status but a success or one of `accepted` raises. Only reads follow redirects."""
+        reads = method == "GET"
+        if login := self._login if reads else self._write_login:
+            login.sign(headers)
+        with self._client.request(method, url, headers, attempt, follow=reads, body=body) as reply:
+            successes = (200, 206, 416) if reads else (200, 201, 204)
+            if reply.status not in successes and reply.status not in accepted:
+                raise self._error_for(reply, key)
             yield reply
 
-    def close(self) -> None:
-        self._client.close()
+    def path_of(self, key: str) -> str:
+        return f"{self.objects_path}/{_escape(self.root + key)}"
 
-    def _object(self, key: str) -> str:
-        return f"{self._objects}/{_escape(self._root + key)}"
-
-    @contextmanager
-    def _get(
-        self,
-        path: str,
-        query: Mapping[str, str],
-        headers: dict[str, str],
-        key: str,
-        attempt: Attempt,
-    ) -> Iterator[Reply]:
-        if self._login:
-            self._login.sign(headers)
-        with self._client.request("GET", self._url(path, query), headers, attempt) as reply:
-            if reply.status not in (200, 206, 416):
-                raise self._refusal(reply, key)
-            yield reply
-
-    def _url(self, path: str, query: Mapping[str, str]) -> str:
+    def url_for(self, path: str, query: Mapping[str, str]) -> str:
         text = "&".join([f"{name}={_escape(value)}" for name, value in query.items() if value])
         return f"{self._endpoint}{path}?{text}"
 
-    def _refusal(self, reply: Reply, key: str) -> Exception:
+    def _error_for(self, reply: Reply, key: str) -> Exception:
         detail = reply.read(4096).decode(errors="replace")
         with suppress(ValueError, LookupError, TypeError):
             detail = str(json.loads(detail)["error"]["message"])
         if reply.status == 404 and "bucket does not exist" in detail:
             return self._no_bucket()
         if reply.status == 400 and "match calculated CRC32C" in detail:
-            return Declined("the data was damaged on its way")
-        error = refusal(reply, self.locate(key), detail)
+            return NotApplied("the data was damaged on its way")
+        error = error_for(reply, self.locate(key), detail)
         return _Forbidden(str(error)) if isinstance(error, Denied) else error
 
     def _no_bucket(self) -> StoreFailed:
-        # Not NotFound: the chunks of a deleted bucket must not read as fill values.
+        # With NotFound, the chunks of a deleted bucket would read as fill values.
         return StoreFailed(f"gs://{self._bucket}: no such bucket")
 
     def document(self, reply: Reply, key: str) -> dict[str, Any]:
@@ -208,7 +198,7 @@ def _escape(text: str) -> str:
 
 
 class _Forbidden(Denied):
-    """Refused by the server, as opposed to having no credentials to send."""
+    """The server refused. A plain `Denied` means that we had no credentials to send."""
 
 
 class _Login:
@@ -242,7 +232,7 @@ class _Login:
         if self._key_file and not os.path.isfile(self._key_file):
             raise Denied(f"{self._subject}: no credentials file {self._key_file}")
         try:
-            # A named method, because the default one ends by going anonymous without a word.
+            # We name the method, because the default one silently falls back to anonymous access.
             return GoogleCredentials("", self._access, self._key_file or "google_default")
         except Exception as error:
             if self._key_file:
@@ -253,3 +243,173 @@ class _Login:
                     "give --credentials FILE, or use --anonymous for a public bucket"
                 )
             raise Denied(f"{self._subject}: {problem}") from error
+
+
+class _GcsSession(UploadSession):
+    """GCS checks each uploaded object against the CRC-32C that we send with it."""
+
+    def __init__(self, backend: GcsBackend, put: Put) -> None:
+        self._backend = backend
+        self._put = put
+        self._name = backend.locate(put.key)
+        self._object_name = backend.root + put.key
+        self._crc = ""
+        self._condition = {}
+        if isinstance(put.expected, ObjectInfo):
+            self._condition = {"ifGenerationMatch": put.expected.generation}
+        elif put.expected is Condition.ABSENT:
+            self._condition = {"ifGenerationMatch": "0"}
+
+    def _resource(self, attributes: Mapping[str, Any]) -> bytes:
+        metadata = {**attributes.get("metadata", {}), HISTORY: self._put.history}
+        return json.dumps({**attributes, "name": self._object_name, "metadata": metadata}).encode()
+
+    def _checksum(self, attempt: Attempt) -> str:
+        from arrayfs.core.codecs.checksums import crc32c
+
+        body = self._put.source
+        assert isinstance(body, Upload)
+        if not self._crc:
+            crc = 0
+            for piece in body.pieces():
+                crc = crc32c(piece, crc)
+                attempt.progress()
+            self._crc = base64.b64encode(crc.to_bytes(4)).decode()
+        return self._crc
+
+    def _stored(self, reply: Reply) -> ObjectInfo:
+        key = self._put.key
+        item = self._backend.document(reply, key)
+        info = self._backend.describe(item, key)
+        # An emulator may store whatever arrives without checking it, so we check its reply.
+        if info.size != self._put.size or (item.get("crc32c") or self._crc) != self._crc:
+            raise StoreFailed(f"{self._name}: the store now holds other bytes than were sent")
+        return info
+
+    def _upload_url(self, kind: str) -> str:
+        # The name is in the resource too, but some emulators look only here.
+        query = {"uploadType": kind, "name": self._object_name, **self._condition}
+        return self._backend.url_for("/upload" + self._backend.objects_path, query)
+
+
+class _Single(_GcsSession):
+    def __init__(self, backend: GcsBackend, put: Put, body: Upload) -> None:
+        super().__init__(backend, put)
+        self._payload = Payload(body, range(body.size))
+
+    def commit(self, attempt: Attempt) -> ObjectInfo:
+        boundary = os.urandom(16).hex()
+        head = b"%b%b%b" % (
+            f"--{boundary}\r\nContent-Type: {_JSON}\r\n\r\n".encode(),
+            self._resource({"crc32c": self._checksum(attempt)}),
+            f"\r\n--{boundary}\r\nContent-Type: application/octet-stream\r\n\r\n".encode(),
+        )
+        tail = f"\r\n--{boundary}--".encode()
+        pieces = itertools.chain([head], self._payload.stream(attempt), [tail])
+        body = Body(len(head) + self._put.size + len(tail), pieces)
+        url = self._upload_url("multipart")
+        headers = {"Content-Type": f"multipart/related; boundary={boundary}"}
+        with self._backend.request("POST", url, headers, self._put.key, attempt, body) as reply:
+            return self._stored(reply)
+
+
+class _Resumable(_GcsSession):
+    """GCS takes the parts in order, and applies the condition when the last has arrived."""
+
+    def __init__(self, backend: GcsBackend, put: Put, body: Upload) -> None:
+        super().__init__(backend, put)
+        *self.parts, last = split(body.size, backend.part_bytes)
+        self._payloads = [Payload(body, span) for span in [*self.parts, last]]
+        self._url = ""
+        self._held: int | None = 0
+        """How many bytes GCS has received, or None after a failure, when it must be asked."""
+
+    def begin(self, attempt: Attempt) -> None:
+        url = self._upload_url("resumable")
+        headers = {"Content-Type": _JSON, "X-Upload-Content-Length": str(self._put.size)}
+        body = Body.of(self._resource({"crc32c": self._checksum(attempt)}))
+        with self._backend.request("POST", url, headers, self._put.key, attempt, body) as reply:
+            session = urlsplit(reply.headers.get("Location", ""))
+        if not (session.query or session.path):
+            raise StoreFailed(f"{self._name}: no upload was started")
+        if not attempt.abandoned:
+            # We keep our own host whatever the reply names, because credentials are sent to it.
+            ours = urlsplit(url)
+            path = ours.path if session.query else session.path
+            self._url = ours._replace(path=path, query=session.query).geturl()
+
+    def send(self, part: int, attempt: Attempt) -> None:
+        self._send(part, attempt)
+
+    def commit(self, attempt: Attempt) -> ObjectInfo:
+        if stored := self._send(len(self.parts), attempt):
+            return stored
+        raise Transient("the upload was not completed")
+
+    def abort(self, attempt: Attempt) -> None:
+        if self._url:
+            key, fine = self._put.key, (_CANCELLED,)
+            with (
+                suppress(NotFound),
+                self._backend.request("DELETE", self._url, {}, key, attempt, Body.of(b""), fine),
+            ):
+                pass
+
+    def _send(self, part: int, attempt: Attempt) -> ObjectInfo | None:
+        payload, size = self._payloads[part], self._put.size
+        span = payload.span
+        held, self._held = self._held, None
+        answer = self._ask(f"*/{size}", Body.of(b""), attempt) if held is None else held
+        while isinstance(answer, int) and answer < span.stop:
+            if answer < span.start:
+                raise StoreFailed(f"{self._name}: GCS lost a part")
+            body = Body(span.stop - answer, payload.stream(attempt, answer - span.start))
+            where, before = f"{answer}-{span.stop - 1}/{size}", answer
+            answer = self._ask(where, body, attempt)
+            if answer == before:
+                raise Transient("the store kept nothing of a part")
+        if isinstance(answer, ObjectInfo):
+            return answer
+        if not attempt.abandoned:
+            self._held = answer
+        return None
+
+    def _ask(self, where: str, body: Body, attempt: Attempt) -> int | ObjectInfo:
+        """How many bytes GCS has now, or the finished object."""
+        key, headers = self._put.key, {"Content-Range": f"bytes {where}"}
+        try:
+            with self._backend.request(
+                "PUT", self._url, headers, key, attempt, body, (_INCOMPLETE,)
+            ) as reply:
+                if reply.status != _INCOMPLETE:
+                    return self._stored(reply)
+                last = reply.headers.get("Range", "").rpartition("-")[2]
+                return int(last) + 1 if last.isdecimal() else 0
+        except NotFound as error:
+            raise StoreFailed(f"{self._name}: GCS dropped the upload") from error
+
+
+class _Copy(_GcsSession):
+    def __init__(self, backend: GcsBackend, put: Put, source: ObjectMetadata) -> None:
+        super().__init__(backend, put)
+        self._source = source
+        self._resume = ""
+
+    def commit(self, attempt: Attempt) -> ObjectInfo:
+        backend, key = self._backend, self._put.key
+        target = backend.path_of(key).removeprefix("/storage/v1")
+        while True:
+            query = {
+                "ifSourceGenerationMatch": self._source.info.generation,
+                "maxBytesRewrittenPerCall": str(_COPY_STEP_BYTES),
+                "rewriteToken": self._resume,
+                **self._condition,
+            }
+            url = backend.url_for(f"{backend.path_of(self._source.key)}/rewriteTo{target}", query)
+            body = Body.of(self._resource(self._source.attributes))
+            with backend.request("POST", url, {"Content-Type": _JSON}, key, attempt, body) as reply:
+                state = backend.document(reply, key)
+            if state.get("done") or not state.get("rewriteToken"):
+                return backend.describe(state.get("resource", {}), key)
+            self._resume = state["rewriteToken"]
+            attempt.progress()

@@ -18,24 +18,15 @@ from typing import Any, NamedTuple, TypeAlias
 from urllib.parse import quote, unquote, urljoin, urlsplit
 
 from arrayfs.core.base.errors import Denied, NotFound, StoreFailed
-from arrayfs.core.stores.backend import (
-    Attempt,
-    Backend,
-    Download,
-    Listing,
-    ObjectInfo,
-    Span,
-    Transient,
-)
-from arrayfs.core.stores.http_client import HttpClient, Reply
+from arrayfs.core.stores.backend import Attempt, Download, Listing, ObjectInfo, Span, Transient
 from arrayfs.core.stores.http_objects import (
     DOCUMENT_BYTES,
-    as_download,
+    HttpBackend,
+    error_for,
     iso_time_ns,
     range_header,
-    refusal,
 )
-from arrayfs.core.stores.hub_names import parse_source
+from arrayfs.core.stores.http_reply import Reply
 
 _NEXT_PAGE = re.compile(r'<([^>]+)>;\s*rel="next"')
 _KEPT_FOLDERS = 64
@@ -51,14 +42,15 @@ class _Commit(NamedTuple):
     mtime_ns: int
 
 
-class HubBackend(Backend):
+class HubBackend(HttpBackend):
     def __init__(
-        self, source: str, endpoint: str | None, anonymous: bool, token_file: str | None
+        self, found: re.Match[str], endpoint: str | None, anonymous: bool, token_file: str | None
     ) -> None:
-        found = parse_source(source)
+        """`found` is the `hf://` URL, as `sources.py` has parsed it."""
+        super().__init__()
         root = found["rest"].strip("/")
         kind = found["kind"] or "models"
-        self.url = source.rstrip("/")
+        self.url = found.string.rstrip("/")
         self._repo = found["repo"]
         self._root = root and root + "/"
         self._revision = unquote(found["revision"] or "main")
@@ -67,7 +59,6 @@ class HubBackend(Backend):
         self._files = f"{self._endpoint}/{'' if kind == 'models' else kind + '/'}{found['id']}"
         token = None if anonymous else _find_token(token_file)
         self._login = {"Authorization": f"Bearer {token}"} if token else {}
-        self._client = HttpClient()
         self._lock = threading.Lock()
         self._pinned: _Commit | None = None
         self._folders: OrderedDict[str, _Entries] = OrderedDict()
@@ -100,30 +91,25 @@ class HubBackend(Backend):
     ) -> Iterator[Download]:
         commit = self._commit(attempt)
         resolver = f"{self._files}/resolve/{commit.sha}/{_quoted(self._root + key)}"
-        # The hub redirects to a CDN, and rations its redirects, so each serves many ranges.
+        # The Hub limits how often it redirects to its CDN, so we reuse each link for many ranges.
         link, expires = self._links.get(key, (resolver, 0))
         url = link if time.monotonic() < expires else resolver
         with self._get(url, range_header(span), attempt) as reply:
             if reply.status in (200, 206, 416):
                 if reply.url != url:
                     self._keep(self._links, key, (reply.url, time.monotonic() + _LINK_SECONDS))
-                download = as_download(
-                    reply, self.locate(key), commit.sha, lambda: self.stat(key, attempt).size
-                )
+                download = self._as_download(reply, key, commit.sha, attempt)
                 yield dataclasses.replace(download, mtime_ns=commit.mtime_ns)
                 return
             if url != resolver:
                 with self._lock:
                     self._links.pop(key, None)
                 raise Transient(f"its download link answered HTTP {reply.status}")
-            error = self._refusal(reply, key)
+            error = self._error_for(reply, key)
             if isinstance(error, NotFound) and reply.headers.get("X-Error-Code") != "EntryNotFound":
                 self.stat(key, attempt)  # Only a file that the commit lacks may be a fill value.
                 raise StoreFailed(f"{self.locate(key)}: the hub lists it, but does not serve it")
             raise error
-
-    def close(self) -> None:
-        self._client.close()
 
     def _commit(self, attempt: Attempt) -> _Commit:
         if self._pinned is None:
@@ -135,7 +121,7 @@ class HubBackend(Backend):
             sha = described.get("sha") if isinstance(described, dict) else None
             if not isinstance(sha, str) or not re.fullmatch("[0-9a-f]{40,64}", sha):
                 raise self._not_the_hub()
-            with self._lock:  # Of requests that race, one decides for all.
+            with self._lock:  # If requests race, the first to get here fixes the commit for all.
                 modified = iso_time_ns(str(described.get("lastModified")))
                 self._pinned = self._pinned or _Commit(sha, modified)
         return self._pinned
@@ -192,14 +178,14 @@ class HubBackend(Backend):
 
     def _document(self, reply: Reply, key: str) -> Any:
         if reply.status != 200:
-            raise self._refusal(reply, key)
+            raise self._error_for(reply, key)
         try:
             return json.loads(reply.read(DOCUMENT_BYTES))
         except (ValueError, RecursionError) as error:
             raise self._not_the_hub() from error
 
-    def _refusal(self, reply: Reply, key: str) -> Exception:
-        error = refusal(reply, self.locate(key), reply.headers.get("X-Error-Message", ""))
+    def _error_for(self, reply: Reply, key: str) -> Exception:
+        error = error_for(reply, self.locate(key), reply.headers.get("X-Error-Message", ""))
         if isinstance(error, Denied):
             advice = "the token has no access" if self._login else "set HF_TOKEN"
             return Denied(
@@ -208,7 +194,7 @@ class HubBackend(Backend):
         return error
 
     def _gone(self, reply: Reply) -> StoreFailed:
-        # Not NotFound: the chunks of a deleted repository must not read as fill values.
+        # With NotFound, the chunks of a deleted repository would read as fill values.
         what = (
             "revision" if reply.headers.get("X-Error-Code") == "RevisionNotFound" else "repository"
         )
@@ -223,7 +209,7 @@ def _quoted(path: str) -> str:
 
 
 def _find_token(named_file: str | None) -> str | None:
-    """Where Hugging Face's own tools look."""
+    """Look for the token in `named_file`, or else where Hugging Face's own tools look."""
     token = "" if named_file else os.getenv("HF_TOKEN") or os.getenv("HUGGING_FACE_HUB_TOKEN")
     if not token:
         home = os.getenv("HF_HOME") or f"{os.getenv('XDG_CACHE_HOME') or '~/.cache'}/huggingface"

@@ -1,4 +1,4 @@
-"""A plain web server. It has no listings, so folders are known only by signs."""
+"""A plain web server. It has no listings, so folders are inferred from its redirects."""
 
 import re
 import time
@@ -9,32 +9,33 @@ from urllib.parse import quote, urlsplit
 from arrayfs.core.base import limits
 from arrayfs.core.base.errors import CannotList, NotFound, TooLarge
 from arrayfs.core.base.limits import MiB, human_size
-from arrayfs.core.stores.backend import Attempt, Backend, Download, Listing, ObjectInfo, Span
-from arrayfs.core.stores.http_client import HttpClient, Reply, basic_login
+from arrayfs.core.stores.backend import Attempt, Download, Listing, ObjectInfo, Span
+from arrayfs.core.stores.http_client import basic_login
 from arrayfs.core.stores.http_objects import (
-    as_download,
-    content_length,
+    HttpBackend,
+    body_position,
+    error_for,
     header_time_ns,
     range_header,
-    refusal,
 )
+from arrayfs.core.stores.http_reply import Reply
 
 _GENERATED_INDEX = re.compile(rb"<title>(Index of|Directory listing for) /")
 _CLOCK_ETAG = re.compile(r'"[0-9a-f]{8}-[0-9a-f]+"')  # nginx: the time in seconds, and the size.
 
 
-class WebBackend(Backend):
+class WebBackend(HttpBackend):
     lists = False
 
     def __init__(self, url: str) -> None:
+        super().__init__()
         parts = urlsplit(url)
         host = parts.netloc.rpartition("@")[2]
         self.url = f"{parts.scheme}://{host}{quote(parts.path, safe='/%:@!$&()*+,;=').rstrip('/')}"
         self._query = f"?{parts.query}" if parts.query else ""
         self.realm = f"{parts.username or ''}{self._query}"
         self._headers = {"Authorization": basic_login(parts)} if parts.username else {}
-        self._client = HttpClient()
-        self._knows_folders = False
+        self._shows_folders = False
 
     def stat(self, key: str, attempt: Attempt) -> ObjectInfo:
         info, settled = self._describe(key, attempt)
@@ -55,12 +56,7 @@ class WebBackend(Backend):
             with self._request("GET", key, headers, attempt) as reply:
                 self._check_file(reply, key, (200, 206, 416))
                 if _is_settled(reply) or not may_wait:
-                    yield as_download(
-                        reply,
-                        self.locate(key),
-                        _generation(reply),
-                        lambda: self.stat(key, attempt).size,
-                    )
+                    yield self._as_download(reply, key, _generation(reply), attempt)
                     return
             _wait_out_second(attempt)
 
@@ -71,10 +67,10 @@ class WebBackend(Backend):
         """Servers that know folders redirect `name` to `name/`."""
         with self._request("HEAD", prefix.rstrip("/"), {}, attempt) as reply:
             if reply.status in (408, 429) or (reply.status >= 500 and reply.status != 501):
-                raise refusal(reply, self.locate(prefix))
+                raise error_for(reply, self.locate(prefix))
             if _is_folder(reply):
                 return True
-        if not self._knows_folders:
+        if not self._shows_folders:
             raise CannotList(f"{self.locate(prefix)}: the server does not show folders")
         return False
 
@@ -82,23 +78,20 @@ class WebBackend(Backend):
         # Many servers answer 403 or 404 for a folder whose files they do serve.
         with self._request("GET", "", {}, attempt) as reply:
             if reply.status == 401 or (reply.status >= 500 and reply.status != 501):
-                raise refusal(reply, self.url)
+                raise error_for(reply, self.url)
             # A static host has a front page too, but answers 404 for its other folders.
-            self._knows_folders = bool(_GENERATED_INDEX.search(reply.read(4096)))
-
-    def close(self) -> None:
-        self._client.close()
+            self._shows_folders = bool(_GENERATED_INDEX.search(reply.read(4096)))
 
     def _describe(self, key: str, attempt: Attempt) -> tuple[ObjectInfo, bool]:
-        """The object, and whether it is settled."""
+        """The object, and whether its generation can be trusted yet (see `_is_settled`)."""
         with self._request("HEAD", key, {}, attempt) as reply:
             if reply.status not in (403, 405, 501) or _is_folder(reply):
                 self._check_file(reply, key, (200,))
-                if (size := content_length(reply)) is not None:
-                    return _info(reply, size)
+                if reply.length is not None:
+                    return _info(reply, reply.length)
         with self._request("GET", key, range_header(Span(0, 1)), attempt) as reply:
             self._check_file(reply, key, (200, 206, 416))
-            size = as_download(reply, self.locate(key), "", lambda: 0).size
+            _, size = body_position(reply, self.locate(key), lambda: 0)
             return _info(reply, self._measure(reply, key, attempt) if size is None else size)
 
     def _measure(self, reply: Reply, key: str, attempt: Attempt) -> int:
@@ -123,7 +116,7 @@ class WebBackend(Backend):
             if reply.headers.get("x-goog-stored-content-encoding") != "gzip":
                 yield reply
                 return
-        # Asked of every server, gzip would have some compress on the fly and drop ranges.
+        # We accept gzip only here, since some servers would compress on the fly and ignore ranges.
         with self._client.request(
             method, url, headers | {"Accept-Encoding": "gzip"}, attempt
         ) as reply:
@@ -133,7 +126,7 @@ class WebBackend(Backend):
         if _is_folder(reply):
             raise NotFound(f"{self.locate(key)}: a folder, not an object")
         if reply.status not in statuses:
-            raise refusal(reply, self.locate(key))
+            raise error_for(reply, self.locate(key))
 
 
 def _is_folder(reply: Reply) -> bool:
@@ -149,7 +142,7 @@ def _info(reply: Reply, size: int) -> tuple[ObjectInfo, bool]:
 
 
 def _is_settled(reply: Reply) -> bool:
-    """Whether the object's generation is sure to change if it does."""
+    """False if the generation is a time in this very second, which a change would not alter."""
     modified, etag = header_time_ns(reply), reply.headers.get("ETag")
     by_clock = not etag or _CLOCK_ETAG.fullmatch(etag)
     return not (by_clock and modified and modified == header_time_ns(reply, "Date"))

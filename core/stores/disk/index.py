@@ -57,7 +57,7 @@ COMMIT;
 
 
 def claim_folder(directory: str) -> str:
-    """Make our folder in `directory`. A mistake is refused here; a failing disk shows later."""
+    """Make our folder in `directory`. A wrong path raises here; disk faults show later."""
     folder = os.path.join(directory, FOLDER)
     try:
         os.makedirs(directory, 0o700, exist_ok=True)
@@ -104,7 +104,6 @@ class Index:
                 code = getattr(error, "sqlite_errorcode", 0) & 0xFF
                 if code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
                     log.warning("the index of the cache %s is damaged; emptying it", self.directory)
-                    self._disconnect()
                     self._remove_all()
                 raise
 
@@ -121,7 +120,6 @@ class Index:
 
     def clear(self) -> None:
         with self._lock:
-            self._disconnect()
             self._remove_all()
 
     def close(self) -> None:
@@ -136,7 +134,7 @@ class Index:
                 return self._connection
         self._disconnect()
         claim_folder(self.directory)
-        # Made here for its mode. Closing a descriptor of an existing one would drop its locks.
+        # We create the file to set its mode. Closing an existing one would drop SQLite's locks.
         with suppress(FileExistsError):
             os.close(os.open(self._path, os.O_CREAT | os.O_EXCL, 0o600))
         self._inode = os.stat(self._path).st_ino
@@ -170,6 +168,7 @@ class Index:
             self._connection = None
 
     def _remove_all(self) -> None:
+        self._disconnect()
         # The index goes last, and its log before it: a new index must not meet the old log.
         for name in sorted(os.listdir(self.folder), key=lambda name: (len(name) > 2, -len(name))):
             path = os.path.join(self.folder, name)
