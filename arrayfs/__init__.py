@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from arrayfs.core.api.arrays.array import LazyArray as LazyArray
+    from arrayfs.core.api.arrays.constructors import computed as computed
+    from arrayfs.core.api.arrays.constructors import create as create
+    from arrayfs.core.api.arrays.constructors import open as open
     from arrayfs.core.api.arrays.futures import Future as Future
-    from arrayfs.core.api.arrays.opening import computed as computed
-    from arrayfs.core.api.arrays.opening import create as create
-    from arrayfs.core.api.arrays.opening import open as open
     from arrayfs.core.api.arrays.transactions import Transaction as Transaction
     from arrayfs.core.api.arrays.transactions import transaction as transaction
     from arrayfs.core.api.checkpoints import load_checkpoint as load_checkpoint
@@ -72,12 +72,12 @@ _MODULES = {
     "Uncertain": "arrayfs.core.base.errors",
     "Verb": "arrayfs.core.model.content",
     "VersionedDataset": "arrayfs.core.api.datasets.dataset",
-    "computed": "arrayfs.core.api.arrays.opening",
-    "create": "arrayfs.core.api.arrays.opening",
+    "computed": "arrayfs.core.api.arrays.constructors",
+    "create": "arrayfs.core.api.arrays.constructors",
     "dense_array": "arrayfs.core.model.strided",
     "load_checkpoint": "arrayfs.core.api.checkpoints",
     "map_chunks": "arrayfs.core.model.computed",
-    "open": "arrayfs.core.api.arrays.opening",
+    "open": "arrayfs.core.api.arrays.constructors",
     "save_checkpoint": "arrayfs.core.api.checkpoints",
     "save_tensors": "arrayfs.core.api.checkpoints",
     "transaction": "arrayfs.core.api.arrays.transactions",

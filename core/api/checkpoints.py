@@ -12,12 +12,11 @@ from numpy.typing import NDArray
 
 from arrayfs.core.api import blocking
 from arrayfs.core.api.arrays import futures
+from arrayfs.core.api.arrays.constructors import AccessOptions, Location, stored_source
 from arrayfs.core.api.arrays.futures import Future
-from arrayfs.core.api.arrays.opening import Location, Reaching, stored_at
 from arrayfs.core.base import limits
 from arrayfs.core.base.errors import BadRequest, Changed, Damaged, Exists, NotFound, TooLarge, brief
 from arrayfs.core.base.tasks import for_each
-from arrayfs.core.formats.bintensors import file as bintensors
 from arrayfs.core.formats.common.flat_encoding import lay_out
 from arrayfs.core.formats.partitioned.boxes import write_boxes
 from arrayfs.core.formats.partitioned.parts import (
@@ -30,17 +29,16 @@ from arrayfs.core.formats.partitioned.parts import (
 )
 from arrayfs.core.formats.partitioned.plan import offer
 from arrayfs.core.formats.partitioned.rounds import Save
-from arrayfs.core.formats.safetensors import file as safetensors
 from arrayfs.core.model.array import Array
 from arrayfs.core.model.checkpoint import Checkpoint
 from arrayfs.core.model.tensor import Flaw, Tensor, check_count
+from arrayfs.core.namespace import registry
 from arrayfs.core.numeric import regions
 from arrayfs.core.numeric.regions import Region
 from arrayfs.core.runtime.buffers import Bytes
 from arrayfs.core.runtime.context import ReadContext
 from arrayfs.core.stores.backend import Condition
 
-CONTAINERS = {".safetensors": safetensors.CONTAINER, ".bt": bintensors.CONTAINER}
 _CONCURRENT_TENSORS = 32
 
 Choice = Mapping[str, Slices] | Callable[[str, tuple[int, ...]], Slices | None]
@@ -55,7 +53,7 @@ def save_checkpoint(
     attempt: str = "",
     metadata: Mapping[str, Any] | None = None,
     timeout: float = 1800,
-    **options: Unpack[Reaching],
+    **options: Unpack[AccessOptions],
 ) -> Future[None]:
     """Save, in the background, what this one of `ranks` processes holds.
 
@@ -74,7 +72,7 @@ def save_checkpoint(
         described = json.loads(json.dumps(dict(metadata or {}), default=_plain))
     except (TypeError, ValueError) as error:
         raise BadRequest(f"the metadata cannot be stored as JSON: {error}") from error
-    place, held, runtime = stored_at(url, **options), snapshot(tensors), blocking.runtime()
+    place, held, runtime = stored_source(url, **options), snapshot(tensors), blocking.runtime()
 
     async def save() -> None:
         try:
@@ -104,21 +102,29 @@ def load_checkpoint(
     parts: Choice | None = None,
     *,
     wait: Literal[True] = True,
-    **options: Unpack[Reaching],
+    **options: Unpack[AccessOptions],
 ) -> Restored: ...
 @overload
 def load_checkpoint(
-    url: Location, parts: Choice | None = None, *, wait: Literal[False], **options: Unpack[Reaching]
+    url: Location,
+    parts: Choice | None = None,
+    *,
+    wait: Literal[False],
+    **options: Unpack[AccessOptions],
 ) -> Future[Restored]: ...
 def load_checkpoint(
-    url: Location, parts: Choice | None = None, *, wait: bool = True, **options: Unpack[Reaching]
+    url: Location,
+    parts: Choice | None = None,
+    *,
+    wait: bool = True,
+    **options: Unpack[AccessOptions],
 ) -> Any:
     """Read a checkpoint of any format: all of it, or only `parts`.
 
     `parts` has the slices to read for each name. It may be a function of a tensor's name and shape
     that gives them, or None to leave the tensor out.
     """
-    place, runtime = stored_at(url, **options), blocking.runtime()
+    place, runtime = stored_source(url, **options), blocking.runtime()
     checkpoint = runtime.run(partial(place.content, runtime))
     if not isinstance(checkpoint, Checkpoint):
         raise BadRequest(f"{checkpoint.name}: it is no checkpoint")
@@ -168,7 +174,7 @@ def save_tensors(
     metadata: Mapping[str, str] | None = None,
     overwrite: bool = False,
     wait: Literal[True] = True,
-    **options: Unpack[Reaching],
+    **options: Unpack[AccessOptions],
 ) -> None: ...
 @overload
 def save_tensors(
@@ -178,7 +184,7 @@ def save_tensors(
     metadata: Mapping[str, str] | None = None,
     overwrite: bool = False,
     wait: Literal[False],
-    **options: Unpack[Reaching],
+    **options: Unpack[AccessOptions],
 ) -> Future[None]: ...
 def save_tensors(
     url: Location,
@@ -187,14 +193,16 @@ def save_tensors(
     metadata: Mapping[str, str] | None = None,
     overwrite: bool = False,
     wait: bool = True,
-    **options: Unpack[Reaching],
+    **options: Unpack[AccessOptions],
 ) -> Future[None] | None:
     """Store arrays as one `.safetensors` or `.bt` file. Without `wait` they are copied first."""
-    place, runtime = stored_at(url, **options), blocking.runtime()
+    place, runtime = stored_source(url, **options), blocking.runtime()
     name = "/".join(place.names)
-    container = CONTAINERS.get(os.path.splitext(name)[1].lower())
+    known = [(end, f.container) for f in registry.formats() if f.container for end in f.suffixes]
+    suffix = os.path.splitext(name)[1].lower()
+    container = next((lazy.load() for end, lazy in known if end == suffix), None)
     if container is None or len(place.names) > 1:
-        raise BadRequest(f"{brief(name)}: the name must end in {' or '.join(CONTAINERS)}")
+        raise BadRequest(f"{brief(name)}: the name must end in {' or '.join(dict(known))}")
     if not all(isinstance(text, str) for pair in (metadata or {}).items() for text in pair):
         raise BadRequest(f"{name}: the metadata of {container.name} must be text")
     arrays = {key: as_numbers(key, value) for key, value in flatten(tensors).items()}
@@ -217,7 +225,7 @@ def save_tensors(
         ]
 
         async def write() -> None:
-            folder = await place.made_parent(runtime)
+            folder = await place.ensure_parent(runtime)
             try:
                 await folder.write(
                     name, data, replaces=Condition.ANY if overwrite else Condition.ABSENT

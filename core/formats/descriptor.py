@@ -1,15 +1,18 @@
 """How a format tells arrayfs of itself."""
 
 import pkgutil
-from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from arrayfs.core.io.file import File
 from arrayfs.core.io.folder import Folder
 from arrayfs.core.model.content import Content, Encoding
 from arrayfs.core.verify.audit import Verifier
+
+if TYPE_CHECKING:
+    from arrayfs.core.writing.writer import ArrayWriter
 
 OpenFolder: TypeAlias = Callable[[Folder], Awaitable[Content | None]]
 OpenFile: TypeAlias = Callable[[Folder, str, File], Awaitable[Content | None]]
@@ -40,6 +43,10 @@ class Format:
     """The files in this format that other contents can be read as."""
     verifiers: Sequence[Verifier[Any]] = ()
     """Only for what `arrayfs verify` would miss by reading all values and their `Checksum`s."""
+    writers: Mapping[str, Callable[[], "ArrayWriter"]] = field(default_factory=dict)
+    """Makes the writer for each value of `format=`. They are called only in order to write."""
+    container: "Lazy | None" = None
+    """Loads the `Container` with which `save_tensors` lays out files that have its `suffixes`."""
 
 
 @dataclass(frozen=True)

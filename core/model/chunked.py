@@ -4,7 +4,7 @@ import dataclasses
 import math
 import operator
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -36,6 +36,9 @@ PLANNED_CHUNKS = _BATCH_CHUNKS * _BATCHES
 
 class ChunkedArray(Array):
     """The chunk grid is that of `axes`, and starts at index 0."""
+
+    writer: Callable[[], Any] | None = None
+    """Loads the `ArrayWriter` of its format, if it has one."""
 
     def __init__(
         self,

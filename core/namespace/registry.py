@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Iterator, Mapping, Sequence
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from arrayfs.core.encodings.jsonl import JSONL_ENCODINGS
 from arrayfs.core.encodings.npy import NPY
@@ -29,7 +29,11 @@ from arrayfs.core.views.records import RECORD_VERBS
 from arrayfs.core.views.slicing import BOX, SLICE
 from arrayfs.core.views.window import WINDOW
 
+if TYPE_CHECKING:
+    from arrayfs.core.writing.writer import ArrayWriter
+
 INFO = "info.json"
+DEFAULT_WRITER = "zarr3"
 
 # In the order in which they are tried. Each package has its descriptor as `FORMAT`.
 FORMATS = [
@@ -86,6 +90,21 @@ def preload() -> None:
 
 def folder_markers() -> list[str]:
     return [marker for format in formats() for marker in format.markers]
+
+
+@functools.cache
+def writers() -> dict[str, "ArrayWriter"]:
+    """Messages list them in this order: the default, the other built-in ones, then plugins."""
+    ours = sorted(built_in_formats(), key=lambda f: (DEFAULT_WRITER not in f.writers, f.name))
+    found: dict[str, ArrayWriter] = {}
+    for format in *ours, *plugins.installed_formats():
+        found |= {name: make() for name, make in format.writers.items() if name not in found}
+    return found
+
+
+def writer_by_suffix(name: str) -> "ArrayWriter":
+    matching = (each for each in writers().values() if each.suffix and name.endswith(each.suffix))
+    return next(matching, writers()[DEFAULT_WRITER])
 
 
 def verifiers() -> list[Verifier[Any]]:

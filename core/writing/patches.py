@@ -19,7 +19,7 @@ from arrayfs.core.views.cast import convert
 from arrayfs.core.views.indexed import Indexed, compose
 from arrayfs.core.views.points import Points
 from arrayfs.core.views.scattered import Indices
-from arrayfs.core.writing.storage import Storage
+from arrayfs.core.writing.encoder import ChunkEncoder
 from arrayfs.core.writing.targets import write_grid
 
 Cut: TypeAlias = tuple[int, Indices, Indices]
@@ -59,8 +59,8 @@ Edits: TypeAlias = dict[Cell, list[Patch]]
 """Of the chunks of one object. Later patches win."""
 
 
-class Change(NamedTuple):
-    storage: Storage
+class ObjectEdit(NamedTuple):
+    encoder: ChunkEncoder
     name: str
     edits: Edits
 
@@ -158,9 +158,9 @@ def _through(view: Indexed, patch: Patch) -> Patch:
     return Patch(wanted_indices, turn(patch.values), mask, patch.casts)
 
 
-def split(storage: Storage, patch: Patch) -> Iterator[Change]:
+def split(encoder: ChunkEncoder, patch: Patch) -> Iterator[ObjectEdit]:
     """The patch by object. Each is worked out only when it is asked for."""
-    by_shard = map(_grouped, map(cut_axis, patch.indices, storage.chunk_shape), storage.counts)
+    by_shard = map(_grouped, map(cut_axis, patch.indices, encoder.chunk_shape), encoder.counts)
     for shard in itertools.product(*by_shard):
         objects: defaultdict[str, Edits] = defaultdict(dict)
         for cuts in itertools.product(*shard):
@@ -170,9 +170,9 @@ def split(storage: Storage, patch: Patch) -> Iterator[Change]:
             if mask is None or mask.any():
                 mask = None if mask is None or mask.all() else mask
                 part = Patch(inside, patch.values[index], mask, patch.casts)
-                objects[storage.name_of(cell)][cell] = [part]
+                objects[encoder.name_of(cell)][cell] = [part]
         for name, edits in objects.items():
-            yield Change(storage, name, edits)
+            yield ObjectEdit(encoder, name, edits)
 
 
 def _grouped(cuts: Sequence[Cut], count: int) -> list[list[Cut]]:

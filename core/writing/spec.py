@@ -14,11 +14,14 @@ from numpy.typing import NDArray
 from arrayfs.core.base import limits
 from arrayfs.core.base.errors import BadRequest, brief
 from arrayfs.core.base.limits import MiB
+from arrayfs.core.model.array import Axis
+from arrayfs.core.model.axes import with_quantities
 from arrayfs.core.numeric.dtypes import DType, kind_of, little_endian
+from arrayfs.core.numeric.regions import Grid
 
-FORMATS = ("zarr3", "zarr2", "n5", "precomputed")
+NANOMETRES = {"": 1, "nm": 1, "um": 1e3, "µm": 1e3, "μm": 1e3, "mm": 1e6, "m": 1e9}
+NANOMETRES |= {"nanometer": 1, "micrometer": 1e3, "millimeter": 1e6, "meter": 1e9}
 _USUAL_CHUNK_BYTES = 2 * MiB
-_DEFAULT_CODECS = {"zarr3": "zstd", "zarr2": "zstd", "n5": "gzip", "precomputed": "none"}
 _LEVELS = {"zstd": (1, range(1, 23)), "gzip": (1, range(10)), "blosc": (5, range(10))}
 _CODECS = "none, zstd[:LEVEL], gzip[:LEVEL], blosc[:NAME][:LEVEL] or compressed_segmentation"
 
@@ -29,6 +32,12 @@ class Compression(NamedTuple):
     cname: str = ""
     """The compressor within blosc."""
 
+    def settings(self) -> dict[str, Any]:
+        """The parameters, as numcodecs names them."""
+        if self.cname:
+            return {"cname": self.cname, "clevel": self.level, "shuffle": 1, "blocksize": 0}
+        return {"level": self.level}
+
 
 @dataclass(frozen=True)
 class ArraySpec:
@@ -38,20 +47,19 @@ class ArraySpec:
     dtype: DType
     chunks: Sequence[int] = ()
     shards: Sequence[int] = ()
-    format: str = "zarr3"
+    format: str = ""
     codec: str = ""
     fill_value: Any = 0
     labels: Sequence[str] = ()
     units: Sequence[str | None] = ()
     """As in `info.json`, such as `4 nm`."""
     origin: Sequence[int] = ()
-    """Only precomputed has one."""
     attributes: Mapping[str, Any] = field(default_factory=dict)
+    overrides: Mapping[str, Any] = field(default_factory=dict)
+    """Entries of the main metadata document that replace those which the format would write."""
 
-    def completed(self) -> "ArraySpec":
-        """With its chunks chosen and its numbers plain. Raises BadRequest if it makes no sense."""
-        if self.format not in FORMATS:
-            raise BadRequest(f"the format must be {', '.join(FORMATS)}, not {brief(self.format)}")
+    def completed(self, channel_axis: int | None) -> "ArraySpec":
+        """Choose the chunks and convert all sizes to ints. Raises BadRequest if it is invalid."""
         dtype = little_endian(repack_fields(self.dtype, recurse=True))
         if dtype.hasobject or dtype.subdtype or not dtype.itemsize:
             raise BadRequest(f"{dtype} is no type of a fixed size")
@@ -64,16 +72,18 @@ class ArraySpec:
         if len(named := list(filter(None, self.labels))) != len(set(named)):
             raise BadRequest(f"two axes have the same label in {brief(self.labels)}")
         shards = whole_numbers(self.shards, "shards", 1)
-        chunks = whole_numbers(self.chunks, "chunks", 1) or self._usual_chunks(shape, shards)
+        chunks = whole_numbers(self.chunks, "chunks", 1)
+        chunks = chunks or self._usual_chunks(shape, shards, range(len(shape))[:channel_axis])
         if any(shard % chunk for shard, chunk in zip(shards, chunks, strict=False)):
             raise BadRequest(f"chunks {chunks} do not divide shards {shards}")
         origin = whole_numbers(self.origin, "origin", -limits.FILE_BYTES)
         return replace(self, shape=shape, dtype=dtype, chunks=chunks, shards=shards, origin=origin)
 
-    def _usual_chunks(self, shape: Sequence[int], shards: Sequence[int]) -> tuple[int, ...]:
-        """Near cubes. An axis of size 0 is meant to grow."""
+    def _usual_chunks(
+        self, shape: Sequence[int], shards: Sequence[int], free: range
+    ) -> tuple[int, ...]:
+        """Halve the longest `free` axis until it is small. An axis of size 0 is meant to grow."""
         chunks = list(shards or (1 << (size - 1).bit_length() if size else 64 for size in shape))
-        free = range(3 if self.format == "precomputed" else len(shape))[: len(shape)]
         while math.prod(chunks) * self.dtype.itemsize > _USUAL_CHUNK_BYTES:
             if not (even := [axis for axis in free if chunks[axis] % 2 == 0]):
                 break
@@ -83,7 +93,7 @@ class ArraySpec:
         return tuple(min(chunk, size or chunk) for chunk, size in zip(chunks, shape, strict=True))
 
     def compression(self) -> Compression:
-        name, *options = (self.codec or _DEFAULT_CODECS[self.format]).lower().split(":")
+        name, *options = self.codec.lower().split(":")
         if name in ("none", "raw", "compressed_segmentation") and not options:
             return Compression("none" if name == "raw" else name)
         if name not in _LEVELS:
@@ -98,8 +108,12 @@ class ArraySpec:
             raise BadRequest(f"the level of {name} must be from {levels[0]} to {levels[-1]}")
         return Compression(name, int(options[0]) if options else usual, cname)
 
+    def measured_axes(self) -> list[Axis]:
+        """Axes with the spacings and units that `units` spells."""
+        return with_quantities([Axis(size, Grid(1)) for size in self.shape], list(self.units))
+
     def fill(self) -> NDArray[Any]:
-        """0-d. The number 0 stands for zero bytes, whatever the type."""
+        """The fill value as a 0-d array. The number 0 stands for zero bytes, whatever the type."""
         if self.fill_value is None or (type(self.fill_value) is int and not self.fill_value):
             return np.zeros((), self.dtype)
         try:
@@ -111,10 +125,6 @@ class ArraySpec:
                 f"the fill_value {brief(self.fill_value)} is no {self.dtype}"
             ) from None
         return fill
-
-
-def format_by_suffix(name: str) -> str:
-    return next((each for each in ("n5", "precomputed") if name.endswith(f".{each}")), "zarr3")
 
 
 def whole_numbers(values: Sequence[int], what: str, least: int) -> tuple[int, ...]:

@@ -3,26 +3,21 @@
 import numpy as np
 
 from arrayfs.core.base.errors import ReadOnly
-from arrayfs.core.formats.n5.blocks import N5Array
-from arrayfs.core.formats.n5.writing import N5Storage
-from arrayfs.core.formats.precomputed.sharded import ShardedScale
-from arrayfs.core.formats.precomputed.unsharded import UnshardedScale
-from arrayfs.core.formats.precomputed.writing import ShardedStorage, UnshardedStorage
-from arrayfs.core.formats.zarr.array import ZarrArray
-from arrayfs.core.formats.zarr.writing import ZarrStorage
 from arrayfs.core.model.array import Array, View
+from arrayfs.core.model.chunked import ChunkedArray
 from arrayfs.core.numeric.dtypes import widened
-from arrayfs.core.numeric.regions import Grid
+from arrayfs.core.numeric.regions import Cell, Grid
 from arrayfs.core.views.cast import Cast
 from arrayfs.core.views.indexed import Indexed, picked_grid
 from arrayfs.core.views.points import Points
-from arrayfs.core.writing.storage import Storage
+from arrayfs.core.writing.encoder import ChunkEncoder
+from arrayfs.core.writing.objects import objects_under
 
 
 def why_read_only(array: Array) -> str | None:
-    """The sentence with which a write would be refused. It makes no request."""
+    """The reason why a write would be refused, or None. This makes no request."""
     try:
-        storage_of(array)
+        encoder_of(array)
     except ReadOnly as error:
         return str(error)
     return None
@@ -31,8 +26,8 @@ def why_read_only(array: Array) -> str | None:
 def write_grid(array: Array) -> tuple[Grid, ...]:
     """Where to cut `array` so that no two parts share a stored object: its chunks or shards."""
     if not isinstance(array, View):
-        return tuple(map(Grid, storage_of(array).shard_shape))
-    storage_of(array)
+        return tuple(map(Grid, encoder_of(array).shard_shape))
+    encoder_of(array)
     grids = write_grid(array.base)
     if isinstance(array, Points):
         others = len(array.shape) - array.rank
@@ -45,13 +40,16 @@ def write_grid(array: Array) -> tuple[Grid, ...]:
     )
 
 
-def storage_of(array: Array) -> Storage:
-    """That of the stored array under any views. Raises ReadOnly unless all can be written."""
+def encoder_of(array: Array) -> ChunkEncoder:
+    """The encoder of the stored array under any views. Raises ReadOnly if it takes no writes."""
     try:
         while isinstance(array, View):
             _check_view(array)
             array = array.base
-        return _storage(array)
+        if not (isinstance(array, ChunkedArray) and array.writer):
+            raise ReadOnly("it is no single zarr, N5 or precomputed array")
+        encoder: ChunkEncoder = array.writer().encoder(array)
+        return encoder
     except ReadOnly as error:
         raise ReadOnly(f"{array.name} cannot be written: {error}") from error
 
@@ -69,13 +67,13 @@ def _check_view(view: View) -> None:
         raise ReadOnly("this view computes its values, as downsample= and window= do")
 
 
-def _storage(array: Array) -> Storage:
-    if isinstance(array, ZarrArray):
-        return ZarrStorage(array)
-    if isinstance(array, N5Array):
-        return N5Storage(array)
-    if isinstance(array, UnshardedScale):
-        return UnshardedStorage(array)
-    if isinstance(array, ShardedScale):
-        return ShardedStorage(array)
-    raise ReadOnly("it is no single zarr, N5 or precomputed array")
+async def stored_cells(array: Array) -> set[Cell]:
+    """List the store, and give the cells of the array's `write_grid` that have an object."""
+    encoder = encoder_of(array)
+    await encoder.prepare()
+    names = await objects_under(encoder.folder)
+    return {
+        shard
+        for shard in encoder.possible_shards(names)
+        if all(encoder.extent(cell := encoder.first_cell(shard))) and encoder.name_of(cell) in names
+    }

@@ -81,6 +81,19 @@ def verify(path: str, **flags: str | bool) -> None:
     run(verify_location, path, settings_from(flags))
 
 
+class _FormatChoice(click.Choice[str]):
+    """The choices are loaded when they are needed, since the registry is slow to import."""
+
+    def __init__(self) -> None:
+        self.case_sensitive = False
+
+    @property
+    def choices(self) -> Sequence[str]:  # type: ignore[override]
+        from arrayfs.core.namespace import registry
+
+        return tuple(registry.writers())
+
+
 def _sizes(_: object, __: object, text: str | None) -> tuple[int, ...]:
     words = text.strip("()[] ,").lower().replace("x", ",").split(",") if text is not None else []
     try:
@@ -100,7 +113,7 @@ def _sizes(_: object, __: object, text: str | None) -> tuple[int, ...]:
 @click.argument("dst")
 @click.option(
     "--format",
-    type=click.Choice(["zarr3", "zarr2", "n5", "precomputed"], case_sensitive=False),
+    type=_FormatChoice(),
     help="[default: zarr3, or by the suffix .n5 or .precomputed]",
 )
 @click.option("--chunks", metavar="N,N,...", callback=_sizes, help="-1 is a whole axis.")
@@ -126,15 +139,15 @@ def copy(
 
     If it is interrupted, the same command goes on where it stopped.
     """
-    from arrayfs.core.api.copying.describing import Wishes
+    from arrayfs.core.api.copying.spec import CopyOptions
     from arrayfs.daemon.commands.copying import copy_array
 
     settings = settings_from(flags)
     if split_mount_options([source_options or ""]).keys() - REACHING:
         raise click.UsageError(f"--source-options takes only {', '.join(REACHING)}")
     reading = settings if source_options is None else settings_from({}, [source_options])
-    wishes = Wishes(format or "", chunks, shards, codec or "")
-    copy_array((src, reading), (dst, settings), wishes, overwrite, scheduler)
+    options = CopyOptions(format or "", chunks, shards, codec or "")
+    copy_array((src, reading), (dst, settings), options, overwrite, scheduler)
 
 
 COMMANDS = [ls, info, cat, view, verify, copy]

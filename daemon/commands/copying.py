@@ -8,18 +8,18 @@ from contextlib import ExitStack
 from rich.progress import Progress
 
 from arrayfs.core.api import blocking
-from arrayfs.core.api.arrays.opening import stored_at
-from arrayfs.core.api.arrays.sources import Stored
+from arrayfs.core.api.arrays.constructors import stored_source
+from arrayfs.core.api.arrays.sources import StoredSource
 from arrayfs.core.api.copying.copy import Copy, InProcess, Runner
-from arrayfs.core.api.copying.describing import Wishes
 from arrayfs.core.api.copying.destinations import split_level
+from arrayfs.core.api.copying.spec import CopyOptions
 from arrayfs.core.base.limits import human_size
 from arrayfs.daemon import logs
 from arrayfs.daemon.commands.progress import byte_progress
 from arrayfs.daemon.settings import Settings
 
 
-class _Shown:
+class _ProgressBar:
     def __init__(self, progress: Progress) -> None:
         self._progress = progress
         self._bar = progress.add_task("", total=None)
@@ -36,8 +36,8 @@ class _Shown:
         self._progress.advance(self._bar, size)
 
 
-def _place(url: str, settings: Settings) -> Stored:
-    return stored_at(
+def _place(url: str, settings: Settings) -> StoredSource:
+    return stored_source(
         url,
         anonymous=settings.anonymous,
         endpoint=settings.endpoint,
@@ -48,7 +48,7 @@ def _place(url: str, settings: Settings) -> Stored:
 def copy_array(
     source: tuple[str, Settings],
     destination: tuple[str, Settings],
-    wishes: Wishes,
+    options: CopyOptions,
     overwrite: bool,
     scheduler: str | None,
 ) -> None:
@@ -63,9 +63,16 @@ def copy_array(
             runner = cluster = stack.enter_context(cluster_at(scheduler))
             if not cluster.threads:
                 print("arrayfs: the cluster has no workers yet; waiting", file=sys.stderr)
-        shown = _Shown(stack.enter_context(byte_progress()))
+        shown = _ProgressBar(stack.enter_context(byte_progress()))
         copy = Copy(
-            runtime, _place(*source), _place(url, settings), level, wishes, overwrite, runner, shown
+            runtime,
+            _place(*source),
+            _place(url, settings),
+            level,
+            options,
+            overwrite,
+            runner,
+            shown,
         )
         array = runtime.run(copy.run)
     size = human_size(math.prod(array.shape) * array.dtype.itemsize)

@@ -5,21 +5,22 @@ from abc import abstractmethod
 
 import numpy as np
 
+from arrayfs.core.api.arrays.creation import LOCK_NAME, prepare_array
 from arrayfs.core.base import limits
 from arrayfs.core.base.errors import ArrayfsError, BadRequest, Changed
 from arrayfs.core.codecs.npy import npy_header
 from arrayfs.core.io.folder import Folder
 from arrayfs.core.model.array import Array
+from arrayfs.core.namespace import registry
 from arrayfs.core.numeric import regions
 from arrayfs.core.numeric.dtypes import little_endian
 from arrayfs.core.numeric.regions import Region
 from arrayfs.core.runtime.engine import Engine
 from arrayfs.core.stores.backend import Condition
-from arrayfs.core.writing import creating
-from arrayfs.core.writing.creating import CLAIM
+from arrayfs.core.writing.objects import objects_under
 from arrayfs.core.writing.spec import ArraySpec
-from arrayfs.core.writing.stored import objects_under
-from arrayfs.core.writing.write import write
+from arrayfs.core.writing.write import write_region
+from arrayfs.core.writing.writer import PendingArray
 from arrayfs.fusefs.writing.elements import FileLayout, MappedSpool, by_tile, parse_layout
 from arrayfs.fusefs.writing.intervals import Intervals
 from arrayfs.fusefs.writing.write_buffer import WriteBuffer
@@ -111,7 +112,7 @@ class ArrayBuffer(WriteBuffer):
         values = MappedSpool(self._spool, layout)
 
         async def store(tile: Region) -> None:
-            await write(array, tile, values[tile])
+            await write_region(array, tile, values[tile])
             values.drop_pages()
 
         await by_tile(array, regions.whole(array.shape), store)
@@ -134,7 +135,7 @@ class OverwriteBuffer(ArrayBuffer):
 
         async def store(tile: Region) -> None:
             zeros = np.broadcast_to(np.zeros((), array.dtype), tuple(map(len, tile)))
-            await write(array, tile, zeros)
+            await write_region(array, tile, zeros)
 
         await by_tile(array, regions.whole(array.shape), store)
 
@@ -146,27 +147,29 @@ class NewArrayBuffer(ArrayBuffer):
         super().__init__(folder.engine, folder.locate(), None, spool_dir)
         self._published = False
         self._folder = folder
-        self._new: creating.Draft | None = None
+        self._new: PendingArray | None = None
         self._begun = False
 
     def _accept(self, layout: FileLayout) -> None:
         if self._begun and self._new:
             layout.check(self._new.array)
         else:
-            format = "n5" if self.name.lower().endswith(".n5") else "zarr3"
+            # A format with fixed axes cannot hold every .npy file, so its suffix is ignored.
+            writer = registry.writer_by_suffix(self.name.lower())
+            format = writer.name if writer.channel_axis is None else ""
             spec = ArraySpec(layout.shape, layout.dtype, format=format)
-            self._new = creating.draft(self._folder, spec)
+            self._new = prepare_array(self._folder, spec)
 
     async def _store_array(self, layout: FileLayout) -> None:
         assert self._new
         if not self._begun:
-            await self._claim()
+            await self._lock()
             self._begun = True
         await self._fill(self._new.array, layout)
         await self._publish()
 
     async def store_zeros(self) -> None:
-        await self._claim()
+        await self._lock()
         await self._publish()
 
     async def _publish(self) -> None:
@@ -174,25 +177,25 @@ class NewArrayBuffer(ArrayBuffer):
         if not self._published:
             await self._new.publish()
             self._published = True
-            await self._unclaim()
+            await self._unlock()
 
-    async def _claim(self) -> None:
+    async def _lock(self) -> None:
         """Take a lock object, because chunks are written unconditionally and writers would mix."""
         conflicted = Changed(f"{self.name}: another writer was first")
         try:
-            await self._folder.write(CLAIM, b'{"version": 1}\n', replaces=Condition.ABSENT)
+            await self._folder.write(LOCK_NAME, b'{"version": 1}\n', replaces=Condition.ABSENT)
         except Changed:
             raise conflicted from None
         try:
             # Check after claiming, since an earlier writer may have finished and unclaimed.
-            if (await objects_under(self._folder)).keys() - {CLAIM}:
+            if (await objects_under(self._folder)).keys() - {LOCK_NAME}:
                 raise conflicted
         except ArrayfsError:
-            await self._unclaim()
+            await self._unlock()
             raise
 
-    async def _unclaim(self) -> None:
+    async def _unlock(self) -> None:
         try:
-            await self._folder.delete(CLAIM)
+            await self._folder.delete(LOCK_NAME)
         except ArrayfsError as error:
-            log.warning("%s remains, and can be deleted: %s", self._folder.locate(CLAIM), error)
+            log.warning("%s remains, and can be deleted: %s", self._folder.locate(LOCK_NAME), error)

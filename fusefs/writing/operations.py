@@ -11,19 +11,19 @@ import pyfuse3
 import trio
 from pyfuse3 import FileHandleT, FileNameT, FlagT, InodeT, ModeT, RequestContext
 
+from arrayfs.core.api.arrays.creation import check_vacant
 from arrayfs.core.base.errors import CannotMove, Exists, NotEmpty, NotFound, ReadOnly, Unsupported
 from arrayfs.core.namespace.inside import DerivedNode
 from arrayfs.core.namespace.nodes import Directory, FileNode
 from arrayfs.core.namespace.plain import ObjectNode, PlainDirectory
 from arrayfs.core.stores.backend import Condition
-from arrayfs.core.writing.creating import check_vacant
 from arrayfs.fusefs.inodes import Inode, path_in
 from arrayfs.fusefs.operations import decode_name
+from arrayfs.fusefs.writing.buffer_factory import plain_key, read_only_error, stored
 from arrayfs.fusefs.writing.files import FileWrites
 from arrayfs.fusefs.writing.inodes import buffer_of
 from arrayfs.fusefs.writing.new_arrays import NewArray
 from arrayfs.fusefs.writing.object_buffer import ObjectBuffer
-from arrayfs.fusefs.writing.opening import plain_key, read_only_error, stored
 from arrayfs.fusefs.writing.overrides import AttributeOverride
 from arrayfs.fusefs.writing.write_buffer import BufferNode
 

@@ -18,8 +18,7 @@ from arrayfs.core.numeric import regions
 from arrayfs.core.numeric.regions import Region
 from arrayfs.core.runtime.buffers import Bytes
 from arrayfs.core.runtime.context import FOREGROUND
-from arrayfs.core.writing.transaction import Transaction
-from arrayfs.core.writing.write import write
+from arrayfs.core.writing.write import StoreTransaction, write_region
 from arrayfs.fusefs.writing.elements import FileLayout, MappedSpool, by_tile, parse_layout
 from arrayfs.fusefs.writing.intervals import Intervals
 from arrayfs.fusefs.writing.spool import Spool
@@ -146,13 +145,15 @@ class PatchBuffer(WriteBuffer):
         values = MappedSpool(self._spool, self._layout)
         marks = MappedSpool(self._mask, self._mask_layout)
 
-        async def store(box: Region, transaction: Transaction | None = None) -> None:
+        async def store(box: Region, transaction: StoreTransaction | None = None) -> None:
             if (mask := marks[box]).any():
-                await write(array, box, values[box], transaction, mask=None if mask.all() else mask)
+                await write_region(
+                    array, box, values[box], transaction, mask=None if mask.all() else mask
+                )
             values.drop_pages()
             marks.drop_pages()
 
-        transaction, held = Transaction(), 0
+        transaction, held = StoreTransaction(), 0
         try:
             for run in self._touched:
                 for box in regions.c_order_boxes(array.shape, run.start, run.stop):
@@ -165,7 +166,7 @@ class PatchBuffer(WriteBuffer):
                     await store(box, transaction)
                     if (held := held + weight) > self._engine.budget // 8:
                         await transaction.commit()
-                        transaction, held = Transaction(), 0
+                        transaction, held = StoreTransaction(), 0
             await transaction.commit()
         finally:
             transaction.abort()

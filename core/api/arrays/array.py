@@ -14,14 +14,13 @@ import numpy as np
 import trio
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
-from arrayfs.core import writing
 from arrayfs.core.api import blocking
 from arrayfs.core.api.arrays import futures, transactions
-from arrayfs.core.api.arrays.claims import Claim, claim_of, in_order, stored_under
 from arrayfs.core.api.arrays.futures import Future
 from arrayfs.core.api.arrays.indexing import Step, spell_axis, spell_basic, spell_take, views_for
-from arrayfs.core.api.arrays.sources import Source, as_array
-from arrayfs.core.api.arrays.staleness import check_current, note_opened
+from arrayfs.core.api.arrays.ordering import Footprint, footprint_of, in_order, stored_under
+from arrayfs.core.api.arrays.revalidation import check_current, note_opened
+from arrayfs.core.api.arrays.sources import ArraySource, as_array
 from arrayfs.core.api.arrays.transactions import Transaction
 from arrayfs.core.base.errors import BadRequest, Changed
 from arrayfs.core.base.limits import MiB
@@ -31,6 +30,9 @@ from arrayfs.core.namespace import grammar
 from arrayfs.core.numeric import regions
 from arrayfs.core.numeric.dtypes import DType, describe_dtype, little_endian
 from arrayfs.core.views.points import Points
+from arrayfs.core.writing.resize import resize_array
+from arrayfs.core.writing.targets import why_read_only, write_grid
+from arrayfs.core.writing.write import StoreTransaction, write_region
 
 R = TypeVar("R")
 
@@ -43,7 +45,7 @@ class LazyArray:
 
     def __init__(
         self,
-        source: Source,
+        source: ArraySource,
         path: Sequence[Step] = (),
         array: Array | None = None,
         root: tuple[int, ...] | None = None,
@@ -108,9 +110,9 @@ class LazyArray:
     def shards(self) -> tuple[int, ...]:
         """The shape of what is stored at once: `chunks`, unless the array is sharded."""
         array = self._array()
-        if writing.why_read_only(array):
+        if why_read_only(array):
             return self.chunks
-        return tuple(grid.size for grid in writing.write_grid(array))
+        return tuple(grid.size for grid in write_grid(array))
 
     def view(self, path: str) -> "LazyArray":
         """Views as in a mount, such as `slice=z=5/downsample=2,2`."""
@@ -234,7 +236,7 @@ class LazyArray:
     ) -> Future[None] | None:
         """Store `values`, broadcast to this shape. Without `wait` they are copied first."""
         array = self._array()
-        transaction = transaction or transactions.ambient()
+        transaction = transaction or transactions.current()
         if hasattr(values, "__dask_graph__") and hasattr(values, "rechunk"):
             from arrayfs.core.api.arrays.with_dask import store
 
@@ -247,22 +249,22 @@ class LazyArray:
         # As in NumPy's assignment, a Python number must fit, and an array is cast.
         given = np.asarray(values, None if hasattr(values, "dtype") else array.dtype)
 
-        claim = claim_of(array)
-        check = partial(check_current, claim, self._source.ttl, writes=True)
+        footprint = footprint_of(array)
+        check = partial(check_current, footprint, self._source.ttl, writes=True)
 
         def prepare() -> Callable[..., Awaitable[None]]:
             own = given if wait else _snapshot(given)
 
-            async def write(held: writing.Transaction | None = None) -> None:
+            async def write(held: StoreTransaction | None = None) -> None:
                 await check()
-                await writing.write(array, regions.whole(array.shape), own, held)
+                await write_region(array, regions.whole(array.shape), own, held)
 
-            return in_order(write, claim, writes=True, waited=wait or bool(transaction))
+            return in_order(write, footprint, writes=True, waited=wait or bool(transaction))
 
         size = 0 if wait else _without_repeats(given).nbytes
         if transaction:
             future = transaction._start(prepare, size, writes=True)
-            transaction._check_at_commit(claim, self._source.ttl)
+            transaction._check_at_commit(footprint, self._source.ttl)
         else:
             future = futures.start(prepare()) if wait else futures.start_writing(prepare, size)
         return futures.wait_for(future) if wait else future
@@ -277,18 +279,18 @@ class LazyArray:
     def resize(self, shape: Sequence[int], *, wait: bool = True) -> Future[None] | None:
         """Of the stored array, and of this object. Its earlier views keep their shapes."""
         array, runtime = self._array(), blocking.runtime()
-        if transactions.ambient():
+        if transactions.current():
             raise BadRequest(f"{array.name}: a resize cannot be part of a transaction")
 
         async def resize() -> None:
-            await writing.resize(array, shape)
-            source = self._source.anew()
+            await resize_array(array, shape)
+            source = self._source.reopened()
             opened = await _follow(runtime, source, self._path)
             self._source, self._opened, self._root = source, opened, None
 
         stored = stored_under(array)
-        claim = None if stored is None else Claim(stored, ())
-        prepare = partial(in_order, resize, claim, writes=True, waited=wait)
+        footprint = None if stored is None else Footprint(stored, ())
+        prepare = partial(in_order, resize, footprint, writes=True, waited=wait)
         return runtime.run(prepare()) if wait else futures.start_writing(prepare)
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -316,17 +318,17 @@ class LazyArray:
         self, use: Callable[[Array], Awaitable[R]], transaction: Transaction | None, wait: bool
     ) -> Future[R]:
         array, ttl = self._array(), self._source.ttl
-        claim = claim_of(array)
+        footprint = footprint_of(array)
 
-        async def work(held: writing.Transaction | None = None) -> R:
-            await check_current(claim, ttl, writes=False)
+        async def work(held: StoreTransaction | None = None) -> R:
+            await check_current(footprint, ttl, writes=False)
             since = blocking.runtime().trusted_since(ttl)
             return await use(
                 Bound(held.view(array) if held else array, partial(replace, since=since))
             )
 
-        transaction = transaction or transactions.ambient()
-        ordered = in_order(work, claim, writes=False, waited=wait or bool(transaction))
+        transaction = transaction or transactions.current()
+        ordered = in_order(work, footprint, writes=False, waited=wait or bool(transaction))
         return transaction._start(lambda: ordered) if transaction else futures.start(ordered)
 
     def _view(self, *steps: Step) -> "LazyArray":
@@ -344,7 +346,7 @@ class LazyArray:
 
 async def _follow(
     runtime: blocking.Runtime,
-    source: Source,
+    source: ArraySource,
     path: Sequence[Step],
     root: tuple[int, ...] | None = None,
 ) -> Array:

@@ -33,7 +33,7 @@ class Future(concurrent.futures.Future[T]):
     def exception(self, timeout: float | None = None) -> BaseException | None:
         self._check_may_end()
         error = super().exception(timeout)
-        _writes.claim(self)
+        _writes.mark_observed(self)
         return error
 
     def __await__(self) -> Generator[Any, None, T]:
@@ -117,7 +117,7 @@ class _Writes:
         self._changed = threading.Condition()
         self._pending: dict[object, int] = {}
         self._bytes = 0
-        self._unclaimed: dict[object, str] = {}
+        self._unobserved: dict[object, str] = {}
         self._is_watched = False
 
     def admit(self, future: Future[Any], size: int) -> None:
@@ -133,18 +133,18 @@ class _Writes:
                 self._is_watched = True
             self._pending[future] = size
             self._bytes += size
-            self._unclaimed[future] = ""
+            self._unobserved[future] = ""
         future.add_done_callback(self._finish)
 
-    def claim(self, future: Future[Any]) -> None:
+    def mark_observed(self, future: Future[Any]) -> None:
         with self._changed:
-            self._unclaimed.pop(future, None)
+            self._unobserved.pop(future, None)
 
     def _finish(self, future: concurrent.futures.Future[Any]) -> None:
         error = None if future.cancelled() else concurrent.futures.Future.exception(future)
         with self._changed:
-            if self._unclaimed.pop(future, None) is not None and error:
-                self._unclaimed[future] = str(error)
+            if self._unobserved.pop(future, None) is not None and error:
+                self._unobserved[future] = str(error)
             self._bytes -= self._pending.pop(future)
             self._changed.notify_all()
 
@@ -152,16 +152,16 @@ class _Writes:
         threading.main_thread().join()
         with self._changed:
             self._changed.wait_for(lambda: not self._pending)
-            for message in dict.fromkeys(self._unclaimed.values()):
+            for message in dict.fromkeys(self._unobserved.values()):
                 print(f"arrayfs: a write that nobody waited for failed: {message}", file=sys.stderr)
-            self._unclaimed.clear()
+            self._unobserved.clear()
             self._is_watched = False
 
 
-def _leave_to_parent() -> None:
+def _reset_after_fork() -> None:
     global _writes
     _writes = _Writes()
 
 
 _writes = _Writes()
-os.register_at_fork(after_in_child=_leave_to_parent)
+os.register_at_fork(after_in_child=_reset_after_fork)

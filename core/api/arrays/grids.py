@@ -4,11 +4,11 @@ import operator
 from collections.abc import Sequence
 from typing import Any, Protocol
 
-from arrayfs.core import writing
 from arrayfs.core.base.errors import BadRequest, brief
 from arrayfs.core.model.array import Array
 from arrayfs.core.numeric.dtypes import DType
 from arrayfs.core.numeric.regions import Grid
+from arrayfs.core.writing.targets import why_read_only, write_grid
 
 
 class OpenArray(Protocol):
@@ -29,9 +29,9 @@ class OpenArray(Protocol):
 def read_grid(array: OpenArray) -> tuple[Grid, ...]:
     """Between chunks, which a slice may have shifted. Uncompressed ones have finer grids."""
     inner = array._array()
-    if writing.why_read_only(inner):
+    if why_read_only(inner):
         return inner.grids
-    stored, chunks = writing.write_grid(inner), array.chunks
+    stored, chunks = write_grid(inner), array.chunks
     return tuple(
         Grid(n, outer.phase % n) if n > grid.size and outer.size % n == 0 else grid
         for grid, outer, n in zip(inner.grids, stored, chunks, strict=True)
@@ -40,7 +40,7 @@ def read_grid(array: OpenArray) -> tuple[Grid, ...]:
 
 def stored_grid(array: OpenArray) -> tuple[Grid, ...]:
     """Between stored objects. Raises ReadOnly if it cannot be written."""
-    return writing.write_grid(array._array())
+    return write_grid(array._array())
 
 
 def rounded_up(

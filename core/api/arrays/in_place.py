@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from arrayfs.core.api.arrays.claims import claim_of, stored_under
 from arrayfs.core.api.arrays.grids import OpenArray
+from arrayfs.core.api.arrays.ordering import footprint_of, stored_under
 from arrayfs.core.base.errors import BadRequest
 
 
@@ -25,13 +25,13 @@ class Tasks(NamedTuple):
         for position in np.ndindex(*map(len, self.sizes)):
             if (key := (self.name, *position)) in graph:
                 index = tuple(slice(*b[i : i + 2]) for b, i in zip(bounds, position, strict=True))
-                if claim := claim_of(self.array[index]._array()):
-                    yield key, claim.box
+                if footprint := footprint_of(self.array[index]._array()):
+                    yield key, footprint.box
 
 
 def share_storage(*arrays: OpenArray) -> bool:
     stored = [stored_under(array._array()) for array in arrays]
-    # The levels of a precomputed volume may have one folder.
+    # The shape counts too, since the levels of a pyramid may share one folder.
     places = {None if each is None else (each.folder.locate(), each.shape) for each in stored}
     return len(places) == 1 and None not in places
 

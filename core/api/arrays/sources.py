@@ -15,7 +15,7 @@ from typing import Self
 import trio
 from numpy.typing import ArrayLike, DTypeLike
 
-from arrayfs.core.api.arrays.staleness import note_opened
+from arrayfs.core.api.arrays.revalidation import note_opened
 from arrayfs.core.api.blocking import Runtime
 from arrayfs.core.base.errors import (
     BadRequest,
@@ -43,9 +43,9 @@ _opened: OrderedDict[tuple[Runtime, str], Array] = OrderedDict()
 
 
 @dataclass(frozen=True, kw_only=True)
-class Source(ABC):
+class ArraySource(ABC):
     token: str = field(default_factory=lambda: uuid.uuid4().hex)
-    """The same in its unpickled copies, so that a worker opens it once for all its tasks."""
+    """Unpickled copies have the same token, so that a worker opens it once for all its tasks."""
     ttl: float = math.inf
 
     @abstractmethod
@@ -59,8 +59,8 @@ class Source(ABC):
         await self.remember(runtime, array)
         return array
 
-    def anew(self) -> Self:
-        """The same, but to be opened again."""
+    def reopened(self) -> Self:
+        """A copy that does not share the array which this one has opened."""
         return replace(self, token=uuid.uuid4().hex)
 
     async def remember(self, runtime: Runtime, array: Array) -> None:
@@ -72,19 +72,23 @@ class Source(ABC):
 
 
 @dataclass(frozen=True)
-class Stored(Source):
+class StoredSource(ArraySource):
     source: str
     names: Sequence[str]
     access: Access
     cache_dir: str | None = None
+
+    @property
+    def new_name(self) -> str:
+        return "".join(self.names).removesuffix("@")
 
     async def parent(self, runtime: Runtime) -> Folder:
         """The folder that holds the first of `names`, as it is now."""
         bucket = runtime.bucket(self.source, self.access, self.cache_dir)
         return bucket.folder("", trio.current_time())
 
-    async def made_parent(self, runtime: Runtime) -> Folder:
-        """`parent`, for something new. A local one is made if need be."""
+    async def ensure_parent(self, runtime: Runtime) -> Folder:
+        """`parent`, checked to be writable. A local folder is made if it is missing."""
         if len(self.names) > 1:
             raise BadRequest(f"{'/'.join(self.names)}: nothing can be created behind an @")
         if (path := local_path(self.source)) is not None:
@@ -98,7 +102,7 @@ class Stored(Source):
 
     async def place(self, runtime: Runtime) -> Folder:
         """The folder for a new array."""
-        parent, name = await self.made_parent(runtime), "".join(self.names).removesuffix("@")
+        parent, name = await self.ensure_parent(runtime), self.new_name
         with suppress(Denied):
             if name and await parent.file(name):
                 raise Exists(f"{parent.locate(name)}: there is a file already")
@@ -122,7 +126,7 @@ class Stored(Source):
 
 
 @dataclass(frozen=True)
-class Function(Source):
+class ComputedSource(ArraySource):
     function: Callable[[tuple[slice, ...]], ArrayLike]
     axes: Sequence[Axis]
     dtype: DTypeLike

@@ -8,13 +8,13 @@ from typing import Any, Literal, Self, TypeVar, overload
 
 import trio
 
-from arrayfs.core import writing
 from arrayfs.core.api.arrays import futures
-from arrayfs.core.api.arrays.claims import Claim
 from arrayfs.core.api.arrays.futures import Future
-from arrayfs.core.api.arrays.staleness import check_current
+from arrayfs.core.api.arrays.ordering import Footprint
+from arrayfs.core.api.arrays.revalidation import check_current
 from arrayfs.core.base.errors import BadRequest
 from arrayfs.core.model.chunked import ChunkedArray
+from arrayfs.core.writing.write import StoreTransaction
 
 T = TypeVar("T")
 
@@ -25,13 +25,13 @@ class Transaction:
     """Holds writes back until it commits. Make one with `arrayfs.transaction`."""
 
     def __init__(self, *, atomic: bool = False, repeatable_read: bool = False) -> None:
-        self._held = writing.Transaction(atomic=atomic, repeatable_read=repeatable_read)
+        self._held = StoreTransaction(atomic=atomic, repeatable_read=repeatable_read)
         self._process = os.getpid()
         self._lock = threading.Lock()
         self._last: list[trio.Event] = []
         """The last write, and the reads that may still be under way."""
         self._last_write: list[trio.Event] = []
-        self._written: dict[ChunkedArray, tuple[Claim, float]] = {}
+        self._written: dict[ChunkedArray, tuple[Footprint, float]] = {}
         self._failure: BaseException | None = None
         self._ended = False
         self._entered: list[Token[Transaction | None]] = []
@@ -49,8 +49,8 @@ class Transaction:
                     f"nothing was committed, since a write of the transaction failed: "
                     f"{self._failure!r}"
                 ) from self._failure
-            for claim, ttl in list(self._written.values()):
-                await check_current(claim, ttl, writes=True)
+            for footprint, ttl in list(self._written.values()):
+                await check_current(footprint, ttl, writes=True)
             await self._held.commit()
 
         future = self._start(lambda: lambda _: commit(), ends=True)
@@ -59,7 +59,7 @@ class Transaction:
     def abort(self) -> None:
         """Drop what it holds. Once it has ended, this does nothing."""
 
-        async def abort(held: writing.Transaction) -> None:
+        async def abort(held: StoreTransaction) -> None:
             held.abort()
 
         if not self._ended and self._process == os.getpid():
@@ -91,17 +91,17 @@ class Transaction:
             self.abort()
         return None if self._ended or failed else self.commit(wait=False)
 
-    def _check_at_commit(self, claim: Claim | None, ttl: float) -> None:
-        if claim is not None:
+    def _check_at_commit(self, footprint: Footprint | None, ttl: float) -> None:
+        if footprint is not None:
             with self._lock:
-                before, _ = self._written.get(claim.array, (claim, ttl))
-                pairs = zip(before.box, claim.box, strict=True)
+                before, _ = self._written.get(footprint.array, (footprint, ttl))
+                pairs = zip(before.box, footprint.box, strict=True)
                 box = [range(max(a.stop, b.stop)) for a, b in pairs]
-                self._written[claim.array] = Claim(claim.array, box), ttl
+                self._written[footprint.array] = Footprint(footprint.array, box), ttl
 
     def _start(
         self,
-        prepare: Callable[[], Callable[[writing.Transaction], Awaitable[T]]],
+        prepare: Callable[[], Callable[[StoreTransaction], Awaitable[T]]],
         size: int = 0,
         *,
         writes: bool = False,
@@ -152,7 +152,7 @@ def transaction(*, atomic: bool = False, repeatable_read: bool = False) -> Trans
     return Transaction(atomic=atomic, repeatable_read=repeatable_read)
 
 
-def ambient() -> Transaction | None:
+def current() -> Transaction | None:
     """That of the `with` block around the caller."""
     found = _current.get()
     return None if found is None or (found._ended and not found._entered) else found

@@ -55,7 +55,7 @@ def store(values: Any, array: OpenArray, *, compute: bool = True) -> Any:
     Dask collection that writes when it is computed.
     """
     arrays, grids = extra("dask.array", "dask"), stored_grid(array)
-    if transactions.ambient():
+    if transactions.current():
         raise BadRequest("storing a Dask array cannot be part of a transaction")
     try:
         values = arrays.broadcast_to(values, array.shape)

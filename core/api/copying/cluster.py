@@ -41,7 +41,7 @@ class Cluster:
             for block in itertools.islice(blocks, count):
                 key = f"arrayfs-copy-{uuid.uuid4().hex}"
                 waiting[key] = block
-                running.add(self._client.submit(_copy_block, step, _Whole(block), key=key))
+                running.add(self._client.submit(_copy_block, step, _Opaque(block), key=key))
 
         submit(max(_LEAST_WAITING, _BLOCKS_A_THREAD * self.threads))
         for future in running:
@@ -55,14 +55,14 @@ class Cluster:
             submit(1)
 
 
-class _Whole:
+class _Opaque:
     """Keeps Dask from looking for tasks inside a tuple."""
 
     def __init__(self, block: Block) -> None:
         self.block = block
 
 
-def _copy_block(step: Pass, wrapped: _Whole) -> None:
+def _copy_block(step: Pass, wrapped: _Opaque) -> None:
     runtime = blocking.runtime()
     runtime.run(partial(step.copy, runtime, wrapped.block))
 

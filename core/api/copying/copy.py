@@ -8,22 +8,22 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Protocol
 
-from arrayfs.core import writing
-from arrayfs.core.api.arrays.sources import Source, Stored
+from arrayfs.core.api.arrays.creation import check_vacant, clear, prepare_array
+from arrayfs.core.api.arrays.sources import ArraySource, StoredSource
 from arrayfs.core.api.blocking import Runtime
 from arrayfs.core.api.copying import journal as journals
-from arrayfs.core.api.copying.describing import Wishes, fitted
-from arrayfs.core.api.copying.destinations import Destination, plan_destination
+from arrayfs.core.api.copying.destinations import plan_destination
 from arrayfs.core.api.copying.identity import check_apart, fingerprint
 from arrayfs.core.api.copying.journal import Journal, read_journal
 from arrayfs.core.api.copying.passes import (
     Block,
-    Drafted,
     Pass,
+    PendingSource,
     grid_between,
     stage_chunks,
     unfinished_blocks,
 )
+from arrayfs.core.api.copying.spec import CopyOptions, with_channels
 from arrayfs.core.base.errors import Exists, brief
 from arrayfs.core.base.limits import MiB
 from arrayfs.core.base.tasks import for_each
@@ -32,16 +32,19 @@ from arrayfs.core.io.folder import Folder
 from arrayfs.core.model.array import Array
 from arrayfs.core.numeric import regions
 from arrayfs.core.numeric.blocks import cell_region
+from arrayfs.core.writing.spec import ArraySpec
+from arrayfs.core.writing.targets import stored_cells, write_grid
+from arrayfs.core.writing.writer import Destination
 
 _STAGE = "arrayfs-copy-stage"
 _BLOCK_BYTES = 16 * MiB
 _CONCURRENT_BLOCKS = 16
 
 
-class Watcher(Protocol):
+class Listener(Protocol):
     def note(self, message: str) -> None: ...
     def begin(self, total: int, done: int) -> None:
-        """In bytes. A copy through a stage counts each twice."""
+        """Both are in bytes. A copy through a staging array counts each byte twice."""
 
     def advance(self, size: int) -> None: ...
 
@@ -72,13 +75,13 @@ class InProcess:
 @dataclass(frozen=True)
 class Copy:
     runtime: Runtime
-    source: Stored
-    place: Stored
+    source: StoredSource
+    place: StoredSource
     level: int | None
-    wishes: Wishes
+    options: CopyOptions
     overwrite: bool
     runner: Runner
-    watcher: Watcher
+    listener: Listener
 
     @property
     def _largest_block(self) -> int:
@@ -88,10 +91,13 @@ class Copy:
         """Gives the new array."""
         source, top = await self.source.array(self.runtime), await self.place.place(self.runtime)
         destination = await plan_destination(
-            top, self.level, source, self.wishes, self.watcher.note
+            top, self.level, source, self.options, self.listener.note
         )
-        new = destination.draft
-        home, source = new.folder.child(destination.own), fitted(source, new.array.format)
+        new = destination.pending
+        home, source = (
+            new.folder.child(destination.subfolder),
+            with_channels(source, new.array.format),
+        )
         check_apart(source, home)
         journal = await self._begin(source, destination, home)
         await self._fill(source, destination, home, journal)
@@ -103,12 +109,12 @@ class Copy:
         return new.array
 
     async def _begin(self, source: Array, destination: Destination, home: Folder) -> Journal:
-        """The journal of the copy to go on with, or else a new one in an empty folder."""
-        found, new = await read_journal(home), destination.draft
+        """Give the journal of the copy to resume, or else empty the folder and store a new one."""
+        found, new = await read_journal(home), destination.pending
         if not found and not self.overwrite:
             await self._check_vacant(destination, home)
         layout = hashlib.sha256(json.dumps(new.documents, sort_keys=True).encode()).hexdigest()
-        ours = Journal.new(
+        ours = Journal(
             "/".join([f"{source.name}@", *self.source.names[1:]]).removesuffix("@"),
             await fingerprint(source),
             layout,
@@ -129,15 +135,15 @@ class Copy:
         if found:
             await home.delete(journals.NAME)
         if self.overwrite and not destination.is_level:
-            await writing.clear(home, drafted=bool(found))
+            await clear(home, was_pending=bool(found))
         elif self.overwrite:
-            await writing.check_vacant(home)
+            await check_vacant(home)
         await ours.store(home)
         return ours
 
     async def _check_vacant(self, destination: Destination, home: Folder) -> None:
         try:
-            await writing.check_vacant(home)
+            await check_vacant(home)
         except Exists as error:
             if destination.is_level:
                 raise
@@ -148,34 +154,37 @@ class Copy:
     async def _fill(
         self, source: Array, destination: Destination, home: Folder, journal: Journal
     ) -> None:
-        new, own = destination.draft, "/".join(filter(None, [destination.below, destination.own]))
-        stops: list[Source] = [self.source]
+        new, own = (
+            destination.pending,
+            "/".join(filter(None, [destination.path, destination.subfolder])),
+        )
+        stops: list[ArraySource] = [self.source]
         if journal.stage_chunks:
-            spec = writing.ArraySpec(source.shape, source.dtype, journal.stage_chunks)
-            documents = writing.draft(home.child(_STAGE), spec).documents
-            stops.append(Drafted(self.place, f"{own or '.'}/{_STAGE}", "zarr3", documents))
-        stops.append(Drafted(self.place, destination.below, new.array.format, new.documents))
+            spec = ArraySpec(source.shape, source.dtype, journal.stage_chunks)
+            stage, path = prepare_array(home.child(_STAGE), spec), f"{own or '.'}/{_STAGE}"
+            stops.append(PendingSource(self.place, path, stage.array.format, stage.documents))
+        stops.append(PendingSource(self.place, destination.path, new.array.format, new.documents))
 
         itemsize, total = source.dtype.itemsize, math.prod(source.shape) * source.dtype.itemsize
         work, left = [], 0
         for before, after in reversed(list(itertools.pairwise(stops))):
-            assert isinstance(after, Drafted)
+            assert isinstance(after, PendingSource)
             origin = source if before is self.source else await before.array(self.runtime)
             target = await after.array(self.runtime)
-            done, cells = await writing.stored_cells(target), writing.write_grid(target)
+            done, cells = await stored_cells(target), write_grid(target)
             finished = sum(regions.count(cell_region(target.shape, cells, cell)) for cell in done)
             if finished * itemsize == total:
-                break  # What leads here is needed no more.
+                break  # This array is complete, so the passes before it are not needed.
             left += total - finished * itemsize
             grids = grid_between(
                 origin, target, self.runner.block_bytes(total), self._largest_block
             )
             work.append((Pass(before, after, journal, own), unfinished_blocks(target, grids, done)))
         whole = total * (len(stops) - 1)
-        self.watcher.begin(whole, whole - left)
+        self.listener.begin(whole, whole - left)
         for step, blocks in reversed(work):
             await self.runner.run(
-                step, blocks, lambda block: self.watcher.advance(block.elements * itemsize)
+                step, blocks, lambda block: self.listener.advance(block.elements * itemsize)
             )
 
 

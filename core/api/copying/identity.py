@@ -23,7 +23,7 @@ from arrayfs.core.numeric.blocks import cell_region
 from arrayfs.core.numeric.regions import Region
 from arrayfs.core.runtime.buffers import bytes_of
 from arrayfs.core.views.joined import Concatenated
-from arrayfs.core.writing.stored import objects_under
+from arrayfs.core.writing.objects import objects_under
 
 _SAMPLE_ELEMENTS = 4096
 _CONCURRENT_ARRAYS = 16

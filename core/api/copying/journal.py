@@ -2,7 +2,7 @@
 
 import secrets
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 
 from arrayfs.core.base.errors import Changed, Damaged, naming
 from arrayfs.core.codecs.metadata import dump_json, expect, expect_shape
@@ -20,12 +20,8 @@ class Journal:
     layout: str
     """A digest of the metadata that the copy will get."""
     stage_chunks: Sequence[int]
-    """Those of the array through which it goes; none if it goes directly."""
-    token: str
-
-    @staticmethod
-    def new(source: str, fingerprint: str, layout: str, stage_chunks: Sequence[int]) -> "Journal":
-        return Journal(source, fingerprint, layout, tuple(stage_chunks), secrets.token_hex(16))
+    """The chunks of the staging array, or () if the copy has none."""
+    token: str = field(default_factory=lambda: secrets.token_hex(16))
 
     async def store(self, folder: Folder) -> None:
         document = dump_json({"version": _VERSION, **asdict(self)})

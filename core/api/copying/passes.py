@@ -7,22 +7,24 @@ from typing import NamedTuple
 
 import trio
 
-from arrayfs.core import writing
-from arrayfs.core.api.arrays.sources import Source, Stored
+from arrayfs.core.api.arrays.sources import ArraySource, StoredSource
 from arrayfs.core.api.blocking import Runtime
-from arrayfs.core.api.copying.describing import fitted
 from arrayfs.core.api.copying.journal import Journal
+from arrayfs.core.api.copying.spec import with_channels
 from arrayfs.core.base.errors import Changed
 from arrayfs.core.base.limits import MiB
 from arrayfs.core.base.tasks import for_each
 from arrayfs.core.io.folder import Folder
 from arrayfs.core.model.array import Array
+from arrayfs.core.namespace import registry
 from arrayfs.core.numeric import regions
 from arrayfs.core.numeric.blocks import block_grid, blocks, cell_region, cells_in, relative
 from arrayfs.core.numeric.regions import Cell, Grid, Region
 from arrayfs.core.runtime.buffers import allocate_array
 from arrayfs.core.runtime.context import ReadContext
-from arrayfs.core.writing.documents import Documents, array_of
+from arrayfs.core.writing.targets import write_grid
+from arrayfs.core.writing.write import write_region
+from arrayfs.core.writing.writer import Documents
 
 _STAGE_CHUNK_BYTES = 8 * MiB
 _MOST_REREADING = 4  # A stage costs a write and a read of its own.
@@ -30,11 +32,11 @@ _CONCURRENT_WRITES = 64
 
 
 @dataclass(frozen=True)
-class Drafted(Source):
+class PendingSource(ArraySource):
     """An array whose metadata is not stored."""
 
-    place: Stored
-    below: str
+    place: StoredSource
+    path: str
     format: str
     documents: Documents
 
@@ -42,15 +44,16 @@ class Drafted(Source):
         return (await self.place.parent(runtime)).child("".join(self.place.names))
 
     async def _open(self, runtime: Runtime) -> Array:
-        array = array_of((await self.top(runtime)).child(self.below), self.format, self.documents)
-        array.require_every_chunk()  # A twin of this copy may finish, and delete the stage.
+        folder = (await self.top(runtime)).child(self.path)
+        array = registry.writers()[self.format].open(folder, self.documents)
+        array.require_every_chunk()  # Another run of this copy may finish and delete the stage.
         return array
 
 
 class Block(NamedTuple):
     region: Region
     parts: Sequence[Region]
-    """What to write of it."""
+    """The parts of `region` that have yet to be written."""
 
     @property
     def elements(self) -> int:
@@ -59,22 +62,20 @@ class Block(NamedTuple):
 
 @dataclass(frozen=True)
 class Pass:
-    source: Source
-    target: Drafted
+    source: ArraySource
+    target: PendingSource
     journal: Journal
     journal_folder: str
 
     async def copy(self, runtime: Runtime, block: Block) -> None:
         target = await self.target.array(runtime)
-        source = fitted(await self.source.array(runtime), target.format)
+        source = with_channels(await self.source.array(runtime), target.format)
         if (source.shape, source.dtype) != (target.shape, target.dtype):
             raise Changed(f"{source.name}: its shape or dtype has changed during the copy")
         home = (await self.target.top(runtime)).child(self.journal_folder)
 
         async def write(part: Region) -> None:
-            await writing.write(
-                target, part, values[regions.as_index(relative(part, block.region))]
-            )
+            await write_region(target, part, values[regions.as_index(relative(part, block.region))])
 
         context = ReadContext(streaming=True, started=trio.current_time(), scan=True)
         size = regions.count(block.region) * source.dtype.itemsize
@@ -86,7 +87,7 @@ class Pass:
 
 
 def unfinished_blocks(target: Array, grids: Sequence[Grid], done: Set[Cell]) -> Iterator[Block]:
-    cells = writing.write_grid(target)
+    cells = write_grid(target)
     for region in blocks(target.shape, grids):
         within = list(cells_in(region, cells)) if done else []
         parts = [cell_region(target.shape, cells, cell) for cell in within if cell not in done]
@@ -103,18 +104,18 @@ def unfinished_blocks(target: Array, grids: Sequence[Grid], done: Set[Cell]) -> 
 def grid_between(source: Array, target: Array, least: int, most: int) -> tuple[Grid, ...]:
     """Blocks of from `least` to `most` bytes."""
     size = source.dtype.itemsize
-    cells = writing.write_grid(target)
+    cells = write_grid(target)
     return block_grid(source.shape, cells, min(least, most) // size, most // size, source.grids)
 
 
 def stage_chunks(source: Array, target: Array, most: int) -> tuple[int, ...]:
-    """Across the grain, no block that fits holds whole chunks of both. The copy then goes through
-    an array with these chunks, which lie between the two. None if it need not.
+    """The chunks of a staging array, or () if the copy needs none. It needs one if the two chunk
+    shapes are so unlike that no block of `most` bytes holds whole chunks of both.
     """
     written = grid_between(source, target, 0, most)
     if not all(source.shape) or _rereading(source, written) <= _MOST_REREADING:
         return ()
-    size, cells = source.dtype.itemsize, writing.write_grid(target)
+    size, cells = source.dtype.itemsize, write_grid(target)
     read = block_grid(source.shape, source.grids, 0, most // size, cells)
     chunks = [min(a.size, b.size, n) for a, b, n in zip(read, written, source.shape, strict=True)]
     while math.prod(chunks) * size > max(size, min(most, _STAGE_CHUNK_BYTES)):

@@ -11,7 +11,7 @@ from functools import partial
 from typing import Any, Self, SupportsIndex, TypeAlias, overload
 
 from arrayfs.core.api import blocking
-from arrayfs.core.api.arrays.sources import Stored
+from arrayfs.core.api.arrays.sources import StoredSource
 from arrayfs.core.base.errors import BadRequest, Changed, Damaged, TooLarge, UnknownFormat
 from arrayfs.core.base.limits import MiB
 from arrayfs.core.model.records.dataset import Mask, Record, Value
@@ -245,7 +245,7 @@ async def find_records(
     store, item = runtime.bucket(source, access).store, None
     await store.check()
     with suppress(UnknownFormat):
-        node = await Stored(source, names[:1], access).node(runtime)
+        node = await StoredSource(source, names[:1], access).node(runtime)
         item = item_of(await resolve(node, names[1:]) if names[1:] else node)
     if not isinstance(item, Records):
         place = "/".join([store.locate("".join(names[:1]).removesuffix("@")), *names[1:]])

@@ -9,5 +9,6 @@ FORMAT = Format(
     open_file=Lazy(__name__, "file:open_file"),
     guess_file=Lazy(__name__, "file:guess_file"),
     suffixes=(".bt",),
+    container=Lazy(__name__, "file:CONTAINER"),
     encodings=[Encoding("data.bt", Checkpoint, Lazy(__name__, "file:encode"))],
 )

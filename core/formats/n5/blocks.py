@@ -13,6 +13,7 @@ from arrayfs.core.base.errors import Damaged
 from arrayfs.core.codecs import compression
 from arrayfs.core.codecs.chunks import ChunkCodec, Shape
 from arrayfs.core.codecs.specs import check_decoded_size
+from arrayfs.core.formats.n5 import FORMAT
 from arrayfs.core.io.folder import Folder
 from arrayfs.core.io.plan import KeyPattern, Locations
 from arrayfs.core.model.array import Axis
@@ -28,12 +29,12 @@ LZ4_MAGIC = b"LZ4Block"
 LZ4_STORED, LZ4_COMPRESSED = 1, 2
 LZ4_SEED = 0x9747B28C
 LZ4_CHECKSUM_MASK = 0x0FFFFFFF
-
-
 KEYS = KeyPattern("/")
 
 
 class N5Array(ChunkedArray):
+    writer = FORMAT.writers["n5"]
+
     def __init__(
         self,
         folder: Folder,

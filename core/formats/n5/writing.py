@@ -1,4 +1,4 @@
-"""Encoding N5 blocks. Those at the edge are stored at full size, so the dataset can grow."""
+"""Writing N5 datasets. Blocks at the edge are stored at full size, so that a dataset can grow."""
 
 import struct
 from collections.abc import Mapping
@@ -11,17 +11,69 @@ from numpy.typing import NDArray
 from arrayfs.core.base.limits import KiB
 from arrayfs.core.codecs.compressors import Encode, compressor
 from arrayfs.core.formats.n5 import blocks
+from arrayfs.core.formats.n5.container import n5_dataset
+from arrayfs.core.io.folder import Folder
+from arrayfs.core.model.array import Array
 from arrayfs.core.numeric.layout import Layout
 from arrayfs.core.numeric.placing import laid_out
 from arrayfs.core.numeric.regions import Cell
 from arrayfs.core.runtime.buffers import Bytes
-from arrayfs.core.writing.storage import Storage
+from arrayfs.core.writing.encoder import ChunkEncoder
+from arrayfs.core.writing.spec import ArraySpec
+from arrayfs.core.writing.writer import ArrayWriter, Documents
 
+_RESERVED = {
+    *("n5", "dimensions", "blockSize", "dataType", "compression", "axes", "scales"),
+    *("resolution", "pixelResolution", "downsamplingFactors", "transform"),
+}
 _LZ4_RECORD_BYTES = 64 * KiB
 _LZ4_LEVEL = 6  # lz4-java's name for records of that size: 2^(10 + 6).
 
 
-class N5Storage(Storage):
+class N5Writer(ArrayWriter):
+    name = "n5"
+    marker = "attributes.json"
+    shape_key = "blockSize"
+    suffix = ".n5"
+    default_codec = "gzip"
+
+    def documents(self, spec: ArraySpec) -> Documents:
+        name, settings = spec.compression().name, spec.compression().settings()
+        document = {
+            **spec.attributes,
+            "n5": "4.0.0",
+            "dimensions": spec.shape,
+            "blockSize": spec.chunks,
+            "dataType": spec.dtype.name,
+            "compression": {"type": "raw"} if name == "none" else {"type": name, **settings},
+        }
+        if any(spec.labels):
+            document["axes"] = spec.labels
+        if any(spec.units):
+            document["units"] = [axis.unit for axis in spec.measured_axes()]
+            document["resolution"] = [axis.spacing or 1 for axis in spec.measured_axes()]
+        return {self.marker: document}
+
+    def open(self, folder: Folder, documents: Documents) -> blocks.N5Array:
+        return n5_dataset(folder, documents[self.marker])
+
+    def encoder(self, array: blocks.N5Array) -> ChunkEncoder:
+        return N5Encoder(array)
+
+    def layout(self, array: blocks.N5Array) -> dict[str, Any]:
+        return {"codec": array.compression["type"]}
+
+    def set_shape(self, array: blocks.N5Array, marker: dict[str, Any], shape: list[int]) -> None:
+        marker["dimensions"] = shape
+
+    def reserved_attributes(self, source: Array, format: str) -> set[str]:
+        # A list is the units of the axes, and anything else is the unit of the values.
+        return _RESERVED | (
+            {"units"} if isinstance(source.attributes.get("units"), list) else set()
+        )
+
+
+class N5Encoder(ChunkEncoder):
     def __init__(self, array: blocks.N5Array) -> None:
         shape = array.chunk_shape
         super().__init__(array, np.zeros((), array.dtype), shape, shape)

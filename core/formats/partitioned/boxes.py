@@ -13,8 +13,8 @@ from arrayfs.core.base.tasks import for_each
 from arrayfs.core.codecs.checksums import crc32c
 from arrayfs.core.codecs.metadata import dump_json
 from arrayfs.core.formats.partitioned.checkpoint import box_chunks, box_document
-from arrayfs.core.formats.partitioned.parts import Held, raw_bytes
-from arrayfs.core.formats.partitioned.plan import Duty
+from arrayfs.core.formats.partitioned.parts import LocalPart, raw_bytes
+from arrayfs.core.formats.partitioned.plan import Assignment
 from arrayfs.core.io.folder import Folder
 from arrayfs.core.numeric import regions
 from arrayfs.core.runtime.buffers import Bytes
@@ -23,11 +23,15 @@ from arrayfs.core.stores.backend import Condition
 _CONCURRENT_WRITES = 64
 
 
-async def write_boxes(held: Sequence[Held], folder: Folder, duties: Sequence[Duty]) -> None:
+async def write_boxes(
+    held: Sequence[LocalPart], folder: Folder, assignments: Sequence[Assignment]
+) -> None:
     writes = (
         write
-        for duty in duties
-        for write in _writes(folder.child(duty.folder), held[duty.held].values, duty.chunks)
+        for assignment in assignments
+        for write in _writes(
+            folder.child(assignment.folder), held[assignment.held].values, assignment.chunks
+        )
     )
     await for_each(lambda write: write(), writes, _CONCURRENT_WRITES)
 

@@ -76,17 +76,11 @@ def box_chunks(shape: Sequence[int], chunks: Sequence[int]) -> tuple[int, ...]:
 
 def box_document(shape: Sequence[int], dtype: str, chunks: Sequence[int]) -> dict[str, Any]:
     """The `zarr.json` of a box."""
-    grid = {"chunk_shape": list(box_chunks(shape, chunks))}
-    return {
-        "zarr_format": 3,
-        "node_type": "array",
-        "shape": list(shape),
-        "data_type": dtype,
-        "chunk_grid": {"name": "regular", "configuration": grid},
-        "chunk_key_encoding": {"name": "default", "configuration": {"separator": "."}},
-        "fill_value": False if dtype == "bool" else [0, 0] if dtype.startswith("complex") else 0,
-        "codecs": [{"name": "bytes", "configuration": {"endian": "little"}}, {"name": "crc32c"}],
-    }
+    fill = False if dtype == "bool" else [0, 0] if dtype.startswith("complex") else 0
+    codecs = [v3.LITTLE_ENDIAN, {"name": "crc32c"}]
+    document = v3.array_document(shape, dtype, box_chunks(shape, chunks), fill, codecs)
+    document["chunk_key_encoding"]["configuration"]["separator"] = "."
+    return document
 
 
 class _Box(Array):

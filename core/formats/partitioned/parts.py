@@ -28,7 +28,7 @@ class Part:
     index: Slices
 
 
-class Held(NamedTuple):
+class LocalPart(NamedTuple):
     name: str
     shape: tuple[int, ...]
     box: Region
@@ -85,16 +85,16 @@ def region_of(name: str, shape: Sequence[int], index: Slices) -> Region:
     )
 
 
-def snapshot(tensors: Mapping[str, Any]) -> list[Held]:
+def snapshot(tensors: Mapping[str, Any]) -> list[LocalPart]:
     """Copies, so that the caller may go on changing its arrays."""
     return [held for name, value in flatten(tensors).items() for held in _copies(name, value)]
 
 
-def _copies(name: str, value: Any) -> Iterator[Held]:
+def _copies(name: str, value: Any) -> Iterator[LocalPart]:
     parts = value if isinstance(value, list | tuple) and value else [value]
     if not all(isinstance(part, Part) for part in parts):
         values = as_numbers(name, value)
-        yield Held(name, values.shape, regions.whole(values.shape), values.copy())
+        yield LocalPart(name, values.shape, regions.whole(values.shape), values.copy())
         return
     for part in parts:
         values, shape = as_numbers(name, part.values), tuple(map(operator.index, part.shape))
@@ -106,4 +106,4 @@ def _copies(name: str, value: Any) -> Iterator[Held]:
                 f"tensor {brief(name)}: the values have the shape {values.shape}, but the index "
                 f"takes {regions.shape_of(box)} of {shape}"
             )
-        yield Held(name, shape, box, values.copy())
+        yield LocalPart(name, shape, box, values.copy())

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from arrayfs.core.base.errors import BadRequest, Damaged, TooLarge, brief
 from arrayfs.core.base.limits import MiB
 from arrayfs.core.formats.partitioned.checkpoint import box_folder, dump_box, parse_box
-from arrayfs.core.formats.partitioned.parts import Held
+from arrayfs.core.formats.partitioned.parts import LocalPart
 from arrayfs.core.model.sliced import check_cover
 from arrayfs.core.model.tensor import check_count, check_shape, item_bits
 from arrayfs.core.numeric import regions
@@ -17,7 +17,7 @@ from arrayfs.core.numeric.regions import Region
 CHUNK_BYTES = 4 * MiB
 
 
-class Duty(NamedTuple):
+class Assignment(NamedTuple):
     """One box for a process to write."""
 
     held: int
@@ -35,13 +35,13 @@ class _Parameter:
     """For each box, the ranks that hold it, with its position in their offers."""
 
 
-def offer(held: Sequence[Held]) -> list[Any]:
+def offer(held: Sequence[LocalPart]) -> list[Any]:
     return [[h.name, h.values.dtype.name, list(h.shape), dump_box(h.box)] for h in held]
 
 
-def make_plan(offers: Sequence[Sequence[Any]]) -> tuple[dict[str, Any], list[list[Duty]]]:
-    """The index, and the duties of each rank. Of a box's holders, the least busy writes it."""
-    duties: list[list[Duty]] = [[] for _ in offers]
+def make_plan(offers: Sequence[Sequence[Any]]) -> tuple[dict[str, Any], list[list[Assignment]]]:
+    """The index, and the assignments of each rank. Of a box's holders, the least busy writes it."""
+    assignments: list[list[Assignment]] = [[] for _ in offers]
     loads = [0] * len(offers)
     partitions: dict[tuple[tuple[int, ...], tuple[Region, ...]], int] = {}
     tensors = []
@@ -57,9 +57,11 @@ def make_plan(offers: Sequence[Sequence[Any]]) -> tuple[dict[str, Any], list[lis
         for at, box in enumerate(boxes):
             rank = min(parameter.holders[box], key=loads.__getitem__)
             loads[rank] += regions.count(box) * itemsize
-            duties[rank].append(Duty(parameter.holders[box][rank], box_folder(number, at), chunks))
+            assignments[rank].append(
+                Assignment(parameter.holders[box][rank], box_folder(number, at), chunks)
+            )
     listed = [[dump_box(box) for box in boxes] for _, boxes in partitions]
-    return {"tensors": tensors, "partitions": listed}, duties
+    return {"tensors": tensors, "partitions": listed}, assignments
 
 
 def _gather(offers: Sequence[Sequence[Any]]) -> dict[str, _Parameter]:

@@ -1,9 +1,9 @@
 """How the processes of a save agree, through the store alone.
 
 Rank 0 begins a round by putting a random folder name in the marker. Each rank offers there what it
-holds; rank 0 hands out duties; each rank writes its boxes and reports; rank 0 finishes the marker.
-No process that died before the round began can have written into its folder. Every change of the
-marker is conditional, so a round that a later one has replaced can never finish.
+holds, and rank 0 assigns the boxes. Each rank writes its boxes and reports, and rank 0 finishes the
+marker. No process that died before the round began can have written into its folder. Every change
+of the marker is conditional, so a round that a later one has replaced can never finish.
 """
 
 import json
@@ -32,7 +32,7 @@ from arrayfs.core.base.tasks import for_each, gather
 from arrayfs.core.codecs.metadata import parse_json
 from arrayfs.core.formats.partitioned import checkpoint
 from arrayfs.core.formats.partitioned.checkpoint import FINISHED, INDEX, MARKER, ROUND
-from arrayfs.core.formats.partitioned.plan import Duty, make_plan
+from arrayfs.core.formats.partitioned.plan import Assignment, make_plan
 from arrayfs.core.io.deleting import delete_all, names_in
 from arrayfs.core.io.folder import Folder, read_json
 from arrayfs.core.stores.backend import Condition, Expected
@@ -42,7 +42,7 @@ log = logging.getLogger(__name__)
 _GATHERING, _WRITING, _FAILED = "gathering", "writing", "failed"
 _NOTES = "notes"
 _LONGEST_PAUSE = 2
-_FAREWELL_SECONDS = 10
+_REPORT_SECONDS = 10
 _CONCURRENT_NOTES = 64
 
 
@@ -57,7 +57,7 @@ class Save:
     timeout: float
     metadata: Mapping[str, Any]
     offer: Sequence[Any]
-    write: Callable[[Folder, Sequence[Duty]], Awaitable[None]]
+    write: Callable[[Folder, Sequence[Assignment]], Awaitable[None]]
 
     async def run(self) -> None:
         if (names := await names_in(self.folder)) and MARKER not in names:
@@ -109,12 +109,12 @@ async def _get(folder: Folder, name: str) -> dict[str, Any]:
 
 
 @asynccontextmanager
-async def _telling(tell: Callable[[str], Awaitable[None]]) -> AsyncIterator[None]:
+async def _reporting_failure(tell: Callable[[str], Awaitable[None]]) -> AsyncIterator[None]:
     """Let the others know of a failure, so that they need not wait out their timeout."""
     try:
         yield
     except (Exception, trio.Cancelled) as error:
-        with trio.move_on_after(_FAREWELL_SECONDS, shield=True), suppress(ArrayfsError):
+        with trio.move_on_after(_REPORT_SECONDS, shield=True), suppress(ArrayfsError):
             await tell(str(error) if isinstance(error, Exception) else "it was cancelled")
         raise
 
@@ -130,18 +130,18 @@ class _Leader:
     async def run(self) -> None:
         save = self._save
         await self._begin()
-        async with _telling(lambda error: self._mark(_FAILED, error=error)):
+        async with _reporting_failure(lambda error: self._mark(_FAILED, error=error)):
             offers = [save.offer, *(note["offer"] for note in await self._collect("offer"))]
-            index, duties = await trio.to_thread.run_sync(make_plan, offers)
+            index, assignments = await trio.to_thread.run_sync(make_plan, offers)
             await _put(self._round, INDEX, {"metadata": save.metadata, **index})
             await for_each(
-                lambda rank: _put(self._notes, f"duties-{rank}", {"duties": duties[rank]}),
+                lambda rank: _put(self._notes, f"duties-{rank}", {"duties": assignments[rank]}),
                 range(1, save.ranks),
                 _CONCURRENT_NOTES,
             )
             if save.ranks > 1:
                 await self._mark(_WRITING)
-            await save.write(self._round, duties[0])
+            await save.write(self._round, assignments[0])
             await self._collect("report")
             await self._mark(FINISHED)
         await self._tidy()
@@ -209,9 +209,9 @@ class _Follower:
         await save.wait(self._join)
         folder = save.folder.child(self._joined)
         notes, report = folder.child(_NOTES), f"report-{save.rank}"
-        async with _telling(lambda error: _put(notes, report, {"error": error})):
-            duties = (await _get(notes, f"duties-{save.rank}"))["duties"]
-            await save.write(folder, [Duty(*duty) for duty in duties])
+        async with _reporting_failure(lambda error: _put(notes, report, {"error": error})):
+            assignments = (await _get(notes, f"duties-{save.rank}"))["duties"]
+            await save.write(folder, [Assignment(*assignment) for assignment in assignments])
             await _put(notes, report, {})
         await save.wait(self._see_finished)
 

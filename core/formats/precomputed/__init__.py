@@ -7,4 +7,5 @@ FORMAT = Format(
     open_folder=Lazy(__name__, "volume:open_precomputed"),
     markers=("info",),
     folder_suffix="",
+    writers={"precomputed": Lazy(__name__, "writing:PrecomputedWriter")},
 )

@@ -15,7 +15,7 @@ from arrayfs.core.codecs import compression
 from arrayfs.core.codecs.chunks import ChunkCodec, Shape
 from arrayfs.core.codecs.metadata import expect, expect_shape
 from arrayfs.core.codecs.specs import check_decoded_size
-from arrayfs.core.formats.precomputed import images, segmentation
+from arrayfs.core.formats.precomputed import FORMAT, images, segmentation
 from arrayfs.core.io.executor import Visitor
 from arrayfs.core.io.folder import Folder
 from arrayfs.core.io.plan import Batch
@@ -71,6 +71,7 @@ class ScaleCodec(ChunkCodec):
 class Scale(ChunkedArray):
     """A subclass finds the chunks."""
 
+    writer = FORMAT.writers["precomputed"]
     volume: Folder
     """The folder of `info`, which is its `attributes`."""
     settings: Mapping[str, Any]

@@ -1,34 +1,214 @@
-"""Encoding the chunks and shards of a precomputed scale."""
+"""Writing precomputed volumes: their `info`, and the chunks and shards of a scale."""
 
 import itertools
 import math
 import re
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from arrayfs.core.base import limits
-from arrayfs.core.base.errors import Damaged, ReadOnly, brief
+from arrayfs.core.base.errors import BadRequest, Damaged, Exists, ReadOnly, brief
 from arrayfs.core.base.limits import human_size
 from arrayfs.core.codecs.compression import DECOMPRESSORS
 from arrayfs.core.codecs.compressors import COMPRESSORS
+from arrayfs.core.codecs.metadata import dump_json, expect, parse_json
 from arrayfs.core.formats.precomputed import segmentation_encoder
 from arrayfs.core.formats.precomputed.chunks import Scale
-from arrayfs.core.formats.precomputed.sharded import Minishard, ShardedScale
+from arrayfs.core.formats.precomputed.sharded import Minishard, ShardedScale, Sharding
 from arrayfs.core.formats.precomputed.unsharded import SUFFIXES, UnshardedScale
+from arrayfs.core.formats.precomputed.volume import open_scale
+from arrayfs.core.io.folder import Folder
+from arrayfs.core.model.array import Array, Axis
 from arrayfs.core.numeric.layout import Layout
 from arrayfs.core.numeric.placing import laid_out
 from arrayfs.core.numeric.regions import Cell
 from arrayfs.core.runtime.buffers import Bytes, bytes_of
 from arrayfs.core.stores.backend import Fetched
-from arrayfs.core.writing.storage import Storage
+from arrayfs.core.writing.encoder import ChunkEncoder
+from arrayfs.core.writing.objects import retry_on_conflict
+from arrayfs.core.writing.spec import NANOMETRES, ArraySpec
+from arrayfs.core.writing.writer import (
+    ArrayWriter,
+    Destination,
+    Documents,
+    NewLevel,
+    Note,
+    PendingArray,
+    Prepare,
+)
 
 _BOUNDS = re.compile(r"(-?[0-9]+)-(-?[0-9]+)")
+_XYZ = ("x", "y", "z", "channel")
+_TYPES = ("uint8", "int8", "uint16", "int16", "uint32", "int32", "uint64", "float32")
+_MINISHARD_BITS = 6  # So up to 64 chunks share an index, which a reader fetches whole.
+_LAYOUT = ("size", "voxel_offset", "encoding", "sharding", "compressed_segmentation_block_size")
+_RESERVED = {"@type", "data_type", "num_channels", "scales"}
+_RESERVED |= {"mesh", "skeletons", "segment_properties"}  # These name folders that are not copied.
 
 
-class _ScaleStorage(Storage):
+class PrecomputedWriter(ArrayWriter):
+    name = pyramid_name = "precomputed"
+    marker = "info"
+    shape_key = "num_channels"
+    chunk_names = r"[^/]+/((-?[0-9]+--?[0-9]+_?){3}(\.\w+)?|[0-9a-f]*\.shard)"
+    suffix = ".precomputed"
+    features = ("shards", "origin", "compressed_segmentation")
+    channel_axis = 3
+
+    def documents(self, spec: ArraySpec) -> Documents:
+        name = spec.compression().name
+        if len(spec.shape) != 4 or spec.chunks[3] != spec.shape[3]:
+            raise BadRequest(
+                "precomputed has the axes x, y, z and channel, with all channels a chunk"
+            )
+        if any(spec.labels) and tuple(spec.labels) != _XYZ:
+            raise BadRequest(f"precomputed has the labels x, y, z and channel, not {spec.labels}")
+        if spec.dtype.name not in _TYPES:
+            raise BadRequest(f"precomputed holds {', '.join(_TYPES)}, not {spec.dtype}")
+        if name not in ("none", "compressed_segmentation") and not (name == "gzip" and spec.shards):
+            raise BadRequest(
+                f"precomputed has the codecs none and compressed_segmentation, and with shards "
+                f"gzip; not {name}"
+            )
+        if any(spec.origin[3:]):
+            raise BadRequest("the channels of precomputed start at 0")
+        resolution = [_nanometres(axis) for axis in spec.measured_axes()[:3]]
+        is_labels = name == "compressed_segmentation"
+        scale: dict[str, Any] = {
+            "key": "_".join(f"{spacing:.15g}" for spacing in resolution),
+            "size": spec.shape[:3],
+            "voxel_offset": spec.origin[:3] or [0, 0, 0],
+            "resolution": resolution,
+            "chunk_sizes": [spec.chunks[:3]],
+            "encoding": name if is_labels else "raw",
+        }
+        if is_labels:
+            scale["compressed_segmentation_block_size"] = [8, 8, 8]
+        if spec.shards:
+            scale["sharding"] = _sharding(spec) | {
+                "data_encoding": "raw" if name == "none" else "gzip"
+            }
+        info = {
+            "type": "segmentation" if is_labels and spec.shape[3] == 1 else "image",
+            **spec.attributes,
+            "@type": "neuroglancer_multiscale_volume",
+            "data_type": spec.dtype.name,
+            "num_channels": spec.shape[3],
+            "scales": [scale],
+        }
+        return {"info": info}
+
+    def open(self, folder: Folder, documents: Documents) -> Scale:
+        return open_scale(folder, documents["info"], documents["info"]["scales"][0])
+
+    def encoder(self, array: ShardedScale | UnshardedScale) -> ChunkEncoder:
+        return ShardedEncoder(array) if isinstance(array, ShardedScale) else UnshardedEncoder(array)
+
+    def layout(self, array: Scale) -> dict[str, Any]:
+        return {key: array.settings.get(key) for key in _LAYOUT}
+
+    def metadata_folder(self, array: Scale) -> Folder:
+        return array.volume
+
+    def reopen(self, array: Scale, folder: Folder, marker: dict[str, Any]) -> Scale | None:
+        scale = _entry_of(array, marker)
+        return open_scale(folder, marker, scale) if scale else None
+
+    def set_shape(self, array: Scale, marker: dict[str, Any], shape: list[int]) -> None:
+        _entry_of(array, marker)["size"] = shape[:3]
+
+    def reserved_attributes(self, source: Array, format: str) -> set[str]:
+        return _RESERVED if source.format == format else _RESERVED | {"type"}
+
+    def adapt(self, spec: ArraySpec, source: Array, note: Note) -> ArraySpec:
+        labels = tuple(label.lower() for label in spec.labels)
+        if len(labels) == 4 and labels[:3] != _XYZ[:3] and set(_XYZ[:3]) <= set(labels):
+            order = [spec.labels[labels.index(label)] for label in _XYZ[:3]]
+            order += [label for label in spec.labels if label and label not in order]
+            raise BadRequest(
+                f"precomputed has the axes x, y, z and channel, in that order; add "
+                f"/transpose={','.join(order)} to the source"
+            )
+        if any(label not in ("", ours, ours[0]) for label, ours in zip(labels, _XYZ, strict=False)):
+            note("the labels are not kept, since those of precomputed are x, y, z and channel")
+        units = list(spec.units)
+        if any(axis.unit not in NANOMETRES for axis in source.axes[:3]):
+            note("the units are not kept, since precomputed has only lengths")
+            units = []
+        return replace(spec, labels=(), units=units, origin=[axis.origin for axis in source.axes])
+
+    def next_level(self, prepare: Prepare, folder: Folder, level: NewLevel) -> Destination:
+        spec, finest, coarsest, factors = level
+        assert isinstance(coarsest.base, Scale)
+        if coarsest.base.settings["encoding"] == "compressed_segmentation" and not spec.codec:
+            spec = replace(spec, codec="compressed_segmentation")
+        pairs = zip(finest.axes, factors, strict=True)
+        units = [f"{(axis.spacing or 1) * factor:.15g} nm" for axis, factor in pairs]
+        new = prepare(folder, replace(spec, units=units))
+        if (key := new.documents["info"]["scales"][0]["key"]) in finest.pyramid.keys:
+            raise Exists(f"{folder.locate()}: it has a level of the resolution {key} already")
+        return Destination(new, partial(retry_on_conflict, partial(_add_scale, new)), True, "", key)
+
+
+def _entry_of(array: Scale, info: dict[str, Any]) -> dict[str, Any]:
+    """The entry of `array` among the scales of `info`, or an empty one if it is not there."""
+    scales = [expect(each, dict, "a scale") for each in expect(info.get("scales"), list, "scales")]
+    return next((scale for scale in scales if scale.get("key") == array.settings["key"]), {})
+
+
+async def _add_scale(new: PendingArray) -> None:
+    folder, ours = new.folder, new.documents["info"]
+    stored = await folder.fresh().read("info", limit=limits.METADATA_BYTES)
+    if stored is None:
+        await new.store("info")
+        return
+    info, (scale,) = parse_json(stored.data), ours["scales"]
+    if any(info.get(key) != ours[key] for key in ("data_type", "num_channels")):
+        raise BadRequest(f"{folder.locate()}: its type or its channels are others")
+    if any(each["key"] == scale["key"] for each in info["scales"]):
+        raise Exists(f"{folder.locate()}: it has the scale {scale['key']} already")
+    info["scales"] = sorted([*info["scales"], scale], key=lambda s: np.prod(s["resolution"]))
+    await folder.write("info", dump_json(info), replaces=stored.info)
+
+
+def _sharding(spec: ArraySpec) -> dict[str, Any]:
+    grid = [-(-size // chunk) for size, chunk in zip(spec.shape[:3], spec.chunks, strict=False)]
+    widths = [max(0, count - 1).bit_length() for count in grid]
+    wanted = [
+        min(shard // chunk, 1 << width)
+        for shard, chunk, width in zip(spec.shards, spec.chunks, widths, strict=False)
+    ]
+    within = sum((count - 1).bit_length() for count in wanted)
+    settings = {
+        "@type": "neuroglancer_uint64_sharded_v1",
+        "hash": "identity",
+        "preshift_bits": min(within, _MINISHARD_BITS),
+        "minishard_bits": max(0, within - _MINISHARD_BITS),
+        "shard_bits": sum(widths) - within,
+        "minishard_index_encoding": "gzip",
+    }
+    box = Sharding(settings, grid).box() or ()
+    if any(min(a, n) != min(b, n) for a, b, n in zip(box, wanted, grid, strict=True)):
+        nearest = tuple(map(math.prod, zip((*box, 1), spec.chunks, strict=True)))
+        raise BadRequest(
+            f"a shard of precomputed doubles a chunk along x, y and z in turn, so shards cannot be "
+            f"{spec.shards}; try {nearest}"
+        )
+    return settings
+
+
+def _nanometres(axis: Axis) -> float:
+    if axis.unit not in NANOMETRES:
+        raise BadRequest(f"precomputed measures in nm, um, mm or m, not in {axis.unit!r}")
+    return float(f"{(axis.spacing or 1) * NANOMETRES[axis.unit]:.15g}")
+
+
+class _ScaleEncoder(ChunkEncoder):
     padded = False
 
     def __init__(self, array: Scale, shard_shape: Sequence[int]) -> None:
@@ -48,7 +228,7 @@ class _ScaleStorage(Storage):
         return segmentation_encoder.encode(chunk, self._block)
 
 
-class UnshardedStorage(_ScaleStorage):
+class UnshardedEncoder(_ScaleEncoder):
     """Chunks get the suffix that the others have, since cloud-volume would prefer that name."""
 
     def __init__(self, array: UnshardedScale) -> None:
@@ -68,7 +248,7 @@ class UnshardedStorage(_ScaleStorage):
         )
 
     def shard_named(self, name: str) -> Cell | None:
-        """Also of a chunk that was clipped at another edge than today's."""
+        """This also recognises a chunk that was clipped when the array had another size."""
         found = [_BOUNDS.fullmatch(part) for part in name.partition(".")[0].split("_")]
         if len(found) != 3 or name.partition(".")[2] != self._suffix:
             return None
@@ -94,13 +274,13 @@ class UnshardedStorage(_ScaleStorage):
         return super().pack(chunks)
 
 
-class ShardedStorage(_ScaleStorage):
+class ShardedEncoder(_ScaleEncoder):
     """Where shards are no boxes, as under a hash, the whole scale counts as one box."""
 
     def __init__(self, array: ShardedScale) -> None:
         self._sharding = array.sharding
         box = self._sharding.box()
-        self.is_boxed = box is not None
+        self._is_boxed = box is not None
         counts = box or [max(1, axis.grid.count(range(axis.size))) for axis in array.axes[:3]]
         shape = map(math.prod, zip((*counts, 1), array.chunk_shape, strict=True))
         super().__init__(array, tuple(shape))
@@ -111,6 +291,17 @@ class ShardedStorage(_ScaleStorage):
 
     def name_of(self, cell: Cell) -> str:
         return self._sharding.place(self._sharding.chunk_id(cell))[0]
+
+    def possible_shards(self, names: Iterable[str]) -> Iterable[Cell]:
+        # Unless shards are boxes, no object's name shows that a part of the array is complete.
+        counts = [-(-a // b) for a, b in zip(self.array.shape, self.shard_shape, strict=True)]
+        return np.ndindex(*counts) if self._is_boxed else ()
+
+    def check_resizable(self) -> None:
+        raise ReadOnly(
+            f"{self.array.name}: a sharded precomputed scale cannot be resized, since its size "
+            "decides where each chunk lies; copy it"
+        )
 
     def slot(self, cell: Cell) -> Hashable:
         return self._sharding.chunk_id(cell)

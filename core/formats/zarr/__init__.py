@@ -9,6 +9,10 @@ FORMAT = Format(
     open_folder=Lazy(__name__, "hierarchy:open_zarr"),
     markers=("zarr.json", ".zarray", ".zgroup"),
     folder_suffix=".zarr",
+    writers={
+        "zarr3": Lazy(__name__, "writing:Zarr3Writer"),
+        "zarr2": Lazy(__name__, "writing:Zarr2Writer"),
+    },
     encodings=[
         Encoding("data.zarr", Array, Lazy(__name__, "encoding:encode_zarr")),
         Encoding("dataset.zarr", Array, Lazy(__name__, "encoding:encode_dataset")),

@@ -13,6 +13,7 @@ from arrayfs.core.base import limits
 from arrayfs.core.base.errors import Changed, Damaged, naming
 from arrayfs.core.base.tasks import for_each
 from arrayfs.core.codecs.chunks import ChunkCodec
+from arrayfs.core.formats.zarr import FORMAT
 from arrayfs.core.formats.zarr.sharding import ShardCodec
 from arrayfs.core.io.folder import Folder
 from arrayfs.core.io.plan import KeyPattern, Location, Locations
@@ -68,6 +69,7 @@ class ZarrArray(ChunkedArray):
             [codec],
         )
         self.missing = metadata.missing
+        self.writer = FORMAT.writers[metadata.format]
 
     async def describe(self) -> dict[str, Any]:
         shards = {"shards": list(self._shards[0].shape)} if self._shards else {}

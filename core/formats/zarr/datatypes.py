@@ -1,13 +1,15 @@
 """Zarr's spellings of element types and fill values, in both versions."""
 
 import base64
+import json
 import re
+import struct
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from arrayfs.core.base.errors import Damaged, brief
+from arrayfs.core.base.errors import BadRequest, Damaged, brief
 from arrayfs.core.codecs.dtype_specs import (
     DEEPEST_STRUCTURE,
     checked_dtype,
@@ -15,6 +17,7 @@ from arrayfs.core.codecs.dtype_specs import (
     unsupported_dtype,
 )
 from arrayfs.core.codecs.metadata import expect
+from arrayfs.core.model.array import Array
 from arrayfs.core.numeric.dtypes import DType, is_ml, kind_of, little_endian, ml_dtype
 
 _V3_TYPE = re.compile(r"bool|u?int(?:8|16|32|64)|float(?:16|32|64)|complex(?:64|128)")
@@ -23,6 +26,7 @@ _V3_SIZED = {
     "null_terminated_bytes": ("S", 1),
     "raw_bytes": ("V", 1),
 }
+_SIZED_NAMES = {code[-1]: name for name, (code, _) in _V3_SIZED.items()}
 _FLOAT_WORDS = {"NaN": "nan", "Infinity": "inf", "+Infinity": "inf", "-Infinity": "-inf"}
 
 
@@ -122,3 +126,63 @@ def _integer(value: object) -> int:
     if isinstance(value, int | str) or (isinstance(value, float) and value.is_integer()):
         return int(value)
     raise TypeError
+
+
+def dump_v3_dtype(dtype: DType) -> object:
+    """Beyond numbers, the names are those of zarr-python."""
+    if dtype.names:
+        fields = [[name, dump_v3_dtype(dtype[name])] for name in dtype.names]
+        return {"name": "structured", "configuration": {"fields": fields}}
+    if dtype.subdtype or dtype.char in "gG":
+        raise BadRequest(f"zarr v3 has no type for {dtype}; use cast=float64, or data.npy")
+    if dtype.kind in _SIZED_NAMES and not is_ml(dtype):
+        return {"name": _SIZED_NAMES[dtype.kind], "configuration": {"length_bytes": dtype.itemsize}}
+    if dtype.kind in "Mm":
+        unit, scale = np.datetime_data(dtype)
+        name = f"numpy.{dtype.type.__name__}"
+        return {"name": name, "configuration": {"unit": unit, "scale_factor": scale}}
+    return dtype.name
+
+
+def dump_missing(array: Array) -> int | str | None:
+    """The `_FillValue` attribute in v3. xarray requires the spelling for the present dtype."""
+    value = array.attributes.get("_FillValue", array.missing)
+    try:
+        if isinstance(value, str):
+            (value,) = struct.unpack("<d", base64.b64decode(value))
+        if type(value) not in (int, float):
+            return None
+        if array.dtype.kind == "f":
+            with np.errstate(over="ignore"):
+                return base64.b64encode(struct.pack("<d", array.dtype.type(value))).decode()
+        if array.dtype.kind in "iu" and int(value) == value:
+            return int(array.dtype.type(int(value)))
+    except (ValueError, OverflowError, struct.error):
+        pass  # It is no value of this type.
+    return None
+
+
+def dump_v2_dtype(dtype: DType) -> Any:
+    if dtype.names:
+        fields = [(name, dtype[name]) for name in dtype.names]
+        return [
+            [name, dump_v2_dtype(f.base), *([f.shape] if f.shape else [])] for name, f in fields
+        ]
+    return dtype.name if is_ml(dtype) else dtype.str
+
+
+def dump_fill_value(fill: NDArray[Any]) -> Any:
+    match kind_of(fill.dtype):
+        case "f":
+            return float(fill) if np.isfinite(float(fill)) else json.dumps(float(fill))
+        case "c":
+            return [dump_fill_value(fill.real), dump_fill_value(fill.imag)]
+        case "i" | "u":
+            return int(fill)
+        case "M" | "m":
+            return int(fill.view(np.int64))
+        case "S":
+            return base64.b64encode(fill.item()).decode()
+        case "V":
+            return base64.b64encode(fill.tobytes()).decode()
+    return fill.item()

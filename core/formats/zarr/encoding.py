@@ -3,11 +3,9 @@
 Chunks are uncompressed, so their size is known without making them.
 """
 
-import base64
 import dataclasses
 import math
 import re
-import struct
 from collections.abc import AsyncGenerator, Mapping
 from typing import Any
 
@@ -18,11 +16,13 @@ from arrayfs.core.base.errors import BadRequest
 from arrayfs.core.base.limits import KiB, MiB
 from arrayfs.core.codecs.metadata import dump_json
 from arrayfs.core.encodings.raw import ArrayFile
+from arrayfs.core.formats.zarr import v3
+from arrayfs.core.formats.zarr.datatypes import dump_fill_value, dump_missing, dump_v3_dtype
 from arrayfs.core.io.file import BytesFile, File
 from arrayfs.core.model.array import Array, Cost, View, describe_unit
 from arrayfs.core.model.content import Content, Item, Member
 from arrayfs.core.numeric import regions
-from arrayfs.core.numeric.dtypes import DType, is_ml, widened
+from arrayfs.core.numeric.dtypes import widened
 from arrayfs.core.numeric.regions import Region
 from arrayfs.core.runtime.context import ReadContext
 from arrayfs.core.views.cast import cast
@@ -31,10 +31,9 @@ _SMALLEST_BYTES = 256 * KiB  # Each chunk costs its reader a lookup and an open.
 _LARGEST_BYTES = 16 * MiB
 _CHEAP = Cost(64, 64 * MiB)
 _NUMBER = re.compile(r"0|[1-9][0-9]{0,18}")
-_SIZED = {"U": "fixed_length_utf32", "S": "null_terminated_bytes", "V": "raw_bytes"}
 _VARIABLE = "data"
 # These describe how the source is stored, and would mislead a reader of the view.
-OF_THE_SOURCE = {
+_OF_THE_SOURCE = {
     *("_ARRAY_DIMENSIONS", "coordinates", "multiscales", "ome"),
     *("_FillValue", "dimension_units"),  # Written anew, for the view.
     *("axes", "resolution", "pixelResolution", "downsamplingFactors"),
@@ -139,55 +138,15 @@ def _chunk_shape(array: Array) -> tuple[int, ...]:
     return tuple(shape)
 
 
-def v3_data_type(dtype: DType) -> object:
-    """Beyond numbers, the names are those of zarr-python."""
-    if dtype.names:
-        fields = [[name, v3_data_type(dtype[name])] for name in dtype.names]
-        return {"name": "structured", "configuration": {"fields": fields}}
-    if dtype.subdtype or dtype.char in "gG":
-        raise BadRequest(f"zarr v3 has no type for {dtype}; use cast=float64, or data.npy")
-    if dtype.kind in _SIZED and not is_ml(dtype):
-        return {"name": _SIZED[dtype.kind], "configuration": {"length_bytes": dtype.itemsize}}
-    if dtype.kind in "Mm":
-        unit, scale = np.datetime_data(dtype)
-        name = f"numpy.{dtype.type.__name__}"
-        return {"name": name, "configuration": {"unit": unit, "scale_factor": scale}}
-    return dtype.name
-
-
-def _fill_value(dtype: DType) -> object:
-    if dtype.kind == "V":
-        return base64.b64encode(bytes(dtype.itemsize)).decode()
-    return {"b": False, "f": 0.0, "c": [0.0, 0.0], "S": "", "U": ""}.get(dtype.kind, 0)
-
-
 def _attributes(array: Array) -> dict[str, Any]:
-    kept = {key: value for key, value in array.attributes.items() if key not in OF_THE_SOURCE}
+    kept = {key: value for key, value in array.attributes.items() if key not in _OF_THE_SOURCE}
     if isinstance(kept.get("units"), list):  # N5's, one for each of the source's axes.
         del kept["units"]
     if any(axis.spacing for axis in array.axes):
         kept["dimension_units"] = [a.spacing and describe_unit(a) for a in array.axes]
-    if (missing := v3_missing(array)) is not None:
+    if (missing := dump_missing(array)) is not None:
         kept["_FillValue"] = missing
     return kept
-
-
-def v3_missing(array: Array) -> int | str | None:
-    """xarray spells it by the dtype, and fails on the spelling of a type from before a cast."""
-    value = array.attributes.get("_FillValue", array.missing)
-    try:
-        if isinstance(value, str):
-            (value,) = struct.unpack("<d", base64.b64decode(value))
-        if type(value) not in (int, float):
-            return None
-        if array.dtype.kind == "f":
-            with np.errstate(over="ignore"):
-                return base64.b64encode(struct.pack("<d", array.dtype.type(value))).decode()
-        if array.dtype.kind in "iu" and int(value) == value:
-            return int(array.dtype.type(int(value)))
-    except (ValueError, OverflowError, struct.error):
-        pass  # It is no value of this type.
-    return None
 
 
 def _dimension_names(array: Array) -> list[str]:
@@ -200,20 +159,12 @@ def _store(array: Array, *, named: bool) -> tuple[Content, dict[str, Any]]:
     array = cast(array, widened(array.dtype))
     shape = _chunk_shape(array)
     try:
-        data_type = v3_data_type(array.dtype)
+        data_type = dump_v3_dtype(array.dtype)
     except BadRequest as error:
         raise BadRequest(f"{array.name}: {error}") from error
-    metadata = {
-        "zarr_format": 3,
-        "node_type": "array",
-        "shape": array.shape,
-        "data_type": data_type,
-        "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": shape}},
-        "chunk_key_encoding": {"name": "default", "configuration": {"separator": "/"}},
-        "fill_value": _fill_value(array.dtype),
-        "codecs": [{"name": "bytes", "configuration": {"endian": "little"}}],
-        "attributes": _attributes(array),
-    }
+    fill = dump_fill_value(np.zeros((), array.dtype))
+    metadata = v3.array_document(array.shape, data_type, shape, fill, [v3.LITTLE_ENDIAN])
+    metadata["attributes"] = _attributes(array)
     if named or any(axis.label for axis in array.axes):
         metadata["dimension_names"] = _dimension_names(array)
     items: dict[str, Item] = {"zarr.json": BytesFile(array.name, dump_json(metadata))}

@@ -1,13 +1,14 @@
 """Recognising a folder as a zarr array or group."""
 
+import dataclasses
 from functools import partial
 
-from arrayfs.core.base.errors import Damaged, naming
+from arrayfs.core.base import names
+from arrayfs.core.base.errors import Damaged, Denied, TooLarge, naming
 from arrayfs.core.base.tasks import gather
 from arrayfs.core.formats.common.pyramids import open_multiscales
 from arrayfs.core.formats.zarr import v2, v3
 from arrayfs.core.formats.zarr.array import ZarrArray, ZarrMetadata
-from arrayfs.core.formats.zarr.coordinates import with_coordinate_units
 from arrayfs.core.io.folder import Folder, read_json
 from arrayfs.core.model.content import Content, first_recognised
 from arrayfs.core.model.group import FolderGroup
@@ -17,7 +18,7 @@ async def open_zarr(folder: Folder) -> Content | None:
     """Consolidated metadata is not used: it may be stale, and each node has its own."""
     node = await _read_node(folder)
     if isinstance(node, ZarrMetadata):
-        return ZarrArray(folder, await with_coordinate_units(folder, node))
+        return ZarrArray(folder, await _with_coordinate_units(folder, node))
     return node and await open_multiscales(node, _open_level)
 
 
@@ -61,3 +62,23 @@ async def _read_v2_group(folder: Folder) -> FolderGroup | None:
 
 
 _NODES = {"zarr.json": _read_v3, ".zarray": _read_v2_array, ".zgroup": _read_v2_group}
+
+
+async def _with_coordinate_units(folder: Folder, metadata: ZarrMetadata) -> ZarrMetadata:
+    """xarray keeps the units of an axis in the sibling array that has the name of the axis."""
+
+    async def units_of(label: str) -> object:
+        if not names.is_usable(label):
+            return None
+        is_v2 = metadata.format == "zarr2"
+        try:
+            document = await read_json(folder, f"../{label}/{'.zattrs' if is_v2 else 'zarr.json'}")
+        except (Damaged, Denied, TooLarge):
+            return None  # A neighbour's fault, or the source's edge, must not hide this array.
+        key = "_ARRAY_DIMENSIONS" if is_v2 else "dimension_names"
+        if not document or document.get(key) != [label]:
+            return None
+        attributes = document if is_v2 else document.get("attributes")
+        return attributes.get("units") if isinstance(attributes, dict) else None
+
+    return dataclasses.replace(metadata, units=await gather(units_of, metadata.labels))

@@ -21,6 +21,7 @@ from arrayfs.core.io.plan import KeyPattern
 from arrayfs.core.numeric.dtypes import DType, is_ml, little_endian
 from arrayfs.core.numeric.layout import Layout
 
+LITTLE_ENDIAN = {"name": "bytes", "configuration": {"endian": "little"}}
 _GROUP_KEYS = {"zarr_format", "node_type", "attributes", "consolidated_metadata"}
 _ARRAY_KEYS = {
     *_GROUP_KEYS,
@@ -44,6 +45,21 @@ class _Chunk:
     @property
     def dtype(self) -> DType:
         return self.fill.dtype
+
+
+def array_document(
+    shape: Sequence[int], data_type: object, chunks: Sequence[int], fill: object, codecs: list[Any]
+) -> dict[str, Any]:
+    return {
+        "zarr_format": 3,
+        "node_type": "array",
+        "shape": list(shape),
+        "data_type": data_type,
+        "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": list(chunks)}},
+        "chunk_key_encoding": {"name": "default", "configuration": {"separator": "/"}},
+        "fill_value": fill,
+        "codecs": codecs,
+    }
 
 
 def parse_group(document: Mapping[str, Any]) -> Mapping[str, Any]:

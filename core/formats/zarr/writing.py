@@ -1,7 +1,11 @@
-"""Encoding the chunks and shards of zarr, by running its codecs backwards."""
+"""Writing zarr arrays: their metadata, and their chunks and shards by running codecs backwards."""
 
+import base64
 import itertools
+import struct
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,8 +13,17 @@ from numpy.typing import NDArray
 
 from arrayfs.core.codecs.chunks import ChunkCodec, DenseCodec, FilterCodec
 from arrayfs.core.codecs.encoders import pipeline
+from arrayfs.core.formats.zarr import ome, v2, v3
 from arrayfs.core.formats.zarr.array import ZarrArray
+from arrayfs.core.formats.zarr.datatypes import (
+    dump_fill_value,
+    dump_missing,
+    dump_v2_dtype,
+    dump_v3_dtype,
+)
 from arrayfs.core.formats.zarr.sharding import ABSENT, ShardCodec
+from arrayfs.core.io.folder import Folder
+from arrayfs.core.model.array import Array, View
 from arrayfs.core.numeric import regions
 from arrayfs.core.numeric.dtypes import DType, little_endian
 from arrayfs.core.numeric.layout import Layout
@@ -18,12 +31,153 @@ from arrayfs.core.numeric.placing import laid_out
 from arrayfs.core.numeric.regions import Cell
 from arrayfs.core.runtime.buffers import Bytes
 from arrayfs.core.stores.backend import Fetched
-from arrayfs.core.writing.storage import Storage
+from arrayfs.core.writing.encoder import ChunkEncoder
+from arrayfs.core.writing.spec import ArraySpec
+from arrayfs.core.writing.writer import ArrayWriter, Destination, Documents, NewLevel, Note, Prepare
 
 Encoder = Callable[[NDArray[Any]], Bytes]
 
 
-class ZarrStorage(Storage):
+class _ZarrWriter(ArrayWriter):
+    shape_key = "shape"
+    marker_is_unique = True
+    default_codec = "zstd"
+    pyramid_name = "OME-Zarr"
+    _level_overrides: Mapping[str, Any] = {}
+
+    def encoder(self, array: ZarrArray) -> ChunkEncoder:
+        return ZarrEncoder(array)
+
+    def layout(self, array: ZarrArray) -> dict[str, Any]:
+        return {
+            "fill value": array.metadata.fill.tobytes(),
+            "key encoding": array.metadata.keys.key((0,) * len(array.shape)),
+            "codec": _coding(array.metadata.codec),
+        }
+
+    def set_shape(self, array: ZarrArray, marker: dict[str, Any], shape: list[int]) -> None:
+        marker["shape"] = shape
+
+    def first_level(
+        self, prepare: Prepare, folder: Folder, spec: ArraySpec, source: Array
+    ) -> Destination:
+        image = ome.new_image(source)
+        labels = [axis["name"] for axis in image["axes"]]
+        new = prepare(folder.child("0"), self._as_level(spec, labels))
+        return Destination(new, partial(ome.publish_first, folder, new, image), True, "0")
+
+    def next_level(self, prepare: Prepare, folder: Folder, level: NewLevel) -> Destination:
+        key = ome.next_key(keys := level.finest.pyramid.keys)
+        spec = self._as_level(level.spec, [axis.label for axis in level.finest.axes])
+        kept = {k: v for k, v in level.coarsest.base.attributes.items() if k != "dimension_units"}
+        new = prepare(folder.child(key), replace(spec, units=(), attributes=kept))
+        publish = partial(ome.publish_next, folder, new, keys, key, level.factors)
+        return Destination(new, publish, True, key)
+
+    def _as_level(self, spec: ArraySpec, labels: Sequence[str]) -> ArraySpec:
+        return replace(spec, labels=labels, overrides={**spec.overrides, **self._level_overrides})
+
+
+class Zarr3Writer(_ZarrWriter):
+    name = "zarr3"
+    marker = "zarr.json"
+    chunk_names = r"c([./][0-9]+)+"
+    features = ("shards", "fill_value")
+
+    def documents(self, spec: ArraySpec) -> Documents:
+        name, level, cname = spec.compression()
+        settings: dict[str, Any] = {"level": level} | (
+            {"checksum": False} if name == "zstd" else {}
+        )
+        if name == "blosc":
+            settings = {"cname": cname, "clevel": level, "shuffle": "shuffle", "blocksize": 0}
+            settings["typesize"] = spec.dtype.itemsize if spec.dtype.itemsize < 256 else 1
+        codecs: list[Any] = [v3.LITTLE_ENDIAN]
+        if name != "none":
+            codecs.append({"name": name, "configuration": settings})
+        if spec.shards:
+            sharding = {"chunk_shape": spec.chunks, "codecs": codecs, "index_location": "end"}
+            sharding["index_codecs"] = [v3.LITTLE_ENDIAN, {"name": "crc32c"}]
+            codecs = [{"name": "sharding_indexed", "configuration": sharding}]
+        dtype, fill = dump_v3_dtype(spec.dtype), dump_fill_value(spec.fill())
+        document = v3.array_document(spec.shape, dtype, spec.shards or spec.chunks, fill, codecs)
+        document["attributes"] = _with_units(spec)
+        if any(spec.labels):
+            document["dimension_names"] = [label or None for label in spec.labels]
+        return {self.marker: document}
+
+    def open(self, folder: Folder, documents: Documents) -> ZarrArray:
+        return ZarrArray(folder, v3.parse_array(documents[self.marker]))
+
+    def adapt(self, spec: ArraySpec, source: Array, note: Note) -> ArraySpec:
+        if (missing := dump_missing(source)) is not None:
+            spec = replace(spec, attributes={**spec.attributes, "_FillValue": missing})
+        return replace(spec, fill_value=_stored_fill(source))
+
+
+class Zarr2Writer(_ZarrWriter):
+    name = "zarr2"
+    marker = ".zarray"
+    other_documents = (".zattrs",)
+    features = ("fill_value",)
+    _level_overrides: Mapping[str, Any] = {"dimension_separator": "/"}  # OME-Zarr requires it.
+
+    def documents(self, spec: ArraySpec) -> Documents:
+        name, settings = spec.compression().name, spec.compression().settings()
+        document = {
+            "zarr_format": 2,
+            "shape": spec.shape,
+            "chunks": spec.chunks,
+            "dtype": dump_v2_dtype(spec.dtype),
+            "compressor": None if name == "none" else {"id": name, **settings},
+            "filters": None,
+            "fill_value": dump_fill_value(spec.fill()),
+            "order": "C",
+            "dimension_separator": ".",
+        }
+        attributes = _with_units(spec)
+        if any(spec.labels):
+            attributes["_ARRAY_DIMENSIONS"] = spec.labels
+        return ({".zattrs": attributes} if attributes else {}) | {".zarray": document}
+
+    def open(self, folder: Folder, documents: Documents) -> ZarrArray:
+        return ZarrArray(folder, v2.parse_array(documents[".zarray"], documents.get(".zattrs", {})))
+
+    def adapt(self, spec: ArraySpec, source: Array, note: Note) -> ArraySpec:
+        """xarray takes the fill value to mean "unknown", so it is null unless one is needed."""
+        fill: Any = dump_missing(source)
+        if isinstance(fill, str):
+            (fill,) = struct.unpack("<d", base64.b64decode(fill))
+        if fill is None and (fill := _stored_fill(source)) is None:
+            return replace(spec, overrides={"fill_value": None})
+        return replace(spec, fill_value=fill)
+
+
+def _with_units(spec: ArraySpec) -> dict[str, Any]:
+    return {**spec.attributes, **({"dimension_units": spec.units} if any(spec.units) else {})}
+
+
+def _stored_fill(source: Array) -> NDArray[Any] | None:
+    """The fill value of the zarr array under `source`, unless it is zero or there is a cast."""
+    while isinstance(source, View) and source.base.dtype == source.dtype:
+        source = source.base
+    if isinstance(source, ZarrArray) and any(source.metadata.fill.tobytes()):
+        return source.metadata.fill
+    return None
+
+
+def _coding(codec: ChunkCodec) -> object:
+    """The settings of compressors are left out, since decoding does not need them."""
+    if isinstance(codec, FilterCodec):
+        return _coding(codec.outer), _coding(codec.inner)
+    assert isinstance(codec, DenseCodec | ShardCodec)
+    codecs = [each.name for each in codec.pipeline.codecs]
+    if isinstance(codec, DenseCodec):
+        return codecs, codec.layout.dtype, codec.layout.strides
+    return codecs, codec.shape, codec.index_at_start, codec.index_size, _coding(codec.inner)
+
+
+class ZarrEncoder(ChunkEncoder):
     def __init__(self, array: ZarrArray) -> None:
         outer = array.metadata.codec
         self._shard = _Shard(outer) if isinstance(outer, ShardCodec) else None

@@ -107,7 +107,7 @@ def test_a_first_level_resumes_although_only_its_group_is_missing(tmp_path, monk
 
     make(tmp_path / "a")
     with monkeypatch.context() as patch, pytest.raises(Exception, match="stopped"):
-        patch.setattr("arrayfs.core.api.copying.ome.publish_first", stop)
+        patch.setattr("arrayfs.core.formats.zarr.ome.publish_first", stop)
         copy(tmp_path / "a", f"{tmp_path}/image@/scale=0")
     copy(tmp_path / "a", f"{tmp_path}/image@/scale=0")
     np.testing.assert_array_equal(arrayfs.open(tmp_path / "image").scale(0).read(), VOLUME)

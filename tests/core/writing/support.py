@@ -6,10 +6,12 @@ import numpy as np
 import tensorstore as ts
 import trio
 
-from arrayfs.core import writing
+from arrayfs.core.api.arrays.creation import create_array
 from arrayfs.core.namespace import grammar
 from arrayfs.core.namespace.recognition import open_folder
 from arrayfs.core.numeric import regions
+from arrayfs.core.writing.spec import ArraySpec
+from arrayfs.core.writing.write import write_region
 from tests.support.inprocess import open_paths
 from tests.support.memory import MemoryBackend
 
@@ -46,8 +48,8 @@ class Client:
 
     async def create(self, shape, dtype="uint16", **options):
         flags = {key: options.pop(key) for key in ("exist_ok", "overwrite") if key in options}
-        spec = writing.ArraySpec(shape, np.dtype(dtype), **options)
-        return await writing.create(self.folder(), spec, **flags)
+        spec = ArraySpec(shape, np.dtype(dtype), **options)
+        return await create_array(self.folder(), spec, **flags)
 
     async def open(self, path=""):
         return await view(await open_folder(self.folder()), path)
@@ -79,7 +81,7 @@ async def read(array):
 async def write(array, values, path="", transaction=None, **options):
     array = await view(array, path)
     region = regions.whole(array.shape)
-    await writing.write(array, region, np.asarray(values), transaction, **options)
+    await write_region(array, region, np.asarray(values), transaction, **options)
 
 
 def by_tensorstore(objects, format, **spec):

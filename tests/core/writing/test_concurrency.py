@@ -7,9 +7,12 @@ import numpy as np
 import pytest
 import trio
 
-from arrayfs.core import writing
+from arrayfs.core.api.arrays.creation import prepare_array
 from arrayfs.core.base import limits
 from arrayfs.core.base.errors import Changed, Exists, ReadOnly
+from arrayfs.core.writing.resize import resize_array
+from arrayfs.core.writing.spec import ArraySpec
+from arrayfs.core.writing.targets import stored_cells, write_grid
 from tests.core.writing.support import Recording, assert_same, connect, read, view, write
 from tests.support.mounts import run
 from tests.support.samples import ramp, with_metadata, zarr_objects
@@ -93,13 +96,13 @@ async def test_stored_cells_and_the_write_grid(layout):
         array = await client.create([24, 4, 4, 1], chunks=[4, 4, 4, 1], **layout)
         await write(array, 1, "slice=17")
         side = 8 if "shards" in layout else 4
-        assert await writing.stored_cells(array) == {(17 // side, 0, 0, 0)}
-        assert writing.write_grid(await view(array, "slice=3:,0/transpose="))[-1] == (side, 3)
+        assert await stored_cells(array) == {(17 // side, 0, 0, 0)}
+        assert write_grid(await view(array, "slice=3:,0/transpose="))[-1] == (side, 3)
 
 
 async def test_a_draft_appears_last():
     async with connect() as client:
-        draft = writing.draft(client.folder(), writing.ArraySpec([4], np.dtype("u1"), labels=["x"]))
+        draft = prepare_array(client.folder(), ArraySpec([4], np.dtype("u1"), labels=["x"]))
         await write(draft.array, 3)
         assert list(client.backend.objects()) == ["c/0"]
         await draft.publish()
@@ -142,7 +145,7 @@ async def test_only_an_array_is_overwritten(objects):
 async def test_growing_wipes_what_another_library_left():
     stale = with_metadata(zarr_objects(ramp((10,)), (2,), shards=(4,)), shape=[1])
     async with connect(stale) as client:
-        await writing.resize(await client.open(), [10])
+        await resize_array(await client.open(), [10])
         assert (await client.load()).tolist() == [1] + [0] * 9
 
 
@@ -150,7 +153,7 @@ async def test_growing_wipes_what_another_library_left():
 async def test_shrinking_frees_the_chunks(layout):
     async with connect() as client:
         await write(array := await client.create([24, 4, 4, 1], chunks=[4, 4, 4, 1], **layout), 1)
-        await writing.resize(array, [3, 4, 4, 1])
+        await resize_array(array, [3, 4, 4, 1])
         assert len(client.backend.objects()) == 2
 
 
@@ -158,7 +161,7 @@ async def test_a_sharded_scale_keeps_its_size():
     async with connect() as client:
         array = await client.create([24, 4, 4, 1], chunks=[4, 4, 4, 1], **LAYOUTS[-1])
         with pytest.raises(ReadOnly, match="cannot be resized"):
-            await writing.resize(array, [3, 4, 4, 1])
+            await resize_array(array, [3, 4, 4, 1])
 
 
 async def test_a_late_resizer_or_writer_spares_what_was_appended():
@@ -169,12 +172,12 @@ async def test_a_late_resizer_or_writer_spares_what_was_appended():
 
         async def overtaken(*args, **options):
             late.bucket.store.list = listing
-            await writing.resize(await early.open(), [6])
+            await resize_array(await early.open(), [6])
             await write(await early.open(), 7, "slice=3:")
             return await listing(*args, **options)
 
         late.bucket.store.list = overtaken
-        await writing.resize(old, [6])
+        await resize_array(old, [6])
         await write(old, 2)
         assert (await early.load()).tolist() == [2, 2, 2, 7, 7, 7]
     assert json.loads(late.backend.objects()["zarr.json"])["attributes"] == {"note": "kept"}

@@ -12,8 +12,10 @@ import tensorstore as ts
 import zarr.codecs
 import zarr.codecs.numcodecs as wrapped
 
-from arrayfs.core import writing
 from arrayfs.core.base.errors import BadRequest, Damaged, ReadOnly
+from arrayfs.core.writing.resize import resize_array
+from arrayfs.core.writing.targets import why_read_only
+from arrayfs.core.writing.write import StoreTransaction
 from tests.core.formats.test_precomputed import (
     BLOCK,
     SEGMENTATION,
@@ -122,13 +124,13 @@ async def test_new_arrays(format, seed):
     async with connect() as client:
         array = await client.create(**spec)
         await scribble(array, expected, seed)
-        transaction = writing.Transaction()
+        transaction = StoreTransaction()
         await scribble(array, expected, seed + 1, transaction)
         await transaction.commit()
         for _ in range(0 if format == "precomputed" and "shards" in spec else 2):
             shape = random.integers(0 if seed % 3 else 1, 12, expected.ndim).tolist()
             shape[3:] = expected.shape[3:]
-            await writing.resize(array, shape)
+            await resize_array(array, shape)
             shared = tuple(map(slice, map(min, shape, expected.shape)))
             expected, old = np.full(shape, fill, expected.dtype), expected
             expected[shared] = old[shared]
@@ -260,7 +262,7 @@ async def test_chunks_keep_the_suffix_of_cloud_volume():
 async def test_what_cannot_be_written(scale, path, cause):
     async with connect(with_scale(volume(ramp((13, 9, 6, 1), "uint8")), **scale)) as client:
         array = await client.open(path)
-        assert cause in writing.why_read_only(array)
+        assert cause in why_read_only(array)
         with pytest.raises(ReadOnly, match=cause):
             await write(array, 1)
     assert not client.backend.changes

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from arrayfs.core.base.errors import BadRequest, Changed, TooLarge
-from arrayfs.core.writing import Transaction
+from arrayfs.core.writing.write import StoreTransaction
 from tests.core.writing.support import connect, read, view, write
 from tests.support.samples import zarr_objects
 
@@ -24,7 +24,7 @@ async def other(client):
 
 
 async def test_writes_are_held_seen_by_their_owner_and_merged(client, other):
-    array, transaction = await client.open(), Transaction()
+    array, transaction = await client.open(), StoreTransaction()
     values = np.array([5, 6, 7], "u1")
     await write(array, values, "slice=:3", transaction)
     values[:] = 0
@@ -40,7 +40,7 @@ async def test_writes_are_held_seen_by_their_owner_and_merged(client, other):
 
 
 async def test_parts_that_cover_a_shard_need_no_read(client):
-    array, transaction = await client.open(), Transaction(atomic=True)
+    array, transaction = await client.open(), StoreTransaction(atomic=True)
     for index in range(4):
         await write(array, index, f"slice={index}", transaction)
     client.backend.reads.clear()
@@ -50,7 +50,7 @@ async def test_parts_that_cover_a_shard_need_no_read(client):
 
 
 async def test_an_abort_drops_everything(client):
-    array, transaction = await client.open(), Transaction()
+    array, transaction = await client.open(), StoreTransaction()
     used = array.engine.cache.used
     await write(array, 5, "", transaction)
     transaction.abort()
@@ -61,7 +61,7 @@ async def test_an_abort_drops_everything(client):
 
 @pytest.mark.parametrize("second", ["write", "read"])
 async def test_atomic_refuses_two_objects(client, second):
-    array, transaction = await client.open(), Transaction(atomic=True, repeatable_read=True)
+    array, transaction = await client.open(), StoreTransaction(atomic=True, repeatable_read=True)
     await write(array, 5, "slice=0", transaction)
     if second == "write":
         await write(array, 5, "slice=7", transaction)
@@ -74,7 +74,7 @@ async def test_atomic_refuses_two_objects(client, second):
 
 @pytest.mark.parametrize("target", ["slice=0", "slice=:4", "slice=7", "slice=:", "slice=:0"])
 async def test_a_repeatable_read_that_went_stale_stops_the_commit(client, other, target):
-    array, transaction = await client.open(), Transaction(repeatable_read=True)
+    array, transaction = await client.open(), StoreTransaction(repeatable_read=True)
     first = transaction.view(await view(array, "slice=0"))
     await read(first)
     await write(array, 5, target, transaction)
@@ -91,13 +91,13 @@ async def test_a_repeatable_read_takes_nothing_stale_from_the_cache(client, othe
     array = await client.open("slice=0")
     await read(array)
     await write(await other.open(), 3, "slice=0")
-    assert await read(Transaction(repeatable_read=True).view(array)) == 3
+    assert await read(StoreTransaction(repeatable_read=True).view(array)) == 3
 
 
 async def test_it_holds_half_the_budget_at_most():
     async with connect(memory=16 << 20) as client:
         array = await client.create([16, 1 << 20], "uint8", chunks=[1, 1 << 20])
-        transaction = Transaction()
+        transaction = StoreTransaction()
         for value in range(12):  # Rewriting takes no more room.
             await write(array, np.uint8(value), "slice=0,1:", transaction)
         with pytest.raises(TooLarge, match="half the memory budget"):

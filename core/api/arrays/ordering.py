@@ -22,14 +22,14 @@ _MOST_WRITES = 1024  # Each call is compared with all that are unfinished.
 
 
 @dataclass(frozen=True)
-class Claim:
+class Footprint:
     """A box of a stored array, around the elements of a view."""
 
     array: ChunkedArray
     box: Sequence[range]
     """With no axes it meets every other."""
 
-    def meets(self, other: "Claim") -> bool:
+    def overlaps(self, other: "Footprint") -> bool:
         for a, b in zip(self.box, other.box, strict=False):
             if a.start >= b.stop or b.start >= a.stop:
                 return False
@@ -44,7 +44,7 @@ def stored_under(array: Array) -> ChunkedArray | None:
     return None
 
 
-def claim_of(array: Array) -> Claim | None:
+def footprint_of(array: Array) -> Footprint | None:
     """None if no write can change what it shows."""
     if (stored := stored_under(array)) is None or not all(array.shape):
         return None
@@ -59,7 +59,7 @@ def claim_of(array: Array) -> Claim | None:
         elif not (array.is_transparent or isinstance(array, Cast)):
             box = regions.whole(array.base.shape)
         array = array.base
-    return Claim(stored, box)
+    return Footprint(stored, box)
 
 
 def _span(indices: Sequence[int]) -> range:
@@ -70,20 +70,20 @@ def _span(indices: Sequence[int]) -> range:
 class _Unfinished:
     def __init__(self) -> None:
         self.changed = threading.Condition()
-        self.reads: dict[trio.Event, tuple[str, Claim]] = {}
-        self.writes: dict[trio.Event, tuple[str, Claim]] = {}
+        self.reads: dict[trio.Event, tuple[str, Footprint]] = {}
+        self.writes: dict[trio.Event, tuple[str, Footprint]] = {}
 
 
 def in_order(
-    work: Callable[..., Awaitable[T]], claim: Claim | None, *, writes: bool, waited: bool
+    work: Callable[..., Awaitable[T]], footprint: Footprint | None, *, writes: bool, waited: bool
 ) -> Callable[..., Awaitable[T]]:
     """`work`, after the unfinished calls that it meets, unless both only read. It must be run.
 
     A call that is `waited` for holds up no other, since its thread can make none meanwhile.
     """
-    if claim is None:
+    if footprint is None:
         return work
-    state, done, name = _unfinished, trio.Event(), claim.array.folder.locate()
+    state, done, name = _unfinished, trio.Event(), footprint.array.folder.locate()
     own = state.writes if writes else state.reads
     with state.changed:
         while writes and not waited and len(own) >= _MOST_WRITES:
@@ -93,10 +93,10 @@ def in_order(
             event
             for calls in (state.writes, state.reads)[: 1 + writes]
             for event, (where, other) in calls.items()
-            if where == name and claim.meets(other)
+            if where == name and footprint.overlaps(other)
         ]
         if not waited:
-            own[done] = name, claim
+            own[done] = name, footprint
 
     async def run(*arguments: object) -> T:
         try:
@@ -112,10 +112,10 @@ def in_order(
     return run
 
 
-def _leave_to_parent() -> None:
+def _reset_after_fork() -> None:
     global _unfinished
     _unfinished = _Unfinished()
 
 
 _unfinished = _Unfinished()
-os.register_at_fork(after_in_child=_leave_to_parent)
+os.register_at_fork(after_in_child=_reset_after_fork)

@@ -12,8 +12,8 @@ from arrayfs.core.codecs.metadata import dump_json, parse_json
 from arrayfs.core.io.folder import Folder
 from arrayfs.core.model.array import Array
 from arrayfs.core.stores.backend import Condition
-from arrayfs.core.writing.creating import Draft
-from arrayfs.core.writing.rewriting import until_unopposed
+from arrayfs.core.writing.objects import retry_on_conflict
+from arrayfs.core.writing.writer import PendingArray
 
 _TYPES = {"t": "time", "time": "time", "c": "channel", "channel": "channel"}
 _TYPES |= dict.fromkeys("xyz", "space")
@@ -51,7 +51,7 @@ def new_image(source: Array) -> dict[str, Any]:
     }
 
 
-async def publish_first(group: Folder, level: Draft, image: dict[str, Any]) -> None:
+async def publish_first(group: Folder, level: PendingArray, image: dict[str, Any]) -> None:
     await level.publish(exist_ok=True)
     documents: dict[str, Any]
     if level.array.format == "zarr3":
@@ -72,7 +72,7 @@ async def publish_first(group: Folder, level: Draft, image: dict[str, Any]) -> N
 
 
 async def publish_next(
-    group: Folder, level: Draft, keys: Sequence[str], key: str, factors: Sequence[float]
+    group: Folder, level: PendingArray, keys: Sequence[str], key: str, factors: Sequence[float]
 ) -> None:
     """`keys` are those of the levels that were there. Consolidated metadata is kept true."""
 
@@ -132,4 +132,4 @@ async def _amend(group: Folder, name: str, change: Callable[[dict[str, Any]], No
                 raise Damaged(f"its multiscales are not as OME-Zarr has them: {error!r}") from error
         await group.write(name, dump_json(document), replaces=stored.info)
 
-    await until_unopposed(attempt)
+    await retry_on_conflict(attempt)

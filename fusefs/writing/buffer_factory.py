@@ -16,7 +16,7 @@ from arrayfs.core.namespace.plain import ObjectNode, PlainDirectory
 from arrayfs.core.numeric.dtypes import widened
 from arrayfs.core.stores.backend import ObjectInfo
 from arrayfs.core.views.cast import cast
-from arrayfs.core.writing.targets import storage_of
+from arrayfs.core.writing.targets import encoder_of
 from arrayfs.fusefs.inodes import Inode, path_in
 from arrayfs.fusefs.writing.array_buffer import NewArrayBuffer, OverwriteBuffer
 from arrayfs.fusefs.writing.elements import FileLayout
@@ -123,5 +123,5 @@ async def array_of(inodes: WritableInodes, inode: Inode) -> Array:
     content = directory.content if isinstance(directory, InsideDirectory) else None
     if inode.name not in (NPY.name, RAW.name) or not isinstance(content, Array):
         raise read_only_error(inodes.tree.bucket, inode.path)
-    storage_of(content)
+    encoder_of(content)
     return content

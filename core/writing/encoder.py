@@ -1,9 +1,9 @@
-"""What a format supplies so that its arrays can be written."""
+"""How the chunks of one stored array are named, encoded and packed into objects."""
 
 import math
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 from numpy.typing import NDArray
@@ -17,10 +17,11 @@ from arrayfs.core.stores.backend import Fetched
 _NUMBER = re.compile(r"[0-9]+")
 
 
-class Storage(ABC):
+class ChunkEncoder(ABC):
     """A chunk is what is encoded at once. An object holds one chunk, or if it is a shard several.
 
-    Making one raises ReadOnly if the array cannot be encoded. All but `prepare` may run in threads.
+    The constructor raises ReadOnly if the array cannot be encoded. Every method except `prepare`
+    may be called from worker threads.
     """
 
     padded = True
@@ -33,7 +34,7 @@ class Storage(ABC):
         chunk_shape: Sequence[int],
         shard_shape: Sequence[int],
     ) -> None:
-        """No object holds chunks of two boxes of `shard_shape`."""
+        """The chunks of an object must all lie in one cell of the grid of `shard_shape`."""
         if not array.folder.is_writable:
             raise ReadOnly("it lies in a kind of store that takes no writes")
         self.array = array
@@ -62,7 +63,7 @@ class Storage(ABC):
         """`chunk` has the array's dtype and any strides. The result may share its memory."""
 
     def slot(self, cell: Cell) -> Hashable:
-        """What tells a chunk from the others of its object."""
+        """The key of a chunk within its object."""
         return ()
 
     def unpack(self, stored: Fetched) -> dict[Any, Bytes]:
@@ -73,15 +74,22 @@ class Storage(ABC):
         return [chunks[()]]
 
     def shard_named(self, name: str) -> Cell | None:
-        """The box of `shard_shape` whose object is `name`, within the array's bounds or not."""
+        """The position of the shard whose object is `name`, even if it lies outside the array."""
         shard = tuple(map(int, _NUMBER.findall(name)))[: len(self.counts)]
         is_ours = len(shard) == len(self.counts) and self.name_of(self.first_cell(shard)) == name
         return shard if is_ours else None
 
+    def possible_shards(self, names: Iterable[str]) -> Iterable[Cell]:
+        """Positions that include those of all the shards whose objects are among `names`."""
+        return (shard for name in names if (shard := self.shard_named(name)) is not None)
+
+    def check_resizable(self) -> None:  # noqa: B027 - optional
+        """Raise ReadOnly if the array's shape cannot be changed in place."""
+
     def first_cell(self, shard: Cell) -> Cell:
         return tuple(index * count for index, count in zip(shard, self.counts, strict=True))
 
-    def cells_beside(self, cell: Cell) -> Region:
+    def cells_of_shard(self, cell: Cell) -> Region:
         """The chunks within the array that lie in the same box of `shard_shape`."""
         return tuple(
             range(-(-size // extent))[index - index % count :][:count]

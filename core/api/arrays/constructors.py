@@ -8,24 +8,25 @@ from typing import Any, Literal, Required, TypedDict, Unpack, overload
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from arrayfs.core import writing
 from arrayfs.core.api import blocking
 from arrayfs.core.api.arrays import futures, transactions
 from arrayfs.core.api.arrays.array import LazyArray
+from arrayfs.core.api.arrays.creation import create_array
 from arrayfs.core.api.arrays.futures import Future
-from arrayfs.core.api.arrays.sources import Function, Stored
+from arrayfs.core.api.arrays.sources import ComputedSource, StoredSource
 from arrayfs.core.base import limits
 from arrayfs.core.base.errors import BadRequest
 from arrayfs.core.model.array import Axis
+from arrayfs.core.namespace import registry
 from arrayfs.core.numeric.dtypes import ml_dtype
 from arrayfs.core.numeric.regions import Grid
 from arrayfs.core.stores.sources import Access, split_location
-from arrayfs.core.writing.spec import format_by_suffix
+from arrayfs.core.writing.spec import ArraySpec
 
 Location = str | os.PathLike[str]
 
 
-class Reaching(TypedDict, total=False):
+class AccessOptions(TypedDict, total=False):
     anonymous: bool
     endpoint: str | None
     credentials: str | None
@@ -33,7 +34,7 @@ class Reaching(TypedDict, total=False):
     cache_dir: Location | None
 
 
-class _Creating(Reaching, total=False):
+class _CreateOptions(AccessOptions, total=False):
     shape: Required[int | Sequence[int]]
     dtype: Required[DTypeLike]
     chunks: int | Sequence[int] | None
@@ -51,19 +52,19 @@ class _Creating(Reaching, total=False):
 
 @overload
 def open(
-    url: Location, *, wait: Literal[True] = True, **options: Unpack[Reaching]
+    url: Location, *, wait: Literal[True] = True, **options: Unpack[AccessOptions]
 ) -> LazyArray: ...
 @overload
 def open(
-    url: Location, *, wait: Literal[False], **options: Unpack[Reaching]
+    url: Location, *, wait: Literal[False], **options: Unpack[AccessOptions]
 ) -> Future[LazyArray]: ...
-def open(url: Location, *, wait: bool = True, **options: Unpack[Reaching]) -> Any:
+def open(url: Location, *, wait: bool = True, **options: Unpack[AccessOptions]) -> Any:
     """The array at a path or URL, which may go on behind an `@`. Only metadata is read.
 
     `anonymous`, `endpoint`, `credentials` and `cache_dir` are as for a mount. A read may use what
     was fetched up to `ttl` seconds ago, by default 0, without asking the store if it has changed.
     """
-    source, runtime = stored_at(url, **options), blocking.runtime()
+    source, runtime = stored_source(url, **options), blocking.runtime()
 
     async def find() -> LazyArray:
         return LazyArray(source, (), await source.array(runtime))
@@ -73,11 +74,11 @@ def open(url: Location, *, wait: bool = True, **options: Unpack[Reaching]) -> An
 
 @overload
 def create(
-    url: Location, *, wait: Literal[True] = True, **options: Unpack[_Creating]
+    url: Location, *, wait: Literal[True] = True, **options: Unpack[_CreateOptions]
 ) -> LazyArray: ...
 @overload
 def create(
-    url: Location, *, wait: Literal[False], **options: Unpack[_Creating]
+    url: Location, *, wait: Literal[False], **options: Unpack[_CreateOptions]
 ) -> Future[LazyArray]: ...
 def create(
     url: Location,
@@ -96,23 +97,23 @@ def create(
     exist_ok: bool = False,
     overwrite: bool = False,
     wait: bool = True,
-    **options: Unpack[Reaching],
+    **options: Unpack[AccessOptions],
 ) -> Any:
     """A new array of `fill_value`, as zarr3, zarr2, n5 or precomputed. See `open` for `options`.
 
     Raises `Exists` if anything is there, unless it is an array that is alike and `exist_ok`, or
     any array and `overwrite`.
     """
-    source, runtime = stored_at(url, **options), blocking.runtime()
-    if transactions.ambient():
+    source, runtime = stored_source(url, **options), blocking.runtime()
+    if transactions.current():
         raise BadRequest("creating an array cannot be part of a transaction")
     shape, extended = _each_axis(shape, 1), ml_dtype(dtype) if isinstance(dtype, str) else None
-    spec = writing.ArraySpec(
+    spec = ArraySpec(
         shape=shape,
         dtype=np.dtype(dtype) if extended is None else extended,
         chunks=_each_axis(chunks, len(shape)),
         shards=_each_axis(shards, len(shape)),
-        format=format or format_by_suffix("".join(source.names).removesuffix("@")),
+        format=format or registry.writer_by_suffix(source.new_name).name,
         codec=codec or "",
         fill_value=fill_value,
         labels=_each_axis(labels, 0),
@@ -123,14 +124,14 @@ def create(
 
     async def make() -> LazyArray:
         folder = await source.place(runtime)
-        array = await writing.create(folder, spec, exist_ok=exist_ok, overwrite=overwrite)
+        array = await create_array(folder, spec, exist_ok=exist_ok, overwrite=overwrite)
         await source.remember(runtime, array)
         return LazyArray(source, (), array)
 
     return runtime.run(make) if wait else futures.start_writing(lambda: make)
 
 
-def stored_at(
+def stored_source(
     url: Location,
     *,
     anonymous: bool = False,
@@ -138,14 +139,16 @@ def stored_at(
     credentials: str | None = None,
     ttl: float = 0,
     cache_dir: Location | None = None,
-) -> Stored:
+) -> StoredSource:
     if not ttl >= 0:
         raise BadRequest(f"ttl must be at least 0, not {ttl}")
     if not os.fspath(url):
         raise BadRequest("the path is empty")
     source, names = split_location(os.fspath(url))
     cache = None if cache_dir is None else os.path.abspath(cache_dir)
-    return Stored(source, tuple(names), Access(anonymous, endpoint, credentials), cache, ttl=ttl)
+    return StoredSource(
+        source, tuple(names), Access(anonymous, endpoint, credentials), cache, ttl=ttl
+    )
 
 
 def _each_axis(given: Any, rank: int) -> tuple[Any, ...]:
@@ -177,5 +180,5 @@ def computed(
     ]
     if not all(0 <= axis.size <= limits.FILE_BYTES and axis.grid.size > 0 for axis in axes):
         raise BadRequest("each size must be from 0 to 2^63 - 1, and each chunk at least 1")
-    source, runtime = Function(function, axes, dtype), blocking.runtime()
+    source, runtime = ComputedSource(function, axes, dtype), blocking.runtime()
     return LazyArray(source, (), runtime.run(lambda: source.array(runtime)))
