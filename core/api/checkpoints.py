@@ -18,16 +18,13 @@ from arrayfs.core.base import limits
 from arrayfs.core.base.errors import BadRequest, Changed, Damaged, Exists, NotFound, TooLarge, brief
 from arrayfs.core.base.tasks import for_each
 from arrayfs.core.formats.common.flat_encoding import lay_out
-from arrayfs.core.formats.partitioned.boxes import write_boxes
 from arrayfs.core.formats.partitioned.parts import (
     Slices,
     as_numbers,
     flatten,
-    raw_bytes,
     region_of,
     snapshot,
 )
-from arrayfs.core.formats.partitioned.plan import offer
 from arrayfs.core.formats.partitioned.rounds import Save
 from arrayfs.core.model.array import Array
 from arrayfs.core.model.checkpoint import Checkpoint
@@ -35,7 +32,7 @@ from arrayfs.core.model.tensor import Flaw, Tensor, check_count
 from arrayfs.core.namespace import registry
 from arrayfs.core.numeric import regions
 from arrayfs.core.numeric.regions import Region
-from arrayfs.core.runtime.buffers import Bytes
+from arrayfs.core.runtime.buffers import Bytes, bytes_of
 from arrayfs.core.runtime.context import ReadContext
 from arrayfs.core.stores.backend import Condition
 
@@ -76,8 +73,8 @@ def save_checkpoint(
 
     async def save() -> None:
         try:
-            folder, write = await place.place(runtime), partial(write_boxes, held)
-            await Save(folder, rank, ranks, attempt, timeout, described, offer(held), write).run()
+            folder = await place.place(runtime)
+            await Save(folder, rank, ranks, attempt, timeout, described, held).run()
         finally:
             held.clear()  # An error's traceback would keep the copies alive.
 
@@ -218,11 +215,8 @@ def save_tensors(
         raise TooLarge(f"{name}: its header would be over the limit of 100 MB")
 
     def prepare() -> Callable[[], Awaitable[None]]:
-        ordered = (arrays[tensor.name] for tensor in listed)
-        data: list[Bytes] = [
-            header,
-            *(raw_bytes(values if wait else values.copy()) for values in ordered),
-        ]
+        ordered = (np.array(arrays[t.name], copy=None if wait else True, order="C") for t in listed)
+        data: list[Bytes] = [header, *map(bytes_of, ordered)]
 
         async def write() -> None:
             folder = await place.ensure_parent(runtime)

@@ -17,6 +17,7 @@ from arrayfs.core.base.errors import Changed, Damaged, naming
 from arrayfs.core.base.limits import MiB
 from arrayfs.core.base.tasks import for_each
 from arrayfs.core.io.folder import Folder
+from arrayfs.core.model.array import Array
 from arrayfs.core.numeric import regions
 from arrayfs.core.numeric.regions import Cell
 from arrayfs.core.runtime.buffers import Bytes, allocate_array
@@ -24,6 +25,7 @@ from arrayfs.core.runtime.context import STREAMING, ReadContext
 from arrayfs.core.stores.backend import Condition, Expected, Fetched, ObjectInfo
 from arrayfs.core.writing.encoder import ChunkEncoder
 from arrayfs.core.writing.patches import ObjectEdit, Patch
+from arrayfs.core.writing.targets import encoder_of
 
 T = TypeVar("T")
 
@@ -202,3 +204,15 @@ async def objects_under(
         level, pending = pending, []
         await for_each(visit, level, _CONCURRENT_LISTINGS)
     return found
+
+
+async def stored_cells(array: Array) -> set[Cell]:
+    """List the store, and give the cells of the array's `write_grid` that have an object."""
+    encoder = encoder_of(array)
+    await encoder.prepare()
+    names = await objects_under(encoder.folder)
+    return {
+        shard
+        for shard in encoder.possible_shards(names)
+        if all(encoder.extent(cell := encoder.first_cell(shard))) and encoder.name_of(cell) in names
+    }

@@ -28,12 +28,12 @@ Cut: TypeAlias = tuple[int, Indices, Indices]
 
 @dataclass(frozen=True, slots=True)
 class Patch:
-    """Values for the product of `indices`, of which ranges ascend. Of an array, or of a chunk."""
+    """Values for the outer product of `indices`, in an array or a chunk. Ranges must ascend."""
 
     indices: tuple[Indices, ...]
     values: NDArray[Any]
     mask: NDArray[np.bool_] | None = None
-    """Which of them to write, if not all."""
+    """Which of the values to write, if not all."""
     casts: tuple[DType, ...] = ()
     """The types that the values have yet to go through. Casting a chunk at a time saves memory."""
 
@@ -56,7 +56,7 @@ class Patch:
 
 
 Edits: TypeAlias = dict[Cell, list[Patch]]
-"""Of the chunks of one object. Later patches win."""
+"""The patches for each chunk of one object. Later patches overwrite earlier ones."""
 
 
 class ObjectEdit(NamedTuple):
@@ -103,7 +103,7 @@ def _descend(array: Array, patch: Patch) -> Iterator[Patch]:
 
 
 def _scattered(view: Points, patch: Patch) -> Iterator[Patch]:
-    """A masked box for the points of each object. Of two in one place the later wins."""
+    """Make one masked patch of the points in each object. A repeated point gets its last value."""
     rest = patch.indices[view.rank :]
     for box, offsets, positions in view.clusters(patch.indices[: view.rank], write_grid(view.base)):
         shape = (*map(len, box), *map(len, rest))
@@ -114,7 +114,7 @@ def _scattered(view: Points, patch: Patch) -> Iterator[Patch]:
 
 
 def _castable(array: Array, values: NDArray[Any]) -> NDArray[Any]:
-    """Numbers always convert. Anything else is tried now, before a chunk has been written."""
+    """Numbers always convert. Other values are converted now, to fail before any is written."""
     if values.dtype == array.dtype or {kind_of(values.dtype), kind_of(array.dtype)} <= set("biufc"):
         return values
     try:
@@ -159,7 +159,7 @@ def _through(view: Indexed, patch: Patch) -> Patch:
 
 
 def split(encoder: ChunkEncoder, patch: Patch) -> Iterator[ObjectEdit]:
-    """The patch by object. Each is worked out only when it is asked for."""
+    """Cut the patch into an edit for each object. Each is computed only when it is asked for."""
     by_shard = map(_grouped, map(cut_axis, patch.indices, encoder.chunk_shape), encoder.counts)
     for shard in itertools.product(*by_shard):
         objects: defaultdict[str, Edits] = defaultdict(dict)

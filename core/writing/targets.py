@@ -6,12 +6,11 @@ from arrayfs.core.base.errors import ReadOnly
 from arrayfs.core.model.array import Array, View
 from arrayfs.core.model.chunked import ChunkedArray
 from arrayfs.core.numeric.dtypes import widened
-from arrayfs.core.numeric.regions import Cell, Grid
+from arrayfs.core.numeric.regions import Grid
 from arrayfs.core.views.cast import Cast
 from arrayfs.core.views.indexed import Indexed, picked_grid
 from arrayfs.core.views.points import Points
 from arrayfs.core.writing.encoder import ChunkEncoder
-from arrayfs.core.writing.objects import objects_under
 
 
 def why_read_only(array: Array) -> str | None:
@@ -65,15 +64,3 @@ def _check_view(view: View) -> None:
             raise ReadOnly(f"{view.dtype} cannot be cast back to {view.base.dtype}")
     elif not (view.is_transparent or isinstance(view, Points)):
         raise ReadOnly("this view computes its values, as downsample= and window= do")
-
-
-async def stored_cells(array: Array) -> set[Cell]:
-    """List the store, and give the cells of the array's `write_grid` that have an object."""
-    encoder = encoder_of(array)
-    await encoder.prepare()
-    names = await objects_under(encoder.folder)
-    return {
-        shard
-        for shard in encoder.possible_shards(names)
-        if all(encoder.extent(cell := encoder.first_cell(shard))) and encoder.name_of(cell) in names
-    }

@@ -53,7 +53,7 @@ class StoreTransaction:
         self._ended = False
 
     async def hold(self, encoder: ChunkEncoder, patch: Patch) -> None:
-        """Take a copy of `patch`: all of it, or after a failure none."""
+        """Keep a copy of `patch` until the commit. After a failure, none of it is kept."""
         engine = encoder.array.engine
         size = patch.values.size * (encoder.fill.itemsize + (patch.mask is not None))
         async with self._lock:
@@ -144,7 +144,7 @@ class StoreTransaction:
             raise Changed(f"{folder.locate(name)}: another writer changed it after it was read")
 
     async def commit(self) -> None:
-        """End it. After a failure each object is wholly old or new."""
+        """Store the writes, and end. After a failure each object is wholly old or new."""
 
         async def store(item: tuple[Hashable, ObjectEdit]) -> None:
             seen = self._seen.get(item[0])
@@ -168,7 +168,7 @@ class StoreTransaction:
             self.abort()
 
     def abort(self) -> None:
-        """End it, and drop what it holds."""
+        """End the transaction, and drop its writes."""
         self._ended = True
         self._changes = {}
         self._charge.close()
@@ -188,7 +188,7 @@ class _Overlay(View):
 
 
 def _identity(encoder: ChunkEncoder, name: str) -> Hashable:
-    """The same however the array was opened."""
+    """A key for an object that is the same however its array was opened."""
     return encoder.folder.realm, encoder.folder.locate(name)
 
 

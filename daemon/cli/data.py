@@ -139,7 +139,7 @@ def copy(
 
     If it is interrupted, the same command goes on where it stopped.
     """
-    from arrayfs.core.api.copying.spec import CopyOptions
+    from arrayfs.core.api.copying.destinations import CopyOptions
     from arrayfs.daemon.commands.copying import copy_array
 
     settings = settings_from(flags)

@@ -10,9 +10,9 @@ from rich.progress import Progress
 from arrayfs.core.api import blocking
 from arrayfs.core.api.arrays.constructors import stored_source
 from arrayfs.core.api.arrays.sources import StoredSource
-from arrayfs.core.api.copying.copy import Copy, InProcess, Runner
-from arrayfs.core.api.copying.destinations import split_level
-from arrayfs.core.api.copying.spec import CopyOptions
+from arrayfs.core.api.copying.copy import Copy
+from arrayfs.core.api.copying.destinations import CopyOptions, split_level
+from arrayfs.core.api.copying.runners import Cluster, InProcess, cluster_at
 from arrayfs.core.base.limits import human_size
 from arrayfs.daemon import logs
 from arrayfs.daemon.commands.progress import byte_progress
@@ -56,10 +56,8 @@ def copy_array(
     os.environ[blocking.MEMORY_VARIABLE] = str(settings.memory)
     runtime = blocking.runtime()
     with ExitStack() as stack:
-        runner: Runner = InProcess(runtime)
+        runner: InProcess | Cluster = InProcess(runtime)
         if scheduler:
-            from arrayfs.core.api.copying.cluster import cluster_at
-
             runner = cluster = stack.enter_context(cluster_at(scheduler))
             if not cluster.threads:
                 print("arrayfs: the cluster has no workers yet; waiting", file=sys.stderr)

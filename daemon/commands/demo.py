@@ -14,6 +14,7 @@ import numcodecs
 import numpy as np
 
 from arrayfs.core.base.errors import BadRequest
+from arrayfs.core.formats.zarr import v3
 
 _SHAPE, _CHUNKS = (64, 256, 256), (16, 64, 64)
 _NOTES = "A sample bucket. vol.zarr is a zarr v3 volume of three blurred spheres.\n"
@@ -55,20 +56,9 @@ def _write_bucket(bucket: Path) -> None:
     volume = bucket / "vol.zarr"
     volume.mkdir(parents=True, exist_ok=True)
     notes.write_text(_NOTES)
-    metadata = {
-        "zarr_format": 3,
-        "node_type": "array",
-        "shape": _SHAPE,
-        "data_type": "uint16",
-        "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": _CHUNKS}},
-        "chunk_key_encoding": {"name": "default", "configuration": {"separator": "."}},
-        "fill_value": 0,
-        "codecs": [
-            {"name": "bytes", "configuration": {"endian": "little"}},
-            {"name": "zstd", "configuration": {"level": 1, "checksum": False}},
-        ],
-        "dimension_names": ["z", "y", "x"],
-    }
+    codecs = [v3.LITTLE_ENDIAN, {"name": "zstd", "configuration": {"level": 1, "checksum": False}}]
+    metadata = v3.array_document(_SHAPE, "uint16", _CHUNKS, 0, codecs, separator=".")
+    metadata["dimension_names"] = ["z", "y", "x"]
     (volume / "zarr.json").write_text(json.dumps(metadata, indent=2))
     z, y, x = np.indices(_SHAPE, sparse=True)
     values = np.zeros(_SHAPE)

@@ -4,6 +4,7 @@ import logging
 from abc import abstractmethod
 
 import numpy as np
+import trio
 
 from arrayfs.core.api.arrays.creation import LOCK_NAME, prepare_array
 from arrayfs.core.base import limits
@@ -21,11 +22,13 @@ from arrayfs.core.writing.objects import objects_under
 from arrayfs.core.writing.spec import ArraySpec
 from arrayfs.core.writing.write import write_region
 from arrayfs.core.writing.writer import PendingArray
+from arrayfs.fusefs.inodes import Inode
 from arrayfs.fusefs.writing.elements import FileLayout, MappedSpool, by_tile, parse_layout
 from arrayfs.fusefs.writing.intervals import Intervals
 from arrayfs.fusefs.writing.write_buffer import WriteBuffer
 
 log = logging.getLogger(__name__)
+_REOPEN_SECONDS = 5
 
 
 class ArrayBuffer(WriteBuffer):
@@ -131,13 +134,8 @@ class OverwriteBuffer(ArrayBuffer):
         await self._fill(self._array, layout)
 
     async def store_zeros(self) -> None:
-        array = self._array
-
-        async def store(tile: Region) -> None:
-            zeros = np.broadcast_to(np.zeros((), array.dtype), tuple(map(len, tile)))
-            await write_region(array, tile, zeros)
-
-        await by_tile(array, regions.whole(array.shape), store)
+        array, zero = self._array, np.zeros((), self._array.dtype)
+        await by_tile(array, regions.whole(array.shape), lambda at: write_region(array, at, zero))
 
 
 class NewArrayBuffer(ArrayBuffer):
@@ -187,7 +185,7 @@ class NewArrayBuffer(ArrayBuffer):
         except Changed:
             raise conflicted from None
         try:
-            # Check after claiming, since an earlier writer may have finished and unclaimed.
+            # Check after locking, since an earlier writer may have finished and unlocked.
             if (await objects_under(self._folder)).keys() - {LOCK_NAME}:
                 raise conflicted
         except ArrayfsError:
@@ -199,3 +197,29 @@ class NewArrayBuffer(ArrayBuffer):
             await self._folder.delete(LOCK_NAME)
         except ArrayfsError as error:
             log.warning("%s remains, and can be deleted: %s", self._folder.locate(LOCK_NAME), error)
+
+
+class HeaderOnlyFiles:
+    """Files closed with only a header in them, keyed by the opening thread and the path.
+
+    `open_memmap(mode="w+")` writes a header, closes the file, and at once opens it again to map it.
+    A writer that fails after its header leaves the same file, so only a second `open` stores zeros.
+    """
+
+    def __init__(self) -> None:
+        self._closed: dict[tuple[int, str], tuple[float, Inode, ArrayBuffer]] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._closed)
+
+    def add(self, pid: int, inode: Inode, buffer: ArrayBuffer) -> None:
+        self._closed[pid, inode.path] = trio.current_time() + _REOPEN_SECONDS, inode, buffer
+
+    def take(
+        self, pid: int, path: str, kind: type[ArrayBuffer]
+    ) -> tuple[Inode, ArrayBuffer] | None:
+        now = trio.current_time()
+        self._closed = {key: each for key, each in self._closed.items() if each[0] > now}
+        if (found := self._closed.get((pid, path))) and isinstance(found[2], kind):
+            return self._closed.pop((pid, path))[1:]
+        return None

@@ -1,4 +1,4 @@
-"""InsideVersion a file for writing: choosing the kind of buffer, and the version it starts from."""
+"""Opening a file for writing: choosing the kind of buffer, and the version it starts from."""
 
 import os
 from contextlib import suppress
@@ -20,8 +20,7 @@ from arrayfs.core.writing.targets import encoder_of
 from arrayfs.fusefs.inodes import Inode, path_in
 from arrayfs.fusefs.writing.array_buffer import NewArrayBuffer, OverwriteBuffer
 from arrayfs.fusefs.writing.elements import FileLayout
-from arrayfs.fusefs.writing.inodes import WritableInodes
-from arrayfs.fusefs.writing.new_arrays import NewArray
+from arrayfs.fusefs.writing.inodes import NewArray, WritableInodes
 from arrayfs.fusefs.writing.object_buffer import ObjectBuffer
 from arrayfs.fusefs.writing.patch_buffer import PatchBuffer
 from arrayfs.fusefs.writing.write_buffer import WriteBuffer

@@ -14,9 +14,8 @@ from arrayfs.fusefs.failures import Failures
 from arrayfs.fusefs.inodes import Inode
 from arrayfs.fusefs.invalidator import EntryInvalidator
 from arrayfs.fusefs.writing.array_buffer import ArrayBuffer, NewArrayBuffer
-from arrayfs.fusefs.writing.inodes import WritableInodes, buffer_of
+from arrayfs.fusefs.writing.inodes import AttributeOverrides, WritableInodes, buffer_of
 from arrayfs.fusefs.writing.object_buffer import ObjectBuffer
-from arrayfs.fusefs.writing.overrides import AttributeOverrides
 from arrayfs.fusefs.writing.write_buffer import WriteBuffer
 
 _FINISHED_AT_ONCE = 8

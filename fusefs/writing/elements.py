@@ -71,9 +71,7 @@ class MappedSpool:
         self._values = np.ndarray(layout.shape, layout.dtype, self._map, layout.start, order=order)
 
     def __getitem__(self, box: Region) -> NDArray[Any]:
-        index: Any = (*(slice(axis.start, axis.stop) for axis in box), ...)
-        part: NDArray[Any] = self._values[index]
-        return part
+        return self._values[regions.as_index(box)]
 
     def drop_pages(self) -> None:
         """Unmap the pages read so far, which would otherwise count as our resident memory."""

@@ -20,14 +20,17 @@ from arrayfs.core.namespace.plain import Namespace, ObjectNode
 from arrayfs.fusefs.failures import Failures
 from arrayfs.fusefs.inodes import Inode, path_in
 from arrayfs.fusefs.operations import Operations, Owner, decode_name, path_number
-from arrayfs.fusefs.writing.array_buffer import ArrayBuffer, NewArrayBuffer, OverwriteBuffer
+from arrayfs.fusefs.writing.array_buffer import (
+    ArrayBuffer,
+    HeaderOnlyFiles,
+    NewArrayBuffer,
+    OverwriteBuffer,
+)
 from arrayfs.fusefs.writing.buffer_factory import StaleInode, array_of, buffer_for, new_buffer
 from arrayfs.fusefs.writing.committer import Committer
 from arrayfs.fusefs.writing.descriptors import still_writes
-from arrayfs.fusefs.writing.header_only import HeaderOnlyFiles
-from arrayfs.fusefs.writing.inodes import WritableInodes, buffer_of
+from arrayfs.fusefs.writing.inodes import AttributeOverrides, WritableInodes, buffer_of
 from arrayfs.fusefs.writing.object_buffer import ObjectBuffer
-from arrayfs.fusefs.writing.overrides import AttributeOverrides
 from arrayfs.fusefs.writing.write_buffer import BufferNode, WriteBuffer
 
 log = logging.getLogger(__name__)

@@ -1,23 +1,26 @@
-"""The inode table of a writable mount, with the names that no store has."""
+"""The inode table of a writable mount, with the names, modes and times that no store keeps."""
 
 import math
+import time
 from collections import OrderedDict
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Callable, Hashable
 from contextlib import aclosing
+from dataclasses import dataclass
 
 import trio
 
 from arrayfs.core.base.errors import NotFound
-from arrayfs.core.namespace.nodes import Directory, Node, Resolution
+from arrayfs.core.io.folder import Folder
+from arrayfs.core.namespace.nodes import Directory, FileNode, Node, Resolution
 from arrayfs.core.namespace.plain import Namespace, ObjectNode, PlainDirectory
 from arrayfs.core.stores.backend import ObjectInfo
 from arrayfs.fusefs.inodes import ROOT, Evict, Inode, Inodes, path_in
-from arrayfs.fusefs.writing.new_arrays import NewArray
 from arrayfs.fusefs.writing.object_buffer import ObjectBuffer
 from arrayfs.fusefs.writing.write_buffer import BufferNode, WriteBuffer
 
 _EMPTIED_SECONDS = 60
 _REMEMBERED_FOLDERS = 10_000
+_REMEMBERED_OVERRIDES = 50_000
 
 
 def buffer_of(inode: Inode) -> WriteBuffer | None:
@@ -132,3 +135,63 @@ class _MergedDirectory(Directory):
             async for entry in entries:
                 if entry[0] not in self._more:
                     yield entry
+
+
+class NewArray(Directory):
+    """`mkdir new@` makes this folder, which is only in the mount until it gets a `data.npy`."""
+
+    holds_state = True
+    expires = -math.inf  # So that the array shows as soon as it is there.
+
+    def __init__(self, folder: Folder) -> None:
+        self.folder = folder
+        self._made_ns = time.time_ns()
+
+    @property
+    def mtime_ns(self) -> int:
+        return self._made_ns
+
+    async def lookup(self, name: str, resolution: Resolution | None = None) -> Node:
+        raise NotFound(f"{self.folder.locate()}: no data.npy has been written to it yet")
+
+    async def entries(self) -> AsyncGenerator[tuple[str, Node | None]]:
+        nothing: tuple[tuple[str, Node], ...] = ()
+        for entry in nothing:
+            yield entry
+
+
+@dataclass(slots=True)
+class AttributeOverride:
+    version: Hashable
+    mode: int | None = None
+    mtime_ns: int | None = None
+
+
+class AttributeOverrides:
+    """The overrides by path. Each applies only to the version of the file that it was set on."""
+
+    def __init__(self) -> None:
+        self._overrides: OrderedDict[str, AttributeOverride] = OrderedDict()
+
+    def of(self, inode: Inode) -> AttributeOverride | None:
+        override = self._overrides.get(inode.path) if self._overrides else None
+        return override if override and override.version == _version(inode) else None
+
+    def attach(self, inode: Inode, override: AttributeOverride | None = None) -> AttributeOverride:
+        """Attach `override`, or an empty one, to the current version of `inode`."""
+        override, path = override or AttributeOverride(None), inode.path
+        override.version = _version(inode)
+        self._overrides[path] = override
+        self._overrides.move_to_end(path)
+        if len(self._overrides) > _REMEMBERED_OVERRIDES:
+            self._overrides.popitem(last=False)
+        return override
+
+    def drop(self, path: str) -> None:
+        self._overrides.pop(path, None)
+
+
+def _version(inode: Inode) -> Hashable:
+    if isinstance(inode.node, ObjectNode):
+        return inode.node.info.generation
+    return inode.number if isinstance(inode.node, FileNode) else None

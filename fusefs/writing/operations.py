@@ -21,10 +21,8 @@ from arrayfs.fusefs.inodes import Inode, path_in
 from arrayfs.fusefs.operations import decode_name
 from arrayfs.fusefs.writing.buffer_factory import plain_key, read_only_error, stored
 from arrayfs.fusefs.writing.files import FileWrites
-from arrayfs.fusefs.writing.inodes import buffer_of
-from arrayfs.fusefs.writing.new_arrays import NewArray
+from arrayfs.fusefs.writing.inodes import AttributeOverride, NewArray, buffer_of
 from arrayfs.fusefs.writing.object_buffer import ObjectBuffer
-from arrayfs.fusefs.writing.overrides import AttributeOverride
 from arrayfs.fusefs.writing.write_buffer import BufferNode
 
 _Attributes = pyfuse3.EntryAttributes

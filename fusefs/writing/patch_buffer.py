@@ -29,6 +29,9 @@ _PATCH_BYTES = 1 * KiB  # What a transaction holds for each chunk of each run, b
 
 
 class PatchBuffer(WriteBuffer):
+    unfinished = False
+    is_complete = False
+
     def __init__(self, array: Array, header: bytes, mappable: bool, spool_dir: str) -> None:
         self._layout = FileLayout(len(header), array.shape, array.dtype)
         super().__init__(array.engine, array.name, self._layout.size, spool_dir)
@@ -50,14 +53,6 @@ class PatchBuffer(WriteBuffer):
             self._spool.close()
             raise
         self._loaded.add(range(len(header)))
-
-    @property
-    def unfinished(self) -> bool:
-        return False
-
-    @property
-    def is_complete(self) -> bool:
-        return False
 
     def _release(self) -> None:
         if self._reading:

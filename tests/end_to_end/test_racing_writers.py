@@ -18,7 +18,7 @@ from tests.support.proxy import proxying
 WRITERS = """
 import itertools, os, random, signal, sys, time, traceback
 import numpy as np
-import arrayfs, arrayfs.core.api.arrays.opening
+import arrayfs, arrayfs.core.api.arrays.constructors
 
 url, endpoint, rounds, *mounts = sys.argv[1:]
 access = {"endpoint": endpoint or None, "anonymous": url.startswith("gs")}

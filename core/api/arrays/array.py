@@ -338,7 +338,9 @@ class LazyArray:
 
     def _array(self) -> Array:
         runtime, array = blocking.runtime(), self._opened
-        if array is None or array.engine.cache is not runtime.engine.cache:  # Another after a fork.
+        if (
+            array is None or array.engine.cache is not runtime.engine.cache
+        ):  # The process has forked.
             follow = partial(_follow, runtime, self._source, self._path, self._root)
             self._opened = array = runtime.run(follow)
         return array

@@ -49,36 +49,28 @@ class Future(concurrent.futures.Future[T]):
         self._check_may_end()
         try:
             if not self.done():
-                await (
-                    self._wait_in_trio()
-                    if trio.lowlevel.in_trio_task()
-                    else self._wait_in_asyncio()
-                )
+                await self._done_event().wait()
         finally:
             self.cancel()
         return self.result()
 
-    async def _wait_in_trio(self) -> None:
-        done, token = trio.Event(), trio.lowlevel.current_trio_token()
+    def _done_event(self) -> Any:
+        """An event of the caller's library, trio or asyncio, that is set when this is done."""
+        event: Any
+        call_soon: Callable[[Any], object]
+        if trio.lowlevel.in_trio_task():
+            event, call_soon = trio.Event(), trio.lowlevel.current_trio_token().run_sync_soon
+        else:
+            import asyncio
+
+            event, call_soon = asyncio.Event(), asyncio.get_running_loop().call_soon_threadsafe
 
         def wake(_: object) -> None:
-            with suppress(trio.RunFinishedError):
-                token.run_sync_soon(done.set)
+            with suppress(RuntimeError):  # The caller's event loop has ended.
+                call_soon(event.set)
 
         self.add_done_callback(wake)
-        await done.wait()
-
-    async def _wait_in_asyncio(self) -> None:
-        import asyncio
-
-        done, loop = asyncio.Event(), asyncio.get_running_loop()
-
-        def wake(_: object) -> None:
-            with suppress(RuntimeError):  # The loop has closed.
-                loop.call_soon_threadsafe(done.set)
-
-        self.add_done_callback(wake)
-        await done.wait()
+        return event
 
 
 def start(work: Callable[[], Awaitable[T]]) -> Future[T]:
@@ -108,7 +100,7 @@ def wait_for(future: Future[T]) -> T:
 
 
 class _Writes:
-    """Holds the process open until they are done, and tells of failures that nobody asked for.
+    """Keeps the process alive until background writes end, and prints failures nobody has seen.
 
     A thread does that rather than `atexit`, which the children of multiprocessing never run.
     """

@@ -12,7 +12,7 @@ from arrayfs.core.writing.targets import why_read_only, write_grid
 
 
 class OpenArray(Protocol):
-    """What cutting needs of a `LazyArray`, which itself offers Dask and so lies above this."""
+    """The part of `LazyArray` that is used here. Importing that class would be circular."""
 
     @property
     def chunks(self) -> tuple[int, ...]: ...
@@ -27,7 +27,7 @@ class OpenArray(Protocol):
 
 
 def read_grid(array: OpenArray) -> tuple[Grid, ...]:
-    """Between chunks, which a slice may have shifted. Uncompressed ones have finer grids."""
+    """The boundaries of chunks, which a slice may have shifted. `grids` alone can be finer."""
     inner = array._array()
     if why_read_only(inner):
         return inner.grids
@@ -38,15 +38,10 @@ def read_grid(array: OpenArray) -> tuple[Grid, ...]:
     )
 
 
-def stored_grid(array: OpenArray) -> tuple[Grid, ...]:
-    """Between stored objects. Raises ReadOnly if it cannot be written."""
-    return write_grid(array._array())
-
-
 def rounded_up(
     array: OpenArray, cells: Sequence[Grid], chunks: int | Sequence[int]
 ) -> tuple[Grid, ...]:
-    """`chunks` as whole `cells`. One number is for every axis, and -1 is a whole axis."""
+    """Round `chunks` up to whole `cells`. One number applies to all axes; -1 is a whole axis."""
     try:
         given = chunks if isinstance(chunks, Sequence) else [chunks] * array.ndim
         sizes = list(map(operator.index, given))

@@ -27,7 +27,7 @@ class Footprint:
 
     array: ChunkedArray
     box: Sequence[range]
-    """With no axes it meets every other."""
+    """A box with no axes overlaps every other."""
 
     def overlaps(self, other: "Footprint") -> bool:
         for a, b in zip(self.box, other.box, strict=False):
@@ -45,7 +45,7 @@ def stored_under(array: Array) -> ChunkedArray | None:
 
 
 def footprint_of(array: Array) -> Footprint | None:
-    """None if no write can change what it shows."""
+    """None if no write can change the elements of `array`."""
     if (stored := stored_under(array)) is None or not all(array.shape):
         return None
     box = regions.whole(array.shape)
@@ -77,9 +77,10 @@ class _Unfinished:
 def in_order(
     work: Callable[..., Awaitable[T]], footprint: Footprint | None, *, writes: bool, waited: bool
 ) -> Callable[..., Awaitable[T]]:
-    """`work`, after the unfinished calls that it meets, unless both only read. It must be run.
+    """Wrap `work` to wait for earlier calls that overlap it, unless both only read.
 
-    A call that is `waited` for holds up no other, since its thread can make none meanwhile.
+    The result must be run. A call that is `waited` for is not recorded for later ones to wait on,
+    since its thread can make no other call meanwhile.
     """
     if footprint is None:
         return work

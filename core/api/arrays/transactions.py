@@ -107,7 +107,7 @@ class Transaction:
         writes: bool = False,
         ends: bool = False,
     ) -> Future[T]:
-        """Each step follows those asked for before it, waited for or not, unless both read."""
+        """Start a step, which waits for all earlier ones. Only reads may overlap each other."""
         if self._process != os.getpid():
             raise BadRequest("the transaction belongs to the process that began it")
         done = trio.Event()
@@ -153,6 +153,6 @@ def transaction(*, atomic: bool = False, repeatable_read: bool = False) -> Trans
 
 
 def current() -> Transaction | None:
-    """That of the `with` block around the caller."""
+    """The transaction of the `with` block around the caller, if there is one."""
     found = _current.get()
     return None if found is None or (found._ended and not found._entered) else found

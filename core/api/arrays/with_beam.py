@@ -10,12 +10,13 @@ from numpy.typing import NDArray
 
 from arrayfs.core.api.arrays.array import LazyArray
 from arrayfs.core.api.arrays.futures import Future
-from arrayfs.core.api.arrays.grids import read_grid, rounded_up, stored_grid
+from arrayfs.core.api.arrays.grids import read_grid, rounded_up
 from arrayfs.core.api.extras import extra
 from arrayfs.core.base.errors import BadRequest
 from arrayfs.core.base.limits import MiB
 from arrayfs.core.numeric.blocks import as_slices, cell_region
 from arrayfs.core.numeric.regions import Grid
+from arrayfs.core.writing.targets import write_grid
 
 beam = extra("apache_beam", "beam")
 
@@ -60,7 +61,7 @@ class WriteChunks(beam.PTransform):  # type: ignore[misc, name-defined]
 
     def __init__(self, array: LazyArray) -> None:
         super().__init__()
-        stored_grid(_checked(array))
+        write_grid(_checked(array)._array())  # Raises ReadOnly now rather than in a worker.
         self._array = array
 
     def expand(self, pairs: Any) -> Any:

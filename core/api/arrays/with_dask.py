@@ -1,19 +1,39 @@
 """Dask arrays whose blocks are whole chunks or shards, so that no two tasks share an object."""
 
+import itertools
 import uuid
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections import deque
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from arrayfs.core.api.arrays import transactions
-from arrayfs.core.api.arrays.grids import OpenArray, read_grid, rounded_up, stored_grid
-from arrayfs.core.api.arrays.in_place import Tasks, check_order, share_storage
+from arrayfs.core.api.arrays.grids import OpenArray, read_grid, rounded_up
+from arrayfs.core.api.arrays.ordering import footprint_of, stored_under
 from arrayfs.core.api.extras import extra
 from arrayfs.core.base.errors import BadRequest
 from arrayfs.core.numeric.blocks import block_grid, cuts
 from arrayfs.core.numeric.regions import Grid
+from arrayfs.core.writing.targets import write_grid
+
+
+class Tasks(NamedTuple):
+    """The tasks with the keys `(name, *position)`. Each reads or writes a block of `array`."""
+
+    name: str
+    array: OpenArray
+    sizes: Sequence[Sequence[int]]
+
+    def boxes(self, graph: Mapping[Hashable, Any]) -> Iterator[tuple[Hashable, Sequence[range]]]:
+        """For each task that is in `graph`, its key and the box of stored elements it touches."""
+        bounds = [[0, *itertools.accumulate(axis)] for axis in self.sizes]
+        for position in np.ndindex(*map(len, self.sizes)):
+            if (key := (self.name, *position)) in graph:
+                index = tuple(slice(*b[i : i + 2]) for b, i in zip(bounds, position, strict=True))
+                if footprint := footprint_of(self.array[index]._array()):
+                    yield key, footprint.box
 
 
 class _Blocks:
@@ -54,7 +74,7 @@ def store(values: Any, array: OpenArray, *, compute: bool = True) -> Any:
     Its blocks are cut anew where they would share a chunk or shard. Without `compute`, gives a
     Dask collection that writes when it is computed.
     """
-    arrays, grids = extra("dask.array", "dask"), stored_grid(array)
+    arrays, grids = extra("dask.array", "dask"), write_grid(array._array())
     if transactions.current():
         raise BadRequest("storing a Dask array cannot be part of a transaction")
     try:
@@ -73,7 +93,7 @@ def store(values: Any, array: OpenArray, *, compute: bool = True) -> Any:
         chunks=tuple((1,) * len(sizes) for sizes in values.chunks),
         meta=np.empty((0,) * array.ndim, bool),
     )
-    if reads := [each for each in _reads_in(values) if share_storage(each.array, array)]:
+    if reads := [each for each in _reads_in(values) if _share_storage(each.array, array)]:
         stored = _in_place(stored, reads, Tasks(stored.name, array, values.chunks))
     if not compute:
         return stored
@@ -92,7 +112,7 @@ def _reads_in(values: Any) -> Iterator[Tasks]:
 def _in_place(stored: Any, reads: Sequence[Tasks], writes: Tasks) -> Any:
     keys = [(stored.name, *position) for position in np.ndindex(*stored.numblocks)]
     graph, needs = extra("dask.optimization", "dask").cull(dict(stored.dask), keys)
-    check_order(reads, writes, needs)
+    _check_order(reads, writes, needs)
     # As plain tasks, since fusing layers would repeat a read in each task that uses it.
     return type(stored)(graph, stored.name, stored.chunks, meta=stored._meta)
 
@@ -111,3 +131,40 @@ def _aligned(sizes: Sequence[int], grid: Grid) -> tuple[int, ...]:
     *inner, end = np.cumsum(sizes).tolist()
     moved = {grid.start(grid.cell(bound + grid.size // 2)) for bound in inner}
     return tuple(np.diff([0, *sorted(b for b in moved if 0 < b < end), end]).tolist())
+
+
+def _share_storage(*arrays: OpenArray) -> bool:
+    stored = [stored_under(array._array()) for array in arrays]
+    # The shape counts too, since the levels of a pyramid may share one folder.
+    places = {None if each is None else (each.folder.locate(), each.shape) for each in stored}
+    return len(places) == 1 and None not in places
+
+
+def _check_order(
+    reads: Sequence[Tasks], writes: Tasks, needs: Mapping[Hashable, Sequence[Hashable]]
+) -> None:
+    """Raise BadRequest unless each write depends on every read of the elements it replaces."""
+    boxes = dict(box for tasks in reads for box in tasks.boxes(needs))
+    if not (keys := list(boxes)):
+        return
+    starts = np.array([[axis.start for axis in box] for box in boxes.values()])
+    stops = np.array([[axis.stop for axis in box] for box in boxes.values()])
+    for key, box in writes.boxes(needs):
+        meets = (starts < [axis.stop for axis in box]) & (stops > [axis.start for axis in box])
+        if not _waits_for(key, {keys[i] for i in np.flatnonzero(meets.all(axis=1))}, needs):
+            raise BadRequest(
+                f"{writes.array._array().name}: the Dask array reads blocks that storing it may "
+                "have replaced by then; store it in another array, or compute it first"
+            )
+
+
+def _waits_for(
+    key: Hashable, missing: set[Hashable], needs: Mapping[Hashable, Sequence[Hashable]]
+) -> bool:
+    seen, queue = {key}, deque([key])
+    while missing and queue:
+        found = set(needs[queue.popleft()]) - seen
+        missing -= found
+        seen |= found
+        queue.extend(found)
+    return not missing

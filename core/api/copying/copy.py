@@ -4,7 +4,6 @@ import hashlib
 import itertools
 import json
 import math
-from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -12,33 +11,28 @@ from arrayfs.core.api.arrays.creation import check_vacant, clear, prepare_array
 from arrayfs.core.api.arrays.sources import ArraySource, StoredSource
 from arrayfs.core.api.blocking import Runtime
 from arrayfs.core.api.copying import journal as journals
-from arrayfs.core.api.copying.destinations import plan_destination
-from arrayfs.core.api.copying.identity import check_apart, fingerprint
-from arrayfs.core.api.copying.journal import Journal, read_journal
+from arrayfs.core.api.copying.destinations import CopyOptions, plan_destination, with_channels
+from arrayfs.core.api.copying.journal import Journal, check_apart, fingerprint, read_journal
 from arrayfs.core.api.copying.passes import (
-    Block,
     Pass,
     PendingSource,
     grid_between,
     stage_chunks,
     unfinished_blocks,
 )
-from arrayfs.core.api.copying.spec import CopyOptions, with_channels
+from arrayfs.core.api.copying.runners import Cluster, InProcess
 from arrayfs.core.base.errors import Exists, brief
-from arrayfs.core.base.limits import MiB
-from arrayfs.core.base.tasks import for_each
 from arrayfs.core.io.deleting import delete_all
 from arrayfs.core.io.folder import Folder
 from arrayfs.core.model.array import Array
 from arrayfs.core.numeric import regions
 from arrayfs.core.numeric.blocks import cell_region
+from arrayfs.core.writing.objects import stored_cells
 from arrayfs.core.writing.spec import ArraySpec
-from arrayfs.core.writing.targets import stored_cells, write_grid
+from arrayfs.core.writing.targets import write_grid
 from arrayfs.core.writing.writer import Destination
 
 _STAGE = "arrayfs-copy-stage"
-_BLOCK_BYTES = 16 * MiB
-_CONCURRENT_BLOCKS = 16
 
 
 class Listener(Protocol):
@@ -49,29 +43,6 @@ class Listener(Protocol):
     def advance(self, size: int) -> None: ...
 
 
-class Runner(Protocol):
-    def block_bytes(self, total: int) -> int:
-        """The least size of a block that keeps it busy."""
-
-    async def run(self, step: Pass, blocks: Iterable[Block], done: Callable[[Block], None]) -> None:
-        """Copy the blocks."""
-
-
-@dataclass(frozen=True)
-class InProcess:
-    runtime: Runtime
-
-    def block_bytes(self, total: int) -> int:
-        return min(_BLOCK_BYTES, self.runtime.engine.budget // 16)
-
-    async def run(self, step: Pass, blocks: Iterable[Block], done: Callable[[Block], None]) -> None:
-        async def copy(block: Block) -> None:
-            await step.copy(self.runtime, block)
-            done(block)
-
-        await for_each(copy, blocks, _CONCURRENT_BLOCKS)
-
-
 @dataclass(frozen=True)
 class Copy:
     runtime: Runtime
@@ -80,7 +51,7 @@ class Copy:
     level: int | None
     options: CopyOptions
     overwrite: bool
-    runner: Runner
+    runner: InProcess | Cluster
     listener: Listener
 
     @property

@@ -9,8 +9,8 @@ import trio
 
 from arrayfs.core.api.arrays.sources import ArraySource, StoredSource
 from arrayfs.core.api.blocking import Runtime
+from arrayfs.core.api.copying.destinations import with_channels
 from arrayfs.core.api.copying.journal import Journal
-from arrayfs.core.api.copying.spec import with_channels
 from arrayfs.core.base.errors import Changed
 from arrayfs.core.base.limits import MiB
 from arrayfs.core.base.tasks import for_each

@@ -78,9 +78,7 @@ def box_document(shape: Sequence[int], dtype: str, chunks: Sequence[int]) -> dic
     """The `zarr.json` of a box."""
     fill = False if dtype == "bool" else [0, 0] if dtype.startswith("complex") else 0
     codecs = [v3.LITTLE_ENDIAN, {"name": "crc32c"}]
-    document = v3.array_document(shape, dtype, box_chunks(shape, chunks), fill, codecs)
-    document["chunk_key_encoding"]["configuration"]["separator"] = "."
-    return document
+    return v3.array_document(shape, dtype, box_chunks(shape, chunks), fill, codecs, separator=".")
 
 
 class _Box(Array):

@@ -1,4 +1,4 @@
-"""What a process hands over to be saved."""
+"""The parts of tensors that one process saves, checked and copied."""
 
 import operator
 from collections.abc import Iterator, Mapping, Sequence
@@ -63,10 +63,6 @@ def as_numbers(name: str, value: object) -> NDArray[Any]:
     if values.ndim > limits.RANK:
         raise BadRequest(f"tensor {brief(name)} has more axes than the limit of {limits.RANK}")
     return values.astype(little_endian(values.dtype), copy=False)
-
-
-def raw_bytes(values: NDArray[Any]) -> memoryview:
-    return np.ascontiguousarray(values).reshape(-1).view(np.uint8).data
 
 
 def region_of(name: str, shape: Sequence[int], index: Slices) -> Region:

@@ -32,7 +32,8 @@ from arrayfs.core.base.tasks import for_each, gather
 from arrayfs.core.codecs.metadata import parse_json
 from arrayfs.core.formats.partitioned import checkpoint
 from arrayfs.core.formats.partitioned.checkpoint import FINISHED, INDEX, MARKER, ROUND
-from arrayfs.core.formats.partitioned.plan import Assignment, make_plan
+from arrayfs.core.formats.partitioned.parts import LocalPart
+from arrayfs.core.formats.partitioned.plan import Assignment, make_plan, offer, write_boxes
 from arrayfs.core.io.deleting import delete_all, names_in
 from arrayfs.core.io.folder import Folder, read_json
 from arrayfs.core.stores.backend import Condition, Expected
@@ -48,7 +49,7 @@ _CONCURRENT_NOTES = 64
 
 @dataclass
 class Save:
-    """One process's side of it."""
+    """One process's share in saving a checkpoint."""
 
     folder: Folder
     rank: int
@@ -56,8 +57,7 @@ class Save:
     attempt: str
     timeout: float
     metadata: Mapping[str, Any]
-    offer: Sequence[Any]
-    write: Callable[[Folder, Sequence[Assignment]], Awaitable[None]]
+    parts: Sequence[LocalPart]
 
     async def run(self) -> None:
         if (names := await names_in(self.folder)) and MARKER not in names:
@@ -73,7 +73,7 @@ class Save:
         return marker, fetched.info
 
     async def wait(self, check: Callable[[], Awaitable[str | None]]) -> None:
-        """Until `check` no longer says what it is waiting for."""
+        """Poll `check`, which says what it is still waiting for, until it gives None."""
         started = trio.current_time()
         while awaited := await check():
             if (waited := trio.current_time() - started) >= self.timeout:
@@ -131,7 +131,7 @@ class _Leader:
         save = self._save
         await self._begin()
         async with _reporting_failure(lambda error: self._mark(_FAILED, error=error)):
-            offers = [save.offer, *(note["offer"] for note in await self._collect("offer"))]
+            offers = [offer(save.parts), *(note["offer"] for note in await self._collect("offer"))]
             index, assignments = await trio.to_thread.run_sync(make_plan, offers)
             await _put(self._round, INDEX, {"metadata": save.metadata, **index})
             await for_each(
@@ -141,7 +141,7 @@ class _Leader:
             )
             if save.ranks > 1:
                 await self._mark(_WRITING)
-            await save.write(self._round, assignments[0])
+            await write_boxes(save.parts, self._round, assignments[0])
             await self._collect("report")
             await self._mark(FINISHED)
         await self._tidy()
@@ -162,7 +162,7 @@ class _Leader:
             raise save.replaced() from error
 
     async def _collect(self, kind: str) -> list[dict[str, Any]]:
-        """That note of every other rank."""
+        """Wait until every other rank has stored its note of this `kind`, and give those."""
         save = self._save
         notes: dict[int, dict[str, Any]] = {}
 
@@ -186,7 +186,7 @@ class _Leader:
         return [notes[rank] for rank in sorted(notes)]
 
     async def _tidy(self) -> None:
-        """Only now is it certain that no other round is a later one."""
+        """Delete the notes and other rounds. Only after finishing are those known to be dead."""
         folder = self._save.folder
         try:
             await delete_all(self._notes)
@@ -211,7 +211,9 @@ class _Follower:
         notes, report = folder.child(_NOTES), f"report-{save.rank}"
         async with _reporting_failure(lambda error: _put(notes, report, {"error": error})):
             assignments = (await _get(notes, f"duties-{save.rank}"))["duties"]
-            await save.write(folder, [Assignment(*assignment) for assignment in assignments])
+            await write_boxes(
+                save.parts, folder, [Assignment(*assignment) for assignment in assignments]
+            )
             await _put(notes, report, {})
         await save.wait(self._see_finished)
 
@@ -235,7 +237,7 @@ class _Follower:
         if state == _GATHERING and name != self._passed:
             try:
                 notes = save.folder.child(f"{name}/{_NOTES}")
-                await _put(notes, f"offer-{save.rank}", {"offer": save.offer})
+                await _put(notes, f"offer-{save.rank}", {"offer": offer(save.parts)})
             except Changed:
                 self._passed = marker["folder"]
             else:

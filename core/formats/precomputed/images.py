@@ -56,10 +56,9 @@ def decode_png(data: Bytes, shape: tuple[int, ...], dtype: DType) -> NDArray[Any
             # Pillow has no 16-bit colour, but filtering depends only on the bytes in a pixel.
             pixels = unfilter(mode, mode).view(dtype.newbyteorder(">"))
         else:
-            mode = _MODES[channels]  # It gives the high bytes, or told the wrong order, the low.
-            pixels = unfilter(mode, f"{mode};16B").astype(dtype) << 8 | unfilter(
-                mode, f"{mode};16L"
-            )
+            mode = _MODES[channels]  # Pillow keeps the high bytes, or in the other order the low.
+            high, low = unfilter(mode, f"{mode};16B"), unfilter(mode, f"{mode};16L")
+            pixels = high.astype(dtype) << 8 | low
     except (ValueError, OSError, SyntaxError, Image.DecompressionBombError) as error:
         raise Damaged(f"the png data is damaged or truncated: {error}") from error
     return _as_chunk(pixels, shape)

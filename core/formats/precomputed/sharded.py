@@ -35,7 +35,7 @@ _ROW_BYTES = 24
 _INDEX_GROWTH = 16  # A guess at what unpacking and parsing a minishard index takes.
 _CONCURRENT_INDEXES = 64
 _SMALL_CHUNK = 32 * KiB  # Its request costs more than its bytes.
-_SWEEP_GROWTH = 8
+_SCAN_GROWTH = 8
 
 
 class Sharding:
@@ -155,11 +155,11 @@ class ShardedScale(Scale):
             pages[name, minishard // _PAGE_ENTRIES].setdefault(minishard, []).append(chunk_id)
         found: dict[int, Location] = {}
         section = math.prod(axis.grid.count(range(axis.size)) for axis in self.axes[1:])
-        sweeping = context.streaming and len({cell[1:] for cell in wanted}) == section
+        scanning = context.streaming and len({cell[1:] for cell in wanted}) == section
 
         async def search(page: tuple[str, int]) -> None:
             try:
-                await self._search(*page, pages[page], found, sweeping, context)
+                await self._search(*page, pages[page], found, scanning, context)
             except (Changed, Damaged):
                 self.folder.forget(page[0])
                 raise
@@ -173,7 +173,7 @@ class ShardedScale(Scale):
         page: int,
         wanted: Mapping[int, list[int]],
         found: dict[int, Location],
-        sweeping: bool,
+        scanning: bool,
         context: ReadContext,
     ) -> None:
         """Add to `found` the chunks that are `wanted`, by minishard, of a page of a shard index."""
@@ -210,13 +210,13 @@ class ShardedScale(Scale):
                     with naming(f"{subject}, chunk {chunk_id}"):
                         part = self._part(*entry, pinned, 2 * self.stored_limit)
                     found[chunk_id] = Location(name, part, pinned)
-            if sweeping:
+            if scanning:
                 await self._fetch_together(shard, minishard, len(wanted[number]), context)
 
         await for_each(search_minishard, list(wanted), _CONCURRENT_INDEXES)
 
     async def _refuse_early_layout(self, name: str) -> None:
-        """Its shards would pass for absent, and read as zeros."""
+        """The shards of the format's first layout would seem to be absent, and read as zeros."""
         index = name.removesuffix(".shard") + ".index"
         with suppress(Denied):
             if await self.folder.has(index):
@@ -232,7 +232,7 @@ class ShardedScale(Scale):
 
         Neighbours in x alternate in a shard, so a slab would otherwise make a request a chunk.
         """
-        if not 1 < len(minishard.ids) <= _SWEEP_GROWTH * wanted:
+        if not 1 < len(minishard.ids) <= _SCAN_GROWTH * wanted:
             return
         starts = [start + self.sharding.index_size for start in minishard.starts.tolist()]
         parts = [range(at, at + n) for at, n in zip(starts, minishard.sizes.tolist(), strict=True)]

@@ -49,7 +49,7 @@ class UnshardedScale(Scale):
         return await super().run(batch._replace(fallbacks=fallbacks), out, context, visit)
 
     async def suffixes(self) -> list[str]:
-        """Those in use; an empty one for none. Trying all would cost six requests a chunk."""
+        """The suffixes in use, with "" for none. Trying all would cost six requests a chunk."""
         if self._suffixes is None:
             self._suffixes = await self.engine.flights.share(("suffixes", self), self._survey)
         return self._suffixes

@@ -23,7 +23,7 @@ from arrayfs.core.numeric.regions import Grid
 
 _INFO = "info"
 _VOLUME = "neuroglancer_multiscale_volume"
-_CLAIM = re.compile(rb'"(scales|num_channels|data_type|%b)"' % _VOLUME.encode())
+_SIGNATURE = re.compile(rb'"(scales|num_channels|data_type|%b)"' % _VOLUME.encode())
 _KEYS = {"scales", "data_type", "num_channels"}
 _TYPES = re.compile(r"u?int(8|16|32|64)|float(16|32|64)")
 
@@ -54,7 +54,7 @@ async def _read_info(folder: Folder) -> dict[str, Any] | None:
         return None
     except Damaged:
         fetched = await folder.read(_INFO, limit=limits.METADATA_BYTES)
-        if fetched and _CLAIM.search(fetched.data):
+        if fetched and _SIGNATURE.search(fetched.data):
             raise
         return None
     claimed = info and (info.get("@type") == _VOLUME or len(_KEYS & info.keys()) >= 2)

@@ -17,7 +17,7 @@ from arrayfs.core.base.limits import human_size
 from arrayfs.core.codecs.compression import DECOMPRESSORS
 from arrayfs.core.codecs.compressors import COMPRESSORS
 from arrayfs.core.codecs.metadata import dump_json, expect, parse_json
-from arrayfs.core.formats.precomputed import segmentation_encoder
+from arrayfs.core.formats.precomputed import segmentation
 from arrayfs.core.formats.precomputed.chunks import Scale
 from arrayfs.core.formats.precomputed.sharded import Minishard, ShardedScale, Sharding
 from arrayfs.core.formats.precomputed.unsharded import SUFFIXES, UnshardedScale
@@ -225,7 +225,7 @@ class _ScaleEncoder(ChunkEncoder):
     def encode(self, chunk: NDArray[Any]) -> Bytes:
         if self._encoding == "raw":
             return laid_out(chunk, Layout.dense(chunk.shape, chunk.dtype, (3, 2, 1, 0)))
-        return segmentation_encoder.encode(chunk, self._block)
+        return segmentation.encode(chunk, self._block)
 
 
 class UnshardedEncoder(_ScaleEncoder):

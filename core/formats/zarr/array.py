@@ -35,12 +35,12 @@ class ZarrMetadata:
     fill: NDArray[Any]
     """0-d, of the array's dtype."""
     codec: ChunkCodec
-    """Of a whole stored object."""
+    """Decodes a whole stored object."""
     keys: KeyPattern
     labels: Sequence[str]
     attributes: Mapping[str, Any]
     units: Sequence[object] = ()
-    """Of the coordinates along each axis, if other arrays tell."""
+    """The unit of each axis, if a sibling array of coordinates gives one."""
     missing: float | None = None
 
 

@@ -116,7 +116,7 @@ def _chunks(array: Array, shape: tuple[int, ...], cell: tuple[int, ...]) -> Item
 
 
 def _chunk_shape(array: Array) -> tuple[int, ...]:
-    """That of the source, unless it is too large, or so small that several are as cheap."""
+    """The source's chunk shape, halved if it is too large, or doubled while that stays cheap."""
     shape = [max(1, min(axis.grid.size, axis.size)) for axis in array.axes]
     if 0 in array.shape:
         return tuple(shape)

@@ -1,4 +1,4 @@
-"""Entering a level in the metadata of an OME-Zarr image: 0.4 in zarr v2, and 0.5 in v3."""
+"""Adding a level to the metadata of an OME-Zarr image: 0.4 in zarr v2, and 0.5 in v3."""
 
 import copy
 import re
@@ -74,7 +74,7 @@ async def publish_first(group: Folder, level: PendingArray, image: dict[str, Any
 async def publish_next(
     group: Folder, level: PendingArray, keys: Sequence[str], key: str, factors: Sequence[float]
 ) -> None:
-    """`keys` are those of the levels that were there. Consolidated metadata is kept true."""
+    """`keys` are those of the levels that were there. Consolidated metadata is updated too."""
 
     def enter(attributes: dict[str, Any]) -> None:
         holder = attributes["ome"] if "multiscales" in attributes.get("ome", ()) else attributes
@@ -90,7 +90,7 @@ async def publish_next(
 
     def amend_consolidated(document: dict[str, Any]) -> None:
         document["metadata"] |= {f"{key}/{name}": each for name, each in level.documents.items()}
-        with suppress(Exists):  # It has the level since a run that was killed.
+        with suppress(Exists):  # An earlier run added the level before it was killed.
             enter(document["metadata"][".zattrs"])
 
     await level.publish(exist_ok=True)

@@ -1,6 +1,5 @@
 """Zarr v3 shards: many inner chunks in one object, behind an index."""
 
-import itertools
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -12,8 +11,9 @@ from arrayfs.core.base.errors import Damaged, naming
 from arrayfs.core.base.limits import MiB
 from arrayfs.core.codecs.chunks import ChunkCodec, Shape
 from arrayfs.core.codecs.specs import Pipeline
+from arrayfs.core.numeric.blocks import cell_region
 from arrayfs.core.numeric.dtypes import DType
-from arrayfs.core.numeric.regions import Cell, as_index
+from arrayfs.core.numeric.regions import Cell, Grid, as_index
 from arrayfs.core.runtime.buffers import Bytes, allocate_array
 
 ABSENT = (1 << 64) - 1
@@ -73,18 +73,25 @@ class ShardCodec(ChunkCodec):
             raise Damaged(f"the shard index gives inner chunk {cell} a size of {length} bytes")
         return range(offset, offset + length)
 
-    def decode(self, data: Bytes, extent: Shape) -> NDArray[Any]:
+    def unpack(self, data: Bytes) -> dict[Cell, Bytes]:
+        """The encoded inner chunks that a whole shard holds."""
         shard = memoryview(self.pipeline.decode(data))
         at = self.index_range(len(shard))
         index = self.decode_index(shard[at.start : at.stop])
+        listed = np.argwhere(np.asarray((index != ABSENT).any(axis=-1))).tolist()
+        parts = {cell: self.find(index, cell, len(shard)) for cell in map(tuple, listed)}
+        return {cell: shard[part.start : part.stop] for cell, part in parts.items() if part}
+
+    def inner_chunk(self, values: NDArray[Any], cell: Cell) -> NDArray[Any]:
+        """The view of a decoded shard that is the inner chunk `cell`."""
+        return values[as_index(cell_region(self.shape, list(map(Grid, self.inner.shape)), cell))]
+
+    def decode(self, data: Bytes, extent: Shape) -> NDArray[Any]:
+        chunks = self.unpack(data)
         out, fill = allocate_array(self.shape, self.dtype), np.ndarray((), self.dtype, self.fill)
-        for cell in itertools.product(*map(range, self.cells)):
-            box = [range(i * n, (i + 1) * n) for i, n in zip(cell, self.inner.shape, strict=True)]
-            part = self.find(index, cell, len(shard))
+        for cell in np.ndindex(self.cells):
             with naming(f"inner chunk {cell}"):
-                out[as_index(tuple(box))] = (
-                    self.inner.decode(shard[part.start : part.stop], self.inner.shape)
-                    if part
-                    else fill
+                self.inner_chunk(out, cell)[...] = (
+                    self.inner.decode(chunks[cell], self.inner.shape) if cell in chunks else fill
                 )
         return out

@@ -48,7 +48,12 @@ class _Chunk:
 
 
 def array_document(
-    shape: Sequence[int], data_type: object, chunks: Sequence[int], fill: object, codecs: list[Any]
+    shape: Sequence[int],
+    data_type: object,
+    chunks: Sequence[int],
+    fill: object,
+    codecs: list[Any],
+    separator: str = "/",
 ) -> dict[str, Any]:
     return {
         "zarr_format": 3,
@@ -56,7 +61,7 @@ def array_document(
         "shape": list(shape),
         "data_type": data_type,
         "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": list(chunks)}},
-        "chunk_key_encoding": {"name": "default", "configuration": {"separator": "/"}},
+        "chunk_key_encoding": {"name": "default", "configuration": {"separator": separator}},
         "fill_value": fill,
         "codecs": codecs,
     }

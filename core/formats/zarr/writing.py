@@ -1,7 +1,6 @@
 """Writing zarr arrays: their metadata, and their chunks and shards by running codecs backwards."""
 
 import base64
-import itertools
 import struct
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
@@ -46,7 +45,9 @@ class _ZarrWriter(ArrayWriter):
     _level_overrides: Mapping[str, Any] = {}
 
     def encoder(self, array: ZarrArray) -> ChunkEncoder:
-        return ZarrEncoder(array)
+        if isinstance(codec := array.metadata.codec, ShardCodec):
+            return ShardEncoder(array, codec)
+        return ZarrEncoder(array, codec)
 
     def layout(self, array: ZarrArray) -> dict[str, Any]:
         return {
@@ -178,13 +179,10 @@ def _coding(codec: ChunkCodec) -> object:
 
 
 class ZarrEncoder(ChunkEncoder):
-    def __init__(self, array: ZarrArray) -> None:
-        outer = array.metadata.codec
-        self._shard = _Shard(outer) if isinstance(outer, ShardCodec) else None
-        self._codec = outer.inner if isinstance(outer, ShardCodec) else outer
-        self._encode = _encoder(self._codec)
+    def __init__(self, array: ZarrArray, codec: ChunkCodec) -> None:
+        self._codec, self._encode = codec, _encoder(codec)
         self._key = array.metadata.keys.key
-        super().__init__(array, array.metadata.fill, self._codec.shape, outer.shape)
+        super().__init__(array, array.metadata.fill, codec.shape, array.metadata.codec.shape)
 
     def name_of(self, cell: Cell) -> str:
         return self._key(tuple(i // n for i, n in zip(cell, self.counts, strict=True)))
@@ -195,42 +193,37 @@ class ZarrEncoder(ChunkEncoder):
     def encode(self, chunk: NDArray[Any]) -> Bytes:
         return self._encode(chunk)
 
+
+class ShardEncoder(ZarrEncoder):
+    def __init__(self, array: ZarrArray, shard: ShardCodec) -> None:
+        self._shard, self._pack = shard, _packer(shard)
+        super().__init__(array, shard.inner)
+
     def slot(self, cell: Cell) -> Hashable:
-        return tuple(i % n for i, n in zip(cell, self.counts, strict=True)) if self._shard else ()
+        return tuple(i % n for i, n in zip(cell, self.counts, strict=True))
 
     def unpack(self, stored: Fetched) -> dict[Any, Bytes]:
-        return self._shard.unpack(stored.data) if self._shard else super().unpack(stored)
+        return self._shard.unpack(stored.data)
 
     def pack(self, chunks: Mapping[Any, Bytes]) -> Sequence[Bytes]:
-        return self._shard.pack(chunks) if self._shard else super().pack(chunks)
+        return self._pack(chunks)
 
 
-class _Shard:
-    def __init__(self, codec: ShardCodec) -> None:
-        self._codec = codec
-        self._encode_index = _encoder(codec.index)
-        self._wrap = pipeline(codec.pipeline.codecs, np.dtype(np.uint8))
+def _packer(codec: ShardCodec) -> Callable[[Mapping[Cell, Bytes]], Sequence[Bytes]]:
+    encode_index, wrap = _encoder(codec.index), pipeline(codec.pipeline.codecs, np.dtype(np.uint8))
 
-    def unpack(self, data: Bytes) -> dict[Cell, Bytes]:
-        codec = self._codec
-        shard = memoryview(codec.pipeline.decode(data))
-        at = codec.index_range(len(shard))
-        index = codec.decode_index(shard[at.start : at.stop])
-        listed = np.argwhere(np.asarray((index != ABSENT).any(axis=-1))).tolist()
-        parts = {cell: codec.find(index, cell, len(shard)) for cell in map(tuple, listed)}
-        return {cell: shard[part.start : part.stop] for cell, part in parts.items() if part}
-
-    def pack(self, chunks: Mapping[Cell, Bytes]) -> Sequence[Bytes]:
-        codec = self._codec
+    def pack(chunks: Mapping[Cell, Bytes]) -> Sequence[Bytes]:
         index = np.full((*codec.cells, 2), ABSENT, np.uint64)
         offset, body = codec.index_size if codec.index_at_start else 0, []
         for cell, data in sorted(chunks.items()):
             index[cell] = offset, len(data)
             offset += len(data)
             body.append(data)
-        encoded = self._encode_index(index.transpose([*codec.order, len(codec.order)]))
+        encoded = encode_index(index.transpose([*codec.order, len(codec.order)]))
         parts = [encoded, *body] if codec.index_at_start else [*body, encoded]
-        return [self._wrap(b"".join(parts))] if codec.pipeline.codecs else parts
+        return [wrap(b"".join(parts))] if codec.pipeline.codecs else parts
+
+    return pack
 
 
 def _encoder(codec: ChunkCodec) -> Encoder:
@@ -240,16 +233,10 @@ def _encoder(codec: ChunkCodec) -> Encoder:
     if isinstance(codec, FilterCodec):
         return _filter_encoder(codec)
     assert isinstance(codec, ShardCodec)
-    shard, inner, shape = _Shard(codec), _encoder(codec.inner), codec.inner.shape
-
-    def encode_shard(chunk: NDArray[Any]) -> Bytes:
-        chunks = {}
-        for cell in itertools.product(*map(range, codec.cells)):
-            box = tuple(range(i * n, (i + 1) * n) for i, n in zip(cell, shape, strict=True))
-            chunks[cell] = inner(chunk[regions.as_index(box)])
-        return b"".join(shard.pack(chunks))
-
-    return encode_shard
+    pack, inner = _packer(codec), _encoder(codec.inner)
+    return lambda chunk: b"".join(
+        pack({cell: inner(codec.inner_chunk(chunk, cell)) for cell in np.ndindex(codec.cells)})
+    )
 
 
 def _filter_encoder(codec: FilterCodec) -> Encoder:

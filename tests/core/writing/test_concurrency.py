@@ -10,9 +10,10 @@ import trio
 from arrayfs.core.api.arrays.creation import prepare_array
 from arrayfs.core.base import limits
 from arrayfs.core.base.errors import Changed, Exists, ReadOnly
+from arrayfs.core.writing.objects import stored_cells
 from arrayfs.core.writing.resize import resize_array
 from arrayfs.core.writing.spec import ArraySpec
-from arrayfs.core.writing.targets import stored_cells, write_grid
+from arrayfs.core.writing.targets import write_grid
 from tests.core.writing.support import Recording, assert_same, connect, read, view, write
 from tests.support.mounts import run
 from tests.support.samples import ramp, with_metadata, zarr_objects

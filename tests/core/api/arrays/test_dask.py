@@ -102,7 +102,7 @@ def test_copy_runs_on_the_workers_and_resumes(client, gcs, tmp_path, monkeypatch
 
 def test_a_missing_scheduler_or_library_is_named(tmp_path, monkeypatch):
     monkeypatch.setenv("ARRAYFS_MEMORY", "")
-    monkeypatch.setattr("arrayfs.core.api.copying.cluster._CONNECT_SECONDS", 0.1)
+    monkeypatch.setattr("arrayfs.core.api.copying.runners._CONNECT_SECONDS", 0.1)
     array = create(tmp_path / "a")
     with refusing_address() as nowhere, pytest.raises(arrayfs.BadRequest, match="no Dask sched"):
         copy(tmp_path / "a", tmp_path / "b", "--scheduler", f"tcp://{nowhere}")

@@ -1,24 +1,45 @@
-"""Running a copy's blocks on the workers of a Dask cluster."""
+"""Running a copy's blocks: in this process, or on the workers of a Dask cluster."""
 
 import itertools
 import uuid
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import trio
 
 from arrayfs.core.api import blocking
+from arrayfs.core.api.blocking import Runtime
 from arrayfs.core.api.copying.passes import Block, Pass
 from arrayfs.core.api.extras import extra
 from arrayfs.core.base.errors import ArrayfsError, BadRequest, StoreFailed, brief
 from arrayfs.core.base.limits import MiB
+from arrayfs.core.base.tasks import for_each
 
+_BLOCK_BYTES = 16 * MiB
+_CONCURRENT_BLOCKS = 16
 _CONNECT_SECONDS = 10
-_BLOCK_BYTES = 64 * MiB  # A worker's thread has one block in flight, so it must fill the network.
+_CLUSTER_BLOCK_BYTES = 64 * MiB  # A worker's thread has one block to fill the network with.
 _BLOCKS_A_THREAD = 4
 _LEAST_WAITING = 64
+
+
+@dataclass(frozen=True)
+class InProcess:
+    runtime: Runtime
+
+    def block_bytes(self, total: int) -> int:
+        """The least size of a block that keeps the runner busy."""
+        return min(_BLOCK_BYTES, self.runtime.engine.budget // 16)
+
+    async def run(self, step: Pass, blocks: Iterable[Block], done: Callable[[Block], None]) -> None:
+        async def copy(block: Block) -> None:
+            await step.copy(self.runtime, block)
+            done(block)
+
+        await for_each(copy, blocks, _CONCURRENT_BLOCKS)
 
 
 class Cluster:
@@ -27,7 +48,7 @@ class Cluster:
         self.threads = sum(client.nthreads().values())
 
     def block_bytes(self, total: int) -> int:
-        return min(_BLOCK_BYTES, total // (_BLOCKS_A_THREAD * max(1, self.threads)))
+        return min(_CLUSTER_BLOCK_BYTES, total // (_BLOCKS_A_THREAD * max(1, self.threads)))
 
     async def run(self, step: Pass, blocks: Iterable[Block], done: Callable[[Block], None]) -> None:
         work = partial(self._run, step, iter(blocks), done)
