@@ -176,7 +176,7 @@ class WritableOperations(FileWrites):
     async def link(
         self, inode: InodeT, new_parent_inode: InodeT, new_name: FileNameT, ctx: RequestContext
     ) -> _Attributes:
-        """Copy a temporary file, since zarr-python links one to rename it without overwriting."""
+        """Copy a temporary file, since some libraries link one to rename it without overwriting."""
         found = self._inode(inode)
         parent, name = self._inode(new_parent_inode), decode_name(new_name)
         with self._as_errno(path_in(parent, name)):

@@ -28,7 +28,7 @@ _STRUCTURAL = {"_ARRAY_DIMENSIONS", "dimension_units", "_FillValue", "multiscale
 
 @dataclass(frozen=True)
 class CopyOptions:
-    """What is left empty gets a default."""
+    """The options of `arrayfs copy`. One that is left empty gets a default."""
 
     format: str = ""
     chunks: Sequence[int] = ()

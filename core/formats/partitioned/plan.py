@@ -1,38 +1,24 @@
-"""Deciding which process writes each box of a checkpoint, and writing them."""
+"""Making a checkpoint's index, and deciding which process writes each box. Nothing is stored."""
 
 import math
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any, NamedTuple
-
-import numpy as np
-from numpy.typing import NDArray
 
 from arrayfs.core.base.errors import BadRequest, Damaged, TooLarge, brief
 from arrayfs.core.base.limits import MiB
-from arrayfs.core.base.tasks import for_each
-from arrayfs.core.codecs.checksums import crc32c
-from arrayfs.core.codecs.metadata import dump_json
 from arrayfs.core.formats.partitioned.checkpoint import (
-    box_chunks,
-    box_document,
     box_folder,
     dump_box,
     parse_box,
 )
 from arrayfs.core.formats.partitioned.parts import LocalPart
-from arrayfs.core.io.folder import Folder
 from arrayfs.core.model.sliced import check_cover
 from arrayfs.core.model.tensor import check_count, check_shape, item_bits
 from arrayfs.core.numeric import regions
-from arrayfs.core.numeric.blocks import blocks
-from arrayfs.core.numeric.regions import Grid, Region
-from arrayfs.core.runtime.buffers import Bytes, bytes_of
-from arrayfs.core.stores.backend import Condition
+from arrayfs.core.numeric.regions import Region
 
 CHUNK_BYTES = 4 * MiB
-_CONCURRENT_WRITES = 64
 
 
 class Assignment(NamedTuple):
@@ -112,43 +98,3 @@ def _chunk_shape(boxes: Sequence[Region], rank: int, itemsize: int) -> list[int]
         longest = chunks.index(max(chunks))
         chunks[longest] = -(-chunks[longest] // 2)
     return chunks
-
-
-async def write_boxes(
-    held: Sequence[LocalPart], folder: Folder, assignments: Sequence[Assignment]
-) -> None:
-    writes = (
-        write
-        for assignment in assignments
-        for write in _writes(
-            folder.child(assignment.folder), held[assignment.held].values, assignment.chunks
-        )
-    )
-    await for_each(lambda write: write(), writes, _CONCURRENT_WRITES)
-
-
-def _writes(
-    folder: Folder, values: NDArray[Any], largest: Sequence[int]
-) -> Iterator[Callable[[], Awaitable[object]]]:
-    chunks = box_chunks(values.shape, largest)
-    document = dump_json(box_document(values.shape, values.dtype.name, chunks))
-    yield partial(folder.write, "zarr.json", document, replaces=Condition.ANY)
-    for where in blocks(values.shape, list(map(Grid, chunks))):
-        name = ".".join(["c", *(str(r.start // n) for r, n in zip(where, chunks, strict=True))])
-        yield partial(_write_chunk, folder, name, values[regions.as_index(where)], chunks)
-
-
-async def _write_chunk(
-    folder: Folder, name: str, values: NDArray[Any], chunks: Sequence[int]
-) -> None:
-    def encode() -> list[Bytes]:
-        whole = values
-        if values.shape != chunks:
-            whole = np.zeros(chunks, values.dtype)
-            whole[tuple(map(slice, values.shape))] = values
-        data = bytes_of(np.ascontiguousarray(whole))
-        return [data, crc32c(data).to_bytes(4, "little")]
-
-    size = math.prod(chunks) * values.itemsize
-    async with folder.engine.reserve_piece(size):
-        await folder.write(name, await folder.engine.compute(encode, size), replaces=Condition.ANY)

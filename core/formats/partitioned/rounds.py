@@ -31,9 +31,10 @@ from arrayfs.core.base.errors import (
 from arrayfs.core.base.tasks import for_each, gather
 from arrayfs.core.codecs.metadata import parse_json
 from arrayfs.core.formats.partitioned import checkpoint
+from arrayfs.core.formats.partitioned.boxes import write_boxes
 from arrayfs.core.formats.partitioned.checkpoint import FINISHED, INDEX, MARKER, ROUND
 from arrayfs.core.formats.partitioned.parts import LocalPart
-from arrayfs.core.formats.partitioned.plan import Assignment, make_plan, offer, write_boxes
+from arrayfs.core.formats.partitioned.plan import Assignment, make_plan, offer
 from arrayfs.core.io.deleting import delete_all, names_in
 from arrayfs.core.io.folder import Folder, read_json
 from arrayfs.core.stores.backend import Condition, Expected
