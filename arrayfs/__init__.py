@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from arrayfs.core.api.arrays.array import LazyArray as LazyArray
+    from arrayfs.core.api.arrays.constructors import computed as computed
+    from arrayfs.core.api.arrays.constructors import create as create
+    from arrayfs.core.api.arrays.constructors import open as open
     from arrayfs.core.api.arrays.futures import Future as Future
-    from arrayfs.core.api.arrays.opening import computed as computed
-    from arrayfs.core.api.arrays.opening import create as create
-    from arrayfs.core.api.arrays.opening import open as open
     from arrayfs.core.api.arrays.transactions import Transaction as Transaction
     from arrayfs.core.api.arrays.transactions import transaction as transaction
     from arrayfs.core.api.checkpoints import load_checkpoint as load_checkpoint
@@ -47,7 +47,7 @@ __version__ = "0.1.0"
 _NAMES = {
     "api.arrays.array": "LazyArray",
     "api.arrays.futures": "Future",
-    "api.arrays.opening": "computed create open",
+    "api.arrays.constructors": "computed create open",
     "api.arrays.transactions": "Transaction transaction",
     "api.checkpoints": "load_checkpoint save_checkpoint save_tensors",
     "api.datasets.dataset": "VersionedDataset",

@@ -18,8 +18,7 @@ from arrayfs.core.numeric import regions
 from arrayfs.core.numeric.regions import Region
 from arrayfs.core.runtime.buffers import Bytes
 from arrayfs.core.runtime.context import FOREGROUND
-from arrayfs.core.writing.transaction import Transaction
-from arrayfs.core.writing.write import write
+from arrayfs.core.writing.write import StoreTransaction, write_region
 from arrayfs.fusefs.writing.elements import FileLayout, MappedSpool, by_tile, parse_layout
 from arrayfs.fusefs.writing.intervals import Intervals
 from arrayfs.fusefs.writing.spool import Spool
@@ -30,6 +29,9 @@ _PATCH_BYTES = 1 * KiB  # What a transaction holds for each chunk of each run, b
 
 
 class PatchBuffer(WriteBuffer):
+    unfinished = False
+    is_complete = False
+
     def __init__(self, array: Array, header: bytes, mappable: bool, spool_dir: str) -> None:
         self._layout = FileLayout(len(header), array.shape, array.dtype)
         super().__init__(array.engine, array.name, self._layout.size, spool_dir)
@@ -51,14 +53,6 @@ class PatchBuffer(WriteBuffer):
             self._spool.close()
             raise
         self._loaded.add(range(len(header)))
-
-    @property
-    def unfinished(self) -> bool:
-        return False
-
-    @property
-    def is_complete(self) -> bool:
-        return False
 
     def _release(self) -> None:
         if self._reading:
@@ -146,13 +140,15 @@ class PatchBuffer(WriteBuffer):
         values = MappedSpool(self._spool, self._layout)
         marks = MappedSpool(self._mask, self._mask_layout)
 
-        async def store(box: Region, transaction: Transaction | None = None) -> None:
+        async def store(box: Region, transaction: StoreTransaction | None = None) -> None:
             if (mask := marks[box]).any():
-                await write(array, box, values[box], transaction, mask=None if mask.all() else mask)
+                await write_region(
+                    array, box, values[box], transaction, mask=None if mask.all() else mask
+                )
             values.drop_pages()
             marks.drop_pages()
 
-        transaction, held = Transaction(), 0
+        transaction, held = StoreTransaction(), 0
         try:
             for run in self._touched:
                 for box in regions.c_order_boxes(array.shape, run.start, run.stop):
@@ -165,7 +161,7 @@ class PatchBuffer(WriteBuffer):
                     await store(box, transaction)
                     if (held := held + weight) > self._engine.budget // 8:
                         await transaction.commit()
-                        transaction, held = Transaction(), 0
+                        transaction, held = StoreTransaction(), 0
             await transaction.commit()
         finally:
             transaction.abort()

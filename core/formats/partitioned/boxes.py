@@ -1,6 +1,5 @@
 """Writing a process's boxes of a partitioned checkpoint."""
 
-import itertools
 import math
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from functools import partial
@@ -13,21 +12,27 @@ from arrayfs.core.base.tasks import for_each
 from arrayfs.core.codecs.checksums import crc32c
 from arrayfs.core.codecs.metadata import dump_json
 from arrayfs.core.formats.partitioned.checkpoint import box_chunks, box_document
-from arrayfs.core.formats.partitioned.parts import Held, raw_bytes
-from arrayfs.core.formats.partitioned.plan import Duty
+from arrayfs.core.formats.partitioned.parts import LocalPart
+from arrayfs.core.formats.partitioned.plan import Assignment
 from arrayfs.core.io.folder import Folder
 from arrayfs.core.numeric import regions
-from arrayfs.core.runtime.buffers import Bytes
+from arrayfs.core.numeric.blocks import blocks
+from arrayfs.core.numeric.regions import Grid
+from arrayfs.core.runtime.buffers import Bytes, bytes_of
 from arrayfs.core.stores.backend import Condition
 
 _CONCURRENT_WRITES = 64
 
 
-async def write_boxes(held: Sequence[Held], folder: Folder, duties: Sequence[Duty]) -> None:
+async def write_boxes(
+    held: Sequence[LocalPart], folder: Folder, assignments: Sequence[Assignment]
+) -> None:
     writes = (
         write
-        for duty in duties
-        for write in _writes(folder.child(duty.folder), held[duty.held].values, duty.chunks)
+        for assignment in assignments
+        for write in _writes(
+            folder.child(assignment.folder), held[assignment.held].values, assignment.chunks
+        )
     )
     await for_each(lambda write: write(), writes, _CONCURRENT_WRITES)
 
@@ -38,10 +43,8 @@ def _writes(
     chunks = box_chunks(values.shape, largest)
     document = dump_json(box_document(values.shape, values.dtype.name, chunks))
     yield partial(folder.write, "zarr.json", document, replaces=Condition.ANY)
-    counts = [-(-size // n) for size, n in zip(values.shape, chunks, strict=True)]
-    for cell in itertools.product(*map(range, counts)):
-        where = tuple(range(i * n, (i + 1) * n) for i, n in zip(cell, chunks, strict=True))
-        name = ".".join(map(str, ["c", *cell]))
+    for where in blocks(values.shape, list(map(Grid, chunks))):
+        name = ".".join(["c", *(str(r.start // n) for r, n in zip(where, chunks, strict=True))])
         yield partial(_write_chunk, folder, name, values[regions.as_index(where)], chunks)
 
 
@@ -53,7 +56,7 @@ async def _write_chunk(
         if values.shape != chunks:
             whole = np.zeros(chunks, values.dtype)
             whole[tuple(map(slice, values.shape))] = values
-        data = raw_bytes(whole)
+        data = bytes_of(np.ascontiguousarray(whole))
         return [data, crc32c(data).to_bytes(4, "little")]
 
     size = math.prod(chunks) * values.itemsize

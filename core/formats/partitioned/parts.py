@@ -1,4 +1,4 @@
-"""What a process hands over to be saved."""
+"""The parts of tensors that one process saves, checked and copied."""
 
 import operator
 from collections.abc import Iterator, Mapping, Sequence
@@ -28,7 +28,7 @@ class Part:
     index: Slices
 
 
-class Held(NamedTuple):
+class LocalPart(NamedTuple):
     name: str
     shape: tuple[int, ...]
     box: Region
@@ -65,10 +65,6 @@ def as_numbers(name: str, value: object) -> NDArray[Any]:
     return values.astype(little_endian(values.dtype), copy=False)
 
 
-def raw_bytes(values: NDArray[Any]) -> memoryview:
-    return np.ascontiguousarray(values).reshape(-1).view(np.uint8).data
-
-
 def region_of(name: str, shape: Sequence[int], index: Slices) -> Region:
     items = list(index) if isinstance(index, tuple) else [index]
     at = next((n for n, item in enumerate(items) if item is ...), len(items))
@@ -85,16 +81,16 @@ def region_of(name: str, shape: Sequence[int], index: Slices) -> Region:
     )
 
 
-def snapshot(tensors: Mapping[str, Any]) -> list[Held]:
+def snapshot(tensors: Mapping[str, Any]) -> list[LocalPart]:
     """Copies, so that the caller may go on changing its arrays."""
     return [held for name, value in flatten(tensors).items() for held in _copies(name, value)]
 
 
-def _copies(name: str, value: Any) -> Iterator[Held]:
+def _copies(name: str, value: Any) -> Iterator[LocalPart]:
     parts = value if isinstance(value, list | tuple) and value else [value]
     if not all(isinstance(part, Part) for part in parts):
         values = as_numbers(name, value)
-        yield Held(name, values.shape, regions.whole(values.shape), values.copy())
+        yield LocalPart(name, values.shape, regions.whole(values.shape), values.copy())
         return
     for part in parts:
         values, shape = as_numbers(name, part.values), tuple(map(operator.index, part.shape))
@@ -106,4 +102,4 @@ def _copies(name: str, value: Any) -> Iterator[Held]:
                 f"tensor {brief(name)}: the values have the shape {values.shape}, but the index "
                 f"takes {regions.shape_of(box)} of {shape}"
             )
-        yield Held(name, shape, box, values.copy())
+        yield LocalPart(name, shape, box, values.copy())

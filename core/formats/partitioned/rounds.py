@@ -1,9 +1,9 @@
 """How the processes of a save agree, through the store alone.
 
 Rank 0 begins a round by putting a random folder name in the marker. Each rank offers there what it
-holds; rank 0 hands out duties; each rank writes its boxes and reports; rank 0 finishes the marker.
-No process that died before the round began can have written into its folder. Every change of the
-marker is conditional, so a round that a later one has replaced can never finish.
+holds, and rank 0 assigns the boxes. Each rank writes its boxes and reports, and rank 0 finishes the
+marker. No process that died before the round began can have written into its folder. Every change
+of the marker is conditional, so a round that a later one has replaced can never finish.
 """
 
 import json
@@ -31,8 +31,10 @@ from arrayfs.core.base.errors import (
 from arrayfs.core.base.tasks import for_each, gather
 from arrayfs.core.codecs.metadata import parse_json
 from arrayfs.core.formats.partitioned import checkpoint
+from arrayfs.core.formats.partitioned.boxes import write_boxes
 from arrayfs.core.formats.partitioned.checkpoint import FINISHED, INDEX, MARKER, ROUND
-from arrayfs.core.formats.partitioned.plan import Duty, make_plan
+from arrayfs.core.formats.partitioned.parts import LocalPart
+from arrayfs.core.formats.partitioned.plan import Assignment, make_plan, offer
 from arrayfs.core.io.deleting import delete_all, names_in
 from arrayfs.core.io.folder import Folder, read_json
 from arrayfs.core.stores.backend import Condition, Expected
@@ -42,13 +44,13 @@ log = logging.getLogger(__name__)
 _GATHERING, _WRITING, _FAILED = "gathering", "writing", "failed"
 _NOTES = "notes"
 _LONGEST_PAUSE = 2
-_FAREWELL_SECONDS = 10
+_REPORT_SECONDS = 10
 _CONCURRENT_NOTES = 64
 
 
 @dataclass
 class Save:
-    """One process's side of it."""
+    """One process's share in saving a checkpoint."""
 
     folder: Folder
     rank: int
@@ -56,8 +58,7 @@ class Save:
     attempt: str
     timeout: float
     metadata: Mapping[str, Any]
-    offer: Sequence[Any]
-    write: Callable[[Folder, Sequence[Duty]], Awaitable[None]]
+    parts: Sequence[LocalPart]
 
     async def run(self) -> None:
         if (names := await names_in(self.folder)) and MARKER not in names:
@@ -73,7 +74,7 @@ class Save:
         return marker, fetched.info
 
     async def wait(self, check: Callable[[], Awaitable[str | None]]) -> None:
-        """Until `check` no longer says what it is waiting for."""
+        """Poll `check`, which says what it is still waiting for, until it gives None."""
         started = trio.current_time()
         while awaited := await check():
             if (waited := trio.current_time() - started) >= self.timeout:
@@ -109,12 +110,12 @@ async def _get(folder: Folder, name: str) -> dict[str, Any]:
 
 
 @asynccontextmanager
-async def _telling(tell: Callable[[str], Awaitable[None]]) -> AsyncIterator[None]:
+async def _reporting_failure(tell: Callable[[str], Awaitable[None]]) -> AsyncIterator[None]:
     """Let the others know of a failure, so that they need not wait out their timeout."""
     try:
         yield
     except (Exception, trio.Cancelled) as error:
-        with trio.move_on_after(_FAREWELL_SECONDS, shield=True), suppress(ArrayfsError):
+        with trio.move_on_after(_REPORT_SECONDS, shield=True), suppress(ArrayfsError):
             await tell(str(error) if isinstance(error, Exception) else "it was cancelled")
         raise
 
@@ -130,18 +131,18 @@ class _Leader:
     async def run(self) -> None:
         save = self._save
         await self._begin()
-        async with _telling(lambda error: self._mark(_FAILED, error=error)):
-            offers = [save.offer, *(note["offer"] for note in await self._collect("offer"))]
-            index, duties = await trio.to_thread.run_sync(make_plan, offers)
+        async with _reporting_failure(lambda error: self._mark(_FAILED, error=error)):
+            offers = [offer(save.parts), *(note["offer"] for note in await self._collect("offer"))]
+            index, assignments = await trio.to_thread.run_sync(make_plan, offers)
             await _put(self._round, INDEX, {"metadata": save.metadata, **index})
             await for_each(
-                lambda rank: _put(self._notes, f"duties-{rank}", {"duties": duties[rank]}),
+                lambda rank: _put(self._notes, f"duties-{rank}", {"duties": assignments[rank]}),
                 range(1, save.ranks),
                 _CONCURRENT_NOTES,
             )
             if save.ranks > 1:
                 await self._mark(_WRITING)
-            await save.write(self._round, duties[0])
+            await write_boxes(save.parts, self._round, assignments[0])
             await self._collect("report")
             await self._mark(FINISHED)
         await self._tidy()
@@ -162,7 +163,7 @@ class _Leader:
             raise save.replaced() from error
 
     async def _collect(self, kind: str) -> list[dict[str, Any]]:
-        """That note of every other rank."""
+        """Wait until every other rank has stored its note of this `kind`, and give those."""
         save = self._save
         notes: dict[int, dict[str, Any]] = {}
 
@@ -186,7 +187,7 @@ class _Leader:
         return [notes[rank] for rank in sorted(notes)]
 
     async def _tidy(self) -> None:
-        """Only now is it certain that no other round is a later one."""
+        """Delete the notes and other rounds. Only after finishing are those known to be dead."""
         folder = self._save.folder
         try:
             await delete_all(self._notes)
@@ -209,9 +210,11 @@ class _Follower:
         await save.wait(self._join)
         folder = save.folder.child(self._joined)
         notes, report = folder.child(_NOTES), f"report-{save.rank}"
-        async with _telling(lambda error: _put(notes, report, {"error": error})):
-            duties = (await _get(notes, f"duties-{save.rank}"))["duties"]
-            await save.write(folder, [Duty(*duty) for duty in duties])
+        async with _reporting_failure(lambda error: _put(notes, report, {"error": error})):
+            assignments = (await _get(notes, f"duties-{save.rank}"))["duties"]
+            await write_boxes(
+                save.parts, folder, [Assignment(*assignment) for assignment in assignments]
+            )
             await _put(notes, report, {})
         await save.wait(self._see_finished)
 
@@ -235,7 +238,7 @@ class _Follower:
         if state == _GATHERING and name != self._passed:
             try:
                 notes = save.folder.child(f"{name}/{_NOTES}")
-                await _put(notes, f"offer-{save.rank}", {"offer": save.offer})
+                await _put(notes, f"offer-{save.rank}", {"offer": offer(save.parts)})
             except Changed:
                 self._passed = marker["folder"]
             else:

@@ -13,6 +13,7 @@ from arrayfs.core.base import limits
 from arrayfs.core.base.errors import Changed, Damaged, naming
 from arrayfs.core.base.tasks import for_each
 from arrayfs.core.codecs.chunks import ChunkCodec
+from arrayfs.core.formats.zarr import FORMAT
 from arrayfs.core.formats.zarr.sharding import ShardCodec
 from arrayfs.core.io.folder import Folder
 from arrayfs.core.io.plan import KeyPattern, Location, Locations
@@ -34,12 +35,12 @@ class ZarrMetadata:
     fill: NDArray[Any]
     """0-d, of the array's dtype."""
     codec: ChunkCodec
-    """Of a whole stored object."""
+    """Decodes a whole stored object."""
     keys: KeyPattern
     labels: Sequence[str]
     attributes: Mapping[str, Any]
     units: Sequence[object] = ()
-    """Of the coordinates along each axis, if other arrays tell."""
+    """The unit of each axis, if a sibling array of coordinates gives one."""
     missing: float | None = None
 
 
@@ -68,6 +69,7 @@ class ZarrArray(ChunkedArray):
             [codec],
         )
         self.missing = metadata.missing
+        self.writer = FORMAT.writers[metadata.format]
 
     async def describe(self) -> dict[str, Any]:
         shards = {"shards": list(self._shards[0].shape)} if self._shards else {}

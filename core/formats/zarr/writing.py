@@ -1,7 +1,10 @@
-"""Encoding the chunks and shards of zarr, by running its codecs backwards."""
+"""Writing zarr arrays: their metadata, and their chunks and shards by running codecs backwards."""
 
-import itertools
+import base64
+import struct
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,8 +12,17 @@ from numpy.typing import NDArray
 
 from arrayfs.core.codecs.chunks import ChunkCodec, DenseCodec, FilterCodec
 from arrayfs.core.codecs.encoders import pipeline
+from arrayfs.core.formats.zarr import ome, v2, v3
 from arrayfs.core.formats.zarr.array import ZarrArray
+from arrayfs.core.formats.zarr.datatypes import (
+    dump_fill_value,
+    dump_missing,
+    dump_v2_dtype,
+    dump_v3_dtype,
+)
 from arrayfs.core.formats.zarr.sharding import ABSENT, ShardCodec
+from arrayfs.core.io.folder import Folder
+from arrayfs.core.model.array import Array, View
 from arrayfs.core.numeric import regions
 from arrayfs.core.numeric.dtypes import DType, little_endian
 from arrayfs.core.numeric.layout import Layout
@@ -18,19 +30,159 @@ from arrayfs.core.numeric.placing import laid_out
 from arrayfs.core.numeric.regions import Cell
 from arrayfs.core.runtime.buffers import Bytes
 from arrayfs.core.stores.backend import Fetched
-from arrayfs.core.writing.storage import Storage
+from arrayfs.core.writing.encoder import ChunkEncoder
+from arrayfs.core.writing.spec import ArraySpec
+from arrayfs.core.writing.writer import ArrayWriter, Destination, Documents, NewLevel, Note, Prepare
 
 Encoder = Callable[[NDArray[Any]], Bytes]
 
 
-class ZarrStorage(Storage):
-    def __init__(self, array: ZarrArray) -> None:
-        outer = array.metadata.codec
-        self._shard = _Shard(outer) if isinstance(outer, ShardCodec) else None
-        self._codec = outer.inner if isinstance(outer, ShardCodec) else outer
-        self._encode = _encoder(self._codec)
+class _ZarrWriter(ArrayWriter):
+    shape_key = "shape"
+    marker_is_unique = True
+    default_codec = "zstd"
+    pyramid_name = "OME-Zarr"
+    _level_overrides: Mapping[str, Any] = {}
+
+    def encoder(self, array: ZarrArray) -> ChunkEncoder:
+        if isinstance(codec := array.metadata.codec, ShardCodec):
+            return ShardEncoder(array, codec)
+        return ZarrEncoder(array, codec)
+
+    def layout(self, array: ZarrArray) -> dict[str, Any]:
+        return {
+            "fill value": array.metadata.fill.tobytes(),
+            "key encoding": array.metadata.keys.key((0,) * len(array.shape)),
+            "codec": _coding(array.metadata.codec),
+        }
+
+    def set_shape(self, array: ZarrArray, marker: dict[str, Any], shape: list[int]) -> None:
+        marker["shape"] = shape
+
+    def first_level(
+        self, prepare: Prepare, folder: Folder, spec: ArraySpec, source: Array
+    ) -> Destination:
+        image = ome.new_image(source)
+        labels = [axis["name"] for axis in image["axes"]]
+        new = prepare(folder.child("0"), self._as_level(spec, labels))
+        return Destination(new, partial(ome.publish_first, folder, new, image), True, "0")
+
+    def next_level(self, prepare: Prepare, folder: Folder, level: NewLevel) -> Destination:
+        key = ome.next_key(keys := level.finest.pyramid.keys)
+        spec = self._as_level(level.spec, [axis.label for axis in level.finest.axes])
+        kept = {k: v for k, v in level.coarsest.base.attributes.items() if k != "dimension_units"}
+        new = prepare(folder.child(key), replace(spec, units=(), attributes=kept))
+        publish = partial(ome.publish_next, folder, new, keys, key, level.factors)
+        return Destination(new, publish, True, key)
+
+    def _as_level(self, spec: ArraySpec, labels: Sequence[str]) -> ArraySpec:
+        return replace(spec, labels=labels, overrides={**spec.overrides, **self._level_overrides})
+
+
+class Zarr3Writer(_ZarrWriter):
+    name = "zarr3"
+    marker = "zarr.json"
+    chunk_names = r"c([./][0-9]+)+"
+    features = ("shards", "fill_value")
+
+    def documents(self, spec: ArraySpec) -> Documents:
+        name, level, cname = spec.compression()
+        settings: dict[str, Any] = {"level": level} | (
+            {"checksum": False} if name == "zstd" else {}
+        )
+        if name == "blosc":
+            settings = {"cname": cname, "clevel": level, "shuffle": "shuffle", "blocksize": 0}
+            settings["typesize"] = spec.dtype.itemsize if spec.dtype.itemsize < 256 else 1
+        codecs: list[Any] = [v3.LITTLE_ENDIAN]
+        if name != "none":
+            codecs.append({"name": name, "configuration": settings})
+        if spec.shards:
+            sharding = {"chunk_shape": spec.chunks, "codecs": codecs, "index_location": "end"}
+            sharding["index_codecs"] = [v3.LITTLE_ENDIAN, {"name": "crc32c"}]
+            codecs = [{"name": "sharding_indexed", "configuration": sharding}]
+        dtype, fill = dump_v3_dtype(spec.dtype), dump_fill_value(spec.fill())
+        document = v3.array_document(spec.shape, dtype, spec.shards or spec.chunks, fill, codecs)
+        document["attributes"] = _with_units(spec)
+        if any(spec.labels):
+            document["dimension_names"] = [label or None for label in spec.labels]
+        return {self.marker: document}
+
+    def open(self, folder: Folder, documents: Documents) -> ZarrArray:
+        return ZarrArray(folder, v3.parse_array(documents[self.marker]))
+
+    def adapt(self, spec: ArraySpec, source: Array, note: Note) -> ArraySpec:
+        if (missing := dump_missing(source)) is not None:
+            spec = replace(spec, attributes={**spec.attributes, "_FillValue": missing})
+        return replace(spec, fill_value=_stored_fill(source))
+
+
+class Zarr2Writer(_ZarrWriter):
+    name = "zarr2"
+    marker = ".zarray"
+    other_documents = (".zattrs",)
+    features = ("fill_value",)
+    _level_overrides: Mapping[str, Any] = {"dimension_separator": "/"}  # OME-Zarr requires it.
+
+    def documents(self, spec: ArraySpec) -> Documents:
+        name, settings = spec.compression().name, spec.compression().settings()
+        document = {
+            "zarr_format": 2,
+            "shape": spec.shape,
+            "chunks": spec.chunks,
+            "dtype": dump_v2_dtype(spec.dtype),
+            "compressor": None if name == "none" else {"id": name, **settings},
+            "filters": None,
+            "fill_value": dump_fill_value(spec.fill()),
+            "order": "C",
+            "dimension_separator": ".",
+        }
+        attributes = _with_units(spec)
+        if any(spec.labels):
+            attributes["_ARRAY_DIMENSIONS"] = spec.labels
+        return ({".zattrs": attributes} if attributes else {}) | {".zarray": document}
+
+    def open(self, folder: Folder, documents: Documents) -> ZarrArray:
+        return ZarrArray(folder, v2.parse_array(documents[".zarray"], documents.get(".zattrs", {})))
+
+    def adapt(self, spec: ArraySpec, source: Array, note: Note) -> ArraySpec:
+        """xarray takes the fill value to mean "unknown", so it is null unless one is needed."""
+        fill: Any = dump_missing(source)
+        if isinstance(fill, str):
+            (fill,) = struct.unpack("<d", base64.b64decode(fill))
+        if fill is None and (fill := _stored_fill(source)) is None:
+            return replace(spec, overrides={"fill_value": None})
+        return replace(spec, fill_value=fill)
+
+
+def _with_units(spec: ArraySpec) -> dict[str, Any]:
+    return {**spec.attributes, **({"dimension_units": spec.units} if any(spec.units) else {})}
+
+
+def _stored_fill(source: Array) -> NDArray[Any] | None:
+    """The fill value of the zarr array under `source`, unless it is zero or there is a cast."""
+    while isinstance(source, View) and source.base.dtype == source.dtype:
+        source = source.base
+    if isinstance(source, ZarrArray) and any(source.metadata.fill.tobytes()):
+        return source.metadata.fill
+    return None
+
+
+def _coding(codec: ChunkCodec) -> object:
+    """The settings of compressors are left out, since decoding does not need them."""
+    if isinstance(codec, FilterCodec):
+        return _coding(codec.outer), _coding(codec.inner)
+    assert isinstance(codec, DenseCodec | ShardCodec)
+    codecs = [each.name for each in codec.pipeline.codecs]
+    if isinstance(codec, DenseCodec):
+        return codecs, codec.layout.dtype, codec.layout.strides
+    return codecs, codec.shape, codec.index_at_start, codec.index_size, _coding(codec.inner)
+
+
+class ZarrEncoder(ChunkEncoder):
+    def __init__(self, array: ZarrArray, codec: ChunkCodec) -> None:
+        self._codec, self._encode = codec, _encoder(codec)
         self._key = array.metadata.keys.key
-        super().__init__(array, array.metadata.fill, self._codec.shape, outer.shape)
+        super().__init__(array, array.metadata.fill, codec.shape, array.metadata.codec.shape)
 
     def name_of(self, cell: Cell) -> str:
         return self._key(tuple(i // n for i, n in zip(cell, self.counts, strict=True)))
@@ -41,42 +193,37 @@ class ZarrStorage(Storage):
     def encode(self, chunk: NDArray[Any]) -> Bytes:
         return self._encode(chunk)
 
+
+class ShardEncoder(ZarrEncoder):
+    def __init__(self, array: ZarrArray, shard: ShardCodec) -> None:
+        self._shard, self._pack = shard, _packer(shard)
+        super().__init__(array, shard.inner)
+
     def slot(self, cell: Cell) -> Hashable:
-        return tuple(i % n for i, n in zip(cell, self.counts, strict=True)) if self._shard else ()
+        return tuple(i % n for i, n in zip(cell, self.counts, strict=True))
 
     def unpack(self, stored: Fetched) -> dict[Any, Bytes]:
-        return self._shard.unpack(stored.data) if self._shard else super().unpack(stored)
+        return self._shard.unpack(stored.data)
 
     def pack(self, chunks: Mapping[Any, Bytes]) -> Sequence[Bytes]:
-        return self._shard.pack(chunks) if self._shard else super().pack(chunks)
+        return self._pack(chunks)
 
 
-class _Shard:
-    def __init__(self, codec: ShardCodec) -> None:
-        self._codec = codec
-        self._encode_index = _encoder(codec.index)
-        self._wrap = pipeline(codec.pipeline.codecs, np.dtype(np.uint8))
+def _packer(codec: ShardCodec) -> Callable[[Mapping[Cell, Bytes]], Sequence[Bytes]]:
+    encode_index, wrap = _encoder(codec.index), pipeline(codec.pipeline.codecs, np.dtype(np.uint8))
 
-    def unpack(self, data: Bytes) -> dict[Cell, Bytes]:
-        codec = self._codec
-        shard = memoryview(codec.pipeline.decode(data))
-        at = codec.index_range(len(shard))
-        index = codec.decode_index(shard[at.start : at.stop])
-        listed = np.argwhere(np.asarray((index != ABSENT).any(axis=-1))).tolist()
-        parts = {cell: codec.find(index, cell, len(shard)) for cell in map(tuple, listed)}
-        return {cell: shard[part.start : part.stop] for cell, part in parts.items() if part}
-
-    def pack(self, chunks: Mapping[Cell, Bytes]) -> Sequence[Bytes]:
-        codec = self._codec
+    def pack(chunks: Mapping[Cell, Bytes]) -> Sequence[Bytes]:
         index = np.full((*codec.cells, 2), ABSENT, np.uint64)
         offset, body = codec.index_size if codec.index_at_start else 0, []
         for cell, data in sorted(chunks.items()):
             index[cell] = offset, len(data)
             offset += len(data)
             body.append(data)
-        encoded = self._encode_index(index.transpose([*codec.order, len(codec.order)]))
+        encoded = encode_index(index.transpose([*codec.order, len(codec.order)]))
         parts = [encoded, *body] if codec.index_at_start else [*body, encoded]
-        return [self._wrap(b"".join(parts))] if codec.pipeline.codecs else parts
+        return [wrap(b"".join(parts))] if codec.pipeline.codecs else parts
+
+    return pack
 
 
 def _encoder(codec: ChunkCodec) -> Encoder:
@@ -86,16 +233,10 @@ def _encoder(codec: ChunkCodec) -> Encoder:
     if isinstance(codec, FilterCodec):
         return _filter_encoder(codec)
     assert isinstance(codec, ShardCodec)
-    shard, inner, shape = _Shard(codec), _encoder(codec.inner), codec.inner.shape
-
-    def encode_shard(chunk: NDArray[Any]) -> Bytes:
-        chunks = {}
-        for cell in itertools.product(*map(range, codec.cells)):
-            box = tuple(range(i * n, (i + 1) * n) for i, n in zip(cell, shape, strict=True))
-            chunks[cell] = inner(chunk[regions.as_index(box)])
-        return b"".join(shard.pack(chunks))
-
-    return encode_shard
+    pack, inner = _packer(codec), _encoder(codec.inner)
+    return lambda chunk: b"".join(
+        pack({cell: inner(codec.inner_chunk(chunk, cell)) for cell in np.ndindex(codec.cells)})
+    )
 
 
 def _filter_encoder(codec: FilterCodec) -> Encoder:

@@ -1,4 +1,4 @@
-"""InsideVersion a file for writing: choosing the kind of buffer, and the version it starts from."""
+"""Opening a file for writing: choosing the kind of buffer, and the version it starts from."""
 
 import os
 from contextlib import suppress
@@ -16,12 +16,11 @@ from arrayfs.core.namespace.plain import ObjectNode, PlainDirectory
 from arrayfs.core.numeric.dtypes import widened
 from arrayfs.core.stores.backend import ObjectInfo
 from arrayfs.core.views.cast import cast
-from arrayfs.core.writing.targets import storage_of
+from arrayfs.core.writing.targets import encoder_of
 from arrayfs.fusefs.inodes import Inode, path_in
 from arrayfs.fusefs.writing.array_buffer import NewArrayBuffer, OverwriteBuffer
 from arrayfs.fusefs.writing.elements import FileLayout
-from arrayfs.fusefs.writing.inodes import WritableInodes
-from arrayfs.fusefs.writing.new_arrays import NewArray
+from arrayfs.fusefs.writing.inodes import NewArray, WritableInodes
 from arrayfs.fusefs.writing.object_buffer import ObjectBuffer
 from arrayfs.fusefs.writing.patch_buffer import PatchBuffer
 from arrayfs.fusefs.writing.write_buffer import WriteBuffer
@@ -123,5 +122,5 @@ async def array_of(inodes: WritableInodes, inode: Inode) -> Array:
     content = directory.content if isinstance(directory, InsideDirectory) else None
     if inode.name not in (NPY.name, RAW.name) or not isinstance(content, Array):
         raise read_only_error(inodes.tree.bucket, inode.path)
-    storage_of(content)
+    encoder_of(content)
     return content
