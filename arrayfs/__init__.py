@@ -3,6 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING
 
+from arrayfs.core.base import __version__ as __version__
+
 if TYPE_CHECKING:
     from arrayfs.core.api.arrays.array import LazyArray as LazyArray
     from arrayfs.core.api.arrays.constructors import computed as computed
@@ -40,8 +42,6 @@ if TYPE_CHECKING:
     from arrayfs.core.model.computed import map_chunks as map_chunks
     from arrayfs.core.model.content import Verb as Verb
     from arrayfs.core.model.strided import dense_array as dense_array
-
-__version__ = "0.1.0"
 
 # Each is imported at first use, so that the command starts without NumPy.
 _NAMES = {

@@ -8,8 +8,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from arrayfs.core.base.limits import KiB, MiB
+from arrayfs.core.namespace.registry import MAPPED_SUFFIXES
 
-_MAPPED = (".safetensors", ".bt", ".pt", ".pth", ".gguf")
 _LARGE_BYTES = 64 * MiB
 _WIDE_BYTES = 2 * MiB
 
@@ -22,7 +22,7 @@ class ReadAhead:
 
     def prepare_for(self, name: str, size: int) -> None:
         """Call just before an `open` is answered. Without root it does nothing."""
-        wide = size >= _LARGE_BYTES and name.endswith(_MAPPED)
+        wide = size >= _LARGE_BYTES and name.endswith(MAPPED_SUFFIXES)
         if wide == (self._usual is not None):
             return
         with suppress(OSError):

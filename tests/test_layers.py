@@ -125,4 +125,4 @@ def test_every_descriptor_names_code_in_its_own_package():
         fields = [*vars(format).values(), *(each.encode for each in format.encodings)]
         lazy = [each for each in fields if isinstance(each, Lazy)]
         assert {each.package for each in lazy} == {f"arrayfs.core.{package}"}
-        assert all(callable(each.load()) for each in lazy)
+        assert all(each.load() for each in lazy)

@@ -34,6 +34,8 @@ if TYPE_CHECKING:
 
 INFO = "info.json"
 DEFAULT_WRITER = "zarr3"
+MAPPED_SUFFIXES = (".safetensors", ".bt", ".pt", ".pth", ".gguf")  # Their loaders use mmap.
+SHARD_FORMATS = ("bag", "bagz", "tfrecord")  # A folder of such files is entered as one dataset.
 
 # In the order in which they are tried. Each package has its descriptor as `FORMAT`.
 FORMATS = [

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from urllib.parse import SplitResult, quote, unquote, urljoin, urlsplit
 
-from arrayfs import __version__
+from arrayfs.core.base import __version__
 from arrayfs.core.base.errors import StoreFailed
 from arrayfs.core.stores.backend import Attempt, NotApplied, Transient
 from arrayfs.core.stores.connections import Connection, as_connection

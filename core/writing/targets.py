@@ -46,7 +46,7 @@ def encoder_of(array: Array) -> ChunkEncoder:
             _check_view(array)
             array = array.base
         if not (isinstance(array, ChunkedArray) and array.writer):
-            raise ReadOnly("it is no single zarr, N5 or precomputed array")
+            raise ReadOnly("it is no single array in a format that can be written")
         encoder: ChunkEncoder = array.writer().encoder(array)
         return encoder
     except ReadOnly as error:

@@ -1,7 +1,5 @@
 """`arrayfs demo`: a small bucket on disk, mounted, and read as a user would read it."""
 
-import itertools
-import json
 import os
 import shlex
 import shutil
@@ -10,11 +8,10 @@ import sys
 import tempfile
 from pathlib import Path
 
-import numcodecs
 import numpy as np
 
+from arrayfs.core.api.arrays.constructors import create
 from arrayfs.core.base.errors import BadRequest
-from arrayfs.core.formats.zarr import v3
 
 _SHAPE, _CHUNKS = (64, 256, 256), (16, 64, 64)
 _NOTES = "A sample bucket. vol.zarr is a zarr v3 volume of three blurred spheres.\n"
@@ -53,18 +50,18 @@ def _write_bucket(bucket: Path) -> None:
     notes = bucket / "notes.txt"
     if bucket.exists() and not (notes.is_file() and notes.read_bytes() == _NOTES.encode()):
         raise BadRequest(f"{bucket} exists and is not the demo's; name another folder")
-    volume = bucket / "vol.zarr"
-    volume.mkdir(parents=True, exist_ok=True)
+    bucket.mkdir(parents=True, exist_ok=True)
     notes.write_text(_NOTES)
-    codecs = [v3.LITTLE_ENDIAN, {"name": "zstd", "configuration": {"level": 1, "checksum": False}}]
-    metadata = v3.array_document(_SHAPE, "uint16", _CHUNKS, 0, codecs, separator=".")
-    metadata["dimension_names"] = ["z", "y", "x"]
-    (volume / "zarr.json").write_text(json.dumps(metadata, indent=2))
     z, y, x = np.indices(_SHAPE, sparse=True)
     values = np.zeros(_SHAPE)
     for at_z, at_y, at_x, radius in ((32, 90, 90, 40), (24, 170, 150, 30), (40, 70, 190, 20)):
         values += 3000 * np.exp(-((z - at_z) ** 2 + (y - at_y) ** 2 + (x - at_x) ** 2) / radius**2)
-    for cell in itertools.product(*(range(n // c) for n, c in zip(_SHAPE, _CHUNKS, strict=True))):
-        chunk = values[tuple(slice(i * c, (i + 1) * c) for i, c in zip(cell, _CHUNKS, strict=True))]
-        name = ".".join(["c", *map(str, cell)])
-        (volume / name).write_bytes(numcodecs.Zstd(1).encode(chunk.astype("<u2")))
+    volume = create(
+        bucket / "vol.zarr",
+        shape=_SHAPE,
+        dtype="uint16",
+        chunks=_CHUNKS,
+        labels=[*"zyx"],
+        overwrite=True,
+    )
+    volume[...] = values.astype("uint16")

@@ -1,7 +1,7 @@
 """Keeping one mount up: starting its process, watching it, and replacing it.
 
 While a process is replaced, its dead mount stays until the new one is about to be made. An empty
-folder in between would tell a zarr reader that its chunks are absent, and so are fill values.
+folder in between would tell an array reader that its chunks are absent, and so are fill values.
 """
 
 import dataclasses

@@ -99,7 +99,7 @@ class App:
                 self._nodes.forget()
             status = next((n for kind, n in _STATUSES.items() if isinstance(error, kind)), 500)
             reply = text_reply(sentence_of(error), status)
-        if route == "files":  # Errors need these too, since a zarr reader has to see a 404.
+        if route == "files":  # Errors need these too, since a 404 means an absent chunk.
             reply.headers |= _CROSS_ORIGIN
         return reply
 

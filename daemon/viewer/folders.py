@@ -14,6 +14,7 @@ from arrayfs.core.model.records.records import Records
 from arrayfs.core.namespace import registry
 from arrayfs.core.namespace.inside import InsideDirectory
 from arrayfs.core.namespace.nodes import Directory, FileNode
+from arrayfs.core.namespace.registry import SHARD_FORMATS
 from arrayfs.daemon.http import Reply, Request, json_reply
 from arrayfs.daemon.viewer import kinds, planes, versions
 from arrayfs.daemon.viewer.files import read_start
@@ -21,7 +22,6 @@ from arrayfs.daemon.viewer.nodes import NodeCache, Path
 
 _PREVIEW_BYTES = 64 * KiB
 _PAGE = 1000
-_SHARD_FORMATS = ("bag", "bagz", "tfrecord")
 
 
 async def about(nodes: NodeCache, path: Path, request: Request) -> Reply:
@@ -77,7 +77,7 @@ async def _inside(nodes: NodeCache, path: Path, is_file: bool) -> dict[str, Any]
     except ArrayfsError as error:
         return {"problem": str(error)}
     # One file of tensors or records makes a folder enterable, but it may hold other things too.
-    may_hold_more = isinstance(node.content, Checkpoint) or node.content.format in _SHARD_FORMATS
+    may_hold_more = isinstance(node.content, Checkpoint) or node.content.format in SHARD_FORMATS
     return {"inside": "/".join(inside), "enters": is_file or not may_hold_more}
 
 

@@ -4,7 +4,7 @@ import codecs
 from typing import Any
 
 from arrayfs.core.datasets.values import MEDIA_KINDS
-from arrayfs.core.formats.tfrecord.example import sniff
+from arrayfs.core.model.records.media import guess_type
 from arrayfs.core.runtime.buffers import Bytes
 
 SNIFFED_BYTES = 256
@@ -26,9 +26,9 @@ def kind_of(extension: str, head: Bytes) -> str:
         return "image"
     if extension not in MEDIA_KINDS:
         start = bytes(head[:SNIFFED_BYTES])
-        extension = sniff(start).extension
+        extension = guess_type(start).extension
         if extension == "bin":  # Text may be cut within a character, or be UTF-16.
-            extension = sniff(_decoded(start, "surrogateescape")).extension
+            extension = guess_type(_decoded(start, "surrogateescape")).extension
     if extension in ("txt", "svg"):
         return "text" if extension == "txt" else "svg"
     return MEDIA_KINDS.get(extension, "binary")

@@ -26,6 +26,7 @@ from arrayfs.core.io.seekable import DecompressedFile
 from arrayfs.core.io.source import ObjectId
 from arrayfs.core.model.content import Content
 from arrayfs.core.model.records.dataset import VALUE, Column, Dataset, Joined, Mask, Record, Value
+from arrayfs.core.model.records.media import guess_type
 from arrayfs.core.model.records.records import Records
 from arrayfs.core.model.records.values import BYTES
 from arrayfs.core.runtime.buffers import Bytes
@@ -219,7 +220,7 @@ class _Examples(Dataset):
                 items = items if wanted is None else items[wanted.start : wanted.stop]
             for item in items:
                 data = feature.items[item or 0]
-                kind = example.NUMBERS.get((feature.kind, single)) or example.sniff(data)
+                kind = example.NUMBERS.get((feature.kind, single)) or guess_type(data)
                 record.values.append(
                     Value(key, item, kind, whole.source, whole.span[: len(data)], None, data)
                 )
