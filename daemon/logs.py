@@ -1,23 +1,17 @@
-"""Where the log goes, and keeping stored names from acting on a terminal."""
+"""Where the log goes."""
 
 import logging
 import logging.handlers
 import os
-import re
 from io import TextIOWrapper
 from pathlib import Path
 from urllib.parse import quote
 
 from arrayfs.core.base.errors import BadRequest
 from arrayfs.core.base.limits import MiB
+from arrayfs.daemon.terminal import printable
 
-_UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 _PRIORITIES = {logging.CRITICAL: 2, logging.ERROR: 3, logging.WARNING: 4, logging.DEBUG: 7}
-
-
-def printable(text: str) -> str:
-    """`text` on one line, with control characters spelt out."""
-    return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 class _Formatter(logging.Formatter):
@@ -51,8 +45,9 @@ def default_log_file(mountpoint: str) -> str:
     return f"{state_folder()}/{name}.log"
 
 
-def log_to_stderr(level: int, format: str) -> None:
-    _install(logging.StreamHandler(), level, format)
+def log_warnings() -> None:
+    """For a command that ends soon."""
+    _install(logging.StreamHandler(), logging.WARNING, "arrayfs: %(message)s")
 
 
 def log_as_service(subject: str = "") -> None:
@@ -62,7 +57,7 @@ def log_as_service(subject: str = "") -> None:
     if os.environ.get("JOURNAL_STREAM") == f"{stderr.st_dev}:{stderr.st_ino}":
         _install(logging.StreamHandler(), logging.INFO, message, _JournalFormatter)
     else:
-        log_to_stderr(logging.INFO, f"%(asctime)s %(levelname)s {message}")
+        _install(logging.StreamHandler(), logging.INFO, f"%(asctime)s %(levelname)s {message}")
 
 
 def log_to_file(path: str) -> None:

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 from typing import Any, TypeAlias
 
 from arrayfs.core.base.errors import BadRequest
-from arrayfs.daemon.logs import printable
+from arrayfs.daemon.terminal import printable
 
 Figures: TypeAlias = Mapping[str, Mapping[str, float]]
 

@@ -132,7 +132,7 @@ async def _run_control(
         listening = listening or await listen(address)
     task_status.started()  # If the address is still in use, the mount is served while we wait.
     with listening or await listen(address) as ours:
-        await serve_control(ours, service.commands, service.objection)
+        await serve_control(ours, service.commands, service.check_access)
 
 
 def _end_soon(mount: mounts.Mount) -> None:

@@ -6,9 +6,9 @@ import click
 
 from arrayfs import __version__
 from arrayfs.core.base.errors import ArrayfsError
-from arrayfs.daemon import logs
 from arrayfs.daemon.cli import data, datasets, mounting, operating
 from arrayfs.daemon.cli.flags import examples
+from arrayfs.daemon.terminal import printable
 from arrayfs.daemon.urls import hide_from_process_list
 
 
@@ -39,4 +39,4 @@ def main() -> None:
     try:
         cli(words, prog_name="arrayfs")
     except (ArrayfsError, OSError) as error:
-        sys.exit(f"arrayfs: {logs.printable(str(error))}")
+        sys.exit(f"arrayfs: {printable(str(error))}")

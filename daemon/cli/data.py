@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import click
 
 from arrayfs.daemon.cli.flags import (
-    REACHING,
+    ACCESS_FLAGS,
     SOURCE_OPTIONS,
     examples,
     run,
@@ -121,7 +121,7 @@ def _sizes(_: object, __: object, text: str | None) -> tuple[int, ...]:
 @click.option("--codec", metavar="NAME", help="none, zstd, gzip, blosc or compressed_segmentation.")
 @click.option("--scheduler", metavar="ADDRESS", help="Run on this Dask cluster.")
 @click.option("--overwrite", is_flag=True, help="Replace an array, or an unfinished other copy.")
-@with_settings(mounting=False, only=(*REACHING, "memory"))
+@with_settings(mounting=False, only=(*ACCESS_FLAGS, "memory"))
 @SOURCE_OPTIONS
 def copy(
     src: str,
@@ -143,8 +143,8 @@ def copy(
     from arrayfs.daemon.commands.copying import copy_array
 
     settings = settings_from(flags)
-    if split_mount_options([source_options or ""]).keys() - REACHING:
-        raise click.UsageError(f"--source-options takes only {', '.join(REACHING)}")
+    if split_mount_options([source_options or ""]).keys() - ACCESS_FLAGS:
+        raise click.UsageError(f"--source-options takes only {', '.join(ACCESS_FLAGS)}")
     reading = settings if source_options is None else settings_from({}, [source_options])
     options = CopyOptions(format or "", chunks, shards, codec or "")
     copy_array((src, reading), (dst, settings), options, overwrite, scheduler)

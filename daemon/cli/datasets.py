@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from arrayfs.daemon.cli.flags import (
-    REACHING,
+    ACCESS_FLAGS,
     SOURCE_OPTIONS,
     F,
     examples,
@@ -81,7 +81,7 @@ def dataset() -> None:
 
 
 def _command(
-    name: str, *usages: str, settings: Sequence[str] = REACHING
+    name: str, *usages: str, settings: Sequence[str] = ACCESS_FLAGS
 ) -> Callable[[Callable[..., None]], click.Command]:
     def decorate(function: Callable[..., None]) -> click.Command:
         command = dataset.command(name, epilog=_epilog([f"{name} {e}" for e in usages]))(function)
@@ -105,7 +105,7 @@ def _commands(flags: dict[str, Any]) -> "Commands":
     "pets --from photos/",
     "gs://bucket/pets --from breeds.csv --key file_name -m 'Add breeds'",
     "-f dataset.yaml --overwrite",
-    settings=(*REACHING, "allow_links"),
+    settings=(*ACCESS_FLAGS, "allow_links"),
 )
 @click.argument("location", metavar="[DATASET]", required=False)
 @source_flags
@@ -127,7 +127,7 @@ def build(
 ) -> None:
     """Make the next version of DATASET from a source. A failure publishes nothing."""
     from arrayfs.daemon.datasets.build_plan import plan_build
-    from arrayfs.daemon.datasets.output import warn
+    from arrayfs.daemon.terminal import warn
 
     plan = plan_build(location, tags, message, overwrite, flags, warn)
     _commands(flags).build(plan, force)

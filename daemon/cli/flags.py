@@ -1,6 +1,5 @@
 """What the commands share: flags for the settings, and the examples in their help."""
 
-import logging
 import sys
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any, TypeVar
@@ -12,8 +11,8 @@ from arrayfs.daemon.settings import OPTIONS, Settings, parse_settings, split_mou
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-REACHING = ("anonymous", "credentials", "endpoint")
-_WITHOUT_MOUNT = (*REACHING, "memory", "cache_dir", "cache_size", "timeout", "allow_links")
+ACCESS_FLAGS = ("anonymous", "credentials", "endpoint")
+_WITHOUT_MOUNT = (*ACCESS_FLAGS, "memory", "cache_dir", "cache_size", "timeout", "allow_links")
 SOURCE_OPTIONS = click.option(
     "--source-options",
     metavar="A,B=C",
@@ -55,6 +54,6 @@ def settings_from(flags: Mapping[str, object], options: Sequence[str] = ()) -> S
 def run(command: Callable[..., Awaitable[None]], *arguments: object) -> None:
     import trio
 
-    logs.log_to_stderr(logging.WARNING, "arrayfs: %(message)s")
+    logs.log_warnings()
     trio.run(command, *arguments)
     sys.stdout.flush()

@@ -4,11 +4,7 @@ from collections.abc import Sequence
 
 import click
 
-from arrayfs.daemon.cli.flags import (
-    examples,
-    settings_from,
-    with_settings,
-)
+from arrayfs.daemon.cli.flags import examples, settings_from, with_settings
 
 
 @click.command(

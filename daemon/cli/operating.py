@@ -4,12 +4,8 @@ import sys
 
 import click
 
-from arrayfs.daemon import logs
-from arrayfs.daemon.cli.flags import (
-    examples,
-    settings_from,
-    with_settings,
-)
+from arrayfs.daemon.cli.flags import examples, settings_from, with_settings
+from arrayfs.daemon.terminal import printable
 
 
 @click.command(epilog=examples("arrayfs why /mnt/b/vol.zarr@/data.npy", "arrayfs why /mnt/b"))
@@ -128,7 +124,7 @@ def daemon(path: str | None, check: bool) -> None:
 
     path = path or config.default_path()
     if check:
-        print(logs.printable(f"{path} is valid; mounts: {len(config.load(path).mounts)}"))
+        print(printable(f"{path} is valid; mounts: {len(config.load(path).mounts)}"))
     else:
         running.run_daemon(path)
 

@@ -17,10 +17,10 @@ from arrayfs.core.namespace.nodes import Directory, FileNode, Node
 from arrayfs.core.namespace.registry import INFO
 from arrayfs.core.namespace.resolver import resolve, walk
 from arrayfs.core.stores.sources import split_location
-from arrayfs.daemon import logs
 from arrayfs.daemon.commands.tables import checkpoint_table
 from arrayfs.daemon.settings import Settings
 from arrayfs.daemon.source import open_tree
+from arrayfs.daemon.terminal import printable
 
 
 @asynccontextmanager
@@ -45,7 +45,7 @@ async def list_folder(location: str, settings: Settings, long: bool) -> None:
 
 
 def _print_entry(name: str, node: Node | None, long: bool) -> None:
-    line = logs.printable(name) if sys.stdout.isatty() else name
+    line = printable(name) if sys.stdout.isatty() else name
     if long and isinstance(node, FileNode):
         when = time.strftime("%Y-%m-%d %H:%M", time.localtime(node.mtime_ns // 10**9))
         line = f"{node.size:>16}  {when}  {line}"

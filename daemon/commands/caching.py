@@ -1,7 +1,6 @@
 """`warm`, `refresh` and `cache`. A path in a mount goes to that mount; any other is a source."""
 
 import json
-import logging
 import os
 import sqlite3
 from collections.abc import Callable
@@ -13,6 +12,7 @@ from arrayfs.core.base.limits import human_size
 from arrayfs.daemon import logs, mounts
 from arrayfs.daemon.control import client
 from arrayfs.daemon.settings import Settings
+from arrayfs.daemon.terminal import counted, printable
 
 
 def warm(path: str, settings: Settings) -> None:
@@ -30,7 +30,7 @@ def warm(path: str, settings: Settings) -> None:
         else:
             result = _run(_warm_source, path, settings, show)
     place = "the disk cache" if result["on_disk"] else "memory; this mount has no disk cache"
-    files = f"{result['files']:,} file{'s' * (result['files'] != 1)}"
+    files = counted(result["files"], "file")
     read, fetched = human_size(result["done"]), human_size(result["fetched"])
     print(f"Read {read} in {files}, and fetched {fetched} into {place}")
     if result["fetched"] > result["room"]:
@@ -55,7 +55,7 @@ def show_cache(directory: str | None, clear: bool, as_json: bool) -> None:
     for cache in caches:
         size = f" of {human_size(cache['size_bytes'])}" if cache["size_bytes"] else ""
         held = f"{human_size(cache['used_bytes'])}{size} in {cache['objects']:,} objects"
-        print(logs.printable(f"{cache['cache_dir']}: {'cleared ' * clear}{held}"))
+        print(printable(f"{cache['cache_dir']}: {'cleared ' * clear}{held}"))
 
 
 def _locate(path: str, settings: Settings) -> tuple[mounts.Mount, list[str]] | None:
@@ -70,7 +70,7 @@ def _locate(path: str, settings: Settings) -> tuple[mounts.Mount, list[str]] | N
 def _run(command: Callable[..., Any], *arguments: object) -> Any:
     import trio
 
-    logs.log_to_stderr(logging.WARNING, "arrayfs: %(message)s")
+    logs.log_warnings()
     return trio.run(command, *arguments)
 
 

@@ -2,7 +2,6 @@
 
 import math
 import os
-import sys
 from contextlib import ExitStack
 
 from rich.progress import Progress
@@ -14,9 +13,9 @@ from arrayfs.core.api.copying.copy import Copy
 from arrayfs.core.api.copying.destinations import CopyOptions, split_level
 from arrayfs.core.api.copying.runners import Cluster, InProcess, cluster_at
 from arrayfs.core.base.limits import human_size
-from arrayfs.daemon import logs
 from arrayfs.daemon.commands.progress import byte_progress
 from arrayfs.daemon.settings import Settings
+from arrayfs.daemon.terminal import printable, warn
 
 
 class _ProgressBar:
@@ -24,8 +23,7 @@ class _ProgressBar:
         self._progress = progress
         self._bar = progress.add_task("", total=None)
 
-    def note(self, message: str) -> None:
-        print(f"arrayfs: {logs.printable(message)}", file=sys.stderr)
+    note = staticmethod(warn)
 
     def begin(self, total: int, done: int) -> None:
         if done:
@@ -60,18 +58,10 @@ def copy_array(
         if scheduler:
             runner = cluster = stack.enter_context(cluster_at(scheduler))
             if not cluster.threads:
-                print("arrayfs: the cluster has no workers yet; waiting", file=sys.stderr)
+                warn("the cluster has no workers yet; waiting")
         shown = _ProgressBar(stack.enter_context(byte_progress()))
-        copy = Copy(
-            runtime,
-            _place(*source),
-            _place(url, settings),
-            level,
-            options,
-            overwrite,
-            runner,
-            shown,
-        )
+        places = _place(*source), _place(url, settings)
+        copy = Copy(runtime, *places, level, options, overwrite, runner, shown)
         array = runtime.run(copy.run)
     size = human_size(math.prod(array.shape) * array.dtype.itemsize)
-    print(logs.printable(f"{array.name}: {array.format}, {array.dtype} {array.shape}, {size}"))
+    print(printable(f"{array.name}: {array.format}, {array.dtype} {array.shape}, {size}"))

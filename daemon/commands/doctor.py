@@ -19,9 +19,9 @@ from arrayfs.core.base.errors import ArrayfsError
 from arrayfs.core.base.limits import human_size
 from arrayfs.core.stores.disk.index import FOLDER
 from arrayfs.daemon import launch, mounts
-from arrayfs.daemon.logs import printable
 from arrayfs.daemon.settings import Settings
 from arrayfs.daemon.supervisor import config, privileges
+from arrayfs.daemon.terminal import printable
 from arrayfs.daemon.urls import without_secrets
 
 _OK, _NOTE, _PROBLEM = "ok", "note", "PROBLEM"

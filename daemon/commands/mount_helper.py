@@ -6,8 +6,9 @@ import sys
 from collections.abc import Sequence
 
 from arrayfs.core.base.errors import ArrayfsError
-from arrayfs.daemon import launch, logs
+from arrayfs.daemon import launch
 from arrayfs.daemon.settings import OPTIONS, parse_settings, split_mount_options
+from arrayfs.daemon.terminal import printable
 
 _MOUNT_FAILURE = 32  # As mount(8) documents it.
 _CONNECTING_SECONDS = 20
@@ -25,5 +26,5 @@ def mount(source: str, mountpoint: str, options: Sequence[str], sloppy: bool, fa
                 source, mountpoint, dataclasses.replace(settings, foreground=False), timeout
             )
     except (ArrayfsError, OSError) as error:
-        print(f"mount.arrayfs: {logs.printable(str(error))}", file=sys.stderr)
+        print(f"mount.arrayfs: {printable(str(error))}", file=sys.stderr)
         sys.exit(_MOUNT_FAILURE)

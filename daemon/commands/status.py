@@ -13,7 +13,7 @@ from arrayfs.core.base.limits import human_size
 from arrayfs.daemon import mounts
 from arrayfs.daemon.commands.why import describe_failure
 from arrayfs.daemon.control import client
-from arrayfs.daemon.logs import printable
+from arrayfs.daemon.terminal import printable
 
 _VERSION = 1
 _SHOWN_ERRORS = 3
@@ -39,10 +39,8 @@ def collect(path: str | None = None) -> dict[str, Any]:
     if path is not None:
         found = mounts.locate(path)
         point = found[0].point if found else mounts.resolve(path)
-        present, known = (
-            [found[0]] if found else [],
-            {point: known[point]} if point in known else {},
-        )
+        present = [found[0]] if found else []
+        known = {point: known[point]} if point in known else {}
         if not present and not known:
             raise BadRequest(f"{path} is not in an arrayfs mount")
 

@@ -1,13 +1,12 @@
 """`arrayfs info` of a checkpoint. Plain text, since there may be many thousands of rows."""
 
-import unicodedata
 from collections.abc import Iterator
 
 from arrayfs.core.base.errors import brief
 from arrayfs.core.base.limits import human_size
 from arrayfs.core.model.checkpoint import Checkpoint
 from arrayfs.core.model.tensor import Flaw
-from arrayfs.daemon.logs import printable
+from arrayfs.daemon.terminal import counted, printable, text_width
 
 _WIDEST_COLUMN = 100  # One long name must not push every row apart.
 _SHOWN_METADATA = 20
@@ -15,15 +14,14 @@ _SHOWN_METADATA = 20
 
 def checkpoint_table(checkpoint: Checkpoint) -> Iterator[str]:
     tensors = sorted(checkpoint.tensors, key=lambda tensor: tensor.name)
-    counted = [tensor for tensor in tensors if tensor.flaw in (None, Flaw.PACKED)]
+    sized = [tensor for tensor in tensors if tensor.flaw in (None, Flaw.PACKED)]
     rows = [("name", "dtype", "shape", "parameters", "bytes")]
     rows += [
         (printable(t.name), t.dtype, str(list(t.shape)), f"{t.elements:,}", f"{t.size:,}")
-        for t in counted
+        for t in sized
     ]
-    parameters, size = sum(t.elements for t in counted), sum(t.size for t in counted)
-    total = f"{len(counted):,} tensor{'s' * (len(counted) != 1)}"
-    rows.append((total, "", "", f"{parameters:,}", f"{size:,}"))
+    parameters, size = sum(t.elements for t in sized), sum(t.size for t in sized)
+    rows.append((counted(len(sized), "tensor"), "", "", f"{parameters:,}", f"{size:,}"))
     widths = [
         min(_WIDEST_COLUMN, max(map(text_width, column))) for column in zip(*rows, strict=True)
     ]
@@ -44,9 +42,3 @@ def checkpoint_table(checkpoint: Checkpoint) -> Iterator[str]:
     if flawed := [tensor for tensor in tensors if tensor.flaw]:
         yield "\nNot shown as arrays:"
         yield from (f"  {printable(tensor.reason)}" for tensor in flawed)
-
-
-def text_width(text: str) -> int:
-    if text.isascii():
-        return len(text)
-    return sum(1 + (unicodedata.east_asian_width(each) in "WF") for each in text)

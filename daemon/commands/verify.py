@@ -9,10 +9,10 @@ from arrayfs.core.base.limits import human_size
 from arrayfs.core.namespace import registry
 from arrayfs.core.namespace.inside import InsideDirectory
 from arrayfs.core.verify.audit import Audit
-from arrayfs.daemon import logs
 from arrayfs.daemon.commands.browse import enter, open_location
 from arrayfs.daemon.commands.progress import byte_progress
 from arrayfs.daemon.settings import Settings
+from arrayfs.daemon.terminal import counted, printable
 
 
 class _ShownAudit(Audit):
@@ -39,7 +39,7 @@ class _ShownAudit(Audit):
 
 
 def _say(line: str) -> None:
-    print(logs.printable(line))
+    print(printable(line))
 
 
 async def verify_location(location: str, settings: Settings) -> None:
@@ -56,7 +56,7 @@ async def verify_location(location: str, settings: Settings) -> None:
             audit = _ShownAudit(progress)
             digest = await audit.verify(node.content)
     if count := len(audit.faults):
-        raise Damaged(f"{node.content.name}: {count:,} damaged part{'s' * (count > 1)}")
+        raise Damaged(f"{node.content.name}: {counted(count, 'damaged part')}")
     _say(f"{digest}  {node.content.name}")
     matched = f"; stored checksums matched: {audit.checksums:,}" if audit.checksums else ""
     print(f"No damage found in {human_size(audit.done)}{matched}", file=sys.stderr)

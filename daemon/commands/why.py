@@ -5,7 +5,7 @@ from typing import Any
 
 from arrayfs.daemon import mounts
 from arrayfs.daemon.control import client
-from arrayfs.daemon.logs import printable
+from arrayfs.daemon.terminal import printable
 
 
 def explain(path: str) -> bool:

@@ -49,7 +49,7 @@ class Service:
             "trace": self._trace,
         }
 
-    def objection(self, call: Call) -> str | None:
+    def check_access(self, call: Call) -> str | None:
         caller, mount = call.caller, self.mount
         if not caller.may_read(mount.owner, mount.point, self.settings):
             return "only the user who mounted it, and those who may read it, may ask"

@@ -20,7 +20,7 @@ _REPEATS = 5
 
 
 @dataclass(frozen=True)
-class Plan:
+class BuildPlan:
     dataset: str
     tags: Sequence[str]
     message: str
@@ -59,7 +59,7 @@ def plan_build(
     overwrite: bool | None,
     flags: dict[str, Any],
     warn: Warn,
-) -> Plan:
+) -> BuildPlan:
     """Flags that were not given are None or empty. The source's flags are popped from `flags`."""
     option_names = [each.name for each in dataclasses.fields(Options)]
     given = {name: flags.pop(name) for name in ["from", "file", *option_names]}
@@ -80,7 +80,7 @@ def plan_build(
         else:
             code_folder = folder
             _check_own_code(source, None if "from" in given else recipe)
-    return Plan(
+    return BuildPlan(
         chosen["name"],
         chosen.get("tags", ()),
         chosen.get("message", ""),

@@ -1,7 +1,6 @@
 """What `arrayfs dataset ...` does. Each command has one result, shown as text or as JSON."""
 
 import json
-import logging
 import os
 import sys
 import threading
@@ -28,11 +27,11 @@ from arrayfs.core.runtime.budget import default_memory
 from arrayfs.core.stores.sources import Access
 from arrayfs.daemon import logs
 from arrayfs.daemon.datasets import output
-from arrayfs.daemon.datasets.output import counted
 from arrayfs.daemon.settings import Settings, parse_settings, split_mount_options
+from arrayfs.daemon.terminal import counted, table, warn
 
 if TYPE_CHECKING:
-    from arrayfs.daemon.datasets.build_plan import Plan
+    from arrayfs.daemon.datasets.build_plan import BuildPlan
 
 T = TypeVar("T")
 
@@ -55,7 +54,7 @@ def _names(versions: Iterable[VersionEntry]) -> list[str]:
 
 class Commands:
     def __init__(self, settings: Settings, as_json: bool) -> None:
-        logs.log_to_stderr(logging.WARNING, "arrayfs: %(message)s")
+        logs.log_warnings()
         os.environ.setdefault(blocking.MEMORY_VARIABLE, str(min(_MEMORY, default_memory())))
         self._as_json = as_json
         self._access = _access(settings)
@@ -104,12 +103,12 @@ class Commands:
         repository = location.repository(self._runtime)
         return self._run(partial(repository.version, location.version or LATEST))
 
-    def build(self, plan: "Plan", force: bool) -> None:
+    def build(self, plan: "BuildPlan", force: bool) -> None:
         repository = self._whole(plan.dataset, to_write=True)
         commit = Commit(plan.message, plan.tags, force, plan.overwrite)
         # A function of the user's may print, which must not get into the JSON.
         with redirect_stdout(sys.stderr if self._as_json else sys.stdout):
-            source = plan.open(self._access, output.warn)
+            source = plan.open(self._access, warn)
             with closing(source.rows) as rows, output.meter() as meter:
                 version = build(
                     self._runtime,
@@ -128,9 +127,9 @@ class Commands:
         self._show(found, output.list_lines(found) if found else [])
         for each in found:
             if "error" in each:
-                output.warn(each["error"])
+                warn(each["error"])
         if not found:
-            output.warn(f"{folder.locate()}: no versioned dataset lies directly in it")
+            warn(f"{folder.locate()}: no versioned dataset lies directly in it")
 
     def info(self, text: str) -> None:
         version = self._version(text)
@@ -165,7 +164,7 @@ class Commands:
         found = {tag: version.name for version in shown for tag in version.tags}
         if catalogue.latest and catalogue.latest in shown:
             found[LATEST] = catalogue.latest.name
-        self._show(found, output.table(found.items()))
+        self._show(found, table(found.items()))
 
     def diff(self, old_text: str, new_text: str) -> None:
         old, new = self._version(old_text), self._version(new_text)
@@ -201,7 +200,7 @@ class Commands:
         lines = [output.title(summary), f"{sent}; {copied.present_volumes:,} already there"]
         self._show(summary | counts, lines)
         if linked := version.manifest.linked_bytes:
-            output.warn(f"{human_size(linked)} of it are links, whose targets stay where they are")
+            warn(f"{human_size(linked)} of it are links, whose targets stay where they are")
 
     def remove(self, text: str, force: bool) -> None:
         repository, name = self._find(text)

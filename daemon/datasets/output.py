@@ -2,7 +2,7 @@
 
 import json
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -12,8 +12,7 @@ from arrayfs.core.datasets.cells import MASK, BlobRef, LinkRef, SmallArray
 from arrayfs.core.datasets.documents import SHORT_ID
 from arrayfs.core.datasets.progress import Meter
 from arrayfs.core.model.records.values import jsonable
-from arrayfs.daemon.commands.tables import text_width
-from arrayfs.daemon.logs import printable
+from arrayfs.daemon.terminal import printable, table
 
 _CELL_CHARACTERS = 48
 
@@ -21,22 +20,6 @@ _CELL_CHARACTERS = 48
 def say(line: str) -> None:
     encoding = sys.stdout.encoding
     print(printable(line).encode(encoding, "backslashreplace").decode(encoding))
-
-
-def warn(message: str) -> None:
-    print(f"arrayfs: {printable(message)}", file=sys.stderr)
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
-
-
-def table(rows: Iterable[Sequence[object]]) -> Iterator[str]:
-    texts = [[printable(str(cell)) for cell in row] for row in rows]
-    widths = [max(map(text_width, column)) for column in zip(*texts, strict=True)]
-    for row in texts:
-        padded = (c + " " * (width - text_width(c)) for c, width in zip(row, widths, strict=True))
-        yield "  ".join(padded).rstrip()
 
 
 def moment(timestamp: str) -> str:

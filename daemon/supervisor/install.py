@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from arrayfs.core.base.errors import BadRequest
-from arrayfs.daemon.logs import printable
 from arrayfs.daemon.supervisor import config
+from arrayfs.daemon.terminal import printable
 
 _MARK = "# Written by `arrayfs service install`, which replaces it.\n"
 

@@ -21,6 +21,7 @@ from arrayfs.daemon.supervisor import config
 from arrayfs.daemon.supervisor.config import Config
 from arrayfs.daemon.supervisor.monitor import MountMonitor
 from arrayfs.daemon.supervisor.privileges import User
+from arrayfs.daemon.terminal import printable
 from arrayfs.daemon.urls import without_secrets
 
 log = logging.getLogger(__name__)
@@ -174,7 +175,7 @@ class Supervisor:
 
     def _summary(self) -> str:
         up = sum(monitor.state == "mounted" for monitor in self._monitors.values())
-        refusal = f"; not reloaded: {logs.printable(self._refused)}" if self._refused else ""
+        refusal = f"; not reloaded: {printable(self._refused)}" if self._refused else ""
         return f"STATUS={up} of {len(self._monitors)} mounted{refusal}"
 
     def _notify(self, message: str) -> None:

@@ -14,9 +14,9 @@ from arrayfs.core.namespace.nodes import FileNode
 from arrayfs.core.namespace.resolver import walk
 from arrayfs.core.stores.sources import split_location
 from arrayfs.daemon import http
-from arrayfs.daemon.logs import printable
 from arrayfs.daemon.settings import Settings
 from arrayfs.daemon.source import open_tree
+from arrayfs.daemon.terminal import printable
 from arrayfs.daemon.urls import without_secrets
 from arrayfs.daemon.viewer.app import App
 from arrayfs.daemon.viewer.nodes import NodeCache, quote_path

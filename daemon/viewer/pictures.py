@@ -14,6 +14,7 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 
 from arrayfs.core.base.errors import ArrayfsError, Damaged, TooLarge, naming
 from arrayfs.core.base.limits import MiB, human_size
+from arrayfs.core.codecs.npy import NPY_MAGIC
 from arrayfs.daemon.http import Reply, Request
 from arrayfs.daemon.viewer.files import read_start
 from arrayfs.daemon.viewer.nodes import NodeCache, Path
@@ -26,7 +27,6 @@ _PIXEL_BYTES = 12  # Memory for the decoded, converted and resized copies of a p
 _FORMATS = ("JPEG", "PNG", "GIF", "WEBP", "BMP", "TIFF", "AVIF")
 _NATIVE = ("JPEG", "PNG", "GIF", "WEBP")
 _ORIENTATION, _TILE_WIDTH, _TILE_LENGTH = 274, 322, 323
-_NPY = b"\x93NUMPY"
 
 # Our own limit on pixels is lower than Pillow's, and odd metadata is no matter for the terminal.
 warnings.filterwarnings("ignore", module=r"PIL\.")
@@ -77,7 +77,7 @@ def _decoding() -> Iterator[None]:
 def _open(data: bytes) -> Image.Image | NDArray[Any]:
     """Read the header and check the limits, without decoding any pixel."""
     with _decoding():
-        if data.startswith(_NPY):
+        if data.startswith(NPY_MAGIC):
             return _open_array(data)
         Image.init()
         image = Image.open(io.BytesIO(data), formats=[f for f in _FORMATS if f in Image.OPEN])
