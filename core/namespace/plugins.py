@@ -9,7 +9,7 @@ import logging
 import re
 from collections.abc import Awaitable, Callable
 from functools import partial
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from numpy.typing import NDArray
 
@@ -19,12 +19,15 @@ from arrayfs.core.model.content import Content, Verb
 from arrayfs.core.numeric.regions import Region
 from arrayfs.core.runtime.context import ReadContext
 
+if TYPE_CHECKING:
+    from arrayfs.core.writing.writer import ArrayWriter
+
 log = logging.getLogger(__name__)
 T = TypeVar("T", Verb[Any], Format)
 
 _NAME = re.compile(r"[A-Za-z][A-Za-z0-9_-]*")
 broken: dict[tuple[str, str], str] = {}
-"""Why an entry point gave nothing, by "view" or "format" and its name."""
+"""Why something was left out, by its kind ("view", "format" or "writer") and its name."""
 
 
 @functools.cache
@@ -52,11 +55,29 @@ def _load(group: str, kind: type[T], noun: str) -> list[T]:
                 raise ValueError("it must have the same plain name as its entry point")
             found.append(plugin)
         except (Exception, SystemExit) as error:
-            cause = broken[noun, entry.name] = (
-                f"its plugin {entry.value} cannot be loaded: {error!r}"
-            )
-            log.warning("the %s %s is left out: %s", noun, entry.name, cause)
+            _leave_out(noun, entry.name, entry.value, error)
     return found
+
+
+def load_writer(format: Format, name: str) -> "ArrayWriter | None":
+    """None if it is broken. Every create and copy consults all writers, so it must not raise."""
+    from arrayfs.core.writing.writer import ArrayWriter
+
+    try:
+        writer = format.writers[name]()
+        if not (isinstance(writer, ArrayWriter) and writer.name == name):
+            raise TypeError(f"it is no ArrayWriter with the name {name}")
+        if not (writer.marker and writer.shape_key):
+            raise ValueError("it must have a marker and a shape_key")
+    except (Exception, SystemExit) as error:
+        _leave_out("writer", name, format.name, error)
+        return None
+    return writer
+
+
+def _leave_out(noun: str, name: str, plugin: str, error: BaseException) -> None:
+    cause = broken[noun, name] = f"its plugin {plugin} cannot be loaded: {error!r}"
+    log.warning("the %s %s is left out: %s", noun, name, cause)
 
 
 async def _apply(verb: Verb[Any], content: Content, arguments: str) -> Content:

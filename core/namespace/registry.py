@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from arrayfs.core.base.errors import BadRequest, brief
 from arrayfs.core.encodings.jsonl import JSONL_ENCODINGS
 from arrayfs.core.encodings.npy import NPY
 from arrayfs.core.encodings.nrrd import NRRD
@@ -77,7 +78,7 @@ def built_in_formats() -> list[Format]:
 
 
 def formats() -> Iterator[Format]:
-    """Looking for plugins takes longer than a request, so it waits until the others are passed."""
+    """Looking for plugins takes longer than a request, so the built-in formats come first."""
     yield from built_in_formats()
     yield from plugins.installed_formats()
 
@@ -94,13 +95,24 @@ def folder_markers() -> list[str]:
     return [marker for format in formats() for marker in format.markers]
 
 
+class _Writers(dict[str, "ArrayWriter"]):
+    """Indexing it with a name that it lacks raises BadRequest, which says why."""
+
+    def __missing__(self, name: str) -> "ArrayWriter":
+        if cause := plugins.broken.get(("writer", name)) or plugins.broken.get(("format", name)):
+            raise BadRequest(f"the format {name} cannot be written: {cause}")
+        raise BadRequest(f"the format must be {', '.join(self)}, not {brief(name)}")
+
+
 @functools.cache
 def writers() -> dict[str, "ArrayWriter"]:
     """Messages list them in this order: the default, the other built-in ones, then plugins."""
     ours = sorted(built_in_formats(), key=lambda f: (DEFAULT_WRITER not in f.writers, f.name))
-    found: dict[str, ArrayWriter] = {}
-    for format in *ours, *plugins.installed_formats():
-        found |= {name: make() for name, make in format.writers.items() if name not in found}
+    found = _Writers((name, make()) for format in ours for name, make in format.writers.items())
+    for format in plugins.installed_formats():
+        for name in format.writers:
+            if name not in found and (writer := plugins.load_writer(format, name)):
+                found[name] = writer
     return found
 
 

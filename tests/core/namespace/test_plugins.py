@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import sys
 import tomllib
 
 import numpy as np
@@ -9,9 +10,12 @@ import pytest
 import trio
 
 import arrayfs as package
-from arrayfs.core.base.errors import Changed
-from arrayfs.core.namespace import plugins
+from arrayfs.core.base.errors import BadRequest, Changed
+from arrayfs.core.formats.descriptor import Format, Lazy
+from arrayfs.core.namespace import plugins, registry
 from arrayfs.core.runtime.context import ReadContext, VersionPins
+from tests.core.api.test_copy import copy
+from tests.core.writing.test_outside_writers import TileWriter
 from tests.support.docs import examples
 from tests.support.inprocess import open_paths
 from tests.support.memory import MemoryBackend
@@ -74,3 +78,50 @@ async def test_a_view_with_its_own_read_keeps_freshness_and_pinned_versions(mapp
         np.testing.assert_array_equal(out, PIXELS[1:] + 1)
         with pytest.raises(Changed):
             await view.read_with(region, out, ReadContext(pins=pins))
+
+
+class Unmarked(TileWriter):
+    name = "lost"
+    marker = ""
+
+
+@pytest.fixture
+def install(monkeypatch):
+    monkeypatch.setattr(plugins, "broken", {})
+    registry.writers.cache_clear()
+    yield lambda *formats: monkeypatch.setattr(plugins, "installed_formats", lambda: formats)
+    registry.writers.cache_clear()
+
+
+@pytest.mark.parametrize(
+    ("make", "cause"),
+    [
+        (Lazy("absent", "writing:Writer"), "No module named 'absent'"),
+        (sys.exit, "SystemExit"),
+        (object, "no ArrayWriter"),
+        (TileWriter, "with the name lost"),
+        (Unmarked, "must have a marker"),
+    ],
+)
+def test_a_writer_that_fails_to_load_is_left_out(tmp_path, install, caplog, make, cause):
+    install(Format("odd", writers={"lost": make, "tiles": TileWriter}))
+    assert list(registry.writers()) == ["zarr3", "zarr2", "n5", "precomputed", "tiles"]
+    assert "the writer lost is left out" in caplog.text
+    assert cause in caplog.text
+    package.create(tmp_path / "a", shape=PIXELS.shape, dtype="uint8").write(PIXELS)
+    copy(tmp_path / "a", tmp_path / "b")
+    np.testing.assert_array_equal(package.open(tmp_path / "b"), PIXELS)
+    with pytest.raises(BadRequest, match=f"the format lost cannot be written: .*odd.*{cause}"):
+        registry.writers()["lost"]
+    with pytest.raises(BadRequest, match="lost"):
+        package.create(tmp_path / "c", shape=4, dtype="uint8", format="lost")
+    assert not (tmp_path / "c").exists()
+
+
+def test_an_unknown_writer_is_told_from_a_format_that_failed_to_load(install):
+    install()
+    plugins.broken["format", "lost"] = "its plugin is gone"
+    with pytest.raises(BadRequest, match="lost cannot be written: its plugin is gone"):
+        registry.writers()["lost"]
+    with pytest.raises(BadRequest, match="must be zarr3, zarr2, n5, precomputed, not 'other'"):
+        registry.writers()["other"]
