@@ -6,7 +6,6 @@ in bands from the cached stored chunks: each is decoded several times, but still
 A random read touches only the chunks that it needs.
 """
 
-import functools
 import math
 from contextlib import suppress
 
@@ -147,8 +146,7 @@ class ArrayFile(PagedFile):
 
     def _cost(self, span: range) -> Cost:
         if span != self._priced[0]:
-            costs = map(self._array.cost, self._boxes(span))
-            self._priced = span, functools.reduce(Cost.plus, costs, Cost())
+            self._priced = span, Cost.total(map(self._array.cost, self._boxes(span)))
         return self._priced[1]
 
 

@@ -1,4 +1,4 @@
-"""How a format tells arrayfs of itself."""
+"""The descriptor of a format: how to recognise, read, write and verify it."""
 
 import pkgutil
 from collections.abc import Awaitable, Callable, Mapping, Sequence

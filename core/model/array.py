@@ -1,7 +1,7 @@
 """The array interface, which every format and every view implements."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -38,8 +38,13 @@ class Cost(NamedTuple):
     decoded: int = 0
     """Bytes."""
 
-    def plus(self, other: "Cost") -> "Cost":
-        return Cost(self.chunks + other.chunks, self.decoded + other.decoded)
+    @staticmethod
+    def total(costs: Iterable["Cost"]) -> "Cost":
+        chunks = decoded = 0
+        for cost in costs:
+            chunks += cost.chunks
+            decoded += cost.decoded
+        return Cost(chunks, decoded)
 
     def is_allowed(self) -> bool:
         return self.chunks <= limits.READ_CHUNKS and self.decoded <= limits.READ_BYTES
@@ -144,7 +149,7 @@ class View(Array):
 
 
 class Bound(View):
-    """`base`, read with the context that `bind` makes of the caller's."""
+    """Reads `base` with the context that `bind` returns, given the caller's context."""
 
     def __init__(self, base: Array, bind: Callable[[ReadContext], ReadContext]) -> None:
         super().__init__(base, base.axes, base.dtype)

@@ -18,30 +18,20 @@ _NESTED_BYTES = 512
 _TENSOR_BYTES = 1000
 
 
+@dataclasses.dataclass(eq=False, repr=False)
 class Checkpoint(Content):
     kind = "checkpoint"
 
-    def __init__(
-        self,
-        engine: Engine,
-        name: str,
-        format: str,
-        tensors: Sequence[Tensor],
-        metadata: Mapping[str, Any],
-        carried: Mapping[str, str],
-        checksums: Sequence[Checksum] = (),
-    ) -> None:
-        """`tensors` have distinct names, and come in the order in which they are best read.
-
-        `carried` is the metadata of a converted file. `checksums` belong to no tensor.
-        """
-        self.engine = engine
-        self.name = name
-        self.format = format
-        self.tensors = tensors
-        self.metadata = metadata
-        self.carried = carried
-        self.checksums = checksums
+    engine: Engine
+    name: str
+    format: str
+    tensors: Sequence[Tensor]
+    """They have distinct names, and come in the order in which they are best read."""
+    metadata: Mapping[str, Any]
+    carried: Mapping[str, str]
+    """The metadata that a converted file gets."""
+    checksums: Sequence[Checksum] = ()
+    """The checksums that belong to no tensor."""
 
     @property
     def footprint(self) -> int:
@@ -105,15 +95,15 @@ class Checkpoint(Content):
         return _Branch(self.engine, self.name, self.format, tensors, {}, self.carried)
 
     async def paths(self, own_names: Callable[[Content], set[str]]) -> dict[str, str]:
-        """Of each tensor as a listing spells it, given the names that members must make way for."""
-        ours, an_arrays, paths = own_names(self), None, {}
+        """Each tensor's path as a listing spells it. `own_names` gives the names to escape."""
+        ours, array_names, paths = own_names(self), None, {}
         shown = {tensor.name: tensor for tensor in self.tensors if not tensor.flaw}
         for parts, tensor in self._parts():
             path = [names.escape(parts[0], ours)]
             for depth in range(1, len(parts)):
                 if parent := shown.get("/".join(parts[:depth])):
-                    an_arrays = an_arrays or own_names(await parent.open())
-                path.append(names.escape(parts[depth], (parent and an_arrays) or ours))
+                    array_names = array_names or own_names(await parent.open())
+                path.append(names.escape(parts[depth], (parent and array_names) or ours))
             paths[tensor.name] = "/".join(path)
         return paths
 

@@ -76,7 +76,7 @@ class ChunkedArray(Array):
 
     @property
     def folder(self) -> Folder:
-        """For an array that is known to lie in one."""
+        """The storage of an array that is known to lie in a folder."""
         assert isinstance(self.storage, Folder)
         return self.storage
 

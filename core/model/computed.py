@@ -17,8 +17,9 @@ from arrayfs.core.base.tasks import for_each
 from arrayfs.core.io.source import unique_id
 from arrayfs.core.model.array import Array, Axis, Cost
 from arrayfs.core.numeric import regions
+from arrayfs.core.numeric.blocks import cell_region
 from arrayfs.core.numeric.dtypes import little_endian, plain_dtype
-from arrayfs.core.numeric.regions import Region
+from arrayfs.core.numeric.regions import Grid, Region
 from arrayfs.core.runtime.buffers import allocate_array
 from arrayfs.core.runtime.context import ReadContext
 from arrayfs.core.runtime.engine import Engine
@@ -53,12 +54,12 @@ class _ByChunk(Array):
     async def _make(self, box: Region, context: ReadContext) -> NDArray[Any]: ...
 
     def cost(self, region: Region) -> Cost:
-        chunks = math.prod(grid.count(axis) for grid, axis in zip(self.grids, region, strict=True))
+        chunks = math.prod(map(Grid.count, self.grids, region))
         return Cost(chunks, chunks * self._chunk_bytes)
 
     async def read_with(self, region: Region, out: NDArray[Any], context: ReadContext) -> None:
         async def read(cuts: tuple[tuple[int, slice], ...]) -> None:
-            box = self._box([cell for cell, _ in cuts])
+            box = cell_region(self.shape, self.grids, [cell for cell, _ in cuts])
             positions = tuple(range(at.start, at.stop) for _, at in cuts)
             target = out[regions.as_index(positions)]
             async with self.engine.reserve_scratch(self._chunk_bytes, self.depth - 1, context):
@@ -74,16 +75,10 @@ class _ByChunk(Array):
         cuts = [list(grid.split(axis)) for grid, axis in zip(self.grids, region, strict=True)]
         await for_each(read, itertools.product(*cuts), _CONCURRENT_CHUNKS)
 
-    def _box(self, cell: Sequence[int]) -> Region:
-        return tuple(
-            range(max(0, axis.grid.start(index)), min(axis.size, axis.grid.start(index + 1)))
-            for axis, index in zip(self.axes, cell, strict=True)
-        )
-
     async def _call(
         self, call: Callable[[], ArrayLike], box: Region, given: Region, context: ReadContext
     ) -> NDArray[Any]:
-        """`box` of what `call` gives for the `given` box around it, as a copy of our own."""
+        """`call` returns the values of `given`. This returns a copy of its part `box`."""
 
         def checked() -> NDArray[Any]:
             where = ",".join(f"{axis.start}:{axis.stop}" for axis in given)
@@ -142,9 +137,8 @@ class _Mapped(_ByChunk):
         return self._base.drops_context
 
     def cost(self, region: Region) -> Cost:
-        middle = self._box(
-            [g.cell(r[len(r) // 2]) for g, r in zip(self.grids, region, strict=True)]
-        )
+        cell = [g.cell(r[len(r) // 2]) for g, r in zip(self.grids, region, strict=True)]
+        middle = cell_region(self.shape, self.grids, cell)
         each, chunks = self._base.cost(self._with_halo(middle)), super().cost(region).chunks
         return Cost(each.chunks * chunks, max(each.decoded, self._chunk_bytes) * chunks)
 

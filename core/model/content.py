@@ -73,7 +73,7 @@ class Encoding(Generic[C]):
 async def first_recognised(
     candidates: Iterable[T], attempt: Callable[[T], Awaitable[R | None]]
 ) -> R | None:
-    """Without the right to list, a missing marker is Denied. So that is raised only last."""
+    """A missing marker is Denied without the right to list, so Denied is raised only at the end."""
     denied = None
     for candidate in candidates:
         try:

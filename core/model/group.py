@@ -1,6 +1,7 @@
 """Named arrays and further groups."""
 
 from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from arrayfs.core.base import names
@@ -11,18 +12,16 @@ from arrayfs.core.model.content import Content, Member
 from arrayfs.core.runtime.engine import Engine
 
 
+@dataclass(eq=False, repr=False)
 class Group(Content):
     kind = "group"
+
+    engine: Engine
+    name: str
+    format: str
+    attributes: Mapping[str, Any]
     archive: ObjectId | None = None
     """The file that holds it, if its members may be files with an inside of their own."""
-
-    def __init__(
-        self, engine: Engine, name: str, format: str, attributes: Mapping[str, Any]
-    ) -> None:
-        self.engine = engine
-        self.name = name
-        self.format = format
-        self.attributes = attributes
 
     async def describe(self) -> dict[str, Any]:
         return {"attributes": dict(self.attributes)}

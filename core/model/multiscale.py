@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
-from contextlib import aclosing
 from dataclasses import dataclass
 from typing import Any
 from urllib.parse import unquote
@@ -55,10 +54,8 @@ class MultiscaleGroup(Level):
             return await self.pyramid.level(self.pyramid.keys.index(name))
         return member
 
-    async def members(self) -> AsyncGenerator[Member]:
-        async with aclosing(self._group.members()) as members:
-            async for member in members:
-                yield member
+    def members(self) -> AsyncGenerator[Member]:
+        return self._group.members()
 
 
 async def _scale(array: Array, argument: str) -> Array:

@@ -1,6 +1,5 @@
 """A tensor that is stored as boxes of any sizes, as TensorFlow's sliced variables are."""
 
-import functools
 import itertools
 import math
 from collections.abc import Iterator, Sequence
@@ -55,8 +54,7 @@ class SlicedArray(Array):
         self._pieces = pieces
 
     def cost(self, region: Region) -> Cost:
-        costs = (piece.cost(inside) for piece, inside, _ in self._touched(region))
-        return functools.reduce(Cost.plus, costs, Cost())
+        return Cost.total(piece.cost(inside) for piece, inside, _ in self._touched(region))
 
     async def read_with(self, region: Region, out: NDArray[Any], context: ReadContext) -> None:
         await for_each(

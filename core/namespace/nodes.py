@@ -31,12 +31,12 @@ class Allowance:
 
 @dataclass(frozen=True)
 class Resolution:
-    """Given with the names of a whole path from Python or a saved view, unlike the kernel's."""
+    """The state of resolving a whole path from Python or a saved view. A mount passes none."""
 
     since: float
     """What was cached before then must be confirmed, whatever the TTL."""
     saved_views: tuple[str, ...] = ()
-    """Those that are being opened, the outermost first."""
+    """The saved views that are being opened, the outermost first."""
     allowance: Allowance = field(default_factory=Allowance)
 
 

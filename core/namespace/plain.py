@@ -42,7 +42,7 @@ class ObjectNode(FileNode):
         self.info = info
         self._file: File | None = None
         self.expires: float = expires
-        self._seen = expires  # It tells this look at the object from others.
+        self._seen = expires  # Tells this lookup of the object from other lookups.
 
     @property
     def mtime_ns(self) -> int:
@@ -81,9 +81,8 @@ class PlainDirectory(Directory):
         here = self._here(resolution)
         if resolution:
             below = here.child(name)
-            if not name.endswith(
-                "@"
-            ):  # On the way to an @ it must be a folder, so we need not ask.
+            # On the way to an @ it must be a folder, so the store need not be asked.
+            if not name.endswith("@"):
                 return PlainDirectory(self._namespace, below.prefix, self.expires)
         prefetch_markers(here, name)
         if entry := await self._entry(name, here.since):
@@ -129,11 +128,8 @@ class PlainDirectory(Directory):
     def _candidate(self, entry: Entry) -> Candidate[BucketFolder]:
         # Counting from when the name was seen keeps data within one TTL, through any caches.
         here = self._bucket.folder(self._prefix, entry.seen)
-        file = (
-            self._bucket.file(self._prefix + entry.name, entry.info, entry.seen)
-            if entry.info
-            else None
-        )
+        key = self._prefix + entry.name
+        file = self._bucket.file(key, entry.info, entry.seen) if entry.info else None
         return Candidate(here, entry.name, file)
 
     async def _inside(
@@ -143,9 +139,9 @@ class PlainDirectory(Directory):
             if entry := await self._entry(stem, here.since):
                 return self._candidate(entry)
             is_unknown = self._bucket.catalog.cannot_list(self._prefix) and names.is_usable(stem)
-            return (
-                Candidate(here, stem, None, True) if is_unknown and not stem.endswith("@") else None
-            )
+            if is_unknown and not stem.endswith("@"):
+                return Candidate(here, stem, is_presumed=True)
+            return None
 
         began = trio.current_time()
         found, content = await open_inside(self, here, name, find, resolution)

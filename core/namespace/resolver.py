@@ -31,7 +31,7 @@ async def walk(
 
 
 async def resolve(start: Node, names: Sequence[str], resolution: Resolution | None = None) -> Node:
-    """`walk`, but into the inside of a stored thing at the end, whose `@` may so be left out."""
+    """Like `walk`, but it enters a stored file or folder at the end even without its `@`."""
     *above, last = [*names, "@"] if not names or names[-1] == ".." else names
     if last == "..@":
         above, last = [*above, ".."], "@"

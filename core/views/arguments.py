@@ -29,6 +29,16 @@ def parse_number(text: str, what: str) -> float:
     return float(text)
 
 
+def parse_slice(item: str) -> slice:
+    parts = [part.strip() for part in item.split(":")]
+    if len(parts) > 3:
+        raise BadRequest(f"{brief(item)} has more parts than start:stop:step")
+    bounds = [None if part in ("", "None") else parse_integer(part, "a bound") for part in parts]
+    if bounds[2:] == [0]:
+        raise BadRequest("a step cannot be 0")
+    return slice(*bounds)
+
+
 def parse_index(text: str, array: Array, axis: int) -> int:
     """An index of `axis`, which may be counted from the end."""
     index, size = parse_integer(text, "an index"), array.shape[axis]

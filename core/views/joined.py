@@ -2,7 +2,6 @@
 
 import bisect
 import dataclasses
-import functools
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -47,8 +46,7 @@ class Concatenated(Array):
             self.missing = first.missing
 
     def cost(self, region: Region) -> Cost:
-        costs = (part.cost(inside) for part, inside, _ in self._touched(region))
-        return functools.reduce(Cost.plus, costs, Cost())
+        return Cost.total(part.cost(inside) for part, inside, _ in self._touched(region))
 
     async def read_with(self, region: Region, out: NDArray[Any], context: ReadContext) -> None:
         async def read(job: tuple[Array, Region, slice]) -> None:

@@ -26,9 +26,9 @@ class Cluster(NamedTuple):
 
     box: Region
     offsets: tuple[NDArray[Any], ...]
-    """Of each point within the box."""
+    """The indices of the points within the box, as an array for each axis."""
     positions: tuple[NDArray[Any], ...]
-    """Of each point among those that were asked for."""
+    """The indices of the points among those that were asked for."""
 
 
 class Points(View):
@@ -57,10 +57,8 @@ class Points(View):
             yield Cluster(box, tuple(found - low[:, None]), np.unravel_index(members, shape))
 
     def cost(self, region: Region) -> Cost:
-        total = Cost()
-        for cluster in self.clusters(region[: self.rank], self.base.grids):
-            total = total.plus(self.base.cost(cluster.box + region[self.rank :]))
-        return total
+        clusters = self.clusters(region[: self.rank], self.base.grids)
+        return Cost.total(self.base.cost(each.box + region[self.rank :]) for each in clusters)
 
     async def read_with(self, region: Region, out: NDArray[Any], context: ReadContext) -> None:
         rest, count = region[self.rank :], len(self._coordinates)
@@ -84,6 +82,6 @@ class Points(View):
 
 
 def _tiles(base: Array, region: Region, times: int) -> Iterator[Region]:
-    """Of `region`, for a reader who takes each element so many `times`."""
+    """Cut `region` into tiles, for a reader who takes each element so many `times`."""
     width = base.dtype.itemsize * times
     return regions.tiles(region, base.grids, TILE_BYTES // width, largest_tile_bytes(base) // width)

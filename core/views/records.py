@@ -6,7 +6,7 @@ from arrayfs.core.base.errors import BadRequest, brief
 from arrayfs.core.model.content import Verb
 from arrayfs.core.model.records.order import Order, Shuffle
 from arrayfs.core.model.records.records import Records
-from arrayfs.core.views.arguments import parse_integer, split_arguments
+from arrayfs.core.views.arguments import parse_integer, parse_slice, split_arguments
 
 
 def _reordered(records: Records, order: Order) -> Records:
@@ -22,16 +22,12 @@ def _position(records: Records, text: str) -> int:
 
 async def slice_view(records: Records, arguments: str) -> Records:
     item, *more = split_arguments(arguments)
-    parts = [part.strip() for part in item.split(":")]
-    if more or len(parts) > 3:
+    if more or item.count(":") > 2:
         raise BadRequest("records have one axis, which takes start:stop:step or an index")
-    if len(parts) == 1:
+    if ":" not in item:
         start = _position(records, item)
         return _reordered(records, records.order.sliced(slice(start, start + 1)))
-    bounds = [None if part in ("", "None") else parse_integer(part, "a bound") for part in parts]
-    if bounds[2:] == [0]:
-        raise BadRequest("a step cannot be 0")
-    return _reordered(records, records.order.sliced(slice(*bounds)))
+    return _reordered(records, records.order.sliced(parse_slice(item)))
 
 
 async def take_view(records: Records, arguments: str) -> Records:

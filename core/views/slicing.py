@@ -2,10 +2,16 @@
 
 from collections.abc import Callable
 
-from arrayfs.core.base.errors import BadRequest, brief
+from arrayfs.core.base.errors import BadRequest
 from arrayfs.core.model.array import Array
 from arrayfs.core.model.content import Verb
-from arrayfs.core.views.arguments import parse_axis, parse_index, parse_integer, split_arguments
+from arrayfs.core.views.arguments import (
+    parse_axis,
+    parse_index,
+    parse_integer,
+    parse_slice,
+    split_arguments,
+)
 from arrayfs.core.views.indexed import Pick, reindex
 
 _NEW_AXIS = ("None", "newaxis")
@@ -14,7 +20,7 @@ _NEW_AXIS = ("None", "newaxis")
 async def slice_view(array: Array, arguments: str) -> Array:
     def choose(axis: int, item: str) -> Pick | int:
         if ":" in item:
-            return Pick(axis, range(array.shape[axis])[_parse_slice(item)])
+            return Pick(axis, range(array.shape[axis])[parse_slice(item)])
         return parse_index(item, array, axis)
 
     return _index(array, arguments, choose)
@@ -29,7 +35,7 @@ async def box_view(array: Array, arguments: str) -> Array:
             if not low <= (index := parse_integer(item, "a coordinate")) < high:
                 raise outside
             return index - low
-        given = _parse_slice(item)
+        given = parse_slice(item)
         step = given.step or 1
         # Going down, the ends are the last coordinate and the one before the first.
         first, last = (low, high) if step > 0 else (high - 1, low - 1)
@@ -76,16 +82,6 @@ def _items_by_axis(array: Array, items: list[str]) -> list[tuple[int | None, str
             raise BadRequest(f"axis {label} is given twice")
         given[axis] = item.strip()
     return [(axis, given.get(axis, ":")) for axis in order]
-
-
-def _parse_slice(item: str) -> slice:
-    parts = [part.strip() for part in item.split(":")]
-    if len(parts) > 3:
-        raise BadRequest(f"{brief(item)} has more parts than start:stop:step")
-    bounds = [None if part in ("", "None") else parse_integer(part, "a bound") for part in parts]
-    if bounds[2:] == [0]:
-        raise BadRequest("a step cannot be 0")
-    return slice(*bounds)
 
 
 SLICE = Verb("slice", Array, "slice=10:20,0:64:2,5 or slice=z=5", slice_view)
