@@ -118,16 +118,16 @@ class _Index:
             self.offsets.pop()
 
 
-_indexes: WeakValueDictionary[ObjectId, _Index] = WeakValueDictionary()
+_indexes: WeakValueDictionary[tuple[int, ObjectId], _Index] = WeakValueDictionary()
 """The indexes of open datasets. They are kept here too, as a scan may evict the whole cache."""
 
 
 async def _index_of(engine: Engine, file: File, compressed: bool) -> _Index:
-    key = ("tfrecord", *file.id)
-    index = _indexes.get(file.id) or await engine.cached(
-        key, partial(_scan, engine, file, compressed), lambda index: index.size
+    key = id(engine), file.id  # An index's `inflated` works only within the engine that made it.
+    index = _indexes.get(key) or await engine.cached(
+        ("tfrecord", *file.id), partial(_scan, engine, file, compressed), lambda index: index.size
     )
-    _indexes[file.id] = index
+    _indexes[key] = index
     return index
 
 

@@ -1,5 +1,6 @@
 """What is fetched, and in how many requests."""
 
+import gzip
 from collections import Counter
 from contextlib import closing, contextmanager
 
@@ -171,3 +172,15 @@ async def test_a_tfrecord_is_scanned_once():
         assert store.take()[1]["a"] < 1.3 * 200 * 50_000
         assert await paths.read("a@/records/150/value.bin") == bytes([150]) * 50_000
         assert store.take()[1]["a"] == 50_016
+
+
+async def test_two_engines_do_not_share_the_index_of_a_compressed_tfrecord(tmp_path):
+    """The index holds the decompressed file, which reads through the engine that scanned it."""
+    (tmp_path / "a").write_bytes(gzip.compress(b"".join(frame(bytes([n]) * 9) for n in range(99))))
+    async with open_paths(tmp_path) as first:
+        kept = await first.node("a@")
+    async with open_paths(tmp_path) as second:
+        ours, theirs = (await second.node("a@")).content, kept.content
+        assert await second.read("a@/records/98/value.bin") == bytes([98]) * 9
+        (our_record,), (their_record,) = await ours.locate([0]), await theirs.locate([0])
+        assert our_record.values[0].source is not their_record.values[0].source
