@@ -7,7 +7,6 @@ import numpy as np
 
 from arrayfs.core.base import limits
 from arrayfs.core.base.errors import Damaged, TooLarge, brief
-from arrayfs.core.base.limits import human_size
 from arrayfs.core.codecs.metadata import expect, expect_shape
 from arrayfs.core.numeric.dtypes import DType, ml_dtype
 
@@ -44,7 +43,7 @@ def checked_dtype(description: Any, spec: object) -> DType:
     if dtype.itemsize > limits.ELEMENT_BYTES:
         raise TooLarge(
             f"an element of dtype {brief(spec)} is over the limit of "
-            f"{human_size(limits.ELEMENT_BYTES)}"
+            f"{limits.human_size(limits.ELEMENT_BYTES)}"
         )
     return dtype
 

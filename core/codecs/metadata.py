@@ -17,7 +17,7 @@ _KINDS = {dict: "an object", list: "a list", str: "text", int: "a whole number",
 def parse_json(data: Bytes) -> dict[str, Any]:
     """Accepts what editors and Python write: a byte order mark, UTF-16, a bare NaN."""
     text = bytes(data)
-    # Parsed, an empty one takes twenty times its room.
+    # Once parsed, even an empty list or object takes twenty times the room of its text.
     if len(text) > limits.CONTAINERS and text.count(b"[") + text.count(b"{") > limits.CONTAINERS:
         raise TooLarge(f"its JSON is over the limit of {limits.CONTAINERS:,} lists and objects")
     try:

@@ -8,7 +8,6 @@ import numpy as np
 
 from arrayfs.core.base import limits
 from arrayfs.core.base.errors import Damaged, TooLarge, brief
-from arrayfs.core.base.limits import human_size
 from arrayfs.core.codecs.metadata import expect_shape
 from arrayfs.core.numeric.dtypes import DType
 from arrayfs.core.numeric.layout import Layout
@@ -34,8 +33,8 @@ def locate_header(prefix: bytes, file_size: int) -> tuple[range, str]:
         raise Damaged("truncated: it ends within its header")
     if size > limits.NPY_HEADER_BYTES:
         raise TooLarge(
-            f"its header of {human_size(size)} is over the limit of "
-            f"{human_size(limits.NPY_HEADER_BYTES)}"
+            f"its header of {limits.human_size(size)} is over the limit of "
+            f"{limits.human_size(limits.NPY_HEADER_BYTES)}"
         )
     return range(start, start + size), "utf-8" if version == 3 else "latin-1"
 
@@ -72,8 +71,8 @@ def _dtype(descr: Any) -> DType:
         raise Damaged(f"the dtype {brief(descr)} is no type of element")
     if dtype.itemsize > limits.ELEMENT_BYTES:
         raise TooLarge(
-            f"an element of {human_size(dtype.itemsize)} is over the limit of "
-            f"{human_size(limits.ELEMENT_BYTES)}"
+            f"an element of {limits.human_size(dtype.itemsize)} is over the limit of "
+            f"{limits.human_size(limits.ELEMENT_BYTES)}"
         )
     return dtype
 

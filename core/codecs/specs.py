@@ -25,7 +25,6 @@ from arrayfs.core.runtime.buffers import Bytes, bytes_of
 
 Settings = Mapping[str, Any]
 
-
 BYTESWAP = "byteswap"
 """For big-endian storage of the types on which NumPy cannot mark a byte order."""
 

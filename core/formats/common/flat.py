@@ -7,7 +7,6 @@ from typing import NamedTuple, TypeAlias
 
 from arrayfs.core.base import limits
 from arrayfs.core.base.errors import Damaged, TooLarge, brief, naming
-from arrayfs.core.base.limits import KiB
 from arrayfs.core.formats.common.stored_tensors import StoredBytes, stored_array
 from arrayfs.core.io.file import File
 from arrayfs.core.io.source import NEARBY, ONCE
@@ -18,7 +17,7 @@ from arrayfs.core.runtime.buffers import Bytes
 from arrayfs.core.runtime.engine import Engine
 
 LENGTH_BYTES = 8
-_FIRST_PAGE = 128 * KiB  # Recognising the format has fetched this much.
+_FIRST_PAGE = 128 * limits.KiB  # Recognising the format has fetched this much.
 _PARSED_GROWTH = 12
 
 

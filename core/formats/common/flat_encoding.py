@@ -10,7 +10,6 @@ from typing import NamedTuple
 
 from arrayfs.core.base import limits
 from arrayfs.core.base.errors import BadRequest, Damaged, TooLarge, brief, naming
-from arrayfs.core.base.limits import KiB, MiB
 from arrayfs.core.base.tasks import for_each
 from arrayfs.core.encodings.raw import ArrayFile
 from arrayfs.core.formats.common.flat import Slot, frame_header
@@ -23,9 +22,9 @@ from arrayfs.core.model.tensor import Flaw, Tensor, is_floating, item_bits
 from arrayfs.core.runtime.buffers import Bytes, allocate
 from arrayfs.core.runtime.context import ReadContext
 
-_PIECE_BYTES = 4 * MiB
+_PIECE_BYTES = 4 * limits.MiB
 _CONCURRENT_TENSORS = 64
-_SHARED_PAGE_BYTES = 64 * KiB  # Smaller parts are fetched with their neighbours.
+_SHARED_PAGE_BYTES = 64 * limits.KiB  # Smaller parts are fetched with their neighbours.
 _OPEN_TENSORS = 1024
 
 
@@ -59,7 +58,7 @@ class _TensorsFile(PagedFile):
         start = wanted.start
         if not stream.is_sequential:
             return Plan(range(start, min(wanted.stop, free.stop)))
-        length = max(128 * KiB, min(_PIECE_BYTES, stream.window // 2, share // 8))
+        length = max(128 * limits.KiB, min(_PIECE_BYTES, stream.window // 2, share // 8))
         stop = min(start + length, free.stop)
         # End where a slab does, so that no chunk is decoded for two pieces.
         index = bisect.bisect_left(self._starts, stop) - 1

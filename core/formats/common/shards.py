@@ -34,7 +34,7 @@ async def shard_file(folder: Folder, name: str) -> File:
 
 
 def series_of(name: str) -> tuple[str, ...] | None:
-    """What `NAME-00001-of-00008.SUFFIX` shares with its fellows."""
+    """What `NAME-00001-of-00008.SUFFIX` shares with the other shards of its series."""
     return found.groups() if (found := _NUMBERED.fullmatch(name)) else None
 
 

@@ -31,7 +31,7 @@ async def every_entry(folder: Folder) -> list[Entry]:
 
 
 async def first_entries(folder: Folder) -> list[Entry]:
-    """None at all if the folder cannot be listed."""
+    """The list is empty if the folder cannot be listed."""
     try:
         return await glance(folder, _LISTED_NAMES)
     except CannotList:

@@ -173,7 +173,7 @@ class Shard:
 
 
 class LocalShards:
-    """The folder of a dataset. A shard is named by its subfolder, or by nothing."""
+    """The folder of a dataset. A shard is named by its subfolder, or by "" if there are none."""
 
     def __init__(self, path: str, spec: Mapping[str, str]) -> None:
         self._folder = Path(path).absolute()

@@ -2,16 +2,10 @@
 
 import re
 
-from arrayfs.core.base.errors import Damaged
-from arrayfs.core.formats import pytorch
-from arrayfs.core.formats.bintensors import file as bintensors
 from arrayfs.core.formats.common.sniffing import first_entries, read_head
-from arrayfs.core.formats.huggingface.sharded import join_shards, open_index
-from arrayfs.core.formats.lfs.pointer import refuse_pointer
-from arrayfs.core.formats.pytorch.archive import open_file as open_pytorch
-from arrayfs.core.formats.safetensors import file as safetensors
+from arrayfs.core.formats.huggingface.sharded import join_shards, open_index, open_shard
 from arrayfs.core.io.file import File
-from arrayfs.core.io.folder import Folder, read_json
+from arrayfs.core.io.folder import Folder
 from arrayfs.core.model.checkpoint import Checkpoint
 
 _SHARD_INDEXES = (".safetensors.index.json", ".bin.index.json", ".bt.index.json")
@@ -24,18 +18,11 @@ _USUAL_FILES = (
 )
 
 
-async def _open_index(folder: Folder, name: str) -> Checkpoint | None:
-    document = await read_json(folder, name)
-    if document is None:
-        return None
-    return await open_index(folder, folder.locate(name), document, _open_shard)
-
-
 async def guess_folder(folder: Folder) -> Checkpoint | None:
     """The checkpoint among its files, if there is no doubt which."""
     files = [entry.name for entry in await first_entries(folder) if entry.info]
     if len(indexes := [name for name in files if name.endswith(_SHARD_INDEXES)]) == 1:
-        return await _open_index(folder, indexes[0])
+        return await open_index(folder, indexes[0])
     weights = [name for name in files if name.endswith(".safetensors")]
     numbered = [found for name in weights if (found := _NUMBERED_SHARD.fullmatch(name))]
     if len({(found[1], found[3]) for found in numbered}) == 1:
@@ -44,35 +31,22 @@ async def guess_folder(folder: Folder) -> Checkpoint | None:
         promised = [f"{stem}-{start + n:05}-of-{count}.safetensors" for n in range(int(count))]
         # Some writers count from 0 up to and including the last number.
         shards = sorted({*promised, *(found[0] for found in numbered)})
-        return await join_shards(folder, folder.locate(), shards, _open_shard, {}, {})
+        return await join_shards(folder, folder.locate(), shards, {}, {})
     if len(weights) == 1 and any(name.endswith("config.json") for name in files):
-        return await _open_shard(folder, weights[0])
+        return await open_shard(folder, weights[0])
     return None
 
 
 async def open_folder(folder: Folder) -> Checkpoint | None:
     for name in _USUAL_FILES:
         if await folder.has(name):
-            return await (_open_index if name.endswith(".json") else _open_shard)(folder, name)
+            return await (open_index if name.endswith(".json") else open_shard)(folder, name)
     return None
 
 
 async def open_file(folder: Folder, name: str, file: File) -> Checkpoint | None:
-    return await _open_index(folder, name) if _SHARD_INDEX.match(await read_head(file)) else None
+    return await open_index(folder, name) if _SHARD_INDEX.match(await read_head(file)) else None
 
 
 async def guess_file(folder: Folder, name: str, file: File) -> Checkpoint | None:
-    return await _open_index(folder, name) if name.lower().endswith(_SHARD_INDEXES) else None
-
-
-async def _open_shard(folder: Folder, name: str) -> Checkpoint | None:
-    """Never an index itself, so indexes cannot form a cycle."""
-    if (file := await folder.file(name)) is None:
-        return None
-    await refuse_pointer(file)
-    for open_weights in open_pytorch, safetensors.open_file, bintensors.open_file:
-        if checkpoint := await open_weights(folder, name, file):
-            return checkpoint
-    if name.endswith(pytorch.FORMAT.suffixes):
-        raise Damaged(f"{file.name}: truncated, or not a PyTorch zip")
-    return await (bintensors.read if name.endswith(".bt") else safetensors.read)(folder, file)
+    return await open_index(folder, name) if name.lower().endswith(_SHARD_INDEXES) else None

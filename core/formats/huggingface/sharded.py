@@ -1,24 +1,40 @@
 """A checkpoint in several files, with or without Hugging Face's `*.index.json`."""
 
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from arrayfs.core.base import names
 from arrayfs.core.base.errors import Damaged, brief, naming
 from arrayfs.core.base.tasks import gather
 from arrayfs.core.codecs.metadata import expect
-from arrayfs.core.io.folder import Folder
+from arrayfs.core.formats import pytorch
+from arrayfs.core.formats.bintensors import file as bintensors
+from arrayfs.core.formats.lfs.pointer import refuse_pointer
+from arrayfs.core.formats.pytorch.archive import open_file as open_pytorch
+from arrayfs.core.formats.safetensors import file as safetensors
+from arrayfs.core.io.folder import Folder, read_json
 from arrayfs.core.model.checkpoint import Checkpoint
 from arrayfs.core.model.tensor import Tensor, check_count
 
-OpenShard = Callable[[Folder, str], Awaitable[Checkpoint | None]]
-"""Gives None if there is no such file."""
+
+async def open_shard(folder: Folder, name: str) -> Checkpoint | None:
+    """None if there is no such file. It is never read as an index, which rules out cycles."""
+    if (file := await folder.file(name)) is None:
+        return None
+    await refuse_pointer(file)
+    for open_weights in open_pytorch, safetensors.open_file, bintensors.open_file:
+        if checkpoint := await open_weights(folder, name, file):
+            return checkpoint
+    if name.endswith(pytorch.FORMAT.suffixes):
+        raise Damaged(f"{file.name}: truncated, or not a PyTorch zip")
+    return await (bintensors.read if name.endswith(".bt") else safetensors.read)(folder, file)
 
 
-async def open_index(
-    folder: Folder, subject: str, document: Mapping[str, Any], open_shard: OpenShard
-) -> Checkpoint:
+async def open_index(folder: Folder, name: str) -> Checkpoint | None:
     """The index decides which file a tensor is read from; one that it lacks is still shown."""
+    if (document := await read_json(folder, name)) is None:
+        return None
+    subject = folder.locate(name)
     with naming(subject):
         weights = expect(document.get("weight_map"), dict, "weight_map")
         check_count(len(weights))
@@ -28,14 +44,13 @@ async def open_index(
             if not all(names.is_usable(part) for part in parts if part != "."):
                 raise Damaged(f"the shard path {brief(shard)} leads outside the index's folder")
     files = sorted(set(weights.values()))
-    return await join_shards(folder, subject, files, open_shard, weights, metadata)
+    return await join_shards(folder, subject, files, weights, metadata)
 
 
 async def join_shards(
     folder: Folder,
     subject: str,
     files: Sequence[str],
-    open_shard: OpenShard,
     weights: Mapping[str, str],
     metadata: Mapping[str, Any],
 ) -> Checkpoint:

@@ -1,4 +1,4 @@
-"""What a clone without Git LFS leaves in place of the weights."""
+"""Refusing a Git LFS pointer with a message that says how to get the data."""
 
 from arrayfs.core.base.errors import Damaged
 from arrayfs.core.base.limits import KiB

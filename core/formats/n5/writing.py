@@ -68,9 +68,8 @@ class N5Writer(ArrayWriter):
 
     def reserved_attributes(self, source: Array, format: str) -> set[str]:
         # A list is the units of the axes, and anything else is the unit of the values.
-        return _RESERVED | (
-            {"units"} if isinstance(source.attributes.get("units"), list) else set()
-        )
+        has_axis_units = isinstance(source.attributes.get("units"), list)
+        return _RESERVED | {"units"} if has_axis_units else _RESERVED
 
 
 class N5Encoder(ChunkEncoder):

@@ -21,26 +21,26 @@ _PARSED_GROWTH = 100
 async def open_file(folder: Folder, name: str, file: File) -> Content | None:
     head = await read_head(file)
     if head.startswith(NPY_MAGIC):
-        return await _open_array(folder.engine, file.name, "npy", file)
+        return await _open_array(folder.engine, "npy", file)
     is_npz = first_member(head).endswith(_NPY.encode())
     return await _open_npz(folder.engine, file) if is_npz else None
 
 
 async def guess_file(folder: Folder, name: str, file: File) -> Content | None:
     if name.lower().endswith(_NPY):
-        return await _open_array(folder.engine, file.name, "npy", file)
+        return await _open_array(folder.engine, "npy", file)
     return await _open_npz(folder.engine, file) if name.lower().endswith(_NPZ) else None
 
 
-async def _open_array(engine: Engine, name: str, format: str, file: File) -> Array:
+async def _open_array(engine: Engine, format: str, file: File) -> Array:
     prefix = bytes(await file.read_at(0, PREFIX_BYTES))
-    with naming(name):
+    with naming(file.name):
         where, encoding = locate_header(prefix, file.size)
     header = await file.read_at(where.start, len(where))
-    with naming(name):
+    with naming(file.name):
         parse = partial(parse_header, header, encoding)
         layout = await engine.compute(parse, _PARSED_GROWTH * len(header))
-    return StridedArray(engine, name, format, file, layout, offset=where.stop)
+    return StridedArray(engine, file.name, format, file, layout, offset=where.stop)
 
 
 async def _open_npz(engine: Engine, file: File) -> Content:
@@ -48,7 +48,7 @@ async def _open_npz(engine: Engine, file: File) -> Content:
     # As in NumPy, a member that is called `a` wins over `a.npy`.
     paths = {stored.removesuffix(_NPY): stored for stored in archive.members}
     paths |= {stored: stored for stored in archive.members if not stored.endswith(_NPY)}
-    return _NpzGroup(engine, file.name, "npz", archive, paths)
+    return _NpzGroup("npz", archive, paths)
 
 
 class _NpzGroup(ZipGroup):
@@ -56,4 +56,4 @@ class _NpzGroup(ZipGroup):
         return stored.endswith(_NPY)
 
     async def decode(self, file: File) -> Content:
-        return await _open_array(self.engine, file.name, self.format, file)
+        return await _open_array(self.engine, self.format, file)

@@ -66,7 +66,7 @@ async def _is_marked(folder: Folder) -> bool:
 
 
 async def _is_store(folder: Folder, entries: Sequence[Entry]) -> bool:
-    """Without side files, the sign is arrays in folders that are not named as datasets."""
+    """Without marker files, its first subfolders must all be zarr arrays not named `*.zarr`."""
     if await _is_marked(folder):
         return True
     if any(entry.info and _RECORD_SHARD.search(entry.name) for entry in entries):
@@ -166,19 +166,19 @@ def _promised(document: Mapping[str, Any]) -> list[str]:
 
 async def _find_arrays(folder: Folder, name: str) -> list[str]:
     """At any depth: a `/` in a name is not escaped, so the array `a/b` lies inside `a`."""
-    files, folders = set(), []
+    is_array, folders = False, []
     async for entry in folder.entries():
         if entry.info is None:
             folders.append(entry.name)
         elif entry.name in _ARRAY_MARKERS:
-            files.add(entry.name)
-    if files:
+            is_array = True
+    if is_array:
         folders = [each for each in folders if each != "c" and not each.isdecimal()]  # Chunks.
     if name.count("/") >= _DEEPEST:
         folders = []
     prefix = name and name + "/"
     deeper = await gather(lambda each: _find_arrays(folder.child(each), prefix + each), folders)
-    return [name] * bool(files and name) + [found for each in deeper for found in each]
+    return [name] * bool(is_array and name) + [found for each in deeper for found in each]
 
 
 async def _try_open(folder: Folder) -> object:

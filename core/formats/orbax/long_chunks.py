@@ -4,9 +4,6 @@ Such a chunk is decoded as a stream, a block at a time, so a sequential reader f
 within any budget. A read of an earlier block that has left the cache starts again.
 """
 
-import itertools
-import math
-
 import numpy as np
 
 from arrayfs.core.base import limits
@@ -18,20 +15,17 @@ from arrayfs.core.io.seekable import DecompressedFile
 from arrayfs.core.model.array import Array
 from arrayfs.core.model.sliced import SlicedArray
 from arrayfs.core.model.strided import StridedArray
+from arrayfs.core.numeric.blocks import cell_region, cells_in
 from arrayfs.core.numeric.layout import Layout
-from arrayfs.core.numeric.regions import shape_of
+from arrayfs.core.numeric.regions import shape_of, whole
 from arrayfs.core.runtime.context import FOREGROUND
-
-
-def _counts(array: ZarrArray) -> list[int]:
-    return [-(-size // n) for size, n in zip(array.shape, array.chunk_shape, strict=True)]
 
 
 def has_long_chunks(array: ZarrArray) -> bool:
     layout = array.codecs[0].layout_under("zstd")
     return (
         array.chunk_bytes > array.engine.budget // 8
-        and 0 < math.prod(_counts(array)) <= limits.TENSOR_SLICES
+        and 0 < array.cost(whole(array.shape)).chunks <= limits.TENSOR_SLICES
         and layout is not None
         and layout == Layout.dense(layout.shape, layout.dtype, range(len(layout.shape)))
     )
@@ -41,7 +35,7 @@ async def stream_chunks(array: ZarrArray) -> Array:
     """The same array, given that it `has_long_chunks`. With a chunk absent, it is left as it is."""
     layout, engine, pieces = array.codecs[0].layout_under("zstd"), array.engine, []
     assert layout is not None
-    cells = list(itertools.product(*map(range, _counts(array))))
+    cells = list(cells_in(whole(array.shape), array.grids))
     found = await array.locate(np.array(cells, np.int64), FOREGROUND)
     if isinstance(found, KeyPattern):
         found = [Location(found.key(cell)) for cell in cells]
@@ -57,10 +51,7 @@ async def stream_chunks(array: ZarrArray) -> Array:
         file = DecompressedFile(
             engine, array.folder.locate(place.key), stored, ZstdDecompressor, layout.size
         )
-        box = tuple(
-            range(index * step, index * step + size)
-            for index, step, size in zip(cell, array.chunk_shape, array.extent(cell), strict=True)
-        )
+        box = cell_region(array.shape, array.grids, cell)
         within = Layout(shape_of(box), layout.dtype, layout.strides)
         pieces.append((box, StridedArray(engine, array.name, array.format, file, within)))
     return SlicedArray(array.shape, pieces)

@@ -26,7 +26,6 @@ class OcdbtFolder(Folder):
         self.engine = base.engine
         self._base = base
         self._database = database
-        self._values = database.values
         self.id = database.id.derived(prefix)
         self._prefix = prefix
 
@@ -38,7 +37,7 @@ class OcdbtFolder(Folder):
 
     async def entries(self) -> AsyncGenerator[Entry]:
         found: dict[str, ObjectInfo | None] = {}
-        for key, value in self._values.items():
+        for key, value in self._database.values.items():
             if key.startswith(self._prefix):
                 name, slash, _ = key[len(self._prefix) :].partition("/")
                 found[name] = None if slash else found.get(name, _info(value))
@@ -46,16 +45,13 @@ class OcdbtFolder(Folder):
             yield Entry(name, found[name], 0)
 
     async def has(self, name: str) -> bool:
-        return self._prefix + name in self._values
+        return self._prefix + name in self._database.values
 
     async def file(self, name: str) -> File | None:
-        value = self._values.get(self._prefix + name)
+        if (value := self._database.values.get(self._prefix + name)) is None:
+            return None
         if not isinstance(value, Reference):
-            return (
-                None
-                if value is None
-                else BytesFile(self.locate(name), value, self.id.derived(name))
-            )
+            return BytesFile(self.locate(name), value, self.id.derived(name))
         file = await self._base.file(value.path)
         if file is None or file.size < value.start + value.size:
             raise Damaged(f"{self._base.locate(value.path)}: it is missing or truncated")
@@ -63,7 +59,7 @@ class OcdbtFolder(Folder):
 
     async def source(self, name: str) -> ByteSource | None:
         """Unlike `file`, it makes no request of its own."""
-        value = self._values.get(self._prefix + name)
+        value = self._database.values.get(self._prefix + name)
         return _Ranges(self._base, value) if isinstance(value, Reference) else await self.file(name)
 
 

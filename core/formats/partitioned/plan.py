@@ -7,11 +7,7 @@ from typing import Any, NamedTuple
 
 from arrayfs.core.base.errors import BadRequest, Damaged, TooLarge, brief
 from arrayfs.core.base.limits import MiB
-from arrayfs.core.formats.partitioned.checkpoint import (
-    box_folder,
-    dump_box,
-    parse_box,
-)
+from arrayfs.core.formats.partitioned.checkpoint import box_folder, dump_box, parse_box
 from arrayfs.core.formats.partitioned.parts import LocalPart
 from arrayfs.core.model.sliced import check_cover
 from arrayfs.core.model.tensor import check_count, check_shape, item_bits

@@ -69,21 +69,24 @@ class ScaleCodec(ChunkCodec):
 
 
 class Scale(ChunkedArray):
-    """A subclass finds the chunks."""
+    """One resolution of a volume. Its subclasses locate the chunks, in shards or one by one."""
 
     writer = FORMAT.writers["precomputed"]
-    volume: Folder
-    """The folder of `info`, which is its `attributes`."""
-    settings: Mapping[str, Any]
-    """Its entry among the scales there."""
 
     def __init__(
-        self, folder: Folder, axes: Sequence[Axis], info: Mapping[str, Any], codec: ScaleCodec
+        self,
+        volume: Folder,
+        info: Mapping[str, Any],
+        settings: Mapping[str, Any],
+        axes: Sequence[Axis],
+        codec: ScaleCodec,
     ) -> None:
-        fill = np.zeros((), codec.dtype)
+        """`info` is stored in `volume`, and `settings` is this scale's entry in it."""
+        folder, fill = volume.child(settings["key"]), np.zeros((), codec.dtype)
         super().__init__(
             folder.engine, folder, "precomputed", axes, fill.dtype, info, fill, [codec]
         )
+        self.volume, self.settings = volume, settings
         self._codec = codec
 
     async def plan(self, region: Region, context: ReadContext) -> Batch:

@@ -137,14 +137,16 @@ class Minishard(NamedTuple):
 class ShardedScale(Scale):
     def __init__(
         self,
-        folder: Folder,
-        axes: Sequence[Axis],
+        volume: Folder,
         info: Mapping[str, Any],
+        settings: Mapping[str, Any],
+        axes: Sequence[Axis],
         codec: ScaleCodec,
-        sharding: Sharding,
     ) -> None:
-        super().__init__(folder, axes, info, replace(codec, gzipped=sharding.gzipped_data))
-        self.sharding = sharding
+        grid = [axis.grid.count(range(axis.size)) for axis in axes[:3]]
+        self.sharding = Sharding(expect(settings["sharding"], dict, "sharding"), grid)
+        codec = replace(codec, gzipped=self.sharding.gzipped_data)
+        super().__init__(volume, info, settings, axes, codec)
 
     async def locate(self, cells: NDArray[np.int64], context: ReadContext) -> Locations:
         wanted = list(map(tuple, cells.tolist()))

@@ -11,7 +11,7 @@ from arrayfs.core.base import limits
 from arrayfs.core.base.errors import Damaged, TooLarge, brief, naming
 from arrayfs.core.codecs.metadata import expect, expect_shape
 from arrayfs.core.formats.precomputed.chunks import Scale, scale_codec
-from arrayfs.core.formats.precomputed.sharded import ShardedScale, Sharding
+from arrayfs.core.formats.precomputed.sharded import ShardedScale
 from arrayfs.core.formats.precomputed.unsharded import UnshardedScale
 from arrayfs.core.io.folder import Folder, read_json
 from arrayfs.core.model.array import Array, Axis
@@ -64,16 +64,10 @@ async def _read_info(folder: Folder) -> dict[str, Any] | None:
 def open_scale(volume: Folder, info: Mapping[str, Any], scale: Mapping[str, Any]) -> Scale:
     if "://" in scale["key"]:
         raise Damaged("its key is a URL, which leads out of the source")
-    folder, dtype, axes = volume.child(scale["key"]), _dtype(info), _axes(info, scale)
+    dtype, axes = _dtype(info), _axes(info, scale)
     codec = scale_codec(scale, dtype, tuple(axis.grid.size for axis in axes))
-    if scale.get("sharding") is None:
-        array: Scale = UnshardedScale(folder, axes, info, codec)
-    else:
-        grid = [axis.grid.count(range(axis.size)) for axis in axes[:3]]
-        sharding = Sharding(expect(scale["sharding"], dict, "sharding"), grid)
-        array = ShardedScale(folder, axes, info, codec, sharding)
-    array.volume, array.settings = volume, scale
-    return array
+    kind = UnshardedScale if scale.get("sharding") is None else ShardedScale
+    return kind(volume, info, scale, axes, codec)
 
 
 def _dtype(info: Mapping[str, Any]) -> DType:

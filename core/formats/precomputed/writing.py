@@ -243,9 +243,8 @@ class UnshardedEncoder(_ScaleEncoder):
         self._suffix = next(iter(suffixes), "")
 
     def name_of(self, cell: Cell) -> str:
-        return self._scale.keys.key(cell, self._scale.extent(cell)) + (
-            self._suffix and f".{self._suffix}"
-        )
+        key = self._scale.keys.key(cell, self._scale.extent(cell))
+        return f"{key}.{self._suffix}" if self._suffix else key
 
     def shard_named(self, name: str) -> Cell | None:
         """This also recognises a chunk that was clipped when the array had another size."""

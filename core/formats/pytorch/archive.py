@@ -31,7 +31,6 @@ from arrayfs.core.model.tensor import (
     item_bits,
 )
 from arrayfs.core.runtime.buffers import Bytes
-from arrayfs.core.runtime.engine import Engine
 from arrayfs.core.views.elementwise import Elementwise
 
 _PICKLE = "data.pkl"
@@ -71,20 +70,21 @@ def _find_root(archive: ZipArchive) -> str | None:
     return None
 
 
-async def _open_torch(engine: Engine, file: File, archive: ZipArchive, root: str) -> Checkpoint:
+async def _open_torch(archive: ZipArchive, root: str) -> Checkpoint:
+    engine, file = archive.engine, archive.file
     order = b"little"
     if root + "byteorder" in archive.members:
         order = bytes(await _read(archive, root + "byteorder"))
     if order not in (b"little", b"big"):
         raise Damaged(f"{file.name}: the byte order {brief(order)} is unknown")
     data = await _read(archive, root + _PICKLE)
-    storages = _Storages(engine, file.name, archive, root, order == b"big")
+    storages = _Storages(archive, root, order == b"big")
 
     def build() -> Checkpoint:
         tree = StateDict(parse_pickle(data), len(data))
         tensors = [storages.tensor(name, call) for name, call in tree.tensors.items()]
         checksums = [each for name in archive.members for each in _checksums(archive, name)]
-        # transformers asks this of a safetensors file.
+        # transformers requires this metadata in a safetensors file that is converted from it.
         carried = {"format": "pt"}
         return Checkpoint(engine, file.name, "pytorch", tensors, tree.values, carried, checksums)
 
@@ -110,14 +110,12 @@ def _checksums(archive: ZipArchive, name: str, of_data: bool = False) -> list[Ch
 
 @dataclasses.dataclass(frozen=True)
 class _Storages:
-    engine: Engine
-    name: str
     archive: ZipArchive
     root: str
     big_endian: bool
 
     def tensor(self, name: str, call: Object) -> Tensor:
-        subject = f"{self.name}, tensor {brief(name)}"
+        subject = f"{self.archive.file.name}, tensor {brief(name)}"
         if call.maker.name not in _DENSE:
             kind = call.maker.name.removeprefix("_rebuild_")[:40]
             reason = f"{subject}: it is a {kind}, not a plain array"
@@ -155,10 +153,10 @@ class _Storages:
         checksums = _checksums(self.archive, member, of_data)
 
         async def open_array() -> Array:
-            storage = await self.archive.open(member)
-            file = StoredBytes(self.engine, storage, part, *checksums[:whole])
+            engine, storage = self.archive.engine, await self.archive.open(member)
+            file = StoredBytes(engine, storage, part, *checksums[:whole])
             array = stored_array(
-                self.engine, subject, "pytorch", file, dtype, shape, strides, self.big_endian
+                engine, subject, "pytorch", file, dtype, shape, strides, self.big_endian
             )
             return Elementwise(array, array.dtype, partial(_resolve, flags)) if flags else array
 
@@ -206,7 +204,7 @@ async def open_file(folder: Folder, name: str, file: File) -> Checkpoint | None:
                 raise
             return None
         root = _find_root(archive)
-        return None if root is None else await _open_torch(folder.engine, file, archive, root)
+        return None if root is None else await _open_torch(archive, root)
 
     if (head := await read_head(file)).startswith(_LEGACY_MAGIC):
         raise Damaged(

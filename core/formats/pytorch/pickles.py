@@ -14,7 +14,8 @@ _LITERALS = frozenset(
     "SHORT_BINSTRING BINBYTES SHORT_BINBYTES BINBYTES8 BYTEARRAY8 UNICODE SHORT_BINUNICODE "
     "BINUNICODE BINUNICODE8".split()
 )
-_STEPS = {"EMPTY_DICT": 8, "EMPTY_LIST": 8, "EMPTY_SET": 8, "MARK": 4}  # A byte takes hundreds.
+# These count as several steps, since one byte of the pickle takes hundreds in memory.
+_STEPS = {"EMPTY_DICT": 8, "EMPTY_LIST": 8, "EMPTY_SET": 8, "MARK": 4}
 _TUPLES = {"EMPTY_TUPLE": 0, "TUPLE1": 1, "TUPLE2": 2, "TUPLE3": 3}
 
 

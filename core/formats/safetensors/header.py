@@ -32,7 +32,7 @@ _CODES = {name: code for code, name in (_DTYPES | _PACKED).items()}
 def parse_header(data: Bytes, data_size: int) -> Header:
     try:
         text = str(data, "utf-8")
-        # A tensor needs three of them. Parsed, each takes over twenty times its room.
+        # A tensor needs three lists or objects, each over twenty times as large once parsed.
         if text.count("[") + text.count("{") > 4 * limits.TENSORS:
             raise TooLarge(f"the header is over the limit of {limits.TENSORS:,} tensors")
         document = json.loads(text, object_pairs_hook=_without_duplicates)

@@ -60,11 +60,12 @@ _DTYPES = {
     26: "float8_e4m3fnuz",
     27: "float8_e4m3b11fnuz",
     28: "float8_e5m2fnuz",
+    # The quantized types, which are shown as their stored integers.
     11: "int8",
     12: "uint8",
     13: "int32",
     15: "int16",
-    16: "uint16",  # The quantized types.
+    16: "uint16",
 }
 _NOT_NUMERIC = {7: "string", 20: "resource", 21: "variant"}
 _UNSUPPORTED = {29: "int4", 30: "uint4", 31: "int2", 32: "uint2", 33: "float4_e2m1fn"}

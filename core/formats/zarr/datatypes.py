@@ -27,7 +27,6 @@ _V3_SIZED = {
     "raw_bytes": ("V", 1),
 }
 _SIZED_NAMES = {code[-1]: name for name, (code, _) in _V3_SIZED.items()}
-_FLOAT_WORDS = {"NaN": "nan", "Infinity": "inf", "+Infinity": "inf", "-Infinity": "-inf"}
 
 
 def v3_dtype(spec: object, depth: int = 0) -> DType:
@@ -118,8 +117,7 @@ def _float(value: object, dtype: DType) -> NDArray[Any]:
         return np.frombuffer(bits, little_endian(dtype)).reshape(())
     if not isinstance(value, str | int | float):
         raise TypeError
-    number = float(_FLOAT_WORDS.get(value, value) if isinstance(value, str) else value)
-    return np.array(number).astype(dtype)
+    return np.array(float(value)).astype(dtype)  # `float` also parses "NaN" and "-Infinity".
 
 
 def _integer(value: object) -> int:

@@ -22,8 +22,9 @@ from arrayfs.core.io.file import BytesFile, File
 from arrayfs.core.model.array import Array, Cost, View, describe_unit
 from arrayfs.core.model.content import Content, Item, Member
 from arrayfs.core.numeric import regions
+from arrayfs.core.numeric.blocks import cell_region
 from arrayfs.core.numeric.dtypes import widened
-from arrayfs.core.numeric.regions import Region
+from arrayfs.core.numeric.regions import Grid, Region
 from arrayfs.core.runtime.context import ReadContext
 from arrayfs.core.views.cast import cast
 
@@ -45,10 +46,7 @@ class _Chunk(View):
     """One chunk at its full size, so with zeros past the array's edge."""
 
     def __init__(self, base: Array, shape: tuple[int, ...], cell: tuple[int, ...]) -> None:
-        self._covered = tuple(
-            range(size)[index * extent : (index + 1) * extent]
-            for size, extent, index in zip(base.shape, shape, cell, strict=True)
-        )
+        self._covered = cell_region(base.shape, list(map(Grid, shape)), cell)
         axes = [
             dataclasses.replace(a, size=n, grid=a.grid._replace(phase=a.grid.phase + part.start))
             for a, n, part in zip(base.axes, shape, self._covered, strict=True)

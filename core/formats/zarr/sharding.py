@@ -25,7 +25,7 @@ class ShardCodec(ChunkCodec):
 
     shape: Shape
     order: Shape
-    """That of the array's axes in the index."""
+    """The order of the array's axes in the index."""
     inner: ChunkCodec
     index: ChunkCodec
     index_at_start: bool

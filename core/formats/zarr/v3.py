@@ -10,7 +10,6 @@ from numpy.typing import NDArray
 
 from arrayfs.core.base import limits
 from arrayfs.core.base.errors import Damaged, TooLarge, brief
-from arrayfs.core.base.limits import MiB, human_size
 from arrayfs.core.codecs.chunks import ChunkCodec, DenseCodec, FilterCodec
 from arrayfs.core.codecs.metadata import expect, expect_shape
 from arrayfs.core.codecs.specs import BYTESWAP, Codec, Pipeline, Settings, make_codec
@@ -237,14 +236,14 @@ def _shard(settings: Settings, codecs: list[Codec], chunk: _Chunk) -> ChunkCodec
         raise Damaged("index_codecs must give the shard index a fixed size")
     if index.stored_size > limits.SHARD_INDEX_BYTES:
         raise TooLarge(
-            f"a shard index of {human_size(index.stored_size)} is over the limit of "
-            f"{human_size(limits.SHARD_INDEX_BYTES)}"
+            f"a shard index of {limits.human_size(index.stored_size)} is over the limit of "
+            f"{limits.human_size(limits.SHARD_INDEX_BYTES)}"
         )
     location = settings.get("index_location", "end")
     if location not in ("start", "end"):
         raise Damaged(f"index_location must be start or end, not {brief(location)}")
     # Writers may leave gaps between the inner chunks.
-    most = math.prod(index_shape) * inner.stored_size + index.stored_size + MiB
+    most = math.prod(index_shape) * inner.stored_size + index.stored_size + limits.MiB
     pipeline = Pipeline(codecs, most, exact=False)
     return ShardCodec(
         chunk.shape,

@@ -86,12 +86,11 @@ class Zarr3Writer(_ZarrWriter):
     features = ("shards", "fill_value")
 
     def documents(self, spec: ArraySpec) -> Documents:
-        name, level, cname = spec.compression()
-        settings: dict[str, Any] = {"level": level} | (
-            {"checksum": False} if name == "zstd" else {}
-        )
+        name, settings = spec.compression().name, spec.compression().settings()
+        if name == "zstd":
+            settings["checksum"] = False
         if name == "blosc":
-            settings = {"cname": cname, "clevel": level, "shuffle": "shuffle", "blocksize": 0}
+            settings["shuffle"] = "shuffle"
             settings["typesize"] = spec.dtype.itemsize if spec.dtype.itemsize < 256 else 1
         codecs: list[Any] = [v3.LITTLE_ENDIAN]
         if name != "none":

@@ -5,6 +5,7 @@ import zipfile
 import zlib
 from collections.abc import Mapping
 from contextlib import AsyncExitStack
+from dataclasses import dataclass
 from functools import partial
 
 from arrayfs.core.base import limits
@@ -29,19 +30,19 @@ _ENCRYPTED = 0x1
 _GREATEST_RATIO = 1032  # Of deflate.
 
 
+@dataclass(frozen=True, eq=False)
 class ZipArchive:
     """Its members are stored or deflated. `members` leaves out folders."""
 
-    def __init__(self, engine: Engine, file: File, members: Mapping[str, zipfile.ZipInfo]) -> None:
-        self.members = members
-        self._engine = engine
-        self._file = file
+    engine: Engine
+    file: File
+    members: Mapping[str, zipfile.ZipInfo]
 
     def id_of(self, name: str) -> ObjectId:
-        return self._file.id.derived(f"member {name}")
+        return self.file.id.derived(f"member {name}")
 
     def locate(self, name: str) -> str:
-        return f"{self._file.name}, member {brief(name)}"
+        return f"{self.file.name}, member {brief(name)}"
 
     async def open(self, name: str) -> File:
         """The member's content. A stored one is read by range, so its CRC is not checked."""
@@ -53,7 +54,7 @@ class ZipArchive:
             size, start = member.file_size, partial(Inflater, RAW_DEFLATE)
             if size > _GREATEST_RATIO * stored.size:
                 raise Damaged(f"{subject}: {stored.size} deflated bytes cannot hold {size}")
-            return DecompressedFile(self._engine, subject, stored, start, size, member.CRC)
+            return DecompressedFile(self.engine, subject, stored, start, size, member.CRC)
         if member.compress_type != zipfile.ZIP_STORED:
             raise Damaged(
                 f"{subject}: compression method {member.compress_type} is not supported, "
@@ -68,7 +69,7 @@ class ZipArchive:
         member = self._find(name)
         limits.check_size(self.locate(name), member.file_size, limit)
         data = await (await self.open(name)).read(0, member.file_size)
-        if await self._engine.compute(lambda: zlib.crc32(data), len(data) // 8) != member.CRC:
+        if await self.engine.compute(lambda: zlib.crc32(data), len(data) // 8) != member.CRC:
             raise Damaged(f"{self.locate(name)}: its CRC-32 checksum does not match")
         return data
 
@@ -79,7 +80,7 @@ class ZipArchive:
 
     async def _stored(self, member: zipfile.ZipInfo, subject: str) -> File:
         """The local header has its own lengths: writers pad there to align the data."""
-        file, start = self._file, member.header_offset
+        file, start = self.file, member.header_offset
         if not 0 <= start <= file.size - _LOCAL_HEADER.size:
             raise Damaged(f"{subject}: its header lies outside the archive")
         header = await file.read_at(start, _LOCAL_HEADER.size)
@@ -125,5 +126,5 @@ async def open_zip(engine: Engine, file: File) -> ZipArchive:
 
 
 def first_member(head: bytes) -> bytes:
-    """Its name, if `head` starts an archive. It costs no request, where the directory would."""
+    """The first member's name, if `head` starts an archive. This saves fetching the directory."""
     return head[30:][: int.from_bytes(head[26:28], "little")] if head.startswith(MAGIC) else b""

@@ -14,7 +14,6 @@ from arrayfs.core.model.content import Content, Item, Member
 from arrayfs.core.model.group import Group
 from arrayfs.core.runtime.buffers import Bytes
 from arrayfs.core.runtime.context import ReadContext
-from arrayfs.core.runtime.engine import Engine
 
 _CHECKED_BYTES = 1 * MiB
 
@@ -22,10 +21,9 @@ _CHECKED_BYTES = 1 * MiB
 class _Member(File):
     """Opened at its first read. A small one is read whole, so that its CRC is checked."""
 
-    def __init__(self, engine: Engine, archive: ZipArchive, stored: str) -> None:
+    def __init__(self, archive: ZipArchive, stored: str) -> None:
         self.name = archive.locate(stored)
         self.size = archive.members[stored].file_size
-        self._engine = engine
         self._archive = archive
         self._stored = stored
         self.id = archive.id_of(stored)
@@ -34,7 +32,7 @@ class _Member(File):
     async def read(self, offset: int, size: int) -> Bytes:
         if self.size <= _CHECKED_BYTES:
             load = partial(self._archive.read, self._stored, limit=_CHECKED_BYTES)
-            data: Bytes = await self._engine.cached(("member", *self.id), load, len)
+            data: Bytes = await self._archive.engine.cached(("member", *self.id), load, len)
             return memoryview(data)[offset : offset + size]
         return await (await self._opened()).read(offset, size)
 
@@ -52,16 +50,10 @@ class _Member(File):
 
 class ZipGroup(Group):
     def __init__(
-        self,
-        engine: Engine,
-        name: str,
-        format: str,
-        archive: ZipArchive,
-        paths: Mapping[str, str],
-        prefix: str = "",
+        self, format: str, archive: ZipArchive, paths: Mapping[str, str], prefix: str = ""
     ) -> None:
         """`paths` gives the archive's name for each path under this group."""
-        super().__init__(engine, name, format, {})
+        super().__init__(archive.engine, archive.file.name, format, {})
         self.archive = archive.id_of(prefix)
         self._zip, self._prefix = archive, prefix
         self._leaves: dict[str, str] = {}
@@ -82,23 +74,19 @@ class ZipGroup(Group):
 
     async def member(self, name: str) -> "Item | None":
         if paths := self._groups.get(name):
-            return type(self)(
-                self.engine, self.name, self.format, self._zip, paths, f"{self._prefix}{name}/"
-            )
+            return type(self)(self.format, self._zip, paths, f"{self._prefix}{name}/")
         if (stored := self._leaves.get(name)) is None:
             # A decoded member is also a file under its stored name, which is not listed.
             stored = self._prefix + name
-            return _Member(self.engine, self._zip, stored) if stored in self._zip.members else None
-        file = _Member(self.engine, self._zip, stored)
+            return _Member(self._zip, stored) if stored in self._zip.members else None
+        file = _Member(self._zip, stored)
         return await self.decode(file) if self.is_decoded(stored) else file
 
     async def members(self) -> AsyncGenerator[Member]:
         for name in self._groups:
             yield Member(name)
         for name, stored in self._leaves.items():
-            yield Member(
-                name, None if self.is_decoded(stored) else _Member(self.engine, self._zip, stored)
-            )
+            yield Member(name, None if self.is_decoded(stored) else _Member(self._zip, stored))
 
 
 async def guess_file(folder: Folder, name: str, file: File) -> Content | None:
@@ -111,6 +99,4 @@ async def guess_file(folder: Folder, name: str, file: File) -> Content | None:
         if name.lower().endswith(".zip"):
             raise
         return None
-    return ZipGroup(
-        folder.engine, file.name, "zip", archive, {name: name for name in archive.members}
-    )
+    return ZipGroup("zip", archive, {name: name for name in archive.members})
