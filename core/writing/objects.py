@@ -14,14 +14,13 @@ from numpy.typing import NDArray
 
 from arrayfs.core.base import limits
 from arrayfs.core.base.errors import Changed, Damaged, naming
-from arrayfs.core.base.limits import MiB
 from arrayfs.core.base.tasks import for_each
 from arrayfs.core.io.folder import Folder
 from arrayfs.core.model.array import Array
 from arrayfs.core.numeric import regions
 from arrayfs.core.numeric.regions import Cell
 from arrayfs.core.runtime.buffers import Bytes, allocate_array
-from arrayfs.core.runtime.context import STREAMING, ReadContext
+from arrayfs.core.runtime.context import ReadContext
 from arrayfs.core.stores.backend import Condition, Expected, Fetched, ObjectInfo
 from arrayfs.core.writing.encoder import ChunkEncoder
 from arrayfs.core.writing.patches import ObjectEdit, Patch
@@ -30,7 +29,7 @@ from arrayfs.core.writing.targets import encoder_of
 T = TypeVar("T")
 
 CONCURRENT_OBJECTS = 96
-_JOB_BYTES = 2 * MiB  # Small chunks of a shard go to a thread together.
+_JOB_BYTES = 2 * limits.MiB  # Small chunks of a shard go to a thread together.
 _CONCURRENT_JOBS = 16
 _CONCURRENT_LISTINGS = 32
 _LEAST_PAUSE_SECONDS = 0.002
@@ -69,15 +68,11 @@ async def lock_object(encoder: ChunkEncoder, name: str, size: int) -> AsyncItera
         yield context
 
 
-async def read_latest(folder: Folder, name: str) -> Fetched | None:
+async def read_latest(folder: Folder, name: str, context: ReadContext) -> Fetched | None:
     fresh = folder.fresh()
-    stored = await fresh.read(name, limit=limits.REWRITTEN_BYTES, context=STREAMING)
+    stored = await fresh.read(name, limit=limits.REWRITTEN_BYTES, context=context)
     fresh.discard(name)  # It is about to be replaced.
     return stored
-
-
-def precondition(info: ObjectInfo | None) -> Expected:
-    return info or Condition.ABSENT
 
 
 async def rewrite(change: ObjectEdit, seen: Expected = Condition.ANY) -> None:
@@ -90,25 +85,23 @@ async def rewrite(change: ObjectEdit, seen: Expected = Condition.ANY) -> None:
     )
 
     async def put(old: Mapping[Any, Bytes], replaces: Expected) -> None:
-        await folder.write(
-            name, await _packed(change, old, context), replaces=replaces, context=context
-        )
+        parts = await _packed(change, old, context)
+        await folder.write(name, parts, replaces=replaces, context=context)
 
     async def merge() -> None:
-        stored = await read_latest(folder, name)
-        found = precondition(stored.info if stored else None)
+        stored = await read_latest(folder, name, context)
+        found = stored.info if stored else Condition.ABSENT
         if seen is not Condition.ANY and not same_version(seen, found):
             raise Changed(f"{folder.locate(name)}: another writer changed it after it was read")
         try:
-            await put(await unpacked(encoder, name, stored), found)
+            await put(await unpacked(encoder, name, stored, context), found)
         except Damaged:
             if not whole:
                 raise
             await put({}, found)
 
-    async with lock_object(
-        encoder, name, encoder.chunk_bytes * (beside + (not whole) * len(edits))
-    ) as context:
+    held_chunks = beside if whole else beside + len(edits)
+    async with lock_object(encoder, name, held_chunks * encoder.chunk_bytes) as context:
         if whole and not encoder.overhangs(first):
             return await put({}, seen)
         if seen is not Condition.ANY:
@@ -125,13 +118,14 @@ def same_version(one: Expected, other: Expected) -> bool:
     return one is other
 
 
-async def unpacked(encoder: ChunkEncoder, name: str, stored: Fetched | None) -> dict[Any, Bytes]:
+async def unpacked(
+    encoder: ChunkEncoder, name: str, stored: Fetched | None, context: ReadContext
+) -> dict[Any, Bytes]:
     if stored is None:
         return {}
     with naming(encoder.folder.locate(name)):
-        return await encoder.array.engine.compute(
-            partial(encoder.unpack, stored), len(stored.data), STREAMING
-        )
+        unpack = partial(encoder.unpack, stored)
+        return await encoder.array.engine.compute(unpack, len(stored.data), context)
 
 
 async def _packed(
@@ -141,6 +135,7 @@ async def _packed(
     encoder, name, edits = change
     engine, chunks, cells = encoder.array.engine, dict(old), list(edits)
     per_job = max(1, _JOB_BYTES // encoder.chunk_bytes)
+    cell_bytes = 2 * encoder.chunk_bytes  # A chunk is held both decoded and encoded.
 
     def encode(some: Sequence[Cell]) -> None:
         for cell in some:
@@ -153,15 +148,13 @@ async def _packed(
 
     async def run_job(start: int) -> None:
         job = partial(encode, cells[start : start + per_job])
-        await engine.compute(job, 2 * per_job * encoder.chunk_bytes, context)
+        await engine.compute(job, per_job * cell_bytes, context)
 
     with naming(encoder.folder.locate(name)):
         if len(cells) <= per_job:
-            return await engine.compute(
-                encode_and_pack, 2 * len(cells) * encoder.chunk_bytes, context
-            )
+            return await engine.compute(encode_and_pack, len(cells) * cell_bytes, context)
         await for_each(run_job, range(0, len(cells), per_job), _CONCURRENT_JOBS)
-        return await engine.compute(partial(encoder.pack, chunks), MiB, context)
+        return await engine.compute(partial(encoder.pack, chunks), limits.MiB, context)
 
 
 def edited(

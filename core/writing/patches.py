@@ -96,10 +96,10 @@ def _descend(array: Array, patch: Patch) -> Iterator[Patch]:
     elif isinstance(array, Points):
         for part in _scattered(array, patch):
             yield from _descend(array.base, part)
+    elif isinstance(array, Indexed):
+        yield from _descend(array.base, _through(array, patch))
     else:
-        yield from _descend(
-            array.base, _through(array, patch) if isinstance(array, Indexed) else patch
-        )
+        yield from _descend(array.base, patch)
 
 
 def _scattered(view: Points, patch: Patch) -> Iterator[Patch]:
@@ -136,14 +136,14 @@ def _broadcast(array: Array, values: NDArray[Any], shape: tuple[int, ...]) -> ND
 
 
 def _through(view: Indexed, patch: Patch) -> Patch:
+    """The same patch in the axes and indices of the view's base."""
     found: dict[int, Indices] = {axis: range(at, at + 1) for axis, at in view.fixed.items()}
     positions: dict[int, int] = {}
     turns: list[Any] = []
     for number, (pick, wanted) in enumerate(zip(view.picks, patch.indices, strict=True)):
         indices = compose(pick.indices, wanted)
-        turns.append(
-            slice(None, None, -1 if isinstance(indices, range) and indices.step < 0 else 1)
-        )
+        descends = isinstance(indices, range) and indices.step < 0
+        turns.append(slice(None, None, -1 if descends else 1))
         if pick.source is not None:
             found[pick.source], positions[pick.source] = indices[turns[-1]], number
     new = [number for number, pick in enumerate(view.picks) if pick.source is None]

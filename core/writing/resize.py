@@ -25,14 +25,13 @@ from arrayfs.core.model.chunked import ChunkedArray
 from arrayfs.core.numeric import regions
 from arrayfs.core.numeric.regions import Cell
 from arrayfs.core.runtime.buffers import Bytes
-from arrayfs.core.stores.backend import ObjectInfo
+from arrayfs.core.stores.backend import Condition, ObjectInfo
 from arrayfs.core.writing.encoder import ChunkEncoder
 from arrayfs.core.writing.objects import (
     CONCURRENT_OBJECTS,
     edited,
     lock_object,
     objects_under,
-    precondition,
     read_latest,
     retry_on_conflict,
     unpacked,
@@ -159,16 +158,16 @@ async def _trim(encoder: ChunkEncoder, guard: Guard, shard: Cell) -> None:
             kept[slot] = data
         return encoder.pack(kept) if changed else None
 
-    async with lock_object(encoder, name, encoder.object_bytes):
-        while stored := await read_latest(encoder.folder, name):
-            trim = partial(trimmed, await unpacked(encoder, name, stored))
+    async with lock_object(encoder, name, encoder.object_bytes) as context:
+        while stored := await read_latest(encoder.folder, name, context):
+            trim = partial(trimmed, await unpacked(encoder, name, stored, context))
             with naming(encoder.folder.locate(name)):
-                parts = await encoder.array.engine.compute(trim, 4 * encoder.chunk_bytes)
+                parts = await encoder.array.engine.compute(trim, 4 * encoder.chunk_bytes, context)
             if not parts:
                 return
             await guard()
             with suppress(Changed):  # If another writer was first, trim what it stored.
-                await encoder.folder.write(name, parts, replaces=stored.info)
+                await encoder.folder.write(name, parts, replaces=stored.info, context=context)
                 return
 
 
@@ -189,13 +188,15 @@ async def _rename_edges(
             chunk[shared] = before[shared]
             return new.pack({(): new.encode(chunk)})
 
-        async with lock_object(old, source, 2 * old.chunk_bytes):
-            if chunks := await unpacked(old, source, await read_latest(old.folder, source)):
+        size = 2 * old.chunk_bytes
+        async with lock_object(old, source, size) as context:
+            stored = await read_latest(old.folder, source, context)
+            if chunks := await unpacked(old, source, stored, context):
                 with naming(old.folder.locate(source)):
-                    parts = await old.array.engine.compute(
-                        partial(recut, chunks[()]), 2 * old.chunk_bytes
-                    )
-                await new.folder.write(target, parts, replaces=precondition(listed.get(target)))
+                    work = partial(recut, chunks[()])
+                    parts = await old.array.engine.compute(work, size, context)
+                replaces = listed.get(target, Condition.ABSENT)
+                await new.folder.write(target, parts, replaces=replaces, context=context)
 
     listed = await objects_under(old.folder, lambda _: False)
     cells = {name: cell for name in listed if (cell := old.shard_named(name)) is not None}

@@ -21,7 +21,7 @@ from arrayfs.core.numeric.regions import Region
 from arrayfs.core.runtime.context import ReadContext
 from arrayfs.core.stores.backend import Condition, Expected, Span
 from arrayfs.core.writing.encoder import ChunkEncoder
-from arrayfs.core.writing.objects import CONCURRENT_OBJECTS, precondition, rewrite, same_version
+from arrayfs.core.writing.objects import CONCURRENT_OBJECTS, rewrite, same_version
 from arrayfs.core.writing.patches import ObjectEdit, Patch, cut_axis, lower, outer_index, split
 from arrayfs.core.writing.targets import encoder_of
 
@@ -138,7 +138,7 @@ class StoreTransaction:
         """Note the version of an object, or raise Changed if another has been noted."""
         folder = encoder.folder.fresh()
         stored = await folder.read(name, Span(0, 1), limit=encoder.array.stored_limit)
-        version = precondition(stored.info if stored else None)
+        version = stored.info if stored else Condition.ABSENT
         first = self._seen.setdefault(_identity(encoder, name), _Observed(encoder, name, version))
         if not same_version(first.version, version):
             raise Changed(f"{folder.locate(name)}: another writer changed it after it was read")
@@ -146,9 +146,9 @@ class StoreTransaction:
     async def commit(self) -> None:
         """Store the writes, and end. After a failure each object is wholly old or new."""
 
-        async def store(item: tuple[Hashable, ObjectEdit]) -> None:
-            seen = self._seen.get(item[0])
-            await rewrite(item[1], seen.version if seen else Condition.ANY)
+        async def store(change: ObjectEdit) -> None:
+            seen = self._seen.get(_identity(change.encoder, change.name))
+            await rewrite(change, seen.version if seen else Condition.ANY)
 
         try:
             async with self._lock:
@@ -163,7 +163,7 @@ class StoreTransaction:
                 if involved > 1 or not self._changes:
                     seen = list(self._seen.values())
                     await for_each(lambda s: self._observe(*s[:2]), seen, CONCURRENT_OBJECTS)
-                await for_each(store, list(self._changes.items()), CONCURRENT_OBJECTS)
+                await for_each(store, list(self._changes.values()), CONCURRENT_OBJECTS)
         finally:
             self.abort()
 

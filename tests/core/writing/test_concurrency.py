@@ -10,6 +10,7 @@ import trio
 from arrayfs.core.api.arrays.creation import prepare_array
 from arrayfs.core.base import limits
 from arrayfs.core.base.errors import Changed, Exists, ReadOnly
+from arrayfs.core.runtime.context import FOREGROUND
 from arrayfs.core.writing.objects import stored_cells
 from arrayfs.core.writing.resize import resize_array
 from arrayfs.core.writing.spec import ArraySpec
@@ -239,3 +240,22 @@ def test_100_kills_leave_every_chunk_old_or_new(tmp_path):
     counts = json.loads(done.stdout)
     assert counts["torn"] == 0
     assert counts["midway"] > 25 and counts["versions"] > 25
+
+
+@each_layout
+async def test_every_step_of_a_rewrite_waits_its_turn_as_streaming_work(layout, monkeypatch):
+    async with connect() as client:
+        array = await client.create([8, 4, 4, 1], chunks=[4, 4, 4, 1], **layout)
+        await write(array, 1)
+        compute, contexts = array.engine.compute, []
+
+        async def recording(work, size, context=FOREGROUND):
+            contexts.append(context)
+            return await compute(work, size, context)
+
+        monkeypatch.setattr(array.engine, "compute", recording)
+        await write(array, 2, "slice=0")
+        if layout != LAYOUTS[-1]:  # That one cannot be resized.
+            await resize_array(array, [7, 4, 4, 1])
+    assert contexts
+    assert all(context.streaming and context.started for context in contexts)
