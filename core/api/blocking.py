@@ -4,12 +4,11 @@ It starts at first use. A forked child starts its own, and must not touch what i
 so whoever keeps something from the engine also keeps its `Runtime`, and compares.
 """
 
-import concurrent.futures
 import logging
 import os
 import threading
 from collections.abc import Awaitable, Callable, Hashable
-from concurrent.futures import Future
+from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from typing import TypeVar
 
@@ -69,7 +68,7 @@ class Runtime:
         scope = trio.CancelScope()
 
         async def serve() -> None:
-            with scope, suppress(concurrent.futures.InvalidStateError):
+            with scope, suppress(InvalidStateError):
                 try:
                     result = await work()
                 except Exception as error:
@@ -92,11 +91,15 @@ class Runtime:
     def run(self, work: Callable[[], Awaitable[T]]) -> T:
         """Wait for `work`, from any other thread. Ctrl-C cancels it."""
         self.check_may_wait()
-        future = self.submit(work)
-        try:
-            return future.result()
-        finally:
-            future.cancel()
+        return wait_for(self.submit(work))
+
+
+def wait_for(future: Future[T]) -> T:
+    """Ctrl-C cancels the work."""
+    try:
+        return future.result()
+    finally:
+        future.cancel()
 
 
 def _picklable(error: Exception) -> Exception:
@@ -125,7 +128,7 @@ def memory_budget() -> int:
 
 
 def runtime() -> Runtime:
-    """That of this process."""
+    """The runtime of this process, which starts at the first call."""
     global _current
     with _lock:
         _current = _current or _start(memory_budget())

@@ -11,20 +11,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from arrayfs.core.api import blocking
-from arrayfs.core.api.arrays import futures
 from arrayfs.core.api.arrays.constructors import AccessOptions, Location, stored_source
-from arrayfs.core.api.arrays.futures import Future
+from arrayfs.core.api.arrays.futures import Future, start, start_writing
 from arrayfs.core.base import limits
 from arrayfs.core.base.errors import BadRequest, Changed, Damaged, Exists, NotFound, TooLarge, brief
 from arrayfs.core.base.tasks import for_each
 from arrayfs.core.formats.common.flat_encoding import lay_out
-from arrayfs.core.formats.partitioned.parts import (
-    Slices,
-    as_numbers,
-    flatten,
-    region_of,
-    snapshot,
-)
+from arrayfs.core.formats.partitioned.parts import Slices, as_numbers, flatten, region_of, snapshot
 from arrayfs.core.formats.partitioned.rounds import Save
 from arrayfs.core.model.array import Array
 from arrayfs.core.model.checkpoint import Checkpoint
@@ -78,7 +71,7 @@ def save_checkpoint(
         finally:
             held.clear()  # An error's traceback would keep the copies alive.
 
-    return futures.start_writing(lambda: save)
+    return start_writing(lambda: save)
 
 
 def _plain(value: object) -> Any:
@@ -142,7 +135,7 @@ def load_checkpoint(
         result.metadata = dict(checkpoint.metadata)
         return result
 
-    return runtime.run(load) if wait else futures.start(load)
+    return runtime.run(load) if wait else start(load)
 
 
 def _choose(checkpoint: Checkpoint, parts: Choice | None) -> list[tuple[Tensor, Region]]:
@@ -231,7 +224,7 @@ def save_tensors(
 
     if wait:
         return runtime.run(prepare())
-    return futures.start_writing(prepare, sum(values.nbytes for values in arrays.values()))
+    return start_writing(prepare, sum(values.nbytes for values in arrays.values()))
 
 
 async def _never_opened() -> Array:

@@ -26,7 +26,7 @@ _CONCURRENT_CELLS = 32
 async def hash_array(
     array: Array, audit: Audit, also: Callable[[Bytes], None] = lambda data: None
 ) -> str | None:
-    """The SHA-256 of `data.raw`, whose bytes `also` sees too. The caller has expected them."""
+    """The SHA-256 of `data.raw`, whose bytes `also` sees too. Call `audit.expect` first."""
     file, digest, done = ArrayFile(array), hashlib.sha256(), 0
 
     def update(data: Bytes) -> None:

@@ -27,19 +27,19 @@ class _Run:
         tensors = sorted(checkpoint.tensors, key=lambda tensor: tensor.name)
         self._tensors = [tensor for tensor in tensors if tensor.flaw in (None, Flaw.PACKED)]
         self._unread = [tensor for tensor in tensors if tensor.flaw not in (None, Flaw.PACKED)]
-        self._untold = deque(tensor.name for tensor in self._tensors)
+        self._unreported = deque(tensor.name for tensor in self._tensors)
         self._digests: dict[str, str | None] = {}
         every = [*checkpoint.checksums, *(each for t in tensors for each in t.checksums)]
-        folded = {each.subject for each in every if each.of_data}
+        with_tensors = {each.subject for each in every if each.of_data}
         # Tensors may share their storage, and so its checksum.
-        self._apart = {each.subject: each for each in every if each.subject not in folded}
+        self._separate = {each.subject: each for each in every if each.subject not in with_tensors}
 
     async def run(self) -> str:
         audit = self._audit
         audit.expect(sum(tensor.size for tensor in self._tensors))
-        audit.expect(sum(checksum.size for checksum in self._apart.values()))
+        audit.expect(sum(checksum.size for checksum in self._separate.values()))
         await for_each(self._hash, self._tensors, _CONCURRENT_TENSORS)
-        await for_each(self._check, list(self._apart.values()), _CONCURRENT_TENSORS)
+        await for_each(self._check, list(self._separate.values()), _CONCURRENT_TENSORS)
         for tensor in self._unread:
             if tensor.flaw is Flaw.DAMAGED:
                 audit.damaged(tensor.reason)
@@ -63,10 +63,11 @@ class _Run:
                     self._audit.checksums += 1
                 digest = found
         self._digests[tensor.name] = digest
-        while self._untold and self._untold[0] in self._digests:  # In order, whoever ends first.
-            name = self._untold.popleft()
-            if told := self._digests[name]:
-                self._audit.hashed(self._prefix + name, told)
+        # Digests are reported in the order of the names, whichever tensor is finished first.
+        while self._unreported and self._unreported[0] in self._digests:
+            name = self._unreported.popleft()
+            if known := self._digests[name]:
+                self._audit.hashed(self._prefix + name, known)
 
     async def _check(self, checksum: Checksum) -> None:
         running = 0

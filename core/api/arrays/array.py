@@ -187,7 +187,7 @@ class LazyArray:
             return out
 
         future = self._start_reading(read, transaction, wait)
-        return futures.wait_for(future) if wait else future
+        return blocking.wait_for(future) if wait else future
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
         if copy is False:
@@ -267,7 +267,7 @@ class LazyArray:
             transaction._check_at_commit(footprint, self._source.ttl)
         else:
             future = futures.start(prepare()) if wait else futures.start_writing(prepare, size)
-        return futures.wait_for(future) if wait else future
+        return blocking.wait_for(future) if wait else future
 
     def __setitem__(self, index: Any, values: ArrayLike) -> None:
         self[index].write(values)
@@ -277,7 +277,7 @@ class LazyArray:
     @overload
     def resize(self, shape: Sequence[int], *, wait: Literal[False]) -> Future[None]: ...
     def resize(self, shape: Sequence[int], *, wait: bool = True) -> Future[None] | None:
-        """Of the stored array, and of this object. Its earlier views keep their shapes."""
+        """Resize the stored array and this object. Its earlier views keep their shapes."""
         array, runtime = self._array(), blocking.runtime()
         if transactions.current():
             raise BadRequest(f"{array.name}: a resize cannot be part of a transaction")
@@ -306,7 +306,7 @@ class LazyArray:
                     for offset in range(0, file.size, MiB):
                         await output.write(await file.read(offset, MiB))
 
-        futures.wait_for(self._start_reading(write, None, True))
+        blocking.wait_for(self._start_reading(write, None, True))
 
     def to_dask(self, chunks: int | Sequence[int] | None = None) -> Any:
         """A Dask array whose blocks are whole chunks, at least `chunks` in shape."""
@@ -322,10 +322,8 @@ class LazyArray:
 
         async def work(held: StoreTransaction | None = None) -> R:
             await check_current(footprint, ttl, writes=False)
-            since = blocking.runtime().trusted_since(ttl)
-            return await use(
-                Bound(held.view(array) if held else array, partial(replace, since=since))
-            )
+            fresh = partial(replace, since=blocking.runtime().trusted_since(ttl))
+            return await use(Bound(held.view(array) if held else array, fresh))
 
         transaction = transaction or transactions.current()
         ordered = in_order(work, footprint, writes=False, waited=wait or bool(transaction))
@@ -338,9 +336,8 @@ class LazyArray:
 
     def _array(self) -> Array:
         runtime, array = blocking.runtime(), self._opened
-        if (
-            array is None or array.engine.cache is not runtime.engine.cache
-        ):  # The process has forked.
+        # The cache differs after a fork. The engine also differs behind a nested `@`.
+        if array is None or array.engine.cache is not runtime.engine.cache:
             follow = partial(_follow, runtime, self._source, self._path, self._root)
             self._opened = array = runtime.run(follow)
         return array

@@ -9,10 +9,10 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from arrayfs.core.api import blocking
-from arrayfs.core.api.arrays import futures, transactions
+from arrayfs.core.api.arrays import transactions
 from arrayfs.core.api.arrays.array import LazyArray
 from arrayfs.core.api.arrays.creation import create_array
-from arrayfs.core.api.arrays.futures import Future
+from arrayfs.core.api.arrays.futures import Future, start, start_writing
 from arrayfs.core.api.arrays.sources import ComputedSource, StoredSource
 from arrayfs.core.base import limits
 from arrayfs.core.base.errors import BadRequest
@@ -69,7 +69,7 @@ def open(url: Location, *, wait: bool = True, **options: Unpack[AccessOptions]) 
     async def find() -> LazyArray:
         return LazyArray(source, (), await source.array(runtime))
 
-    return runtime.run(find) if wait else futures.start(find)
+    return runtime.run(find) if wait else start(find)
 
 
 @overload
@@ -128,7 +128,7 @@ def create(
         await source.remember(runtime, array)
         return LazyArray(source, (), array)
 
-    return runtime.run(make) if wait else futures.start_writing(lambda: make)
+    return runtime.run(make) if wait else start_writing(lambda: make)
 
 
 def stored_source(

@@ -33,9 +33,8 @@ def prepare_array(folder: Folder, spec: ArraySpec) -> PendingArray:
     if (writer := writers.get(format)) is None:
         raise BadRequest(f"{refusal}: the format must be {', '.join(writers)}, not {brief(format)}")
     try:
-        spec = replace(spec, codec=spec.codec or writer.default_codec).completed(
-            writer.channel_axis
-        )
+        codec = spec.codec or writer.default_codec
+        spec = replace(spec, codec=codec).completed(writer.channel_axis)
         _check_features(writer, spec)
         documents = json.loads(json.dumps(writer.documents(spec), default=_plain))
         documents[writer.marker] |= spec.overrides

@@ -91,14 +91,6 @@ def start_writing(prepare: Callable[[], Callable[[], Awaitable[T]]], size: int =
     return future
 
 
-def wait_for(future: Future[T]) -> T:
-    """Ctrl-C cancels the work."""
-    try:
-        return future.result()
-    finally:
-        future.cancel()
-
-
 class _Writes:
     """Keeps the process alive until background writes end, and prints failures nobody has seen.
 

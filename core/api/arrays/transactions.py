@@ -8,10 +8,10 @@ from typing import Any, Literal, Self, TypeVar, overload
 
 import trio
 
-from arrayfs.core.api.arrays import futures
-from arrayfs.core.api.arrays.futures import Future
+from arrayfs.core.api.arrays.futures import Future, start, start_writing
 from arrayfs.core.api.arrays.ordering import Footprint
 from arrayfs.core.api.arrays.revalidation import check_current
+from arrayfs.core.api.blocking import wait_for
 from arrayfs.core.base.errors import BadRequest
 from arrayfs.core.model.chunked import ChunkedArray
 from arrayfs.core.writing.write import StoreTransaction
@@ -43,7 +43,7 @@ class Transaction:
     def commit(self, *, wait: bool = True) -> Future[None] | None:
         """Store what it holds. If any of its writes has failed, nothing is stored."""
 
-        async def commit() -> None:
+        async def commit(held: StoreTransaction) -> None:
             if self._failure:
                 raise BadRequest(
                     f"nothing was committed, since a write of the transaction failed: "
@@ -51,10 +51,10 @@ class Transaction:
                 ) from self._failure
             for footprint, ttl in list(self._written.values()):
                 await check_current(footprint, ttl, writes=True)
-            await self._held.commit()
+            await held.commit()
 
-        future = self._start(lambda: lambda _: commit(), ends=True)
-        return futures.wait_for(future) if wait else future
+        future = self._start(lambda: commit, ends=True)
+        return wait_for(future) if wait else future
 
     def abort(self) -> None:
         """Drop what it holds. Once it has ended, this does nothing."""
@@ -73,7 +73,7 @@ class Transaction:
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         if future := self._leave(failed=kind is not None):
-            futures.wait_for(future)
+            wait_for(future)
 
     async def __aenter__(self) -> Self:
         return self.__enter__()
@@ -139,7 +139,7 @@ class Transaction:
 
             return run
 
-        return futures.start_writing(ordered, size) if writes or ends else futures.start(ordered())
+        return start_writing(ordered, size) if writes or ends else start(ordered())
 
 
 def transaction(*, atomic: bool = False, repeatable_read: bool = False) -> Transaction:

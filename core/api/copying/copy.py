@@ -10,7 +10,6 @@ from typing import Protocol
 from arrayfs.core.api.arrays.creation import check_vacant, clear, prepare_array
 from arrayfs.core.api.arrays.sources import ArraySource, StoredSource
 from arrayfs.core.api.blocking import Runtime
-from arrayfs.core.api.copying import journal as journals
 from arrayfs.core.api.copying.destinations import CopyOptions, plan_destination, with_channels
 from arrayfs.core.api.copying.journal import Journal, check_apart, fingerprint, read_journal
 from arrayfs.core.api.copying.passes import (
@@ -65,10 +64,8 @@ class Copy:
             top, self.level, source, self.options, self.listener.note
         )
         new = destination.pending
-        home, source = (
-            new.folder.child(destination.subfolder),
-            with_channels(source, new.array.format),
-        )
+        home = new.folder.child(destination.subfolder)
+        source = with_channels(source, new.array.format)
         check_apart(source, home)
         journal = await self._begin(source, destination, home)
         await self._fill(source, destination, home, journal)
@@ -76,7 +73,7 @@ class Copy:
         if journal.stage_chunks:
             await delete_all(home.child(_STAGE))
         await destination.publish()
-        await home.delete(journals.NAME)
+        await home.delete(Journal.NAME)
         return new.array
 
     async def _begin(self, source: Array, destination: Destination, home: Folder) -> Journal:
@@ -99,12 +96,11 @@ class Copy:
                     f"{home.locate()}: it holds an unfinished copy, {difference}; "
                     "--overwrite starts anew"
                 )
-        if found and destination.is_level:
-            await delete_all(home, sparing=journals.NAME)
-        elif found:
-            await delete_all(home.child(_STAGE))
-        if found:
-            await home.delete(journals.NAME)
+            if destination.is_level:
+                await delete_all(home, sparing=Journal.NAME)
+            else:
+                await delete_all(home.child(_STAGE))
+            await home.delete(Journal.NAME)
         if self.overwrite and not destination.is_level:
             await clear(home, was_pending=bool(found))
         elif self.overwrite:
@@ -125,20 +121,18 @@ class Copy:
     async def _fill(
         self, source: Array, destination: Destination, home: Folder, journal: Journal
     ) -> None:
-        new, own = (
-            destination.pending,
-            "/".join(filter(None, [destination.path, destination.subfolder])),
-        )
-        stops: list[ArraySource] = [self.source]
+        new = destination.pending
+        home_path = "/".join(filter(None, [destination.path, destination.subfolder]))
+        chain: list[ArraySource] = [self.source]
         if journal.stage_chunks:
             spec = ArraySpec(source.shape, source.dtype, journal.stage_chunks)
-            stage, path = prepare_array(home.child(_STAGE), spec), f"{own or '.'}/{_STAGE}"
-            stops.append(PendingSource(self.place, path, stage.array.format, stage.documents))
-        stops.append(PendingSource(self.place, destination.path, new.array.format, new.documents))
+            stage, path = prepare_array(home.child(_STAGE), spec), f"{home_path or '.'}/{_STAGE}"
+            chain.append(PendingSource(self.place, path, stage.array.format, stage.documents))
+        chain.append(PendingSource(self.place, destination.path, new.array.format, new.documents))
 
         itemsize, total = source.dtype.itemsize, math.prod(source.shape) * source.dtype.itemsize
         work, left = [], 0
-        for before, after in reversed(list(itertools.pairwise(stops))):
+        for before, after in reversed(list(itertools.pairwise(chain))):
             assert isinstance(after, PendingSource)
             origin = source if before is self.source else await before.array(self.runtime)
             target = await after.array(self.runtime)
@@ -150,8 +144,9 @@ class Copy:
             grids = grid_between(
                 origin, target, self.runner.block_bytes(total), self._largest_block
             )
-            work.append((Pass(before, after, journal, own), unfinished_blocks(target, grids, done)))
-        whole = total * (len(stops) - 1)
+            step = Pass(before, after, journal, home_path)
+            work.append((step, unfinished_blocks(target, grids, done)))
+        whole = total * (len(chain) - 1)
         self.listener.begin(whole, whole - left)
         for step, blocks in reversed(work):
             await self.runner.run(

@@ -32,7 +32,6 @@ from arrayfs.core.stores.backend import Condition
 from arrayfs.core.views.joined import Concatenated
 from arrayfs.core.writing.objects import objects_under
 
-NAME = "arrayfs-copy.json"
 _VERSION = 1
 _SAMPLE_ELEMENTS = 4096
 _CONCURRENT_ARRAYS = 16
@@ -40,6 +39,8 @@ _CONCURRENT_ARRAYS = 16
 
 @dataclass(frozen=True)
 class Journal:
+    NAME = "arrayfs-copy.json"
+
     source: str
     fingerprint: str
     layout: str
@@ -50,21 +51,21 @@ class Journal:
 
     async def store(self, folder: Folder) -> None:
         document = dump_json({"version": _VERSION, **asdict(self)})
-        await folder.write(NAME, document, replaces=Condition.ABSENT)
+        await folder.write(self.NAME, document, replaces=Condition.ABSENT)
 
     async def check_current(self, folder: Folder) -> None:
         found = await read_journal(folder)
         if found is None or found.token != self.token:
             raise Changed(
-                f"{folder.locate()}: this copy's {NAME} is not there; another copy has taken "
+                f"{folder.locate()}: this copy's {self.NAME} is not there; another copy has taken "
                 "over, or this is another machine's folder"
             )
 
 
 async def read_journal(folder: Folder) -> Journal | None:
-    if (document := await read_json(folder.fresh(), NAME)) is None:
+    if (document := await read_json(folder.fresh(), Journal.NAME)) is None:
         return None
-    with naming(folder.locate(NAME)):
+    with naming(folder.locate(Journal.NAME)):
         if (version := expect(document.get("version"), int, "version")) != _VERSION:
             raise Damaged(f"it has version {version}, and this arrayfs knows {_VERSION}")
         source, fingerprint, layout, token = (

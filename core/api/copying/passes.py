@@ -27,7 +27,7 @@ from arrayfs.core.writing.write import write_region
 from arrayfs.core.writing.writer import Documents
 
 _STAGE_CHUNK_BYTES = 8 * MiB
-_MOST_REREADING = 4  # A stage costs a write and a read of its own.
+_MOST_REREADING = 4  # Up to this, decoding again is cheaper than a staging array.
 _CONCURRENT_WRITES = 64
 
 
@@ -102,7 +102,7 @@ def unfinished_blocks(target: Array, grids: Sequence[Grid], done: Set[Cell]) -> 
 
 
 def grid_between(source: Array, target: Array, least: int, most: int) -> tuple[Grid, ...]:
-    """Blocks of from `least` to `most` bytes."""
+    """A grid of blocks of `least` to `most` bytes, each of whole chunks or shards of `target`."""
     size = source.dtype.itemsize
     cells = write_grid(target)
     return block_grid(source.shape, cells, min(least, most) // size, most // size, source.grids)

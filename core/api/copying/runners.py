@@ -11,7 +11,6 @@ from typing import Any
 import trio
 
 from arrayfs.core.api import blocking
-from arrayfs.core.api.blocking import Runtime
 from arrayfs.core.api.copying.passes import Block, Pass
 from arrayfs.core.api.extras import extra
 from arrayfs.core.base.errors import ArrayfsError, BadRequest, StoreFailed, brief
@@ -21,14 +20,14 @@ from arrayfs.core.base.tasks import for_each
 _BLOCK_BYTES = 16 * MiB
 _CONCURRENT_BLOCKS = 16
 _CONNECT_SECONDS = 10
-_CLUSTER_BLOCK_BYTES = 64 * MiB  # A worker's thread has one block to fill the network with.
+_CLUSTER_BLOCK_BYTES = 64 * MiB  # Larger, since a worker's thread copies one block at a time.
 _BLOCKS_A_THREAD = 4
 _LEAST_WAITING = 64
 
 
 @dataclass(frozen=True)
 class InProcess:
-    runtime: Runtime
+    runtime: blocking.Runtime
 
     def block_bytes(self, total: int) -> int:
         """The least size of a block that keeps the runner busy."""
