@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
+import pyfuse3
 import trio
 
 from arrayfs.core.base.errors import ArrayfsError, Changed, Damaged, Denied, NotFound, StoreFailed
@@ -16,15 +17,10 @@ from arrayfs.fusefs.failures import Failure, Failures
 _KERNEL_RETRY_SECONDS = 0.5
 
 
-class RecordedError(Exception):
-    """An error that `Failures` has recorded already, so that only its errno is left to report."""
-
-    def __init__(self, failure: Failure) -> None:
-        self.errno = failure.errno
-
-
 @dataclass(slots=True)
 class Handle:
+    """An open file. It records each error in `failures`, and raises it as a FUSEError."""
+
     path: str
     node: FileNode
     failures: Failures
@@ -45,7 +41,7 @@ class Handle:
                 span = None
         except Exception as error:
             self.close()
-            raise RecordedError(self._record(error, span)) from error
+            raise pyfuse3.FUSEError(self._record(error, span).errno) from error
         if earlier and not span:
             self.failures.unresolved.pop(self.path, None)
 
@@ -59,7 +55,7 @@ class Handle:
         assert self._file is not None
         for failure, until in self._refused:
             if failure.span and offset in failure.span and trio.current_time() < until:
-                raise RecordedError(failure)
+                raise pyfuse3.FUSEError(failure.errno)
         try:
             data = await self._file.read(offset, size)
             # The kernel would take a short reply for the end of the file, or pad it with zeros.
@@ -78,7 +74,7 @@ class Handle:
                 failure = self._record(error, span)
                 until = trio.current_time() + _KERNEL_RETRY_SECONDS
                 self._refused = [*self._refused[-15:], (failure, until)]
-            raise RecordedError(failure) from error
+            raise pyfuse3.FUSEError(failure.errno) from error
         earlier = self.failures.unresolved.get(self.path)
         if earlier and earlier.span and offset <= earlier.span.start < offset + size:
             del self.failures.unresolved[self.path]

@@ -15,7 +15,7 @@ import trio
 
 from arrayfs.core.base.limits import MiB
 from arrayfs.core.base.tasks import task_group
-from arrayfs.fusefs.session import never_block, serve_requests
+from arrayfs.fusefs.session import serve_requests
 
 _FUSE_DEVICE = os.makedev(10, 229)
 _PARALLEL_DIROPS = 1 << 18
@@ -47,7 +47,9 @@ async def shake_hands() -> None:
                 reply, _CHOSEN_AT, flags, _BACKGROUND_READS, _BACKGROUND_READS * 3 // 4
             )
         os.write(kernel, reply)
-        never_block(kernel)
+        # A reader that is killed withdraws its request, perhaps after we were told of it.
+        # Waiting for another would stop the event loop, and with it every reply that is due.
+        os.set_blocking(kernel, False)
     finally:
         os.dup2(kernel, session, inheritable=False)
         os.close(kernel)

@@ -7,7 +7,7 @@ pages for good, and nothing has to be invalidated, which can deadlock against a 
 import itertools
 import math
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import AsyncGenerator, Callable
 from dataclasses import dataclass
 
 import trio
@@ -16,6 +16,7 @@ from arrayfs.core.base.errors import NotFound
 from arrayfs.core.namespace.nodes import Directory, FileNode, Node
 from arrayfs.core.runtime.memory_cache import MemoryCache
 
+Entry = tuple[str, Node | None]
 Evict = Callable[["Inode"], None]
 
 ROOT = 1
@@ -104,6 +105,9 @@ class Inodes:
         inode.node = node
         return node
 
+    async def entries(self, inode: Inode) -> AsyncGenerator[Entry]:
+        return (await self.directory(inode)).entries()
+
     def assign(self, parent: Inode, name: str, node: Node | None) -> Inode:
         """The inode for `node`. It is kept only once `reference` is called."""
         known = self._by_name.get((parent.number, name))
@@ -166,10 +170,10 @@ class Inodes:
 
     def _grow(self) -> None:
         if self._cache and self._kept_files < _MOST_FILES:
-            lent = (self._kept_files + 1000 - _KEPT_FILES) * _FILE_BYTES
-            if lent <= self._cache.budget // 16:
+            extra = (self._kept_files + 1000 - _KEPT_FILES) * _FILE_BYTES
+            if extra <= self._cache.budget // 16:
                 self._kept_files += 1000
-                self._cache.set_external(lent)
+                self._cache.set_external(extra)
 
     def _drop_expired(self, now: float) -> None:
         """Drop expired nodes behind an `@`, because their metadata is outside the memory budget."""

@@ -3,18 +3,16 @@
 from collections import deque
 from collections.abc import AsyncGenerator, Awaitable, Callable
 
-from arrayfs.core.namespace.nodes import Directory, Node
-
-_Entry = tuple[str, Node | None]
+from arrayfs.fusefs.inodes import Entry
 
 
 class Listing:
     """Gives entries by position in bounded memory. Seeking back past one reply lists again."""
 
-    def __init__(self, directory: Callable[[], Awaitable[Directory]]) -> None:
-        self._directory = directory
-        self._source: AsyncGenerator[_Entry] | None = None
-        self._kept: deque[_Entry] = deque()
+    def __init__(self, entries: Callable[[], Awaitable[AsyncGenerator[Entry]]]) -> None:
+        self._entries = entries
+        self._source: AsyncGenerator[Entry] | None = None
+        self._kept: deque[Entry] = deque()
         self._first = 0
 
     async def seek(self, position: int) -> None:
@@ -25,11 +23,11 @@ class Listing:
             self._kept.popleft()
             self._first += 1
 
-    async def at(self, position: int) -> _Entry | None:
+    async def at(self, position: int) -> Entry | None:
         """The entry at `position`, or None past the end."""
         try:
             if self._source is None:
-                self._source = (await self._directory()).entries()
+                self._source = await self._entries()
             while position >= self._first + len(self._kept):
                 entry = await anext(self._source, None)
                 if entry is None:

@@ -21,7 +21,7 @@ from arrayfs.core.namespace.refreshing import depends_on
 from arrayfs.core.runtime.memory_cache import MemoryCache
 from arrayfs.fusefs import page_cache
 from arrayfs.fusefs.failures import Failures
-from arrayfs.fusefs.handles import Handle, RecordedError
+from arrayfs.fusefs.handles import Handle
 from arrayfs.fusefs.inodes import Inode, Inodes, path_in
 from arrayfs.fusefs.invalidator import EntryInvalidator
 from arrayfs.fusefs.listing import Listing
@@ -83,7 +83,7 @@ class Operations(pyfuse3.Operations):
 
     async def opendir(self, inode: InodeT, ctx: RequestContext) -> FileHandleT:
         found, number = self._inode(inode), next(self._handle_numbers)
-        self._listings[number] = found, Listing(partial(self._listed, found))
+        self._listings[number] = found, Listing(partial(self._inodes.entries, found))
         return FileHandleT(number)
 
     async def readdir(self, fh: FileHandleT, start_id: int, token: pyfuse3.ReaddirToken) -> None:
@@ -131,11 +131,8 @@ class Operations(pyfuse3.Operations):
         handle = Handle(
             found.path, found.node, self._failures, partial(self.invalidator.soon, found), uncached
         )
-        try:
-            with trace.step("open", path=handle.path):
-                await handle.open()
-        except RecordedError as failed:
-            raise pyfuse3.FUSEError(failed.errno) from None
+        with trace.step("open", path=handle.path):
+            await handle.open()
         if not (found.opened or found.rewritten or uncached) and (parts := handle.cached_parts()):
             page_cache.fill(found.number, parts)
             self.reads += 1
@@ -149,14 +146,11 @@ class Operations(pyfuse3.Operations):
 
     async def read(self, fh: FileHandleT, off: int, size: int) -> bytes:
         handle = self._files[fh]
-        try:
-            if trace.recorder:
-                with trace.step("read", path=handle.path, offset=off, size=size):
-                    data = await handle.read(off, size)
-            else:
+        if trace.recorder:
+            with trace.step("read", path=handle.path, offset=off, size=size):
                 data = await handle.read(off, size)
-        except RecordedError as failed:
-            raise pyfuse3.FUSEError(failed.errno) from None
+        else:
+            data = await handle.read(off, size)
         self.reads += 1
         self.read_bytes += len(data)
         return data  # type: ignore[return-value]
@@ -201,9 +195,6 @@ class Operations(pyfuse3.Operations):
     def close(self) -> None:
         """Call before `pyfuse3.close`."""
         self.invalidator.stop()
-
-    async def _listed(self, inode: Inode) -> Directory:
-        return await self._inodes.directory(inode)
 
     def _inode(self, number: int) -> Inode:
         try:

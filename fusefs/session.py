@@ -5,7 +5,6 @@ than most handlers do. Here a task goes on to the next request at once, and anot
 when a handler has to wait. pyfuse3 lets its `trio` be replaced; that is how it runs on asyncio.
 """
 
-import os
 import select
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
@@ -74,14 +73,6 @@ async def _open_nursery() -> AsyncIterator[SimpleNamespace]:
             yield SimpleNamespace(start_soon=start_soon)
     finally:
         trio.lowlevel.remove_instrument(_lock)
-
-
-def never_block(descriptor: int) -> None:
-    """A reader that is killed withdraws its request, perhaps after we were told of it.
-
-    Waiting for another would stop the event loop, and with it every reply that is due.
-    """
-    os.set_blocking(descriptor, False)
 
 
 async def serve_requests() -> None:

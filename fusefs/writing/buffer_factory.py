@@ -5,7 +5,6 @@ from contextlib import suppress
 
 from arrayfs.core.base import limits
 from arrayfs.core.base.errors import BadRequest, Exists, NotFound, ReadOnly, TooLarge, brief
-from arrayfs.core.base.limits import human_size
 from arrayfs.core.codecs.npy import npy_header
 from arrayfs.core.encodings.npy import NPY
 from arrayfs.core.encodings.raw import RAW
@@ -106,8 +105,8 @@ async def _array_buffer(
         return OverwriteBuffer(array, has_header, inodes.spool_dir)
     if node.size > limits.OBJECT_BYTES:
         raise TooLarge(
-            f"{array.name}: {human_size(node.size)} is over the limit of "
-            f"{human_size(limits.OBJECT_BYTES)} for a written file; take a slice first"
+            f"{array.name}: {limits.human_size(node.size)} is over the limit of "
+            f"{limits.human_size(limits.OBJECT_BYTES)} for a written file; take a slice first"
         )
     header = npy_header(array.shape, array.dtype) if has_header else b""
     if node.size != FileLayout(len(header), array.shape, array.dtype).size:

@@ -2,6 +2,7 @@
 
 from collections.abc import Container
 from contextlib import suppress
+from dataclasses import dataclass, field
 
 import pyfuse3
 import trio
@@ -22,24 +23,17 @@ _FINISHED_AT_ONCE = 8
 _INVALIDATION_SECONDS = 1  # The kernel may be waiting for the very request that asks it to forget.
 
 
+@dataclass(eq=False)
 class Committer:
     """Commits buffers. It records a failure for `arrayfs why`, and raises it as a FUSEError."""
 
-    def __init__(
-        self,
-        bucket: Bucket,
-        table: WritableInodes,
-        overrides: AttributeOverrides,
-        failures: Failures,
-        invalidator: EntryInvalidator,
-    ) -> None:
-        self._bucket = bucket
-        self._table = table
-        self._overrides = overrides
-        self._failures = failures
-        self._invalidator = invalidator
-        self.releasing: dict[trio.Event, list[str]] = {}
-        """The paths of the arrays that a `release` is storing."""
+    _bucket: Bucket
+    _table: WritableInodes
+    _overrides: AttributeOverrides
+    _failures: Failures
+    _invalidator: EntryInvalidator
+    releasing: dict[trio.Event, list[str]] = field(default_factory=dict)
+    """The paths of the arrays that a `release` is storing."""
 
     async def commit(self, inode: Inode, buffer: WriteBuffer) -> None:
         try:

@@ -15,7 +15,7 @@ import trio
 from pyfuse3 import FileHandleT, FileNameT, FlagT, InodeT, ModeT, RequestContext
 
 from arrayfs.core.namespace.inside import DerivedNode
-from arrayfs.core.namespace.nodes import Directory, FileNode
+from arrayfs.core.namespace.nodes import FileNode
 from arrayfs.core.namespace.plain import Namespace, ObjectNode
 from arrayfs.fusefs.failures import Failures
 from arrayfs.fusefs.inodes import Inode, path_in
@@ -273,9 +273,6 @@ class FileWrites(Operations):
         except Exception as error:
             failure = self._failures.record(path, error, of_file=remember)
             raise pyfuse3.FUSEError(failure.errno) from None
-
-    async def _listed(self, inode: Inode) -> Directory:
-        return await self._table.listed(inode)
 
     def _entry(self, inode: Inode) -> pyfuse3.EntryAttributes:
         attributes, node = super()._entry(inode), inode.node

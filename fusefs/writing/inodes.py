@@ -14,7 +14,7 @@ from arrayfs.core.io.folder import Folder
 from arrayfs.core.namespace.nodes import Directory, FileNode, Node, Resolution
 from arrayfs.core.namespace.plain import Namespace, ObjectNode, PlainDirectory
 from arrayfs.core.stores.backend import ObjectInfo
-from arrayfs.fusefs.inodes import ROOT, Evict, Inode, Inodes, path_in
+from arrayfs.fusefs.inodes import ROOT, Entry, Evict, Inode, Inodes, path_in
 from arrayfs.fusefs.writing.object_buffer import ObjectBuffer
 from arrayfs.fusefs.writing.write_buffer import BufferNode, WriteBuffer
 
@@ -50,16 +50,16 @@ class WritableInodes(Inodes):
                 return PlainDirectory(self.tree, path + "/", -math.inf)
             raise
 
-    async def listed(self, inode: Inode) -> Directory:
-        """The directory, with its files that are not stored yet."""
-        directory = await self.directory(inode)
+    async def entries(self, inode: Inode) -> AsyncGenerator[Entry]:
+        """The entries of a directory, including its files that are not stored yet."""
+        stored = await super().entries(inode)
         unstored: dict[str, Node | None] = {
             child.name: child.node
             for child, buffer in self.buffers.items()
             if child.parent is inode and self.known(inode, child.name) is child
             if isinstance(buffer, ObjectBuffer) and not buffer.base
         }
-        return _MergedDirectory(directory, unstored) if unstored else directory
+        return _merged(unstored, stored) if unstored else stored
 
     def known(self, parent: Inode, name: str) -> Inode | None:
         return self._by_name.get((parent.number, name))
@@ -112,50 +112,33 @@ class WritableInodes(Inodes):
                 self._emptied.popitem(last=False)
 
 
-class _MergedDirectory(Directory):
-    def __init__(self, base: Directory, more: dict[str, Node | None]) -> None:
-        self._base = base
-        self._more = more
-
-    @property
-    def expires(self) -> float:
-        return self._base.expires
-
-    @property
-    def mtime_ns(self) -> int:
-        return self._base.mtime_ns
-
-    async def lookup(self, name: str, resolution: Resolution | None = None) -> Node:
-        return await self._base.lookup(name)
-
-    async def entries(self) -> AsyncGenerator[tuple[str, Node | None]]:
-        for entry in self._more.items():
+async def _merged(
+    unstored: dict[str, Node | None], stored: AsyncGenerator[Entry]
+) -> AsyncGenerator[Entry]:
+    async with aclosing(stored):
+        for entry in unstored.items():
             yield entry
-        async with aclosing(self._base.entries()) as entries:
-            async for entry in entries:
-                if entry[0] not in self._more:
-                    yield entry
+        async for entry in stored:
+            if entry[0] not in unstored:
+                yield entry
 
 
 class NewArray(Directory):
     """`mkdir new@` makes this folder, which is only in the mount until it gets a `data.npy`."""
 
+    __slots__ = ("folder", "mtime_ns")
     holds_state = True
     expires = -math.inf  # So that the array shows as soon as it is there.
 
     def __init__(self, folder: Folder) -> None:
         self.folder = folder
-        self._made_ns = time.time_ns()
-
-    @property
-    def mtime_ns(self) -> int:
-        return self._made_ns
+        self.mtime_ns: int = time.time_ns()
 
     async def lookup(self, name: str, resolution: Resolution | None = None) -> Node:
         raise NotFound(f"{self.folder.locate()}: no data.npy has been written to it yet")
 
-    async def entries(self) -> AsyncGenerator[tuple[str, Node | None]]:
-        nothing: tuple[tuple[str, Node], ...] = ()
+    async def entries(self) -> AsyncGenerator[Entry]:
+        nothing: tuple[Entry, ...] = ()
         for entry in nothing:
             yield entry
 

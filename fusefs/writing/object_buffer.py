@@ -4,14 +4,13 @@ from contextlib import closing, suppress
 
 from arrayfs.core.base import limits
 from arrayfs.core.base.errors import ArrayfsError, Changed, Exists, TooLarge
-from arrayfs.core.base.limits import MiB, human_size
 from arrayfs.core.io.bucket import Bucket
 from arrayfs.core.runtime.buffers import Bytes
 from arrayfs.core.stores.backend import Condition, Expected, ObjectInfo
 from arrayfs.core.stores.uploads import FileUpload
 from arrayfs.fusefs.writing.write_buffer import WriteBuffer
 
-_STEP_BYTES = 4 * MiB
+_STEP_BYTES = 4 * limits.MiB
 
 
 class ObjectBuffer(WriteBuffer):
@@ -105,6 +104,6 @@ class ObjectBuffer(WriteBuffer):
     def _check_size(self, size: int) -> None:
         if size > limits.OBJECT_BYTES:
             raise TooLarge(
-                f"{self.name}: {human_size(size)} is over the limit of "
-                f"{human_size(limits.OBJECT_BYTES)} for a written file"
+                f"{self.name}: {limits.human_size(size)} is over the limit of "
+                f"{limits.human_size(limits.OBJECT_BYTES)} for a written file"
             )
