@@ -35,8 +35,9 @@ class Bucket:
     ) -> None:
         backend = store.backend
         # Readers with other credentials, or another disk cache, must not find this one's entries.
-        reach = backend.realm, backend.access, store.disk and store.disk.extents.index.directory
-        digest = hashlib.sha256(ascii((*reach, salt)).encode()).hexdigest()[:32]
+        login = backend.realm, backend.variant, backend.access
+        disk = store.disk and store.disk.extents.index.directory
+        digest = hashlib.sha256(ascii((*login, disk, salt)).encode()).hexdigest()[:32]
         self.source = f"{backend.url}#{digest}"
         """Stands for the bucket in cache keys, which are (kind, source, key, ...)."""
         self.engine = engine

@@ -11,8 +11,7 @@ from typing import NamedTuple
 
 from arrayfs.core.base.errors import Changed, ReadOnly
 from arrayfs.core.runtime.context import FOREGROUND, ReadContext
-from arrayfs.core.stores.uploads import Bytes
-from arrayfs.core.stores.uploads import Upload as Upload
+from arrayfs.core.stores.uploads import Bytes, Upload
 
 
 @dataclass(frozen=True, slots=True)
@@ -199,6 +198,8 @@ class Backend(ABC):
     """Names the source in messages, so it holds no secret."""
     realm = ""
     """The endpoint or login that tells apart sources of the same `url`. It may hold a secret."""
+    variant = ""
+    """What else tells its answers apart in the memory cache. Unlike `realm`, it is never stored."""
     access: object = None
     """The `Access` that it was opened with, which is also used to follow links out of it."""
     remote = True

@@ -30,12 +30,11 @@ from arrayfs.core.stores.backend import (
     Expected,
     NotApplied,
     ObjectInfo,
-    Upload,
     check_expected,
     conflict,
 )
 from arrayfs.core.stores.retry import Retrier
-from arrayfs.core.stores.uploads import Bytes
+from arrayfs.core.stores.uploads import Bytes, Upload
 
 HISTORY = "arrayfs-writes"
 """The name under which an object's metadata holds the tokens of its recent writes."""

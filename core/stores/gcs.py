@@ -22,7 +22,6 @@ from arrayfs.core.stores.backend import (
     ObjectInfo,
     Span,
     Transient,
-    Upload,
 )
 from arrayfs.core.stores.cloud import (
     HISTORY,
@@ -41,6 +40,7 @@ from arrayfs.core.stores.http_objects import (
     range_header,
 )
 from arrayfs.core.stores.http_reply import Body, Reply
+from arrayfs.core.stores.uploads import Upload
 
 _DEFAULT_ENDPOINT = "https://storage.googleapis.com"
 _LISTED_FIELDS = "items(name,size,generation,updated),prefixes,nextPageToken"

@@ -29,6 +29,7 @@ from arrayfs.core.stores.http_objects import (
 from arrayfs.core.stores.http_reply import Reply
 
 _NEXT_PAGE = re.compile(r'<([^>]+)>;\s*rel="next"')
+_SHA = re.compile("[0-9a-f]{40,64}")
 _KEPT_FOLDERS = 64
 _KEPT_LINKS = 1024
 _LINK_SECONDS = 300  # Signed links last for an hour or so.
@@ -54,6 +55,8 @@ class HubBackend(HttpBackend):
         self._repo = found["repo"]
         self._root = root and root + "/"
         self._revision = unquote(found["revision"] or "main")
+        if not _SHA.fullmatch(self._revision):  # Another backend may find it at another commit.
+            self.variant = os.urandom(8).hex()
         self.realm = self._endpoint = (endpoint or "https://huggingface.co").rstrip("/")
         self._api = f"{self._endpoint}/api/{kind}/{found['id']}"
         self._files = f"{self._endpoint}/{'' if kind == 'models' else kind + '/'}{found['id']}"
@@ -119,7 +122,7 @@ class HubBackend(HttpBackend):
                     raise self._gone(reply)
                 described = self._document(reply, "")
             sha = described.get("sha") if isinstance(described, dict) else None
-            if not isinstance(sha, str) or not re.fullmatch("[0-9a-f]{40,64}", sha):
+            if not isinstance(sha, str) or not _SHA.fullmatch(sha):
                 raise self._not_the_hub()
             with self._lock:  # If requests race, the first to get here fixes the commit for all.
                 modified = iso_time_ns(str(described.get("lastModified")))
@@ -195,9 +198,8 @@ class HubBackend(HttpBackend):
 
     def _gone(self, reply: Reply) -> StoreFailed:
         # With NotFound, the chunks of a deleted repository would read as fill values.
-        what = (
-            "revision" if reply.headers.get("X-Error-Code") == "RevisionNotFound" else "repository"
-        )
+        code = reply.headers.get("X-Error-Code")
+        what = "revision" if code == "RevisionNotFound" else "repository"
         return StoreFailed(f"{self._repo}: no such {what}")
 
     def _not_the_hub(self) -> StoreFailed:

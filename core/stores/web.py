@@ -6,9 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from urllib.parse import quote, urlsplit
 
-from arrayfs.core.base import limits
 from arrayfs.core.base.errors import CannotList, NotFound, TooLarge
-from arrayfs.core.base.limits import MiB, human_size
+from arrayfs.core.base.limits import SKIPPED_BYTES, MiB, human_size
 from arrayfs.core.stores.backend import Attempt, Download, Listing, ObjectInfo, Span
 from arrayfs.core.stores.http_client import basic_login
 from arrayfs.core.stores.http_objects import (
@@ -34,6 +33,7 @@ class WebBackend(HttpBackend):
         self.url = f"{parts.scheme}://{host}{quote(parts.path, safe='/%:@!$&()*+,;=').rstrip('/')}"
         self._query = f"?{parts.query}" if parts.query else ""
         self.realm = f"{parts.username or ''}{self._query}"
+        self.variant = parts.password or ""
         self._headers = {"Authorization": basic_login(parts)} if parts.username else {}
         self._shows_folders = False
 
@@ -99,10 +99,10 @@ class WebBackend(HttpBackend):
         while count := reply.readinto(scratch):
             size += count
             attempt.progress()
-            if size > limits.SKIPPED_BYTES:
+            if size > SKIPPED_BYTES:
                 raise TooLarge(
                     f"{self.locate(key)}: the server gives no size, and the object is over the "
-                    f"limit of {human_size(limits.SKIPPED_BYTES)} for measuring it"
+                    f"limit of {human_size(SKIPPED_BYTES)} for measuring it"
                 )
         return size
 
@@ -117,9 +117,8 @@ class WebBackend(HttpBackend):
                 yield reply
                 return
         # We accept gzip only here, since some servers would compress on the fly and ignore ranges.
-        with self._client.request(
-            method, url, headers | {"Accept-Encoding": "gzip"}, attempt
-        ) as reply:
+        headers["Accept-Encoding"] = "gzip"
+        with self._client.request(method, url, headers, attempt) as reply:
             yield reply
 
     def _check_file(self, reply: Reply, key: str, statuses: tuple[int, ...]) -> None:

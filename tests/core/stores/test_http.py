@@ -13,6 +13,8 @@ from contextlib import closing, contextmanager
 import pytest
 
 from arrayfs.core.base.errors import StoreFailed, TimedOut
+from arrayfs.core.io.connect import connect
+from arrayfs.core.runtime.engine import open_engine
 from arrayfs.core.stores import connections, http_client
 from arrayfs.core.stores.backend import Span
 from arrayfs.core.stores.sources import Access, open_backend
@@ -257,3 +259,13 @@ async def test_a_silent_https_body_times_out(tls):
         pytest.raises(TimedOut),
     ):
         await read(url, timeout=0.5)
+
+
+async def test_logins_that_differ_in_the_password_alone_share_no_cached_bytes():
+    other = [head(200, "Content-Length: 6", 'ETag: "2"'), b"ABCDEF"]
+    with scripted(OK, other) as (url, _):
+        async with open_engine(64 << 20) as engine:
+            for login, expected in ("token:one@", b"abcdef"), ("token:two@", b"ABCDEF"):
+                with closing(open_backend(url.replace("//", f"//{login}"), Access())) as backend:
+                    folder = connect(engine, backend, ttl=60, timeout=10).folder("", 0)
+                    assert (await folder.read("key", limit=6)).data == expected
