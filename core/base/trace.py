@@ -8,16 +8,14 @@ import heapq
 import os
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any, TypeVar
+from typing import Any
 
 import trio
 
 from arrayfs.core.base import limits
 from arrayfs.core.base.errors import BadRequest
-
-T = TypeVar("T")
 
 _NOTHING = nullcontext()
 
@@ -79,16 +77,6 @@ recorder: Recorder | None = None
 
 def step(name: str, **details: object) -> AbstractContextManager[None]:
     return recorder.step(name, details) if recorder else _NOTHING
-
-
-def marked(name: str, work: Callable[[], T]) -> Callable[[], T]:
-    """`work` as a step, in whichever thread it will run."""
-
-    def run() -> T:
-        with step(name):
-            return work()
-
-    return run
 
 
 @contextmanager

@@ -14,14 +14,14 @@ from arrayfs.core.runtime.context import ReadContext
 
 _PAGE = 32 * KiB  # A page of 4,096 index entries takes no longer to fetch than one.
 _PART = 4 * MiB
-_LOCAL_READS = 32  # In a row on one thread.
+_LOCAL_READS = 32  # This many spans of a local file are read in one call on one thread.
 
 
 class BufferedSource(File):
     """Widens ranges to whole blocks where their neighbours are likely to be wanted."""
 
     def __init__(self, folder: Folder, name: str, file: File, *, paged: bool = False) -> None:
-        """`file` is `name` in `folder`. A `paged` one has many small things, as an index does."""
+        """`file` is `name` in `folder`. A `paged` one, such as an index, is read in pages."""
         self.id = file.id
         self.name = file.name
         self.size = file.size

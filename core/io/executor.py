@@ -6,7 +6,7 @@ It knows no format. `execute` is its whole interface.
 import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
@@ -14,9 +14,9 @@ import numpy as np
 import trio
 from numpy.typing import NDArray
 
-from arrayfs.core.base import limits, trace
+from arrayfs.core.base import trace
 from arrayfs.core.base.errors import Changed, Damaged, TooLarge, naming
-from arrayfs.core.base.limits import KiB, MiB, human_size
+from arrayfs.core.base.limits import CHUNK_BYTES, KiB, MiB, human_size
 from arrayfs.core.base.tasks import for_each
 from arrayfs.core.codecs.chunks import ChunkCodec
 from arrayfs.core.codecs.compression import DECOMPRESSORS
@@ -24,9 +24,8 @@ from arrayfs.core.io.folder import Folder
 from arrayfs.core.io.objects import merge_ranges
 from arrayfs.core.io.plan import Batch, Location
 from arrayfs.core.io.source import ByteSource
-from arrayfs.core.numeric import regions
 from arrayfs.core.numeric.placing import place
-from arrayfs.core.numeric.regions import Cell, Region
+from arrayfs.core.numeric.regions import Cell, Region, as_index
 from arrayfs.core.runtime.buffers import Bytes
 from arrayfs.core.runtime.context import ReadContext
 from arrayfs.core.runtime.engine import Engine
@@ -37,8 +36,8 @@ _CONCURRENT_FETCHES = 96
 _RANGE_BLOCK = 64 * KiB  # Ranges are rounded to whole blocks, which later reads can reuse.
 RANGE_BYTES = 4 * MiB  # Larger uncompressed chunks are fetched as several ranges at once.
 _COPIED_AT_ONCE = 1 * MiB  # Copying this much is quicker than a hop to a thread.
-_COPY_OVERHEAD = 16 * KiB
-_ABSENT = "absent"
+_COPY_OVERHEAD = 16 * KiB  # Starting a copy takes as long as copying this much.
+_ABSENT = "absent"  # The version of a chunk that is not stored.
 
 
 async def execute(
@@ -99,22 +98,20 @@ class _Decoded(NamedTuple):
     """The chunk is at least as fresh as this time."""
 
 
+@dataclass(eq=False)
 class _Run:
-    def __init__(
-        self,
-        engine: Engine,
-        batch: Batch,
-        storage: Folder | ByteSource,
-        context: ReadContext,
-        visit: Visitor | None,
-    ) -> None:
-        self.absent: list[int] = []
-        self._engine, self._batch, self._storage = engine, batch, storage
-        self._context, self._visit = context, visit
-        self._started = trio.current_time()
+    """The state of one call of `execute`."""
+
+    engine: Engine
+    batch: Batch
+    storage: Folder | ByteSource
+    context: ReadContext
+    visit: Visitor | None
+    started: float = field(default_factory=trio.current_time)
+    absent: list[int] = field(default_factory=list)
 
     async def read(self, out: NDArray[Any]) -> None:
-        batch, missing, ready = self._batch, [], []
+        batch, missing, ready = self.batch, [], []
         for row, (cell, start, stop, low, high, extent) in enumerate(batch.tasks.tolist()):
             given = batch.location(row, cell, extent)
             location, inside = given or Location(), tuple(map(range, start, stop, batch.steps))
@@ -125,7 +122,7 @@ class _Run:
                 ready += self._filled([task])
             elif decoded := self._cached(task):
                 self._check_pin(task, decoded.version)
-                ready.append((task, decoded.chunk[regions.as_index(inside)]))
+                ready.append((task, decoded.chunk[as_index(inside)]))
             else:
                 missing.append(task)
         await self._copy(ready)
@@ -138,11 +135,11 @@ class _Run:
 
     def _choose_kept(self, tasks: Sequence[_Task]) -> None:
         """Small reads tend to come back to a chunk. A stream takes all it needs in one visit."""
-        if not self._context.streaming:
+        if not self.context.streaming:
             partly = [t for t in tasks if t.out.shape != t.extent and not t.codec.layout_under()]
-            room = self._engine.budget // (2 if len(tasks) == 1 else 8)
-            for task in partly if len(partly) * self._batch.chunk_bytes <= room else ():
-                task.keep = True
+            room = self.engine.budget // (2 if len(tasks) == 1 else 8)
+            for task in partly:
+                task.keep = len(partly) * self.batch.chunk_bytes <= room
 
     async def _requests(self, tasks: Sequence[_Task]) -> list[_Request]:
         requests, shared = [], defaultdict(list)
@@ -153,9 +150,9 @@ class _Run:
             else:
                 shared[task.location.key, task.location.pinned].append(task)
         for (key, pinned), together in shared.items():
-            source = self._storage
+            source = self.storage
             if isinstance(source, Folder):
-                source = await source.pinned(key, pinned, self._context)
+                source = await source.pinned(key, pinned, self.context)
             for task in together:
                 task.ranged = self._range_to_fetch(task, source)
             runs = merge_ranges([task.stored_range for task in together])
@@ -178,7 +175,7 @@ class _Run:
         tasks, source = request
         if source:
             return all(source.is_cached(task.stored_range) for task in tasks)
-        return self._folder.is_cached(tasks[0].location.key, tasks[0].span, self._context)
+        return self._folder.is_cached(tasks[0].location.key, tasks[0].span, self.context)
 
     async def _serve(self, request: _Request) -> None:
         tasks, source = request
@@ -189,33 +186,34 @@ class _Run:
             if source:
                 size = sum(len(task.stored_range) for task in tasks)
             else:  # One chunk says nothing of how well the next compresses.
-                size = len(tasks[0].ranged or ()) or self._batch.chunk_bytes
+                size = len(tasks[0].ranged or ()) or self.batch.chunk_bytes
             # The room is held until decoding ends. Once fetched, the cache counts the bytes.
-            async with self._engine.fetching.hold(size, self._context):
-                with self._engine.cache.charge(size):
+            async with self.engine.fetching.hold(size, self.context):
+                with self.engine.cache.charge(size):
                     stored, version = await self._fetch(request)
                 await self._assemble(tasks, stored, version)
         except (Changed, Damaged):
-            if isinstance(self._storage, Folder):
-                for key in self._spellings(tasks[0]):
-                    self._storage.forget(key)
+            if isinstance(self.storage, Folder):
+                for key in self._possible_keys(tasks[0]):
+                    self.storage.forget(key)
             raise
-        for task in tasks if self._batch.read_once else ():
-            if task.out.shape == task.extent and source:
-                source.discard(task.stored_range)
-            elif task.out.shape == task.extent:
-                self._folder.discard(task.location.key)
+        if self.batch.read_once:
+            for task in (task for task in tasks if task.out.shape == task.extent):
+                if source:
+                    source.discard(task.stored_range)
+                else:
+                    self._folder.discard(task.location.key)
 
     async def _fetch(self, request: _Request) -> tuple[Sequence[Bytes] | None, str]:
         """The stored bytes of each task, or None for an absent object; and their version."""
         tasks, source = request
         if source:
             parts = [task.stored_range for task in tasks]
-            return await source.read_ranges(parts, self._context), self._pinned_version(tasks[0])
+            return await source.read_ranges(parts, self.context), self._pinned_version(tasks[0])
         task, fetched = tasks[0], None
         if task.ranged and (layout := task.codec.layout_under()):
             fetched = await self._folder.read(
-                task.location.key, task.span, limit=limits.CHUNK_BYTES, context=self._context
+                task.location.key, task.span, limit=CHUNK_BYTES, context=self.context
             )
             if fetched and fetched.info.size != layout.size:
                 # Damaged, or stored with a content encoding, which a range past its end hides.
@@ -224,22 +222,22 @@ class _Run:
             try:
                 fetched = await self._fetch_whole(task.location.key)
             except TooLarge as error:
-                size = human_size(self._batch.chunk_bytes)
+                size = human_size(self.batch.chunk_bytes)
                 raise Damaged(f"{error}, for a chunk of {size}") from error
         return ([fetched.data], fetched.info.generation) if fetched else (None, _ABSENT)
 
     async def _fetch_whole(self, key: str) -> Fetched | None:
-        folder, limit, context = self._folder, self._batch.stored_limit, self._context
+        folder, limit, context = self._folder, self.batch.stored_limit, self.context
         if fetched := await folder.read(key, limit=limit, context=context):
             return fetched
-        for suffix, compression in self._batch.fallbacks:
+        for suffix, compression in self.batch.fallbacks:
             if fetched := await folder.read(key + suffix, limit=limit, context=context):
                 # An upload may have labelled a gzip file with its encoding, which is undone by now.
                 if fetched.info.unpacked and compression == "gzip":
                     return fetched
                 unpack = partial(DECOMPRESSORS[compression], fetched.data, limit)
                 with naming(folder.locate(key + suffix)):
-                    data = await self._engine.compute(unpack, self._batch.chunk_bytes, context)
+                    data = await self.engine.compute(unpack, self.batch.chunk_bytes, context)
                 return Fetched(data, fetched.info)
         return None
 
@@ -247,8 +245,9 @@ class _Run:
         self, tasks: Sequence[_Task], stored: Sequence[Bytes] | None, version: str
     ) -> None:
         # With no fill value nothing is served of an absent chunk, so there is nothing to pin.
-        for task in tasks if stored or self._batch.fill is not None else ():
-            self._check_pin(task, version)
+        if stored or self.batch.fill is not None:
+            for task in tasks:
+                self._check_pin(task, version)
         if stored is None:
             await self._copy(self._filled(tasks))
             return
@@ -256,41 +255,41 @@ class _Run:
         for task, data in zip(tasks, stored, strict=True):
             if task.keep:
                 chunk = await self._decode_and_keep(task, data, version)
-                await self._copy([(task, chunk[regions.as_index(task.inside)])])
+                await self._copy([(task, chunk[as_index(task.inside)])])
             else:
                 direct.append((task, data))
         if direct:
             size = max(self._working_bytes(tasks[0]), sum(len(data) for _, data in direct))
-            await self._engine.compute(partial(self._decode, direct), size, self._context)
+            await self.engine.compute(partial(self._decode, direct), size, self.context)
 
     def _decode(self, pairs: Sequence[tuple[_Task, Bytes]]) -> None:
         for task, data in pairs:
             with naming(self._describe(task)):
                 if task.ranged and (layout := task.codec.layout_under()):
                     self._deliver(task, layout.view(data, task.inside, task.ranged.start))
-                elif self._visit:
+                elif self.visit:
                     self._deliver(task, task.codec.decode_part(data, task.extent, task.inside))
                 else:
                     task.codec.decode_into(data, task.extent, task.inside, task.out)
 
     async def _decode_and_keep(self, task: _Task, data: Bytes, version: str) -> NDArray[Any]:
         """A chunk that had to be confirmed, but has not changed, is not decoded again."""
-        engine, key = self._engine, self._decoded_key(task)
+        engine, key = self.engine, self._decoded_key(task)
         known: _Decoded | None = engine.cache.get(key)
         if known and version and known.version == version:
             chunk = known.chunk
         else:
             decode = partial(task.codec.decode, data, task.extent)
-            run = partial(engine.compute, decode, self._working_bytes(task), self._context)
+            run = partial(engine.compute, decode, self._working_bytes(task), self.context)
             with naming(self._describe(task)):
                 chunk = await (engine.flights.share((key, version), run) if version else run())
-        requested = min(self._started, self._trusted_since(task))
-        engine.cache.put(key, _Decoded(chunk, version, requested), self._batch.chunk_bytes)
+        requested = min(self.started, self._trusted_since(task))
+        engine.cache.put(key, _Decoded(chunk, version, requested), self.batch.chunk_bytes)
         return chunk
 
     def _filled(self, tasks: Sequence[_Task]) -> list[tuple[_Task, NDArray[Any]]]:
         self.absent += [task.row for task in tasks]
-        return [] if (fill := self._batch.fill) is None else [(task, fill) for task in tasks]
+        return [] if (fill := self.batch.fill) is None else [(task, fill) for task in tasks]
 
     async def _copy(self, pairs: Sequence[tuple[_Task, NDArray[Any]]]) -> None:
         def copy() -> None:
@@ -301,34 +300,34 @@ class _Run:
         if pairs:
             size = sum(task.out.nbytes for task, _ in pairs)
             is_quick = size + len(pairs) * _COPY_OVERHEAD <= _COPIED_AT_ONCE
-            if is_quick and not (self._visit or self._context.streaming):
+            if is_quick and not (self.visit or self.context.streaming):
                 copy()
             else:
-                await self._engine.compute(copy, size // 8, self._context)
+                await self.engine.compute(copy, size // 8, self.context)
 
     def _deliver(self, task: _Task, values: NDArray[Any]) -> None:
-        if not self._visit:
+        if not self.visit:
             place(task.out, values)
         elif values.shape == task.out.shape:
-            self._visit(values.astype(task.out.dtype, copy=False))
+            self.visit(values.astype(task.out.dtype, copy=False))
         else:
-            self._visit(np.broadcast_to(values, task.out.shape))
+            self.visit(np.broadcast_to(values, task.out.shape))
 
     def _check_pin(self, task: _Task, version: str) -> None:
         """A file must get the same version each time, even of a chunk that it takes whole.
 
         Its reader may be halfway through that chunk when the cache lets go of it.
         """
-        pins, key = self._context.pins, (self._batch.storage, task.cell)
-        if pins and self._engine.first_version(pins, key, version) != version:
+        pins, key = self.context.pins, (self.batch.storage, task.cell)
+        if pins and self.engine.first_version(pins, key, version) != version:
             raise Changed(f"{self._locate()}: chunk {task.cell} changed while it was being read")
 
     def _decoded_key(self, task: _Task) -> Hashable:
-        (source, prefix, version), (key, part, *_) = self._batch.storage, task.location
+        (source, prefix, version), (key, part, *_) = self.batch.storage, task.location
         return "decoded", source, prefix + key, version, part, task.codec.id, task.extent
 
     def _cached(self, task: _Task) -> _Decoded | None:
-        decoded: _Decoded | None = self._engine.cache.get(self._decoded_key(task))
+        decoded: _Decoded | None = self.engine.cache.get(self._decoded_key(task))
         if decoded is None:
             return None
         if task.location.part is not None and (version := self._pinned_version(task)):
@@ -337,28 +336,28 @@ class _Run:
 
     def _pinned_version(self, task: _Task) -> str:
         pinned = task.location.pinned
-        return pinned.generation if pinned else self._batch.storage.version
+        return pinned.generation if pinned else self.batch.storage.version
 
     def _trusted_since(self, task: _Task) -> float:
-        if not isinstance(folder := self._storage, Folder):
+        if not isinstance(folder := self.storage, Folder):
             return -math.inf
-        return max(folder.trusted_since(key, self._context) for key in self._spellings(task))
+        return max(folder.trusted_since(key, self.context) for key in self._possible_keys(task))
 
-    def _spellings(self, task: _Task) -> list[str]:
+    def _possible_keys(self, task: _Task) -> list[str]:
         key = task.location.key
-        return [key, *[key + suffix for suffix, _ in self._batch.fallbacks]]
+        return [key, *[key + suffix for suffix, _ in self.batch.fallbacks]]
 
     def _working_bytes(self, task: _Task) -> int:
         codec = task.codec
-        return 0 if codec.layout_under() else max(self._batch.chunk_bytes, codec.working_size)
+        return 0 if codec.layout_under() else max(self.batch.chunk_bytes, codec.working_size)
 
     @property
     def _folder(self) -> Folder:
-        assert isinstance(self._storage, Folder), "chunks of a byte source must be parts of it"
-        return self._storage
+        assert isinstance(self.storage, Folder), "chunks of a byte source must be parts of it"
+        return self.storage
 
     def _locate(self, key: str = "") -> str:
-        storage = self._storage
+        storage = self.storage
         return storage.locate(key) if isinstance(storage, Folder) else storage.name
 
     def _describe(self, task: _Task) -> str:

@@ -1,19 +1,23 @@
 """One version of an object, or a section of it, as a file."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Hashable, Sequence
 from functools import partial
 
-from arrayfs.core.base.limits import KiB, MiB
-from arrayfs.core.base.tasks import gather
+import trio
+
+from arrayfs.core.base.errors import Changed
+from arrayfs.core.base.limits import CHUNK_BYTES, KiB, MiB
+from arrayfs.core.base.tasks import for_each, gather
 from arrayfs.core.io.file import File
-from arrayfs.core.io.objects import Objects, range_key
+from arrayfs.core.io.objects import Objects, merge_ranges
 from arrayfs.core.io.paged import PagedFile, Plan
 from arrayfs.core.io.source import EXACT, FetchHint, ObjectId
-from arrayfs.core.io.streams import Piece, Stream
-from arrayfs.core.runtime.buffers import Bytes
+from arrayfs.core.io.streams import Stream
+from arrayfs.core.runtime.buffers import Bytes, allocate
 from arrayfs.core.runtime.context import ReadContext
 from arrayfs.core.runtime.engine import Reservation
-from arrayfs.core.stores.backend import ObjectInfo, Span
+from arrayfs.core.stores.backend import WHOLE, Fetched, ObjectInfo, Span
 
 _RANDOM_BYTES = 128 * KiB
 _SMALL_FILE_BYTES = 1 * MiB
@@ -47,38 +51,20 @@ class ObjectFile(PagedFile):
         self, ranges: Sequence[range], context: ReadContext, hint: FetchHint = EXACT
     ) -> list[Bytes]:
         """The caller of an exact read has reserved the memory. Other reads reserve their own."""
-        store, key = self._objects.store, self._object.key
+        store = self._objects.store
         if hint.keep and not hint.nearby:
-            return await self._objects.read_ranges(
-                self._object, self.info, list(map(self._stored, ranges)), hint.gap, context
-            )
+            return await self._read_exact(list(map(self._stored, ranges)), hint.gap, context)
         if hint.keep or store.backend.remote or len(ranges) == 1:
             return await gather(partial(self._read_pieces, context, hint.keep), ranges)
         async with self._engine.reserve_fetch(sum(map(len, ranges)), context):
-            return list(
-                await store.read_spans(key, list(map(self._stored, ranges)), self.info, context)
-            )
+            parts = list(map(self._stored, ranges))
+            return list(await store.read_spans(self._object.key, parts, self.info, context))
 
     def is_cached(self, part: range) -> bool:
-        return self._engine.cache.get(range_key(self._object, self._stored(part))) is not None
+        return self._engine.cache.get(self._range_key(self._stored(part))) is not None
 
     def discard(self, part: range) -> None:
-        self._engine.cache.drop(range_key(self._object, self._stored(part)))
-
-    def _stored(self, part: range) -> range:
-        return range(self._part.start + part.start, self._part.start + part.stop)
-
-    async def _read_pieces(self, context: ReadContext, keep: bool, wanted: range) -> Bytes:
-        if wanted and not keep and not self._find(wanted.start):
-            async with self.reserve(wanted, context):
-                return await self.load(wanted, context)
-        needs: list[tuple[Piece, range]] = []
-        while wanted:
-            piece = self._find(wanted.start) or self._piece_for(wanted, Stream(wanted.start))
-            needs.append((piece, wanted[: piece.span.stop - wanted.start]))
-            wanted = wanted[piece.span.stop - wanted.start :]
-        parts = await gather(partial(self._serve, context=context), needs)
-        return parts[0] if len(parts) == 1 else b"".join(parts)
+        self._engine.cache.drop(self._range_key(self._stored(part)))
 
     def plan(self, wanted: range, free: range, stream: Stream, share: int) -> Plan:
         if stream.is_sequential:
@@ -94,9 +80,79 @@ class ObjectFile(PagedFile):
         return self._engine.reserve_fetch(len(span), context)
 
     async def load(self, span: range, context: ReadContext) -> Bytes:
-        part, store = self._stored(span), self._objects.store
-        stored = await store.read(
-            self._object.key, Span(part.start, part.stop), pinned=self.info, context=context
-        )
+        stored = await self._fetch(self._stored(span), context)
         self.nearby = stored.from_disk
         return stored.data
+
+    def _stored(self, part: range) -> range:
+        """Where `part` of this file lies in the object."""
+        return range(self._part.start + part.start, self._part.start + part.stop)
+
+    def _range_key(self, stored: range) -> Hashable:
+        return ("range", *self._object, stored.start, stored.stop)
+
+    async def _fetch(self, stored: range, context: ReadContext) -> Fetched:
+        key, span = self._object.key, Span(stored.start, stored.stop)
+        return await self._objects.store.read(key, span, pinned=self.info, context=context)
+
+    async def _read_pieces(self, context: ReadContext, keep: bool, wanted: range) -> Bytes:
+        if wanted and not keep and not self._find(wanted.start):
+            async with self.reserve(wanted, context):
+                return await self.load(wanted, context)
+        serve = partial(self._serve, context=context)
+        parts = await gather(serve, self._split(wanted, Stream(wanted.start)))
+        return parts[0] if len(parts) == 1 else b"".join(parts)
+
+    async def _read_exact(self, parts: list[range], gap: int, context: ReadContext) -> list[Bytes]:
+        """Ranges of the object, each cached by itself. Those close together share a request."""
+        if self.info.unpacked:
+            content = await self._unpacked(context)
+            return [content[part.start : part.stop] for part in parts]
+        found: dict[range, Bytes] = {}
+        while missing := [part for part in dict.fromkeys(parts) if part not in found]:
+            mine, theirs = [], {}
+            for part in missing:
+                key = self._range_key(part)
+                if (data := self._engine.cache.get(key)) is not None:
+                    found[part] = data
+                elif flight := self._engine.flights.get(key):
+                    theirs[part] = flight
+                else:
+                    mine.append(part)
+            if mine:
+                found |= await self._fetch_parts(mine, gap, context)
+            for part, flight in theirs.items():
+                if await flight.wait():
+                    found[part] = flight.value
+        return [found[part] for part in parts]
+
+    async def _unpacked(self, context: ReadContext) -> memoryview:
+        """The content of an object with a `Content-Encoding`, which can only be fetched whole."""
+        for since in (-math.inf, trio.current_time()):  # The cached copy may be an older version.
+            whole = await self._objects.read(self._object.key, WHOLE, CHUNK_BYTES, since, context)
+            if whole is None:
+                break
+            if whole.info == self.info:
+                return memoryview(whole.data)
+        raise Changed(f"{self.name}: changed or deleted while it was open")
+
+    async def _fetch_parts(
+        self, parts: list[range], gap: int, context: ReadContext
+    ) -> dict[range, Bytes]:
+        keys = list(map(self._range_key, parts))
+
+        async def fetch(run: list[int]) -> None:
+            start, stop = parts[run[0]].start, max(parts[index].stop for index in run)
+            whole = (await self._fetch(range(start, stop), context)).data
+            for index in run:
+                data = whole[parts[index].start - start : parts[index].stop - start]
+                if len(run) > 1:  # A memoryview would keep the whole reply alive, uncounted.
+                    copy = allocate(len(data)).data
+                    copy[:] = data
+                    data = copy
+                self._engine.cache.put(keys[index], data, len(data))
+                flights[index].succeed(data)
+
+        with self._engine.flights.lead(keys) as flights:
+            await for_each(fetch, merge_ranges(parts, gap), 64)
+        return {part: flight.value for part, flight in zip(parts, flights, strict=True)}

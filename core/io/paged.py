@@ -39,6 +39,7 @@ class PagedFile(File):
     nearby = False
     """Whether pieces come from a local disk, so that a few reused buffers beat many fresh ones."""
     is_in_page_cache = False
+    """Whether `take_cached` has given the whole file to a caller who keeps it."""
 
     def __init__(self, engine: Engine, name: str, size: int) -> None:
         self.name = name
@@ -88,11 +89,9 @@ class PagedFile(File):
 
     def take_cached(self) -> list[Bytes] | None:
         piece = self._find(0)
-        if (
-            not piece
-            or len(piece.span) < self.size
-            or (data := self._engine.cache.get(piece.key)) is None
-        ):
+        if not piece or len(piece.span) < self.size:
+            return None
+        if (data := self._engine.cache.get(piece.key)) is None:
             return None
         if self.derived and not self.hides_errors:
             self._engine.cache.drop(piece.key)  # The buffer is reused for the next file.
@@ -114,16 +113,21 @@ class PagedFile(File):
             return b""
         self._streams = self._streams or Streams(self._end_stream)
         stream = self._streams.follow(wanted)
-        wanted_parts: list[tuple[Piece, range]] = []
+        parts = self._split(wanted, stream)
+        if stream.is_sequential and stream.position >= stream.next_review:
+            self._review(stream, offset, parts[-1][0])
+        if len(parts) == 1:
+            return await self._serve(parts[0])
+        return b"".join(await gather(self._serve, parts))
+
+    def _split(self, wanted: range, stream: Stream) -> list[tuple[Piece, range]]:
+        """The pieces that hold `wanted`, each with its part of it. Missing ones are planned."""
+        parts = []
         while wanted:
             piece = self._find(wanted.start) or self._piece_for(wanted, stream)
-            wanted_parts.append((piece, wanted[: piece.span.stop - wanted.start]))
+            parts.append((piece, wanted[: piece.span.stop - wanted.start]))
             wanted = wanted[piece.span.stop - wanted.start :]
-        if stream.is_sequential and stream.position >= stream.next_review:
-            self._review(stream, offset, piece)
-        if len(wanted_parts) == 1:
-            return await self._serve(wanted_parts[0])
-        return b"".join(await gather(self._serve, wanted_parts))
+        return parts
 
     async def _serve(self, part: tuple[Piece, range], context: ReadContext = FOREGROUND) -> Bytes:
         piece, wanted = part
@@ -211,9 +215,8 @@ class PagedFile(File):
             return
         spent = self.derived or self.nearby or self._engine.is_scan(self.size)
         if spent and piece.streaming and len(piece.span) > _STRAGGLER_BYTES:
-            self._engine.cache.drop(
-                piece.key
-            )  # The page cache has a copy, and the buffer can be reused.
+            # The page cache has a copy, and the buffer can be reused.
+            self._engine.cache.drop(piece.key)
         else:
             self._engine.cache.demote(piece.key)
 

@@ -1,8 +1,8 @@
 """Reading anywhere in a compressed stream, a block at a time.
 
 The decompressor's state is saved where a block starts, and a read resumes from the nearest saved
-state. States are kept in the cache, or for good by a `scan`. Where the library cannot copy a state
-only the latest is kept, so a sequential reader is still served in one pass.
+state. States are kept in the cache, or for good by a `scan`. Where the library cannot copy a state,
+it is saved only where a read ends, so a sequential reader is still served in one pass.
 """
 
 import zlib
@@ -14,9 +14,8 @@ from functools import partial
 
 import trio
 
-from arrayfs.core.base import limits
 from arrayfs.core.base.errors import Damaged, TooLarge, naming
-from arrayfs.core.base.limits import MiB, human_size
+from arrayfs.core.base.limits import READ_BYTES, MiB, human_size
 from arrayfs.core.base.tasks import for_each
 from arrayfs.core.codecs.incremental import Decompressor
 from arrayfs.core.io.bridge import Read
@@ -65,7 +64,7 @@ class DecompressedFile(File):
         self._crc = crc
         self._block_bytes = MiB if size is None and stored.size < 64 * MiB else _BLOCK
         self._scanned: list[_State] = []
-        self._turn = trio.Lock()
+        self._lock = trio.Lock()
         self._fault: tuple[int, str] | None = None
 
     @property
@@ -78,8 +77,8 @@ class DecompressedFile(File):
         state, size = _State(self._start()), self._block_bytes
         with closing(await self._stored.open()):
             while self.size == len(self._scanned) * size:
-                if self.size > limits.READ_BYTES:
-                    most = human_size(limits.READ_BYTES)
+                if self.size > READ_BYTES:
+                    most = human_size(READ_BYTES)
                     raise TooLarge(f"{self.name}: it decompresses to more than the limit of {most}")
                 self._scanned.append(state.copy() or state)
                 block = await self._decompress(state, size, self._stored.read, FOREGROUND)
@@ -95,20 +94,20 @@ class DecompressedFile(File):
         self, ranges: Sequence[range], context: ReadContext, hint: FetchHint = EXACT
     ) -> list[Bytes]:
         results = [allocate(len(part)).data for part in ranges]
-        takers, size = defaultdict(list), self._block_bytes
+        destinations, size = defaultdict(list), self._block_bytes
         for part, out in zip(ranges, results, strict=True):
             for number in range(part.start // size, -(-part.stop // size)) if part else ():
-                takers[number].append((part, out))
+                destinations[number].append((part, out))
 
         async def copy_from(number: int) -> None:
             load = partial(self._from_scan if self._scanned else self._advance, number, context)
             whole: bytes = await self._engine.cached(("block", *self.id, number), load, len)
             block, at = memoryview(whole), number * size
-            for part, out in takers[number]:
+            for part, out in destinations[number]:
                 start, stop = max(part.start, at), min(part.stop, at + size)
                 out[start - part.start : stop - part.start] = block[start - at : stop - at]
 
-        await for_each(copy_from, sorted(takers), _BLOCKS_AT_ONCE if self._scanned else 1)
+        await for_each(copy_from, sorted(destinations), _BLOCKS_AT_ONCE if self._scanned else 1)
         return list(results)
 
     async def _from_scan(self, number: int, context: ReadContext) -> bytes:
@@ -131,9 +130,9 @@ class DecompressedFile(File):
 
     async def _advance(self, number: int, context: ReadContext) -> bytes:
         cache = self._engine.cache
-        async with self._turn:
+        async with self._lock:
             block: bytes = cache.get(("block", *self.id, number))
-            if block:  # It lay on the way of the reader whose turn it was.
+            if block:  # The previous holder of the lock made it on the way to a later block.
                 return block
             if self._fault and number >= self._fault[0]:
                 raise Damaged(self._fault[1])
@@ -153,7 +152,7 @@ class DecompressedFile(File):
 
     def _resume(self, number: int) -> tuple[int, _State]:
         """The nearest block, up to `number`, at which decompressing can start."""
-        for first in range(number, max(-1, number - limits.READ_BYTES // _BLOCK), -1):
+        for first in range(number, max(-1, number - READ_BYTES // _BLOCK), -1):
             if first == 0:
                 return 0, _State(self._start())
             if saved := self._engine.cache.get(key := ("state", *self.id, first)):
@@ -162,7 +161,7 @@ class DecompressedFile(File):
                 return first, twin or saved
         raise TooLarge(
             f"{self.name}: it is compressed as one stream, so this read would first have to "
-            f"decompress more than the limit of {human_size(limits.READ_BYTES)}"
+            f"decompress more than the limit of {human_size(READ_BYTES)}"
         )
 
     async def _next_block(self, number: int, state: _State, context: ReadContext) -> bytes:

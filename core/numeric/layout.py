@@ -8,9 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from arrayfs.core.numeric import regions
 from arrayfs.core.numeric.dtypes import DType
-from arrayfs.core.numeric.regions import Region
+from arrayfs.core.numeric.regions import Region, shape_of
 from arrayfs.core.runtime.buffers import Bytes
 
 
@@ -47,7 +46,7 @@ class Layout:
     def view(self, data: Bytes, region: Region, offset: int = 0) -> NDArray[Any]:
         """`region`, without a copy, of `data`: the block's bytes from `offset` on."""
         start, strides = self.span(region).start - offset, self.strides_of(region)
-        return np.ndarray(regions.shape_of(region), self.dtype, data, start, strides)
+        return np.ndarray(shape_of(region), self.dtype, data, start, strides)
 
     def strides_of(self, region: Region) -> list[int]:
         return [

@@ -5,6 +5,7 @@ A buffer's space is reused only after its last view has gone, so a thread that o
 cancelled read cannot write into another read's data.
 """
 
+import math
 import mmap
 import os
 import threading
@@ -121,10 +122,7 @@ def allocate(size: int) -> NDArray[np.uint8]:
 
 def allocate_array(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
     """Like `numpy.empty`, from the pool."""
-    size = dtype.itemsize
-    for extent in shape:
-        size *= extent
-    return np.ndarray(shape, dtype, allocate(size))
+    return np.ndarray(shape, dtype, allocate(math.prod(shape) * dtype.itemsize))
 
 
 def bytes_of(array: NDArray[Any]) -> memoryview:

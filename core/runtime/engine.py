@@ -104,8 +104,8 @@ class Engine:
         self, work: Callable[[], T], size: int, context: ReadContext = FOREGROUND
     ) -> T:
         """Run `work`, which needs about `size` bytes while it runs, off the event loop."""
-        if trace.recorder:
-            work = trace.marked("decode", work)
+        if trace.recorder:  # As a decorator, the step is recorded by the thread that runs it.
+            work = trace.recorder.step("decode", {})(work)
         if size < _INLINE_BYTES:
             await trio.lowlevel.checkpoint()
             return work()

@@ -120,7 +120,6 @@ class MemoryCache:
         room = self.budget - max(0, uncounted - _UNCOUNTED_BUSY)
         while self.used > room and (self._ordinary or self._awaited):
             crowded = self._awaited_bytes > self.budget // 2
-            self.drop(
-                next(iter(self._awaited if crowded or not self._ordinary else self._ordinary))
-            )
+            tier = self._awaited if crowded or not self._ordinary else self._ordinary
+            self.drop(next(iter(tier)))
         buffers.release_idle(keep=max(0, room - self.used) + _UNCOUNTED_IDLE)

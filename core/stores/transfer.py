@@ -3,9 +3,8 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from arrayfs.core.base import limits
 from arrayfs.core.base.errors import Changed, NotFound, StoreFailed, TooLarge
-from arrayfs.core.base.limits import MiB, human_size
+from arrayfs.core.base.limits import SKIPPED_BYTES, MiB, check_size, human_size
 from arrayfs.core.runtime.buffers import allocate
 from arrayfs.core.stores.backend import (
     Attempt,
@@ -87,7 +86,7 @@ class Transfer:
     ) -> Fetched:
         info = self._pinned or ObjectInfo(size, reply.generation, reply.mtime_ns)
         wanted = self._span.within(size)
-        limits.check_size(self._name, len(wanted), self._limit)
+        check_size(self._name, len(wanted), self._limit)
         buffer = partial.buffer if partial else allocate(len(wanted)).data
         filled = partial.filled if partial else 0
         if wanted:
@@ -120,7 +119,7 @@ class Transfer:
             size += count
             if start < 0:
                 del kept[:start]
-            limits.check_size(self._name, len(kept), self._limit)
+            check_size(self._name, len(kept), self._limit)
             self._check_skipped(size - len(kept))
             self._advance(size, attempt)
         if self._pinned and size != self._pinned.size:
@@ -149,8 +148,8 @@ class Transfer:
             attempt.progress()
 
     def _check_skipped(self, size: int) -> None:
-        if size > limits.SKIPPED_BYTES:
+        if size > SKIPPED_BYTES:
             raise TooLarge(
                 f"{self._name}: the server ignores ranges, so this read would first have to "
-                f"fetch more than the limit of {human_size(limits.SKIPPED_BYTES)}"
+                f"fetch more than the limit of {human_size(SKIPPED_BYTES)}"
             )
