@@ -42,7 +42,7 @@ def sniff_format(file: SourceFile, state: ReadState) -> str:
         return "parquet" if start.startswith(b"PAR1") else "arrow"
     try:
         with closing(read_text(file, state.options.encoding, lambda _: None)) as pieces:
-            return "json" if next(pieces).lstrip()[:1] in ("[", "{") else "csv"
+            return "json" if next(pieces, "").lstrip()[:1] in ("[", "{") else "csv"
     except Damaged as error:
         raise Damaged(f"no record dataset, Parquet, JSON or CSV file: {error}") from error
 

@@ -11,7 +11,6 @@ import io
 import itertools
 import lzma
 import re
-import sys
 import zlib
 from collections.abc import Callable, Generator, Iterable, Iterator
 from functools import partial
@@ -24,11 +23,7 @@ from arrayfs.core.api.datasets.sources.source import Warn
 from arrayfs.core.base import limits
 from arrayfs.core.base.errors import Damaged, TooLarge
 from arrayfs.core.base.limits import KiB, human_size
-
-if sys.version_info >= (3, 14):
-    from compression import zstd
-else:
-    from backports import zstd
+from arrayfs.core.codecs.compression import zstd
 
 _CHUNK = 256 * KiB
 DECOMPRESSORS: dict[str, Callable[[Any], Any]] = {
@@ -38,21 +33,14 @@ DECOMPRESSORS: dict[str, Callable[[Any], Any]] = {
     "zst": zstd.open,
 }
 _MAGIC = {b"\x1f\x8b": "gz", b"BZh": "bz2", b"\xfd7zXZ": "xz", b"\x28\xb5\x2f\xfd": "zst"}
-_UNICODE = [
-    "utf-8",
-    "utf-8-sig",
-    "utf-16",
-    "utf-16-le",
-    "utf-16-be",
-    "utf-32",
-    "utf-32-le",
-    "utf-32-be",
-]
+_MARKED = ["utf-8-sig", "utf-16", "utf-32"]  # These begin with a byte order mark.
+_UNICODE = [*_MARKED, "utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"]
 _LEGACY = [
     *("cp1250", "cp1251", "cp1252", "cp1253", "cp1254", "cp1255", "cp1256", "cp1257", "cp866"),
     *("cp874", "cp932", "cp949", "big5", "euc-jp", "gb18030", "iso8859-2", "koi8-r", "mac-roman"),
 ]
 _TIE = 0.015  # With only a few accents to go by, a wrong encoding often scores this much higher.
+_MARK = re.compile(rb"\xef\xbb\xbf|\xff\xfe(\0\0)?|(\0\0)?\xfe\xff")
 _CONTROL = re.compile(rb"[\1-\x08\x0e-\x1f]")
 _LONG_ASCII = re.compile(rb"([\1-\x7f]{16})[\1-\x7f]+([\1-\x7f]{16})")
 # This matches only the common sequences, because "é »" in Windows-1252 is valid UTF-8 too.
@@ -97,13 +85,14 @@ def _decode(stream: IO[bytes], name: str, given: str | None, warn: Warn) -> Iter
     if (chunk := stream.read(_CHUNK)).startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         raise Damaged(f"{name}: a workbook or an archive, not text; save it as CSV")
     line = 1
-    while chunk and chunk.isascii() and b"\0" not in chunk and not given:  # It tells nothing yet.
+    # Plain ASCII says nothing about the encoding, so the choice waits for the first other byte.
+    while chunk and chunk.isascii() and b"\0" not in chunk and not given:
         yield (text := chunk.decode())
         line, chunk = line + _count_lines(text), stream.read(_CHUNK)
     if not (chunk := chunk + stream.read(_CHUNK)):
         return
     found = _detect(chunk)
-    encoding = given if given and found not in ("utf-8-sig", "utf-16", "utf-32") else found
+    encoding = given if given and found not in _MARKED else found
     if is_assumed := not given and found not in _UNICODE:
         check_unmixed(chunk)
         if found != "cp1252":
@@ -117,7 +106,8 @@ def _decode(stream: IO[bytes], name: str, given: str | None, warn: Warn) -> Iter
         except UnicodeDecodeError as error:
             before = error.object[: error.start].decode(encoding, "replace")
             byte = f"the byte 0x{error.object[error.start]:02x}"
-            raise refusal(before, f"{byte} is not valid {encoding.upper()} here") from None
+            valid = encoding.upper().removesuffix("-SIG")
+            raise refusal(before, f"{byte} is not valid {valid} here") from None
         except UnicodeError as error:
             raise refusal("", str(error)) from None
         if (at := text.find("\0")) >= 0:
@@ -129,9 +119,11 @@ def _decode(stream: IO[bytes], name: str, given: str | None, warn: Warn) -> Iter
 
 
 def _detect(data: bytes) -> str:
-    """What chardet makes of it. Windows-1252 wins a tie."""
+    """The encoding that chardet finds likeliest. Windows-1252 wins a tie."""
     # Long runs of ASCII would drown out the evidence, and chardet takes controls for binary data.
     sample = data if b"\0" in data else _LONG_ASCII.sub(rb"\1 \2", _CONTROL.sub(b"", data))
+    if mark := _MARK.match(data):  # chardet would disregard the mark if a later byte were damaged.
+        sample = mark[0]
     found = chardet.detect_all(
         sample, ignore_threshold=True, include_encodings=_UNICODE + _LEGACY, compat_names=False
     )

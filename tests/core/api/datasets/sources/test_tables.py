@@ -82,7 +82,9 @@ def test_a_saved_csv_reads_like_a_clean_one(tmp_path, form):
             "line 2: this is UTF-8, but other lines are not",
         ),
         ("t.csv", b"a,b\n2,\xe9\n" + "1,é\n".encode(), "line 3: this is UTF-8"),
+        ("t.csv", b"\xef\xbb\xbfa,b\n1,Ren\xe9e\n", "line 2: the byte 0xe9 is not valid UTF-8"),
         ("t.csv", "", "empty"),
+        ("t.dat", "", "empty"),
         ("t.json", " ", "empty"),
         ("t.xlsx", b"PK\x03\x04" + bytes(40), "save it as CSV"),
         ("t.csv.gz", gzip.compress(CLEAN.encode(), mtime=0)[:-9], "cannot be read to its end"),
@@ -164,6 +166,11 @@ def test_other_legacy_encodings_have_to_be_named(tmp_path, words, encoding, padd
 def test_a_byte_order_mark_overrides_the_option(tmp_path):
     for encoding in ("utf-8-sig", "utf-16"):
         assert read_file(tmp_path, "t.csv", CLEAN.encode(encoding), encoding="cp1251").rows == ROWS
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
+def test_a_byte_order_mark_is_enough_for_text_without_ascii(encoding):
+    assert text.plain_text("\ufeffשלום".encode(encoding), "a.txt", None, pytest.fail) == "שלום"
 
 
 def test_an_unnamed_first_column_is_the_index(tmp_path):
