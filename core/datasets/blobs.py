@@ -7,8 +7,7 @@ from typing import Any
 from arrayfs.core.base import limits
 from arrayfs.core.base.errors import TooLarge
 from arrayfs.core.base.tasks import for_each
-from arrayfs.core.datasets import cells
-from arrayfs.core.datasets.cells import MASK, BlobRef, Cells, LinkRef, SmallArray
+from arrayfs.core.datasets.cells import MASK, BlobRef, Cells, LinkRef, SmallArray, files_in, unpack
 from arrayfs.core.datasets.links import LinkedVolume
 from arrayfs.core.datasets.repository import Version
 from arrayfs.core.datasets.values import Key, Link, Media
@@ -42,7 +41,7 @@ class VolumeSet:
 
 
 def refs_in(rows: Iterable[Cells]) -> list[BlobRef]:
-    return [cell for row in rows for cell in cells.files_in(row) if isinstance(cell, BlobRef)]
+    return [cell for row in rows for cell in files_in(row) if isinstance(cell, BlobRef)]
 
 
 def check_size(folder: Folder, size: int) -> None:
@@ -94,7 +93,7 @@ def restore(cell: Any, fetched: dict[bytes, Bytes]) -> Any:
     if cell.role:
         return Media(bytes(data), cell.type, mask=cell.role == MASK)
     if cell.type == "msgpack":
-        return cells.unpack(data)
+        return unpack(data)
     value = type_named(cell.type).decode(data)
     return value.copy() if cell.type == "array" else value
 

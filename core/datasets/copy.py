@@ -11,12 +11,7 @@ from arrayfs.core.datasets.cells import ID_BYTES
 from arrayfs.core.datasets.documents import Catalogue, manifest_name
 from arrayfs.core.datasets.maps import Extent, VolumeMap, map_name, read_map
 from arrayfs.core.datasets.progress import Meter
-from arrayfs.core.datasets.repack import (
-    END_BYTES,
-    VOLUMES_AT_ONCE,
-    Inventory,
-    LiveRange,
-)
+from arrayfs.core.datasets.repack import END_BYTES, VOLUMES_AT_ONCE, Inventory, LiveRange
 from arrayfs.core.datasets.repository import Repository, Version
 from arrayfs.core.datasets.tempdb import indexed_places, tempdb_errors
 from arrayfs.core.datasets.transaction import DatasetTransaction

@@ -1,6 +1,5 @@
 """The two JSON documents of a dataset: its catalogue, which changes, and immutable manifests."""
 
-import dataclasses
 import re
 import time
 from dataclasses import dataclass, field
@@ -107,7 +106,7 @@ class Catalogue:
     """Oldest first."""
     next_number: int = 0
     collections: int = 0
-    """Counts the runs of `gc`. By this a writer learns that one ignored its lease as expired."""
+    """Counts the runs of `gc`. If it grows during a write, `gc` took that writer for dead."""
     index: Ref | None = None
 
     @classmethod
@@ -195,10 +194,10 @@ class Manifest:
 
     @classmethod
     def parse(cls, data: Bytes) -> Self:
-        document, blank = _parse(data, "arrayfs-dataset-version"), cls()
+        document = _parse(data, "arrayfs-dataset-version")
         fields = {
             name: expect(document.get(name), type(example), name)
-            for name, example in vars(blank).items()
+            for name, example in vars(cls()).items()
             if example is not None
         }
         if len(fields["columns"]) > limits.COLUMNS:
@@ -207,7 +206,7 @@ class Manifest:
             for count in expect(counts, dict, f"the column {brief(name)}").values():
                 expect(count, int, f"each count of the column {brief(name)}")
         table = _ref_from_json(document.get("table"))
-        return dataclasses.replace(blank, parent=document.get("parent"), table=table, **fields)
+        return cls(parent=document.get("parent"), table=table, **fields)
 
     def dump(self) -> bytes:
         return _dump("arrayfs-dataset-version", vars(self) | {"table": _ref_to_json(self.table)})

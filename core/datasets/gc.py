@@ -20,12 +20,7 @@ from arrayfs.core.datasets.documents import MANIFESTS, Catalogue, manifest_name,
 from arrayfs.core.datasets.leases import COLLECTOR, LEASES, Lease
 from arrayfs.core.datasets.maps import Extent, VolumeMap, map_name, read_map
 from arrayfs.core.datasets.progress import Meter
-from arrayfs.core.datasets.repack import (
-    END_BYTES,
-    VOLUMES_AT_ONCE,
-    Inventory,
-    LiveRange,
-)
+from arrayfs.core.datasets.repack import END_BYTES, VOLUMES_AT_ONCE, Inventory, LiveRange
 from arrayfs.core.datasets.repository import Repository
 from arrayfs.core.datasets.tempdb import TempDatabase, tempdb_errors
 from arrayfs.core.datasets.volumes import (

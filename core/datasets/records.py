@@ -11,7 +11,6 @@ from arrayfs.core.base.errors import BadRequest, Damaged, brief, naming
 from arrayfs.core.base.limits import MiB
 from arrayfs.core.datasets import cells
 from arrayfs.core.datasets.blobs import VolumeSet
-from arrayfs.core.datasets.cells import BlobRef, LinkRef, SmallArray
 from arrayfs.core.datasets.documents import CATALOGUE, LATEST, Catalogue
 from arrayfs.core.datasets.repository import Repository, Version
 from arrayfs.core.io.file import File, read_through
@@ -88,7 +87,7 @@ class VersionDataset(Dataset):
 
         def value_of(number: int, name: str, item: int | None, cell: Any) -> Value:
             kind = type(cell)
-            if kind is BlobRef or kind is LinkRef:
+            if kind is cells.BlobRef or kind is cells.LinkRef:
                 shown = _media_type(cell.type) if cell.role else _PLAIN_TYPES.get(cell.type)
                 place = volumes.place(cell, f"{brief(name)} of record {number}")
                 return Value(name, item, shown or _MSGPACK, *place)
@@ -96,7 +95,7 @@ class VersionDataset(Dataset):
                 shown, data = _PLAIN_TYPES["utf8"], cell.encode()
             elif kind is bytes:
                 shown, data = BYTES, cell
-            elif kind is SmallArray:
+            elif kind is cells.SmallArray:
                 shown, data = _PLAIN_TYPES["array"], cell.data
             else:
                 shown, data = self._json_types.get(name, _MSGPACK), packer.pack(cell)
@@ -126,13 +125,13 @@ class VersionDataset(Dataset):
             for row in () if ref.height else page.items:
                 with naming(f"record {number}"):
                     files = list(cells.files_in(cells.unpack_row(row)))
-                    stored = [cell for cell in files if isinstance(cell, BlobRef)]
-                    sizes = [cell.size for cell in files if not isinstance(cell, SmallArray)]
+                    stored = [cell for cell in files if isinstance(cell, cells.BlobRef)]
+                    sizes = [cell.size for cell in files if not isinstance(cell, cells.SmallArray)]
                     for cell in stored if sum(sizes) > _STREAMED_ROW_BYTES else ():
                         await self._check_value(cell)
                 number += 1
 
-    async def _check_value(self, cell: BlobRef) -> None:
+    async def _check_value(self, cell: cells.BlobRef) -> None:
         volume, span = VolumeSet(self.source.folder).place(cell, "a value")
         digest = hashlib.sha256()
         async for data in read_through(volume.section(span.start, span.stop)):
@@ -168,9 +167,7 @@ class _Versions(Content):
         self._catalogue = catalogue
 
     async def member(self, name: str) -> Records:
-        with self._repository.named():
-            entry = self._catalogue.find(name)
-        return Records(VersionDataset(await self._repository.load(entry, self._catalogue)))
+        return Records(VersionDataset(await self._repository.find(name, self._catalogue)))
 
     async def members(self) -> AsyncGenerator[Member]:
         live = self._catalogue.live
@@ -186,9 +183,7 @@ async def open_dataset(folder: Folder) -> Content | None:
     catalogue, stored = await repository.stored_catalogue()
     if stored is Condition.ABSENT:
         return None
-    with repository.named():
-        entry = catalogue.find(LATEST)
-    return DatasetRoot(repository, catalogue, await repository.load(entry, catalogue))
+    return DatasetRoot(repository, catalogue, await repository.find(LATEST, catalogue))
 
 
 async def _choose_version(latest: DatasetRoot, name: str) -> Records:

@@ -15,9 +15,8 @@ import trio
 from arrayfs.core.base.errors import Damaged, StoreFailed, naming
 from arrayfs.core.base.limits import MiB
 from arrayfs.core.base.tasks import gather
-from arrayfs.core.datasets import cells
 from arrayfs.core.datasets.btree import Ref
-from arrayfs.core.datasets.cells import BlobRef
+from arrayfs.core.datasets.cells import BlobRef, files_in, unpack_row
 from arrayfs.core.datasets.maps import Extent, VolumeMap, map_name, read_map
 from arrayfs.core.datasets.repository import Version
 from arrayfs.core.datasets.tempdb import TempDatabase
@@ -175,7 +174,7 @@ async def mark_live(
                 await trio.lowlevel.checkpoint()
                 continue
             with naming(version.folder.locate(volume_name(TABLE, ref.volume))):
-                files = cells.files_in(list(map(cells.unpack_row, page.items)), -1)
+                files = files_in(list(map(unpack_row, page.items)), -1)
                 stored = [cell for cell in files if isinstance(cell, BlobRef)]
             values = ((VALUES, c.volume, c.offset, c.size, c.digest) for c in stored if c.size)
             db.executemany(note, values)

@@ -111,7 +111,9 @@ class Repository:
         return catalogue
 
     async def version(self, name: str = LATEST, *, fresh: bool = False) -> Version:
-        catalogue = await self.catalogue(fresh=fresh)
+        return await self.find(name, await self.catalogue(fresh=fresh))
+
+    async def find(self, name: str, catalogue: Catalogue) -> Version:
         with self.named():
             entry = catalogue.find(name)
         return await self.load(entry, catalogue)

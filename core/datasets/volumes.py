@@ -1,4 +1,7 @@
-"""Volumes: immutable bags with random names, which hold values or the pages of a tree."""
+"""Volumes: immutable files with random names, which hold values or the pages of a tree.
+
+Each is stored as a bag: its records end to end, and then the offsets at which they end.
+"""
 
 import hashlib
 import itertools

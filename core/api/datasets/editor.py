@@ -24,12 +24,11 @@ from arrayfs.core.datasets.tempdb import tempdb_errors
 from arrayfs.core.datasets.transaction import check_destination, pin_links
 from arrayfs.core.datasets.values import Key, KeyedRow, Link, Row, checked_key
 
+log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _BATCH_ROWS = 2048
 _BATCH_BYTES = 8 * MiB
-log = logging.getLogger(__name__)
-
 _REPORTED_ROWS = 16
 
 

@@ -58,7 +58,7 @@ class Loader(Closing):
         self._worker_count = _at_least(0, workers, "workers")
         self._prefetch = min(_at_least(1, prefetch, "prefetch"), _MOST_PREFETCH)
         self._step = 0
-        self._maker = os.getpid()
+        self._maker = os.getpid()  # PyTorch's workers hold copies, under other process ids.
         self._permutation: tuple[Shuffle, NDArray[Any]] | None = None
         self._pool: _Pool | None = None
 

@@ -40,7 +40,7 @@ class DatasetReader(Closing):
     that gives a range of items for a sequence. With a slice or a list for `i`, each key holds a
     list. A reader may be shared by threads, pickled, and used after a fork.
 
-    `decoders` are functions of bytes, by type name, which go before the built-in ones. With
+    `decoders` are functions of bytes, by type name, which override the built-in ones. With
     `decode=False` every other value is its stored bytes.
     """
 
@@ -76,7 +76,7 @@ class DatasetReader(Closing):
         return f"<DatasetReader of {self._length} records: {'/'.join(self._names) or self._source}>"
 
     def available(self, index: SupportsIndex) -> dict[str, bool | range]:
-        """What a record has: True for a plain column, and the range of items for a sequence."""
+        """The columns of a record: True for a plain one, and the range of items for a sequence."""
         runtime, records = self._open()
         mask = None if records.dataset.parses_values else dict.fromkeys(records.columns, range(0))
         record = runtime.run(partial(records.outline, _position(index, records.length), mask))

@@ -23,7 +23,7 @@ class DatasetWriter(Closing):
     """Appends records to the dataset in `folder`, which is created or resumed.
 
     `spec` gives each column's type; `jpg[]` is a sequence. `encoders` are functions to bytes, by
-    type name, which go before the built-in ones. After a kill, make the same writer again:
+    type name, which override the built-in ones. After a kill, make the same writer again:
     `len(writer)` is the number of records that it has kept.
 
     With `shardlen`, a shard is closed at that many records. This writer then fills the shards

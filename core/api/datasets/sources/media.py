@@ -43,16 +43,16 @@ def _normalized(path: str) -> str:
 class MediaFolder:
     def __init__(self, root: SourceFolder, paths: Sequence[str], state: ReadState) -> None:
         self._root, self._state = root, state
-        self._paths = self._by_key(paths)
+        self.paths = self._by_key(paths)
         self._folded: dict[str, list[str]] = defaultdict(list)
         self._columns: dict[str, dict[str, Any]] = {}
         self._attached: dict[str, dict[str, str]] = defaultdict(dict)
         self._captions: dict[str, str] = {}
-        media = set(filter(is_media, self._paths))
-        others = sorted(self._paths.keys() - media)
+        media = set(filter(is_media, self.paths))
+        others = sorted(self.paths.keys() - media)
         tables = list(filter(is_metadata, others))
         texts = [key for key in others if suffix_of(key) == "txt"]
-        for key in self._paths if tables else ():
+        for key in self.paths if tables else ():
             self._folded[key.casefold()].append(key)
         self._read_metadata(tables)
         check_types(state)
@@ -62,12 +62,9 @@ class MediaFolder:
         used = {*self.keys, *tables, *attached, *self._captions.values()}
         self.left_out = [key for key in others if key not in used]
 
-    def path_of(self, key: str) -> str:
-        return self._paths[key]
-
     def rows(self, keys: Sequence[str]) -> Generator[KeyedRow]:
         state, overruled = self._state, set[str]()
-        wanted = (self._paths[each] for key in keys for each in self._files_of(key))
+        wanted = (self.paths[each] for key in keys for each in self._files_of(key))
         with closing(self._root.read_many(wanted)) as contents:
             for key in keys:
                 state.start_file(self._root.locate(key))
@@ -94,12 +91,12 @@ class MediaFolder:
 
     def _caption(self, key: str, data: bytes | str) -> str:
         if isinstance(data, str):
-            data = self._root.read(self._paths[key])
+            data = self._root.read(self.paths[key])
         name, state = self._root.locate(key), self._state
         return plain_text(data, name, state.options.encoding, state.warn).strip()
 
     def _media(self, key: str, contents: Iterator[bytes | str], mask: bool = False) -> Media:
-        data = self._root.link(self._paths[key]) if self._state.options.link else next(contents)
+        data = self._root.link(self.paths[key]) if self._state.options.link else next(contents)
         if data == b"":
             self._state.warn(f"{self._root.locate(key)}: the file is empty")
         return Media(data, _SUFFIXES.get(suffix_of(key)) or media_type(key), mask=mask)
@@ -150,7 +147,7 @@ class MediaFolder:
             if (other := folders.setdefault(key.rpartition("/")[0], key)) != key:
                 raise Damaged(f"{self._root.locate(key)}: {other} lies beside it; keep only one")
         for key in tables:
-            file, matched, unmatched = SourceFile(self._root, self._paths[key]), 0, []
+            file, matched, unmatched = SourceFile(self._root, self.paths[key]), 0, []
             for row in table_rows(file, format_by_name(key) or "", self._state):
                 written = self._pop_name(row)
                 if (found := self._find(file, written)) is None:
@@ -203,7 +200,7 @@ class MediaFolder:
             keys = [_normalized(table.resolve(name)) for name in (written, written.strip())]
         except BadRequest as error:
             raise Damaged(f"{self._state.place}: {error}") from None
-        if exact := next((key for key in keys if key in self._paths), None):
+        if exact := next((key for key in keys if key in self.paths), None):
             return exact
         if len(alike := self._folded.get(keys[1].casefold(), [])) > 1:
             raise Damaged(

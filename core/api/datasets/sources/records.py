@@ -16,7 +16,7 @@ from arrayfs.core.base.limits import MiB
 from arrayfs.core.datasets import blobs
 from arrayfs.core.datasets.records import VersionDataset
 from arrayfs.core.datasets.repository import Version
-from arrayfs.core.datasets.values import MEDIA_KINDS, Key, KeyedRow, Link, Media
+from arrayfs.core.datasets.values import MEDIA_KINDS, KeyedRow, Link, Media
 from arrayfs.core.io.buffered import BufferedSource
 from arrayfs.core.io.object_file import ObjectFile
 from arrayfs.core.model.records.dataset import Record, Value
@@ -24,7 +24,7 @@ from arrayfs.core.model.records.reader import named
 from arrayfs.core.model.records.records import Records
 from arrayfs.core.model.records.values import BYTES, decode_text
 
-_Batch: TypeAlias = tuple[list[tuple[Key | None, dict[str, Any]]], int]
+_Batch: TypeAlias = tuple[list[KeyedRow], int]
 """Rows, and the bytes that they hold."""
 
 _BATCH_RECORDS = 1024

@@ -133,14 +133,13 @@ def _media_source(
 ) -> RowSource:
     folder = MediaFolder(root, paths, state)
     split_of = {path: split for split, each in splits.items() for path in each}
-    keys = [key for key in folder.keys if folder.path_of(key) in split_of]
-    unused = [key for key in folder.left_out if folder.path_of(key) in split_of]
-    if unused:
+    keys = [key for key in folder.keys if folder.paths[key] in split_of]
+    if unused := [key for key in folder.left_out if folder.paths[key] in split_of]:
         state.warn(f"{root.locate()}: left out what is not media: {brief_list(unused)}")
 
     def rows() -> Generator[KeyedRow]:
         for key, row in folder.rows(keys):
-            origin = {"_hf_subset": subset.name, "_hf_split": split_of[folder.path_of(str(key))]}
+            origin = {"_hf_subset": subset.name, "_hf_split": split_of[folder.paths[str(key)]]}
             yield key, origin | dict(row)
 
     return RowSource(keyed(rows(), state), len(keys), state)
