@@ -23,7 +23,7 @@ from arrayfs.core.datasets.cells import DIGEST_BYTES, ID_BYTES
 from arrayfs.core.datasets.volumes import StoredVolume, VolumeWriter, digest_of
 from arrayfs.core.io.folder import Folder
 from arrayfs.core.runtime.buffers import Bytes
-from arrayfs.core.runtime.context import FOREGROUND
+from arrayfs.core.runtime.context import FOREGROUND, ReadContext
 
 Entry: TypeAlias = tuple[bytes, bytes]
 
@@ -114,7 +114,9 @@ class BTree:
         self.root = root
         self.length = root.entries if root else 0
 
-    async def pages(self, refs: Sequence[Ref], *, keep: bool = True) -> list[Page]:
+    async def pages(
+        self, refs: Sequence[Ref], context: ReadContext = FOREGROUND, *, keep: bool = True
+    ) -> list[Page]:
         """Without `keep`, leaves are not cached, since a scan would fill the memory with them."""
         cache, here = self.folder.engine.cache, self.folder.locate(self.subdir)
         found: dict[Ref, Page] = {}
@@ -128,7 +130,7 @@ class BTree:
         async def load(identity: bytes) -> None:
             volume = StoredVolume(self.folder, self.subdir, identity, paged=True)
             spans = [range(ref.offset, ref.offset + ref.size) for ref in missing[identity]]
-            parts = await volume.read_ranges(spans, FOREGROUND)
+            parts = await volume.read_ranges(spans, context)
             for ref, data in zip(missing[identity], parts, strict=True):
                 with naming(f"{volume.name}: the page at byte {ref.offset}"):
                     found[ref] = page = _decode_page(ref, data)
@@ -138,13 +140,13 @@ class BTree:
         await for_each(load, list(missing), 32)
         return [found[ref] for ref in refs]
 
-    async def at(self, positions: Sequence[int]) -> list[Entry]:
+    async def at(self, positions: Sequence[int], context: ReadContext = FOREGROUND) -> list[Entry]:
         """The entries at `positions`, which must be within the length."""
         found: dict[int, Entry] = {}
         level = {self.root: [(each, each) for each in positions]} if self.root else {}
         while level:
             below = defaultdict(list)
-            for ref, page in zip(level, await self.pages(list(level)), strict=True):
+            for ref, page in zip(level, await self.pages(list(level), context), strict=True):
                 for position, within in level[ref]:
                     if ref.height:
                         index = bisect.bisect_right(page.starts, within) - 1

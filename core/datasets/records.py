@@ -1,7 +1,7 @@
 """A version as a record dataset, with `version=` and `versions/`."""
 
 import hashlib
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator
 from functools import cache
 from typing import Any
 
@@ -16,10 +16,11 @@ from arrayfs.core.datasets.repository import Repository, Version
 from arrayfs.core.io.file import File, read_through
 from arrayfs.core.io.folder import Folder
 from arrayfs.core.model.content import Content, Member, Verb
-from arrayfs.core.model.records.dataset import Dataset, Mask, Record, Value
+from arrayfs.core.model.records.dataset import Dataset, Mask, Numbers, Record, Value
 from arrayfs.core.model.records.records import Records
 from arrayfs.core.model.records.values import BYTES, ValueType, type_named
 from arrayfs.core.runtime.buffers import Bytes
+from arrayfs.core.runtime.context import ReadContext
 from arrayfs.core.stores.backend import Condition
 
 FORMAT = "arrayfs-dataset"
@@ -81,8 +82,8 @@ class VersionDataset(Dataset):
         shown = ("version", "id", "tags", "created", "message")
         return {name: summary[name] for name in shown} | {"info": self.source.manifest.info}
 
-    async def locate(self, numbers: Sequence[int], mask: Mask) -> list[Record]:
-        rows = await self.source.rows(numbers)
+    async def locate(self, numbers: Numbers, mask: Mask, context: ReadContext) -> list[Record]:
+        rows = await self.source.rows(numbers, context)
         volumes, inline, packer = VolumeSet(self.source.folder), _Inline(self.name), cells.packer()
 
         def value_of(number: int, name: str, item: int | None, cell: Any) -> Value:

@@ -38,6 +38,7 @@ from arrayfs.core.datasets.values import Key
 from arrayfs.core.datasets.volumes import TABLE, digest_of
 from arrayfs.core.io.folder import Folder
 from arrayfs.core.model.records.dataset import Column
+from arrayfs.core.runtime.context import FOREGROUND, ReadContext
 from arrayfs.core.stores.backend import Condition, Expected
 
 T = TypeVar("T")
@@ -68,9 +69,11 @@ class Version:
             columns[name] = Column(joined, is_sequence, set(types) <= _NUMERIC)
         return columns
 
-    async def rows(self, positions: Sequence[int]) -> list[tuple[Key, Cells]]:
+    async def rows(
+        self, positions: Sequence[int], context: ReadContext = FOREGROUND
+    ) -> list[tuple[Key, Cells]]:
         """The keys and rows at `positions`. No value is fetched from a volume."""
-        entries = await self.table.at(positions)
+        entries = await self.table.at(positions, context)
         with naming(self.folder.locate(TABLE)):
             return [(unpack_key(key), unpack_row(row)) for key, row in entries]
 

@@ -54,8 +54,8 @@ FORMATS = [
     "formats.bintensors",
     "formats.orbax",  # It guesses that any folder of arrays is a T5X checkpoint.
     "formats.numpy",
-    "formats.zip",
-    "formats.bag",  # Its files have no magic number, so it makes the last guess at a file.
+    "formats.bag",  # Its files have no magic number, so its guess comes late.
+    "formats.zip",  # After bags, since a bag whose records are zips looks like one too.
     "formats.tfrecord",
 ]
 VERBS: list[Verb[Any]] = [

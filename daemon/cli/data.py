@@ -93,6 +93,13 @@ class _FormatChoice(click.Choice[str]):
 
         return tuple(registry.writers())
 
+    def get_invalid_choice_message(self, value: str, ctx: click.Context | None) -> str:
+        from arrayfs.core.namespace import plugins
+
+        message = super().get_invalid_choice_message(value, ctx)  # This loads the writers.
+        cause = plugins.broken.get(("writer", value)) or plugins.broken.get(("format", value))
+        return f"the format {value} cannot be written: {cause}" if cause else message
+
 
 def _sizes(_: object, __: object, text: str | None) -> tuple[int, ...]:
     words = text.strip("()[] ,").lower().replace("x", ",").split(",") if text is not None else []

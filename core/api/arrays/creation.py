@@ -28,10 +28,12 @@ def prepare_array(folder: Folder, spec: ArraySpec) -> PendingArray:
 
     Chunks that lie in `folder` already become its own; see `check_vacant` and `clear`.
     """
-    writers, format = registry.writers(), spec.format or registry.DEFAULT_WRITER
+    format = spec.format or registry.DEFAULT_WRITER
     refusal = f"{folder.locate()} cannot be created"
-    if (writer := writers.get(format)) is None:
-        raise BadRequest(f"{refusal}: the format must be {', '.join(writers)}, not {brief(format)}")
+    try:
+        writer = registry.writers()[format]
+    except BadRequest as error:
+        raise BadRequest(f"{refusal}: {error}") from error
     try:
         codec = spec.codec or writer.default_codec
         spec = replace(spec, codec=codec).completed(writer.channel_axis)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from arrayfs.core.base.errors import Damaged
 from arrayfs.core.io.buffered import BufferedSource
-from arrayfs.core.runtime.context import FOREGROUND
+from arrayfs.core.runtime.context import FOREGROUND, ReadContext
 
 ENTRY = 8
 _SMALL_RECORD_BYTES = 512
@@ -48,7 +48,7 @@ class Bag:
         first = await pages.read_at(end, ENTRY)
         return cls(data, data, end if any(first) else end + ENTRY, end)
 
-    async def bounds(self, runs: Sequence[range]) -> list[Sequence[int]]:
+    async def bounds(self, runs: Sequence[range], context: ReadContext) -> list[Sequence[int]]:
         """For each non-empty run of records, returns where the first starts and where each ends."""
         for run in runs:
             if run.stop > self.length:
@@ -59,33 +59,34 @@ class Bag:
         # With one more entry on each side: two swapped entries spoil the records beside them too.
         wanted = [range(max(0, run.start - 2), min(self.length, run.stop + 1)) for run in runs]
         results: list[Sequence[int]] = []
-        for run, entries in zip(runs, await self._entries(wanted), strict=True):
+        for run, entries in zip(runs, await self._entries(wanted, context), strict=True):
             ends = [0] * (2 - run.start) + entries
             if ends != sorted(ends) or ends[-1] > self.data_size:
                 self._check(run, ends)
             results.append(ends[1 : len(run) + 2])
         return results
 
-    async def spans(self, numbers: Sequence[int]) -> list[range]:
+    async def spans(self, numbers: Sequence[int], context: ReadContext = FOREGROUND) -> list[range]:
         run = range(numbers[0], numbers[0] + len(numbers)) if numbers else range(0)
         if run and list(numbers) == list(run):
-            (ends,) = await self.bounds([run])
+            (ends,) = await self.bounds([run], context)
             return list(map(range, ends, ends[1:]))
-        return [range(*ends) for ends in await self.bounds([range(n, n + 1) for n in numbers])]
+        runs = [range(number, number + 1) for number in numbers]
+        return [range(*ends) for ends in await self.bounds(runs, context)]
 
     async def complete(self, most: int) -> int:
         """How many of the first `most` records have all their bytes there."""
         low, high, probe = 0, most, most
         while low < high:
-            ((end,),) = await self._entries([range(probe - 1, probe)])
+            ((end,),) = await self._entries([range(probe - 1, probe)], FOREGROUND)
             low, high = (probe, high) if end <= self.data_size else (low, probe - 1)
             probe = (low + high + 1) // 2
         return low
 
-    async def _entries(self, runs: Sequence[range]) -> list[list[int]]:
+    async def _entries(self, runs: Sequence[range], context: ReadContext) -> list[list[int]]:
         at = self._start
         found = await self._index.read_ranges(
-            [range(at + ENTRY * run.start, at + ENTRY * run.stop) for run in runs], FOREGROUND
+            [range(at + ENTRY * run.start, at + ENTRY * run.stop) for run in runs], context
         )
         return [list(struct.unpack(f"<{len(data) // ENTRY}Q", data)) for data in found]
 

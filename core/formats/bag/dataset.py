@@ -2,7 +2,6 @@
 
 import posixpath
 import re
-from collections.abc import Sequence
 
 from arrayfs.core.base import limits
 from arrayfs.core.base.errors import Damaged, Denied
@@ -14,11 +13,20 @@ from arrayfs.core.io.buffered import BufferedSource
 from arrayfs.core.io.file import File
 from arrayfs.core.io.folder import Folder
 from arrayfs.core.model.content import Content
-from arrayfs.core.model.records.dataset import VALUE, Column, Dataset, Joined, Mask, Record, Value
+from arrayfs.core.model.records.dataset import (
+    VALUE,
+    Column,
+    Dataset,
+    Joined,
+    Mask,
+    Numbers,
+    Record,
+    Value,
+)
 from arrayfs.core.model.records.records import Records
 from arrayfs.core.model.records.values import BYTES
 from arrayfs.core.runtime.buffers import Bytes
-from arrayfs.core.runtime.context import FOREGROUND
+from arrayfs.core.runtime.context import FOREGROUND, ReadContext
 
 SUFFIXES = (".bag", ".bagz")
 _SHARD = re.compile(r"(?!limits\.).*(\.bagz|-[0-9]+-of-[0-9]+\.bag)", re.DOTALL)
@@ -39,12 +47,12 @@ class LoneBag(Dataset):
         self._bag = bag
         self._unpack = _decompress if compressed else None
 
-    async def locate(self, numbers: Sequence[int], mask: Mask) -> list[Record]:
+    async def locate(self, numbers: Numbers, mask: Mask, context: ReadContext) -> list[Record]:
         if mask is not None and VALUE not in mask:
             return [Record() for _ in numbers]
         return [
             Record([Value(VALUE, None, BYTES, self._bag.source, span, self._unpack)])
-            for span in await self._bag.spans(numbers)
+            for span in await self._bag.spans(numbers, context)
         ]
 
 

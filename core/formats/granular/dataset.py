@@ -20,10 +20,10 @@ from arrayfs.core.io.buffered import BufferedSource
 from arrayfs.core.io.catalog import Entry
 from arrayfs.core.io.folder import Folder, read_json
 from arrayfs.core.model.content import Content
-from arrayfs.core.model.records.dataset import Column, Dataset, Joined, Mask, Record, Value
+from arrayfs.core.model.records.dataset import Column, Dataset, Joined, Mask, Numbers, Record, Value
 from arrayfs.core.model.records.records import Records
 from arrayfs.core.model.records.values import ValueType, decode_msgpack, type_named
-from arrayfs.core.runtime.context import FOREGROUND
+from arrayfs.core.runtime.context import ReadContext
 
 log = logging.getLogger(__name__)
 
@@ -148,10 +148,10 @@ class Granular(Dataset):
         if not self.warnings:
             await gather(self._bag, list(self.columns))
 
-    async def locate(self, numbers: Sequence[int], mask: Mask) -> list[Record]:
+    async def locate(self, numbers: Numbers, mask: Mask, context: ReadContext) -> list[Record]:
         keys = [key for key in self.columns if mask is None or key in mask]
         records = [Record() for _ in numbers]
-        refs = await self._read_refs(self._refs, numbers) if self._refs and keys else None
+        refs = await self._read_refs(self._refs, numbers, context) if self._refs and keys else None
         runs: dict[str, list[tuple[int, range]]] = {}
         for key in keys:
             if refs and self.columns[key].sequence:
@@ -169,9 +169,9 @@ class Granular(Dataset):
 
         async def column(key: str) -> list[list[Value]]:
             if key in runs:
-                return await self._items(key, runs[key])
+                return await self._items(key, runs[key], context)
             bag = await self._bag(key)
-            spans = await bag.spans([ref[key] for ref in refs] if refs else numbers)
+            spans = await bag.spans([ref[key] for ref in refs] if refs else numbers, context)
             kind = self._types[key]
             return [[Value(key, None, kind, bag.source, span)] for span in spans]
 
@@ -180,26 +180,30 @@ class Granular(Dataset):
                 record.values += values
         return records
 
-    async def _items(self, key: str, runs: Sequence[tuple[int, range]]) -> list[list[Value]]:
+    async def _items(
+        self, key: str, runs: Sequence[tuple[int, range]], context: ReadContext
+    ) -> list[list[Value]]:
         """`runs` are records of the bag, each with the place of its first in its sequence."""
         if not any(run for _, run in runs):
             return [[] for _ in runs]
         bag = await self._bag(key)
-        kind, bounds = self._types[key], iter(await bag.bounds([run for _, run in runs if run]))
-        results = []
+        bounds = iter(await bag.bounds([run for _, run in runs if run], context))
+        kind, results = self._types[key], []
         for first, run in runs:
             ends = next(bounds) if run else ()
             spans = enumerate(map(range, ends, ends[1:]), first)
             results.append([Value(key, item, kind, bag.source, span) for item, span in spans])
         return results
 
-    async def _read_refs(self, bag: Bag, numbers: Sequence[int]) -> list[dict[str, Any]]:
+    async def _read_refs(
+        self, bag: Bag, numbers: Numbers, context: ReadContext
+    ) -> list[dict[str, Any]]:
         """For each datapoint and key, the record in that key's bag, or a range for a sequence."""
-        spans = await bag.spans(numbers)
+        spans = await bag.spans(numbers, context)
         for number, span in zip(numbers, spans, strict=True):
             if len(span) > _REFS_BYTES_PER_KEY * (len(self.columns) + 1):
                 raise Damaged(f"{bag.source.name}: record {number} is too long for its columns")
-        results, parts = [], await bag.source.read_ranges(spans, FOREGROUND)
+        results, parts = [], await bag.source.read_ranges(spans, context)
         for number, data in zip(numbers, parts, strict=True):
             try:
                 results.append(parse_refs(decode_msgpack(data), self.columns))

@@ -25,11 +25,21 @@ from arrayfs.core.io.folder import Folder
 from arrayfs.core.io.seekable import DecompressedFile
 from arrayfs.core.io.source import ObjectId
 from arrayfs.core.model.content import Content
-from arrayfs.core.model.records.dataset import VALUE, Column, Dataset, Joined, Mask, Record, Value
+from arrayfs.core.model.records.dataset import (
+    VALUE,
+    Column,
+    Dataset,
+    Joined,
+    Mask,
+    Numbers,
+    Record,
+    Value,
+)
 from arrayfs.core.model.records.media import guess_type
 from arrayfs.core.model.records.records import Records
 from arrayfs.core.model.records.values import BYTES
 from arrayfs.core.runtime.buffers import Bytes
+from arrayfs.core.runtime.context import ReadContext
 from arrayfs.core.runtime.engine import Engine
 
 log = logging.getLogger(__name__)
@@ -176,7 +186,7 @@ class _Frames(Dataset):
         if index.fault:
             self.warnings.append(self._fault)
 
-    async def locate(self, numbers: Sequence[int], mask: Mask) -> list[Record]:
+    async def locate(self, numbers: Numbers, mask: Mask, context: ReadContext) -> list[Record]:
         offsets = self.index.offsets
         if len(offsets) - 1 in numbers:
             raise Damaged(self._fault)
@@ -198,8 +208,8 @@ class _Examples(Dataset):
     def parts(self) -> Sequence[Dataset]:
         return self._frames.parts()
 
-    async def locate(self, numbers: Sequence[int], mask: Mask) -> list[Record]:
-        return await self._frames.locate(numbers, None)
+    async def locate(self, numbers: Numbers, mask: Mask, context: ReadContext) -> list[Record]:
+        return await self._frames.locate(numbers, None, context)
 
     def parse_values(self, record: Record, mask: Mask) -> None:
         (whole,) = record.values

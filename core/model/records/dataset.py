@@ -17,8 +17,10 @@ from arrayfs.core.base.tasks import gather
 from arrayfs.core.io.file import File
 from arrayfs.core.model.records.values import ValueType
 from arrayfs.core.runtime.buffers import Bytes
+from arrayfs.core.runtime.context import ReadContext
 from arrayfs.core.runtime.engine import Engine
 
+Numbers: TypeAlias = Sequence[int]
 Mask: TypeAlias = Mapping[str, range | None] | None
 """The wanted keys, each with the wanted items if it is a sequence. None stands for all."""
 VALUE = "value"
@@ -102,7 +104,7 @@ class Dataset(ABC):
         self.warnings: list[str] = []
 
     @abstractmethod
-    async def locate(self, numbers: Sequence[int], mask: Mask) -> list[Record]:
+    async def locate(self, numbers: Numbers, mask: Mask, context: ReadContext) -> list[Record]:
         """Item ranges have a step of 1, and are clipped. Unknown keys in `mask` are passed over."""
 
     def parse_values(self, record: Record, mask: Mask) -> None:
@@ -141,11 +143,11 @@ class Joined(Dataset):
     def parts(self) -> Sequence[Dataset]:
         return self._shards
 
-    async def locate(self, numbers: Sequence[int], mask: Mask) -> list[Record]:
+    async def locate(self, numbers: Numbers, mask: Mask, context: ReadContext) -> list[Record]:
         owners = [bisect.bisect_right(self._starts, number) - 1 for number in numbers]
         wanted = defaultdict(list)
         for owner, number in zip(owners, numbers, strict=True):
             wanted[owner].append(number - self._starts[owner])
-        found = await gather(lambda at: self._shards[at].locate(wanted[at], mask), list(wanted))
+        found = await gather(lambda n: self._shards[n].locate(wanted[n], mask, context), [*wanted])
         records = dict(zip(wanted, map(iter, found), strict=True))
         return [next(records[owner]) for owner in owners]

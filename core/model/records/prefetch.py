@@ -71,7 +71,7 @@ class Prefetcher:
             self._busy = False
 
     async def _fetch_records(self, positions: range) -> None:
-        located, size, count = await self._records.locate(positions, self._mask), 0, 0
+        located, size, count = await self._records.locate(positions, self._mask, STREAMING), 0, 0
         for record in located:
             size += sum(len(value.span) for value in _small(record))
             if size > self._room():

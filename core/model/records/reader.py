@@ -67,13 +67,15 @@ class RecordReader:
             return key in self.keys
         return key in self.columns or key in self.dataset.unlisted or self.dataset.parses_values
 
-    async def locate(self, positions: Sequence[int], mask: Mask = None) -> list[Record]:
+    async def locate(
+        self, positions: Sequence[int], mask: Mask = None, context: ReadContext = FOREGROUND
+    ) -> list[Record]:
         numbers = await self.order.numbers(self.engine, positions)
         if len(numbers) == 1:
             with naming(f"record {numbers[0]}"):
-                records = await self.dataset.locate(numbers, self._selected(mask))
+                records = await self.dataset.locate(numbers, self._selected(mask), context)
         else:
-            records = await self.dataset.locate(numbers, self._selected(mask))
+            records = await self.dataset.locate(numbers, self._selected(mask), context)
         for record, number in zip(records, numbers, strict=True):
             record.number = number
         return records
@@ -148,7 +150,7 @@ class RecordReader:
         bulk: bool = False,
         context: ReadContext = FOREGROUND,
     ) -> list[Record]:
-        records = await self.locate(positions, mask)
+        records = await self.locate(positions, mask, context)
         await self.load(records, mask, to_load, bulk=bulk, context=context)
         return records
 

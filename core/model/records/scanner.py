@@ -116,7 +116,7 @@ class Scanner(Generic[T]):
                 while start < self._records.length:
                     positions = range(start, self._records.length)[:count]
                     try:
-                        located = await self._records.locate(positions)
+                        located = await self._records.locate(positions, None, STREAMING)
                     except Exception as error:
                         is_damage = isinstance(error, Damaged | TooLarge)
                         if is_damage and len(positions) > 1:
@@ -178,7 +178,7 @@ class Scanner(Generic[T]):
     async def _single(self, position: int) -> Batch[T]:
         batch = Batch[T](range(position, position + 1), [])
         try:
-            batch.records = await self._records.locate(batch.positions)
+            batch.records = await self._records.locate(batch.positions, None, STREAMING)
         except Exception as error:
             batch.error = error
         else:

@@ -113,7 +113,7 @@ def test_a_writer_that_fails_to_load_is_left_out(tmp_path, install, caplog, make
     np.testing.assert_array_equal(package.open(tmp_path / "b"), PIXELS)
     with pytest.raises(BadRequest, match=f"the format lost cannot be written: .*odd.*{cause}"):
         registry.writers()["lost"]
-    with pytest.raises(BadRequest, match="lost"):
+    with pytest.raises(BadRequest, match=f"cannot be created: the format lost .*{cause}"):
         package.create(tmp_path / "c", shape=4, dtype="uint8", format="lost")
     assert not (tmp_path / "c").exists()
 

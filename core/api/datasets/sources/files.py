@@ -25,8 +25,8 @@ from arrayfs.core.base.limits import KiB, MiB
 from arrayfs.core.base.tasks import for_each
 from arrayfs.core.datasets.values import Link
 from arrayfs.core.io.bridge import BlockingFile
+from arrayfs.core.io.bucket import BucketFolder
 from arrayfs.core.io.file import File
-from arrayfs.core.io.folder import Folder
 from arrayfs.core.stores.backend import ObjectInfo
 from arrayfs.core.stores.sources import Access, local_path, scheme_of, split_repository
 
@@ -51,7 +51,7 @@ class SourceFolder:
     """The folder `prefix` of a store, or of a local folder. All paths are relative to it."""
 
     def __init__(self, source: str, prefix: str, access: Access) -> None:
-        async def connect() -> Folder:
+        async def connect() -> BucketFolder:
             bucket = self._runtime.bucket(source, access)
             await bucket.store.check()
             return bucket.folder("", trio.current_time())
@@ -79,22 +79,24 @@ class SourceFolder:
         """The paths of all files at any depth, except for junk."""
         if self._local:
             return list(_walk_local(self._local))
-        paths, folders = list[str](), [""]
+        folders = [""]
 
         async def visit(folder: str) -> None:
-            async for entry in self._folder.child(self._prefix + folder).entries():
-                if _is_junk(entry.name):
-                    continue
-                if entry.info:
-                    self._infos[folder + entry.name] = entry.info
-                    paths.append(folder + entry.name)
-                else:
-                    folders.append(f"{folder}{entry.name}/")
+            # The store's own listing, since a `Folder` leaves out keys that cannot be paths.
+            cursor = None
+            while True:
+                page = await self._folder.bucket.store.list(self._prefix + folder, cursor)
+                folders.extend(f"{folder}{name}/" for name in page.folders if not _is_junk(name))
+                for name, info in page.objects.items():
+                    if name and not _is_junk(name):
+                        self._infos[folder + name] = info
+                if (cursor := page.cursor) is None:
+                    return
 
         while folders:
             level, folders = folders, []
             self._runtime.run(partial(for_each, visit, level, _PREFETCH_FILES))
-        return paths
+        return list(self._infos)
 
     @contextmanager
     def open(self, path: str) -> Iterator[BinaryIO]:
@@ -153,6 +155,8 @@ class SourceFolder:
         return Link(url, 0, self._infos[path].size)
 
     async def _file(self, path: str) -> File:
+        if info := self._infos.get(path):
+            return self._folder.bucket.file(self._prefix + path, info)
         if (file := await self._folder.file(self._prefix + path)) is None:
             raise NotFound(f"{self.locate(path)}: no such object")
         return file

@@ -39,7 +39,7 @@ _LEGACY = [
     *("cp1250", "cp1251", "cp1252", "cp1253", "cp1254", "cp1255", "cp1256", "cp1257", "cp866"),
     *("cp874", "cp932", "cp949", "big5", "euc-jp", "gb18030", "iso8859-2", "koi8-r", "mac-roman"),
 ]
-_TIE = 0.015  # With only a few accents to go by, a wrong encoding often scores this much higher.
+_TIE = 0.012  # With only a few accents to go by, a wrong encoding often scores this much higher.
 _MARK = re.compile(rb"\xef\xbb\xbf|\xff\xfe(\0\0)?|(\0\0)?\xfe\xff")
 _CONTROL = re.compile(rb"[\1-\x08\x0e-\x1f]")
 _LONG_ASCII = re.compile(rb"([\1-\x7f]{16})[\1-\x7f]+([\1-\x7f]{16})")
@@ -119,7 +119,7 @@ def _decode(stream: IO[bytes], name: str, given: str | None, warn: Warn) -> Iter
 
 
 def _detect(data: bytes) -> str:
-    """The encoding that chardet finds likeliest. Windows-1252 wins a tie."""
+    """The encoding that chardet finds likeliest. Windows-1252 wins a tie, or if it reads alike."""
     # Long runs of ASCII would drown out the evidence, and chardet takes controls for binary data.
     sample = data if b"\0" in data else _LONG_ASCII.sub(rb"\1 \2", _CONTROL.sub(b"", data))
     if mark := _MARK.match(data):  # chardet would disregard the mark if a later byte were damaged.
@@ -127,9 +127,13 @@ def _detect(data: bytes) -> str:
     found = chardet.detect_all(
         sample, ignore_threshold=True, include_encodings=_UNICODE + _LEGACY, compat_names=False
     )
-    least = max(found[0]["confidence"] - _TIE, found[0]["confidence"] / 2)
-    tied = [each["encoding"] or "utf-8" for each in found if each["confidence"] >= least]
-    return "cp1252" if "cp1252" in tied else tied[0]
+    scores = {each["encoding"] or "utf-8": each["confidence"] for each in found}
+    best = [name for name, score in scores.items() if score == found[0]["confidence"]]
+    if best[0] in _UNICODE:
+        return best[0]
+    western = sample.decode("cp1252", "replace")
+    rivals = [name for name in best if sample.decode(name, "replace") != western]
+    return rivals[0] if rivals and scores[best[0]] - scores.get("cp1252", 0) > _TIE else "cp1252"
 
 
 def _count_lines(text: str) -> int:

@@ -4,6 +4,7 @@ import gzip
 import io
 import json
 import struct
+import zipfile
 import zlib
 
 import bagz
@@ -234,3 +235,13 @@ async def test_an_array_beside_the_shards_does_not_make_a_checkpoint(tmp_path):
     (tmp_path / "d/train-00000-of-00001").write_bytes(frame(example({"n": [1]})))
     async with open_paths(tmp_path) as paths:
         assert (await paths.info("d@"))["kind"] == "records"
+
+
+async def test_a_bag_of_zips_is_a_bag():
+    with zipfile.ZipFile(buffer := io.BytesIO(), "w") as archive:
+        archive.writestr("a.txt", "hi")
+    record = buffer.getvalue()
+    bag = 2 * record + struct.pack("<2Q", len(record), 2 * len(record))
+    async with open_paths({"r.bag": bag, "r.zip": record}) as paths:
+        assert (await paths.info("r.bag@"))["format"] == "bag"
+        assert (await paths.info("r.zip@"))["format"] == "zip"

@@ -9,6 +9,7 @@ import trio
 
 import arrayfs
 from arrayfs.core.base.errors import Changed, Denied
+from arrayfs.core.io.buffered import BufferedSource
 from arrayfs.core.stores.web import WebBackend
 from tests.core.formats.records.support import (
     FIXTURES,
@@ -184,3 +185,19 @@ async def test_two_engines_do_not_share_the_index_of_a_compressed_tfrecord(tmp_p
         assert await second.read("a@/records/98/value.bin") == bytes([98]) * 9
         (our_record,), (their_record,) = await ours.locate([0]), await theirs.locate([0])
         assert our_record.values[0].source is not their_record.values[0].source
+
+
+async def test_a_stream_reads_its_indexes_at_its_own_priority(tmp_path, monkeypatch):
+    write_granular(tmp_path, 50)
+    async with open_paths(objects_of(tmp_path)) as paths:
+        await paths.info("d@")
+        read, priorities = BufferedSource.read_ranges, []
+
+        def recorded(self, ranges, context, *hint):
+            priorities.append(context.streaming)
+            return read(self, ranges, context, *hint)
+
+        await paths.read("d@/stream.tar")  # This opens every column.
+        monkeypatch.setattr(BufferedSource, "read_ranges", recorded)
+        assert numbers_in(await paths.read("d@/stream.tar")) == list(range(50))
+    assert priorities and all(priorities)

@@ -156,3 +156,12 @@ def test_each_file_in_a_store_is_fetched_once_and_a_later_build_sees_changes(gcs
         rows = Read(f"{gcs.source}/d", access).by_key
         assert {f"d/{key}": row["file"].data for key, row in rows.items()} == files
         assert sorted(gcs.reads()) == sorted(files)
+
+
+def test_keys_that_a_mount_cannot_show_are_rows_too(s3, monkeypatch):
+    for name, value in s3.env.items():
+        monkeypatch.setenv(name, value)
+    files = {"a.jpg": b"file", "a.jpg/b.jpg": b"below", "x" * 300 + ".jpg": b"long"}
+    s3.put_all(files, under="d")
+    rows = Read(f"{s3.source}/d", Access(endpoint=s3.url)).by_key
+    assert {key: row["file"].data for key, row in rows.items()} == files

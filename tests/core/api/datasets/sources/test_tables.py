@@ -295,3 +295,9 @@ def test_a_column_of_sentences_is_not_taken_for_a_table_under_a_title(tmp_path, 
 def test_a_title_as_wide_as_its_table_is_pointed_out(tmp_path):
     assert "line 1: taken for the header" in read_file(tmp_path, "a.csv", "Pets\n\nname\nRex").said
     assert not read_file(tmp_path, "a.csv", "name\n\nRex\n\nTom\n").said
+
+
+@pytest.mark.parametrize("word", ["José", "Müller", "naïve", "µg/m³", "20°C", "it’s", "“q”"])
+def test_one_word_is_enough_for_windows_1252(tmp_path, word):
+    read = read_file(tmp_path, "t.csv", f"a,b\n1,{word}\n".encode("cp1252"))
+    assert read.rows == [{"a": "1", "b": word}]
