@@ -1,12 +1,15 @@
 """Listing a folder by name, and deleting all that lies below one."""
 
+from collections.abc import Callable
 from contextlib import aclosing, suppress
 
 from arrayfs.core.base.errors import NotEmpty, NotFound
 from arrayfs.core.base.tasks import for_each
 from arrayfs.core.io.bucket import BucketFolder
 from arrayfs.core.io.folder import Folder
+from arrayfs.core.stores.backend import ObjectInfo
 
+_CONCURRENT_LISTINGS = 32
 _CONCURRENT_FILES = 32
 _CONCURRENT_FOLDERS = 4
 
@@ -15,6 +18,28 @@ async def names_in(folder: Folder) -> set[str]:
     """As it is now."""
     async with aclosing(folder.fresh().entries()) as entries:
         return {entry.name async for entry in entries}
+
+
+async def objects_under(
+    folder: Folder, enters: Callable[[str], bool] = lambda _: True
+) -> dict[str, ObjectInfo]:
+    """List the objects below `folder` by path, skipping the subfolders that `enters` rejects."""
+    folder = folder.fresh()
+    found: dict[str, ObjectInfo] = {}
+    pending = [""]
+
+    async def visit(prefix: str) -> None:
+        async with aclosing(folder.child(prefix).entries()) as entries:
+            async for name, info, _ in entries:
+                if info:
+                    found[prefix + name] = info
+                elif enters(prefix + name):
+                    pending.append(f"{prefix}{name}/")
+
+    while pending:
+        level, pending = pending, []
+        await for_each(visit, level, _CONCURRENT_LISTINGS)
+    return found
 
 
 async def delete_all(folder: Folder, sparing: str = "") -> None:

@@ -4,7 +4,7 @@ import itertools
 import math
 import random
 from collections.abc import AsyncIterator, Awaitable, Callable, Hashable, Mapping, Sequence
-from contextlib import aclosing, asynccontextmanager, suppress
+from contextlib import asynccontextmanager, suppress
 from functools import partial
 from typing import Any, TypeVar
 from weakref import WeakValueDictionary
@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from arrayfs.core.base import limits
 from arrayfs.core.base.errors import Changed, Damaged, naming
 from arrayfs.core.base.tasks import for_each
+from arrayfs.core.io.deleting import objects_under
 from arrayfs.core.io.folder import Folder
 from arrayfs.core.model.array import Array
 from arrayfs.core.numeric import regions
@@ -31,7 +32,6 @@ T = TypeVar("T")
 CONCURRENT_OBJECTS = 96
 _JOB_BYTES = 2 * limits.MiB  # Small chunks of a shard go to a thread together.
 _CONCURRENT_JOBS = 16
-_CONCURRENT_LISTINGS = 32
 _LEAST_PAUSE_SECONDS = 0.002
 _PAUSE_ATTEMPTS = 16  # The backoff stops growing at the time that this many attempts take.
 _MOST_PAUSE_SECONDS = 5
@@ -175,28 +175,6 @@ def edited(
     for patch in patches:
         patch.apply(chunk)
     return chunk
-
-
-async def objects_under(
-    folder: Folder, enters: Callable[[str], bool] = lambda _: True
-) -> dict[str, ObjectInfo]:
-    """List the objects below `folder` by path, skipping the subfolders that `enters` rejects."""
-    folder = folder.fresh()
-    found: dict[str, ObjectInfo] = {}
-    pending = [""]
-
-    async def visit(prefix: str) -> None:
-        async with aclosing(folder.child(prefix).entries()) as entries:
-            async for name, info, _ in entries:
-                if info:
-                    found[prefix + name] = info
-                elif enters(prefix + name):
-                    pending.append(f"{prefix}{name}/")
-
-    while pending:
-        level, pending = pending, []
-        await for_each(visit, level, _CONCURRENT_LISTINGS)
-    return found
 
 
 async def stored_cells(array: Array) -> set[Cell]:

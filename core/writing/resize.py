@@ -19,6 +19,7 @@ from arrayfs.core.base import limits
 from arrayfs.core.base.errors import BadRequest, Changed, NotFound, naming
 from arrayfs.core.base.tasks import for_each
 from arrayfs.core.codecs.metadata import parse_json
+from arrayfs.core.io.deleting import objects_under
 from arrayfs.core.io.folder import Folder
 from arrayfs.core.model.array import Array, View
 from arrayfs.core.model.chunked import ChunkedArray
@@ -31,7 +32,6 @@ from arrayfs.core.writing.objects import (
     CONCURRENT_OBJECTS,
     edited,
     lock_object,
-    objects_under,
     read_latest,
     retry_on_conflict,
     unpacked,

@@ -10,6 +10,7 @@ from arrayfs.core.api.arrays.creation import LOCK_NAME, prepare_array
 from arrayfs.core.base import limits
 from arrayfs.core.base.errors import ArrayfsError, BadRequest, Changed
 from arrayfs.core.codecs.npy import npy_header
+from arrayfs.core.io.deleting import objects_under
 from arrayfs.core.io.folder import Folder
 from arrayfs.core.model.array import Array
 from arrayfs.core.namespace import registry
@@ -18,7 +19,6 @@ from arrayfs.core.numeric.dtypes import little_endian
 from arrayfs.core.numeric.regions import Region
 from arrayfs.core.runtime.engine import Engine
 from arrayfs.core.stores.backend import Condition
-from arrayfs.core.writing.objects import objects_under
 from arrayfs.core.writing.spec import ArraySpec
 from arrayfs.core.writing.write import write_region
 from arrayfs.core.writing.writer import PendingArray

@@ -11,10 +11,11 @@ import numpy as np
 
 from arrayfs.core.base.errors import BadRequest, Damaged, Exists, brief
 from arrayfs.core.base.tasks import for_each
+from arrayfs.core.io.deleting import objects_under
 from arrayfs.core.io.folder import Folder, read_json
 from arrayfs.core.model.chunked import ChunkedArray
 from arrayfs.core.namespace import registry
-from arrayfs.core.writing.objects import CONCURRENT_OBJECTS, objects_under
+from arrayfs.core.writing.objects import CONCURRENT_OBJECTS
 from arrayfs.core.writing.spec import ArraySpec
 from arrayfs.core.writing.targets import encoder_of
 from arrayfs.core.writing.writer import ArrayWriter, PendingArray

@@ -19,6 +19,7 @@ from arrayfs.core.base.tasks import gather
 from arrayfs.core.codecs.metadata import dump_json, expect, expect_shape
 from arrayfs.core.formats.common.stored_tensors import StoredBytes
 from arrayfs.core.io.bucket import BucketFolder
+from arrayfs.core.io.deleting import objects_under
 from arrayfs.core.io.folder import Folder, read_json
 from arrayfs.core.io.object_file import ObjectFile
 from arrayfs.core.model.array import Array, View
@@ -30,7 +31,6 @@ from arrayfs.core.numeric.regions import Region
 from arrayfs.core.runtime.buffers import bytes_of
 from arrayfs.core.stores.backend import Condition
 from arrayfs.core.views.joined import Concatenated
-from arrayfs.core.writing.objects import objects_under
 
 _VERSION = 1
 _SAMPLE_ELEMENTS = 4096
