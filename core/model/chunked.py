@@ -67,6 +67,8 @@ class ChunkedArray(Array):
         self.storage = storage
         self.fill = fill
         self.codecs = codecs
+        self.observers: list[Callable[[Batch, Batch | None], None]] = []
+        """Each is told of every batch that was read, and of its tasks whose chunks are absent."""
         self.stored_limit = max(2 * self.chunk_bytes, *(c.stored_size for c in codecs)) + MiB
         self._cell_bytes = math.prod(grid.size for grid in self.grids) * dtype.itemsize
 
@@ -148,11 +150,14 @@ class ChunkedArray(Array):
     ) -> None:
         for rereads in range(_REREADS, -1, -1):
             try:
-                absent = await self.run(await self.plan(region, context), out, context, visit)
+                batch = await self.plan(region, context)
+                absent = await self.run(batch, out, context, visit)
                 break
             except Changed:  # A shard was replaced between its index and its chunks.
                 if not rereads:
                     raise
+        for observe in self.observers:
+            observe(batch, absent)
         if absent and self.fill is None:
             cell = tuple(absent.tasks[0, CELL].tolist())
             location = absent.location(0, cell, self.extent(cell))
