@@ -12,6 +12,7 @@ from arrayfs.core.base.errors import ReadOnly
 from arrayfs.core.model.chunked import ChunkedArray
 from arrayfs.core.numeric.regions import Cell, Region
 from arrayfs.core.runtime.buffers import Bytes
+from arrayfs.core.runtime.context import ReadContext
 from arrayfs.core.stores.backend import Fetched
 
 _NUMBER = re.compile(r"[0-9]+")
@@ -49,6 +50,9 @@ class ChunkEncoder(ABC):
 
     async def prepare(self) -> None:  # noqa: B027 - optional
         """Learn from the store whatever else `name_of` and `pack` need."""
+
+    async def check_absent(self, name: str, context: ReadContext) -> None:  # noqa: B027 - optional
+        """There is no object `name`. Raise ReadOnly if its values are stored under another name."""
 
     @abstractmethod
     def name_of(self, cell: Cell) -> str:

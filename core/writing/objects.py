@@ -90,6 +90,8 @@ async def rewrite(change: ObjectEdit, seen: Expected = Condition.ANY) -> None:
 
     async def merge() -> None:
         stored = await read_latest(folder, name, context)
+        if stored is None and not whole:
+            await encoder.check_absent(name, context)
         found = stored.info if stored else Condition.ABSENT
         if seen is not Condition.ANY and not same_version(seen, found):
             raise Changed(f"{folder.locate(name)}: another writer changed it after it was read")
