@@ -21,7 +21,7 @@ from arrayfs.core.formats.partitioned.parts import Slices, as_numbers, flatten, 
 from arrayfs.core.formats.partitioned.rounds import Save
 from arrayfs.core.model.array import Array
 from arrayfs.core.model.checkpoint import Checkpoint
-from arrayfs.core.model.tensor import Flaw, Tensor, check_count
+from arrayfs.core.model.tensor import Tensor, check_count
 from arrayfs.core.namespace import registry
 from arrayfs.core.numeric import regions
 from arrayfs.core.numeric.regions import Region
@@ -139,7 +139,7 @@ def load_checkpoint(
 
 
 def _choose(checkpoint: Checkpoint, parts: Choice | None) -> list[tuple[Tensor, Region]]:
-    by_name = {t.name: t for t in checkpoint.tensors if t.flaw is not Flaw.NOT_NUMERIC}
+    by_name = {t.name: t for t in checkpoint.tensors if t.has_numbers}
     indexes: Mapping[str, Slices | None]
     if callable(parts):
         indexes = {name: parts(name, tensor.shape) for name, tensor in by_name.items()}

@@ -6,16 +6,15 @@ import math
 import re
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 
 from arrayfs.core.base import limits
 from arrayfs.core.base.errors import Damaged, TooLarge, brief
+from arrayfs.core.io.checked import Algorithm
 from arrayfs.core.io.file import File
 from arrayfs.core.model.array import Array
 from arrayfs.core.numeric.dtypes import DType, ml_dtype
-from arrayfs.core.runtime.buffers import Bytes
 
 
 class Flaw(enum.Enum):
@@ -25,19 +24,15 @@ class Flaw(enum.Enum):
     """Text and the like, which is bookkeeping rather than weights. Conversions leave it out."""
     PACKED = enum.auto()
     """Several elements share a byte. It opens as its bytes, so that it can be copied."""
+    ABSENT = enum.auto()
+    """An index names it, but no file holds it. Conversions leave it out."""
     UNSUPPORTED = enum.auto()
     DAMAGED = enum.auto()
 
 
-class Algorithm(NamedTuple):
-    name: str
-    update: Callable[[Bytes, int], int]
-    finish: Callable[[int], int] = int
-
-
 @dataclass(frozen=True, slots=True)
 class Checksum:
-    """A stored checksum that a ranged read cannot check."""
+    """A stored checksum that only reading all its bytes can check."""
 
     subject: str
     algorithm: Algorithm
@@ -46,11 +41,7 @@ class Checksum:
     open: Callable[[], Awaitable[File]]
     """The bytes that it covers."""
     of_data: bool = False
-    """Whether those are the tensor's `data.raw`, so that one pass serves a digest too."""
-
-    def check(self, running: int) -> None:
-        if self.algorithm.finish(running) != self.expected:
-            raise Damaged(f"{self.subject}: its {self.algorithm.name} checksum does not match")
+    """Whether those are the tensor's `data.raw`, so that reading the tensor checks it."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,6 +59,11 @@ class Tensor:
     """The sentence for `flaw`."""
     verbatim: tuple[File, int] | None = None
     """A file and offset at which its `data.raw` lies as it is, with no checksum to check."""
+
+    @property
+    def has_numbers(self) -> bool:
+        """If not, no weights are lost by leaving it out."""
+        return self.flaw not in (Flaw.NOT_NUMERIC, Flaw.ABSENT)
 
     @property
     def elements(self) -> int:

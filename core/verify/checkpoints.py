@@ -9,7 +9,6 @@ from arrayfs.core.base.tasks import for_each
 from arrayfs.core.io.file import read_through
 from arrayfs.core.model.checkpoint import Checkpoint
 from arrayfs.core.model.tensor import Checksum, Flaw, Tensor
-from arrayfs.core.runtime.buffers import Bytes
 from arrayfs.core.runtime.gate import Gate
 from arrayfs.core.verify.arrays import hash_array
 from arrayfs.core.verify.audit import Audit, Verifier, combine
@@ -41,27 +40,19 @@ class _Run:
         await for_each(self._hash, self._tensors, _CONCURRENT_TENSORS)
         await for_each(self._check, list(self._separate.values()), _CONCURRENT_TENSORS)
         for tensor in self._unread:
-            if tensor.flaw is Flaw.DAMAGED:
+            if tensor.flaw in (Flaw.DAMAGED, Flaw.ABSENT):
                 audit.damaged(tensor.reason)
             else:
                 audit.skip(self._prefix + tensor.name, tensor.reason)
         return combine({name: digest for name, digest in self._digests.items() if digest})
 
     async def _hash(self, tensor: Tensor) -> None:
-        checksum = next((each for each in tensor.checksums if each.of_data), None)
-        running, digest = 0, None
-
-        def also(data: Bytes) -> None:
-            nonlocal running
-            running = checksum.algorithm.update(data, running) if checksum else 0
-
+        digest = None
         async with self._gate.hold(tensor.size):
             with self._audit.part():
-                found = await hash_array(await tensor.open(), self._audit, also)
-                if found and checksum:
-                    checksum.check(running)
-                    self._audit.checksums += 1
-                digest = found
+                digest = await hash_array(await tensor.open(), self._audit)
+        if digest:
+            self._audit.checksums += sum(each.of_data for each in tensor.checksums)
         self._digests[tensor.name] = digest
         # Digests are reported in the order of the names, whichever tensor is finished first.
         while self._unreported and self._unreported[0] in self._digests:
@@ -78,7 +69,7 @@ class _Run:
                         update = partial(checksum.algorithm.update, data, running)
                         running = await self._engine.compute(update, len(data) // 8)
                         self._audit.advance(len(data))
-                checksum.check(running)
+                checksum.algorithm.check(checksum.subject, running, checksum.expected)
                 self._audit.checksums += 1
 
 

@@ -104,7 +104,7 @@ class _TensorsFile(PagedFile):
 
 
 def _encode(container: Container, checkpoint: Checkpoint) -> File:
-    tensors = [tensor for tensor in checkpoint.tensors if tensor.flaw is not Flaw.NOT_NUMERIC]
+    tensors = [tensor for tensor in checkpoint.tensors if tensor.has_numbers]
     for tensor in tensors:
         _check(container, checkpoint.name, tensor)
     header, tensors = lay_out(container, checkpoint.name, tensors, checkpoint.carried)

@@ -2,13 +2,13 @@
 
 import dataclasses
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from arrayfs.core.base.limits import KiB
+from arrayfs.core.io.checked import RunningChecksum
 from arrayfs.core.io.file import File
 from arrayfs.core.io.source import EXACT, ByteSource, FetchHint
 from arrayfs.core.model.array import Array
@@ -25,7 +25,7 @@ _SMALL_BYTES = 64 * KiB
 
 
 class StoredBytes(ByteSource):
-    """A part of a file. A read that happens to cover all of it checks its `checksum`."""
+    """A part of a file. Its `checksum` is checked as soon as all of it has been read."""
 
     def __init__(
         self, engine: Engine, file: File, part: range, checksum: Checksum | None = None
@@ -33,8 +33,9 @@ class StoredBytes(ByteSource):
         self.name = file.name
         self.size = len(part)
         self.id = file.id.derived(f"{part.start}:{part.stop}")
-        self._engine = engine
-        self._checksum = checksum
+        self._checksum = checksum and RunningChecksum(
+            engine, checksum.subject, checksum.algorithm, checksum.expected, self.size
+        )
         # Small tensors share the pages of their file, rather than cost a request each.
         self._small = len(part) <= _SMALL_BYTES
         self.file = file if self._small else file.section(part.start, part.stop)
@@ -45,17 +46,16 @@ class StoredBytes(ByteSource):
     ) -> list[Bytes]:
         if self._small:
             whole = memoryview(await self.file.read_at(self._start, self.size, context))
-            await self._check(whole, context)
+            await self._check(0, whole, context)
             return [whole[part.start : part.stop] for part in ranges]
         found = await self.file.read_ranges(ranges, context, hint)
-        for data in found:
-            await self._check(data, context)
+        for part, data in zip(ranges, found, strict=True):
+            await self._check(part.start, data, context)
         return found
 
-    async def _check(self, data: Bytes, context: ReadContext) -> None:
-        if (checksum := self._checksum) and len(data) == self.size:
-            update = partial(checksum.algorithm.update, data, 0)
-            checksum.check(await self._engine.compute(update, len(data) // 8, context))
+    async def _check(self, offset: int, data: Bytes, context: ReadContext) -> None:
+        if self._checksum:
+            await self._checksum.add(offset, data, context)
 
 
 def stored_array(

@@ -7,7 +7,6 @@ from typing import Any
 
 from arrayfs.core.base import limits
 from arrayfs.core.base.errors import Damaged, TooLarge
-from arrayfs.core.runtime.buffers import Bytes
 
 _LITERALS = frozenset(
     "INT BININT BININT1 BININT2 LONG LONG1 LONG4 FLOAT BINFLOAT NONE STRING BINSTRING "  # noqa: SIM905
@@ -46,15 +45,20 @@ class Object:
     state: Any = None
 
 
-def parse_pickle(data: Bytes) -> Any:
-    """Numbers, text, bytes and tuples as themselves; all else as the classes above."""
+def parse_pickle(stream: io.BytesIO, references: list[Any] | None = None) -> Any:
+    """Numbers, text, bytes and tuples as themselves; all else as the classes above.
+
+    It reads one pickle, and adds the id of each `Persistent` to `references`.
+    """
     machine, steps = _Machine(), 0
     try:
-        for opcode, argument, _ in pickletools.genops(io.BytesIO(data)):
+        for opcode, argument, _ in pickletools.genops(stream):
             steps += _STEPS.get(opcode.name, 1)
             if steps > limits.PICKLE_STEPS:
                 raise TooLarge(f"its pickle is over the limit of {limits.PICKLE_STEPS:,} steps")
             machine.step(opcode.name, argument)
+            if references is not None and opcode.name == "BINPERSID":
+                references.append(machine.stack[-1].id)
         return machine.stack.pop()
     except (IndexError, KeyError):
         raise Damaged("its pickle is damaged: it uses a value that is not there") from None

@@ -69,10 +69,17 @@ def _children(node: Object | tuple[Any, ...]) -> Iterator[tuple[str | None, Any,
     if isinstance(node, tuple):
         yield from ((str(at), item, False) for at, item in enumerate(node))
         return
-    for at, (key, value) in enumerate(node.pairs):
+    pairs, arguments = node.pairs, node.arguments
+    match node.maker, arguments:
+        # Python 2 pickles an OrderedDict as a call with a list of its keys and values.
+        case Global("collections", "OrderedDict"), (Object(items=items),) if all(
+            isinstance(item, Object) and len(item.items) == 2 for item in items
+        ):
+            pairs, arguments = [*(tuple(item.items) for item in items), *pairs], ()
+    for at, (key, value) in enumerate(pairs):
         name = key if isinstance(key, str) else str(key) if _is_brief(key) else str(at)
         yield (None if name in _MODULE_SLOTS and isinstance(value, Object) else name), value, True
-    for values in (node.items, node.arguments):
+    for values in (node.items, arguments):
         yield from ((str(at), item, False) for at, item in enumerate(values))
     if node.state is not None:
         yield None, node.state, False
@@ -98,6 +105,8 @@ def _tensor_call(node: Object) -> Object | None:
             case Global("torch._utils", name), (Object() as inner, *_) if name.startswith(
                 "_rebuild_parameter"
             ):
+                node = inner
+            case Global("torch.nn.parameter", "Parameter"), (Object() as inner, *_):
                 node = inner
             case Global("torch._utils", name), _ if name.startswith("_rebuild_"):
                 return node

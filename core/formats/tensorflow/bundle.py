@@ -15,13 +15,13 @@ from arrayfs.core.codecs.protobuf import Message
 from arrayfs.core.formats.common.stored_tensors import StoredBytes, stored_array
 from arrayfs.core.formats.lfs.pointer import refuse_pointer
 from arrayfs.core.formats.tensorflow.table import read_table
+from arrayfs.core.io.checked import Algorithm
 from arrayfs.core.io.file import BytesFile, File
 from arrayfs.core.io.folder import Folder
 from arrayfs.core.model.array import Array
 from arrayfs.core.model.checkpoint import Checkpoint
 from arrayfs.core.model.sliced import SlicedArray, check_cover
 from arrayfs.core.model.tensor import (
-    Algorithm,
     Checksum,
     Flaw,
     Tensor,
@@ -36,7 +36,7 @@ from arrayfs.core.runtime.engine import Engine
 
 INDEX_SUFFIX = ".index"
 
-_MASKED_CRC32C = Algorithm("CRC-32C", crc32c, mask)
+_MASKED_CRC32C = Algorithm("CRC-32C", 0x82F63B78, crc32c, mask)
 _PARSED_GROWTH = 30
 _MOST_SHARDS = 99_999  # Their names have five digits.
 _DTYPES = {

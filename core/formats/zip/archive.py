@@ -5,7 +5,7 @@ import zipfile
 import zlib
 from collections.abc import Mapping
 from contextlib import AsyncExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 from arrayfs.core.base import limits
@@ -13,6 +13,7 @@ from arrayfs.core.base.errors import Damaged, TooLarge, brief
 from arrayfs.core.base.limits import KiB, human_size
 from arrayfs.core.codecs.incremental import RAW_DEFLATE, Inflater
 from arrayfs.core.io.bridge import run_parser
+from arrayfs.core.io.checked import CRC32, CheckedFile, RunningChecksum
 from arrayfs.core.io.file import BytesFile, File
 from arrayfs.core.io.seekable import DecompressedFile
 from arrayfs.core.io.source import ObjectId
@@ -37,6 +38,10 @@ class ZipArchive:
     engine: Engine
     file: File
     members: Mapping[str, zipfile.ZipInfo]
+    start: int
+    """How many bytes of something else come before it in `file`."""
+    _checksums: dict[str, RunningChecksum] = field(default_factory=dict, init=False)
+    """Readers share them, since several tensors may each take a part of one member."""
 
     def id_of(self, name: str) -> ObjectId:
         return self.file.id.derived(f"member {name}")
@@ -45,7 +50,15 @@ class ZipArchive:
         return f"{self.file.name}, member {brief(name)}"
 
     async def open(self, name: str) -> File:
-        """The member's content. A stored one is read by range, so its CRC is not checked."""
+        """The member's content. Its CRC is checked as soon as all of it has been read."""
+        file, member = await self._content(name), self.members[name]
+        # Inflating checks the CRC itself, and PyTorch can be told to leave it at zero.
+        if member.compress_type != zipfile.ZIP_STORED or not member.CRC:
+            return file
+        checksum = RunningChecksum(self.engine, self.locate(name), CRC32, member.CRC, file.size)
+        return CheckedFile(file, self._checksums.setdefault(name, checksum))
+
+    async def _content(self, name: str) -> File:
         member, subject = self._find(name), self.locate(name)
         if member.flag_bits & _ENCRYPTED:
             raise Damaged(f"{subject}: it is encrypted")
@@ -68,9 +81,9 @@ class ZipArchive:
         """A whole member, with its CRC checked. TooLarge, before fetching, past `limit` bytes."""
         member = self._find(name)
         limits.check_size(self.locate(name), member.file_size, limit)
-        data = await (await self.open(name)).read(0, member.file_size)
-        if await self.engine.compute(lambda: zlib.crc32(data), len(data) // 8) != member.CRC:
-            raise Damaged(f"{self.locate(name)}: its CRC-32 checksum does not match")
+        data = await (await self._content(name)).read(0, member.file_size)
+        crc = await self.engine.compute(lambda: zlib.crc32(data), len(data) // 8)
+        CRC32.check(self.locate(name), crc, member.CRC)
         return data
 
     def _find(self, name: str) -> zipfile.ZipInfo:
@@ -122,7 +135,7 @@ async def open_zip(engine: Engine, file: File) -> ZipArchive:
     except (zipfile.BadZipFile, NotImplementedError, ValueError, OSError, struct.error) as error:
         raise Damaged(f"{file.name}: the zip directory is damaged or truncated: {error}") from error
     members = {each.filename: each for each in found if not each.filename.endswith("/")}
-    return ZipArchive(engine, file, members)
+    return ZipArchive(engine, file, members, min((e.header_offset for e in found), default=0))
 
 
 def first_member(head: bytes) -> bytes:

@@ -2,6 +2,7 @@
 
 import bz2
 import gzip
+import io
 import lzma
 import tracemalloc
 import zlib
@@ -59,7 +60,7 @@ def test_lists_are_counted(monkeypatch):
 def test_a_tiny_pickle_gets_a_short_walk():
     doubling = b"\x80\x02]q\0" + b"0](h\0h\0eq\0" * 99 + b"."
     with pytest.raises(TooLarge, match=r"limit of 2\d\d,\d\d\d values"):
-        StateDict(parse_pickle(doubling), len(doubling))
+        StateDict(parse_pickle(io.BytesIO(doubling)), len(doubling))
 
 
 def test_a_recorded_error_holds_no_buffers():

@@ -19,6 +19,19 @@ def handmade(header, data=b""):
     return len(text).to_bytes(8, "little") + text + data
 
 
+def torch_pickle(views):
+    """Vectors in the float32 storage "0", each as (storage's size, offset, size).
+
+    The dict is pickled as Python 2 did an OrderedDict.
+    """
+    items = "".join(
+        f"(V{name}\nctorch._utils\n_rebuild_tensor\n((Vstorage\nctorch\nFloatStorage\nV0\nVcpu\n"
+        f"I{stored}\ntQI{offset}\n(I{size}\nt(I1\nttRl"
+        for name, (stored, offset, size) in views.items()
+    )
+    return f"ccollections\nOrderedDict\n(({items}ltR.".encode()
+
+
 def objects_in(folder):
     files = [file for file in sorted(folder.rglob("*")) if file.is_file()]
     return {str(file.relative_to(folder)): file.read_bytes() for file in files}

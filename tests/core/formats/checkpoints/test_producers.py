@@ -11,7 +11,13 @@ import pytest
 import tensorstore as ts
 
 from arrayfs.core.base.errors import BadRequest, Damaged, NotFound, TooLarge
-from tests.core.formats.checkpoints.helpers import FIXTURES, audit, objects_in, tensors_of
+from tests.core.formats.checkpoints.helpers import (
+    FIXTURES,
+    audit,
+    objects_in,
+    tensors_of,
+    torch_pickle,
+)
 from tests.support.inprocess import open_paths
 from tests.support.memory import MemoryBackend
 
@@ -81,6 +87,25 @@ async def test_a_deflated_or_big_endian_zip_reads_right_under_any_name():
             assert await paths.read(f"big@/{name}/data.raw") == little.byteswap().tobytes()
 
 
+async def test_torchs_two_formats_hold_the_same():
+    async with open_paths(FIXTURES / "torch") as paths:
+        old, new = await paths.load("legacy.pt@/tensor"), await paths.load("state.pt@/base")
+    np.testing.assert_array_equal(old, new, strict=True)
+
+
+@pytest.mark.parametrize("protocol", [2, 4])
+async def test_a_long_pickle_in_the_format_that_is_no_zip(protocol):
+    values = np.arange(2000, dtype="<f4")
+    first = (pickle.dumps(each, protocol) for each in (0x1950A86A20F9469CFC6C, 1001, {}))
+    saved = torch_pickle({f"w{at}": (2000, at, 2) for at in range(1000)})
+    head = b"".join([*first, saved, pickle.dumps(["0"], protocol)])
+    objects = {str(n): head + n.to_bytes(8, "little") + values.tobytes() for n in (2000, 1999)}
+    async with open_paths(objects) as paths:
+        assert (await paths.load("2000@/w999")).tolist() == [999, 1000]
+        with pytest.raises(Damaged, match="has 1999 elements, not 2000"):
+            await paths.load("1999@/w0")
+
+
 async def test_a_pickle_is_never_run(tmp_path):
     class Touch:
         def __reduce__(self):
@@ -101,14 +126,21 @@ async def test_a_pickle_is_never_run(tmp_path):
         (rezipped({"data/0": b"1234"}), Damaged, "truncated: 4 of 240"),
         (rezipped({"data.pkl": b"\x80\x02}q\x00("}), Damaged, "pickle is damaged"),
         (rezipped({"data.pkl": b"N" + b"\x85" * 5000 + b"."}), TooLarge, "nested"),
-        ((FIXTURES / "torch/legacy.pt").read_bytes(), Damaged, "before 1.6"),
+        ((FIXTURES / "torch/legacy.pt").read_bytes()[:-1], Damaged, "truncated"),
+        (rezipped({}) * 2, Damaged, "several archives"),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 async def test_a_bad_zip_is_refused(data, error, cause):
     async with open_paths({"m.pt": data}) as paths:
         with pytest.raises(error, match=f"m.pt.*{cause}"):
             await paths.node("m.pt@")
+
+
+async def test_one_shard_of_a_distributed_checkpoint_is_no_checkpoint():
+    async with open_paths({"__0_0.distcp": STATE}) as paths:
+        with pytest.raises(Damaged, match="dcp_to_torch"):
+            await paths.node("__0_0.distcp@")
 
 
 async def test_a_pickle_that_doubles_itself_is_refused(monkeypatch):
