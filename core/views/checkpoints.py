@@ -18,9 +18,10 @@ async def _filter(keep: bool, checkpoint: Checkpoint, arguments: str) -> Checkpo
     prefixes = tuple(unquote(item) for item in split_arguments(arguments))
     if not all(prefixes):
         raise BadRequest("a prefix is empty")
+    for prefix in prefixes:
+        if not any(each.name.startswith(prefix) for each in checkpoint.tensors):
+            raise BadRequest(f"no tensor's name starts with {brief(prefix)}")
     tensors = [each for each in checkpoint.tensors if each.name.startswith(prefixes) == keep]
-    if keep and not tensors:
-        raise BadRequest(f"no tensor's name starts with {' or '.join(map(brief, prefixes))}")
     return checkpoint.with_tensors(tensors)
 
 

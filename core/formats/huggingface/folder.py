@@ -12,9 +12,10 @@ _SHARD_INDEXES = (".safetensors.index.json", ".bin.index.json", ".bt.index.json"
 # No zero byte, because the header length of a safetensors file may start with a brace too.
 _SHARD_INDEX = re.compile(rb'(\xef\xbb\xbf)?\s*\{[^\0]*"weight_map"\s*:\s*\{')
 _NUMBERED_SHARD = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.safetensors", re.DOTALL)
+# As in transformers, a single file wins over an index, which an earlier save may have left.
 _USUAL_FILES = (
-    *("model.safetensors.index.json", "model.safetensors", "model.bt"),
-    *("pytorch_model.bin.index.json", "pytorch_model.bin"),
+    *("model.safetensors", "model.safetensors.index.json", "model.bt"),
+    *("pytorch_model.bin", "pytorch_model.bin.index.json"),
 )
 
 

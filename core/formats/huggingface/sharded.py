@@ -14,7 +14,7 @@ from arrayfs.core.formats.pytorch.archive import open_file as open_pytorch
 from arrayfs.core.formats.safetensors import file as safetensors
 from arrayfs.core.io.folder import Folder, read_json
 from arrayfs.core.model.checkpoint import Checkpoint
-from arrayfs.core.model.tensor import Tensor, check_count
+from arrayfs.core.model.tensor import Flaw, Tensor, check_count, flawed
 
 
 async def open_shard(folder: Folder, name: str) -> Checkpoint | None:
@@ -26,12 +26,12 @@ async def open_shard(folder: Folder, name: str) -> Checkpoint | None:
         if checkpoint := await open_weights(folder, name, file):
             return checkpoint
     if name.endswith(pytorch.FORMAT.suffixes):
-        raise Damaged(f"{file.name}: truncated, or not a PyTorch zip")
+        raise Damaged(f"{file.name}: truncated, or not a PyTorch file")
     return await (bintensors.read if name.endswith(".bt") else safetensors.read)(folder, file)
 
 
 async def open_index(folder: Folder, name: str) -> Checkpoint | None:
-    """The index decides which file a tensor is read from; one that it lacks is still shown."""
+    """As in transformers, the shards decide which tensors there are. The index breaks ties."""
     if (document := await read_json(folder, name)) is None:
         return None
     subject = folder.locate(name)
@@ -62,17 +62,24 @@ async def join_shards(
     shards = await gather(open_one, files)
     tensors: dict[str, Tensor] = {}
     carried: dict[str, str] = {}
+    placed = {
+        tensor.name
+        for file, shard in zip(files, shards, strict=True)
+        for tensor in shard.tensors
+        if weights.get(tensor.name) == file
+    }
     with naming(subject):
         for file, shard in zip(files, shards, strict=True):
             carried |= shard.carried
             for tensor in shard.tensors:
-                if weights.get(tensor.name, file) != file:
+                if tensor.name in placed and weights[tensor.name] != file:
                     continue
                 if tensors.setdefault(tensor.name, tensor) is not tensor:
                     raise Damaged(f"duplicate tensor name {brief(tensor.name)} in two shards")
         for name, file in weights.items():
             if name not in tensors:
-                raise Damaged(f"tensor {brief(name)} is missing from its shard {brief(file, 300)}")
+                reason = f"tensor {brief(name)} is missing from its shard {brief(file, 300)}"
+                tensors[name] = flawed(name, "unknown", (), Flaw.ABSENT, f"{subject}: {reason}")
         check_count(len(tensors))
     return Checkpoint(
         folder.engine,

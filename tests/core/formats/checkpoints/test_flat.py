@@ -9,7 +9,7 @@ import pytest
 import safetensors.numpy
 
 from arrayfs.core.base.errors import BadRequest, Damaged, NotFound
-from tests.core.formats.checkpoints.helpers import handmade, tensors_of
+from tests.core.formats.checkpoints.helpers import audit, handmade, tensors_of
 from tests.support.inprocess import open_paths
 
 RANDOM = np.random.default_rng(0)
@@ -167,19 +167,42 @@ async def test_shards_are_entered_by_their_index_or_their_folder():
     ("objects", "cause"),
     [
         (sharded(x="gone.safetensors"), "'gone.safetensors' is missing"),
-        (sharded(x="m-00001-of-00002.safetensors"), "'x' is missing from its shard"),
         (sharded(x="../secret"), "outside"),
         (sharded(x="/secret"), "outside"),
         (sharded(x="m.safetensors.index.json"), "header length"),
         (sharded(x=None), "weight_map"),
         (sharded() | {"d/m-00002-of-00002.safetensors": LFS}, "00002.safetensors: .*Git LFS"),
     ],
-    ids=range(7),
+    ids=range(6),
 )
 async def test_a_bad_index_is_refused(objects, cause):
     async with open_paths(objects | {"secret": safetensors.numpy.save({"x": np.ones(1)})}) as paths:
         with pytest.raises(Damaged, match=cause):
             await paths.node("d@")
+
+
+async def test_a_name_that_no_shard_holds_hides_no_other():
+    first, second = (f"m-0000{n}-of-00002.safetensors" for n in (1, 2))
+    async with open_paths(sharded(x=first, **{next(iter(MODEL)): second})) as paths:
+        assert (await paths.info("d@"))["unreadable"].keys() == {"x"}
+        assert_same(safetensors.numpy.load(await paths.read("d@/data.safetensors")), MODEL)
+        with pytest.raises(Damaged, match="'x' is missing from its shard"):
+            await paths.node("d@/x")
+        assert len((await audit(paths, "d@")).faults) == 1
+
+
+async def test_a_single_file_wins_over_the_shards_of_an_earlier_save():
+    objects = sharded() | {"d/model.safetensors": safetensors.numpy.save({"new": np.ones(1)})}
+    objects["d/model.safetensors.index.json"] = objects.pop("d/m.safetensors.index.json")
+    async with open_paths(objects) as paths:
+        assert (await paths.info("d@"))["tensors"].keys() == {"new"}
+
+
+@pytest.mark.parametrize("verb", ["select", "omit"])
+async def test_every_prefix_must_match(verb):
+    async with open_paths(sharded()) as paths:
+        with pytest.raises(BadRequest, match="starts with 'nosuch'"):
+            await paths.node(f"d@/{verb}={next(iter(MODEL))[0]},nosuch")
 
 
 async def test_shards_numbered_from_zero_to_the_count_are_all_read():
