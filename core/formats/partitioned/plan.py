@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from arrayfs.core.base.errors import BadRequest, Damaged, TooLarge, brief
 from arrayfs.core.base.limits import MiB
 from arrayfs.core.formats.partitioned.checkpoint import box_folder, dump_box, parse_box
@@ -33,10 +35,19 @@ class _Parameter:
     first_rank: int
     holders: dict[Region, dict[int, int]] = field(default_factory=dict)
     """For each box, the ranks that hold it, with its position in their offers."""
+    digests: dict[Region, tuple[str, int]] = field(default_factory=dict)
+    """For each box, the digest of its values, and the first rank that offered it."""
 
 
 def offer(held: Sequence[LocalPart]) -> list[Any]:
-    return [[h.name, h.values.dtype.name, list(h.shape), dump_box(h.box)] for h in held]
+    """It hashes all the values, so call it in a thread."""
+    return [[h.name, h.values.dtype.name, list(h.shape), dump_box(h.box), _digest(h)] for h in held]
+
+
+def _digest(part: LocalPart) -> str:
+    import xxhash
+
+    return xxhash.xxh3_128_hexdigest(part.values.reshape(-1).view(np.uint8).data)
 
 
 def make_plan(offers: Sequence[Sequence[Any]]) -> tuple[dict[str, Any], list[list[Assignment]]]:
@@ -67,7 +78,7 @@ def make_plan(offers: Sequence[Sequence[Any]]) -> tuple[dict[str, Any], list[lis
 def _gather(offers: Sequence[Sequence[Any]]) -> dict[str, _Parameter]:
     parameters: dict[str, _Parameter] = {}
     for rank, offered in enumerate(offers):
-        for position, (name, dtype, shape, bounds) in enumerate(offered):
+        for position, (name, dtype, shape, bounds, digest) in enumerate(offered):
             known = parameters.setdefault(name, _Parameter(dtype, check_shape(name, shape), rank))
             if (known.dtype, known.shape) != (dtype, tuple(shape)):
                 raise BadRequest(
@@ -75,6 +86,12 @@ def _gather(offers: Sequence[Sequence[Any]]) -> dict[str, _Parameter]:
                     f"{known.first_rank}, but {dtype} {tuple(shape)} for rank {rank}"
                 )
             if regions.count(box := parse_box(bounds, len(shape))):
+                first, holder = known.digests.setdefault(box, (digest, rank))
+                if digest != first:
+                    raise BadRequest(
+                        f"tensor {brief(name)} has different values at {bounds} for rank {holder} "
+                        f"and rank {rank}; give each its own name or its own index"
+                    )
                 known.holders.setdefault(box, {})[rank] = position
     check_count(len(parameters))
     return parameters

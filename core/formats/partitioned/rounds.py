@@ -132,7 +132,8 @@ class _Leader:
         save = self._save
         await self._begin()
         async with _reporting_failure(lambda error: self._mark(_FAILED, error=error)):
-            offers = [offer(save.parts), *(note["offer"] for note in await self._collect("offer"))]
+            own = await trio.to_thread.run_sync(offer, save.parts)
+            offers = [own, *(note["offer"] for note in await self._collect("offer"))]
             index, assignments = await trio.to_thread.run_sync(make_plan, offers)
             await _put(self._round, INDEX, {"metadata": save.metadata, **index})
             await for_each(
@@ -201,12 +202,14 @@ class _Leader:
 class _Follower:
     def __init__(self, save: Save) -> None:
         self._save = save
+        self._offer: list[Any] = []
         self._joined = ""
         self._passed = ""
         """A round in which another process, dead or alive, has our rank."""
 
     async def run(self) -> None:
         save = self._save
+        self._offer = await trio.to_thread.run_sync(offer, save.parts)
         await save.wait(self._join)
         folder = save.folder.child(self._joined)
         notes, report = folder.child(_NOTES), f"report-{save.rank}"
@@ -238,7 +241,7 @@ class _Follower:
         if state == _GATHERING and name != self._passed:
             try:
                 notes = save.folder.child(f"{name}/{_NOTES}")
-                await _put(notes, f"offer-{save.rank}", {"offer": offer(save.parts)})
+                await _put(notes, f"offer-{save.rank}", {"offer": self._offer})
             except Changed:
                 self._passed = marker["folder"]
             else:

@@ -13,6 +13,7 @@ import safetensors.numpy
 
 import arrayfs
 from arrayfs import Part
+from arrayfs.core.base.errors import ArrayfsError, BadRequest
 from arrayfs.core.formats.partitioned import plan
 from tests.core.api.support import by_tensorstore, forked, noise, reach
 from tests.support.docs import examples
@@ -179,7 +180,7 @@ def test_parts_that_do_not_fit_together_fail_on_every_rank(tmp_path, other, caus
         for rank, part in enumerate([Part(np.ones(3), [6], slice(3)), other])
     ]
     for future in futures:
-        with pytest.raises(arrayfs.ArrayfsError, match=f"'w'.*{cause}"):
+        with pytest.raises(ArrayfsError, match=f"'w'.*{cause}"):
             future.result()
 
 
@@ -294,3 +295,24 @@ def test_one_file_in_the_background_on_an_object_store(gcs):
         values[:] = 0
     future.result()
     assert_same(arrayfs.load_checkpoint(url, **reach(gcs)), {"w": noise(100)})
+
+
+def test_ranks_must_agree_on_the_values_under_one_name(tmp_path):
+    futures = [
+        arrayfs.save_checkpoint(
+            tmp_path, {"same": np.nan, "seed": rank // 2}, rank=rank, ranks=3, attempt="job"
+        )
+        for rank in range(3)
+    ]
+    for future in futures:
+        with pytest.raises(
+            arrayfs.ArrayfsError, match=r"'seed' has different values .* rank 0 and rank 2"
+        ):
+            future.result()
+    assert state(tmp_path)["state"] == "failed"
+
+
+def test_replicas_within_one_process_must_agree_too(tmp_path):
+    parts = [Part(np.full(2, device), (2,), ...) for device in range(2)]
+    with pytest.raises(BadRequest, match="different values"):
+        arrayfs.save_checkpoint(tmp_path, {"w": parts}).result()
