@@ -2,7 +2,6 @@
 
 import hashlib
 import math
-from collections.abc import Callable
 from contextlib import aclosing
 from functools import partial
 
@@ -15,28 +14,30 @@ from arrayfs.core.model.array import Array
 from arrayfs.core.model.content import Content
 from arrayfs.core.numeric import regions
 from arrayfs.core.numeric.regions import Region
-from arrayfs.core.runtime.buffers import Bytes
 from arrayfs.core.runtime.context import STREAMING
 from arrayfs.core.verify.audit import Audit, Verifier, combine
+from arrayfs.core.verify.chunks import Census
 from arrayfs.core.views.elementwise import largest_tile_bytes, read_tile
 
 _CONCURRENT_CELLS = 32
 
 
-async def hash_array(
-    array: Array, audit: Audit, also: Callable[[Bytes], None] = lambda data: None
-) -> str | None:
-    """The SHA-256 of `data.raw`, whose bytes `also` sees too. Call `audit.expect` first."""
+async def hash_array(array: Array, audit: Audit) -> str | None:
+    """The SHA-256 of `data.raw`. Call `audit.expect` first."""
+    census = Census(array)
+    with census.watching():
+        digest = await _hash_values(array, audit)
+    if digest:
+        await census.report(audit)
+    return digest
+
+
+async def _hash_values(array: Array, audit: Audit) -> str | None:
     file, digest, done = ArrayFile(array), hashlib.sha256(), 0
-
-    def update(data: Bytes) -> None:
-        digest.update(data)
-        also(data)
-
     try:
         async with aclosing(read_through(file)) as blocks:
             async for data in blocks:
-                await array.engine.compute(partial(update, data), min(len(data), MiB))
+                await array.engine.compute(partial(digest.update, data), min(len(data), MiB))
                 done += len(data)
                 audit.advance(len(data))
     except Damaged as error:

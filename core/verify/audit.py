@@ -22,6 +22,9 @@ class Audit:
         self.faults: dict[str, None] = {}
         self.digests: dict[str, str] = {}
         self.skipped: dict[str, str] = {}
+        self.absent_chunks = 0
+        self.strays: list[str] = []
+        """The objects in an array's folder that belong to no chunk."""
         self._verifiers = verifiers
 
     async def verify(self, content: Content, name: str = "") -> str | None:
@@ -49,6 +52,13 @@ class Audit:
 
     def skip(self, name: str, reason: str) -> None:
         self.skipped[name] = reason
+
+    def absent(self, name: str, count: int, chunks: int) -> None:
+        """`count` of the `chunks` that were read of an array gave its fill value."""
+        self.absent_chunks += count
+
+    def stray(self, name: str) -> None:
+        self.strays.append(name)
 
     def expect(self, size: int) -> None:
         self.total += size

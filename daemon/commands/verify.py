@@ -33,6 +33,14 @@ class _ShownAudit(Audit):
         super().skip(name, reason)
         _say(f"SKIPPED  {name}: {reason}")
 
+    def absent(self, name: str, count: int, chunks: int) -> None:
+        super().absent(name, count, chunks)
+        _say(f"ABSENT  {name}: {count:,} of {counted(chunks, 'chunk')}, read as the fill value")
+
+    def stray(self, name: str) -> None:
+        super().stray(name)
+        _say(f"STRAY  {name}: it belongs to no chunk")
+
     def advance(self, size: int) -> None:
         super().advance(size)
         self._progress.update(self._bar, total=self.total, completed=self.done)
@@ -58,5 +66,10 @@ async def verify_location(location: str, settings: Settings) -> None:
     if count := len(audit.faults):
         raise Damaged(f"{node.content.name}: {counted(count, 'damaged part')}")
     _say(f"{digest}  {node.content.name}")
-    matched = f"; stored checksums matched: {audit.checksums:,}" if audit.checksums else ""
-    print(f"No damage found in {human_size(audit.done)}{matched}", file=sys.stderr)
+    counts = {
+        "stored checksums matched": audit.checksums,
+        "absent chunks": audit.absent_chunks,
+        "objects that belong to no chunk": len(audit.strays),
+    }
+    details = "".join(f"; {what}: {count:,}" for what, count in counts.items() if count)
+    print(f"No damage found in {human_size(audit.done)}{details}", file=sys.stderr)

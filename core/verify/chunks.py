@@ -1,0 +1,81 @@
+"""Which chunks of an array are absent, and which objects in its folder belong to no chunk."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from arrayfs.core.base.errors import Denied
+from arrayfs.core.io.deleting import objects_under
+from arrayfs.core.io.folder import Folder
+from arrayfs.core.io.plan import CELL, EXTENT, Batch
+from arrayfs.core.model.array import Array, View
+from arrayfs.core.model.chunked import ChunkedArray
+from arrayfs.core.numeric.regions import Cell
+from arrayfs.core.verify.audit import Audit
+
+_SUFFIX = re.compile(r"(\.[A-Za-z][A-Za-z0-9]*)+$")
+_NUMBER = re.compile(r"[0-9]+")
+
+
+class Census:
+    """It watches the reads of an array, so it counts what a reader really gets."""
+
+    def __init__(self, array: Array) -> None:
+        self._is_whole = True
+        while isinstance(array, View):
+            self._is_whole &= array.is_transparent
+            array = array.base
+        self._array = array if isinstance(array, ChunkedArray) else None
+        self._keys: dict[Cell, str] = {}
+        self._absent: set[Cell] = set()
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        observers = self._array.observers if self._array else []
+        observers.append(self._observe)
+        try:
+            yield
+        finally:
+            observers.remove(self._observe)
+
+    def _observe(self, batch: Batch, absent: Batch | None) -> None:
+        for row, (cell, extent) in enumerate(batch.tasks[:, [CELL, EXTENT]].tolist()):
+            location = batch.location(row, cell, extent)
+            self._keys[tuple(cell)] = location.key if location else ""
+        if absent:
+            self._absent.update(map(tuple, absent.tasks[:, CELL].tolist()))
+
+    async def report(self, audit: Audit) -> None:
+        """Call it once all has been read without damage."""
+        if (array := self._array) is None:
+            return
+        if self._absent:
+            audit.absent(array.name, len(self._absent), len(self._keys))
+        if not (self._is_whole and isinstance(array.storage, Folder)):
+            return
+        try:
+            strays = self._strays(array, set(await objects_under(array.storage)))
+        except Denied:
+            audit.skip(array.name, "it cannot be listed, so stray objects were not looked for")
+            return
+        missed = {_numbers(self._keys[cell]) for cell in self._absent}
+        is_empty = bool(self._absent) and len(self._absent) == len(self._keys)
+        for name in strays:
+            where, numbers = array.storage.locate(name), _numbers(name)
+            if numbers and (is_empty or numbers in missed):
+                audit.damaged(f"{where}: it seems to be an absent chunk under a wrong name")
+            else:
+                audit.stray(where)
+
+    def _strays(self, array: ChunkedArray, names: set[str]) -> list[str]:
+        read = {key for cell, key in self._keys.items() if cell not in self._absent}
+        # A format may have found a chunk under other separators, or with a suffix.
+        renamed = {_numbers(key) for key in read - names}
+        if array.writer:
+            writer = array.writer()
+            read |= {writer.marker, *writer.other_documents}
+        return sorted(name for name in names - read if _numbers(name) not in renamed)
+
+
+def _numbers(name: str) -> tuple[str, ...]:
+    return tuple(_NUMBER.findall(_SUFFIX.sub("", name)))
