@@ -1,12 +1,15 @@
 """A scale with one object for each chunk, named by its bounds.
 
-On a disk, cloud-volume compresses chunks under a suffix that `info` does not mention. Missing one
-would read as zeros, so a chunk is absent only once its other names have been tried.
+`info` does not mention that cloud-volume compresses chunks under a suffix on a disk, nor that
+neuroglancer-scripts makes a folder for each of x and y. Missing a chunk would read as zeros, so one
+is absent only once every name that a listing does not rule out has been tried.
 """
 
+import math
+import re
 from contextlib import aclosing, suppress
-from functools import cached_property
-from typing import Any
+from functools import cached_property, partial
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,10 +23,21 @@ from arrayfs.core.runtime.context import ReadContext
 SUFFIXES = {"gz": "gzip", "br": "brotli", "zstd": "zstd", "xz": "lzma", "bz2": "bz2"}
 _USUAL = Fallback(".gz", "gzip")
 _SURVEYED_NAMES = 500  # Within one page of a listing.
+_BOUNDS = re.compile(r"-?[0-9]+--?[0-9]+")
+
+
+class Survey(NamedTuple):
+    """What a listing of the scale's folder showed."""
+
+    suffixes: list[str]
+    """Of the chunks that lie directly in it, with "" for none."""
+    is_nested: bool
+    is_complete: bool
 
 
 class UnshardedScale(Scale):
-    _suffixes: list[str] | None = None
+    _glanced: Survey | None = None
+    _listed: Survey | None = None
 
     @cached_property
     def keys(self) -> KeyPattern:
@@ -37,27 +51,60 @@ class UnshardedScale(Scale):
     async def run(
         self, batch: Batch, out: NDArray[Any], context: ReadContext, visit: Visitor | None
     ) -> Batch | None:
-        if self._suffixes is None:  # The folder is listed only once a chunk seems to be absent.
-            absent = await super().run(
-                batch._replace(fill=None, fallbacks=[_USUAL]), out, context, visit
-            )
-            if absent is None:
+        async def attempt(
+            batch: Batch, keys: KeyPattern, fallbacks: list[Fallback]
+        ) -> Batch | None:
+            changed = batch._replace(locations=keys, fallbacks=fallbacks)
+            return await Scale.run(self, changed, out, context, visit)
+
+        fill = batch.fill
+        if self._glanced is None:  # The folder is listed only once a chunk seems to be absent.
+            if not (absent := await attempt(batch._replace(fill=None), self.keys, [_USUAL])):
                 return None
-            batch = absent._replace(fill=batch.fill)
-        found = [Fallback(f".{each}", SUFFIXES[each]) for each in await self.suffixes() if each]
-        fallbacks = list(dict.fromkeys([_USUAL, *found]))
-        return await super().run(batch._replace(fallbacks=fallbacks), out, context, visit)
+            batch = absent
+        *earlier, last = _namings(self.keys, await self._glance())
+        for naming in earlier:
+            if not (absent := await attempt(batch._replace(fill=None), *naming)):
+                return None
+            batch = absent
+        return await attempt(batch._replace(fill=fill), *last)
 
-    async def suffixes(self) -> list[str]:
-        """The suffixes in use, with "" for none. Trying all would cost six requests a chunk."""
-        if self._suffixes is None:
-            self._suffixes = await self.engine.flights.share(("suffixes", self), self._survey)
-        return self._suffixes
+    async def survey(self) -> Survey:
+        """For a writer, which must not miss a chunk that it is to change.
 
-    async def _survey(self) -> list[str]:
-        seen: list[str] = []
+        Listing a whole bucket is slow, so that is spared where its first names are all plain.
+        """
+        first = await self._glance()
+        if first.is_complete or (self.folder.is_remote and not any(first.suffixes)):
+            return first
+        if self._listed is None:
+            self._listed = await self.engine.flights.share(("listing", self), self._list)
+        return self._listed
+
+    async def _glance(self) -> Survey:
+        if self._glanced is None:
+            load = partial(self._list, _SURVEYED_NAMES)
+            self._glanced = await self.engine.flights.share(("glance", self), load)
+        return self._glanced
+
+    async def _list(self, most: float = math.inf) -> Survey:
+        seen, count, is_nested, is_complete = set(), 0, False, False
         with suppress(Denied):
             async with aclosing(self.folder.entries()) as entries:
-                while len(seen) < _SURVEYED_NAMES and (entry := await anext(entries, None)):
-                    seen.append(entry.name.partition(".")[2] if "_" in entry.name else "?")
-        return [suffix for suffix in ("", *SUFFIXES) if suffix in seen]
+                while count < most and (entry := await anext(entries, None)):
+                    count += 1
+                    is_nested |= bool(_BOUNDS.fullmatch(entry.name))
+                    if "_" in entry.name:
+                        seen.add(entry.name.partition(".")[2])
+            is_complete = count < most
+        return Survey([each for each in ("", *SUFFIXES) if each in seen], is_nested, is_complete)
+
+
+def _namings(keys: KeyPattern, survey: Survey) -> list[tuple[KeyPattern, list[Fallback]]]:
+    """The names under which a chunk may be stored, the likeliest first."""
+    possible = [*survey.suffixes, *(() if survey.is_complete else SUFFIXES)]
+    fallbacks = [_USUAL, *(Fallback(f".{each}", SUFFIXES[each]) for each in possible if each)]
+    flat, nested = (keys, list(dict.fromkeys(fallbacks))), (keys._replace(separator="/"), [_USUAL])
+    if survey.is_nested:
+        return [nested, flat]
+    return [flat] if survey.suffixes or survey.is_complete else [flat, nested]

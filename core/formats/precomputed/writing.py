@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from arrayfs.core.base import limits
 from arrayfs.core.base.errors import BadRequest, Damaged, Exists, ReadOnly, brief
 from arrayfs.core.base.limits import human_size
+from arrayfs.core.base.tasks import gather
 from arrayfs.core.codecs.compression import DECOMPRESSORS
 from arrayfs.core.codecs.compressors import COMPRESSORS
 from arrayfs.core.codecs.metadata import dump_json, expect, parse_json
@@ -28,6 +29,7 @@ from arrayfs.core.numeric.layout import Layout
 from arrayfs.core.numeric.placing import laid_out
 from arrayfs.core.numeric.regions import Cell
 from arrayfs.core.runtime.buffers import Bytes, bytes_of
+from arrayfs.core.runtime.context import ReadContext
 from arrayfs.core.stores.backend import Fetched
 from arrayfs.core.writing.encoder import ChunkEncoder
 from arrayfs.core.writing.objects import retry_on_conflict
@@ -235,12 +237,23 @@ class UnshardedEncoder(_ScaleEncoder):
         super().__init__(array, array.chunk_shape)
         self._scale = array
         self._suffix = ""
+        self._is_surveyed = False
 
     async def prepare(self) -> None:
-        suffixes = await self._scale.suffixes()
+        suffixes, is_nested, self._is_surveyed = await self._scale.survey()
+        if is_nested:
+            raise ReadOnly(f"{self.array.name}: its chunks lie in nested folders; copy it first")
         if len(suffixes) > 1:
             raise ReadOnly(f"{self.array.name}: its chunks have different suffixes, {suffixes}")
         self._suffix = next(iter(suffixes), "")
+
+    async def check_absent(self, name: str, context: ReadContext) -> None:
+        async def check(other: str) -> None:
+            if await self.folder.read(other, limit=self.array.stored_limit, context=context):
+                raise ReadOnly(f"{self.array.name}: its chunks have different suffixes, as {other}")
+
+        if not self._is_surveyed:
+            await gather(check, [f"{name}.{suffix}" for suffix in SUFFIXES])
 
     def name_of(self, cell: Cell) -> str:
         key = self._scale.keys.key(cell, self._scale.extent(cell))

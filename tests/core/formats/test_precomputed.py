@@ -15,9 +15,12 @@ import pytest
 import tensorstore as ts
 from PIL import Image
 
-from arrayfs.core.base.errors import BadRequest, Damaged, NotFound, TooLarge
+import arrayfs
+from arrayfs.core.base.errors import BadRequest, Damaged, NotFound, ReadOnly, TooLarge
 from arrayfs.core.numeric import regions
 from arrayfs.core.runtime.context import STREAMING
+from tests.core.api.support import reach
+from tests.core.formats.checkpoints.helpers import audit
 from tests.core.formats.stores import CountingBackend, load, under
 from tests.support.inprocess import open_paths
 from tests.support.samples import assert_holds, ramp
@@ -233,6 +236,51 @@ async def test_chunks_under_cloud_volumes_suffixes(suffix, compress):
     for broken in b"", objects[name][:-5], bytes(compress(bytes(2 << 20))):
         with pytest.raises(Damaged, match=name):
             await load(objects | {name: broken})
+
+
+@pytest.mark.parametrize("suffix", ["", ".gz"])
+async def test_chunks_in_the_nested_folders_of_neuroglancer_scripts(suffix):
+    objects = volume(CUBE)
+    for key in objects.keys() - {"info"}:
+        data = objects.pop(key)
+        objects[key.replace("_", "/") + suffix] = gzip.compress(data) if suffix else data
+    np.testing.assert_array_equal(await load(objects), CUBE)
+    async with open_paths(objects) as paths:
+        found = await audit(paths, "@")
+    assert (found.faults, found.strays, found.absent_chunks) == ({}, [], 0)
+
+
+async def test_a_suffix_that_the_first_names_do_not_show(monkeypatch):
+    monkeypatch.setattr("arrayfs.core.formats.precomputed.unsharded._SURVEYED_NAMES", 2)
+    objects = volume(CUBE)
+    last = max(objects)
+    objects[f"{last}.br"] = bytes(cramjam.brotli.compress(objects.pop(last)))
+    np.testing.assert_array_equal(await load(objects), CUBE)
+
+
+@pytest.mark.parametrize("cause", ["different suffixes", "nested folders"])
+def test_a_writer_never_misses_a_chunk_under_another_name(tmp_path, monkeypatch, cause):
+    monkeypatch.setattr("arrayfs.core.formats.precomputed.unsharded._SURVEYED_NAMES", 2)
+    objects = volume(CUBE)
+    last = max(objects)
+    name = last.replace("_", "/") if "nested" in cause else last
+    objects[f"{name}.gz"] = gzip.compress(objects.pop(last))
+    for key, data in objects.items():
+        (tmp_path / key).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / key).write_bytes(data)
+    with pytest.raises(ReadOnly, match=cause):
+        arrayfs.open(tmp_path)[-1, -1, -1] = 1
+
+
+def test_nor_in_a_bucket_that_is_too_large_to_list(gcs, monkeypatch):
+    monkeypatch.setattr("arrayfs.core.formats.precomputed.unsharded._SURVEYED_NAMES", 2)
+    objects = volume(CUBE)
+    last = max(objects)
+    objects[f"{last}.gz"] = gzip.compress(objects.pop(last))
+    for key, data in under("v", objects).items():
+        gcs.put(key, data)
+    with pytest.raises(ReadOnly, match="different suffixes"):
+        arrayfs.open(f"{gcs.source}/v", **reach(gcs))[-1, -1, -1] = 1
 
 
 def test_a_mount_reads_chunks_uploaded_with_a_content_encoding(gcs, mount):
