@@ -12,8 +12,8 @@ from arrayfs.core.io.bucket import Bucket
 from arrayfs.core.io.file import File
 from arrayfs.core.io.folder import Folder
 from arrayfs.core.model.content import Content, Item
+from arrayfs.core.model.content_folder import ContentFolder
 from arrayfs.core.namespace import grammar, registry
-from arrayfs.core.namespace.content_folder import ContentFolder
 from arrayfs.core.namespace.info import InfoFile
 from arrayfs.core.namespace.nodes import Directory, FileNode, Node, Resolution
 from arrayfs.core.namespace.recognition import Candidate, open_inside
