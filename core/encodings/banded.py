@@ -5,6 +5,7 @@ are kept for good: a band that has left the cache is encoded again, so memory st
 """
 
 import bisect
+import math
 import zlib
 from collections.abc import Callable
 from contextlib import closing
@@ -32,7 +33,8 @@ class BandedFile(File):
         """Use `of`, which finds the size."""
         self.name = array.name
         self._array = array
-        self._source = ArrayFile(array)
+        self._source = None if array.dtype.hasobject else ArrayFile(array)
+        self._count = math.prod(array.shape)
         self._elements = elements
         self._band_bytes = elements * array.dtype.itemsize
         self._encode = encode
@@ -43,12 +45,12 @@ class BandedFile(File):
     async def of(cls, array: Array, file: str, elements: int, encode: Encoder) -> File:
         """`file`, in bands of so many `elements`."""
         self = cls(array, elements, encode)
-        if self._source.size > limits.ENCODED_BYTES:
+        if self._count * array.dtype.itemsize > limits.ENCODED_BYTES:
             raise too_large(array, file, human_size(limits.ENCODED_BYTES))
-        if self._source.size:
+        if self._count:
             array.cost(regions.whole(array.shape)).check(array.name)
         with closing(await self.open()):
-            for number in range(-(-self._source.size // self._band_bytes)):
+            for number in range(-(-self._count // elements)):
                 band = await self._band(number)
                 self._starts.append(self._starts[-1] + len(band))
                 self._checksums.append(zlib.crc32(band))
@@ -56,11 +58,13 @@ class BandedFile(File):
         return self
 
     async def open(self) -> File:
-        await self._source.open()
+        if self._source:
+            await self._source.open()
         return self
 
     def close(self) -> None:
-        self._source.close()
+        if self._source:
+            self._source.close()
 
     async def read(self, offset: int, size: int) -> Bytes:
         parts, stop = [], min(offset + size, self.size)
@@ -75,12 +79,22 @@ class BandedFile(File):
         make = partial(self._make, number)
         return await self._array.engine.cached(("band", *self.id, number), make, len)
 
+    async def _values(self, number: int) -> NDArray[Any]:
+        array, first = self._array, number * self._elements
+        if self._source:
+            data = await self._source.read(number * self._band_bytes, self._band_bytes)
+            return np.frombuffer(data, array.dtype)
+        parts, stop = [], min(self._count, first + self._elements)
+        for box in regions.c_order_boxes(array.shape, first, stop):
+            parts.append(np.empty(regions.shape_of(box), array.dtype))
+            await array.read(box, parts[-1])
+        return np.concatenate(parts, axis=None)
+
     async def _make(self, number: int) -> bytes:
-        data = await self._source.read(number * self._band_bytes, self._band_bytes)
-        values = np.frombuffer(data, self._array.dtype)
+        values = await self._values(number)
         work = partial(self._encode, values, number * self._elements)
         with naming(self.name):
-            band = await self._array.engine.compute(work, 4 * len(data))
+            band = await self._array.engine.compute(work, 4 * values.nbytes)
         if number < len(self._checksums):
             size = self._starts[number + 1] - self._starts[number]
             if (len(band), zlib.crc32(band)) != (size, self._checksums[number]):

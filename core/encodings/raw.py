@@ -12,7 +12,7 @@ from contextlib import suppress
 import numpy as np
 
 from arrayfs.core.base import limits
-from arrayfs.core.base.errors import Damaged, Denied, TooLarge
+from arrayfs.core.base.errors import BadRequest, Damaged, Denied, TooLarge
 from arrayfs.core.base.limits import KiB, MiB, human_size
 from arrayfs.core.base.tasks import for_each
 from arrayfs.core.io.file import File
@@ -39,6 +39,8 @@ class ArrayFile(PagedFile):
 
     def __init__(self, array: Array, *, bare: bool = False) -> None:
         """A `bare` file is read by tools that miss errors, so a small one is made in `open`."""
+        if array.dtype.hasobject:
+            raise BadRequest(f"{array.name}: its strings have no fixed size; read data.json")
         self._width = array.dtype.itemsize
         size = math.prod(array.shape) * self._width
         if size > limits.FILE_BYTES - MiB:

@@ -20,8 +20,8 @@ from arrayfs.core.numeric.dtypes import widened
 from arrayfs.core.views.cast import cast
 
 _NAME = "data.csv"
-_BAND_VALUES = 8 * KiB  # Formatting holds the interpreter's lock, so each turn is short.
-_BAND_BYTES = 256 * KiB
+BAND_VALUES = 8 * KiB  # Formatting holds the interpreter's lock, so each turn is short.
+BAND_BYTES = 256 * KiB
 _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
 _NUMERAL = re.compile(r"[+-][0-9]+(\.[0-9]*)?([eE][+-]?[0-9]+)?")
 
@@ -32,16 +32,22 @@ def _quoted(text: str) -> str:
     return '"' + text.replace('"', '""') + '"'
 
 
+def texts(values: NDArray[Any]) -> list[str]:
+    """Flat strings of any type. Bytes that are no UTF-8 are escaped."""
+    if values.dtype.kind == "U" and np.ascontiguousarray(values).view(np.uint32).max() > 0x10FFFF:
+        raise Damaged("its text is not valid UTF-32")
+    return [
+        text if isinstance(text, str) else text.decode(errors="backslashreplace")
+        for text in values.tolist()
+    ]
+
+
 def _cells(values: NDArray[Any]) -> Iterable[str]:
     kind = values.dtype.kind
     if values.dtype.names:
         return map(",".join, zip(*(_cells(values[n]) for n in values.dtype.names), strict=True))
-    if kind == "S":
-        return (_quoted(text.decode(errors="backslashreplace")) for text in values.tolist())
-    if kind == "U":
-        if np.ascontiguousarray(values).view(np.uint32).max() > 0x10FFFF:
-            raise Damaged("its text is not valid UTF-32")
-        return map(_quoted, values.tolist())
+    if kind in "SUO":
+        return map(_quoted, texts(values))
     if kind in "biu" or values.dtype == np.float64:
         return map(repr, (values.view(np.uint8) if kind == "b" else values).tolist())
     cells: list[str] = values.astype(str).tolist()  # The fewest digits that give the value back.
@@ -75,7 +81,7 @@ async def encode_csv(array: Array) -> File:
     if math.prod(array.shape) * width > limits.CSV_VALUES:
         raise too_large(array, _NAME, f"{limits.CSV_VALUES:,} values")
     columns = array.shape[axes[1]] if axes[1:] else 1
-    elements = max(1, min(_BAND_VALUES // width, _BAND_BYTES // array.dtype.itemsize))
+    elements = max(1, min(BAND_VALUES // width, BAND_BYTES // array.dtype.itemsize))
     body = await BandedFile.of(array, _NAME, elements, partial(_encode, columns))
     if not fields:
         return body

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from arrayfs.core.base.errors import BadRequest, brief
 from arrayfs.core.encodings.jsonl import JSONL_ENCODINGS
+from arrayfs.core.encodings.nested_json import JSON
 from arrayfs.core.encodings.npy import NPY
 from arrayfs.core.encodings.nrrd import NRRD
 from arrayfs.core.encodings.png import PNG
@@ -63,7 +64,11 @@ VERBS: list[Verb[Any]] = [
     *(SELECT_TENSORS, OMIT_TENSORS, CAST_TENSORS),
     *RECORD_VERBS,
 ]
-ENCODINGS: list[Encoding[Any]] = [NPY, RAW, TIFF, NRRD, PNG, CSV, *TAR_ENCODINGS, *JSONL_ENCODINGS]
+ENCODINGS: list[Encoding[Any]] = [
+    *(NPY, RAW, TIFF, NRRD, PNG, CSV, JSON),
+    *TAR_ENCODINGS,
+    *JSONL_ENCODINGS,
+]
 VERIFIERS: list[Verifier[Any]] = [
     ARRAY_VERIFIER,
     CHECKPOINT_VERIFIER,

@@ -122,6 +122,8 @@ def allocate(size: int) -> NDArray[np.uint8]:
 
 def allocate_array(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
     """Like `numpy.empty`, from the pool."""
+    if dtype.hasobject:  # Stale bytes would be taken for pointers.
+        return np.empty(shape, dtype)
     return np.ndarray(shape, dtype, allocate(math.prod(shape) * dtype.itemsize))
 
 

@@ -9,6 +9,7 @@ from functools import partial
 from arrayfs.core.base.errors import Damaged, TooLarge
 from arrayfs.core.base.limits import MiB
 from arrayfs.core.base.tasks import for_each
+from arrayfs.core.encodings.nested_json import encode_json
 from arrayfs.core.encodings.raw import ArrayFile
 from arrayfs.core.io.file import read_through
 from arrayfs.core.model.array import Array
@@ -27,13 +28,15 @@ async def hash_array(
     array: Array, audit: Audit, also: Callable[[Bytes], None] = lambda data: None
 ) -> str | None:
     """The SHA-256 of `data.raw`, whose bytes `also` sees too. Call `audit.expect` first."""
-    file, digest, done = ArrayFile(array), hashlib.sha256(), 0
+    digest, done, size = hashlib.sha256(), 0, math.prod(array.shape) * array.dtype.itemsize
 
     def update(data: Bytes) -> None:
         digest.update(data)
         also(data)
 
     try:
+        # Strings of variable length have no `data.raw`.
+        file = await encode_json(array) if array.dtype.hasobject else ArrayFile(array)
         async with aclosing(read_through(file)) as blocks:
             async for data in blocks:
                 await array.engine.compute(partial(update, data), min(len(data), MiB))
@@ -41,7 +44,7 @@ async def hash_array(
                 audit.advance(len(data))
     except Damaged as error:
         audit.damaged(str(error))
-        await _find_all_damage(array, audit, done, file.size)
+        await _find_all_damage(array, audit, done, size)
         return None
     except TooLarge as error:
         audit.damaged(str(error))
