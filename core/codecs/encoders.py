@@ -1,6 +1,7 @@
 """The encoder for each codec of `specs.py`."""
 
 import base64
+import inspect
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -8,10 +9,10 @@ from typing import Any
 import numcodecs
 import numpy as np
 
-from arrayfs.core.base.errors import ReadOnly, brief
+from arrayfs.core.base.errors import BadRequest, ReadOnly, brief
 from arrayfs.core.codecs.checksums import crc32c
 from arrayfs.core.codecs.compressors import COMPRESSORS, Encode, compressor
-from arrayfs.core.codecs.specs import BYTESWAP, Codec, filter_dtype
+from arrayfs.core.codecs.specs import BYTESWAP, Codec, filter_dtype, pcodec_dtype
 from arrayfs.core.numeric.dtypes import DType
 from arrayfs.core.runtime.buffers import Bytes, bytes_of
 
@@ -22,7 +23,7 @@ def pipeline(codecs: Sequence[Codec], dtype: DType) -> Encode:
     for codec in codecs:
         try:
             steps.append(_step(codec, dtype))
-        except (TypeError, ValueError, KeyError, AttributeError) as error:
+        except (TypeError, ValueError, KeyError, AttributeError, BadRequest) as error:
             settings = brief(dict(codec.settings))
             raise ReadOnly(f"the codec {codec.name} cannot encode with {settings}") from error
         if (encoded := codec.transform.encoded_dtype) is not None:
@@ -54,6 +55,12 @@ def _step(codec: Codec, dtype: DType) -> Encode:
         decoded = filter_dtype(settings.get("dtype"), dtype)
         quantize = numcodecs.Quantize(settings["digits"], decoded, codec.transform.encoded_dtype)
         return partial(_run, quantize, decoded)
+    if name == "pcodec":
+        from numcodecs.pcodec import PCodec
+
+        known = inspect.signature(PCodec).parameters
+        library = PCodec(**{key: settings[key] for key in known if key in settings})
+        return partial(_run, library, pcodec_dtype(dtype))
     if codec.transform.library:
         return partial(_run, codec.transform.library, np.dtype(np.uint8))
     raise ReadOnly(f"the codec {name} cannot encode")
@@ -65,6 +72,9 @@ def _with_crc32c(at_start: bool, data: Bytes) -> Bytes:
 
 
 def _run(library: Any, dtype: DType, data: Bytes) -> Bytes:
-    with np.errstate(all="ignore"):
-        encoded = library.encode(np.frombuffer(data, dtype))
+    try:
+        with np.errstate(all="ignore"):
+            encoded = library.encode(np.frombuffer(data, dtype))
+    except ValueError as error:
+        raise BadRequest(f"the array's codecs cannot store these values: {error}") from error
     return bytes_of(np.ascontiguousarray(encoded)) if isinstance(encoded, np.ndarray) else encoded

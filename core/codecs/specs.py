@@ -20,8 +20,9 @@ from arrayfs.core.codecs import compression
 from arrayfs.core.codecs.checksums import crc32c
 from arrayfs.core.codecs.dtype_specs import parse_dtype
 from arrayfs.core.codecs.metadata import expect
+from arrayfs.core.codecs.scaling import CastValue, ScaleOffset
 from arrayfs.core.numeric.dtypes import DType
-from arrayfs.core.runtime.buffers import Bytes, bytes_of
+from arrayfs.core.runtime.buffers import Bytes, allocate_array, bytes_of
 
 Settings = Mapping[str, Any]
 
@@ -54,7 +55,7 @@ class Codec:
 
     @cached_property
     def transform(self) -> Transform:
-        build = _byteswap if self.name == BYTESWAP else _ALLOWED[self.name]
+        build = _PREPARED.get(self.name) or _ALLOWED[self.name]
         try:
             return build(self.name, self.settings, self.dtype)
         except (TypeError, ValueError, KeyError) as error:
@@ -215,6 +216,37 @@ def _run(codec: Any, data: Bytes, problem: str) -> Bytes:
     return bytes_of(np.ascontiguousarray(decoded)) if isinstance(decoded, np.ndarray) else decoded
 
 
+def _scaling(kind: Any, name: str, settings: Settings, dtype: DType) -> Transform:
+    codec = kind(settings, dtype)
+    encoded = codec.encoded_dtype
+    return _filter(name, codec, lambda size: size // dtype.itemsize * encoded.itemsize, encoded)
+
+
+def pcodec_dtype(dtype: DType) -> DType:
+    """The numbers that pcodec sees. Times are their counts."""
+    return np.dtype(np.int64) if dtype.kind in "Mm" else dtype
+
+
+def _pcodec(name: str, settings: Settings, dtype: DType) -> Transform:
+    from pcodec import standalone  # Few arrays need it.
+
+    dtype = pcodec_dtype(dtype)
+    if dtype.kind not in "iuf" or not dtype.isnative:
+        raise Damaged(f"the codec pcodec cannot hold {dtype}")
+
+    def decode(data: Bytes, limit: int) -> Bytes:
+        out = allocate_array((limit // dtype.itemsize,), dtype)
+        try:
+            progress = standalone.simple_decompress_into(bytes(data), out)
+        except (RuntimeError, TypeError, ValueError) as error:
+            raise Damaged(f"the pcodec data is damaged or truncated: {error}") from error
+        if not progress.finished:
+            raise Damaged(f"wrong size: the pcodec data holds more than {len(out)} numbers")
+        return bytes_of(out[: progress.n_processed])
+
+    return Transform(decode, lambda size: 2 * size + 64 * KiB, fixed=False)
+
+
 def _byteswap(name: str, settings: Settings, dtype: DType) -> Transform:
     def decode(data: Bytes, limit: int) -> Bytes:
         if len(data) % dtype.itemsize:
@@ -224,7 +256,14 @@ def _byteswap(name: str, settings: Settings, dtype: DType) -> Transform:
     return Transform(decode, lambda size: size)
 
 
-_ALLOWED: dict[str, Callable[[str, Settings, DType], Transform]] = {
+_Builder = Callable[[str, Settings, DType], Transform]
+# A format prepares the settings of these, so `make_codec` does not take their names.
+_PREPARED: dict[str, _Builder] = {
+    BYTESWAP: _byteswap,
+    "cast_value": partial(_scaling, CastValue),
+    "scale_offset": partial(_scaling, ScaleOffset),
+}
+_ALLOWED: dict[str, _Builder] = {
     **dict.fromkeys(("blosc", "bz2", "gzip", "lz4", "lzma", "zlib", "zstd"), _compressor),
     "adler32": partial(_checksum, numcodecs.Adler32, ["location"]),
     "crc32": partial(_checksum, numcodecs.CRC32, ["location"]),
@@ -238,6 +277,7 @@ _ALLOWED: dict[str, Callable[[str, Settings, DType], Transform]] = {
     "delta": _converter,
     "fixedscaleoffset": _converter,
     "packbits": _packbits,
+    "pcodec": _pcodec,
     "quantize": _converter,
     "shuffle": _shuffle,
 }

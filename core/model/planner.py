@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from arrayfs.core.io.plan import FIELDS
+from arrayfs.core.numeric.edges import Edges
 from arrayfs.core.numeric.regions import Grid, Region
 
 
@@ -14,7 +15,26 @@ def plan_tasks(
     region: Region, shape: Sequence[int], chunk_shape: Sequence[int], grids: Sequence[Grid]
 ) -> NDArray[np.int64]:
     """The `tasks` of a `Batch`, in C order. `grids` may cut each chunk further."""
-    cuts = list(map(_cut_axis, region, shape, chunk_shape, grids))
+    return _table(list(map(_cut_axis, region, shape, chunk_shape, grids)))
+
+
+def plan_uneven_tasks(
+    region: Region, shape: Sequence[int], edges: Sequence[Edges]
+) -> NDArray[np.int64]:
+    """As `plan_tasks`, for chunks of unequal sizes."""
+    return _table(list(map(_cut_uneven_axis, region, shape, edges)))
+
+
+def _cut_uneven_axis(indices: range, length: int, edges: Edges) -> list[tuple[int, ...]]:
+    cut: list[tuple[int, ...]] = []
+    for cell, at in edges.split(indices):
+        span = edges.span(cell)
+        start, stop = indices[at.start] - span.start, indices[at.stop - 1] - span.start + 1
+        cut.append((cell, start, stop, at.start, at.stop, min(span.stop, length) - span.start))
+    return cut
+
+
+def _table(cuts: Sequence[Sequence[tuple[int, ...]]]) -> NDArray[np.int64]:
     counts, rank = list(map(len, cuts)), len(cuts)
     table = np.empty((*counts, len(FIELDS), rank), np.int64)
     for axis, cut in enumerate(cuts):

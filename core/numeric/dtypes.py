@@ -10,6 +10,10 @@ from arrayfs.core.base.errors import BadRequest
 
 DType: TypeAlias = np.dtype[Any]
 
+STRING: DType = np.dtype(object, metadata={"name": "string"})
+"""Text of variable length. Its elements are Python objects, so an array of it has no bytes."""
+BYTES: DType = np.dtype(object, metadata={"name": "bytes"})
+
 _ML_NAME = re.compile(r"bfloat16|float[468]_[a-z0-9]+|u?int[124]")
 
 
@@ -50,11 +54,13 @@ def kind_of(dtype: DType) -> str:
 
 
 def little_endian(dtype: DType) -> DType:
-    return dtype if is_ml(dtype) else dtype.newbyteorder("=")
+    return dtype if is_ml(dtype) or dtype.hasobject else dtype.newbyteorder("=")
 
 
 def describe_dtype(dtype: DType) -> str | list[Any]:
     """A name such as `uint16`; for text a type string; for a structure its list of fields."""
+    if dtype.hasobject and dtype.metadata:
+        return str(dtype.metadata["name"])
     if dtype.names:
         return [_describe_field(name, dtype[name]) for name in dtype.names]
     return dtype.str if dtype.kind in "SUV" and not is_ml(dtype) else dtype.name

@@ -19,6 +19,7 @@ def place(out: NDArray[Any], values: NDArray[Any]) -> None:
     if (
         out.nbytes >= _WORTHWHILE_BYTES
         and out.dtype == values.dtype
+        and not out.dtype.hasobject
         and have_dense_rows(out, values)
         and out.shape[-1] * out.itemsize in _SHORT_ROWS
     ):

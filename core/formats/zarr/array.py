@@ -1,31 +1,51 @@
 """A zarr array of either version, once its metadata is parsed."""
 
+import operator
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from arrayfs.core.base import limits
 from arrayfs.core.base.errors import Changed, Damaged, naming
-from arrayfs.core.base.tasks import for_each
-from arrayfs.core.codecs.chunks import ChunkCodec
+from arrayfs.core.base.tasks import for_each, gather
+from arrayfs.core.codecs.chunks import ChunkCodec, Shape
 from arrayfs.core.formats.zarr import FORMAT
-from arrayfs.core.formats.zarr.sharding import ShardCodec
+from arrayfs.core.formats.zarr.keys import stored_key, stored_patterns
+from arrayfs.core.formats.zarr.sharding import NO_FILL, ShardCodec
+from arrayfs.core.io.executor import Visitor
 from arrayfs.core.io.folder import Folder
-from arrayfs.core.io.plan import KeyPattern, Location, Locations
+from arrayfs.core.io.plan import CELL, Batch, KeyPattern, Location, Locations
 from arrayfs.core.io.source import EXACT
 from arrayfs.core.model.array import Axis
 from arrayfs.core.model.axes import annotate, with_quantities
 from arrayfs.core.model.chunked import ChunkedArray
-from arrayfs.core.numeric.regions import Cell, Grid
+from arrayfs.core.numeric.edges import Edges
+from arrayfs.core.numeric.regions import Cell, Grid, Region
 from arrayfs.core.runtime.context import ReadContext
 from arrayfs.core.stores.backend import Span
 
 _CONCURRENT_INDEXES = 64
+
+
+class UnevenGrid(NamedTuple):
+    edges: Sequence[Edges]
+    codec_for: Callable[[Shape], ChunkCodec]
+    """For a stored object of that shape."""
+
+
+class ShardRead(NamedTuple):
+    """The chunks that are wanted of one stored shard."""
+
+    position: Cell
+    codec: ShardCodec
+    first: Cell
+    """The shard's first chunk. It and `cells` count from the start of the array."""
+    cells: Sequence[Cell]
 
 
 @dataclass(frozen=True)
@@ -42,13 +62,22 @@ class ZarrMetadata:
     units: Sequence[object] = ()
     """The unit of each axis, if a sibling array of coordinates gives one."""
     missing: float | None = None
+    states_keys: bool = True
+    """False if `keys` is only a default, which old writers did not always follow."""
+    knows_fill: bool = True
+    """False if an absent chunk has no known values. `fill` then only tells the dtype."""
+    uneven: UnevenGrid | None = None
+    """If it is set, `codec` is for the largest size on each axis."""
 
 
 class ZarrArray(ChunkedArray):
     """Its chunks are the smallest units that can be fetched alone: inner chunks, if sharded."""
 
-    def __init__(self, folder: Folder, metadata: ZarrMetadata) -> None:
+    def __init__(self, folder: Folder, metadata: ZarrMetadata, trust_keys: bool = True) -> None:
+        """Without `trust_keys`, the first read or write looks how the stored chunks are named."""
         self.metadata = metadata
+        self.patterns: Sequence[KeyPattern] = [metadata.keys]
+        self._knows_patterns = trust_keys
         self._shards: list[ShardCodec] = []
         codec = metadata.codec
         while isinstance(codec, ShardCodec) and not codec.pipeline.codecs:
@@ -68,6 +97,10 @@ class ZarrArray(ChunkedArray):
             fill,
             [codec],
         )
+        if fill.dtype.hasobject:  # The memory of a chunk is in the objects that it points to.
+            self.chunk_bytes = codec.working_size
+        if not metadata.knows_fill:
+            self.require_every_chunk()
         self.missing = metadata.missing
         self.writer = FORMAT.writers[metadata.format]
 
@@ -75,22 +108,62 @@ class ZarrArray(ChunkedArray):
         shards = {"shards": list(self._shards[0].shape)} if self._shards else {}
         return await super().describe() | shards
 
+    async def find_patterns(self) -> Sequence[KeyPattern]:
+        """Set `patterns` to what `stored_patterns` finds, once."""
+        if not self._knows_patterns:
+            declared, rank = self.metadata.keys, len(self.shape)
+            is_stated = self.metadata.states_keys
+            self.patterns = await stored_patterns(self.folder, declared, rank, is_stated)
+            self._knows_patterns = True
+        return self.patterns
+
+    async def keys_of(self, positions: Sequence[Sequence[int]]) -> list[str]:
+        """The names of stored objects, which are chunks or shards."""
+        if len(patterns := await self.find_patterns()) == 1:
+            return [patterns[0].key(position) for position in positions]
+        return await gather(partial(stored_key, self.folder, patterns), positions)
+
     async def locate(self, cells: NDArray[np.int64], context: ReadContext) -> Locations:
         if not self._shards:
-            return self.metadata.keys
-        wanted = list(map(tuple, cells.tolist()))
-        found: dict[Cell, Location] = {}
+            if len(patterns := await self.find_patterns()) == 1:
+                return patterns[0]
+            return [Location(key) for key in await self.keys_of(cells.tolist())]
+        found: dict[Cell, Location | None] = {}
 
-        async def search(group: tuple[Cell, list[Cell]]) -> None:
-            name = self.metadata.keys.key(group[0])
+        async def search(job: tuple[ShardRead, str]) -> None:
+            read, name = job
+            within = [tuple(map(operator.sub, cell, read.first)) for cell in read.cells]
+            inside: dict[Cell, Location] = {}
             try:
-                await self._search(0, Location(name), group[1], found, context)
+                await self._search(read.codec, 0, Location(name), within, inside, context)
             except (Changed, Damaged):
                 self.folder.forget(name)
                 raise
+            found.update(zip(read.cells, map(inside.get, within), strict=True))
 
-        await for_each(search, self._group(0, wanted), _CONCURRENT_INDEXES)
-        return [found.get(cell) for cell in wanted]
+        reads = self.shard_reads(cells)
+        names = await self.keys_of([read.position for read in reads])
+        await for_each(search, list(zip(reads, names, strict=True)), _CONCURRENT_INDEXES)
+        return [found[tuple(cell)] for cell in cells.tolist()]
+
+    async def run(
+        self, batch: Batch, out: NDArray[Any], context: ReadContext, visit: Visitor | None
+    ) -> Batch | None:
+        absent = await super().run(batch, out, context, visit)
+        if absent and not self.metadata.knows_fill:
+            raise Damaged(f"{self.name}: chunk {tuple(absent.tasks[0, CELL].tolist())} {NO_FILL}")
+        return absent
+
+    async def visit_decoded(self, region: Region, visit: Visitor, context: ReadContext) -> bool:
+        return not self.dtype.hasobject and await super().visit_decoded(region, visit, context)
+
+    def shard_reads(self, cells: NDArray[np.int64]) -> list[ShardRead]:
+        shard = self._shards[0]
+        counts = list(map(operator.floordiv, shard.shape, self.chunk_shape))
+        return [
+            ShardRead(position, shard, tuple(map(operator.mul, position, counts)), members)
+            for position, members in self._group(0, list(map(tuple, cells.tolist())))
+        ]
 
     def _group(self, level: int, cells: Sequence[Cell]) -> list[tuple[Cell, list[Cell]]]:
         """`cells` by the shard of that level of nesting in which they lie."""
@@ -104,13 +177,13 @@ class ZarrArray(ChunkedArray):
 
     async def _search(
         self,
+        shard: ShardCodec,
         level: int,
         where: Location,
         cells: Sequence[Cell],
         found: dict[Cell, Location],
         context: ReadContext,
     ) -> None:
-        shard = self._shards[level]
         indexed = await self._read_index(shard, where, context)
         if indexed is None:
             return
@@ -124,8 +197,9 @@ class ZarrArray(ChunkedArray):
         if level + 1 == len(self._shards):
             found.update((members[0], location) for location, members in deeper)
         else:
+            nested = self._shards[level + 1]
             await for_each(
-                lambda inner: self._search(level + 1, inner[0], inner[1], found, context),
+                lambda inner: self._search(nested, level + 1, inner[0], inner[1], found, context),
                 deeper,
                 _CONCURRENT_INDEXES,
             )

@@ -18,7 +18,15 @@ from arrayfs.core.codecs.dtype_specs import (
 )
 from arrayfs.core.codecs.metadata import expect
 from arrayfs.core.model.array import Array
-from arrayfs.core.numeric.dtypes import DType, is_ml, kind_of, little_endian, ml_dtype
+from arrayfs.core.numeric.dtypes import (
+    BYTES,
+    STRING,
+    DType,
+    is_ml,
+    kind_of,
+    little_endian,
+    ml_dtype,
+)
 
 _V3_TYPE = re.compile(r"bool|u?int(?:8|16|32|64)|float(?:16|32|64)|complex(?:64|128)")
 _V3_SIZED = {
@@ -26,6 +34,7 @@ _V3_SIZED = {
     "null_terminated_bytes": ("S", 1),
     "raw_bytes": ("V", 1),
 }
+_V3_STRINGS = {"string": STRING, "bytes": BYTES, "variable_length_bytes": BYTES}
 _SIZED_NAMES = {code[-1]: name for name, (code, _) in _V3_SIZED.items()}
 
 
@@ -38,6 +47,8 @@ def v3_dtype(spec: object, depth: int = 0) -> DType:
     name = expect(name, str, "data_type")
     if (extended := ml_dtype(name)) is not None:
         return extended
+    if name in _V3_STRINGS and not depth:
+        return _V3_STRINGS[name]
     if _V3_TYPE.fullmatch(name):
         return np.dtype(name)
     if (raw := re.fullmatch(r"r(\d{1,10})", name)) and int(raw[1]) % 8 == 0:
@@ -71,7 +82,7 @@ def _v3_field(field: object, depth: int) -> tuple[str, DType]:
 def fill_value(value: object, stored: DType) -> NDArray[Any]:
     """A 0-d little-endian array. `null` gives zeros."""
     dtype = little_endian(stored)
-    if value is None:
+    if value is None and not dtype.hasobject:
         return np.zeros((), dtype)
     try:
         with np.errstate(all="ignore"):
@@ -82,6 +93,10 @@ def fill_value(value: object, stored: DType) -> NDArray[Any]:
 
 def _fill(value: Any, dtype: DType) -> NDArray[Any]:
     kind = kind_of(dtype)
+    if kind == "O":
+        return np.array(_string(value, dtype is STRING), dtype)
+    if kind in "biufMmU" and isinstance(value, list):
+        (value,) = value  # netcdf-c 4.8.0 wrote a list of one.
     if kind == "f":
         return _float(value, dtype)
     if kind == "c":
@@ -111,6 +126,14 @@ def _fill(value: Any, dtype: DType) -> NDArray[Any]:
     return np.frombuffer(padded, dtype).reshape(())
 
 
+def _string(value: Any, is_text: bool) -> str | bytes:
+    if not value:  # zarr-python 2 writes 0 by default.
+        return "" if is_text else b""
+    if is_text:
+        return str(value)
+    return bytes(value) if isinstance(value, list) else base64.b64decode(value, validate=True)
+
+
 def _float(value: object, dtype: DType) -> NDArray[Any]:
     if isinstance(value, str) and value.startswith("0x"):
         bits = int(value, 16).to_bytes(dtype.itemsize, "little")
@@ -126,8 +149,14 @@ def _integer(value: object) -> int:
     raise TypeError
 
 
+def _check_fixed_size(dtype: DType) -> None:
+    if dtype.hasobject:
+        raise BadRequest("strings of variable length cannot be written; use data.json, or cast=U64")
+
+
 def dump_v3_dtype(dtype: DType) -> object:
     """Beyond numbers, the names are those of zarr-python."""
+    _check_fixed_size(dtype)
     if dtype.names:
         fields = [[name, dump_v3_dtype(dtype[name])] for name in dtype.names]
         return {"name": "structured", "configuration": {"fields": fields}}
@@ -161,6 +190,7 @@ def dump_missing(array: Array) -> int | str | None:
 
 
 def dump_v2_dtype(dtype: DType) -> Any:
+    _check_fixed_size(dtype)
     if dtype.names:
         fields = [(name, dtype[name]) for name in dtype.names]
         return [

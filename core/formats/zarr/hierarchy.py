@@ -9,6 +9,7 @@ from arrayfs.core.base.tasks import gather
 from arrayfs.core.formats.common.pyramids import open_multiscales
 from arrayfs.core.formats.zarr import v2, v3
 from arrayfs.core.formats.zarr.array import ZarrArray, ZarrMetadata
+from arrayfs.core.formats.zarr.rectilinear import make_array
 from arrayfs.core.io.folder import Folder, read_json
 from arrayfs.core.model.content import Content, first_recognised
 from arrayfs.core.model.group import FolderGroup
@@ -18,13 +19,13 @@ async def open_zarr(folder: Folder) -> Content | None:
     """Consolidated metadata is not used: it may be stale, and each node has its own."""
     node = await _read_node(folder)
     if isinstance(node, ZarrMetadata):
-        return ZarrArray(folder, await _with_coordinate_units(folder, node))
+        return make_array(folder, await _with_coordinate_units(folder, node))
     return node and await open_multiscales(node, _open_level)
 
 
 async def _open_level(folder: Folder) -> ZarrArray | None:
     node = await _read_node(folder)
-    return ZarrArray(folder, node) if isinstance(node, ZarrMetadata) else None
+    return make_array(folder, node) if isinstance(node, ZarrMetadata) else None
 
 
 async def _read_node(folder: Folder) -> ZarrMetadata | FolderGroup | None:

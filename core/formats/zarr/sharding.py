@@ -17,6 +17,7 @@ from arrayfs.core.numeric.regions import Cell, Grid, as_index
 from arrayfs.core.runtime.buffers import Bytes, allocate_array
 
 ABSENT = (1 << 64) - 1
+NO_FILL = "is absent, and the fill_value is null, so its values are unknown"
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,8 @@ class ShardCodec(ChunkCodec):
     index_at_start: bool
     pipeline: Pipeline
     dtype: DType
-    fill: bytes
+    fill: bytes | None
+    """With None, an absent inner chunk is damage."""
 
     @cached_property
     def cells(self) -> Shape:
@@ -88,10 +90,14 @@ class ShardCodec(ChunkCodec):
 
     def decode(self, data: Bytes, extent: Shape) -> NDArray[Any]:
         chunks = self.unpack(data)
-        out, fill = allocate_array(self.shape, self.dtype), np.ndarray((), self.dtype, self.fill)
+        out = allocate_array(self.shape, self.dtype)
         for cell in np.ndindex(self.cells):
             with naming(f"inner chunk {cell}"):
-                self.inner_chunk(out, cell)[...] = (
-                    self.inner.decode(chunks[cell], self.inner.shape) if cell in chunks else fill
-                )
+                if cell in chunks:
+                    values = self.inner.decode(chunks[cell], self.inner.shape)
+                elif self.fill is None:
+                    raise Damaged(f"it {NO_FILL}")
+                else:
+                    values = np.ndarray((), self.dtype, self.fill)
+                self.inner_chunk(out, cell)[...] = values
         return out

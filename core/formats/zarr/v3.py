@@ -3,6 +3,7 @@
 import math
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -13,11 +14,14 @@ from arrayfs.core.base.errors import Damaged, TooLarge, brief
 from arrayfs.core.codecs.chunks import ChunkCodec, DenseCodec, FilterCodec
 from arrayfs.core.codecs.metadata import expect, expect_shape
 from arrayfs.core.codecs.specs import BYTESWAP, Codec, Pipeline, Settings, make_codec
-from arrayfs.core.formats.zarr.array import ZarrMetadata
+from arrayfs.core.codecs.strings import STRING_CODECS, StringCodec
+from arrayfs.core.formats.zarr import filters
+from arrayfs.core.formats.zarr.array import UnevenGrid, ZarrMetadata
 from arrayfs.core.formats.zarr.datatypes import fill_value, v3_dtype
 from arrayfs.core.formats.zarr.sharding import ShardCodec
 from arrayfs.core.io.plan import KeyPattern
-from arrayfs.core.numeric.dtypes import DType, is_ml, little_endian
+from arrayfs.core.numeric.dtypes import DType, describe_dtype, is_ml, kind_of
+from arrayfs.core.numeric.edges import Edges
 from arrayfs.core.numeric.layout import Layout
 
 LITTLE_ENDIAN = {"name": "bytes", "configuration": {"endian": "little"}}
@@ -28,7 +32,8 @@ _ARRAY_KEYS = {
     *("dimension_names", "storage_transformers"),
 }
 _UNPREFIXED = {"blosc", "crc32c", "gzip", "zstd", "bitround", "zlib", "bz2"}
-_STRUCTURAL = {"transpose", "bytes", "endian", "sharding_indexed"}
+_SERIALIZERS = {"bytes", "endian", "sharding_indexed", "numcodecs.pcodec", *STRING_CODECS}
+_STRUCTURAL = {"transpose", *_SERIALIZERS, *filters.REGISTERED}
 
 
 @dataclass(frozen=True)
@@ -40,6 +45,7 @@ class _Chunk:
     order: tuple[int, ...]
     """The array's axis that is now first, second and so on."""
     nesting: int = 0
+    knows_fill: bool = True
 
     @property
     def dtype(self) -> DType:
@@ -78,16 +84,34 @@ def parse_array(document: Mapping[str, Any]) -> ZarrMetadata:
             raise Damaged(f"the storage transformer {brief(spec)} is not one that arrayfs knows")
     shape = expect_shape(document.get("shape"), "shape")
     grid, settings = _extension(document.get("chunk_grid"), "chunk_grid")
-    if grid != "regular":
+    edges = _rectilinear(settings, shape) if grid == "rectilinear" else None
+    if edges is not None:
+        chunks = tuple(axis.largest for axis in edges)
+    elif grid == "regular":
+        chunks = expect_shape(settings.get("chunk_shape"), "chunk_shape", rank=len(shape))
+    else:
         raise Damaged(f"the chunk grid {brief(grid)} is not one that arrayfs knows")
-    chunks = expect_shape(settings.get("chunk_shape"), "chunk_shape", rank=len(shape))
     if any(size and not chunk for size, chunk in zip(shape, chunks, strict=True)):
         raise Damaged(f"chunk_shape {list(chunks)} holds a 0")
     dtype = v3_dtype(document.get("data_type"))
     if "fill_value" not in document:
         raise Damaged("fill_value is missing")
     fill = fill_value(document["fill_value"], dtype)
-    chunk = _Chunk(tuple(max(1, size) for size in chunks), fill, tuple(range(len(shape))))
+    # Null is forbidden. GDAL writes it for integers and means 0, but JavaScript writes it for NaN.
+    knows_fill = document["fill_value"] is not None or kind_of(dtype) not in "fc"
+
+    @lru_cache(maxsize=256)
+    def codec_for(sizes: tuple[int, ...]) -> ChunkCodec:
+        chunk = _Chunk(sizes, fill, tuple(range(len(shape))), knows_fill=knows_fill)
+        return _chain(document.get("codecs", []), chunk)
+
+    codec = codec_for(tuple(max(1, size) for size in chunks))
+    if isinstance(codec, ShardCodec) and edges:
+        for axis, part in zip(edges, codec.inner.shape, strict=True):
+            if any(size % part for size in axis.sizes):
+                raise Damaged(f"the inner chunk size {part} does not divide that of every shard")
+    if dtype.hasobject:
+        _check_strings(codec)
     names = expect(document.get("dimension_names") or [None] * len(shape), list, "dimension_names")
     if len(names) != len(shape):
         raise Damaged(f"dimension_names has {len(names)} items for {len(shape)} axes")
@@ -95,11 +119,42 @@ def parse_array(document: Mapping[str, Any]) -> ZarrMetadata:
         format="zarr3",
         shape=shape,
         fill=fill,
-        codec=_chain(document.get("codecs"), chunk),
+        codec=codec,
         keys=_key_encoding(document.get("chunk_key_encoding")),
         labels=[expect(name or "", str, "a dimension name") for name in names],
         attributes=attributes,
+        knows_fill=knows_fill,
+        uneven=UnevenGrid(edges, codec_for) if edges else None,
     )
+
+
+def _rectilinear(settings: Settings, shape: Sequence[int]) -> list[Edges]:
+    if settings.get("kind") != "inline":
+        raise Damaged(f"the rectilinear kind {brief(settings.get('kind'))} is not inline")
+    axes = expect(settings.get("chunk_shapes"), list, "chunk_shapes")
+    if len(axes) != len(shape):
+        raise Damaged(f"chunk_shapes has {len(axes)} axes where the array has {len(shape)}")
+    return list(map(_edges, axes, shape))
+
+
+def _edges(spec: object, length: int) -> Edges:
+    """One size for the whole axis, or a list of sizes and of pairs of a size and a count."""
+    if not isinstance(spec, list):
+        (size,) = expect_shape([spec], "chunk_shapes", 1)
+        spec = [[size, max(1, -(-length // size))]]
+    pairs = (item if isinstance(item, list) else [item, 1] for item in spec)
+    runs = (expect_shape(pair, "a run of chunk_shapes", 1, 2) for pair in pairs)
+    edges = Edges(tuple((size, count) for size, count in runs))
+    if edges.length < length:
+        raise Damaged(f"chunk_shapes covers {edges.length} of an axis of {length}")
+    return edges
+
+
+def _check_strings(codec: ChunkCodec) -> None:
+    while isinstance(codec, ShardCodec) and not codec.pipeline.codecs:
+        codec = codec.inner
+    if not isinstance(codec, StringCodec):
+        raise Damaged("strings of variable length cannot be read from a shard with codecs after it")
 
 
 def _check_node(document: Mapping[str, Any], known: Container[str], kind: str) -> Mapping[str, Any]:
@@ -150,6 +205,10 @@ def _chain(specs: object, chunk: _Chunk) -> ChunkCodec:
 
 
 def _codec(steps: Sequence[tuple[str, Settings]], chunk: _Chunk) -> ChunkCodec:
+    if not chunk.nesting and not any(name in _SERIALIZERS for name, _ in steps):
+        # GDAL follows a draft, in which little-endian bytes went without saying.
+        at = sum(name == "transpose" for name, _ in steps)
+        steps = [*steps[:at], ("bytes", {"endian": "little"}), *steps[at:]]
     if not steps:
         raise Damaged("the codecs hold no step from array to bytes")
     (name, settings), rest = steps[0], steps[1:]
@@ -158,26 +217,24 @@ def _codec(steps: Sequence[tuple[str, Settings]], chunk: _Chunk) -> ChunkCodec:
         return _codec(rest, replace(chunk, order=tuple(chunk.order[axis] for axis in order)))
     if name == "sharding_indexed":
         return _shard(settings, _byte_codecs(rest, chunk), chunk)
+    if name in STRING_CODECS and STRING_CODECS[name] is chunk.dtype:
+        return StringCodec.of(chunk.shape, name, chunk.order, _byte_codecs(rest, chunk))
+    if name in STRING_CODECS or chunk.dtype.hasobject:
+        raise Damaged(f"the codec {name} cannot hold the data type {describe_dtype(chunk.dtype)}")
+    if name == "numcodecs.pcodec":
+        codecs = [make_codec("pcodec", settings, chunk.dtype), *_byte_codecs(rest, chunk)]
+        return DenseCodec.of(Layout.dense(chunk.shape, chunk.dtype, chunk.order), codecs)
     if name in ("bytes", "endian"):
         return _dense(settings, _byte_codecs(rest, chunk), chunk)
-    codec = make_codec(name.removeprefix("numcodecs."), settings, chunk.dtype)
-    if (dtype := codec.transform.encoded_dtype) is None:
+    codec = filters.make_filter(name, settings, chunk.dtype)
+    if codec.transform.encoded_dtype is None:
         raise Damaged(f"the codec {name} works on bytes, but comes before the array is bytes")
-    encoded = replace(chunk, fill=_encoded_fill(chunk.fill, dtype))
+    encoded = replace(chunk, fill=filters.encoded_fill(codec, chunk.fill))
     if codec.name == "packbits":
         size = codec.transform.encoded_size(math.prod(chunk.shape))
         encoded = replace(encoded, shape=(size,), order=(0,))
     outer = DenseCodec.of(Layout.dense(chunk.shape, chunk.dtype, chunk.order), [codec])
     return FilterCodec(chunk.shape, outer, _codec(rest, encoded), chunk.order)
-
-
-def _encoded_fill(fill: NDArray[Any], dtype: DType) -> NDArray[Any]:
-    """What an absent inner chunk holds after a filter. Writers leave the value as it is."""
-    with np.errstate(all="ignore"):
-        try:
-            return fill.astype(little_endian(dtype))
-        except (ValueError, TypeError):
-            return np.zeros((), little_endian(dtype))
 
 
 def _byte_codecs(steps: Sequence[tuple[str, Settings]], chunk: _Chunk) -> list[Codec]:
@@ -253,5 +310,5 @@ def _shard(settings: Settings, codecs: list[Codec], chunk: _Chunk) -> ChunkCodec
         location == "start",
         pipeline,
         chunk.dtype,
-        chunk.fill.tobytes(),
+        chunk.fill.tobytes() if chunk.knows_fill and not chunk.dtype.hasobject else None,
     )

@@ -10,8 +10,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from arrayfs.core.base.errors import ReadOnly
 from arrayfs.core.codecs.chunks import ChunkCodec, DenseCodec, FilterCodec
 from arrayfs.core.codecs.encoders import pipeline
+from arrayfs.core.codecs.strings import StringCodec
 from arrayfs.core.formats.zarr import ome, v2, v3
 from arrayfs.core.formats.zarr.array import ZarrArray
 from arrayfs.core.formats.zarr.datatypes import (
@@ -20,6 +22,7 @@ from arrayfs.core.formats.zarr.datatypes import (
     dump_v2_dtype,
     dump_v3_dtype,
 )
+from arrayfs.core.formats.zarr.rectilinear import make_array
 from arrayfs.core.formats.zarr.sharding import ABSENT, ShardCodec
 from arrayfs.core.io.folder import Folder
 from arrayfs.core.model.array import Array, View
@@ -45,13 +48,21 @@ class _ZarrWriter(ArrayWriter):
     _level_overrides: Mapping[str, Any] = {}
 
     def encoder(self, array: ZarrArray) -> ChunkEncoder:
+        if array.metadata.uneven:
+            raise ReadOnly("its chunks have unequal sizes")
+        if array.dtype.hasobject:
+            raise ReadOnly("its strings have no fixed size")
+        if not array.metadata.knows_fill:
+            raise ReadOnly("its fill_value is null, so the rest of a new chunk would be unknown")
         if isinstance(codec := array.metadata.codec, ShardCodec):
             return ShardEncoder(array, codec)
         return ZarrEncoder(array, codec)
 
     def layout(self, array: ZarrArray) -> dict[str, Any]:
+        fill, uneven = array.metadata.fill, array.metadata.uneven
         return {
-            "fill value": array.metadata.fill.tobytes(),
+            "fill value": fill.item() if fill.dtype.hasobject else fill.tobytes(),
+            "chunk grid": uneven and uneven.edges,
             "key encoding": array.metadata.keys.key((0,) * len(array.shape)),
             "codec": _coding(array.metadata.codec),
         }
@@ -107,7 +118,7 @@ class Zarr3Writer(_ZarrWriter):
         return {self.marker: document}
 
     def open(self, folder: Folder, documents: Documents) -> ZarrArray:
-        return ZarrArray(folder, v3.parse_array(documents[self.marker]))
+        return make_array(folder, v3.parse_array(documents[self.marker]))
 
     def adapt(self, spec: ArraySpec, source: Array, note: Note) -> ArraySpec:
         if (missing := dump_missing(source)) is not None:
@@ -141,7 +152,9 @@ class Zarr2Writer(_ZarrWriter):
         return ({".zattrs": attributes} if attributes else {}) | {".zarray": document}
 
     def open(self, folder: Folder, documents: Documents) -> ZarrArray:
-        return ZarrArray(folder, v2.parse_array(documents[".zarray"], documents.get(".zattrs", {})))
+        return make_array(
+            folder, v2.parse_array(documents[".zarray"], documents.get(".zattrs", {}))
+        )
 
     def adapt(self, spec: ArraySpec, source: Array, note: Note) -> ArraySpec:
         """xarray takes the fill value to mean "unknown", so it is null unless one is needed."""
@@ -161,6 +174,8 @@ def _stored_fill(source: Array) -> NDArray[Any] | None:
     """The fill value of the zarr array under `source`, unless it is zero or there is a cast."""
     while isinstance(source, View) and source.base.dtype == source.dtype:
         source = source.base
+    if source.dtype.hasobject:
+        return None
     if isinstance(source, ZarrArray) and any(source.metadata.fill.tobytes()):
         return source.metadata.fill
     return None
@@ -170,8 +185,12 @@ def _coding(codec: ChunkCodec) -> object:
     """The settings of compressors are left out, since decoding does not need them."""
     if isinstance(codec, FilterCodec):
         return _coding(codec.outer), _coding(codec.inner)
-    assert isinstance(codec, DenseCodec | ShardCodec)
-    codecs = [each.name for each in codec.pipeline.codecs]
+    assert isinstance(codec, DenseCodec | ShardCodec | StringCodec)
+    codecs = [
+        repr(each) if each.transform.encoded_dtype else each.name for each in codec.pipeline.codecs
+    ]
+    if isinstance(codec, StringCodec):
+        return codecs, codec.name, codec.order
     if isinstance(codec, DenseCodec):
         return codecs, codec.layout.dtype, codec.layout.strides
     return codecs, codec.shape, codec.index_at_start, codec.index_size, _coding(codec.inner)
@@ -180,11 +199,18 @@ def _coding(codec: ChunkCodec) -> object:
 class ZarrEncoder(ChunkEncoder):
     def __init__(self, array: ZarrArray, codec: ChunkCodec) -> None:
         self._codec, self._encode = codec, _encoder(codec)
-        self._key = array.metadata.keys.key
+        self._array = array
         super().__init__(array, array.metadata.fill, codec.shape, array.metadata.codec.shape)
 
+    async def prepare(self) -> None:
+        if len(await self._array.find_patterns()) > 1:
+            raise ReadOnly(
+                f"{self.array.name} cannot be written: its chunks are named in several ways"
+            )
+
     def name_of(self, cell: Cell) -> str:
-        return self._key(tuple(i // n for i, n in zip(cell, self.counts, strict=True)))
+        position = tuple(i // n for i, n in zip(cell, self.counts, strict=True))
+        return self._array.patterns[0].key(position)
 
     def decode(self, data: Bytes, cell: Cell) -> NDArray[Any]:
         return self._codec.decode(data, self.chunk_shape)

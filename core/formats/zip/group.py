@@ -6,11 +6,13 @@ from functools import partial
 from arrayfs.core.base.errors import Damaged
 from arrayfs.core.base.limits import MiB
 from arrayfs.core.formats.common.sniffing import read_head
+from arrayfs.core.formats.zarr import FORMAT as ZARR
 from arrayfs.core.formats.zip.archive import MAGIC, ZipArchive, open_zip
 from arrayfs.core.io.file import File
 from arrayfs.core.io.folder import Folder
 from arrayfs.core.io.source import EXACT, FetchHint
 from arrayfs.core.model.content import Content, Item, Member
+from arrayfs.core.model.content_folder import ContentFolder
 from arrayfs.core.model.group import Group
 from arrayfs.core.runtime.buffers import Bytes
 from arrayfs.core.runtime.context import ReadContext
@@ -58,6 +60,7 @@ class ZipGroup(Group):
         self._zip, self._prefix = archive, prefix
         self._leaves: dict[str, str] = {}
         self._groups: dict[str, dict[str, str]] = {}
+        self._opened: dict[str, ZipGroup] = {}
         for path, stored in paths.items():
             first, slash, rest = path.partition("/")
             if slash and first not in paths:
@@ -74,7 +77,10 @@ class ZipGroup(Group):
 
     async def member(self, name: str) -> "Item | None":
         if paths := self._groups.get(name):
-            return type(self)(self.format, self._zip, paths, f"{self._prefix}{name}/")
+            if name not in self._opened:  # Each chunk of an array is looked up through its group.
+                prefix = f"{self._prefix}{name}/"
+                self._opened[name] = type(self)(self.format, self._zip, paths, prefix)
+            return self._opened[name]
         if (stored := self._leaves.get(name)) is None:
             # A decoded member is also a file under its stored name, which is not listed.
             stored = self._prefix + name
@@ -99,4 +105,7 @@ async def guess_file(folder: Folder, name: str, file: File) -> Content | None:
         if name.lower().endswith(".zip"):
             raise
         return None
-    return ZipGroup("zip", archive, {name: name for name in archive.members})
+    group = ZipGroup("zip", archive, {name: name for name in archive.members})
+    if ZARR.open_folder and any(marker in archive.members for marker in ZARR.markers):
+        return await ZARR.open_folder(ContentFolder(folder.engine.nested(), group))
+    return group
