@@ -23,6 +23,7 @@ BUILT_ON = {
     "core.formats.partitioned": {"zarr"},
     "core.formats.pytorch": {"zip"},
     "core.formats.tensorflow": {"lfs"},
+    "core.formats.zip": {"zarr"},
     "core.api.checkpoints": {"partitioned"},
     "core.api.records": {"bag", "granular"},
 }

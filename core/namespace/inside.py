@@ -11,8 +11,10 @@ from arrayfs.core.base.errors import BadRequest, Changed, NotFound, TooLarge, Un
 from arrayfs.core.io.bucket import Bucket
 from arrayfs.core.io.file import File
 from arrayfs.core.io.folder import Folder
+from arrayfs.core.model.chunked import ChunkedArray
 from arrayfs.core.model.content import Content, Item
 from arrayfs.core.model.content_folder import ContentFolder
+from arrayfs.core.model.group import FolderGroup
 from arrayfs.core.namespace import grammar, registry
 from arrayfs.core.namespace.info import InfoFile
 from arrayfs.core.namespace.nodes import Directory, FileNode, Node, Resolution
@@ -124,6 +126,11 @@ class InsideDirectory(_InsideNode, Directory):
             raise TooLarge(
                 f"{self.content.name}: @ is nested past the limit of {limits.NESTED_INSIDES}"
             )
+        # An archive with a store at its root is decoded at once, so a further @ adds nothing.
+        if isinstance(_storage_of(self.content), ContentFolder):
+            item = (await self._find(name[:-1])).item if name[:-1] else self.content
+            if isinstance(item, Content):
+                return self._node(item, self._views)
         here = ContentFolder(self._engine.nested(), self.content)
 
         async def find(stem: str) -> Candidate[Folder] | None:
@@ -158,3 +165,9 @@ class InsideDirectory(_InsideNode, Directory):
         if isinstance(item, File):
             return DerivedNode(self._version, item)
         return InsideDirectory(self._version, item, self._engine, views)
+
+
+def _storage_of(content: Content) -> object:
+    if isinstance(content, ChunkedArray):
+        return content.storage
+    return content.folder if isinstance(content, FolderGroup) else None

@@ -211,7 +211,7 @@ async def test_nrrd_has_the_voxel_size_of_the_view():
 
 @pytest.mark.parametrize("dtype", NUMBERS)
 async def test_csv_gives_every_number_back(dtype, monkeypatch):
-    monkeypatch.setattr(table, "_BAND_VALUES", 11)
+    monkeypatch.setattr(table, "BAND_VALUES", 11)
     for shape in (), (6,), (1, 30), (6, 5), (1, 6, 1, 5):
         values = plain(sample(shape, dtype))
         file = await encoded(sample(shape, dtype), "data.csv")
