@@ -6,14 +6,14 @@ chunks in folders but had no way to say so. Every such chunk would seem absent.
 
 import re
 from collections.abc import Sequence
-from contextlib import aclosing, suppress
+from contextlib import suppress
 
 from arrayfs.core.base.errors import CannotList, Denied
+from arrayfs.core.formats.common.sniffing import glance
 from arrayfs.core.io.catalog import Entry
 from arrayfs.core.io.folder import Folder
 from arrayfs.core.io.plan import KeyPattern
 
-_SAMPLED_ENTRIES = 500  # They fit in the page of the listing that recognising the array fetched.
 _PATTERNS = [KeyPattern(separator, prefix) for prefix in ((), ("c",)) for separator in "./"]
 
 
@@ -30,23 +30,13 @@ async def stored_patterns(
         return [declared]
     by_first_key = {pattern.key(first): pattern for pattern in (*_PATTERNS, declared)}
     try:
-        entries = await _first_entries(folder)
+        entries = await glance(folder)
     except (CannotList, Denied):
         return [declared] if is_stated else await _probe(folder, declared, rank)
     found = [each for each in by_first_key.values() if _is_used(each, rank, entries)]
     if not found or (is_stated and declared in found):
         return [declared]
     return sorted(found, key=lambda pattern: pattern != declared)
-
-
-async def _first_entries(folder: Folder) -> list[Entry]:
-    found = []
-    async with aclosing(folder.entries()) as entries:
-        async for entry in entries:
-            found.append(entry)
-            if len(found) == _SAMPLED_ENTRIES:
-                break
-    return found
 
 
 def _is_used(pattern: KeyPattern, rank: int, entries: Sequence[Entry]) -> bool:
