@@ -31,6 +31,8 @@ class Format:
     guess_folder: OpenFolder | None = None
     guess_file: OpenFile | None = None
     """The guesses go by weaker signs, such as names. They follow every format's `open_*`."""
+    claim_file: OpenFile | None = None
+    """It goes by the name, before all others: for files that begin with a file of any format."""
     markers: tuple[str, ...] = ()
     """Files that show a folder to be of this format, where nothing can be listed."""
     folder_suffix: str | None = None

@@ -38,7 +38,7 @@ class Candidate(Generic[F]):
             return await saved_views.open_saved_view(
                 directory, self.parent, self.name, self.file, resolution
             )
-        for step in "open_file", "guess_file":
+        for step in "claim_file", "open_file", "guess_file":
             for opener in _openers(step):
                 if content := await opener(self.parent, self.name, self.file):
                     return content
