@@ -125,7 +125,7 @@ class Operations(pyfuse3.Operations):
     async def _open_file(self, found: Inode, flags: int) -> pyfuse3.FileInfo:
         if not isinstance(found.node, FileNode):
             raise pyfuse3.FUSEError(errno.EISDIR)
-        # Through the page cache, the kernel would end a stream at its size of 0.
+        # Through the page cache, the kernel would end a stream at its stated size.
         direct = found.node.file().is_stream
         uncached = direct or bool(flags & os.O_DIRECT)
         handle = Handle(
@@ -142,7 +142,11 @@ class Operations(pyfuse3.Operations):
         self._files[number] = handle
         if self._read_ahead:
             self._read_ahead.prepare_for(found.name, handle.node.size)
-        return pyfuse3.FileInfo(FileHandleT(number), direct_io=direct, keep_cache=not direct)
+        # `sendfile` trusts the size. It refuses a file that cannot seek, so `shutil` reads instead.
+        nonseekable = not found.node.file().has_size
+        return pyfuse3.FileInfo(
+            FileHandleT(number), direct_io=direct, keep_cache=not direct, nonseekable=nonseekable
+        )
 
     async def read(self, fh: FileHandleT, off: int, size: int) -> bytes:
         handle = self._files[fh]

@@ -19,7 +19,9 @@ class File(ByteSource):
     hides_errors = False
     """Whether its usual readers mistake a failed read for the end, as `numpy.fromfile` does."""
     is_stream = False
-    """Its `size` is 0, and it ends where a read gives nothing. Any read may come back short."""
+    """It is made as it is read, in order, and ends where a read gives nothing."""
+    has_size = True
+    """If not, `size` is only a placeholder, any read may come back short, and none may seek."""
 
     @abstractmethod
     async def read(self, offset: int, size: int) -> Bytes:
