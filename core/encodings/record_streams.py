@@ -1,14 +1,15 @@
-"""A whole view as one file: `stream.*`, made as it is read, and `data.*`, measured beforehand."""
+"""A whole view as one file: `stream.*`, made as it is read, and `data.*`, for any access."""
 
 import bisect
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import closing
+from typing import NamedTuple
 
 import trio
 
 from arrayfs.core.base import limits
-from arrayfs.core.base.errors import BadRequest, TooLarge
+from arrayfs.core.base.errors import BadRequest, Damaged, Denied, NotFound, TooLarge
 from arrayfs.core.base.limits import MiB, human_size
 from arrayfs.core.io.file import BytesFile, File
 from arrayfs.core.io.paged import PagedFile, Plan
@@ -21,6 +22,9 @@ from arrayfs.core.runtime.buffers import Bytes
 from arrayfs.core.runtime.context import ReadContext
 
 _PIECE_BYTES = 4 * MiB
+_PLACEHOLDER_SIZE = 77
+"""The stated size of a stream whose size is unknown. With 0, rsync would copy nothing and succeed.
+No buffer or magic number has this length, so a first read of it shows that the size is trusted."""
 
 
 class Encoder(ABC):
@@ -38,21 +42,75 @@ class Encoder(ABC):
         """The values that must be loaded to know the encoded size."""
         return self.to_load(record)
 
+    def size_of(self, records: list[Record]) -> int:
+        """The encoded size of `records`, which were loaded with `to_load_for_size`."""
+        return self.encode(records).size
+
     @abstractmethod
     def encode(self, records: list[Record]) -> File:
         """The part of the file that holds `records`. It may be called in any thread."""
 
 
+class Layout(NamedTuple):
+    """The position of the first record of each batch, and its offset. The trailer comes last."""
+
+    positions: list[int]
+    offsets: list[int]
+    size: int
+
+
+async def _measure(encoder: Encoder, most_values: int, most_bytes: int, hasty: bool) -> Layout:
+    """If `hasty`, it gives up as soon as the records so far suggest that a limit will be passed."""
+    records = encoder.records
+
+    def check(values: float, fetched: float) -> None:
+        if values > most_values:
+            excess = f"{most_values:,} values"
+        elif fetched > most_bytes:
+            excess = f"{human_size(most_bytes)} read to tell its size"
+        else:
+            return
+        raise TooLarge(
+            f"{records.name}: data.{encoder.suffix} would need more than the limit of {excess}; "
+            f"read stream.{encoder.suffix}, or take a slice first"
+        )
+
+    def measure(batch: list[Record]) -> tuple[int, int]:
+        return encoder.size_of(batch), sum(len(record.values) for record in batch)
+
+    check(records.length, 0)
+    positions, offsets, values, fetched = [0], [0], 0, 0
+    with closing(Scanner(records, encoder.to_load_for_size, measure)) as scanner:
+        while batch := await scanner.next():
+            size, count = batch.unwrap()
+            positions.append(batch.positions.stop)
+            offsets.append(offsets[-1] + size)
+            values, fetched = values + count, fetched + batch.stored
+            scale = records.length / positions[-1] if hasty else 1
+            check(values * scale, fetched * scale)
+    return Layout(positions, offsets, offsets[-1] + len(encoder.trailer))
+
+
 class StreamFile(File):
     is_stream = True
-    size = 0
 
-    def __init__(self, encoder: Encoder) -> None:
+    def __init__(self, encoder: Encoder, layout: Layout | None) -> None:
         self.name = encoder.records.name
+        self.has_size = layout is not None
+        self.size = layout.size if layout else _PLACEHOLDER_SIZE
         self._encoder = encoder
+        self._layout = layout
+
+    @classmethod
+    async def of(cls, encoder: Encoder) -> File:
+        most = limits.SIZED_STREAM_VALUES, limits.SIZED_STREAM_BYTES
+        try:
+            return cls(encoder, await _measure(encoder, *most, hasty=True))
+        except (TooLarge, Damaged, Denied, NotFound):  # The reader meets a fault at its record.
+            return cls(encoder, None)
 
     async def open(self) -> File:
-        return _OpenStream(self._encoder)
+        return _OpenStream(self._encoder, self._layout)
 
     async def read(self, offset: int, size: int) -> Bytes:
         with closing(await self.open()) as stream:
@@ -60,13 +118,14 @@ class StreamFile(File):
 
 
 class _OpenStream(File):
-    """One reader's position. Seeking ahead reads what lies between; seeking far back restarts."""
+    """One reader's position. Without a layout, seeking reads what lies between, or restarts."""
 
     is_stream = True
-    size = 0
 
-    def __init__(self, encoder: Encoder) -> None:
+    def __init__(self, encoder: Encoder, layout: Layout | None) -> None:
         self.name = encoder.records.name
+        self.size = layout.size if layout else 0
+        self._layout = layout
         self._encoder = encoder
         self._lock = trio.StrictFIFOLock()
         self._scanner: Scanner[File] | None = None
@@ -78,15 +137,12 @@ class _OpenStream(File):
 
     async def read(self, offset: int, size: int) -> Bytes:
         async with self._lock:
-            passed = self._start if offset >= self._start else 0
-            if offset - passed - self._piece.size > limits.SKIPPED_BYTES:
+            if not self._layout and (offset, size) == (0, _PLACEHOLDER_SIZE):
                 raise BadRequest(
-                    f"{self.name}: a stream cannot seek over more than "
-                    f"{human_size(limits.SKIPPED_BYTES)}; use slice= to begin at a later record"
+                    f"{self.name}: the size of this stream is unknown, and a reader that trusts "
+                    f"it would get only a part; use cp or cat, or data.{self._encoder.suffix}"
                 )
-            if offset < self._start:
-                self.close()
-                self._start = self._position = 0
+            self._seek(offset)
             parts: list[Bytes] = []
             stop = offset + size
             while offset < stop:
@@ -97,11 +153,31 @@ class _OpenStream(File):
                         continue
                     parts.append(await self._piece.read(offset - self._start, stop - offset))
                 except Exception:
-                    if parts:
+                    # With a size, the kernel may take a short read for the end of the file.
+                    if parts and not self._layout:
                         break  # The next read meets the error.
                     raise
                 offset += len(parts[-1])
             return parts[0] if len(parts) == 1 else b"".join(parts)
+
+    def _seek(self, offset: int) -> None:
+        ahead = offset - self._start - self._piece.size
+        if offset >= self._start and ahead <= _PIECE_BYTES:
+            return
+        if self._layout:
+            number = bisect.bisect_right(self._layout.offsets, offset) - 1
+            if offset < self._start or self._layout.positions[number] > self._position:
+                self.close()
+                self._start = self._layout.offsets[number]
+                self._position = self._layout.positions[number]
+        elif (ahead if offset >= self._start else offset) > limits.SKIPPED_BYTES:
+            raise BadRequest(
+                f"{self.name}: a stream cannot seek over more than "
+                f"{human_size(limits.SKIPPED_BYTES)}; use slice= to begin at a later record"
+            )
+        elif offset < self._start:
+            self.close()
+            self._start = self._position = 0
 
     async def _advance(self) -> bool:
         encoder = self._encoder
@@ -139,41 +215,16 @@ class SizedFile(PagedFile):
 
     derived = True
 
-    def __init__(self, encoder: Encoder, positions: list[int], offsets: list[int]) -> None:
-        records = encoder.records
-        super().__init__(records.engine, records.name, offsets[-1] + len(encoder.trailer))
+    def __init__(self, encoder: Encoder, layout: Layout) -> None:
+        super().__init__(encoder.records.engine, encoder.records.name, layout.size)
         self._encoder = encoder
-        self._positions = positions
-        self._offsets = [*offsets, self.size]
+        self._positions = layout.positions
+        self._offsets = [*layout.offsets, self.size]
 
     @classmethod
-    async def measure(cls, encoder: Encoder) -> File:
-        records = encoder.records
-
-        def refusal(excess: str) -> TooLarge:
-            return TooLarge(
-                f"{records.name}: data.{encoder.suffix} would need {excess}; "
-                f"read stream.{encoder.suffix}, or take a slice first"
-            )
-
-        if records.length > limits.SIZED_VALUES:
-            raise refusal(f"more than the limit of {limits.SIZED_VALUES:,} values")
-        positions, offsets, values, fetched = [0], [0], 0, 0
-
-        def measure(batch: list[Record]) -> tuple[int, int]:
-            return encoder.encode(batch).size, sum(len(record.values) for record in batch)
-
-        with closing(Scanner(records, encoder.to_load_for_size, measure)) as scanner:
-            while batch := await scanner.next():
-                size, count = batch.unwrap()
-                positions.append(batch.positions.stop)
-                offsets.append(offsets[-1] + size)
-                if (values := values + count) > limits.SIZED_VALUES:
-                    raise refusal(f"more than the limit of {limits.SIZED_VALUES:,} values")
-                if (fetched := fetched + batch.stored) > limits.SIZED_BYTES:
-                    most = human_size(limits.SIZED_BYTES)
-                    raise refusal(f"more than the limit of {most} read to tell its size")
-        return cls(encoder, positions, offsets)
+    async def of(cls, encoder: Encoder) -> File:
+        most = limits.SIZED_VALUES, limits.SIZED_BYTES
+        return cls(encoder, await _measure(encoder, *most, hasty=False))
 
     def plan(self, wanted: range, free: range, stream: Stream, share: int) -> Plan:
         number = bisect.bisect_right(self._offsets, wanted.start) - 1
@@ -212,10 +263,7 @@ class SizedFile(PagedFile):
 
 
 def encodings_of(kind: type[Encoder]) -> list[Encoding[Records]]:
-    async def stream(records: Records) -> File:
-        return StreamFile(kind(records))
-
     return [
-        Encoding(f"stream.{kind.suffix}", Records, stream),
-        Encoding(f"data.{kind.suffix}", Records, lambda records: SizedFile.measure(kind(records))),
+        Encoding(f"stream.{kind.suffix}", Records, lambda records: StreamFile.of(kind(records))),
+        Encoding(f"data.{kind.suffix}", Records, lambda records: SizedFile.of(kind(records))),
     ]

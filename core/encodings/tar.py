@@ -2,7 +2,9 @@
 
 import functools
 import itertools
+import re
 import tarfile
+from collections import Counter
 from collections.abc import Sequence
 
 from arrayfs.core.base import limits, names
@@ -11,6 +13,7 @@ from arrayfs.core.encodings.record_streams import Encoder, encodings_of
 from arrayfs.core.io.file import BytesFile, File, JoinedFile
 from arrayfs.core.model.records.dataset import Record, Value
 from arrayfs.core.model.records.reader import named, padded
+from arrayfs.core.model.records.records import Records
 from arrayfs.core.runtime.buffers import Bytes
 
 _BLOCK = 512
@@ -39,27 +42,64 @@ def header(name: str, size: int) -> bytes:
     )
 
 
-@functools.lru_cache(4096)
-def _flat(key: str) -> str:
+def _flat(key: str, clashes: bool) -> str:
     """The key as a file name, short enough to leave room for the numbers and the extension."""
     flat = names.escape(key, ())
+    if clashes:
+        flat = re.sub("%[0-9A-F]{2}|.", lambda found: _unmistakable(found[0]), flat)
     if len(flat.encode()) <= limits.NAME_BYTES - 40:
         return flat
     return flat[:48] + names.escape(key.ljust(limits.NAME_BYTES + 1), ())[-18:]
+
+
+def _unmistakable(part: str) -> str:
+    if len(part) > 1 or (part == part.lower() and part != "."):
+        return part
+    return "".join(f"%{byte:02X}" for byte in part.encode())
+
+
+@functools.lru_cache(64)
+def _file_names(keys: frozenset[str]) -> dict[str, str]:
+    """WebDataset lowers the case of names, and `a.0` is also the name of the first item of `a`."""
+    lowered = Counter(key.lower() for key in keys)
+
+    def clashes(key: str) -> bool:
+        stem, dot, last = key.rpartition(".")
+        return lowered[key] > 1 or bool(dot and last.isdigit() and stem in lowered)
+
+    return {key: _flat(key, clashes(key.lower())) for key in keys}
 
 
 class Tar(Encoder):
     suffix = "tar"
     trailer = bytes(2 * _BLOCK)
 
+    def __init__(self, records: Records) -> None:
+        super().__init__(records)
+        self._keys = frozenset(records.dataset.columns)
+        self._names = _file_names(self._keys)
+
     def to_load(self, record: Record) -> Sequence[Value]:
         room = min(_IN_MEMORY_BYTES, self.records.engine.budget // 16)
         if sum(len(value.span) for value in record.values) <= room:
             return record.values
-        return self.to_load_for_size(record)
+        return [value for value in record.values if not value.is_verbatim]
 
     def to_load_for_size(self, record: Record) -> Sequence[Value]:
-        return [value for value in record.values if not value.is_verbatim]
+        # Framed values are loaded only if that is cheap, in order to find damage beforehand.
+        cheap = limits.SIZED_STREAM_BYTES // 2 // self.records.length
+        return [
+            value
+            for value in record.values
+            if not value.is_verbatim and (value.framing is None or len(value.span) <= cheap)
+        ]
+
+    def size_of(self, records: list[Record]) -> int:
+        for record in records:
+            for value in record.values:
+                if value.framing and value.data is None:
+                    value.span = value.span[value.framing :]
+        return super().size_of(records)
 
     def encode(self, records: list[Record]) -> File:
         name, length = self.records.name, self.records.dataset.length
@@ -67,11 +107,14 @@ class Tar(Encoder):
         parts: list[Bytes] = []
         for record in records:
             stem = padded(record.number, length)
+            flat = self._names
+            if unknown := [value.key for value in record.values if value.key not in flat]:
+                flat = _file_names(self._keys.union(unknown))
             for key, group in itertools.groupby(record.values, lambda value: value.key):
                 values, run = list(group), None
                 for value in values:
                     item = "" if value.item is None else f".{value.item}"
-                    member = f"{stem}.{_flat(key)}{item}.{value.type.extension}"
+                    member = f"{stem}.{flat[key]}{item}.{value.type.extension}"
                     if value.data is None:
                         size, run = len(value.span), run or _Run(values)
                         files += (

@@ -4,6 +4,7 @@ import errno
 import io
 import json
 import os
+import shutil
 import tarfile
 
 import numpy as np
@@ -30,6 +31,10 @@ def root(module_gcs, module_mount):
     write_granular(module_gcs.root / "d", COUNT, SIZE, shardlen=90)
     frames = frame(b"good") + frame(b"good")[:-1] + b"\0" + frame(b"fine")
     (module_gcs.root / "bad.tfrecord").write_bytes(frames)
+    (module_gcs.root / "large.tfrecord").write_bytes(frame(bytes(51_200)) * 100)
+    with DatasetWriter(module_gcs.root / "long", {"text": "utf8"}) as writer:
+        for _ in range(50):
+            writer.append({"text": "x" * 100_000})
     write_texts(module_gcs.root / "growing", 3)
     (folder := module_gcs.root / "huge").mkdir()
     (folder / "spec.json").write_text('{"text": "utf8"}')
@@ -61,10 +66,29 @@ def test_tar_readers(root, name, tmp_path):
 def test_copies_of_a_stream_are_whole(root, tmp_path):
     stream, whole = root / "d@/shuffle=7/stream.tar", (root / "d@/shuffle=7/data.tar").read_bytes()
     assert numbers_in(whole) == ORDER
-    assert stream.stat().st_size == 0
+    assert stream.stat().st_size == len(whole)
+    shutil.copy(stream, tmp_path / "shutil")
     run("sh", "-c", 'cp "$0" cp; cat "$0" > cat; cat "$0" | cat > pipe', stream, cwd=tmp_path)
     copies = {path.name: path.read_bytes() == whole for path in [stream, *tmp_path.iterdir()]}
-    assert copies == dict.fromkeys(["stream.tar", "cp", "cat", "pipe"], True)
+    assert copies == dict.fromkeys(["stream.tar", "cp", "cat", "pipe", "shutil"], True)
+
+
+def test_a_stream_of_unknown_size_is_copied_whole_or_fails(root, tmp_path):
+    stream = root / "long@/stream.jsonl"
+    whole = (root / "long@/data.jsonl").read_bytes()
+    assert stream.stat().st_size != len(whole)
+    shutil.copy(stream, tmp_path / "shutil")
+    run("cp", stream, tmp_path / "cp")
+    assert [path.read_bytes() == whole for path in [stream, *tmp_path.iterdir()]] == [True] * 3
+    with stream.open("rb", buffering=0) as file, raises_errno(errno.EINVAL):
+        file.read(stream.stat().st_size)  # As rsync and tar do.
+
+
+def test_the_index_of_a_large_tfrecord_tells_the_size(root, tmp_path):
+    stream = root / "large.tfrecord@/stream.tar"
+    shutil.copy(stream, tmp_path / "copy")
+    assert stream.stat().st_size == 100 * (512 + 51_200) + 1024
+    assert (tmp_path / "copy").read_bytes() == stream.read_bytes()
 
 
 @pytest.mark.parametrize("name", ["stream.jsonl", "data.jsonl"])

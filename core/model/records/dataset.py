@@ -51,6 +51,8 @@ class Value:
     """From the bytes at `span` to the value's own, where they are compressed or checksummed."""
     data: Bytes | None = None
     """The value's bytes after `unpack`, once they are loaded."""
+    framing: int | None = None
+    """How many bytes `unpack` takes off, if that is known without loading them."""
 
     @property
     def loaded(self) -> Bytes:
@@ -90,6 +92,8 @@ class Dataset(ABC):
     """Whether the columns are parsed out of stored values, and so may go beyond `columns`."""
     unlisted: tuple[str, ...] = ()
     """Columns that a record has only when a mask names them."""
+    splits: Sequence[str] = ()
+    """The splits that the names of its files tell."""
     version: str | None = None
     """What `version=` takes to give these very records again, if the format has versions."""
 

@@ -76,11 +76,14 @@ async def test_bad_views(objects, view):
 
 
 @pytest.mark.parametrize("suffix", ["tar", "jsonl"])
-async def test_reading_anywhere(objects, suffix):
+@pytest.mark.parametrize("has_size", [True, False])
+async def test_reading_anywhere(objects, suffix, has_size, monkeypatch):
+    if not has_size:
+        monkeypatch.setattr(limits, "SIZED_STREAM_VALUES", 1)
     rng = random.Random(1)
     async with open_paths(objects) as paths:
         whole = await paths.read(f"d@/shuffle=3/stream.{suffix}", step=1000)
-        for name, size in ("stream", 0), ("data", len(whole)):
+        for name, size in ("stream", len(whole) if has_size else 77), ("data", len(whole)):
             node = await paths.node(f"d@/shuffle=3/{name}.{suffix}")
             assert node.size == size
             with closing(await node.file().open()) as file:
