@@ -16,6 +16,7 @@ datasets namespace api"""
 LAYERS = [*(f"core.{name}" for name in CORE.split()), "fusefs", "daemon"]
 # Who may know of which format: the formats that are stored in it, and its own Python API.
 BUILT_ON = {
+    "core.formats.bag": {"lfs"},
     "core.formats.granular": {"bag"},
     "core.formats.huggingface": {"bintensors", "lfs", "pytorch", "safetensors"},
     "core.formats.numpy": {"zip"},
@@ -23,6 +24,7 @@ BUILT_ON = {
     "core.formats.partitioned": {"zarr"},
     "core.formats.pytorch": {"zip"},
     "core.formats.tensorflow": {"lfs"},
+    "core.formats.tfrecord": {"lfs"},
     "core.api.checkpoints": {"partitioned"},
     "core.api.records": {"bag", "granular"},
 }

@@ -1,20 +1,24 @@
-"""A folder of shards as one dataset: its files end to end, in name order."""
+"""A folder of shards as one dataset: its files end to end, in name order, split by split."""
 
 import logging
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Collection, Sequence
 
 from arrayfs.core.base.errors import CannotList, Changed
 from arrayfs.core.formats.common.sniffing import every_entry, glance
 from arrayfs.core.io.file import File
 from arrayfs.core.io.folder import Folder
+from arrayfs.core.model.content import Content
 from arrayfs.core.model.records.dataset import Dataset
 from arrayfs.core.model.records.records import Records
+from arrayfs.core.model.records.splits import SPLIT_WORD, Splits, named_splits
 
 log = logging.getLogger(__name__)
 
 _NUMBERED = re.compile(r"(.*)-[0-9]+-of-([0-9]+)(.*)", re.DOTALL)
+_DIGITS = re.compile("[0-9]+")
+_UNNAMED_SPLIT = "other"
 _NOT_DATA = re.compile(r"[._].*|.*\.tfevents\..*|.*\.(json|txt|md|csv|ya?ml)", re.DOTALL)
 
 
@@ -38,7 +42,42 @@ def series_of(name: str) -> tuple[str, ...] | None:
     return found.groups() if (found := _NUMBERED.fullmatch(name)) else None
 
 
-def warn_of_gaps(folder: Folder, dataset: Dataset, names: Sequence[str]) -> Records:
+def named_like(known: Collection[str], names: Sequence[str]) -> list[str]:
+    """Those of `names` that differ from a known shard only in numbers and split, or in stem."""
+
+    def patterns(name: str) -> set[str]:
+        pattern = _DIGITS.sub("0", SPLIT_WORD.sub("/", name))
+        _, dot, suffixes = pattern.partition(".")
+        return {pattern, dot + suffixes} - {""}
+
+    usual = {pattern for name in known for pattern in patterns(name)}
+    return [name for name in names if patterns(name) & usual]
+
+
+async def open_shards(
+    folder: Folder,
+    format: str,
+    names: Sequence[str],
+    join: Callable[[Sequence[str]], Awaitable[Dataset]],
+) -> Content:
+    """The shards as one dataset, or as a choice of splits if their names tell several."""
+
+    async def open_split(shards: Sequence[str]) -> Records:
+        dataset = await join(shards)
+        _warn_of_gaps(folder, dataset, shards)
+        return Records(dataset)
+
+    splits = named_splits(names)
+    if splits and (others := set(names).difference(*splits.values())):
+        splits.setdefault(_UNNAMED_SPLIT, []).extend(sorted(others))
+    if len(splits) > 1:
+        return Splits(folder.locate(), format, splits, open_split)
+    records = await open_split(names)
+    records.dataset.splits = list(splits)
+    return records
+
+
+def _warn_of_gaps(folder: Folder, dataset: Dataset, names: Sequence[str]) -> None:
     for series, count in Counter(map(series_of, names)).items():
         if series and count < int(series[1]):
             warning = (
@@ -46,4 +85,3 @@ def warn_of_gaps(folder: Folder, dataset: Dataset, names: Sequence[str]) -> Reco
             )
             dataset.warnings.append(warning)
             log.warning("%s", warning)
-    return Records(dataset)
