@@ -1,11 +1,13 @@
 """The views of a record dataset. Each numbers its records anew from 0."""
 
+from typing import Any
 from urllib.parse import unquote
 
 from arrayfs.core.base.errors import BadRequest, brief
 from arrayfs.core.model.content import Verb
 from arrayfs.core.model.records.order import Order, Shuffle
 from arrayfs.core.model.records.records import Records
+from arrayfs.core.model.records.splits import SPLIT_VERBS
 from arrayfs.core.views.arguments import parse_integer, parse_slice, split_arguments
 
 
@@ -67,10 +69,11 @@ async def select_view(records: Records, arguments: str) -> Records:
     return Records(records.dataset, records.order, keys)
 
 
-RECORD_VERBS = [
+RECORD_VERBS: list[Verb[Any]] = [
     Verb("slice", Records, "slice=1000:2000", slice_view),
     Verb("take", Records, "take=7,2,9", take_view),
     Verb("shard", Records, "shard=I,N[,even]", shard_view),
     Verb("shuffle", Records, "shuffle=SEED[,EPOCH]", shuffle_view),
     Verb("select", Records, "select=KEY,KEY", select_view),
+    *SPLIT_VERBS,
 ]

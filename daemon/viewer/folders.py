@@ -10,6 +10,7 @@ from arrayfs.core.codecs.metadata import dump_json
 from arrayfs.core.model.array import Array
 from arrayfs.core.model.checkpoint import Checkpoint
 from arrayfs.core.model.content import Content
+from arrayfs.core.model.records.choices import Choice
 from arrayfs.core.model.records.records import Records
 from arrayfs.core.namespace import registry
 from arrayfs.core.namespace.inside import InsideDirectory
@@ -41,6 +42,8 @@ async def about(nodes: NodeCache, path: Path, request: Request) -> Reply:
 async def _content(content: Content) -> dict[str, Any]:
     if isinstance(content, Checkpoint):  # Its tensors come a page at a time.
         screen, info = "checkpoint", {"metadata": dict(content.metadata)}
+    elif isinstance(content, Choice):  # Its options are listed as folders.
+        screen, info = "group", await content.describe()
     else:
         screen, info = content.kind or "group", await content.describe()
     if isinstance(content, Array):

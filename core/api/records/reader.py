@@ -15,9 +15,11 @@ from arrayfs.core.api.arrays.sources import StoredSource
 from arrayfs.core.api.closing import Closing
 from arrayfs.core.base.errors import BadRequest, Changed, Damaged, TooLarge, UnknownFormat
 from arrayfs.core.base.limits import MiB
+from arrayfs.core.model.records.choices import Choice
 from arrayfs.core.model.records.dataset import Mask, Record, Value
 from arrayfs.core.model.records.reader import named
 from arrayfs.core.model.records.records import Records
+from arrayfs.core.model.records.splits import Splits, choose_split
 from arrayfs.core.namespace.resolver import item_of, resolve
 from arrayfs.core.stores.sources import Access, link_roots, split_location
 
@@ -228,13 +230,24 @@ def _mask(records: Records, keys: Keys) -> Mask:
 
 
 async def find_records(
-    runtime: blocking.Runtime, source: str, names: Sequence[str], access: Access
+    runtime: blocking.Runtime,
+    source: str,
+    names: Sequence[str],
+    access: Access,
+    split: str | None = None,
 ) -> Records:
     store, item = runtime.bucket(source, access).store, None
     await store.check()
     with suppress(UnknownFormat):
         node = await StoredSource(source, names[:1], access).node(runtime)
         item = item_of(await resolve(node, names[1:]) if names[1:] else node)
+    if split is not None and isinstance(item, Splits | Records):
+        try:
+            return await choose_split(item, split)
+        except BadRequest as error:
+            raise BadRequest(f"{item.name}: {error}") from error
+    if isinstance(item, Choice):
+        raise item.refusal()
     if not isinstance(item, Records):
         place = "/".join([store.locate("".join(names[:1]).removesuffix("@")), *names[1:]])
         raise NotRecords(f"{place}: not a record dataset")

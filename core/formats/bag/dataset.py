@@ -1,18 +1,23 @@
 """A bag by itself, of Granular or of bagz: a dataset of one column."""
 
+import logging
 import posixpath
 import re
+from collections.abc import Sequence
+from functools import partial
 
 from arrayfs.core.base import limits
 from arrayfs.core.base.errors import Damaged, Denied
 from arrayfs.core.base.tasks import gather
 from arrayfs.core.codecs import compression
 from arrayfs.core.formats.bag.bag import Bag
-from arrayfs.core.formats.common.shards import shard_file, shard_names, warn_of_gaps
+from arrayfs.core.formats.common.shards import open_shards, series_of, shard_file, shard_names
+from arrayfs.core.formats.lfs.pointer import refuse_pointer
 from arrayfs.core.io.buffered import BufferedSource
 from arrayfs.core.io.file import File
 from arrayfs.core.io.folder import Folder
-from arrayfs.core.model.content import Content
+from arrayfs.core.model.content import Content, Verb
+from arrayfs.core.model.records.choices import Choice
 from arrayfs.core.model.records.dataset import (
     VALUE,
     Column,
@@ -27,6 +32,8 @@ from arrayfs.core.model.records.records import Records
 from arrayfs.core.model.records.values import BYTES
 from arrayfs.core.runtime.buffers import Bytes
 from arrayfs.core.runtime.context import FOREGROUND, ReadContext
+
+log = logging.getLogger(__name__)
 
 SUFFIXES = (".bag", ".bagz")
 _SHARD = re.compile(r"(?!limits\.).*(\.bagz|-[0-9]+-of-[0-9]+\.bag)", re.DOTALL)
@@ -44,16 +51,25 @@ class LoneBag(Dataset):
         super().__init__(
             folder.engine, bag.source.name, format, bag.length, {VALUE: Column("bytes")}
         )
-        self._bag = bag
+        self.bag = bag
         self._unpack = _decompress if compressed else None
 
     async def locate(self, numbers: Numbers, mask: Mask, context: ReadContext) -> list[Record]:
         if mask is not None and VALUE not in mask:
             return [Record() for _ in numbers]
         return [
-            Record([Value(VALUE, None, BYTES, self._bag.source, span, self._unpack)])
-            for span in await self._bag.spans(numbers, context)
+            Record([Value(VALUE, None, BYTES, self.bag.source, span, self._unpack)])
+            for span in await self.bag.spans(numbers, context)
         ]
+
+
+class Layouts(Choice):
+    word = "layout"
+    problem = (
+        "it is either a bagz file whose first record is empty, or a bag of Granular 0.19 or "
+        "earlier without that record, and their bytes are the same"
+    )
+    verbs = (Verb(word, Choice, "layout=bagz|granular", Choice.choose),)
 
 
 async def open_bag(folder: Folder, name: str, file: File) -> LoneBag:
@@ -63,7 +79,8 @@ async def open_bag(folder: Folder, name: str, file: File) -> LoneBag:
     if index := await _sibling(folder, f"limits.{name}"):
         bag = Bag.split(data, index)
     else:
-        bag = await Bag.with_tail(data, may_list_starts=suffix != ".bagz")
+        is_bagz = suffix == ".bagz" or series_of(name)  # Granular names no shard like that.
+        bag = await Bag.with_tail(data, may_list_starts=not is_bagz)
     if suffix == ".bagz":
         return LoneBag(folder, "bagz", bag, await _is_compressed(bag))
     return LoneBag(folder, "bagz" if index else "bag", bag, False)
@@ -105,25 +122,52 @@ async def _open_unnamed(folder: Folder, name: str, file: File) -> LoneBag | None
     return LoneBag(folder, "bag", await Bag.with_tail(data), False)
 
 
-async def open_lone_bag(folder: Folder, name: str, file: File) -> Content | None:
-    dataset: LoneBag | None
+async def _settled(folder: Folder, name: str, file: File, dataset: LoneBag) -> Content:
+    """A leading 0 in the index is Granular's for certain only beside a Granular dataset's spec."""
+    if not dataset.bag.lists_starts or await _sibling(folder, "spec.json"):
+        return Records(dataset)
+    if dataset.length and not (await dataset.bag.spans([0]))[0]:
+        # Both readings begin with an empty record, and differ in how many there are.
+        dataset.warnings.append(
+            f"{file.name}: it is read as a bag of Granular 0.19 or earlier; if bagz wrote it, it "
+            "begins with one more empty record, which the suffix .bagz keeps"
+        )
+        log.warning("%s", dataset.warnings[0])
+        return Records(dataset)
+
+    async def read_as(format: str, lists_starts: bool) -> Records:
+        bag = await Bag.with_tail(BufferedSource(folder, name, file), may_list_starts=lists_starts)
+        return Records(LoneBag(folder, format, bag, False))
+
+    options = {"bagz": partial(read_as, "bagz", False), "granular": partial(read_as, "bag", True)}
+    return Layouts(file.name, "bag", options)
+
+
+async def open_named_bag(folder: Folder, name: str, file: File) -> Content | None:
     if not name.lower().endswith(SUFFIXES) or name.lower() in SUFFIXES:
-        dataset = await _open_unnamed(folder, name, file)
-    else:
-        try:
-            dataset = await open_bag(folder, name, file)
-        except Damaged:
-            if await file.read(0, len(_ROS_MAGIC)) == _ROS_MAGIC:
-                return None
-            raise
-    return Records(dataset) if dataset else None
+        return None
+    try:
+        return await _settled(folder, name, file, await open_bag(folder, name, file))
+    except Damaged:
+        if await file.read(0, len(_ROS_MAGIC)) == _ROS_MAGIC:
+            return None
+        await refuse_pointer(file)
+        raise
+
+
+async def guess_bag(folder: Folder, name: str, file: File) -> Content | None:
+    dataset = await _open_unnamed(folder, name, file)
+    return await _settled(folder, name, file, dataset) if dataset else None
 
 
 async def open_bag_shards(folder: Folder) -> Content | None:
     async def open_one(name: str) -> Dataset:
         return await open_bag(folder, name, await shard_file(folder, name))
 
+    async def join(shards: Sequence[str]) -> Dataset:
+        return Joined(folder.locate(), await gather(open_one, shards))
+
     if not any(map(_SHARD.fullmatch, await shard_names(folder, every=False))):
         return None
     names = list(filter(_SHARD.fullmatch, await shard_names(folder, every=True)))
-    return warn_of_gaps(folder, Joined(folder.locate(), await gather(open_one, names)), names)
+    return await open_shards(folder, "bagz", names, join)

@@ -17,7 +17,14 @@ from arrayfs.core.base.limits import KiB, MiB, human_size
 from arrayfs.core.base.tasks import gather
 from arrayfs.core.codecs.checksums import masked_crc32c
 from arrayfs.core.codecs.incremental import GZIP_OR_ZLIB, Inflater
-from arrayfs.core.formats.common.shards import series_of, shard_file, shard_names, warn_of_gaps
+from arrayfs.core.formats.common.shards import (
+    named_like,
+    open_shards,
+    series_of,
+    shard_file,
+    shard_names,
+)
+from arrayfs.core.formats.lfs.pointer import refuse_pointer
 from arrayfs.core.formats.tfrecord import example
 from arrayfs.core.io.buffered import BufferedSource
 from arrayfs.core.io.file import File
@@ -35,7 +42,6 @@ from arrayfs.core.model.records.dataset import (
     Record,
     Value,
 )
-from arrayfs.core.model.records.media import guess_type
 from arrayfs.core.model.records.records import Records
 from arrayfs.core.model.records.values import BYTES
 from arrayfs.core.runtime.buffers import Bytes
@@ -193,7 +199,8 @@ class _Frames(Dataset):
         if mask is not None and VALUE not in mask:
             return [Record() for _ in numbers]
         spans = (range(offsets[number], offsets[number + 1]) for number in numbers)
-        return [Record([Value(VALUE, None, BYTES, self._source, span, _payload)]) for span in spans]
+        value = partial(Value, VALUE, None, BYTES, self._source, framing=_HEADER.size + _FOOTER)
+        return [Record([value(span, _payload)]) for span in spans]
 
 
 class _Examples(Dataset):
@@ -221,22 +228,19 @@ class _Examples(Dataset):
             if mask is not None and key not in mask:
                 continue
             column = self.columns.get(key)
-            is_list = column is not None and (column.sequence or column.type.endswith("_list"))
-            single = feature.length == 1 and not is_list
             items: Sequence[int | None] = [None]
-            if feature.kind == "bytes" and not single:
+            if feature.is_sequence(column):
                 record.lengths[key] = feature.length
                 items, wanted = range(feature.length), mask[key] if mask else None
                 items = items if wanted is None else items[wanted.start : wanted.stop]
             for item in items:
-                data = feature.items[item or 0]
-                kind = example.NUMBERS.get((feature.kind, single)) or guess_type(data)
+                kind, data = feature.value(item, column)
                 record.values.append(
                     Value(key, item, kind, whole.source, whole.span[: len(data)], None, data)
                 )
 
 
-def _features(payload: Bytes) -> dict[str, example.Feature]:
+def _features(payload: Bytes) -> dict[str, example.Feature | example.FeatureList]:
     """The features; none if it is no Example. That is no damage, since its checksum matched."""
     try:
         features = example.parse_example(payload)
@@ -270,6 +274,7 @@ async def _with_features(frames: Dataset) -> Dataset:
 async def _open_frames(folder: Folder, name: str, file: File) -> _Frames:
     kind = await sniff(file)
     if kind is None and file.size:
+        await refuse_pointer(file)
         if _inflate_start(await file.read(0, _SNIFFED_BYTES), 1) is None or file.size < 8:
             raise Damaged(
                 f"{file.name}: record 0: the checksum of its length does not match, so this is no "
@@ -316,6 +321,10 @@ async def open_tfrecord_shards(folder: Folder) -> Content | None:
     async def is_shard(name: str) -> bool:
         return bool(NAME.fullmatch(name) or await sniff(await shard_file(folder, name)))
 
+    async def join(shards: Sequence[str]) -> Dataset:
+        files = dict(zip(shards, await gather(partial(shard_file, folder), shards), strict=True))
+        return await open_tfrecords(folder, folder.locate(), files)
+
     first = await shard_names(folder, every=False)
     first.sort(key=lambda name: (not NAME.fullmatch(name), not series_of(name)))
     if not any(await gather(is_shard, first[:_SNIFFED_FILES])):
@@ -323,7 +332,4 @@ async def open_tfrecord_shards(folder: Folder) -> Content | None:
     names = await shard_names(folder, every=True)
     known = set(itertools.compress(names, await gather(is_shard, names)))
     # An empty or damaged shard is recognised by being named like the others.
-    series = {series_of(name) for name in known} - {None}
-    names = [name for name in names if name in known or series_of(name) in series]
-    files = dict(zip(names, await gather(partial(shard_file, folder), names), strict=True))
-    return warn_of_gaps(folder, await open_tfrecords(folder, folder.locate(), files), names)
+    return await open_shards(folder, "tfrecord", named_like(known, names), join)

@@ -1,15 +1,17 @@
-"""The features of a `tf.train.Example`, which states no shapes and no media types."""
+"""The features of a `tf.train.Example` or `SequenceExample`, which state no shapes."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
+import msgpack
 import numpy as np
 
 from arrayfs.core.base.errors import Damaged
 from arrayfs.core.codecs import protobuf
 from arrayfs.core.model.records.dataset import Column
-from arrayfs.core.model.records.values import ValueType, decode_text
+from arrayfs.core.model.records.media import guess_type
+from arrayfs.core.model.records.values import ValueType, decode_text, type_named
 from arrayfs.core.runtime.buffers import Bytes
 
 _KINDS = {1: "bytes", 2: "float32", 3: "int64"}
@@ -27,6 +29,39 @@ class Feature(NamedTuple):
             return len(self.items)
         return len(self.items[0]) // np.dtype(self.kind).itemsize
 
+    def is_single(self, column: Column | None) -> bool:
+        return self.length == 1 and not (column and column.type.endswith("_list"))
+
+    def is_sequence(self, column: Column | None) -> bool:
+        return self.kind == "bytes" and (
+            not self.is_single(column) or bool(column and column.sequence)
+        )
+
+    def value(self, item: int | None, column: Column | None) -> tuple[ValueType, Bytes]:
+        data = self.items[item or 0]
+        if self.kind == "bytes":
+            return guess_type(data), data
+        return _NUMBERS[self.kind, self.is_single(column)], data
+
+
+class FeatureList(NamedTuple):
+    """A list of a SequenceExample: a sequence whose items are the features of its steps."""
+
+    steps: Sequence[Feature]
+
+    @property
+    def length(self) -> int:
+        return len(self.steps)
+
+    def is_sequence(self, column: Column | None) -> bool:
+        return True
+
+    def value(self, item: int | None, column: Column | None) -> tuple[ValueType, Bytes]:
+        step = self.steps[item or 0]
+        if step.kind == "bytes" and not step.is_single(column):  # Sequences do not nest.
+            return type_named("msgpack"), msgpack.packb(list(map(bytes, step.items)))
+        return step.value(None, column)
+
 
 def _messages(data: Bytes, allowed: Sequence[int]) -> Iterator[tuple[int, memoryview]]:
     """Strict about other fields, since only that tells an Example from any other message."""
@@ -36,13 +71,22 @@ def _messages(data: Bytes, allowed: Sequence[int]) -> Iterator[tuple[int, memory
         yield number, value
 
 
-def parse_example(data: Bytes) -> dict[str, Feature]:
-    features = {}
+def parse_example(data: Bytes) -> dict[str, Feature | FeatureList]:
+    features: dict[str, Feature | FeatureList] = {}
+    lists = {}
     # Field 2 holds the lists of a SequenceExample, whose context is read as an Example's features.
     for part, content in _messages(data, (1, 2)):
-        for _, entry in _messages(content, (1,)) if part == 1 else ():
+        for _, entry in _messages(content, (1,)):
             fields = dict(_messages(entry, (1, 2)))
-            features[decode_text(fields.get(1, b""))] = _parse_feature(fields.get(2, b""))
+            key, stored = decode_text(fields.get(1, b"")), fields.get(2, b"")
+            if part == 1:
+                features[key] = _parse_feature(stored)
+            else:
+                lists[key] = [_parse_feature(step) for _, step in _messages(stored, (1,))]
+    for key, steps in lists.items():
+        while key in features:
+            key = f"feature_lists/{key}"
+        features[key] = FeatureList(steps)
     return features
 
 
@@ -87,14 +131,21 @@ def _unpack_varints(data: memoryview) -> bytes:
     return numbers.tobytes()
 
 
-def infer_columns(examples: Sequence[Mapping[str, Feature]]) -> dict[str, Column]:
+def infer_columns(examples: Sequence[Mapping[str, Feature | FeatureList]]) -> dict[str, Column]:
     """A feature is a single value if it is one in every example that has it."""
     columns = {}
     for key in sorted({key for example in examples for key in example}):
-        seen = [example[key] for example in examples if key in example]
-        kind = max(seen, key=lambda feature: feature.length).kind
+        found = [example[key] for example in examples if key in example]
+        seen = [
+            feature
+            for each in found
+            for feature in (each.steps if isinstance(each, FeatureList) else [each])
+        ]
+        kind = max(seen, key=lambda feature: feature.length).kind if seen else "bytes"
         is_list = any(feature.length != 1 for feature in seen)
-        if kind == "bytes":
+        if any(isinstance(each, FeatureList) for each in found):
+            columns[key] = Column(f"{kind}_list" if is_list else kind, sequence=True)
+        elif kind == "bytes":
             columns[key] = Column(kind, is_list)
         else:
             columns[key] = Column(f"{kind}_list" if is_list else kind, numeric=True)
@@ -106,7 +157,7 @@ def _numbers(dtype: str, single: bool, data: Bytes) -> Any:
     return numbers[0] if single else numbers
 
 
-NUMBERS = {
+_NUMBERS = {
     (kind, single): ValueType("json", partial(_numbers, kind, single), numeric=True)
     for kind in ("float32", "int64")
     for single in (False, True)

@@ -15,6 +15,7 @@ from arrayfs.core.api.datasets.sources.source import TEXT_OPTIONS, ReadState, Ro
 from arrayfs.core.api.records.reader import NotRecords, find_records
 from arrayfs.core.base.errors import BadRequest, CannotList, NotFound
 from arrayfs.core.model.records.records import Records
+from arrayfs.core.model.records.splits import ALL
 from arrayfs.core.stores.sources import local_path, scheme_of, split_location
 
 _VERSIONED = re.compile(r"(.*[^/@])/?@([\w.-]+)")
@@ -54,7 +55,8 @@ def _open(location: str, state: ReadState) -> RowSource:
 
 def _records(source: str, names: list[str], state: ReadState) -> Records:
     runtime = blocking.runtime()
-    return runtime.run(partial(find_records, runtime, source, names, state.access))
+    split = state.options.split
+    return runtime.run(partial(find_records, runtime, source, names, state.access, split))
 
 
 def _open_file(file: SourceFile, source: str, state: ReadState) -> RowSource:
@@ -93,10 +95,13 @@ def _open_folder(root: SourceFolder, source: str, names: list[str], state: ReadS
     options, has_metadata = state.options, any(map(is_metadata, others))
     is_laid_out = scheme_of(source) == "hf" or "configs" in card or splits.is_saved(paths)
     is_laid_out = is_laid_out or (not has_metadata and splits.are_illustrated_tables(paths))
-    if is_laid_out or options.split or options.subset or not (media or has_metadata):
+    is_one_split = options.split not in (None, ALL)
+    if is_laid_out or is_one_split or options.subset or not (media or has_metadata):
         return splits.open_splits(root, paths, card, state)
-    options.allow_only("a folder of media", "link", "labels", "key", *TEXT_OPTIONS)
+    options.allow_only("a folder of media", "link", "labels", "key", "split", *TEXT_OPTIONS)
     folder = MediaFolder(root, paths, state)
+    if options.split is None:
+        splits.refuse_split_media(root, folder.keys)
     if left_out := [key for key in folder.left_out if not splits.is_auxiliary(key)]:
         state.warn(
             f"{root.locate()}: left out what is not media or a caption: {brief_list(left_out)}"

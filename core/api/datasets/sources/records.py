@@ -33,12 +33,12 @@ _BATCHES_AHEAD = 3
 
 
 def open_records(records: Records, state: ReadState) -> RowSource:
-    state.options.allow_only("a record dataset", "key", "link")
+    state.options.allow_only("a record dataset", "key", "link", "split")
     for warning in records.dataset.warnings:
         state.warn(warning)
     read: Callable[[range], Awaitable[_Batch]] = _Reader(records, state).read
     if isinstance(records.dataset, VersionDataset):
-        state.options.allow_only("a versioned dataset, whose own links are kept", "key")
+        state.options.allow_only("a versioned dataset, whose own links are kept", "key", "split")
         read = partial(_read_version, records, records.dataset.source)
     return RowSource(keyed(_rows(records, read, state), state), records.length, state)
 

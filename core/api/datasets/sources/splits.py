@@ -6,7 +6,7 @@
 import fnmatch
 import re
 from collections import defaultdict
-from collections.abc import Generator, Sequence
+from collections.abc import Collection, Generator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,17 +20,9 @@ from arrayfs.core.api.datasets.sources.tables import format_by_name, keyed, tabl
 from arrayfs.core.api.datasets.sources.text import plain_text
 from arrayfs.core.base.errors import BadRequest, Damaged, brief
 from arrayfs.core.datasets.values import KeyedRow
+from arrayfs.core.model.records.splits import ALL, SPLIT_WORD, find_split, named_splits
 
 _CARD = re.compile(r"\s*---[ \t]*\n(.*?\n)---", re.DOTALL)
-_SHARD = re.compile(r"data/(\w+?)-[0-9]{5}-of-[0-9]{5}.*\..*")
-_SPLIT_WORDS = {
-    split: re.compile(rf"(?:^|[-._ 0-9/])(?:{words})[-._ 0-9/]", re.IGNORECASE)
-    for split, words in {
-        "train": "train|training",
-        "validation": "validation|valid|dev|val",
-        "test": "test|testing|eval|evaluation",
-    }.items()
-}
 _NOT_DATA = {"dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json"}
 _NOT_DATA |= {"config.json", "readme.md", "license", "license.txt", "license.md", "dataset.yaml"}
 _DEFAULT = "default"
@@ -63,7 +55,7 @@ def are_illustrated_tables(paths: Sequence[str]) -> bool:
         for path in paths
         if format_by_name(path)
         and path.rpartition(".")[0] not in stems
-        and any(words.search(path.rpartition("/")[2]) for words in _SPLIT_WORDS.values())
+        and SPLIT_WORD.search(path.rpartition("/")[2])
     ]
     return len(tables) >= len(media)
 
@@ -85,15 +77,33 @@ def read_card(root: SourceFolder, paths: Sequence[str], state: ReadState) -> dic
     return card if isinstance(card, dict) else {}
 
 
+def refuse_split_media(root: SourceFolder, paths: Sequence[str]) -> None:
+    """A few pictures that happen to be called `train` and `test` make no splits."""
+    splits = named_splits(paths)
+    if 2 * sum(map(len, splits.values())) > len(paths):
+        _refuse_several(root, splits)
+
+
+def _refuse_several(root: SourceFolder, splits: Collection[str]) -> None:
+    if len(splits) > 1:
+        raise BadRequest(
+            f"{root.locate()}: it has the splits {brief_list(list(splits), 20)}; choose one with "
+            f"--split, or join them with --split {ALL}"
+        )
+
+
 def open_splits(
     root: SourceFolder, paths: list[str], card: dict[str, Any], state: ReadState
 ) -> RowSource:
     subset = _subset(root, sorted(paths), card, state)
     splits, wanted = subset.splits, state.options.split
-    if wanted is not None:
-        if wanted not in splits:
-            known = brief_list(list(splits), 20)
-            raise BadRequest(f"{root.locate()}: no split {brief(wanted)}; it has {known}")
+    if wanted is None:
+        _refuse_several(root, splits)
+    elif wanted != ALL:
+        try:
+            wanted = find_split(wanted, splits)
+        except BadRequest as error:
+            raise BadRequest(f"{root.locate()}: {error}") from error
         splits = {wanted: splits[wanted]}
     files = [path for each in splits.values() for path in each]
     if not any(format_by_name(path) or is_media(path) or is_metadata(path) for path in files):
@@ -225,16 +235,8 @@ def _named_splits(prefix: str, paths: list[str]) -> tuple[dict[str, list[str]], 
     has_metadata = any(map(is_metadata, paths))
     is_tabular = not media or (not has_metadata and (is_packed or len(tables) >= len(media)))
     data = (tables or paths) if is_tabular else [path for path in paths if not is_metadata(path)]
-    splits: dict[str, list[str]] = defaultdict(list)
-    for path in data:
-        if found := _SHARD.fullmatch(path.removeprefix(prefix)):
-            splits[found[1]].append(path)
-    for by_folder in (True, False):
-        for path in () if splits else data:
-            name = path.removeprefix(prefix)
-            name = name.rpartition("/")[0] + "/" if by_folder else name
-            if split := next((s for s, words in _SPLIT_WORDS.items() if words.search(name)), None):
-                splits[split].append(path)
+    named = named_splits([path.removeprefix(prefix) for path in data])
+    splits = {split: [prefix + path for path in each] for split, each in named.items()}
     splits = splits or {"train": data}
     taken = {path for each in splits.values() for path in each}
     return splits, [path for path in paths if path not in taken and not is_metadata(path)]

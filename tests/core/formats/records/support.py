@@ -70,17 +70,27 @@ def field(number, content):
     return varint(number * 8 + 2) + varint(len(content)) + content
 
 
+def feature(items, packed=True):
+    if isinstance(items[0], bytes):
+        return field(1, b"".join(field(1, item) for item in items))
+    if isinstance(items[0], float):
+        kind, tag, parts = 2, b"\x0d", [struct.pack("<f", item) for item in items]
+    else:
+        kind, tag, parts = 3, b"\x08", [varint(item) for item in items]
+    return field(kind, field(1, b"".join(parts)) if packed else tag + tag.join(parts))
+
+
+def map_field(number, messages):
+    entries = (field(1, key.encode()) + field(2, message) for key, message in messages.items())
+    return field(number, b"".join(field(1, entry) for entry in entries))
+
+
 def example(features, packed=True):
     """A `tf.train.Example` of lists of bytes, floats or ints."""
+    return map_field(1, {key: feature(items, packed) for key, items in features.items()})
 
-    def feature(items):
-        if isinstance(items[0], bytes):
-            return field(1, b"".join(field(1, item) for item in items))
-        if isinstance(items[0], float):
-            kind, tag, parts = 2, b"\x0d", [struct.pack("<f", item) for item in items]
-        else:
-            kind, tag, parts = 3, b"\x08", [varint(item) for item in items]
-        return field(kind, field(1, b"".join(parts)) if packed else tag + tag.join(parts))
 
-    entries = (field(1, key.encode()) + field(2, feature(items)) for key, items in features.items())
-    return field(1, b"".join(field(1, entry) for entry in entries))
+def feature_lists(lists):
+    """What follows an Example to make it a `tf.train.SequenceExample`."""
+    steps = {key: [field(1, feature(step)) for step in each] for key, each in lists.items()}
+    return map_field(2, {key: b"".join(each) for key, each in steps.items()})

@@ -12,14 +12,16 @@ import granular
 import msgpack
 import numpy as np
 import pytest
+import webdataset
 
 import arrayfs
-from arrayfs.core.base.errors import Damaged, NotFound
+from arrayfs.core.base.errors import BadRequest, Damaged, NotFound
 from tests.core.formats.records.clips import CLIP_SPEC, CLIPS
 from tests.core.formats.records.support import (
     FIXTURES,
     SPEC,
     example,
+    feature_lists,
     frame,
     members,
     numbers_in,
@@ -120,14 +122,75 @@ async def test_a_huge_dataset_opens_without_reading_its_index(tmp_path):
 @pytest.mark.parametrize("placement", ["TAIL", "SEPARATE"])
 async def test_bagz(tmp_path, name, placement):
     options = bagz.Writer.Options(limits_placement=getattr(bagz.LimitsPlacement, placement))
-    # An uncompressed tail that begins with an empty record cannot be told from Granular's oldest.
-    payloads = PAYLOADS[(name, placement) == ("r.bag", "TAIL") :]
     with bagz.Writer(str(tmp_path / name), options) as writer:
-        for payload in payloads:
+        for payload in PAYLOADS:
+            writer.write(payload)
+    inside = f"{name}@"
+    async with open_paths(tmp_path) as paths:
+        if (name, placement) == ("r.bag", "TAIL"):  # Granular's oldest layout has the same bytes.
+            with pytest.raises(BadRequest, match="layout=bagz, layout=granular"):
+                await paths.read(f"{inside}/stream.tar")
+            assert await values_of(paths, f"{inside}/layout=granular") == PAYLOADS[1:]
+            inside += "/layout=bagz"
+        assert await values_of(paths, inside) == PAYLOADS
+        assert (await paths.node(f"{inside}/records/2/value.bin")).size == len(PAYLOADS[2])
+
+
+async def test_a_bagz_shard_keeps_an_empty_first_record(tmp_path):
+    with bagz.Writer(str(tmp_path / "r-00000-of-00001.bag")) as writer:
+        for payload in PAYLOADS:
             writer.write(payload)
     async with open_paths(tmp_path) as paths:
-        assert await values_of(paths, f"{name}@") == payloads
-        assert (await paths.node(f"{name}@/records/2/value.bin")).size == len(payloads[2])
+        assert await values_of(paths, "@") == PAYLOADS
+        assert await values_of(paths, "r-00000-of-00001.bag@") == PAYLOADS
+
+
+@pytest.mark.parametrize("save", [np.save, np.savez, lambda file, _: file.write(frame(b"x"))])
+async def test_a_bag_is_not_taken_for_its_first_record(tmp_path, save):
+    save(first := io.BytesIO(), np.arange(3))
+    with bagz.Writer(str(tmp_path / "r.bag")) as writer:
+        writer.write(first.getvalue())
+        writer.write(b"second")
+    async with open_paths(tmp_path) as paths:
+        assert await values_of(paths, "r.bag@") == [first.getvalue(), b"second"]
+
+
+@pytest.mark.parametrize("names", ["part-r-0 part-r-1 part-r-2", "a.rec b.rec c.rec"])
+@pytest.mark.parametrize("content", [b"version https://git-lfs.github.com/spec/v1", b"<html>" * 9])
+async def test_a_damaged_shard_is_not_left_out(names, content):
+    objects = {f"d/{name}": frame(b"x") for name in names.split()}
+    objects[f"d/{names.split()[1]}"] = content
+    async with open_paths(objects) as paths:
+        with pytest.raises(Damaged, match=names.split()[1]):
+            await paths.info("d@")
+
+
+async def test_the_lists_of_a_sequence_example():
+    def record(number):
+        lists = {
+            "id": [[7]] * number,
+            "steps": [[number, step] for step in range(number)],
+            "words": [[b"a"], [b"b"]],
+            "tags": [[b"a", b"b"], [b"c"]],
+        }
+        return frame(example({"id": [number]}) + feature_lists(lists))
+
+    async with open_paths({"a": b"".join(map(record, range(3)))}) as paths:
+        assert (await paths.info("a@"))["columns"]["steps"] == "int64_list[]"
+        assert await paths.list("a@/records/0/steps") == []
+        assert await paths.read("a@/records/2/steps/1.json") == b"[2, 1]\n"
+        last = json.loads((await paths.read("a@/stream.jsonl")).splitlines()[2])
+    assert (last["id"], last["feature_lists/id"], last["words"]) == (2, [7, 7], ["a", "b"])
+    assert last["tags"] == [["YQ==", "Yg=="], ["Yw=="]]
+
+
+async def test_webdataset_tells_all_keys_apart(tmp_path):
+    row = {"R": [1], "r": [2], "Big": [3], "cam.left": [4], "a": [b"x", b"y"], "a.0": [b"z"]}
+    async with open_paths({"a": frame(example(row))}) as paths:
+        (tmp_path / "a.tar").write_bytes(await paths.read("a@/stream.tar"))
+    (sample,) = webdataset.WebDataset(str(tmp_path / "a.tar"), shardshuffle=False).decode()
+    expected = {"%52.json": 1, "r.json": 2, "big.json": 3, "cam.left.json": 4}
+    assert sample.items() >= (expected | {"a.0.txt": "x", "a%2e0.txt": "z"}).items()
 
 
 async def test_bagz_shards_and_a_bagz_under_another_name(tmp_path):

@@ -61,9 +61,11 @@ def shade(media):
 def test_features_and_splits(from_hub, where):
     if where == "on the hub":
         files = (path for path in (FIXTURES / "hub").rglob("*") if path.is_file())
-        read = from_hub({str(p.relative_to(FIXTURES / "hub")): p.read_bytes() for p in files})
+        read = from_hub(
+            {str(p.relative_to(FIXTURES / "hub")): p.read_bytes() for p in files}, split="all"
+        )
     else:
-        read = Read(FIXTURES / where)
+        read = Read(FIXTURES / where, split="all")
     keys = ["train/000000000", "train/000000001", "train/000000002", "test/000000000"]
     assert (sorted(read.keys), read.warnings) == (sorted(keys), [])
     for n, key in enumerate(keys):
@@ -89,13 +91,15 @@ def test_one_split_fetches_no_other(from_hub, hub):  # noqa: F811
 
 def test_subsets(tmp_path):
     fill(tmp_path, SUBSETS)
-    english = Read(tmp_path, subset="en")
+    english = Read(tmp_path, subset="en", split="all")
     assert {key: row["a"] for key, row in english.pairs} == {
         "en/train/000000000": "007",
         "en/validation/000000000": "1",
     }
     assert "in no split: 'en/contest.csv'" in english.said
-    assert [row.get("b") for row in Read(tmp_path, subset="en", types={"b": "int"}).rows] == [
+    assert [
+        row.get("b") for row in Read(tmp_path, subset="en", split="all", types={"b": "int"}).rows
+    ] == [
         2,
         None,
     ]
@@ -108,6 +112,7 @@ def test_subsets(tmp_path):
     ("changes", "options", "cause"),
     [
         ({}, {}, "choose a subset with --subset; it has 'en', 'no'"),
+        ({}, {"subset": "en"}, "the splits 'validation', 'train'; choose one with --split"),
         ({}, {"subset": "en", "split": "x"}, "no split 'x'; it has 'validation', 'train'"),
         ({"README.md": CARD.replace("extra", "gone")}, {"subset": "no"}, "matches 'gone.jsonl'"),
         ({"README.md": "---\na: b\nc: [\n---"}, {}, r"README.md, line \d: bad card"),
@@ -126,7 +131,9 @@ def test_a_loading_script_is_not_run(from_hub):
 
 def test_media_are_linked_at_their_commit(from_hub):
     files = {"train/cat/a.jpg": b"1", "test/dog/b.jpg": b"22", "banner.png": b"3"}
-    read = from_hub(files | {"test/metadata.csv": "file_name,n\ndog/b.jpg,1\n"}, link=True)
+    read = from_hub(
+        files | {"test/metadata.csv": "file_name,n\ndog/b.jpg,1\n"}, link=True, split="all"
+    )
     assert read.keys == ["test/dog/b.jpg", "train/cat/a.jpg"]
     assert read.rows[0] == {
         "file": Media(Link(f"hf://datasets/org/repo@{FIRST}/test/dog/b.jpg", 0, 2)),
@@ -141,8 +148,20 @@ def test_media_are_linked_at_their_commit(from_hub):
 
 def test_splits_in_capitals_with_a_plot_beside_them(tmp_path):
     files = {"Train.CSV": "x\n1\n", "Test.csv": "x\n2\n", "plot.png": "x"}
-    read = Read(fill(tmp_path / "tables", files))
+    read = Read(fill(tmp_path / "tables", files), split="all")
     assert {row["_hf_split"]: row["x"] for row in read.rows} == {"train": "1", "test": "2"}
     assert "plot.png" in read.said
     files = {"train_1.jpg": "x", "train_1.json": "{}"}
     assert Read(fill(tmp_path / "sidecars", files)).keys == ["train_1.jpg"]
+
+
+def test_folders_of_media_are_not_joined_unasked(tmp_path):
+    fill(tmp_path, {"train/cat/a.jpg": "1", "val/cat/b.jpg": "2"})
+    with pytest.raises(ArrayfsError, match="choose one with --split"):
+        Read(tmp_path)
+    assert Read(tmp_path, split="val").keys == ["val/cat/b.jpg"]
+    assert len(Read(tmp_path, split="all").keys) == 2
+
+
+def test_a_class_called_train_is_no_split(tmp_path):
+    assert len(Read(fill(tmp_path, {"train/a.jpg": "1", "bus/b.jpg": "2"})).keys) == 2
