@@ -10,6 +10,7 @@ from arrayfs.core.base.errors import StoreFailed
 from arrayfs.core.base.tasks import task_group
 from arrayfs.core.io.bucket import Bucket
 from arrayfs.core.io.file import read_through
+from arrayfs.core.model.records.choices import Choice
 from arrayfs.core.namespace import registry
 from arrayfs.core.namespace.inside import InsideDirectory
 from arrayfs.core.namespace.nodes import Directory, FileNode, Node
@@ -53,10 +54,11 @@ class Warming:
 
     async def _find(self, node: Node, found: trio.MemorySendChannel[FileNode]) -> None:
         if isinstance(node, FileNode):
-            self.progress["total"] += node.size
+            self.progress["total"] += node.size if node.file().has_size else 0
             await found.send(node)
         elif isinstance(node, InsideDirectory):
-            if whole := _WHOLE_OF.get(node.content.kind or ""):
+            whole = _WHOLE_OF.get(node.content.kind or "")
+            if whole and not isinstance(node.content, Choice):
                 await self._find(await node.lookup(whole), found)
                 return
             reserved = registry.own_names(node.content)
@@ -79,7 +81,7 @@ class Warming:
         async with aclosing(read_through(node.file())) as parts:
             async for part in parts:
                 self.progress["done"] += len(part)
-                if not node.size:  # A stream states none.
+                if not node.file().has_size:
                     self.progress["total"] += len(part)
                 await trio.lowlevel.checkpoint()  # A cache hit would not let others run.
         self.progress["files"] += 1

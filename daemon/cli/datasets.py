@@ -53,7 +53,7 @@ _SOURCE_FLAGS = [
     ),
     click.option("--select", metavar="A.B", help="Where the rows are in a JSON file."),
     click.option("--subset", metavar="NAME", help="Of a Hugging Face dataset."),
-    click.option("--split", metavar="NAME", help="Of a Hugging Face dataset (default: all)."),
+    click.option("--split", metavar="NAME", help="Of a source that has several; `all` joins them."),
 ]
 
 
