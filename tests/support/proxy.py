@@ -40,6 +40,14 @@ def status(code):
     return code, [("Content-Length", "0")], b""
 
 
+def page(code, body=b"404 page not found\n", kind="text/html"):
+    return code, [("Content-Length", str(len(body))), ("Content-Type", kind)], body
+
+
+def redirect(target):
+    return 302, [("Content-Length", "0"), ("Location", target)], b""
+
+
 class Proxy(ThreadingHTTPServer):
     """`handle` gives the reply to an `Exchange`, or None to hang up."""
 
@@ -107,7 +115,8 @@ class _Handler(BaseHTTPRequestHandler):
             if name.lower() != "connection":
                 self.send_header(name, value)
         self.end_headers()
-        self.wfile.write(body)
+        if self.command != "HEAD":
+            self.wfile.write(body)
 
     do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = relay
 
