@@ -88,7 +88,7 @@ class PendingFile:
 
     def publish(self, name: str, old: os.stat_result | None) -> os.stat_result:
         """Replace `old` as `name`. The caller locks the folder before and syncs it afterwards."""
-        if old:
+        if old and stat.S_ISREG(old.st_mode):  # The mode of a dangling link is always 0777.
             with suppress(PermissionError):
                 os.fchown(self.descriptor, old.st_uid, old.st_gid)
             with suppress(PermissionError):
