@@ -78,7 +78,7 @@ WHOLE = Span()
 
 @dataclass(frozen=True, slots=True)
 class Listing:
-    """One page of what lies directly under a prefix. Pages follow each other in key order."""
+    """One page of what lies directly under a prefix. Pages should come in key order."""
 
     objects: dict[str, ObjectInfo]
     """The objects, each named by the part of its key after the prefix."""
@@ -206,6 +206,8 @@ class Backend(ABC):
     """Whether a request is slow enough that listing a folder can beat asking for each name."""
     lists = True
     """Whether this kind of store has listings at all."""
+    lists_in_order = True
+    """Whether pages are certain to come in key order. Look-alikes of S3 and GCS may use any."""
     writable = False
     """Whether this kind of store takes writes. It may still deny them."""
 

@@ -6,7 +6,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from arrayfs.core.base import limits
-from arrayfs.core.base.errors import BadRequest, brief
+from arrayfs.core.base.errors import BadRequest, StoreFailed, brief
 from arrayfs.core.runtime.context import FOREGROUND, ReadContext
 from arrayfs.core.stores.backend import (
     WHOLE,
@@ -54,7 +54,10 @@ class Store:
         self, prefix: str, cursor: object = None, *, stem: str = "", limit: int = _PAGE_NAMES
     ) -> Listing:
         call = partial(self.backend.list, prefix, stem, cursor, limit)
-        return await self.retrier.run(prefix + stem, call, self._listing_stalls)
+        page = await self.retrier.run(prefix + stem, call, self._listing_stalls)
+        if cursor is not None and page.cursor == cursor:
+            raise StoreFailed(f"{self.locate(prefix)}: the store repeats a page of the listing")
+        return page
 
     async def check(self) -> None:
         await self.retrier.run("", self.backend.check)
