@@ -22,6 +22,7 @@ from arrayfs.core.stores.uploads import Bytes
 T = TypeVar("T")
 
 _GATHERING_SECONDS = 0.04  # Well below the silence that counts as a stall.
+_RECORD_BYTES = 16 << 10
 _LONGEST_WAIT = 2e6  # In milliseconds, it must fit 31 bits.
 Addresses: TypeAlias = tuple[int, int, int, int]
 """The addresses of the connection's `SSL` structure and of the three `_FUNCTIONS`."""
@@ -102,6 +103,47 @@ class _Tls(Connection):
         if self._is_broken and not count:
             raise ConnectionError("the TLS connection has ended or is damaged")
         return count or self.receive_into(buffer)
+
+
+class NestedTls(Connection):
+    """TLS to a server inside TLS to a proxy. Python cannot wrap one socket twice."""
+
+    def __init__(self, tunnel: socket.socket, context: ssl.SSLContext, host: str) -> None:
+        super().__init__(tunnel)
+        self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
+        self._tls = context.wrap_bio(self._incoming, self._outgoing, server_hostname=host)
+        self._drive(self._tls.do_handshake)
+
+    def send(self, data: Bytes) -> None:
+        self._drive(self._tls.write, data)
+
+    def receive(self, most: int) -> bytes:
+        try:
+            return self._drive(self._tls.read, most)
+        except ssl.SSLEOFError:  # Many servers hang up without ending TLS, which sockets allow too.
+            return b""
+
+    def receive_into(self, buffer: memoryview) -> int:
+        data = self.receive(min(len(buffer), _RECORD_BYTES))
+        buffer[: len(data)] = data
+        return len(data)
+
+    def _drive(self, step: Callable[..., T], *arguments: object) -> T:
+        """Carry records to and from the proxy until `step` can finish."""
+        while True:
+            with suppress(ssl.SSLWantReadError):
+                result = step(*arguments)
+                self._flush()
+                return result
+            self._flush()
+            if records := super().receive(_RECORD_BYTES):
+                self._incoming.write(records)
+            else:
+                self._incoming.write_eof()
+
+    def _flush(self) -> None:
+        if self._outgoing.pending:
+            super().send(self._outgoing.read())
 
 
 def as_connection(connected: socket.socket) -> Connection:

@@ -2,23 +2,24 @@
 
 import base64
 import functools
-import http.client
+import socket
 import ssl
 import time
 import urllib.request
 from collections import defaultdict, deque
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from urllib.parse import SplitResult, quote, unquote, urljoin, urlsplit
 
 from arrayfs.core.base import __version__
 from arrayfs.core.base.errors import StoreFailed
 from arrayfs.core.stores.backend import Attempt, NotApplied, Transient
-from arrayfs.core.stores.connections import Connection, as_connection
+from arrayfs.core.stores.connections import Connection, NestedTls, as_connection
 from arrayfs.core.stores.http_reply import NETWORK_ERRORS, Body, Reply, describe
 
 _IDLE_SECONDS = 15  # Older connections may have been silently dropped by the network.
 _REDIRECTS = 10
+_PORTS = {"http": 80, "https": 443}
 _URL_MARKS = "%/:?=&@!$'()*+,;~[]"
 
 
@@ -48,7 +49,7 @@ class HttpClient:
                 if not (follow and target and reply.status in (301, 302, 303, 307, 308)):
                     yield reply
                     return
-            target = urljoin(url, quote(target, _URL_MARKS, "latin-1"))
+            target = urljoin(url, quote(target.partition("#")[0], _URL_MARKS, "latin-1"))
             if urlsplit(target)[:2] != urlsplit(url)[:2]:
                 headers.pop("Authorization", None)
             url = target
@@ -100,28 +101,35 @@ class HttpClient:
         return None
 
     def _connect(self, url: SplitResult, attempt: Attempt) -> Connection:
-        if url.scheme not in ("http", "https") or not url.hostname:
+        if url.scheme not in _PORTS or not url.hostname:
             raise StoreFailed(f"the server redirects to a {url.scheme}: address")
         proxy = self._proxy(url)
-        host, port = (proxy.hostname or "", proxy.port or 80) if proxy else (url.hostname, url.port)
+        first = proxy or url
+        if first.scheme not in _PORTS or not first.hostname:
+            raise StoreFailed(f"{url.scheme}_proxy must start with http:// or https:// and a host")
         timeout = attempt.timeout + 1  # The caller's deadline comes first.
-        connection: http.client.HTTPConnection
-        if url.scheme == "https":
-            connection = http.client.HTTPSConnection(
-                host, port or 443, timeout=timeout, context=_tls_context()
-            )
-            if proxy:
-                connection.set_tunnel(url.hostname, url.port or 443, _proxy_login(proxy))
-        else:
-            connection = http.client.HTTPConnection(host, port or 80, timeout=timeout)
+        host = first.hostname
         try:
-            connection.connect()
+            with ExitStack() as on_failure:
+                link = socket.create_connection((host, first.port or _PORTS[first.scheme]), timeout)
+                on_failure.callback(lambda: link.close())
+                link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                if first.scheme == "https":
+                    link = _tls_context().wrap_socket(link, server_hostname=host)
+                connection: Connection | None = None
+                if proxy and url.scheme == "https":
+                    _open_tunnel(Connection(link), url, proxy, timeout)
+                    host = url.hostname
+                    if proxy.scheme == "https":
+                        connection = NestedTls(link, _tls_context(), host)
+                    else:
+                        link = _tls_context().wrap_socket(link, server_hostname=host)
+                on_failure.pop_all()
         except ssl.SSLCertVerificationError as error:
-            raise StoreFailed(f"{url.hostname}: bad certificate: {error.verify_message}") from error
-        except NETWORK_ERRORS as error:
-            connection.close()
+            raise StoreFailed(f"{host}: bad certificate: {error.verify_message}") from error
+        except (*NETWORK_ERRORS, Transient) as error:
             raise NotApplied(f"cannot connect to {host}: {describe(error)}") from error
-        return as_connection(connection.sock)
+        return connection or as_connection(link)
 
     def _proxy(self, url: SplitResult) -> SplitResult | None:
         origin = (url.scheme, url.netloc)
@@ -138,6 +146,15 @@ def basic_login(url: SplitResult) -> str:
     """The value of an authorization header for the user and password in `url`."""
     login = f"{unquote(url.username or '')}:{unquote(url.password or '')}"
     return "Basic " + base64.b64encode(login.encode()).decode()
+
+
+def _open_tunnel(link: Connection, url: SplitResult, proxy: SplitResult, timeout: float) -> None:
+    host = (url.hostname or "").encode("idna").decode()
+    target = f"{f'[{host}]' if ':' in host else host}:{url.port or 443}"
+    headers = {"Host": target, **_proxy_login(proxy)}
+    reply = Reply(link, "CONNECT", target, headers, target, Attempt(timeout))
+    if reply.status != 200:
+        raise Transient(f"the proxy answered HTTP {reply.status} {reply.reason}")
 
 
 def _proxy_login(proxy: SplitResult) -> dict[str, str]:

@@ -4,7 +4,6 @@ httptools parses it: `http.client` spends twice as long on the headers as all th
 takes. A body of stated length bypasses the parser, and goes straight into the caller's buffer.
 """
 
-import http.client
 import re
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
@@ -17,12 +16,7 @@ from arrayfs.core.stores.backend import Attempt, Transient
 from arrayfs.core.stores.connections import Connection
 from arrayfs.core.stores.uploads import Bytes
 
-NETWORK_ERRORS = (
-    OSError,
-    http.client.HTTPException,
-    httptools.HttpParserError,
-    httptools.HttpParserUpgrade,
-)
+NETWORK_ERRORS = (OSError, httptools.HttpParserError, httptools.HttpParserUpgrade)
 _HEAD_BYTES = 256 * KiB
 _DRAINED_BYTES = 64 * KiB
 _END_OF_HEAD = re.compile(rb"\r?\n\r?\n")

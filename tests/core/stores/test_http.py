@@ -3,6 +3,7 @@
 import datetime
 import ipaddress
 import os
+import select
 import socket
 import socketserver
 import ssl
@@ -19,6 +20,7 @@ from arrayfs.core.stores import connections, http_client
 from arrayfs.core.stores.backend import Span
 from arrayfs.core.stores.sources import Access, open_backend
 from arrayfs.core.stores.store import Store
+from tests.support.environment import refusing_address
 from tests.support.inprocess import open_paths
 from tests.support.samples import noise
 
@@ -215,12 +217,79 @@ async def test_https_checks_the_certificate(certificate, monkeypatch):
         assert await read(url) == body
 
 
-@pytest.fixture(params=["gathered", "a record at a time"])
-def tls(request, certificate, monkeypatch):
+@contextmanager
+def tunnelling(tls):
+    """A proxy that serves one CONNECT a connection. Gives its URL, with a login, and the heads."""
+    heads = []
+
+    class Handler(socketserver.StreamRequestHandler):
+        def handle(self):
+            heads.append(b"".join(iter(self.rfile.readline, b"\r\n")).decode())
+            port = int(heads[-1].split()[1].rpartition(":")[2])
+            with socket.create_connection(("127.0.0.1", port)) as server:
+                self.wfile.write(head(200))
+                peers = {server: self.connection, self.connection: server}
+                while ready := select.select(list(peers), [], [], 30)[0]:
+                    if not (data := ready[0].recv(1 << 16)):
+                        return
+                    peers[ready[0]].sendall(data)
+
+    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), Handler) as server:
+        server.daemon_threads, server.handle_error = True, lambda *_: None
+        if tls:
+            server.socket = tls.wrap_socket(server.socket, server_side=True)
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        try:
+            yield f"http{'s' * bool(tls)}://ann:secret@127.0.0.1:{server.server_address[1]}", heads
+        finally:
+            server.shutdown()
+
+
+@pytest.fixture
+def trusted(certificate, monkeypatch):
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.load_cert_chain(certificate)
     monkeypatch.setenv("SSL_CERT_FILE", str(certificate))
+    for name in "http_proxy", "https_proxy", "no_proxy":
+        monkeypatch.setenv(name, "")
     http_client._tls_context.cache_clear()
+    return context
+
+
+@pytest.mark.parametrize("encrypted", [False, True])
+async def test_https_goes_through_either_kind_of_proxy(trusted, monkeypatch, encrypted):
+    replies = [LONG_HEAD, LONG], [head(200), LONG, HANG_UP]
+    with (
+        tunnelling(trusted if encrypted else None) as (proxy, heads),
+        scripted(*replies, tls=trusted) as (url, requests),
+    ):
+        monkeypatch.setenv("https_proxy", proxy)
+        with closing(open_backend(url, Access())) as backend:
+            for _ in replies:
+                assert (await Store(backend, 20).read("key")).data == LONG
+    assert len(heads) == 1 and "Proxy-Authorization: Basic" in heads[0]
+    assert "Proxy-Authorization" not in "".join(requests)
+
+
+async def test_http_goes_through_an_https_proxy(trusted, monkeypatch):
+    with scripted(OK, tls=trusted) as (proxy, requests), refusing_address() as nowhere:
+        monkeypatch.setenv("http_proxy", proxy.replace("//", "//ann:secret@"))
+        assert await read(f"http://{nowhere}") == b"abcdef"
+    assert "Proxy-Authorization: Basic" in requests[0]
+
+
+@pytest.mark.parametrize("scheme", ["https", "socks5"])
+async def test_a_password_is_never_sent_in_clear_to_another_kind_of_proxy(monkeypatch, scheme):
+    with scripted([head(400), HANG_UP]) as (proxy, requests), refusing_address() as nowhere:
+        monkeypatch.setenv("https_proxy", proxy.replace("http://", f"{scheme}://ann:secret@"))
+        monkeypatch.setenv("no_proxy", "")
+        with pytest.raises((StoreFailed, TimedOut)) as failure:
+            await read(f"https://{nowhere}", timeout=0.3)
+    assert "Proxy-Authorization" not in "".join(requests) and "secret" not in str(failure.value)
+
+
+@pytest.fixture(params=["gathered", "a record at a time"])
+def tls(request, trusted, monkeypatch):
     found, find = [], connections.addresses_for
 
     def addresses_for(connected):
@@ -228,7 +297,7 @@ def tls(request, certificate, monkeypatch):
         return found[-1] if request.param == "gathered" else None
 
     monkeypatch.setattr(connections, "addresses_for", addresses_for)
-    yield context
+    yield trusted
     assert found
     assert all(found) or not hasattr(ssl._ssl, "__file__")
 
