@@ -36,8 +36,10 @@ from arrayfs.core.stores.http_objects import (
     DOCUMENT_BYTES,
     HttpBackend,
     error_for,
+    foreign_reply,
     iso_time_ns,
     range_header,
+    redirected_away,
 )
 from arrayfs.core.stores.http_reply import Body, Reply
 from arrayfs.core.stores.uploads import Upload
@@ -69,16 +71,22 @@ class GcsBackend(HttpBackend, CloudBackend):
         self.url = f"gs://{bucket}/{root}".rstrip("/")
         self._bucket = bucket
         self.root = root
-        endpoint = endpoint or os.environ.get("STORAGE_EMULATOR_HOST") or _DEFAULT_ENDPOINT
+        emulator = None if endpoint else os.environ.get("STORAGE_EMULATOR_HOST")
+        endpoint = endpoint or emulator or _DEFAULT_ENDPOINT
         if "://" not in endpoint:
             endpoint = f"http://{endpoint}"
         self.realm = self._endpoint = endpoint.rstrip("/").removesuffix("/storage/v1")
         self.objects_path = f"/storage/v1/b/{quote(bucket, safe='')}/o"
-        self._login = None if anonymous else _Login(self.url, key_file, "read_only")
-        self._write_login = None if anonymous else _Login(self.url, key_file, "read_write")
+        self.lists_in_order = self._endpoint == _DEFAULT_ENDPOINT
+        self._in_clear = urlsplit(endpoint).scheme != "https"
+        self._login = self._write_login = None
+        # Like Google's own clients, we look for no credentials on behalf of an emulator.
+        if not (anonymous or (emulator and self._in_clear and not key_file)):
+            self._login = _Login(self.url, key_file, "read_only", endpoint)
+            self._write_login = _Login(self.url, key_file, "read_write", endpoint)
 
     def head(self, key: str, attempt: Attempt) -> ObjectMetadata:
-        with self.request("GET", self.url_for(self.path_of(key), {}), {}, key, attempt) as reply:
+        with self._get_object(self.url_for(self.path_of(key), {}), {}, key, attempt) as reply:
             item = self.document(reply, key)
         attributes = {name: item[name] for name in _ATTRIBUTES if item.get(name)}
         history = str(attributes.get("metadata", {}).get(HISTORY, ""))
@@ -92,8 +100,10 @@ class GcsBackend(HttpBackend, CloudBackend):
         # Unless we accept gzip, GCS unpacks an object stored so, and ignores the range.
         headers = {"Accept-Encoding": "gzip", **range_header(span)}
         url = self.url_for("/download" + self.path_of(key), query)
-        with self.request("GET", url, headers, key, attempt) as reply:
+        with self._get_object(url, headers, key, attempt) as reply:
             generation = reply.headers.get("x-goog-generation", "")
+            if reply.url != url and not generation:
+                raise redirected_away(reply, self.locate(key))
             yield self._as_download(reply, key, generation, attempt)
 
     def list(self, prefix: str, stem: str, cursor: object, limit: int, attempt: Attempt) -> Listing:
@@ -110,9 +120,14 @@ class GcsBackend(HttpBackend, CloudBackend):
             with self.request("GET", url, {}, prefix + stem, attempt) as reply:
                 page = self.document(reply, prefix)
         except NotFound as error:
-            raise self._no_bucket() from error
+            raise StoreFailed(
+                f"gs://{self._bucket}: no such bucket, or HTTP 404 came from something other than "
+                "GCS, such as a proxy"
+            ) from error
         except _Forbidden as error:
             raise CannotList(str(error)) from error
+        if page and not page.keys() & {"kind", "items", "prefixes", "nextPageToken"}:
+            raise self._not_gcs(prefix)
         skip = len(self.root + prefix)
         return Listing(
             {item["name"][skip:]: self.describe(item, prefix) for item in page.get("items") or ()},
@@ -152,6 +167,34 @@ class GcsBackend(HttpBackend, CloudBackend):
                 raise self._error_for(reply, key)
             yield reply
 
+    @contextmanager
+    def _get_object(
+        self, url: str, headers: dict[str, str], key: str, attempt: Attempt
+    ) -> Iterator[Reply]:
+        """Raises NotFound only if GCS says so, or else if a listing lacks the object too.
+
+        Emulators send a bare 404, and so does a proxy that has lost its route.
+        """
+        for _ in range(2):  # The object may have been created just before the listing.
+            with self.request("GET", url, headers, key, attempt, None, (404, 410)) as reply:
+                if reply.status not in (404, 410):
+                    yield reply
+                    return
+                if not isinstance(error := self._error_for(reply, key), _UnexplainedNotFound):
+                    raise error
+            if not self._is_listed(key, attempt):
+                raise error
+        raise foreign_reply(reply, self.locate(key), "GCS")
+
+    def _is_listed(self, key: str, attempt: Attempt) -> bool:
+        folder, slash, name = key.rpartition("/")
+        cursor = None
+        while True:
+            page = self.list(folder + slash, name, cursor, 1000, attempt)
+            if name in page.objects or page.cursor is None:
+                return name in page.objects
+            cursor = page.cursor
+
     def path_of(self, key: str) -> str:
         return f"{self.objects_path}/{_escape(self.root + key)}"
 
@@ -168,7 +211,12 @@ class GcsBackend(HttpBackend, CloudBackend):
         if reply.status == 400 and "match calculated CRC32C" in detail:
             return NotApplied("the data was damaged on its way")
         error = error_for(reply, self.locate(key), detail)
-        return _Forbidden(str(error)) if isinstance(error, Denied) else error
+        if isinstance(error, NotFound) and "No such object" not in detail:
+            return _UnexplainedNotFound(str(error))
+        if isinstance(error, Denied):
+            note = "; Google's tokens are not sent over plain http" if self._in_clear else ""
+            return _Forbidden(f"{error}{note}")
+        return error
 
     def _no_bucket(self) -> StoreFailed:
         # With NotFound, the chunks of a deleted bucket would read as fill values.
@@ -201,10 +249,15 @@ class _Forbidden(Denied):
     """The server refused. A plain `Denied` means that we had no credentials to send."""
 
 
+class _UnexplainedNotFound(NotFound):
+    """A 404 that is not in the words of GCS."""
+
+
 class _Login:
     """Finds credentials at the first request, so that the search runs under its deadline."""
 
-    def __init__(self, subject: str, key_file: str | None, access: str) -> None:
+    def __init__(self, subject: str, key_file: str | None, access: str, endpoint: str) -> None:
+        self._origin = urlsplit(endpoint)[:2]
         self._subject = subject
         self._access = access
         self._key_file = key_file
@@ -216,6 +269,8 @@ class _Login:
 
         with self._lock:
             self._credentials = self._credentials or self._find()
+        if self._origin[0] != "https" and not self._is_issued_by_endpoint():
+            return  # Whoever saw the token on its way could use it at Google.
         try:
             self._credentials.apply(headers)
         except TransportError as error:
@@ -224,6 +279,11 @@ class _Login:
             raise Denied(f"{self._subject}: the credentials were refused: {error}") from error
         if token := headers.pop("authorization", None):
             headers["Authorization"] = token
+
+    def _is_issued_by_endpoint(self) -> bool:
+        """Whether the key is a test server's own, so that its tokens open nothing else."""
+        issuer: str = getattr(self._credentials.credentials, "_token_uri", None) or ""
+        return urlsplit(issuer)[:2] == self._origin
 
     def _find(self) -> Any:
         from gcsfs.credentials import GoogleCredentials

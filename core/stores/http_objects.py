@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable
 from datetime import datetime
 from email.utils import parsedate_to_datetime
+from urllib.parse import urlsplit
 
 from arrayfs.core.base.errors import Changed, Denied, NotFound, StoreFailed
 from arrayfs.core.base.limits import MiB
@@ -82,6 +83,25 @@ def error_for(reply: Reply, subject: str, detail: str = "") -> Exception:
         case code if code == 408 or code >= 500:
             return Transient(status)
     return StoreFailed(f"{subject}: the store answered {status}")
+
+
+def foreign_reply(reply: Reply, subject: str, store: str) -> StoreFailed:
+    """The error for a reply that must not be taken for the store's word that nothing is there."""
+    return StoreFailed(
+        f"{subject}: HTTP {reply.status} came from something other than {store}, such as a proxy"
+    )
+
+
+def redirected_away(reply: Reply, subject: str) -> StoreFailed:
+    page = urlsplit(reply.url)  # Its query and login may hold secrets.
+    return StoreFailed(
+        f"{subject}: the server redirects it to {page.hostname}{page.path}, "
+        f"which is not the object (HTTP {reply.status})"
+    )
+
+
+def is_web_page(reply: Reply) -> bool:
+    return reply.status in (200, 206) and "html" in reply.headers.get("Content-Type", "").lower()
 
 
 def header_time_ns(reply: Reply, header: str = "Last-Modified") -> int:

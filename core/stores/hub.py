@@ -5,6 +5,7 @@ Nothing in a commit changes, so it is every object's generation, and listings ar
 
 import bisect
 import dataclasses
+import ipaddress
 import json
 import os
 import re
@@ -23,8 +24,11 @@ from arrayfs.core.stores.http_objects import (
     DOCUMENT_BYTES,
     HttpBackend,
     error_for,
+    foreign_reply,
+    is_web_page,
     iso_time_ns,
     range_header,
+    redirected_away,
 )
 from arrayfs.core.stores.http_reply import Reply
 
@@ -61,7 +65,9 @@ class HubBackend(HttpBackend):
         self._api = f"{self._endpoint}/api/{kind}/{found['id']}"
         self._files = f"{self._endpoint}/{'' if kind == 'models' else kind + '/'}{found['id']}"
         token = None if anonymous else _find_token(token_file)
-        self._login = {"Authorization": f"Bearer {token}"} if token else {}
+        self._withholds_token = bool(token) and not _is_private(self._endpoint)
+        sends_token = token and not self._withholds_token
+        self._login = {"Authorization": f"Bearer {token}"} if sends_token else {}
         self._lock = threading.Lock()
         self._pinned: _Commit | None = None
         self._folders: OrderedDict[str, _Entries] = OrderedDict()
@@ -99,9 +105,11 @@ class HubBackend(HttpBackend):
         url = link if time.monotonic() < expires else resolver
         with self._get(url, range_header(span), attempt) as reply:
             if reply.status in (200, 206, 416):
-                if reply.url != url:
-                    self._keep(self._links, key, (reply.url, time.monotonic() + _LINK_SECONDS))
                 download = self._as_download(reply, key, commit.sha, attempt)
+                if reply.url != url:
+                    if is_web_page(reply) and download.size != self.stat(key, attempt).size:
+                        raise redirected_away(reply, self.locate(key))
+                    self._keep(self._links, key, (reply.url, time.monotonic() + _LINK_SECONDS))
                 yield dataclasses.replace(download, mtime_ns=commit.mtime_ns)
                 return
             if url != resolver:
@@ -154,6 +162,8 @@ class HubBackend(HttpBackend):
         return entries
 
     def _entries(self, page: Any) -> _Entries:
+        if not isinstance(page, list):
+            raise self._not_the_hub()
         try:
             return [
                 (name + "/", 0) if item["type"] == "directory" else (name, int(item["size"]))
@@ -191,14 +201,19 @@ class HubBackend(HttpBackend):
         error = error_for(reply, self.locate(key), reply.headers.get("X-Error-Message", ""))
         if isinstance(error, Denied):
             advice = "the token has no access" if self._login else "set HF_TOKEN"
+            if self._withholds_token:
+                advice = "the token is not sent over plain http; use an https endpoint"
             return Denied(
                 f"{error}; there is no such repository, or it is private or gated: {advice}"
             )
+        if reply.status == 410:  # The Hub itself says 404 for a file that is not there.
+            return foreign_reply(reply, self.locate(key), "Hugging Face")
         return error
 
     def _gone(self, reply: Reply) -> StoreFailed:
         # With NotFound, the chunks of a deleted repository would read as fill values.
-        code = reply.headers.get("X-Error-Code")
+        if not (code := reply.headers.get("X-Error-Code")):
+            return foreign_reply(reply, self._repo, "Hugging Face")
         what = "revision" if code == "RevisionNotFound" else "repository"
         return StoreFailed(f"{self._repo}: no such {what}")
 
@@ -208,6 +223,15 @@ class HubBackend(HttpBackend):
 
 def _quoted(path: str) -> str:
     return quote(path, errors="surrogateescape")
+
+
+def _is_private(endpoint: str) -> bool:
+    """Whether what is sent to `endpoint` is encrypted or stays on this machine."""
+    url = urlsplit(endpoint)
+    try:
+        return url.scheme == "https" or ipaddress.ip_address(url.hostname or "").is_loopback
+    except ValueError:
+        return url.hostname == "localhost"
 
 
 def _find_token(named_file: str | None) -> str | None:

@@ -47,6 +47,10 @@ _WRITE_ERRORS: dict[int | None, type[ArrayfsError]] = {
 }
 
 
+class _DanglingLink(StoreFailed):
+    """The target may be on a disk that is not mounted, so this never counts as absent."""
+
+
 class _Cursor(NamedTuple):
     """Holds the sorted folder, so that it is read once and not once a page."""
 
@@ -56,7 +60,10 @@ class _Cursor(NamedTuple):
 
 
 class LocalBackend(Backend):
-    """Shows regular files and folders. Links are followed; if `confined`, only within the root."""
+    """Shows regular files and folders. Links are followed; if `confined`, only within the root.
+
+    A dangling link is shown as a file that cannot be read.
+    """
 
     remote = False
     writable = True
@@ -78,7 +85,7 @@ class LocalBackend(Backend):
         try:
             with self._open(prefix, os.O_PATH | os.O_DIRECTORY, attempt):
                 return True
-        except NotFound:
+        except (NotFound, _DanglingLink):
             return False
 
     @contextmanager
@@ -127,7 +134,7 @@ class LocalBackend(Backend):
             names = [name for name in names if name.startswith(stem)]
         objects, folders = {}, []
         for name in names[first : first + limit]:
-            # This skips files deleted since the scan, broken links, devices and pipes.
+            # This skips files deleted since the scan, devices and pipes.
             with suppress(NotFound, Denied):
                 if not name.endswith("/"):
                     objects[name] = self.stat(prefix + name, attempt)
@@ -242,7 +249,7 @@ class LocalBackend(Backend):
     @contextmanager
     def _open(self, key: str, flags: int, attempt: Attempt) -> Iterator[int]:
         try:
-            descriptor = os.open(f"{self.root}/{key}", flags)
+            descriptor = self._open_descriptor(key, flags)
             try:
                 if self._confined:
                     self._check_inside(descriptor, key)
@@ -256,6 +263,24 @@ class LocalBackend(Backend):
             kind = Denied if isinstance(error, PermissionError) else StoreFailed
             raise kind(f"{self.locate(key)}: {error.strerror}") from error
 
+    def _open_descriptor(self, key: str, flags: int) -> int:
+        """With nothing but `O_PATH`, a dangling link is itself opened, so that it can be shown."""
+        path = f"{self.root}/{key}"
+        try:
+            return os.open(path, flags)
+        except OSError as error:
+            if error.errno not in _ABSENT:
+                raise
+            nearest = key.rstrip("/")
+            while nearest and not os.path.lexists(f"{self.root}/{nearest}"):
+                nearest = nearest.rpartition("/")[0]
+            link = f"{self.root}/{nearest}"
+            if not os.path.islink(link) or os.path.exists(link):
+                raise
+            if nearest == key and flags == os.O_PATH:
+                return os.open(path, flags | os.O_NOFOLLOW)
+            raise _DanglingLink(f"{link}: a symbolic link that leads nowhere") from error
+
     def _check_inside(self, descriptor: int, key: str) -> None:
         # We check the open descriptor and not the path, so nobody can swap a link in between.
         path = os.readlink(f"/proc/self/fd/{descriptor}")
@@ -263,7 +288,7 @@ class LocalBackend(Backend):
             raise Denied(f"{self.locate(key)}: a link that leads out of the source")
 
     def _describe(self, status: os.stat_result, key: str) -> ObjectInfo:
-        if not stat.S_ISREG(status.st_mode):
+        if not (stat.S_ISREG(status.st_mode) or stat.S_ISLNK(status.st_mode)):
             raise NotFound(f"{self.locate(key)}: no regular file")
         # Inode numbers are reused at once and mtime can be set, so ctime is needed too.
         generation = f"{status.st_ino}-{status.st_size}-{status.st_mtime_ns}-{status.st_ctime_ns}"

@@ -8,12 +8,12 @@ import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NoReturn
 from urllib.parse import quote, unquote_plus, urlencode
 from xml.etree import ElementTree
 from xml.sax.saxutils import escape
 
-from arrayfs.core.base.errors import CannotList, Changed, Denied, NotFound, StoreFailed
+from arrayfs.core.base.errors import CannotList, Changed, Denied, NotFound, StoreFailed, brief
 from arrayfs.core.stores.backend import (
     Attempt,
     Condition,
@@ -37,6 +37,7 @@ from arrayfs.core.stores.http_objects import (
     DOCUMENT_BYTES,
     HttpBackend,
     error_for,
+    foreign_reply,
     header_time_ns,
     iso_time_ns,
     range_header,
@@ -47,6 +48,9 @@ _REGION = re.compile(r"[a-z0-9-]+")
 _HOST_LABEL = re.compile(r"[a-z0-9][a-z0-9-]*")
 _BAD_LOGIN = {"InvalidAccessKeyId", "SignatureDoesNotMatch", "ExpiredToken", "InvalidToken"}
 _TRY_AGAIN = {"BadDigest", "ConditionalRequestConflict", "SlowDown"}
+_ABSENT = {"NoSuchKey", "NoSuchUpload", "NoSuchVersion"}
+_NO_TOKEN = object()
+"""The cursor after a page that is truncated, but does not say how to go on."""
 _COPIED = re.compile(r"content-(type|encoding|language|disposition)|cache-control|x-amz-meta-.*")
 _HISTORY_HEADER = f"x-amz-meta-{HISTORY}"
 _MOST_PARTS = 10_000
@@ -65,6 +69,7 @@ class S3Backend(HttpBackend, CloudBackend):
             endpoint or environment("AWS_ENDPOINT_URL_S3") or environment("AWS_ENDPOINT_URL")
         )
         self.realm = self._endpoint or ""
+        self.lists_in_order = not self._endpoint and not bucket.endswith("--x-s3")
         self._region = environment("AWS_REGION") or environment("AWS_DEFAULT_REGION") or "us-east-1"
         self._login = None if anonymous else _Login(self.url, key_file)
 
@@ -91,6 +96,10 @@ class S3Backend(HttpBackend, CloudBackend):
             yield self._as_download(reply, key, _generation(reply.headers.get("ETag")), attempt)
 
     def list(self, prefix: str, stem: str, cursor: object, limit: int, attempt: Attempt) -> Listing:
+        if cursor is _NO_TOKEN:
+            raise StoreFailed(
+                f"{self.locate(prefix)}: the listing is truncated, with no token for the rest"
+            )
         query = {
             "list-type": "2",
             "prefix": self._root + prefix + stem,
@@ -116,11 +125,12 @@ class S3Backend(HttpBackend, CloudBackend):
             for item in page.iterfind("{*}Contents")
         }
         folders = page.iterfind("{*}CommonPrefixes/{*}Prefix")
-        more = page.findtext("{*}IsTruncated") == "true"
+        token = page.findtext("{*}NextContinuationToken")
+        truncated = page.findtext("{*}IsTruncated", "true" if token else "").strip().lower()
         return Listing(
             objects,
             [decode(folder.text or "")[skip:-1] for folder in folders],
-            page.findtext("{*}NextContinuationToken") if more else None,
+            (token or _NO_TOKEN) if truncated in ("true", "1") else None,
         )
 
     def session(self, put: Put) -> UploadSession:
@@ -180,9 +190,18 @@ class S3Backend(HttpBackend, CloudBackend):
         if self._login:
             headers = self._login.sign(method, url, headers, region)
         with self._client.request(method, url, headers, attempt, follow=False, body=body) as reply:
+            if method == "HEAD" and reply.status in (404, 410):
+                self._confirm_absent(reply, key, attempt)
             if reply.status not in (200, 204, 206, 416):
                 raise self._error_for(reply, key, region, listing)
             yield reply
+
+    def _confirm_absent(self, reply: Reply, key: str, attempt: Attempt) -> NoReturn:
+        """The reply to a HEAD has no error code, so unless it bears S3's mark we ask with a GET."""
+        if reply.headers.get("x-amz-request-id"):
+            raise NotFound(f"{self.locate(key)}: no such object")
+        with self._request("GET", key, {}, range_header(Span(0, 1)), attempt):
+            raise Transient(f"HTTP {reply.status} for an object that is there")
 
     def _error_for(self, reply: Reply, key: str, region: str, listing: bool) -> Exception:
         body = _parse(reply.read(16384))
@@ -196,9 +215,13 @@ class S3Backend(HttpBackend, CloudBackend):
         if code == "RequestTimeout":
             return Transient(code)
         error = error_for(reply, self.locate(key), f"{code} {body.findtext('Message', '')}".strip())
-        if isinstance(error, NotFound) and (listing or code == "NoSuchBucket"):
-            # With NotFound, the chunks of a deleted bucket would read as fill values.
-            return StoreFailed(f"s3://{self._bucket}: no such bucket")
+        if isinstance(error, NotFound) and (listing or code not in _ABSENT):
+            # With NotFound, chunks would read as fill values.
+            if code == "NoSuchBucket":
+                return StoreFailed(f"s3://{self._bucket}: no such bucket")
+            if code:
+                return StoreFailed(f"{self.locate(key)}: the store answered {brief(code)}")
+            return foreign_reply(reply, self.locate(key), "S3")
         if code in _BAD_LOGIN:
             return Denied(f"{self.locate(key)}: permission denied: bad credentials ({code})")
         return CannotList(str(error)) if listing and isinstance(error, Denied) else error

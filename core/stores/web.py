@@ -4,7 +4,7 @@ import re
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from urllib.parse import quote, urlsplit
+from urllib.parse import quote, unquote, urlsplit
 
 from arrayfs.core.base.errors import CannotList, NotFound, TooLarge
 from arrayfs.core.base.limits import SKIPPED_BYTES, MiB, human_size
@@ -15,7 +15,9 @@ from arrayfs.core.stores.http_objects import (
     body_position,
     error_for,
     header_time_ns,
+    is_web_page,
     range_header,
+    redirected_away,
 )
 from arrayfs.core.stores.http_reply import Reply
 
@@ -68,7 +70,7 @@ class WebBackend(HttpBackend):
         with self._request("HEAD", prefix.rstrip("/"), {}, attempt) as reply:
             if reply.status in (408, 429) or (reply.status >= 500 and reply.status != 501):
                 raise error_for(reply, self.locate(prefix))
-            if _is_folder(reply):
+            if _is_folder(reply, prefix.rstrip("/")):
                 return True
         if not self._shows_folders:
             raise CannotList(f"{self.locate(prefix)}: the server does not show folders")
@@ -85,7 +87,7 @@ class WebBackend(HttpBackend):
     def _describe(self, key: str, attempt: Attempt) -> tuple[ObjectInfo, bool]:
         """The object, and whether its generation can be trusted yet (see `_is_settled`)."""
         with self._request("HEAD", key, {}, attempt) as reply:
-            if reply.status not in (403, 405, 501) or _is_folder(reply):
+            if reply.status not in (403, 405, 501) or _is_folder(reply, key):
                 self._check_file(reply, key, (200,))
                 if reply.length is not None:
                     return _info(reply, reply.length)
@@ -122,14 +124,28 @@ class WebBackend(HttpBackend):
             yield reply
 
     def _check_file(self, reply: Reply, key: str, statuses: tuple[int, ...]) -> None:
-        if _is_folder(reply):
+        if _is_folder(reply, key):
             raise NotFound(f"{self.locate(key)}: a folder, not an object")
+        path = _path_of(reply)
+        # A download link under another name may serve the object, but cannot say that it is absent.
+        if not path.endswith(f"/{key}") and (
+            path.endswith("/")
+            or reply.status in (404, 410)
+            or (is_web_page(reply) and not key.lower().endswith((".html", ".htm")))
+        ):
+            raise redirected_away(reply, self.locate(key))
         if reply.status not in statuses:
             raise error_for(reply, self.locate(key))
 
 
-def _is_folder(reply: Reply) -> bool:
-    return urlsplit(reply.url).path.endswith("/")
+def _path_of(reply: Reply) -> str:
+    return unquote(urlsplit(reply.url).path, errors="surrogateescape") or "/"
+
+
+def _is_folder(reply: Reply, key: str) -> bool:
+    """Whether `key` led to `key/`. A redirect to another folder, such as `/login/`, is no sign."""
+    folder = f"/{key}/" if key else "/"
+    return _path_of(reply).endswith((folder, folder + "index.html"))
 
 
 def _generation(reply: Reply) -> str:

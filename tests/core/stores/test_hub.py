@@ -17,8 +17,10 @@ from arrayfs.core.base.errors import BadRequest, Denied, NotFound, StoreFailed
 from arrayfs.core.io.connect import connect
 from arrayfs.core.runtime.engine import open_engine
 from arrayfs.core.stores.sources import Access, open_backend, split_location
+from tests.core.stores.test_http import head, scripted
 from tests.support.inprocess import open_paths
 from tests.support.mounts import run
+from tests.support.proxy import page, proxying, redirect
 
 FIRST, SECOND = "a" * 40, "b" * 40
 WEIGHT = np.arange(300_000, dtype="float32")
@@ -165,6 +167,34 @@ async def test_where_the_token_comes_from(hub, tmp_path, monkeypatch):
     async with hub.open(anonymous=True) as paths:
         with pytest.raises(Denied, match="set HF_TOKEN"):
             await paths.list()
+
+
+@pytest.mark.parametrize("fault", ["404", "login"])
+async def test_a_proxy_cannot_make_a_file_absent_or_replace_it(hub, fault):
+    def in_front(exchange):
+        if fault == "404":
+            return page(404)
+        return page(200) if exchange.path == "/login" else redirect("/login")
+
+    with proxying(hub.url) as proxy:
+        async with open_paths(open_backend("hf://org/repo", Access(True, proxy.url))) as paths:
+            await paths.list()
+            proxy.handle = in_front
+            for key in "é #?.txt", "sub/y":
+                with pytest.raises(StoreFailed):
+                    await paths.bucket.folder("", 0).read(key, limit=99)
+
+
+async def test_the_token_does_not_cross_a_network_in_clear(monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "hf_secret")
+    with scripted([head(401, "Content-Length: 0")]) as (proxy, requests):
+        monkeypatch.setenv("http_proxy", proxy)  # So the name below is never looked up.
+        monkeypatch.setenv("no_proxy", "")
+        backend = open_backend("hf://org/repo", Access(endpoint="http://mirror.invalid"))
+        async with open_paths(backend) as paths:
+            with pytest.raises(Denied, match="plain http"):
+                await paths.list()
+    assert "hf_secret" not in "".join(requests)
 
 
 def test_locations():
