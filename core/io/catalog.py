@@ -5,6 +5,9 @@ request each. An answer carries the time when it was asked for; callers say how 
 
 A folder wins over a file of the same name. The key `a/` sorts after `a` and may come a page later,
 so a page settles the names whose `name/` it spans, and hands later files on to the next.
+
+Some look-alikes of S3 and GCS list in another order. There a page shows that a name is absent only
+if it is the whole listing, and a folder that proves to be unsorted is read whole and sorted here.
 """
 
 import bisect
@@ -19,7 +22,7 @@ from typing import NamedTuple, TypeAlias
 import trio
 
 from arrayfs.core.base import names
-from arrayfs.core.base.errors import CannotList, Denied, NotFound, brief
+from arrayfs.core.base.errors import CannotList, Denied, NotFound, StoreFailed, TooLarge, brief
 from arrayfs.core.base.tasks import gather
 from arrayfs.core.runtime.engine import Engine
 from arrayfs.core.stores.backend import Listing, ObjectInfo
@@ -35,6 +38,7 @@ _MISSES_BEFORE_LISTING = 3
 _PAGES_PER_MISS = 2
 _LISTING_WAIT_SECONDS = 0.5  # How long a lookup waits for a listing that is under way.
 _REMEMBERED_FOLDERS = 4096
+_UNSORTED_NAMES = 200_000
 
 
 class Entry(NamedTuple):
@@ -60,9 +64,11 @@ class _Page:
     entries: dict[str, Entry]
     seen: float
     next: _Start | None = None
+    complete: bool = True
+    """Whether it is certain to hold every name that it spans."""
 
     def settles(self, name: str) -> bool:
-        return self.after < name + "/" <= self.last
+        return self.after < name + "/" <= self.last and (self.complete or name in self.entries)
 
 
 @dataclass(slots=True)
@@ -93,6 +99,7 @@ class Catalog:
         self._ttl = ttl
         self._markers = markers
         self._folders: OrderedDict[str, _FolderState] = OrderedDict()
+        self._is_unsorted = False
 
     async def lookup(self, prefix: str, name: str, since: float) -> Entry | None:
         """What `name` under `prefix` was, at `since` or later."""
@@ -163,7 +170,8 @@ class Catalog:
                 state.unlistable = True
             else:
                 last = stem + _LAST if listing.cursor is None else _last_key(listing, stem)
-                page = _Page(stem, last, _entries_of(listing, now), now)
+                complete = listing.cursor is None or self._store.backend.lists_in_order
+                page = _Page(stem, last, _entries_of(listing, now), now, None, complete)
                 if page.settles(name):
                     self._keep(("name", self._source, prefix, stem), page)
                     return page
@@ -226,16 +234,13 @@ class Catalog:
     async def _page(self, prefix: str, start: _Start, since: float) -> _Page:
         key = ("page", self._source, prefix, start.after)
         page: _Page | None = self._engine.cache.get(key)
-        if page and page.seen >= since:
+        if page and page.seen >= since and not (self._is_unsorted and page.next):
             return page
         return await self._engine.flights.share(key, lambda: self._list(prefix, start), since)
 
     async def _list(self, prefix: str, start: _Start) -> _Page:
         now = trio.current_time()
-        listing = await self._store.list(prefix, start.cursor)
-        while listing.cursor is not None and _last_key(listing, start.after) == start.after:
-            # Empty, or only the folder's marker.
-            listing = await self._store.list(prefix, listing.cursor)
+        listing = await self._next_listing(prefix, start)
         last = _LAST if listing.cursor is None else _last_key(listing, start.after)
         found = {entry.name: entry for entry in start.carried} | _entries_of(listing, now)
         entries, carried = {}, []
@@ -251,13 +256,50 @@ class Catalog:
             elif name + "/" > start.after:
                 entries[name] = found[name]
         following = None if listing.cursor is None else _Start(last, listing.cursor, carried)
-        page = _Page(start.after, last, entries, now - listing.age, following)
+        backend, is_whole = self._store.backend, not (start.after or following)
+        # A local listing leaves out what we may not look at, and asking for a name is cheap there.
+        complete = backend.remote and (backend.lists_in_order or is_whole)
+        page = _Page(start.after, last, entries, now - listing.age, following, complete)
         self._keep(("page", self._source, prefix, start.after), page)
         starts = self._state(prefix).page_starts
         starts[bisect.bisect_left(starts, start.after) : bisect.bisect_left(starts, last)] = [
             start.after
         ]
         return page
+
+    async def _next_listing(self, prefix: str, start: _Start) -> Listing:
+        """The names that follow `start`: at least one, unless the folder ends."""
+        cursor = start.cursor
+        while True:
+            listing = await self._store.list(prefix, cursor)
+            files, folders = list(listing.objects), [name + "/" for name in listing.folders]
+            if min(files + folders, default=start.after) < start.after:
+                self._is_unsorted = True
+                raise StoreFailed(
+                    f"{self._store.locate(prefix)}: the store's listing is not sorted, "
+                    "so names were missed"
+                )
+            if (cursor := listing.cursor) is None:
+                return listing
+            if not start.after and (
+                self._is_unsorted or files != sorted(files) or folders != sorted(folders)
+            ):
+                return await self._with_later_pages(prefix, listing)
+            if _last_key(listing, start.after) != start.after:  # It may hold only the marker.
+                return listing
+
+    async def _with_later_pages(self, prefix: str, listing: Listing) -> Listing:
+        objects, folders, count = dict(listing.objects), list(listing.folders), 0
+        while listing.cursor is not None:
+            if (count := count + len(listing.objects) + len(listing.folders)) >= _UNSORTED_NAMES:
+                raise TooLarge(
+                    f"{self._store.locate(prefix)}: the store's listing is not sorted, and has "
+                    f"more than the limit of {_UNSORTED_NAMES:,} names for sorting it"
+                )
+            listing = await self._store.list(prefix, listing.cursor)
+            objects |= listing.objects
+            folders += listing.folders
+        return Listing(objects, folders, None)
 
     def _keep(self, key: tuple[object, ...], page: _Page) -> None:
         self._engine.cache.put(key, page, sum(_ENTRY_BYTES + len(name) for name in page.entries))
