@@ -1,8 +1,10 @@
 """The disk cache in front of one store.
 
-The cache is never trusted to say what is current. A read that is pinned to a generation needs no
-request; any other asks the store whether the generation on disk still holds, unless this process
-has heard so recently enough. Whatever goes wrong with the disk, the read goes to the store.
+The cache is never trusted to say what is current, or who may read it: mounts with other credentials
+share it. A read that is pinned to a generation needs no request once the store has served the
+object to this mount. Any other asks the store whether the generation on disk still holds, unless
+this mount has heard so recently enough. Whatever goes wrong with the disk, the read goes to the
+store.
 """
 
 import hashlib
@@ -18,7 +20,7 @@ from typing import TypeVar
 import trio
 
 from arrayfs.core.base import trace
-from arrayfs.core.base.errors import Changed, NotFound, StoreFailed
+from arrayfs.core.base.errors import Changed, Denied, NotFound, StoreFailed
 from arrayfs.core.runtime.context import FOREGROUND, ReadContext
 from arrayfs.core.runtime.gate import Gate
 from arrayfs.core.stores.backend import Backend, Change, Fetched, Span, Unchanged
@@ -71,7 +73,9 @@ class DiskCache:
                     ReadRequest(key, Span(missing.start, missing.stop), info, "", len(missing))
                 )
                 found.data[missing.start - found.wanted.start :][: len(missing)] = rest.data
-            elif not pinned and not self._is_confirmed(key, info.generation, since):
+            elif pinned:
+                await self._check_access(key, info.generation, fetch)
+            elif not self._is_confirmed(key, info.generation, since):
                 with suppress(Unchanged):
                     return await fetch(request._replace(unless=info.generation))
         except Changed:
@@ -121,6 +125,9 @@ class DiskCache:
         except Unchanged:
             self._confirm(key, unless, asked)
             raise
+        except Denied:
+            self._confirmed.pop(key, None)
+            raise
         except NotFound:
             self._confirmed.pop(key, None)
             if unless:
@@ -129,12 +136,22 @@ class DiskCache:
         info = fetched.info
         wanted = span.within(info.size)
         if info.generation and wanted and len(wanted) == len(fetched.data):
-            if not pinned:
-                self._confirm(key, info.generation, asked)
+            # A pinned read proves that we may read the object, but not always that it is current.
+            self._confirm(key, info.generation, -math.inf if pinned else asked)
             version = Version(info, fetched.gzipped)
             write = partial(self.extents.write, address, version, wanted.start, fetched.data)
             await self._on_disk("write", write, context)
         return fetched
+
+    async def _check_access(self, key: str, generation: str, fetch: Downloader) -> None:
+        """A listing gives the generation even to those who may not read the object."""
+        if key in self._confirmed and self._confirmed[key][0]:
+            return
+        try:
+            with suppress(Unchanged):
+                await fetch(ReadRequest(key, Span(0, 1), None, generation, 1))
+        except NotFound as error:
+            raise Changed(f"{self._locate(key)}: deleted while it was open") from error
 
     def _address(self, key: str) -> Address:
         return Address(self._locate(key).encode(errors="surrogatepass"), self._realm)

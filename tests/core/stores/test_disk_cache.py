@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 import trio
 
-from arrayfs.core.base.errors import BadRequest, Changed, NotFound, TooLarge
+from arrayfs.core.base.errors import BadRequest, Changed, Denied, NotFound, TooLarge
 from arrayfs.core.base.limits import KiB, MiB
 from arrayfs.core.stores.backend import Span
 from arrayfs.core.stores.disk import cache
@@ -104,6 +104,30 @@ async def test_a_changed_or_deleted_object_is_not_served(tmp_path):
         with pytest.raises(NotFound):
             await store.read("b", since=-np.inf)
     assert len(extent_files(tmp_path)) == 1
+
+
+async def test_what_the_store_refuses_a_mount_is_not_served_from_the_cache(gcs, tmp_path):
+    gcs.put("secret", b"abc")
+    async with open_paths(gcs_backend(gcs), cache_dir=str(tmp_path)) as paths:
+        assert await paths.read("secret") == b"abc"
+    async with open_paths(gcs_backend(gcs), cache_dir=str(tmp_path)) as paths:
+        await paths.list()  # It may list, and so learns the generation.
+        with gcs.faults(match="secret", status=403), pytest.raises(Denied):
+            await paths.read("secret")
+
+
+async def test_access_is_confirmed_once_an_object_and_without_data(gcs, tmp_path):
+    gcs.put("a", data := noise(MiB))
+    for _ in range(2):
+        gcs.stats()
+        with closing(gcs_backend(gcs)) as backend:
+            async with cached(backend, tmp_path) as store:
+                info = await store.stat("a")
+                gcs.log()
+                for at in range(0, MiB, 256 * KiB):
+                    fetched = await store.read("a", Span(at, at + 256 * KiB), pinned=info)
+                    assert fetched.data == data[at : at + 256 * KiB]
+    assert gcs.reads() == {"a": 1} and not gcs.stats()["bytes"]
 
 
 async def test_the_same_url_at_another_endpoint_is_another_source(tmp_path):
