@@ -78,10 +78,10 @@ class GcsBackend(HttpBackend, CloudBackend):
         self.realm = self._endpoint = endpoint.rstrip("/").removesuffix("/storage/v1")
         self.objects_path = f"/storage/v1/b/{quote(bucket, safe='')}/o"
         self.lists_in_order = self._endpoint == _DEFAULT_ENDPOINT
-        self._in_clear = urlsplit(endpoint).scheme != "https"
+        self._withholds_tokens = not anonymous and urlsplit(endpoint).scheme != "https"
         self._login = self._write_login = None
         # Like Google's own clients, we look for no credentials on behalf of an emulator.
-        if not (anonymous or (emulator and self._in_clear and not key_file)):
+        if not (anonymous or (emulator and self._withholds_tokens and not key_file)):
             self._login = _Login(self.url, key_file, "read_only", endpoint)
             self._write_login = _Login(self.url, key_file, "read_write", endpoint)
 
@@ -214,7 +214,9 @@ class GcsBackend(HttpBackend, CloudBackend):
         if isinstance(error, NotFound) and "No such object" not in detail:
             return _UnexplainedNotFound(str(error))
         if isinstance(error, Denied):
-            note = "; Google's tokens are not sent over plain http" if self._in_clear else ""
+            note = (
+                "; Google's tokens are not sent over plain http" if self._withholds_tokens else ""
+            )
             return _Forbidden(f"{error}{note}")
         return error
 

@@ -47,13 +47,19 @@ def scripted(*replies, tls=None):
                         continue
                     self.wfile.write(step) if isinstance(step, bytes) else time.sleep(step)
 
-    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), Handler) as server:
+    with serving(Handler, tls) as url:
+        yield url, requests
+
+
+@contextmanager
+def serving(handler, tls):
+    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), handler) as server:
         server.daemon_threads, server.handle_error = True, lambda *_: None
         if tls:
             server.socket = tls.wrap_socket(server.socket, server_side=True)
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         try:
-            yield f"http{'s' * bool(tls)}://127.0.0.1:{server.server_address[1]}", requests
+            yield f"http{'s' * bool(tls)}://127.0.0.1:{server.server_address[1]}"
         finally:
             server.shutdown()
 
@@ -234,15 +240,8 @@ def tunnelling(tls):
                         return
                     peers[ready[0]].sendall(data)
 
-    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), Handler) as server:
-        server.daemon_threads, server.handle_error = True, lambda *_: None
-        if tls:
-            server.socket = tls.wrap_socket(server.socket, server_side=True)
-        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-        try:
-            yield f"http{'s' * bool(tls)}://ann:secret@127.0.0.1:{server.server_address[1]}", heads
-        finally:
-            server.shutdown()
+    with serving(Handler, tls) as url:
+        yield url.replace("//", "//ann:secret@"), heads
 
 
 @pytest.fixture
