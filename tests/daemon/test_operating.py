@@ -51,9 +51,9 @@ def test_warm_without_a_mount_fills_the_cache_of_a_mount(mnt, module_gcs, cache,
     module_gcs.put("late/big", data := noise(6 * MiB))
     arrayfs("warm", f"{module_gcs.source}/late", *module_gcs.flags, "--cache-dir", cache)
     caching.refresh(str(mnt / "nothing"), Settings())
-    module_gcs.log()
+    module_gcs.stats()
     assert (mnt / "late/big").read_bytes() == data
-    assert not module_gcs.reads()
+    assert not module_gcs.stats()["bytes"]  # The mount only has its access confirmed.
 
 
 async def test_warm_goes_through_a_group_once():
