@@ -1,6 +1,7 @@
 """The life of a mount's process: connect, mount, serve until unmounted or signalled."""
 
 import ctypes
+import dataclasses
 import gc
 import logging
 import math
@@ -19,6 +20,8 @@ from arrayfs.core.base.errors import ArrayfsError, BadRequest, TimedOut
 from arrayfs.core.base.limits import MiB, human_size
 from arrayfs.core.base.tasks import task_group
 from arrayfs.core.namespace import registry
+from arrayfs.core.namespace.modes import Modes
+from arrayfs.core.stores.local import LocalBackend
 from arrayfs.core.stores.sources import local_path
 from arrayfs.daemon import metrics, mounts
 from arrayfs.daemon.control.server import listen, serve_control
@@ -28,7 +31,8 @@ from arrayfs.daemon.source import open_tree
 from arrayfs.daemon.spooling import prepare_spool
 from arrayfs.fusefs.failures import Failures
 from arrayfs.fusefs.handshake import shake_hands
-from arrayfs.fusefs.operations import Operations, Owner
+from arrayfs.fusefs.operations import Operations
+from arrayfs.fusefs.owner import Owner
 from arrayfs.fusefs.session import serve_requests
 
 log = logging.getLogger(__name__)
@@ -76,8 +80,14 @@ async def _serve(source: str, mountpoint: str, settings: Settings, launcher: Lau
                 log.warning("%s is empty", url)
         if checking.cancelled_caught:
             raise TimedOut(f"{url}: timed out: no answer from the store for {launcher.timeout:g} s")
-        failures, owner = Failures(), Owner(settings.uid, settings.gid, settings.umask)
-        operations = Operations(tree.root(), failures, owner)
+        backend, shared = tree.bucket.store.backend, settings.allow_other
+        root = backend.root if isinstance(backend, LocalBackend) else None
+        tree = dataclasses.replace(tree, modes=Modes(root, shared))
+        # Where it protects nothing, the usual umask would only make `sed -i` change a file's mode.
+        masks_all = shared or settings.umask != Settings().umask
+        owner = Owner(settings.uid, settings.gid, settings.umask, shared, masks_all)
+        failures = Failures()
+        operations = Operations(tree, failures, owner)
         if settings.allow_writes:
             from arrayfs.fusefs.writing.operations import WritableOperations
 
