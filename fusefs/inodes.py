@@ -8,24 +8,36 @@ import itertools
 import math
 from collections import OrderedDict
 from collections.abc import AsyncGenerator, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import trio
 
 from arrayfs.core.base.errors import NotFound
 from arrayfs.core.namespace.nodes import Directory, FileNode, Node
 from arrayfs.core.runtime.memory_cache import MemoryCache
+from arrayfs.core.stores.permissions import Permissions
 
 Entry = tuple[str, Node | None]
 Evict = Callable[["Inode"], None]
 
 ROOT = 1
+FOLLOWED = ".arrayfs-followed"
+"""The folder in which links are followed. It is no part of a key."""
 _EXPIRY_SECONDS = 30
 _KEPT_FILES = 40_000
 # `find` lists 100,000 names before it looks at any. Given the memory, none is looked up twice.
 _MOST_FILES = 120_000
 _FILE_BYTES = 1024
 _KEPT_DIRECTORIES = 20_000
+
+
+class LinkNode(Node):
+    __slots__ = ("expires", "mtime_ns", "target")
+
+    def __init__(self, target: str, mtime_ns: int, expires: float) -> None:
+        self.target = target
+        self.mtime_ns: int = mtime_ns
+        self.expires: float = expires
 
 
 @dataclass(slots=True, eq=False)
@@ -43,12 +55,21 @@ class Inode:
     """Whether it was opened for writing, so that the kernel's cached pages may be stale."""
     outdated: bool = False
     """Whether a write has replaced or removed its file. The kernel may still cache its name."""
+    permissions: Permissions | None = field(default=None, init=False)
+    """They outlast the node, which a write replaces and a rename drops."""
+
+    def __post_init__(self) -> None:
+        self.note_permissions(self.node)
+
+    def note_permissions(self, node: Node | None) -> None:
+        self.permissions = (node and node.permissions) or self.permissions
 
     @property
     def path(self) -> str:
         names, inode = [], self
         while inode.parent:
-            names.append(inode.name)
+            if inode.name != FOLLOWED:
+                names.append(inode.name)
             inode = inode.parent
         return "/".join(reversed(names))
 
@@ -102,6 +123,8 @@ class Inodes:
             node = await self.find(inode.parent, inode.name)
         if not isinstance(node, Directory):
             raise NotFound(f"{inode.path} is not a folder")
+        if node is not inode.node:
+            inode.note_permissions(node)
         inode.node = node
         return node
 
@@ -116,11 +139,17 @@ class Inodes:
         old = known.node
         if old and node and old.expires > node.expires:
             return known  # A listing may be older than the last lookup.
-        if isinstance(old, FileNode) and isinstance(node, FileNode):
+        if isinstance(old, LinkNode) or isinstance(node, LinkNode):
+            if getattr(old, "target", None) == getattr(node, "target", None):
+                known.node = node
+                return known
+        elif isinstance(old, FileNode) and isinstance(node, FileNode):
             if old.version == node.version:
+                known.note_permissions(node)
                 known.node = old if old.derived else node
                 return known
         elif not isinstance(old, FileNode) and not isinstance(node, FileNode):
+            known.note_permissions(node)
             known.node = node or (old if isinstance(old, Directory) and old.holds_state else None)
             return known
         return Inode(next(self._numbers), parent, name, node)
@@ -164,6 +193,8 @@ class Inodes:
             if isinstance(inode.node, FileNode):
                 if inode.node.expires != math.inf:  # It is not being written.
                     del self._by_name[name]
+            elif isinstance(inode.node, LinkNode):
+                del self._by_name[name]
             else:
                 inode.node = None
         return [inode for _, inode in found]
@@ -188,7 +219,7 @@ class Inodes:
                 self._evict(inode)
 
     def _queue_of(self, inode: Inode) -> OrderedDict[Inode, None]:
-        return self._files if isinstance(inode.node, FileNode) else self._directories
+        return self._files if isinstance(inode.node, FileNode | LinkNode) else self._directories
 
 
 def _is_stale(node: Node | None, now: float) -> bool:

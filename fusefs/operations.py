@@ -6,7 +6,6 @@ import itertools
 import os
 import stat
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import partial
 
 import pyfuse3
@@ -16,42 +15,39 @@ from pyfuse3 import FileHandleT, FileNameT, FlagT, InodeT, ModeT, RequestContext
 from arrayfs.core.base import trace
 from arrayfs.core.base.errors import NotFound
 from arrayfs.core.base.limits import NAME_BYTES
-from arrayfs.core.namespace.nodes import Directory, FileNode
+from arrayfs.core.namespace.nodes import FileNode
+from arrayfs.core.namespace.plain import Namespace
 from arrayfs.core.namespace.refreshing import depends_on
 from arrayfs.core.runtime.memory_cache import MemoryCache
 from arrayfs.fusefs import page_cache
 from arrayfs.fusefs.failures import Failures
 from arrayfs.fusefs.handles import Handle
-from arrayfs.fusefs.inodes import Inode, Inodes, path_in
+from arrayfs.fusefs.inodes import ROOT, Inode, Inodes, LinkNode, path_in
 from arrayfs.fusefs.invalidator import EntryInvalidator
 from arrayfs.fusefs.listing import Listing
 from arrayfs.fusefs.node_ids import CAN_SET_NODE_ID, set_node_id
+from arrayfs.fusefs.owner import Owner
 from arrayfs.fusefs.read_ahead import ReadAhead
 
 _FOREVER = 10 * 365 * 86400
+_ROOT_SECONDS = 1
 _BLOCK = 4096  # Python sizes its read buffer by it, so a larger one would widen small reads.
 _DOTS = 2  # Each listing starts with `.` and `..`.
-
-
-@dataclass(frozen=True)
-class Owner:
-    uid: int
-    gid: int
-    umask: int
 
 
 class Operations(pyfuse3.Operations):
     supports_dot_lookup = False
 
-    def __init__(self, root: Directory, failures: Failures, owner: Owner) -> None:
+    def __init__(self, tree: Namespace, failures: Failures, owner: Owner) -> None:
         super().__init__()
         self.reads = self.read_bytes = 0
-        self._root = root
+        self._tree = tree
+        self._root = tree.root()
         self._failures = failures
-        self._owner = owner
+        self.owner = owner
         self.invalidator = EntryInvalidator()
         self._read_ahead: ReadAhead | None = None
-        self._inodes = Inodes(root, self.invalidator.soon)
+        self._inodes = Inodes(self._root, self.invalidator.soon)
         self._handle_numbers = itertools.count(1)
         self._files: dict[int, Handle] = {}
         self._listings: dict[int, tuple[Inode, Listing]] = {}
@@ -74,12 +70,19 @@ class Operations(pyfuse3.Operations):
 
     async def getattr(self, inode: InodeT, ctx: RequestContext) -> pyfuse3.EntryAttributes:
         found = self._inode(inode)
+        if inode == ROOT and (modes := self._tree.modes):  # No lookup ever renews the root's mode.
+            found.permissions = await modes.run(partial(modes.of, ""))
         attributes = self._attributes(found)
         if isinstance(found.node, FileNode) and found.node.derived:
             # Its inode may be renewed between a stat and an open, which `cp` would take for a
             # replaced file. So the number that programs see comes from the path.
             attributes.st_ino = path_number(found.path)
         return attributes
+
+    async def readlink(self, inode: InodeT, ctx: RequestContext) -> FileNameT:
+        if not isinstance(node := self._inode(inode).node, LinkNode):
+            raise pyfuse3.FUSEError(errno.EINVAL)
+        return FileNameT(os.fsencode(node.target))
 
     async def opendir(self, inode: InodeT, ctx: RequestContext) -> FileHandleT:
         found, number = self._inode(inode), next(self._handle_numbers)
@@ -219,19 +222,26 @@ class Operations(pyfuse3.Operations):
         return attributes
 
     def _attributes(self, inode: Inode) -> pyfuse3.EntryAttributes:
-        attributes, node, owner = pyfuse3.EntryAttributes(), inode.node, self._owner
+        attributes, node = pyfuse3.EntryAttributes(), inode.node
         attributes.st_ino = InodeT(inode.number)
-        attributes.attr_timeout = _FOREVER
-        attributes.st_uid, attributes.st_gid = owner.uid, owner.gid
+        attributes.attr_timeout = _FOREVER if inode.parent else _ROOT_SECONDS
+        is_file = isinstance(node, FileNode)
+        mode, attributes.st_uid, attributes.st_gid = self.owner.shown(
+            inode.permissions, not is_file
+        )
         attributes.st_blksize = _BLOCK
         attributes.st_nlink = 1  # For a directory this tells `find` that the count is unknown.
         if isinstance(node, FileNode):
-            attributes.st_mode = ModeT(stat.S_IFREG | 0o666 & ~owner.umask)
+            attributes.st_mode = ModeT(stat.S_IFREG | mode)
             attributes.st_size = node.size
             attributes.st_blocks = -(-node.size // 512)  # With 0, `tar -S` archives zeros.
             time = node.mtime_ns
+        elif isinstance(node, LinkNode):
+            attributes.st_mode = ModeT(stat.S_IFLNK | 0o777)
+            attributes.st_size = len(os.fsencode(node.target))
+            time = node.mtime_ns
         else:
-            attributes.st_mode = ModeT(stat.S_IFDIR | 0o777 & ~owner.umask)
+            attributes.st_mode = ModeT(stat.S_IFDIR | mode)
             time = self._root.mtime_ns
         attributes.st_atime_ns = attributes.st_mtime_ns = attributes.st_ctime_ns = time
         return attributes

@@ -15,11 +15,13 @@ from arrayfs.core.model.content import Content, Item
 from arrayfs.core.namespace import grammar, registry
 from arrayfs.core.namespace.content_folder import ContentFolder
 from arrayfs.core.namespace.info import InfoFile
+from arrayfs.core.namespace.modes import Audience
 from arrayfs.core.namespace.nodes import Directory, FileNode, Node, Resolution
 from arrayfs.core.namespace.recognition import Candidate, open_inside
 from arrayfs.core.namespace.registry import INFO
 from arrayfs.core.namespace.resolver import is_archive
 from arrayfs.core.runtime.engine import Engine
+from arrayfs.core.stores.permissions import READ, Permissions
 
 
 @dataclass(eq=False)
@@ -32,11 +34,14 @@ class InsideVersion:
     scope: str = ""
     began: float = math.inf
     """It ends early once this process has written under the prefix `scope` since then."""
+    audience: Audience | None = None
     mtime_ns: int = field(default_factory=time.time_ns)
     """Chunks change without the metadata, so any older time would mislead make and rsync."""
 
     @property
     def deadline(self) -> float:
+        if self.audience and self.audience.modes.last_change > self.began:
+            return -math.inf
         return -math.inf if self.bucket.has_written(self.scope, self.began) else self.expires
 
     def expire(self) -> None:
@@ -64,6 +69,13 @@ class _InsideNode(Node):
     @property
     def mtime_ns(self) -> int:
         return self._version.mtime_ns
+
+    @property
+    def permissions(self) -> Permissions | None:
+        found = self._version.audience.permissions if self._version.audience else None
+        if found and isinstance(self, Directory):  # Whoever may read it may enter it.
+            return found.with_mode(found.mode | (found.mode & READ) >> 2)
+        return found
 
 
 class DerivedNode(_InsideNode, FileNode):

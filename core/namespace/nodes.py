@@ -8,6 +8,7 @@ from arrayfs.core.base import limits
 from arrayfs.core.base.errors import TooLarge
 from arrayfs.core.io.file import File
 from arrayfs.core.model.content import Content
+from arrayfs.core.stores.permissions import Permissions
 
 
 @dataclass
@@ -42,6 +43,11 @@ class Resolution:
 
 class Node(ABC):
     __slots__ = ()
+
+    @property
+    def permissions(self) -> Permissions | None:
+        """None if it has no mode of its own."""
+        return None
 
     @property
     @abstractmethod

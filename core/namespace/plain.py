@@ -16,10 +16,12 @@ from arrayfs.core.io.catalog import Entry
 from arrayfs.core.io.file import File
 from arrayfs.core.namespace import registry
 from arrayfs.core.namespace.inside import InsideDirectory, InsideVersion
+from arrayfs.core.namespace.modes import Audience, GuardedFolder, Modes
 from arrayfs.core.namespace.nodes import Directory, FileNode, Node, Resolution
 from arrayfs.core.namespace.recognition import Candidate, open_inside, prefetch_markers
 from arrayfs.core.namespace.saved_views import SUFFIX
 from arrayfs.core.stores.backend import ObjectInfo
+from arrayfs.core.stores.permissions import Permissions
 
 
 @dataclass(frozen=True)
@@ -28,15 +30,25 @@ class Namespace:
     list_views: bool = False
     started_ns: int = field(default_factory=time.time_ns)
     """The time of every folder, since a store keeps none."""
+    modes: Modes | None = None
+    """Only a mount needs them. Other callers read with their own rights."""
 
-    def root(self) -> "PlainDirectory":
-        return PlainDirectory(self, "", math.inf)
+    def root(self, audience: Audience | None = None) -> "PlainDirectory":
+        return PlainDirectory(self, "", math.inf, audience=audience)
 
 
 class ObjectNode(FileNode):
-    __slots__ = ("_bucket", "_file", "_seen", "expires", "info", "key")
+    __slots__ = ("_bucket", "_file", "_seen", "expires", "info", "key", "permissions")
 
-    def __init__(self, bucket: Bucket, key: str, info: ObjectInfo, expires: float) -> None:
+    def __init__(
+        self,
+        bucket: Bucket,
+        key: str,
+        info: ObjectInfo,
+        expires: float,
+        permissions: Permissions | None = None,
+    ) -> None:
+        self.permissions: Permissions | None = permissions
         self._bucket = bucket
         self.key = key
         self.info = info
@@ -68,9 +80,27 @@ class ObjectNode(FileNode):
 
 
 class PlainDirectory(Directory):
-    __slots__ = ("_bucket", "_namespace", "_prefix", "expires", "mtime_ns")
+    __slots__ = (
+        "_audience",
+        "_bucket",
+        "_namespace",
+        "_prefix",
+        "expires",
+        "mtime_ns",
+        "permissions",
+    )
 
-    def __init__(self, namespace: Namespace, prefix: str, expires: float) -> None:
+    def __init__(
+        self,
+        namespace: Namespace,
+        prefix: str,
+        expires: float,
+        permissions: Permissions | None = None,
+        audience: Audience | None = None,
+    ) -> None:
+        """All that is entered from here counts toward `audience`, as for a saved view."""
+        self.permissions: Permissions | None = permissions
+        self._audience = audience
         self._namespace = namespace
         self._bucket = namespace.bucket
         self._prefix = prefix
@@ -83,10 +113,12 @@ class PlainDirectory(Directory):
             below = here.child(name)
             # On the way to an @ it must be a folder, so the store need not be asked.
             if not name.endswith("@"):
-                return PlainDirectory(self._namespace, below.prefix, self.expires)
+                return PlainDirectory(
+                    self._namespace, below.prefix, self.expires, None, self._audience
+                )
         prefetch_markers(here, name)
         if entry := await self._entry(name, here.since):
-            return self._node(entry)
+            return (await self._nodes([entry]))[0]
         if not name.endswith("@"):
             raise NotFound(f"{here.locate(name)}: no such file or folder")
         return await self._inside(here, name, resolution)
@@ -104,8 +136,8 @@ class PlainDirectory(Directory):
         since = trio.current_time() - self._bucket.ttl
         listed = self._bucket.trusted_since(self._prefix, since)
         async for page in self._bucket.catalog.entries(self._prefix, listed):
-            for entry in page:
-                yield entry.name, self._node(entry)
+            for entry, node in zip(page, await self._nodes(page), strict=True):
+                yield entry.name, node
             if self._namespace.list_views:
                 for name in await self._views_of(page, since):
                     yield name, None
@@ -119,15 +151,23 @@ class PlainDirectory(Directory):
             return await self._bucket.lookup(self._prefix, name, since)
         return None
 
-    def _node(self, entry: Entry) -> Node:
+    async def _nodes(self, entries: Sequence[Entry]) -> list[Node]:
+        if not (modes := self._namespace.modes):
+            return [self._node(entry, None) for entry in entries]
+        found = await modes.run(lambda: [modes.of(self._prefix + each.name) for each in entries])
+        return list(map(self._node, entries, found))
+
+    def _node(self, entry: Entry, permissions: Permissions | None) -> Node:
         key, expires = self._prefix + entry.name, entry.seen + self._bucket.ttl
         if entry.info is None:
-            return PlainDirectory(self._namespace, key + "/", expires)
-        return ObjectNode(self._bucket, key, entry.info, expires)
+            return PlainDirectory(self._namespace, key + "/", expires, permissions, self._audience)
+        return ObjectNode(self._bucket, key, entry.info, expires, permissions)
 
-    def _candidate(self, entry: Entry) -> Candidate[BucketFolder]:
+    def _candidate(self, entry: Entry, audience: Audience | None = None) -> Candidate[BucketFolder]:
         # Counting from when the name was seen keeps data within one TTL, through any caches.
         here = self._bucket.folder(self._prefix, entry.seen)
+        if audience and audience.modes.shared:
+            here = GuardedFolder(self._bucket, self._prefix, entry.seen, audience)
         key = self._prefix + entry.name
         file = self._bucket.file(key, entry.info, entry.seen) if entry.info else None
         return Candidate(here, entry.name, file)
@@ -135,21 +175,30 @@ class PlainDirectory(Directory):
     async def _inside(
         self, here: BucketFolder, name: str, resolution: Resolution | None
     ) -> InsideDirectory:
+        audience = self._audience
+        if not audience and (modes := self._namespace.modes):
+            audience = Audience(modes, self._prefix.rstrip("/"))
+
         async def find(stem: str) -> Candidate[BucketFolder] | None:
             if entry := await self._entry(stem, here.since):
-                return self._candidate(entry)
+                if audience:
+                    await audience.include((self._prefix + stem).rstrip("/"), entry.info is None)
+                return self._candidate(entry, audience)
             is_unknown = self._bucket.catalog.cannot_list(self._prefix) and names.is_usable(stem)
             if is_unknown and not stem.endswith("@"):
                 return Candidate(here, stem, is_presumed=True)
             return None
 
         began = trio.current_time()
-        found, content = await open_inside(self, here, name, find, resolution)
+        start = PlainDirectory(self._namespace, self._prefix, self.expires, None, audience)
+        found, content = await open_inside(start, here, name, find, resolution)
         key, expires = self._prefix + found.name, found.parent.since + self._bucket.ttl
+        if audience and not self._audience:
+            audience.shown_as = key.rstrip("/")
         # What is entered by a file may have other files beside it, or below them.
         scope = key + "/" if found.name and found.file is None else self._prefix
         return InsideDirectory(
-            InsideVersion(self._bucket, key, expires, scope, began), content, here.engine
+            InsideVersion(self._bucket, key, expires, scope, began, audience), content, here.engine
         )
 
     async def _views_of(self, page: Sequence[Entry], since: float) -> list[str]:

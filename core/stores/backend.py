@@ -59,6 +59,8 @@ class Change:
     """The key to move here, and what it must hold."""
     context: ReadContext = FOREGROUND
     """Bulk writes yield to reads, as bulk reads do."""
+    keeps_origin: bool = False
+    """Copy and do not move. Only an object store can."""
     applied: bool = False
     result: ObjectInfo | None = None
 

@@ -8,6 +8,7 @@ that we expected shows that we lost. If neither is there and the object has chan
 """
 
 import base64
+import gzip
 import hashlib
 import logging
 import os
@@ -34,7 +35,7 @@ from arrayfs.core.stores.backend import (
     conflict,
 )
 from arrayfs.core.stores.retry import Retrier
-from arrayfs.core.stores.uploads import Bytes, Upload
+from arrayfs.core.stores.uploads import Bytes, FileUpload, Upload, as_upload
 
 HISTORY = "arrayfs-writes"
 """The name under which an object's metadata holds the tokens of its recent writes."""
@@ -47,6 +48,7 @@ log = logging.getLogger(__name__)
 REMEMBERED_WRITES = 64  # About 1 KiB; S3 allows 2 KiB of metadata.
 _VERSION = "1"
 _ABORT_SECONDS = 3
+_GZIP_MAGIC = b"\x1f\x8b\x08"
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,6 +69,8 @@ class Put:
     """The bytes, or an object of the same store to copy."""
     expected: Expected
     history: str
+    attributes: Mapping[str, object]
+    """Those of the object that is copied or replaced."""
 
     @property
     def size(self) -> int:
@@ -117,6 +121,8 @@ class CloudBackend(Backend):
     writable = True
     part_bytes = 16 * MiB
     """An object of more than two parts is uploaded in parts."""
+    encoding_attribute: str
+    """The name of `Content-Encoding` among an object's attributes."""
 
     @abstractmethod
     def head(self, key: str, attempt: Attempt) -> ObjectMetadata:
@@ -177,14 +183,20 @@ class CloudChange:
         check_expected(self._backend.locate(key), source.info if source else None, expected)
         assert source
         result = await self._put(source)
-        await CloudChange(self._backend, self._retrier, Change(key, None, expected)).apply()
+        if not self._change.keeps_origin:
+            await CloudChange(self._backend, self._retrier, Change(key, None, expected)).apply()
         return result
 
     async def _put(self, source: Upload | ObjectMetadata) -> ObjectInfo:
         # Looking first fetches the history, and covers servers that let If-Match create a key.
         old = await self._check() if isinstance(self._expected, ObjectInfo) else None
         history = ",".join([_VERSION, self._entry, *_entries(old)[: REMEMBERED_WRITES - 1]])
-        put = Put(self._key, source, self._expected, history)
+        attributes: Mapping[str, object] = {}
+        if isinstance(source, ObjectMetadata):
+            attributes = source.attributes
+        elif old:
+            source, attributes = await trio.to_thread.run_sync(self._in_place_of, old, source)
+        put = Put(self._key, source, self._expected, history, attributes)
         session = self._backend.session(put)
         if self._expected is Condition.ABSENT and (
             session.parts or isinstance(source, ObjectMetadata)
@@ -208,6 +220,19 @@ class CloudChange:
         except BaseException:
             await self._abort(session)
             raise
+
+    def _in_place_of(self, old: ObjectMetadata, body: Upload) -> tuple[Upload, dict[str, object]]:
+        """The body and attributes that replace `old`. An encoding is kept only if it is true."""
+        attributes = dict(old.attributes)
+        if attributes.pop(self._backend.encoding_attribute, None) == "gzip":
+            is_packed = b"".join(body.pieces(range(body.size)[:3])) == _GZIP_MAGIC
+            # A mount's files hold the stored bytes. All other writers give the content.
+            is_stored_form = isinstance(body, FileUpload)
+            if not (is_packed or is_stored_form):
+                body = as_upload(gzip.compress(b"".join(body.pieces()), 6, mtime=0))
+            if is_packed == is_stored_form:
+                attributes[self._backend.encoding_attribute] = "gzip"
+        return body, attributes
 
     def _commit(self, session: UploadSession, size: int, attempt: Attempt) -> ObjectInfo:
         in_doubt = bool(self._unanswered)

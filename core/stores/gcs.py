@@ -51,7 +51,10 @@ _ATTRIBUTES = (
     "contentEncoding",
     "contentLanguage",
     "contentType",
+    "customTime",
+    "kmsKeyName",
     "metadata",
+    "storageClass",
 )
 _JSON = "application/json; charset=UTF-8"
 _INCOMPLETE = 308
@@ -61,6 +64,7 @@ _COPY_STEP_BYTES = 256 << 20
 
 class GcsBackend(HttpBackend, CloudBackend):
     part_bytes = 32 * MiB  # Parts are large, since they go in turn and each costs a round trip.
+    encoding_attribute = "contentEncoding"
 
     def __init__(
         self, bucket: str, root: str, endpoint: str | None, anonymous: bool, key_file: str | None
@@ -254,13 +258,18 @@ class _GcsSession(UploadSession):
         self._name = backend.locate(put.key)
         self._object_name = backend.root + put.key
         self._crc = ""
+        self._attributes: dict[str, Any] = dict(put.attributes)
+        self._content_type = self._attributes.get("contentType", "application/octet-stream")
+        # GCS reports the version of a key, but takes only the key itself.
+        self._kms_key = self._attributes.pop("kmsKeyName", "").partition("/cryptoKeyVersions/")[0]
         self._condition = {}
         if isinstance(put.expected, ObjectInfo):
             self._condition = {"ifGenerationMatch": put.expected.generation}
         elif put.expected is Condition.ABSENT:
             self._condition = {"ifGenerationMatch": "0"}
 
-    def _resource(self, attributes: Mapping[str, Any]) -> bytes:
+    def _resource(self, **fields: str) -> bytes:
+        attributes: dict[str, Any] = {**self._attributes, **fields}
         metadata = {**attributes.get("metadata", {}), HISTORY: self._put.history}
         return json.dumps({**attributes, "name": self._object_name, "metadata": metadata}).encode()
 
@@ -289,6 +298,7 @@ class _GcsSession(UploadSession):
     def _upload_url(self, kind: str) -> str:
         # The name is in the resource too, but some emulators look only here.
         query = {"uploadType": kind, "name": self._object_name, **self._condition}
+        query["kmsKeyName"] = self._kms_key
         return self._backend.url_for("/upload" + self._backend.objects_path, query)
 
 
@@ -301,8 +311,8 @@ class _Single(_GcsSession):
         boundary = os.urandom(16).hex()
         head = b"%b%b%b" % (
             f"--{boundary}\r\nContent-Type: {_JSON}\r\n\r\n".encode(),
-            self._resource({"crc32c": self._checksum(attempt)}),
-            f"\r\n--{boundary}\r\nContent-Type: application/octet-stream\r\n\r\n".encode(),
+            self._resource(crc32c=self._checksum(attempt)),
+            f"\r\n--{boundary}\r\nContent-Type: {self._content_type}\r\n\r\n".encode(),
         )
         tail = f"\r\n--{boundary}--".encode()
         pieces = itertools.chain([head], self._payload.stream(attempt), [tail])
@@ -327,7 +337,7 @@ class _Resumable(_GcsSession):
     def begin(self, attempt: Attempt) -> None:
         url = self._upload_url("resumable")
         headers = {"Content-Type": _JSON, "X-Upload-Content-Length": str(self._put.size)}
-        body = Body.of(self._resource({"crc32c": self._checksum(attempt)}))
+        body = Body.of(self._resource(crc32c=self._checksum(attempt)))
         with self._backend.request("POST", url, headers, self._put.key, attempt, body) as reply:
             session = urlsplit(reply.headers.get("Location", ""))
         if not (session.query or session.path):
@@ -403,10 +413,11 @@ class _Copy(_GcsSession):
                 "ifSourceGenerationMatch": self._source.info.generation,
                 "maxBytesRewrittenPerCall": str(_COPY_STEP_BYTES),
                 "rewriteToken": self._resume,
+                "destinationKmsKeyName": self._kms_key,
                 **self._condition,
             }
             url = backend.url_for(f"{backend.path_of(self._source.key)}/rewriteTo{target}", query)
-            body = Body.of(self._resource(self._source.attributes))
+            body = Body.of(self._resource())
             with backend.request("POST", url, {"Content-Type": _JSON}, key, attempt, body) as reply:
                 state = backend.document(reply, key)
             if state.get("done") or not state.get("rewriteToken"):

@@ -25,6 +25,7 @@ from arrayfs.core.stores.backend import (
     Attempt,
     Backend,
     Change,
+    Condition,
     Download,
     Expected,
     Listing,
@@ -33,7 +34,8 @@ from arrayfs.core.stores.backend import (
     Transient,
     check_expected,
 )
-from arrayfs.core.stores.local_writes import TEMPORARY, PendingFile, locked
+from arrayfs.core.stores.local_writes import TEMPORARY, PendingFile, give_to_new, locked
+from arrayfs.core.stores.permissions import Permissions
 
 _ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP)
 _WRITE_ERRORS: dict[int | None, type[ArrayfsError]] = {
@@ -148,12 +150,41 @@ class LocalBackend(Backend):
             check_expected(self.locate(key), None, change.expected)
         elif name:
             self._change_file(change, attempt)
+        elif body and body.permissions:
+            self._make_folder_with(prefix, body.permissions, attempt)
         else:
             above, _, name = prefix.rpartition("/")
             with self._writing_in(prefix if body else above, prefix, attempt) as folder:
                 if not body:
                     os.rmdir(name, dir_fd=folder)
                     os.fsync(folder)
+
+    def change_mode(self, key: str, mode: int, attempt: Attempt) -> None:
+        with (
+            self._writing_in(key.rpartition("/")[0], key, attempt),
+            self._open(key, os.O_PATH | os.O_NOFOLLOW, attempt) as descriptor,
+        ):
+            if stat.S_ISLNK(os.fstat(descriptor).st_mode):
+                raise Denied(f"{self.locate(key)}: it is a link; change the mode of its target")
+            os.chmod(f"/proc/self/fd/{descriptor}", mode)
+
+    def _make_folder_with(self, key: str, permissions: Permissions, attempt: Attempt) -> None:
+        above, _, name = key.rpartition("/")
+        with self._writing_in(above, key, attempt) as folder, suppress(FileExistsError):
+            os.mkdir(name, 0o700, dir_fd=folder)
+            with self._open(key, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW, attempt) as made:
+                give_to_new(made, permissions, folder)
+            os.fsync(folder)
+
+    def _is_link(self, key: str) -> bool:
+        return os.path.islink(f"{self.root}/{key}")
+
+    def _check_link_move(self, old: str, key: str) -> None:
+        """Renaming a link onto the file that it leads to would leave only a loop."""
+        with suppress(OSError):
+            target, replaced = os.stat(f"{self.root}/{old}"), os.lstat(f"{self.root}/{key}")
+            if self._is_link(old) and os.path.samestat(target, replaced):
+                raise BadRequest(f"{self.locate(old)}: it is a link to {key}, which would be lost")
 
     def _move(self, change: Change, old: str, expected: Expected, attempt: Attempt) -> None:
         key = change.key.rstrip("/")
@@ -166,9 +197,10 @@ class LocalBackend(Backend):
                 if not change.applied:
                     self._expect(old, expected, attempt)
                     self._expect(key, change.expected, attempt)
+                    self._check_link_move(old, key)
                     os.rename(old_name, name, src_dir_fd=source, dst_dir_fd=target)
                     change.applied = True
-                    if key == change.key:
+                    if isinstance(expected, ObjectInfo):
                         change.result = self.stat(key, attempt)
             os.fsync(target)
             os.fsync(source)
@@ -179,19 +211,28 @@ class LocalBackend(Backend):
         with self._writing_in(prefix, key, attempt) as folder, ExitStack() as stack:
             pending = None
             if body and not change.applied:
-                pending = stack.enter_context(closing(PendingFile(folder)))
+                # It may have a name while it is filled, so it starts no more open than it ends.
+                mode = 0o666
+                with suppress(OSError):
+                    mode = os.stat(name, dir_fd=folder).st_mode & 0o666
+                pending = stack.enter_context(closing(PendingFile(folder, mode)))
                 pending.fill(body, attempt)
             with locked(folder), attempt.interruptible(lambda: None):
                 if not change.applied:
                     old = self._expect(key, change.expected, attempt)
                     if pending:
                         change.result = self._describe(pending.publish(name, old), key)
-                    elif old:
+                    elif old or self._is_link(key):
                         os.unlink(name, dir_fd=folder)
                     change.applied = True
             os.fsync(folder)
 
     def _expect(self, key: str, expected: Expected, attempt: Attempt) -> os.stat_result | None:
+        if expected is Condition.ANY and self._is_link(key):
+            with suppress(ArrayfsError), self._open(key, os.O_PATH, attempt) as descriptor:
+                self._describe(target := os.fstat(descriptor), key)
+                return target
+            return None  # A link can be removed or renamed wherever it leads.
         status = info = None
         with suppress(NotFound), self._open(key, os.O_PATH, attempt) as descriptor:
             info = self._describe(status := os.fstat(descriptor), key)

@@ -11,6 +11,7 @@ from contextlib import contextmanager, suppress
 
 from arrayfs.core.base.limits import MiB
 from arrayfs.core.stores.backend import Attempt, Transient
+from arrayfs.core.stores.permissions import Permissions
 from arrayfs.core.stores.uploads import Upload
 
 TEMPORARY = ".arrayfs-tmp"
@@ -56,22 +57,45 @@ def locked(*folders: int) -> Iterator[None]:
                 os.close(descriptor)
 
 
+def set_permissions(descriptor: int, permissions: Permissions) -> None:
+    """Set them as far as we are allowed to. A group that cannot be kept gains nothing."""
+    for uid in permissions.uid, -1:
+        with suppress(PermissionError):
+            os.fchown(descriptor, uid, permissions.gid)
+            break
+    status = os.fstat(descriptor)
+    mode = permissions.for_owners(permissions.uid, status.st_gid).mode
+    if stat.S_ISDIR(status.st_mode):
+        mode |= (status.st_mode | permissions.mode) & (stat.S_ISGID | stat.S_ISVTX)
+    with suppress(PermissionError):
+        os.fchmod(descriptor, mode)
+
+
+def give_to_new(descriptor: int, permissions: Permissions, folder: int) -> None:
+    """As on a disk, a folder with the setgid bit decides the group of what is made in it."""
+    if (above := os.fstat(folder)).st_mode & stat.S_ISGID:
+        permissions = permissions._replace(gid=above.st_gid)
+    set_permissions(descriptor, permissions)
+
+
 class PendingFile:
     """A new file in an open folder. Where the file system allows, it has no name until the end."""
 
-    def __init__(self, folder: int) -> None:
+    def __init__(self, folder: int, mode: int = 0o666) -> None:
         self._folder = folder
         self._name = ""
         try:
-            self.descriptor = os.open(".", os.O_TMPFILE | os.O_WRONLY, 0o666, dir_fd=folder)
+            self.descriptor = os.open(".", os.O_TMPFILE | os.O_WRONLY, mode, dir_fd=folder)
         except OSError as error:
             if error.errno not in (errno.EOPNOTSUPP, errno.EISDIR, errno.EINVAL):
                 raise
             self._name = f"{TEMPORARY}-{os.urandom(8).hex()}"
             flags = os.O_CREAT | os.O_EXCL | os.O_WRONLY
-            self.descriptor = os.open(self._name, flags, 0o666, dir_fd=folder)
+            self.descriptor = os.open(self._name, flags, mode, dir_fd=folder)
 
     def fill(self, body: Upload, attempt: Attempt) -> None:
+        if body.permissions:
+            give_to_new(self.descriptor, body.permissions, self._folder)
         unsynced = 0
         for piece in body.pieces():
             if attempt.abandoned:
@@ -89,10 +113,7 @@ class PendingFile:
     def publish(self, name: str, old: os.stat_result | None) -> os.stat_result:
         """Replace `old` as `name`. The caller locks the folder before and syncs it afterwards."""
         if old:
-            with suppress(PermissionError):
-                os.fchown(self.descriptor, old.st_uid, old.st_gid)
-            with suppress(PermissionError):
-                os.fchmod(self.descriptor, stat.S_IMODE(old.st_mode) & 0o777)
+            set_permissions(self.descriptor, Permissions.of(old))
         self._stamp(old.st_mtime_ns if old else 0)
         if not self._name:
             # All writers use one name under the lock, so each clears a killed writer's leftover.

@@ -47,12 +47,18 @@ _REGION = re.compile(r"[a-z0-9-]+")
 _HOST_LABEL = re.compile(r"[a-z0-9][a-z0-9-]*")
 _BAD_LOGIN = {"InvalidAccessKeyId", "SignatureDoesNotMatch", "ExpiredToken", "InvalidToken"}
 _TRY_AGAIN = {"BadDigest", "ConditionalRequestConflict", "SlowDown"}
-_COPIED = re.compile(r"content-(type|encoding|language|disposition)|cache-control|x-amz-meta-.*")
+_COPIED = re.compile(
+    r"content-(type|encoding|language|disposition)|cache-control|expires|x-amz-(meta-.*"
+    r"|storage-class|website-redirect-location"
+    r"|server-side-encryption(-aws-kms-key-id|-bucket-key-enabled)?)"
+)
 _HISTORY_HEADER = f"x-amz-meta-{HISTORY}"
 _MOST_PARTS = 10_000
 
 
 class S3Backend(HttpBackend, CloudBackend):
+    encoding_attribute = "content-encoding"
+
     def __init__(
         self, bucket: str, root: str, endpoint: str | None, anonymous: bool, key_file: str | None
     ) -> None:
@@ -280,8 +286,7 @@ class _S3Session(UploadSession):
         self._etags: dict[int, str] = {}
         self._upload = ""
         self._headers = {"content-type": "application/octet-stream"}
-        if isinstance(put.source, ObjectMetadata):
-            self._headers |= {name: str(value) for name, value in put.source.attributes.items()}
+        self._headers |= {name: str(value) for name, value in put.attributes.items()}
         self._headers[_HISTORY_HEADER] = put.history
         self._condition = {}
         if isinstance(put.expected, ObjectInfo):

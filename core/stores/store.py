@@ -1,7 +1,7 @@
 """A store as the engine uses it: asynchronous, retried, and checked against what was asked."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -20,6 +20,8 @@ from arrayfs.core.stores.backend import (
     Span,
 )
 from arrayfs.core.stores.cloud import CloudBackend, CloudChange
+from arrayfs.core.stores.folder_moves import Moved, move_objects
+from arrayfs.core.stores.permissions import Permissions
 from arrayfs.core.stores.retry import Retrier
 from arrayfs.core.stores.stalls import StallDetector
 from arrayfs.core.stores.transfer import ReadRequest, Transfer
@@ -127,21 +129,35 @@ class Store:
         assert change.result
         return change.result
 
-    async def make_folder(self, key: str) -> None:
+    async def make_folder(self, key: str, permissions: Permissions | None = None) -> None:
         """Make a folder unless it exists. In an object store it is a marker object."""
-        await self._apply(Change(key + "/", as_upload(b""), Condition.ANY), folder=True)
+        marker = as_upload(b"")
+        marker.permissions = permissions
+        await self._apply(Change(key + "/", marker, Condition.ANY), folder=True)
 
     async def remove_folder(self, key: str) -> None:
         """Remove a folder that the caller has found to be empty."""
         await self._apply(Change(key + "/", None, Condition.ANY), folder=True)
 
-    async def move_folder(self, old: str, key: str) -> None:
-        """Rename a folder. Only a store that is not `remote` can do this."""
+    async def move_folder(self, old: str, key: str, markers: Container[str] = ()) -> Moved:
+        """Rename a folder. An object store copies it, the objects named in `markers` last."""
         self._check_key(old)
+        if isinstance(self.backend, CloudBackend):
+            self._check_key(key)
+            return await move_objects(self.list, self._send, old + "/", key + "/", markers)
         await self._apply(Change(key + "/", None, Condition.ANY, (old, Condition.ANY)), folder=True)
+        return {}
+
+    async def move_link(self, old: str, key: str, *, replaces: Condition) -> None:
+        """Rename a symbolic link of a local source."""
+        self._check_key(old)
+        await self._apply(Change(key, None, replaces, (old, Condition.ANY)))
 
     async def _apply(self, change: Change, folder: bool = False) -> None:
         self._check_key(change.key[:-1] if folder else change.key)
+        await self._send(change)
+
+    async def _send(self, change: Change) -> None:
         try:
             if isinstance(self.backend, CloudBackend):
                 await CloudChange(self.backend, self.retrier, change).apply()

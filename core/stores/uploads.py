@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 
 from arrayfs.core.base.errors import StoreFailed
 from arrayfs.core.base.limits import MiB
+from arrayfs.core.stores.permissions import Permissions
 
 Bytes = bytes | memoryview  # `runtime.buffers` has this too, but it imports NumPy.
 
@@ -18,6 +19,8 @@ class Upload(ABC):
     """A body of known size. It must not change while it is being written."""
 
     size: int
+    permissions: Permissions | None = None
+    """For a local file or folder that is new. One that is replaced keeps its own."""
 
     @abstractmethod
     def read(self, offset: int, size: int) -> Bytes:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
+from arrayfs.core.stores.permissions import Permissions
 from arrayfs.daemon.control.client import peer_ids
 from arrayfs.daemon.settings import Settings
 
@@ -44,6 +45,9 @@ class Caller:
             return all(self._has(_ENTER, s.st_mode, s.st_uid, s.st_gid) for s in above)
         except OSError:
             return False
+
+    def may_open(self, permissions: Permissions) -> bool:
+        return self._has(_READ, *permissions)
 
     def _has(self, wanted: int, mode: int, uid: int, gid: int) -> bool:
         shift = 6 if self.uid == uid else 3 if gid in self.groups else 0

@@ -13,7 +13,7 @@ import trio
 
 from arrayfs.core.base import limits, trace
 from arrayfs.core.base.errors import BadRequest
-from arrayfs.core.namespace.diagnosis import diagnose
+from arrayfs.core.namespace.diagnosis import diagnose, permissions_needed
 from arrayfs.core.namespace.plain import Namespace
 from arrayfs.core.namespace.refreshing import drop_stored
 from arrayfs.core.namespace.warming import Warming
@@ -114,18 +114,28 @@ class Service:
             "memory_hit_rate": _share(figures["memory_hits"], figures["memory_misses"]),
             "disk_hit_rate": _share(figures.get("disk_hit_bytes"), figures["fetched_bytes"]),
             **figures,
-            "recent_errors": self._recent(),
+            "recent_errors": await self._recent(call),
         }
 
     async def _why(self, call: Call) -> dict[str, Any]:
         if not (names := call.request["names"]):
-            return {"recent": self._recent()}
+            return {"recent": await self._recent(call)}
         path = "/".join(names)
+        if not await self._may_know(call, names):
+            return {"sentence": f"{self.mount.point}/{path}: permission denied by a mode"}
         if failure := self.failures.unresolved.get(path) or self.failures.unsaved.get(path):
             return {"sentence": failure.sentence}
         return {"sentence": await diagnose(self.tree.root(), names)}
 
-    def _recent(self) -> list[dict[str, Any]]:
+    async def _may_know(self, call: Call, names: list[str]) -> bool:
+        if call.caller.may_change(self.mount.owner):
+            return True
+        if any(name in ("", ".", "..") or "/" in name for name in names):
+            return False
+        needed = await permissions_needed(self.tree, names)
+        return call.caller.may_open(self.operations.owner.shown(needed, is_folder=False))
+
+    async def _recent(self, call: Call) -> list[dict[str, Any]]:
         return [
             {
                 "time": f.time,
@@ -134,6 +144,7 @@ class Service:
                 "sentence": f.sentence,
             }
             for f in self.failures.recent()
+            if await self._may_know(call, f.path.split("/") if f.path else [])
         ]
 
     async def _warm(self, call: Call) -> dict[str, Any]:

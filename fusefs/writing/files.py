@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from weakref import WeakValueDictionary
 
 import pyfuse3
@@ -17,9 +18,11 @@ from pyfuse3 import FileHandleT, FileNameT, FlagT, InodeT, ModeT, RequestContext
 from arrayfs.core.namespace.inside import DerivedNode
 from arrayfs.core.namespace.nodes import FileNode
 from arrayfs.core.namespace.plain import Namespace, ObjectNode
+from arrayfs.core.stores.permissions import Permissions
 from arrayfs.fusefs.failures import Failures
 from arrayfs.fusefs.inodes import Inode, path_in
-from arrayfs.fusefs.operations import Operations, Owner, decode_name, path_number
+from arrayfs.fusefs.operations import Operations, decode_name, path_number
+from arrayfs.fusefs.owner import Owner
 from arrayfs.fusefs.writing.array_buffer import (
     ArrayBuffer,
     HeaderOnlyFiles,
@@ -29,7 +32,7 @@ from arrayfs.fusefs.writing.array_buffer import (
 from arrayfs.fusefs.writing.buffer_factory import StaleInode, array_of, buffer_for, new_buffer
 from arrayfs.fusefs.writing.committer import Committer
 from arrayfs.fusefs.writing.descriptors import still_writes
-from arrayfs.fusefs.writing.inodes import AttributeOverrides, WritableInodes, buffer_of
+from arrayfs.fusefs.writing.inodes import AttributeOverrides, NewArray, WritableInodes, buffer_of
 from arrayfs.fusefs.writing.object_buffer import ObjectBuffer
 from arrayfs.fusefs.writing.write_buffer import BufferNode, WriteBuffer
 
@@ -56,7 +59,7 @@ class FileWrites(Operations):
     """
 
     def __init__(self, tree: Namespace, failures: Failures, owner: Owner, spool_dir: str) -> None:
-        super().__init__(tree.root(), failures, owner)
+        super().__init__(tree, failures, owner)
         self._table = WritableInodes(tree, self._root, self.invalidator.soon, spool_dir)
         self._inodes = self._table
         self._bucket = tree.bucket
@@ -118,7 +121,18 @@ class FileWrites(Operations):
         parent, text = self._inode(parent_inode), decode_name(name)
         with self._as_errno(path_in(parent, text)):
             buffer = await new_buffer(self._table, parent, text, flags)
+            permissions = self._created_by(ctx, mode & 0o777)
+            if isinstance(buffer, ObjectBuffer) and buffer.base:  # It was there after all.
+                modes = self._table.modes
+                own = await modes.run(partial(modes.of, buffer.key))
+                permissions = own or permissions
+            elif isinstance(buffer, ObjectBuffer):
+                buffer.permissions = permissions
+                self._accept(buffer.key, permissions, is_folder=False)
+            elif isinstance(array := parent.node, NewArray):
+                await self._protect_new_array(parent.path[:-1], array.permissions)
             inode = self._table.add(parent, text, BufferNode(buffer))
+            inode.permissions = permissions
             return await self._add_writer(inode, buffer, flags, ctx.pid), self._entry(inode)
 
     async def write(self, fh: FileHandleT, off: int, buf: bytes) -> int:
@@ -172,6 +186,25 @@ class FileWrites(Operations):
                 fate = buffer.keep() if buffer.is_complete else "what was written is lost"
                 log.error("%s: still open when the mount ended; %s", buffer.name, fate)
         super().close()
+
+    def _created_by(self, ctx: RequestContext, mode: int) -> Permissions:
+        if ctx.uid == self.owner.uid:
+            return Permissions(mode, os.geteuid(), os.getegid())
+        return Permissions(mode, ctx.uid, ctx.gid)
+
+    def _accept(self, key: str, permissions: Permissions, is_folder: bool) -> None:
+        """Remember a mode in a bucket, unless it is the one that everything has."""
+        modes, shown = self._table.modes, self.owner.shown
+        if modes.root or shown(permissions, is_folder) == shown(None, is_folder):
+            modes.accepted.pop(key, None)
+        else:
+            modes.accepted[key] = permissions
+
+    async def _protect_new_array(self, key: str, permissions: Permissions) -> None:
+        """Chunks have the usual mode, so a private array needs its folder before the first."""
+        self._accept(key, permissions, is_folder=True)
+        if self._table.modes.root and not permissions.is_public:
+            await self._bucket.store.make_folder(key, permissions)
 
     async def _open_writer(self, inode: Inode, flags: int, pid: int) -> pyfuse3.FileInfo:
         again = self._retrying.pop((pid, inode.path), None) is not None
@@ -285,9 +318,6 @@ class FileWrites(Operations):
         attributes = super()._attributes(inode)
         if isinstance(inode.node, BufferNode):
             attributes.attr_timeout = 0
-        if override := self._overrides.of(inode):
-            if override.mode is not None:
-                attributes.st_mode = ModeT(attributes.st_mode & ~0o7777 | override.mode)
-            if override.mtime_ns is not None:
-                attributes.st_atime_ns = attributes.st_mtime_ns = override.mtime_ns
+        if (override := self._overrides.of(inode)) and override.mtime_ns is not None:
+            attributes.st_atime_ns = attributes.st_mtime_ns = override.mtime_ns
         return attributes

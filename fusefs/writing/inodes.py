@@ -1,4 +1,4 @@
-"""The inode table of a writable mount, with the names, modes and times that no store keeps."""
+"""The inode table of a writable mount, with the names and times that no store keeps."""
 
 import math
 import time
@@ -6,6 +6,7 @@ from collections import OrderedDict
 from collections.abc import AsyncGenerator, Callable, Hashable
 from contextlib import aclosing
 from dataclasses import dataclass
+from functools import partial
 
 import trio
 
@@ -14,7 +15,9 @@ from arrayfs.core.io.folder import Folder
 from arrayfs.core.namespace.nodes import Directory, FileNode, Node, Resolution
 from arrayfs.core.namespace.plain import Namespace, ObjectNode, PlainDirectory
 from arrayfs.core.stores.backend import ObjectInfo
-from arrayfs.fusefs.inodes import ROOT, Entry, Evict, Inode, Inodes, path_in
+from arrayfs.core.stores.permissions import Permissions
+from arrayfs.fusefs.inodes import FOLLOWED, ROOT, Entry, Evict, Inode, Inodes, path_in
+from arrayfs.fusefs.writing.links import FollowedLinks, links_in, read_link
 from arrayfs.fusefs.writing.object_buffer import ObjectBuffer
 from arrayfs.fusefs.writing.write_buffer import BufferNode, WriteBuffer
 
@@ -32,7 +35,9 @@ def buffer_of(inode: Inode) -> WriteBuffer | None:
 class WritableInodes(Inodes):
     def __init__(self, tree: Namespace, root: Directory, evict: Evict, spool_dir: str) -> None:
         super().__init__(root, evict)
+        assert tree.modes
         self.tree = tree
+        self.modes = tree.modes
         self.spool_dir = spool_dir
         self.buffers: dict[Inode, WriteBuffer] = {}
         """The buffers of all files that are open for writing, including unlinked ones."""
@@ -40,6 +45,12 @@ class WritableInodes(Inodes):
         self._emptied: OrderedDict[str, float] = OrderedDict()
 
     async def find(self, parent: Inode, name: str) -> Node:
+        if root := await self._local_root(parent):
+            if name == FOLLOWED:
+                return FollowedLinks(await self.directory(parent))
+            read = partial(read_link, root, path_in(parent, name), self._expiry())
+            if link := await self.modes.run(read):
+                return link
         try:
             return await super().find(parent, name)
         except NotFound:
@@ -47,7 +58,9 @@ class WritableInodes(Inodes):
             if path in self.new_arrays:
                 return self.new_arrays[path]
             if self._emptied.get(path, -math.inf) > trio.current_time() or self.open_below(path):
-                return PlainDirectory(self.tree, path + "/", -math.inf)
+                return PlainDirectory(
+                    self.tree, path + "/", -math.inf, self.modes.accepted.get(path)
+                )
             raise
 
     async def entries(self, inode: Inode) -> AsyncGenerator[Entry]:
@@ -59,7 +72,17 @@ class WritableInodes(Inodes):
             if child.parent is inode and self.known(inode, child.name) is child
             if isinstance(buffer, ObjectBuffer) and not buffer.base
         }
+        if root := await self._local_root(inode):
+            unstored |= await self.modes.run(partial(links_in, root, inode.path, self._expiry()))
         return _merged(unstored, stored) if unstored else stored
+
+    async def _local_root(self, folder: Inode) -> str | None:
+        """The source's folder, if `folder` is one that can hold links."""
+        root = self.modes.root
+        return root if root and isinstance(await self.directory(folder), PlainDirectory) else None
+
+    def _expiry(self) -> float:
+        return trio.current_time() + self.tree.bucket.ttl
 
     def known(self, parent: Inode, name: str) -> Inode | None:
         return self._by_name.get((parent.number, name))
@@ -99,8 +122,7 @@ class WritableInodes(Inodes):
         return [inode for inode in self._by_number.values() if inode.path.startswith(prefix)]
 
     def stored_node(self, key: str, info: ObjectInfo) -> ObjectNode:
-        bucket = self.tree.bucket
-        return ObjectNode(bucket, key, info, trio.current_time() + bucket.ttl)
+        return ObjectNode(self.tree.bucket, key, info, self._expiry())
 
     def note_removal(self, path: str) -> None:
         """Keep the parents visible for `rm -r`: a bucket's folder ends with its last object."""
@@ -126,11 +148,12 @@ async def _merged(
 class NewArray(Directory):
     """`mkdir new@` makes this folder, which is only in the mount until it gets a `data.npy`."""
 
-    __slots__ = ("folder", "mtime_ns")
+    __slots__ = ("folder", "mtime_ns", "permissions")
     holds_state = True
     expires = -math.inf  # So that the array shows as soon as it is there.
 
-    def __init__(self, folder: Folder) -> None:
+    def __init__(self, folder: Folder, permissions: Permissions) -> None:
+        self.permissions: Permissions = permissions
         self.folder = folder
         self.mtime_ns: int = time.time_ns()
 
@@ -146,7 +169,6 @@ class NewArray(Directory):
 @dataclass(slots=True)
 class AttributeOverride:
     version: Hashable
-    mode: int | None = None
     mtime_ns: int | None = None
 
 

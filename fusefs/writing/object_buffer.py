@@ -7,6 +7,7 @@ from arrayfs.core.base.errors import ArrayfsError, Changed, Exists, TooLarge
 from arrayfs.core.io.bucket import Bucket
 from arrayfs.core.runtime.buffers import Bytes
 from arrayfs.core.stores.backend import Condition, Expected, ObjectInfo
+from arrayfs.core.stores.permissions import Permissions
 from arrayfs.core.stores.uploads import FileUpload
 from arrayfs.fusefs.writing.write_buffer import WriteBuffer
 
@@ -20,6 +21,8 @@ class ObjectBuffer(WriteBuffer):
         self.key = key
         self.base = base
         """The stored version that the buffer started from, or that it last committed."""
+        self.permissions: Permissions | None = None
+        """Those that it is to have if it is new."""
         self.unlinked = False
         self.conflicted = False
         """Whether a commit failed because another writer had changed the object."""
@@ -58,6 +61,7 @@ class ObjectBuffer(WriteBuffer):
         await self._copy(self.size)
         try:
             body = FileUpload(self._spool.descriptor, self.size)
+            body.permissions = self.permissions
             self.base = await self._bucket.write(key, body, replaces=replaces)
         except Changed as error:
             if key != self.key:

@@ -1,10 +1,13 @@
 """The handlers that change names and attributes. The kernel holds the folders' locks meanwhile."""
 
 import errno
+import math
 import os
 import stat
 import time
-from contextlib import AsyncExitStack, aclosing, closing
+from collections.abc import Iterator
+from contextlib import AsyncExitStack, aclosing, closing, contextmanager
+from functools import partial
 from typing import NoReturn
 
 import pyfuse3
@@ -12,22 +15,33 @@ import trio
 from pyfuse3 import FileHandleT, FileNameT, FlagT, InodeT, ModeT, RequestContext
 
 from arrayfs.core.api.arrays.creation import check_vacant
-from arrayfs.core.base.errors import CannotMove, Exists, NotEmpty, NotFound, ReadOnly, Unsupported
+from arrayfs.core.base.errors import Exists, NotEmpty, NotFound, ReadOnly, Unsupported
+from arrayfs.core.namespace import registry
 from arrayfs.core.namespace.inside import DerivedNode
 from arrayfs.core.namespace.nodes import Directory, FileNode
 from arrayfs.core.namespace.plain import ObjectNode, PlainDirectory
-from arrayfs.core.stores.backend import Condition
-from arrayfs.fusefs.inodes import Inode, path_in
+from arrayfs.core.stores.backend import Condition, ObjectInfo
+from arrayfs.core.stores.folder_moves import Moved
+from arrayfs.core.stores.local import LocalBackend
+from arrayfs.core.stores.permissions import Permissions
+from arrayfs.fusefs.inodes import Inode, LinkNode, path_in
 from arrayfs.fusefs.operations import decode_name
 from arrayfs.fusefs.writing.buffer_factory import plain_key, read_only_error, stored
 from arrayfs.fusefs.writing.files import FileWrites
 from arrayfs.fusefs.writing.inodes import AttributeOverride, NewArray, buffer_of
+from arrayfs.fusefs.writing.links import read_link
 from arrayfs.fusefs.writing.object_buffer import ObjectBuffer
 from arrayfs.fusefs.writing.write_buffer import BufferNode
 
 _Attributes = pyfuse3.EntryAttributes
 _TEMPORARY_SUFFIXES = (".partial", ".tmp")
 _NOW_NS = 2 * 10**9
+
+
+def _after_move(moved: Moved, key: str, info: ObjectInfo) -> ObjectInfo:
+    """The version of the copy at `key`, if it was made from the version `info`."""
+    before, after = moved.get(key, (info, info))
+    return after if before.generation == info.generation else info
 
 
 class WritableOperations(FileWrites):
@@ -38,19 +52,21 @@ class WritableOperations(FileWrites):
         with self._as_errno(path_in(parent, text)):
             key = await plain_key(self._table, parent, text)
             node: Directory
+            permissions = self._created_by(ctx, mode & 0o1777)
             if text.endswith("@"):
-                node = NewArray(self._bucket.folder("", 0).fresh().child(key[:-1]))
+                node = NewArray(self._bucket.folder("", 0).fresh().child(key[:-1]), permissions)
                 if await stored(self._bucket, key[:-1] or key):
                     raise Exists(f"{node.folder.locate()}: it is a file")
                 await check_vacant(node.folder)
                 self._table.new_arrays[key] = node
             else:
                 try:
-                    await self._bucket.store.make_folder(key)
+                    await self._bucket.store.make_folder(key, permissions)
                 finally:
                     self._bucket.note_change(key + "/")
                 expires = trio.current_time() + self._bucket.ttl
-                node = PlainDirectory(self._table.tree, key + "/", expires)
+                node = PlainDirectory(self._table.tree, key + "/", expires, permissions)
+                self._accept(key, permissions, is_folder=True)
             self._failures.unresolved.pop(key, None)
             return self._entry(self._table.add(parent, text, node))
 
@@ -67,6 +83,7 @@ class WritableOperations(FileWrites):
                     await self._bucket.store.remove_folder(key)
                 finally:
                     self._bucket.note_change(key + "/")
+            self._table.modes.accepted.pop(key, None)
             self._removed(parent, text)
 
     async def unlink(self, parent_inode: InodeT, name: FileNameT, ctx: RequestContext) -> None:
@@ -80,6 +97,7 @@ class WritableOperations(FileWrites):
                 await self._bucket.delete(key)
                 for buffer in buffers:
                     buffer.unlinked = True
+            self._table.modes.accepted.pop(key, None)
             self._removed(parent, text)
 
     async def rename(
@@ -102,11 +120,17 @@ class WritableOperations(FileWrites):
                 source, old_name, await self._table.find(source, old_name)
             )
             override = self._overrides.of(inode)
+            replaces = Condition.ABSENT if flags else Condition.ANY
+            moved: Moved | None = None
             if isinstance(inode.node, FileNode):
-                await self._move_file(inode, key, Condition.ABSENT if flags else Condition.ANY)
+                with self._moving_modes(old, key, is_folder=False):
+                    await self._move_file(inode, key, replaces)
+            elif isinstance(inode.node, LinkNode):
+                await self._move_link(inode, key, replaces)
             else:
                 await self._check_plain(source, old_name)
-                await self._move_folder(inode, old, key)
+                with self._moving_modes(old, key, is_folder=True):
+                    moved = await self._move_folder(inode, old, key)
             self._removed(source, old_name)
             self._table.rename(inode, target, name)
             self._failures.forget(key)
@@ -114,8 +138,36 @@ class WritableOperations(FileWrites):
                 self._overrides.attach(inode, override)
             if not buffer_of(inode):
                 await self._reopen_readers(inode)
-            if not isinstance(inode.node, FileNode):
-                await self._follow_move(inode)
+            if moved is not None:
+                await self._follow_move(inode, moved)
+
+    @contextmanager
+    def _moving_modes(self, old: str, key: str, is_folder: bool) -> Iterator[None]:
+        """A copy in a bucket is private from the start, and stays so if the move fails."""
+        accepted = self._table.modes.accepted
+        keys = list(self._table.modes.below(old)) if is_folder and accepted else [old]
+        carried = {key + each[len(old) :]: accepted[each] for each in keys if each in accepted}
+        accepted.update(carried | ({key: accepted[key]} if key in accepted else {}))
+        yield
+        for each in *keys, key:
+            accepted.pop(each, None)
+        accepted.update(carried)
+
+    async def _move_link(self, inode: Inode, key: str, replaces: Condition) -> None:
+        old, root = inode.path, self._table.modes.root
+        try:
+            await self._bucket.store.move_link(old, key, replaces=replaces)
+        finally:
+            self._drop(old, key)
+        assert root
+        # The kernel keeps the inode, although the link may now lead somewhere else.
+        link = await self._table.modes.run(partial(read_link, root, key, -math.inf))
+        inode.node = link or inode.node
+
+    def _drop(self, *keys: str) -> None:
+        for key in keys:
+            self._bucket.drop(key)
+            self._bucket.note_change(key + "/")
 
     async def _move_file(self, inode: Inode, key: str, replaces: Condition) -> None:
         old = inode.path
@@ -139,36 +191,32 @@ class WritableOperations(FileWrites):
             for other in replaced:
                 other.unlinked = True
 
-    async def _move_folder(self, inode: Inode, old: str, key: str) -> None:
-        if self._bucket.store.backend.remote:
-            raise CannotMove(
-                f"{self._bucket.store.locate(old)}: an object store cannot rename a folder; "
-                "mv copies it instead"
-            )
+    async def _move_folder(self, inode: Inode, old: str, key: str) -> Moved:
         await self._check_empty(key)
         async with AsyncExitStack() as stack:
             keys = [buffer.key for buffer in self._table.open_below(old)]
             buffers = await self._lock_buffers(stack, *keys)
             try:
-                await self._bucket.store.move_folder(old, key)
+                moved = await self._bucket.store.move_folder(old, key, registry.folder_markers())
             finally:
-                for each in old, key:
-                    self._bucket.drop(each)
-                    self._bucket.note_change(each + "/")
+                self._drop(old, key)
             for buffer in buffers:
                 buffer.rekey(key + buffer.key[len(old) :])
+                buffer.base = buffer.base and _after_move(moved, buffer.key, buffer.base)
         inode.node = None
+        return moved
 
-    async def _follow_move(self, folder: Inode) -> None:
+    async def _follow_move(self, folder: Inode, moved: Moved) -> None:
         """The kernel has kept the inodes below a renamed folder, and their nodes hold keys."""
         files = []
         for inode in self._table.below(folder):
             if isinstance(node := inode.node, ObjectNode):
-                inode.node = ObjectNode(self._bucket, inode.path, node.info, node.expires)
+                info = _after_move(moved, inode.path, node.info)
+                inode.node = ObjectNode(self._bucket, inode.path, info, node.expires)
                 files.append(inode)
             elif isinstance(node, DerivedNode):
                 node.expire()
-            elif not isinstance(node, FileNode):
+            elif not isinstance(node, FileNode | LinkNode):
                 inode.node = None
         for inode in files:
             await self._reopen_readers(inode)
@@ -189,8 +237,13 @@ class WritableOperations(FileWrites):
                 raise NotFound(f"{self._bucket.store.locate(found.path)}: no such object")
             copy = ObjectBuffer(self._bucket, found.path, info, self._table.spool_dir)
             with closing(await copy.open()):
+                copy.permissions = found.permissions
                 info = await copy.store_as(key, Condition.ABSENT)
-            return self._entry(self._table.add(parent, name, self._table.stored_node(key, info)))
+            if found.permissions:
+                self._accept(key, found.permissions, is_folder=False)
+            linked = self._table.add(parent, name, self._table.stored_node(key, info))
+            linked.permissions = found.permissions
+            return self._entry(linked)
 
     async def symlink(
         self, parent_inode: InodeT, name: FileNameT, target: FileNameT, ctx: RequestContext
@@ -219,12 +272,65 @@ class WritableOperations(FileWrites):
                 self._refuse(found.path, "owners")
             if fields.update_size:
                 await self._truncate(found, attr.st_size, fh, ctx.pid)
-            mode = attr.st_mode & 0o777 & ~self._owner.umask
-            if fields.update_mode and mode != stat.S_IMODE(now.st_mode):
-                self._override(found, "modes").mode = mode
+            if fields.update_mode:
+                await self._change_mode(found, stat.S_IMODE(attr.st_mode))
             if fields.update_mtime and not fields.update_size:
                 self._set_time(found, attr.st_mtime_ns)
             return await self.getattr(inode, ctx)
+
+    async def _change_mode(self, inode: Inode, mode: int) -> None:
+        is_folder, key = not isinstance(inode.node, FileNode), inode.path
+        mode &= 0o3777 if is_folder else 0o777
+        old = inode.permissions or self.owner.shown(None, is_folder)._replace(
+            uid=os.geteuid(), gid=os.getegid()
+        )
+        if mode == old.mode:
+            return
+        node = await self._table.directory(inode) if is_folder else buffer_of(inode) or inode.node
+        permissions = old.with_mode(mode)
+        if isinstance(node, NewArray):
+            node.permissions = permissions
+        elif not isinstance(node, PlainDirectory | ObjectNode | ObjectBuffer):
+            if mode & ~self.owner.umask == old.mode & ~self.owner.umask:
+                return
+            self._refuse(key, "modes behind an @")
+        elif isinstance(node, ObjectBuffer) and node.unlinked:
+            pass  # Its name may be another file's by now.
+        elif isinstance(backend := self._bucket.store.backend, LocalBackend):
+            await self._change_local_mode(backend, inode, permissions)
+        else:
+            if mode & ~self.owner.umask != old.mode:
+                self._override(inode, "modes")
+            self._accept(key, permissions, is_folder)
+        inode.permissions = permissions
+        if old.mode & ~mode:
+            self._table.modes.last_change = trio.current_time()
+
+    async def _change_local_mode(
+        self, backend: LocalBackend, inode: Inode, permissions: Permissions
+    ) -> None:
+        """A new mode makes a new version of a file, which its readers and writers must follow."""
+        key, override = inode.path, self._overrides.of(inode)
+        async with AsyncExitStack() as stack:
+            buffers = await self._lock_buffers(stack, key)
+            for buffer in buffers:
+                buffer.permissions = permissions
+            before = await stored(self._bucket, key)
+            if buffers and not before:
+                return
+            change = partial(backend.change_mode, key, permissions.mode)
+            await self._bucket.store.retrier.run(key, change)
+            self._bucket.note_change(key)
+            if not (before and (after := await stored(self._bucket, key))):
+                return
+            moved = {key: (before, after)}
+            for buffer in buffers:
+                buffer.base = buffer.base and _after_move(moved, key, buffer.base)
+        if isinstance(node := inode.node, ObjectNode):
+            inode.node = self._table.stored_node(key, _after_move(moved, key, node.info))
+            if override:
+                self._overrides.attach(inode, override)
+            await self._reopen_readers(inode)
 
     async def _truncate(self, inode: Inode, size: int, fh: int | None, pid: int) -> None:
         if fh in self._writers:

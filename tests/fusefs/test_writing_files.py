@@ -174,13 +174,9 @@ def test_open_files_follow_a_rename(site):
     assert (site.stored("new"), site.stored("old"), site.stored("taken")) == (DATA, None, None)
 
 
-def test_only_a_local_folder_is_renamed(site):
+def test_open_files_follow_a_renamed_folder(site):
     site.put("a/b/file", DATA)
     with open(site / "a/b/file", "rb") as reader, open(site / "a/b/open", "wb") as writer:
-        if not site.is_local:
-            with raises_errno(errno.EXDEV):
-                os.rename(site / "a", site / "z")
-            return
         os.rename(site / "a", site / "z")
         writer.write(b"open")
         assert reader.read() == (site / "z/b/file").read_bytes() == DATA
@@ -306,11 +302,13 @@ def test_what_a_store_cannot_keep_is_refused(site):
         lambda: os.link(site / "file", site / "link"),
         lambda: os.mkfifo(site / "pipe"),
         lambda: os.chown(site / "file", 12345, -1),
-        lambda: os.chmod(site / "file", 0o700),
         lambda: os.utime(site / "file", (1, 1)),
     ):
         with raises_errno(errno.EPERM):
             change()
+    if not site.is_local:
+        with raises_errno(errno.EPERM):
+            os.chmod(site / "file", 0o700)
     assert os.listdir(site.path) == ["file"]
 
 

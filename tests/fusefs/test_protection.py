@@ -1,0 +1,130 @@
+"""A mount destroys nothing through a link, keeps what describes an object, and honours modes."""
+
+import errno
+import gzip
+import json
+import os
+import stat
+
+import numpy as np
+import pytest
+import zarr
+
+from tests.support.mounts import raises_errno, run
+
+STRANGER = 61234
+as_root = pytest.mark.skipif(os.geteuid() != 0, reason="acting as another user needs root")
+
+
+def shell(mounted, script):
+    return run("bash", "-ec", script, cwd=mounted.path).stdout
+
+
+def mode_of(path):
+    return stat.S_IMODE(path.stat().st_mode)
+
+
+def stranger_reads(mounted, name):
+    command = "cat", name
+    options = {"user": STRANGER, "group": STRANGER, "extra_groups": [], "cwd": mounted.path}
+    return run(*command, check=False, text=False, **options).returncode == 0
+
+
+def make_array(path):
+    zarr.create_array(path, data=np.arange(1, 5, dtype="u1"), chunks=(2,), compressors=None)
+
+
+def test_removing_acts_on_links(local, mount, tmp_path):
+    make_array(tmp_path / "a.zarr")
+    local.put("v3/file", b"kept")
+    local.put("run/log", b"")
+    for name, target in {"out": tmp_path, "in": "../v3", "gone": "nothing"}.items():
+        (local.root / "run" / name).symlink_to(target)
+    mounted = mount(local, "--allow-writes")
+    assert np.load(mounted / "run/out/a.zarr@/data.npy").tolist() == [1, 2, 3, 4]
+    shell(mounted, "echo new > run/out/new; mv run/out run/other; cat run/other/new run/in/file")
+    shell(mounted, "rm -rf run")
+    assert os.listdir(local.root) == ["v3"]
+    assert sorted(os.listdir(tmp_path)) == ["a.zarr", "new"]
+    assert (local.root / "v3/file").read_bytes() == b"kept"
+
+
+def test_a_link_is_not_renamed_onto_its_target(local, mount):
+    local.put("v3", b"kept")
+    (local.root / "latest").symlink_to("v3")
+    mounted = mount(local, "--allow-writes")
+    with raises_errno(errno.EINVAL):
+        os.rename(mounted / "latest", mounted / "v3")
+    shell(mounted, "mv latest best")
+    assert os.readlink(local.root / "best") == "v3"
+    assert (mounted / "best").read_bytes() == b"kept"
+
+
+def test_renames_and_overwrites_keep_what_describes_an_object(s3, mount):
+    labels = {
+        "ContentEncoding": "gzip",
+        "ContentType": "text/csv",
+        "StorageClass": "STANDARD_IA",
+        "ServerSideEncryption": "aws:kms",
+        "SSEKMSKeyId": "key",
+    }
+    body, where = gzip.compress(b"1"), {"Bucket": s3.bucket}
+    s3.client.put_object(Key="a/c/0", Body=body, Metadata={"by": "me"}, **where, **labels)
+    mounted = mount(s3, "--allow-writes")
+    os.rename(mounted / "a", mounted / "b")
+    (mounted / "b/c/0").write_bytes(gzip.compress(b"2"))
+    head = s3.client.head_object(Key="b/c/0", **where)
+    assert ({name: head.get(name) for name in labels}, head["Metadata"]["by"]) == (labels, "me")
+    (mounted / "b/c/0").write_bytes(b"not packed")
+    assert "ContentEncoding" not in s3.client.head_object(Key="b/c/0", **where)
+    assert os.listdir(mounted) == ["b"]
+
+
+def test_an_array_with_encoded_chunks_survives_mv(gcs, mount, tmp_path):
+    make_array(tmp_path)
+    gcs.put("a.zarr/zarr.json", (tmp_path / "zarr.json").read_bytes())
+    for name in "c/0", "c/1":
+        gcs.put(f"a.zarr/{name}", gzip.compress((tmp_path / name).read_bytes()), encoding="gzip")
+    mounted = mount(gcs, "--allow-writes")
+    with gcs.faults(deny_writes=True), raises_errno(errno.EACCES):
+        os.rename(mounted / "a.zarr", mounted / "b.zarr")
+    shell(mounted, "mv a.zarr b.zarr; printf '\\x09' | dd of=b.zarr@/data.raw conv=notrunc")
+    assert np.load(mounted / "b.zarr@/data.npy").tolist() == [9, 2, 3, 4]
+    assert os.listdir(mounted) == ["b.zarr"]
+
+
+def test_local_modes_are_kept(local, mount):
+    for name, mode in {"secret": 0o600, "script": 0o775}.items():
+        local.put(name, b"a")
+        (local.root / name).chmod(mode)
+    mounted = mount(local, "--allow-writes")
+    shell(mounted, "sed -i s/a/b/ secret script; echo > late; chmod 640 late")
+    shell(mounted, "mv $(mktemp -p .) temporary; umask 077; mkdir folder; echo > file")
+    modes = {"secret": 0o600, "script": 0o775, "late": 0o640, "temporary": 0o600, "folder": 0o700}
+    for name, mode in (modes | {"file": 0o600}).items():
+        assert mode_of(local.root / name) == mode_of(mounted / name) == mode, name
+
+
+@as_root
+@pytest.mark.parametrize("kind", ["local", "gcs"])
+def test_modes_hold_behind_an_at_and_through_saved_views(kind, request, mount, tmp_path):
+    bucket = request.getfixturevalue(kind)
+    np.save(tmp_path / "s.npy", np.arange(3))
+    make_array(tmp_path / "a.zarr")
+    views = {"open": "open.npy@", "file": "s.npy@", "folder": "private/s.npy@"}
+    for name, path in views.items():
+        bucket.put(f"{name}.view.json", json.dumps({"path": path}).encode())
+    if kind == "local":
+        bucket.root.chmod(0o755)
+    mounted = mount(bucket, "--allow-writes", "--allow-other", "--umask", "022")
+    shell(
+        mounted,
+        f"umask 022; mkdir -m 700 private; cp -r {tmp_path}/* .; cp s.npy open.npy; "
+        "cp s.npy private; cat s.npy@/data.raw; chmod 600 s.npy a.zarr/c/1",
+    )
+    for name in "open.npy", "open.npy@/data.raw", "open.view.json@/data.raw":
+        assert stranger_reads(mounted, name), name
+    insides = "s.npy", "a.zarr", "file.view.json", "folder.view.json"
+    for name in "s.npy", "private/s.npy", *(f"{each}@/data.raw" for each in insides):
+        assert (mounted / name).read_bytes()
+        assert not stranger_reads(mounted, name), name
