@@ -48,6 +48,7 @@ log = logging.getLogger(__name__)
 REMEMBERED_WRITES = 64  # About 1 KiB; S3 allows 2 KiB of metadata.
 _VERSION = "1"
 _ABORT_SECONDS = 3
+_DEFAULTS = ("application/octet-stream", "STANDARD", "AES256")  # What a store gives unasked.
 _GZIP_MAGIC = b"\x1f\x8b\x08"
 
 
@@ -194,8 +195,13 @@ class CloudChange:
         attributes: Mapping[str, object] = {}
         if isinstance(source, ObjectMetadata):
             attributes = source.attributes
-        elif old:
-            source, attributes = await trio.to_thread.run_sync(self._in_place_of, old, source)
+            if source.history and (replaced := await self._replaced(old)):
+                attributes = self._inherited(replaced, attributes)
+        else:
+            # Unconditional writes from memory are many and of new names, so they skip the request.
+            replaced = await self._replaced(old) if isinstance(source, FileUpload) else old
+            if replaced:
+                source, attributes = await self._in_place_of(replaced, source)
         put = Put(self._key, source, self._expected, history, attributes)
         session = self._backend.session(put)
         if self._expected is Condition.ABSENT and (
@@ -221,7 +227,23 @@ class CloudChange:
             await self._abort(session)
             raise
 
-    def _in_place_of(self, old: ObjectMetadata, body: Upload) -> tuple[Upload, dict[str, object]]:
+    async def _replaced(self, checked: ObjectMetadata | None) -> ObjectMetadata | None:
+        return await self._check() if self._expected is Condition.ANY else checked
+
+    def _inherited(self, old: ObjectMetadata, own: Mapping[str, object]) -> dict[str, object]:
+        """Editors save by renaming a new file onto the old, which must not lose its attributes."""
+        attributes = dict(old.attributes)
+        attributes.pop(self._backend.encoding_attribute, None)
+        for name, value in own.items():
+            if isinstance(value, dict) and isinstance(kept := attributes.get(name), dict):
+                attributes[name] = kept | value
+            elif name not in attributes or value not in _DEFAULTS:
+                attributes[name] = value
+        return attributes
+
+    async def _in_place_of(
+        self, old: ObjectMetadata, body: Upload
+    ) -> tuple[Upload, dict[str, object]]:
         """The body and attributes that replace `old`. An encoding is kept only if it is true."""
         attributes = dict(old.attributes)
         if attributes.pop(self._backend.encoding_attribute, None) == "gzip":
@@ -229,7 +251,8 @@ class CloudChange:
             # A mount's files hold the stored bytes. All other writers give the content.
             is_stored_form = isinstance(body, FileUpload)
             if not (is_packed or is_stored_form):
-                body = as_upload(gzip.compress(b"".join(body.pieces()), 6, mtime=0))
+                pack = partial(gzip.compress, b"".join(body.pieces()), 6, mtime=0)
+                body = as_upload(await trio.to_thread.run_sync(pack))
             if is_packed == is_stored_form:
                 attributes[self._backend.encoding_attribute] = "gzip"
         return body, attributes

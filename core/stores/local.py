@@ -195,8 +195,8 @@ class LocalBackend(Backend):
         ):
             with locked(source, target), attempt.interruptible(lambda: None):
                 if not change.applied:
-                    self._expect(old, expected, attempt)
-                    self._expect(key, change.expected, attempt)
+                    self._expect_name(old, expected, attempt)
+                    self._expect_name(key, change.expected, attempt)
                     self._check_link_move(old, key)
                     os.rename(old_name, name, src_dir_fd=source, dst_dir_fd=target)
                     change.applied = True
@@ -219,20 +219,21 @@ class LocalBackend(Backend):
                 pending.fill(body, attempt)
             with locked(folder), attempt.interruptible(lambda: None):
                 if not change.applied:
-                    old = self._expect(key, change.expected, attempt)
                     if pending:
+                        old = self._expect(key, change.expected, attempt)
                         change.result = self._describe(pending.publish(name, old), key)
-                    elif old or self._is_link(key):
+                    elif self._expect_name(key, change.expected, attempt):
                         os.unlink(name, dir_fd=folder)
                     change.applied = True
             os.fsync(folder)
 
-    def _expect(self, key: str, expected: Expected, attempt: Attempt) -> os.stat_result | None:
+    def _expect_name(self, key: str, expected: Expected, attempt: Attempt) -> bool:
+        """Whether there is a name to remove or rename. A link is one, wherever it leads."""
         if expected is Condition.ANY and self._is_link(key):
-            with suppress(ArrayfsError), self._open(key, os.O_PATH, attempt) as descriptor:
-                self._describe(target := os.fstat(descriptor), key)
-                return target
-            return None  # A link can be removed or renamed wherever it leads.
+            return True
+        return self._expect(key, expected, attempt) is not None
+
+    def _expect(self, key: str, expected: Expected, attempt: Attempt) -> os.stat_result | None:
         status = info = None
         with suppress(NotFound), self._open(key, os.O_PATH, attempt) as descriptor:
             info = self._describe(status := os.fstat(descriptor), key)

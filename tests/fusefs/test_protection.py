@@ -5,15 +5,28 @@ import gzip
 import json
 import os
 import stat
+import tempfile
+from pathlib import Path
 
 import numpy as np
 import pytest
 import zarr
 
+from arrayfs.core.stores.backend import Listing, ObjectInfo
+from arrayfs.core.stores.folder_moves import move_objects
+from arrayfs.daemon import mounts
+from arrayfs.daemon.control import client
 from tests.support.mounts import raises_errno, run
 
 STRANGER = 61234
 as_root = pytest.mark.skipif(os.geteuid() != 0, reason="acting as another user needs root")
+
+
+@pytest.fixture
+def open_folder():
+    """A mount point that others can reach, which pytest's folders are not."""
+    yield (folder := Path(tempfile.mkdtemp()))
+    folder.rmdir()
 
 
 def shell(mounted, script):
@@ -77,6 +90,9 @@ def test_renames_and_overwrites_keep_what_describes_an_object(s3, mount):
     assert ({name: head.get(name) for name in labels}, head["Metadata"]["by"]) == (labels, "me")
     (mounted / "b/c/0").write_bytes(b"not packed")
     assert "ContentEncoding" not in s3.client.head_object(Key="b/c/0", **where)
+    shell(mounted, "sed -i s/not/un/ b/c/0")
+    head = s3.client.head_object(Key="b/c/0", **where)
+    assert (head["ContentType"], head["SSEKMSKeyId"]) == ("text/csv", "key")
     assert os.listdir(mounted) == ["b"]
 
 
@@ -91,6 +107,22 @@ def test_an_array_with_encoded_chunks_survives_mv(gcs, mount, tmp_path):
     shell(mounted, "mv a.zarr b.zarr; printf '\\x09' | dd of=b.zarr@/data.raw conv=notrunc")
     assert np.load(mounted / "b.zarr@/data.npy").tolist() == [9, 2, 3, 4]
     assert os.listdir(mounted) == ["b.zarr"]
+
+
+async def test_metadata_is_copied_last_and_deleted_first():
+    info, done = ObjectInfo(1, "1", 0), []
+    pages = {"a/": (["zarr.json"], ["x"]), "a/x/": (["0", "zarr.json"], [])}
+
+    async def list_page(prefix, cursor):
+        return Listing(dict.fromkeys(pages[prefix][0], info), pages[prefix][1], None)
+
+    async def apply(change):
+        done.append(change.key)
+        change.result = info
+
+    await move_objects(list_page, apply, "a/", "b/", ["zarr.json"])
+    assert done[:3] == ["b/x/0", "b/x/zarr.json", "b/zarr.json"]
+    assert done[3:] == ["a/zarr.json", "a/x/zarr.json", "a/x/0"]
 
 
 def test_local_modes_are_kept(local, mount):
@@ -128,3 +160,47 @@ def test_modes_hold_behind_an_at_and_through_saved_views(kind, request, mount, t
     for name in "s.npy", "private/s.npy", *(f"{each}@/data.raw" for each in insides):
         assert (mounted / name).read_bytes()
         assert not stranger_reads(mounted, name), name
+
+
+@as_root
+def test_a_private_file_that_is_needed_only_later_is_not_served(local, mount):
+    import safetensors.numpy
+
+    shards = {"a": "model-1.safetensors", "b": "model-2.safetensors"}
+    for name, shard in shards.items():
+        local.put(shard, safetensors.numpy.save({name: np.ones(2, "u1")}))
+    local.put("model.safetensors.index.json", json.dumps({"weight_map": shards}).encode())
+    (local.root / shards["b"]).chmod(0o600)
+    local.root.chmod(0o755)
+    mounted = mount(local, "--allow-other", "--umask", "022")
+    name = "model.safetensors.index.json@/b/data.raw"
+    assert not stranger_reads(mounted, name)
+    assert (mounted / name).read_bytes() == b"\1\1"
+    assert not stranger_reads(mounted, name)
+
+
+@as_root
+def test_why_tells_others_nothing_of_a_private_folder(open_folder, local, mount):
+    local.put("private/salaries.npy", b"damaged")
+    local.put("all.view.json", json.dumps({"stack": "private/*.npy@"}).encode())
+    local.put("open.npy", b"damaged")
+    (local.root / "private").chmod(0o700)
+    local.root.chmod(0o755)
+    mounted = mount(local, "--allow-other", "--umask", "022", at=open_folder)
+    for name in "private/salaries.npy@", "all.view.json@", "open.npy@":
+        assert not os.path.exists(mounted / name)
+    assert "salaries" in mounted.why("all.view.json@")
+    target = mounts.containing(str(mounted.path))[0]
+
+    def ask(command, *names):
+        os.seteuid(STRANGER)
+        try:
+            return str(client.ask(target, {"command": command, "names": names}))
+        finally:
+            os.seteuid(0)
+
+    for said in ask("why"), ask("status"):
+        assert "open.npy" in said and "salaries" not in said
+    assert "salaries" not in ask("why", "all.view.json@")
+    for name in "salaries.npy", "nothing":
+        assert "permission denied" in ask("why", "private", name)
