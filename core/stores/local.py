@@ -201,7 +201,9 @@ class LocalBackend(Backend):
                     os.rename(old_name, name, src_dir_fd=source, dst_dir_fd=target)
                     change.applied = True
                     if isinstance(expected, ObjectInfo):
-                        change.result = self.stat(key, attempt)
+                        change.result = expected  # A relative link may now lead nowhere.
+                        with suppress(ArrayfsError):
+                            change.result = self.stat(key, attempt)
             os.fsync(target)
             os.fsync(source)
 

@@ -131,6 +131,7 @@ class FileWrites(Operations):
                 self._accept(buffer.key, permissions, is_folder=False)
             elif isinstance(array := parent.node, NewArray):
                 await self._protect_new_array(parent.path[:-1], array.permissions)
+                permissions = array.permissions.with_mode(array.permissions.mode & 0o666)
             inode = self._table.add(parent, text, BufferNode(buffer))
             inode.permissions = permissions
             return await self._add_writer(inode, buffer, flags, ctx.pid), self._entry(inode)

@@ -56,7 +56,8 @@ def test_removing_acts_on_links(local, mount, tmp_path):
     mounted = mount(local, "--allow-writes")
     assert np.load(mounted / "run/out/a.zarr@/data.npy").tolist() == [1, 2, 3, 4]
     shell(mounted, "echo new > run/out/new; mv run/out run/other; cat run/other/new run/in/file")
-    shell(mounted, "rm -rf run")
+    (local.root / "run/file").symlink_to(os.path.relpath(tmp_path / "new", local.root / "run"))
+    shell(mounted, "mkdir run/in2; mv run/file run/in2; rm -rf run")
     assert os.listdir(local.root) == ["v3"]
     assert sorted(os.listdir(tmp_path)) == ["a.zarr", "new"]
     assert (local.root / "v3/file").read_bytes() == b"kept"
@@ -135,6 +136,15 @@ def test_local_modes_are_kept(local, mount):
     modes = {"secret": 0o600, "script": 0o775, "late": 0o640, "temporary": 0o600, "folder": 0o700}
     for name, mode in (modes | {"file": 0o600}).items():
         assert mode_of(local.root / name) == mode_of(mounted / name) == mode, name
+
+
+def test_a_new_array_has_the_mode_of_its_folder(local, mount, tmp_path):
+    np.save(source := tmp_path / "x.npy", np.arange(3))
+    source.chmod(0o644)
+    mounted = mount(local, "--allow-writes")
+    shell(mounted, f"umask 022; mkdir a.zarr@; cp -p {source} a.zarr@/data.npy")
+    shell(mounted, f"umask 077; mkdir b.zarr@; cp {source} b.zarr@/data.npy")
+    assert (mode_of(local.root / "b.zarr"), mode_of(mounted / "b.zarr@/data.npy")) == (0o700, 0o600)
 
 
 @as_root
