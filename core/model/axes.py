@@ -8,6 +8,8 @@ from typing import Any
 
 from arrayfs.core.model.array import Axis
 
+NANOMETRES = {"": 1, "nm": 1, "um": 1e3, "µm": 1e3, "μm": 1e3, "mm": 1e6, "m": 1e9}
+NANOMETRES |= {"nanometer": 1, "micrometer": 1e3, "millimeter": 1e6, "meter": 1e9}
 _QUANTITY = re.compile(r"([+-]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][+-]?[0-9]+)?)?(.*)", re.DOTALL)
 
 
@@ -43,6 +45,16 @@ def annotate(
             unit=unit if unit and isinstance(unit, str) else axis.unit,
         )
         for axis, label, spacing, unit in zip(axes, *columns, strict=True)
+    ]
+
+
+def translated(axes: Sequence[Axis], translations: object) -> list[Axis]:
+    """`axes`, each moved by its item of a list."""
+    return [
+        dataclasses.replace(axis, translation=axis.position + shift) if shift else axis
+        for axis, shift in zip(
+            axes, map(as_spacing, per_axis(translations, len(axes))), strict=True
+        )
     ]
 
 

@@ -18,8 +18,6 @@ from arrayfs.core.model.axes import with_quantities
 from arrayfs.core.numeric.dtypes import DType, kind_of, little_endian
 from arrayfs.core.numeric.regions import Grid
 
-NANOMETRES = {"": 1, "nm": 1, "um": 1e3, "µm": 1e3, "μm": 1e3, "mm": 1e6, "m": 1e9}
-NANOMETRES |= {"nanometer": 1, "micrometer": 1e3, "millimeter": 1e6, "meter": 1e9}
 _USUAL_CHUNK_BYTES = 2 * limits.MiB
 _LEVELS = {"zstd": (1, range(1, 23)), "gzip": (1, range(10)), "blosc": (5, range(10))}
 _CODECS = "none, zstd[:LEVEL], gzip[:LEVEL], blosc[:NAME][:LEVEL] or compressed_segmentation"

@@ -24,6 +24,7 @@ from arrayfs.core.formats.precomputed.unsharded import SUFFIXES, UnshardedScale
 from arrayfs.core.formats.precomputed.volume import open_scale
 from arrayfs.core.io.folder import Folder
 from arrayfs.core.model.array import Array, Axis
+from arrayfs.core.model.axes import NANOMETRES
 from arrayfs.core.numeric.layout import Layout
 from arrayfs.core.numeric.placing import laid_out
 from arrayfs.core.numeric.regions import Cell
@@ -31,7 +32,7 @@ from arrayfs.core.runtime.buffers import Bytes, bytes_of
 from arrayfs.core.stores.backend import Fetched
 from arrayfs.core.writing.encoder import ChunkEncoder
 from arrayfs.core.writing.objects import retry_on_conflict
-from arrayfs.core.writing.spec import NANOMETRES, ArraySpec
+from arrayfs.core.writing.spec import ArraySpec
 from arrayfs.core.writing.writer import (
     ArrayWriter,
     Destination,
