@@ -29,6 +29,15 @@ class Axis:
     spacing: float | None = None
     """The distance between neighbours, in `unit`."""
     unit: str = ""
+    translation: float | None = None
+    """Where the centre of index 0 lies, in `unit`, if the origin does not tell."""
+
+    @property
+    def position(self) -> float:
+        return self.origin * (self.spacing or 1) if self.translation is None else self.translation
+
+    def position_of(self, index: float) -> float | None:
+        return self.position + index * self.spacing if self.spacing else None
 
 
 class Cost(NamedTuple):
@@ -64,7 +73,7 @@ class Array(Content):
     depth = 0
     """How many layers of scratch memory a read holds at once; see `Engine.reserve_scratch`."""
     missing: float | None = None
-    """The value that marks an element as unknown, by the CF conventions. It is never applied."""
+    """The value that marks an element as unknown; see `cf.missing_values`."""
 
     def __init__(
         self,
@@ -85,6 +94,7 @@ class Array(Content):
         self.grids = tuple(axis.grid for axis in axes)
         self.dtype = dtype
         self.attributes = attributes
+        self.is_segmentation = declares_segmentation(attributes)
 
     async def read(self, region: Region, out: NDArray[Any]) -> None:
         """Fill `out`, of this dtype and the region's shape but any strides.
@@ -139,6 +149,7 @@ class View(Array):
         self.base = base
         self.depth = base.depth
         self.missing = base.missing
+        self.is_segmentation = base.is_segmentation
 
     def cost(self, region: Region) -> Cost:
         """For a view whose regions are those of its base. Others override this and `read_with`."""
@@ -157,6 +168,13 @@ class Bound(View):
 
     async def read_with(self, region: Region, out: NDArray[Any], context: ReadContext) -> None:
         await self.base.read_with(region, out, self._bind(context))
+
+
+def declares_segmentation(attributes: Mapping[str, Any]) -> bool:
+    """Whether the values are labels, as Neuroglancer or OME declares it."""
+    nested = attributes.get("ome")
+    holder = nested if isinstance(nested, dict) else attributes
+    return attributes.get("type") == "segmentation" or "image-label" in holder
 
 
 def describe_unit(axis: Axis) -> str | None:

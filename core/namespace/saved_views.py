@@ -10,8 +10,18 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any
 
+from numpy.typing import NDArray
+
 from arrayfs.core.base import limits
-from arrayfs.core.base.errors import BadRequest, Damaged, NotFound, TooLarge, brief
+from arrayfs.core.base.errors import (
+    BadRequest,
+    Damaged,
+    Denied,
+    NotFound,
+    TooLarge,
+    UnknownFormat,
+    brief,
+)
 from arrayfs.core.base.limits import human_size
 from arrayfs.core.base.tasks import gather
 from arrayfs.core.codecs.metadata import expect, parse_json
@@ -23,6 +33,7 @@ from arrayfs.core.namespace.nodes import Allowance, Directory, Resolution
 from arrayfs.core.namespace.resolver import item_of, resolve
 from arrayfs.core.namespace.wildcards import components, expand
 from arrayfs.core.runtime.context import FOREGROUND
+from arrayfs.core.views.alignment import aligned, check_same_grid, coordinate_values, in_same_order
 from arrayfs.core.views.arguments import parse_axis
 from arrayfs.core.views.joined import Concatenated, stack
 
@@ -93,15 +104,61 @@ async def _build(
 
     # Alone at first: if it is one of a cycle or of too many, so may all the others be.
     parts = [await open_part(paths[0]), *await gather(open_part, paths[1:])]
-    axis, location = document.get("axis", 0), folder.locate(name)
+    parts = in_same_order(parts)
+    axis, location, joined = document.get("axis", 0), folder.locate(name), None
     if operation == "concatenate":
-        text = axis if isinstance(axis, str) else str(_whole(axis, "axis"))
-        return Concatenated(location, _FORMAT, parts, parse_axis(text, parts[0]))
+        joined = parse_axis(axis if isinstance(axis, str) else str(_whole(axis, "axis")), parts[0])
+    if len({len(part.shape) for part in parts}) == 1:  # The join itself refuses other shapes.
+        check_same_grid(parts, joined)
+        parts = await _align_coordinates(parts, paths, joined, open_path)
+    if joined is not None:
+        return Concatenated(location, _FORMAT, parts, joined)
     rank, axis = len(parts[0].shape) + 1, _whole(axis, "axis")
     if not -rank <= axis < rank:
         raise Damaged(f"there is no axis {brief(axis)} in a stack of {rank} axes")
     label = expect(document.get("label", ""), str, "label")
     return stack(location, _FORMAT, parts, axis % rank, label)
+
+
+async def _align_coordinates(
+    parts: list[Array],
+    paths: list[str],
+    joined: int | None,
+    open_path: Callable[[str], Awaitable[Content]],
+) -> list[Array]:
+    """Compare the coordinate variables that lie beside the parts, on all but the joined axis."""
+    groups = [_group_of(path) for path in paths]
+    if len(set(groups)) == 1:
+        return parts
+
+    async def find(group: str, label: str) -> Array | None:
+        if "/" in label or "=" in label or label in (".", ".."):
+            return None
+        try:
+            found = await open_path(f"{group}/{label}".lstrip("/"))
+        except (NotFound, UnknownFormat, Denied):  # Without a right to list, absent is Denied.
+            return None
+        return found if isinstance(found, Array) else None
+
+    async def read(axis: int, number: int) -> NDArray[Any] | None:
+        return await coordinate_values(parts[number], axis, partial(find, groups[number]))
+
+    for axis in set(range(len(parts[0].shape))) - {joined}:
+        values = await gather(partial(read, axis), range(len(parts)))
+        known = [(number, each) for number, each in enumerate(values) if each is not None]
+        for number, ours in known[1:]:
+            first, theirs = known[0]
+            parts[number] = aligned(parts[number], axis, ours, parts[first], theirs)
+    return parts
+
+
+def _group_of(path: str) -> str:
+    """The path of the folder that holds the stored array at which `path` ends."""
+    names = components(path)
+    entered = next((n for n, name in enumerate(names) if name.endswith("@")), len(names))
+    while len(names) > entered + 1 and "=" in names[-1]:
+        names.pop()
+    return "/".join(names[:-1])
 
 
 def _whole(value: object, what: str) -> int:

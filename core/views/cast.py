@@ -8,11 +8,13 @@ from numpy.typing import NDArray
 
 from arrayfs.core.base import limits
 from arrayfs.core.base.errors import BadRequest, Damaged, brief
+from arrayfs.core.model import cf
 from arrayfs.core.model.array import Array
 from arrayfs.core.model.content import Verb
 from arrayfs.core.native import widen_rows
 from arrayfs.core.numeric.dtypes import DType, integer_bounds, is_ml, kind_of, ml_dtype, widened
 from arrayfs.core.numeric.placing import have_dense_rows
+from arrayfs.core.views.attributes import without
 from arrayfs.core.views.elementwise import Elementwise
 
 _TYPE_NAME = re.compile(r"[<|=]?[A-Za-z_][A-Za-z0-9_]*(\[[0-9]*[A-Za-z]+\])?")
@@ -36,7 +38,27 @@ def parse_dtype(name: str) -> DType:
 
 
 class Cast(Elementwise):
-    """The one elementwise view that can be written through."""
+    def __init__(self, base: Array, dtype: DType) -> None:
+        super().__init__(base, dtype, convert, in_steps=not _is_widening(base.dtype, dtype))
+        if cf.declared_dtype(base) != base.dtype:
+            self._convert = lambda values, out: convert(values.view(cf.declared_dtype(base)), out)
+            self.attributes = without(base.attributes, ["_Unsigned"])
+        if (markers := cf.missing_values(base)).size and kind_of(base.dtype) in "iuf":
+            self._restate(markers)
+
+    def _restate(self, markers: NDArray[Any]) -> None:
+        """Declare as missing what the markers become, where the attributes no longer name it."""
+        if kind_of(self.dtype) not in "iuf":
+            return
+        cast, held = convert_checked(markers, self.dtype)
+        # A float that is too large saturates. A marker that wraps or becomes 0 would hide data.
+        saturates = (cast != 0) & (kind_of(markers.dtype) == "f") & (markers == np.floor(markers))
+        kept = cast[held | saturates].astype(widened(self.dtype)).tolist()
+        if repr(kept) != repr(cf.missing_values(self).astype(widened(self.dtype)).tolist()):
+            self.attributes = without(self.attributes, cf.MISSING_KEYS)
+            self.missing = kept[0] if kept else None
+            if others := [value for value in kept[1:] if np.isfinite(value)]:
+                self.attributes["missing_value"] = others
 
 
 def cast(array: Array, dtype: DType) -> Array:
@@ -44,7 +66,7 @@ def cast(array: Array, dtype: DType) -> Array:
         return array
     if not np.can_cast(widened(array.dtype), widened(dtype), "unsafe"):
         raise BadRequest(f"{array.dtype} cannot be cast to {dtype}")
-    return Cast(array, dtype, convert, in_steps=not _is_widening(array.dtype, dtype))
+    return Cast(array, dtype)
 
 
 def convert(values: NDArray[Any], out: NDArray[Any]) -> None:
@@ -69,6 +91,35 @@ def convert(values: NDArray[Any], out: NDArray[Any]) -> None:
             np.copyto(out, values, casting="unsafe")
         except (ValueError, TypeError, OverflowError, RuntimeError) as error:
             raise Damaged(f"a value cannot be cast to {out.dtype}: {error}") from error
+
+
+def convert_checked(values: NDArray[Any], dtype: DType) -> tuple[NDArray[Any], NDArray[np.bool_]]:
+    """`values` as `dtype`, and which of them it holds. Rounding to a float counts as holding."""
+    out = np.empty(values.shape, dtype)
+    convert(values, out)
+    if dtype.names:  # Fields are assigned by position, and a plain value goes to each.
+        fields = [values[name] for name in values.dtype.names or ()] or [values] * len(dtype.names)
+        held = np.ones(values.shape, bool)
+        for field, name in zip(fields, dtype.names, strict=True):
+            _, fits = convert_checked(field, dtype[name].base)
+            held &= fits.all(tuple(range(values.ndim, fits.ndim)))
+        return out, held
+    given, found = (each.astype(widened(each.dtype), copy=False) for each in (values, out))
+    source, target = given.dtype.kind, found.dtype.kind
+    if not {source, target} <= set("biufc"):
+        back = np.empty_like(values)
+        convert(out, back)
+        parsed = source in "SU" and target not in "SU"  # "1.50" is held as 1.5.
+        return out, np.asarray((back == values) | (values != values) | parsed)
+    if target in "fc":
+        held = np.isfinite(found) == np.isfinite(given)
+    elif source == "b":
+        held = found == given
+    else:
+        least, most = (0, 1) if target == "b" else integer_bounds(dtype)
+        real = given.real.astype(np.float64) if source in "fc" else given
+        held = (found == real) & (real >= least) & (real < most + 1)
+    return out, np.asarray(held & (given.imag == 0) if source == "c" != target else held)
 
 
 def _is_widening(source: DType, target: DType) -> bool:

@@ -1,7 +1,8 @@
 """`downsample=`: one value for each block of elements.
 
 Blocks are aligned to coordinate 0, not to the array's origin, and those at an edge use only the
-elements that exist. The input is read a tile at a time, so memory does not grow with the factors.
+elements that exist. Missing values are skipped.
+The input is read a tile at a time, so memory does not grow with the factors.
 """
 
 import dataclasses
@@ -20,6 +21,7 @@ from arrayfs.core.base import limits
 from arrayfs.core.base.errors import BadRequest, TooLarge, brief
 from arrayfs.core.base.limits import human_size
 from arrayfs.core.base.tasks import for_each
+from arrayfs.core.model import cf
 from arrayfs.core.model.array import Array, Axis, Cost, View
 from arrayfs.core.model.content import Verb
 from arrayfs.core.numeric import regions
@@ -27,6 +29,7 @@ from arrayfs.core.numeric.dtypes import kind_of
 from arrayfs.core.numeric.regions import Grid, Region
 from arrayfs.core.runtime.context import ReadContext
 from arrayfs.core.views.arguments import parse_integer, split_arguments
+from arrayfs.core.views.attributes import channel_axis, regridded, with_channels, without
 from arrayfs.core.views.elementwise import (
     CONCURRENT_TILES,
     TILE_BYTES,
@@ -36,7 +39,7 @@ from arrayfs.core.views.elementwise import (
     tiles_of,
 )
 from arrayfs.core.views.indexed import Pick, reindex
-from arrayfs.core.views.reducers import REDUCERS, Accumulator, Reducer
+from arrayfs.core.views.reducers import REDUCERS, Accumulator, Reducer, count_true
 
 _METHODS = ("stride", *REDUCERS)
 _STATE_BYTES = 16
@@ -81,6 +84,7 @@ class _Blocks:
             size=self.grid.count(range(self.size)),
             grid=grid,
             origin=axis.origin // factor,
+            translation=axis.position_of((factor - 1) / 2 - self.grid.phase),
             spacing=axis.spacing and axis.spacing * factor,
         )
 
@@ -96,7 +100,13 @@ class Downsampled(View):
         self.depth = base.depth + 2  # Tiles, and above them the state that they accumulate into.
         block_size = math.prod(max(1, min(b.grid.size, b.size)) for b in self._blocks)
         self._block_bytes = block_size * base.dtype.itemsize
-        self._reducer = method(base.dtype, block_size)
+        self.factors = tuple(factors)
+        self._reducer = method(cf.declared_dtype(base), block_size)
+        self._markers = cf.missing_values(base)
+        self.attributes = with_channels(regridded(base.attributes), None)
+        channels = channel_axis([axis.label for axis in axes])
+        if channels is not None and factors[channels] > 1:
+            self.attributes = without(self.attributes, ["omero"])
         if not issubclass(method, Accumulator) and self._block_bytes > limits.SORTED_BLOCK_BYTES:
             raise TooLarge(
                 f"{base.name}: a block of {human_size(self._block_bytes)} is over the limit of "
@@ -155,19 +165,45 @@ class Downsampled(View):
         spanned = tuple(axis[-1] - axis[0] + 1 for axis in outputs)
         wanted = tuple(slice(None, None, axis.step) for axis in outputs)
         size = regions.count(inputs) * self.dtype.itemsize
+        out = out.view(self._reducer.dtype)
         if isinstance(self._reducer, Accumulator) and size > _WHOLE_BLOCKS_BYTES:
             out[...] = (await self._accumulate(self._reducer, inputs, spanned, context))[wanted]
             return
 
         def reduce(values: NDArray[Any]) -> None:
-            result = out if out.shape == spanned else np.empty(spanned, self.dtype)
+            result = out if out.shape == spanned else np.empty(spanned, out.dtype)
             with np.errstate(all="ignore"):
                 for at, blocks in self._equal_blocks(inputs, values):
-                    result[at] = self._reducer.reduce(blocks)
+                    result[at] = self._reduce(blocks)
             if result is not out:
                 out[...] = result[wanted]
 
         await read_tile(self.base, context, inputs, reduce)
+
+    def _reduce(self, blocks: NDArray[Any]) -> NDArray[Any]:
+        blocks, gaps = self._skip_missing(blocks)
+        if gaps is None:
+            return self._mark_missing(self._reducer.reduce(blocks), None)
+        counts = math.prod(blocks.shape[1::2]) - gaps
+        return self._mark_missing(self._reducer.reduce_known(blocks, np.maximum(counts, 1)), counts)
+
+    def _skip_missing(self, blocks: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any] | None]:
+        """`blocks` with missing elements made neutral, and how many each had, if any had some."""
+        if not (self._markers.size and (missing := cf.is_missing(blocks, self._markers)).any()):
+            return blocks, None
+        neutral = self._reducer.neutral()
+        known = np.where(missing, neutral, blocks.astype(neutral.dtype, copy=False))
+        return known, count_true(missing)
+
+    def _mark_missing(self, result: NDArray[Any], counts: NDArray[Any] | None) -> NDArray[Any]:
+        """Mark the blocks that had no element, and no others."""
+        if not self._markers.size:
+            return result
+        # A mean can happen to equal a marker, and would then read as a gap.
+        for marker in np.sort(self._markers[self._markers == self._markers]):
+            above = np.nextafter(marker, np.inf) if result.dtype.kind == "f" else marker + 1
+            result = np.where(result == marker, above, result)
+        return result if counts is None else np.where(counts, result, self._markers[0])
 
     async def _accumulate(
         self, reducer: Accumulator, inputs: Region, spanned: tuple[int, ...], context: ReadContext
@@ -181,27 +217,33 @@ class Downsampled(View):
                 slice(grid.cell(some.start) - grid.cell(every.start), None)
                 for grid, some, every in zip(grids, part, inputs, strict=True)
             )
-            await read_tile(self.base, context, part, functools.partial(add, part, state[skipped]))
+            await read_tile(self.base, context, part, functools.partial(add, part, skipped))
 
-        def add(part: Region, target: NDArray[Any], values: NDArray[Any]) -> None:
+        def add(part: Region, skipped: tuple[slice, ...], values: NDArray[Any]) -> None:
+            target = state[skipped]
             with np.errstate(all="ignore"):
                 for at, blocks in self._equal_blocks(part, values):
+                    blocks, gaps = self._skip_missing(blocks)
                     partial = reducer.partial(blocks).astype(target.dtype, copy=False)
                     with lock:
                         reducer.combine(target[at], partial, out=target[at])
+                        if gaps is not None:
+                            all_gaps[skipped][at] += gaps
 
         def finish() -> NDArray[Any]:
             counts = [
                 np.array([at.stop - at.start for _, at in grid.split(axis)], np.int64)
                 for grid, axis in zip(grids, inputs, strict=True)
             ]
+            known = functools.reduce(np.multiply.outer, counts) - all_gaps
             with np.errstate(all="ignore"):
-                return reducer.finish(state, functools.reduce(np.multiply.outer, counts))
+                return self._mark_missing(reducer.finish(state, np.maximum(known, 1)), known)
 
         async with self.engine.reserve_scratch(
             _STATE_BYTES * math.prod(spanned), self.base.depth + 1, context
         ):
             state = reducer.start(spanned)
+            all_gaps = np.zeros(spanned if self._markers.size else (), np.int64)
             await for_each(read, tiles_of(self.base, inputs), CONCURRENT_TILES)
             return await self.engine.compute(finish, state.nbytes, context)
 
@@ -215,7 +257,7 @@ class Downsampled(View):
             for positions, outputs in choice:
                 count = outputs.stop - outputs.start
                 shape += [count, (positions.stop - positions.start) // count]
-            part = values[tuple(positions for positions, _ in choice)]
+            part = values[tuple(positions for positions, _ in choice)].view(self._reducer.dtype)
             yield tuple(outputs for _, outputs in choice), part.reshape(shape)
 
 
@@ -235,7 +277,8 @@ def downsample(array: Array, factors: Sequence[int], method: str) -> Array:
 
 async def downsample_view(array: Array, arguments: str) -> Array:
     items = split_arguments(arguments) if arguments else []
-    method = items.pop() if items and items[-1].isalpha() else "mean"
+    default = "mode" if array.is_segmentation else "mean"  # A mean of labels is another label.
+    method = items.pop() if items and items[-1].isalpha() else default
     if method not in _METHODS:
         raise BadRequest(f"{brief(method)} is no method; use one of {', '.join(_METHODS)}")
     factors = [parse_integer(item, "a factor") for item in items]

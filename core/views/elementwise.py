@@ -20,7 +20,7 @@ from arrayfs.core.runtime.context import ReadContext
 TILE_BYTES = 4 * MiB
 CONCURRENT_TILES = 64
 _VISITED_BYTES = 1 * MiB
-_STEP_ELEMENTS = 256 * KiB  # Keeps a function's temporaries small, and in the processor's cache.
+STEP_ELEMENTS = 256 * KiB  # Keeps a function's temporaries small, and in the processor's cache.
 
 
 async def read_tile(
@@ -89,7 +89,7 @@ class Elementwise(View):
             grids = [Grid(1)] * values.ndim
             with naming(self.name):
                 for step in regions.tiles(
-                    regions.whole(values.shape), grids, _STEP_ELEMENTS, _STEP_ELEMENTS
+                    regions.whole(values.shape), grids, STEP_ELEMENTS, STEP_ELEMENTS
                 ):
                     self._convert(values[regions.as_index(step)], target[regions.as_index(step)])
 

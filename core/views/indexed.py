@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from arrayfs.core.model.array import Array, Axis, Cost, View
 from arrayfs.core.numeric.regions import Grid, Region
 from arrayfs.core.runtime.context import ReadContext
+from arrayfs.core.views.attributes import channel_axis, regridded, with_channels
 from arrayfs.core.views.scattered import Indices, read_scattered, scattered_cost
 
 
@@ -39,6 +40,15 @@ class Indexed(View):
         listed = any(isinstance(picks[number].indices, tuple) for number in self._kept)
         if listed or any(self.shape[number] > 1 for number in self._new):
             self.depth = base.depth + 1
+        if base.attributes and [p[:2] for p in picks] != [p[:2] for p in whole_axes(base)]:
+            self.attributes = with_channels(regridded(base.attributes), self._channels())
+
+    def _channels(self) -> Indices | None:
+        if (axis := channel_axis([axis.label for axis in self.base.axes])) is None:
+            return None
+        if axis in self.fixed:
+            return (self.fixed[axis],)
+        return next(pick.indices for pick in self.picks if pick.source == axis)
 
     def cost(self, region: Region) -> Cost:
         return scattered_cost(self.base, self._wanted(region))
@@ -99,8 +109,10 @@ def _picked_axis(array: Array, pick: Pick) -> Axis:
         return Axis(len(pick.indices), Grid(1), pick.origin, pick.label)
     axis, indices = array.axes[pick.source], pick.indices
     evenly = isinstance(indices, range) and axis.spacing and axis.spacing * abs(indices.step)
+    ascends = isinstance(indices, range) and indices.step > 0 and len(indices)
     return dataclasses.replace(
         axis,
+        translation=axis.position_of(indices[0]) if ascends else None,
         size=len(indices),
         grid=picked_grid(axis.grid, indices),
         origin=pick.origin,

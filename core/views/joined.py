@@ -3,6 +3,7 @@
 import bisect
 import dataclasses
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -11,9 +12,13 @@ from numpy.typing import NDArray
 from arrayfs.core.base import limits
 from arrayfs.core.base.errors import BadRequest, TooLarge
 from arrayfs.core.base.tasks import for_each
+from arrayfs.core.model import cf
 from arrayfs.core.model.array import Array, Axis, Cost
+from arrayfs.core.numeric.dtypes import kind_of
 from arrayfs.core.numeric.regions import Grid, Region
 from arrayfs.core.runtime.context import ReadContext
+from arrayfs.core.views.alignment import with_same_meaning
+from arrayfs.core.views.attributes import channel_axis, regridded, without
 from arrayfs.core.views.indexed import Pick, reindex, whole_axes
 
 _CONCURRENT_PARTS = 64
@@ -23,6 +28,7 @@ class Concatenated(Array):
     """What the parts agree on, of their axes and attributes, holds for the whole."""
 
     def __init__(self, name: str, format: str, parts: Sequence[Array], axis: int) -> None:
+        parts = with_same_meaning(parts)
         _check_alike(parts, axis)
         first = parts[0]
         self.parts = [part for part in parts if part.shape[axis]]
@@ -33,17 +39,32 @@ class Concatenated(Array):
         axes = [_common(same) for same in zip(*(part.axes for part in parts), strict=True)]
         lead = (self.parts or parts)[0].axes[axis]
         grid = lead.grid if lead.grid.size < lead.size else Grid(max(1, lead.size))
-        axes[axis] = dataclasses.replace(axes[axis], size=self._starts[-1], grid=grid, origin=0)
+        axes[axis] = dataclasses.replace(
+            axes[axis],
+            size=self._starts[-1],
+            grid=grid,
+            origin=0,
+            translation=lead.translation if axes[axis].spacing else None,
+        )
+        stated = [regridded(part.attributes) for part in parts]
         attributes = {
             key: value
-            for key, value in first.attributes.items()
-            if all(part.attributes.get(key) == value for part in parts)
+            for key, value in stated[0].items()
+            if all(_same(each.get(key), value) for each in stated)
         }
+        if axis == channel_axis([each.label for each in axes]):
+            attributes = without(attributes, ["omero"])
         engine = max((part.engine for part in parts), key=lambda engine: engine.nesting)
         super().__init__(engine, name, format, axes, first.dtype, attributes)
         self.depth = max(part.depth for part in parts)
-        if all(part.missing == first.missing for part in parts):
-            self.missing = first.missing
+        self.is_segmentation = any(part.is_segmentation for part in parts)
+        if kind_of(self.dtype) in "iuf":
+            # The parts have the same markers but for NaN, though they may declare them differently.
+            markers = max((cf.missing_values(part).tolist() for part in parts), key=len)
+            if markers and len(cf.missing_values(self)) < len(markers):
+                self.missing = markers[0]
+                if others := [marker for marker in markers[1:] if math.isfinite(marker)]:
+                    attributes["missing_value"] = others
 
     def cost(self, region: Region) -> Cost:
         return Cost.total(part.cost(inside) for part, inside, _ in self._touched(region))
@@ -68,6 +89,7 @@ class Concatenated(Array):
 
 
 def stack(name: str, format: str, parts: Sequence[Array], axis: int, label: str) -> Array:
+    parts = with_same_meaning(parts)
     _check_alike(parts, None)
 
     def lifted(part: Array) -> Array:
@@ -96,6 +118,10 @@ def _check_alike(parts: Sequence[Array], axis: int | None) -> None:
             )
 
 
+def _same(ours: object, theirs: object) -> bool:
+    return ours == theirs or (ours != ours and theirs != theirs)
+
+
 def _common(axes: Sequence[Axis]) -> Axis:
     first = axes[0]
     measured = all((axis.spacing, axis.unit) == (first.spacing, first.unit) for axis in axes)
@@ -106,4 +132,5 @@ def _common(axes: Sequence[Axis]) -> Axis:
         first.label if all(axis.label == first.label for axis in axes) else "",
         first.spacing if measured else None,
         first.unit if measured else "",
+        first.translation if all(axis.position == first.position for axis in axes) else None,
     )

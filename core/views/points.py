@@ -12,6 +12,7 @@ from arrayfs.core.model.array import Array, Axis, Cost, View
 from arrayfs.core.numeric import regions
 from arrayfs.core.numeric.regions import Grid, Region
 from arrayfs.core.runtime.context import ReadContext
+from arrayfs.core.views.attributes import regridded, without
 from arrayfs.core.views.elementwise import (
     CONCURRENT_TILES,
     TILE_BYTES,
@@ -39,6 +40,7 @@ class Points(View):
         own = [Axis(size, Grid(max(1, size))) for size in coordinates.shape[1:]]
         super().__init__(base, [*own, *base.axes[len(coordinates) :]], base.dtype)
         self.depth = base.depth + 1
+        self.attributes = without(regridded(base.attributes), ["omero"])
         self.rank = len(own)
         self._coordinates = coordinates
 

@@ -29,6 +29,23 @@ class Reducer(ABC):
     def reduce(self, blocks: NDArray[Any]) -> NDArray[Any]:
         """One value a block."""
 
+    @abstractmethod
+    def reduce_known(self, blocks: NDArray[Any], counts: NDArray[Any]) -> NDArray[Any]:
+        """The same for blocks that have `counts` elements, and are `neutral` elsewhere."""
+
+    @abstractmethod
+    def neutral(self) -> NDArray[Any]:
+        """What stands in for a missing element."""
+
+    def _last(self, descending: bool = False) -> NDArray[Any]:
+        """The value that sorts last. `fmin` and `fmax` skip NaN and NaT."""
+        kind = self._working.kind
+        if kind in "iu":
+            value: object = integer_bounds(self.dtype)[not descending]
+        else:
+            value = {"f": math.nan, "b": not descending}.get(kind, "NaT")
+        return np.array(value, self._working)
+
 
 class Accumulator(Reducer):
     """A reducer that can take a block in parts, and so never needs all of it at once."""
@@ -49,6 +66,12 @@ class Accumulator(Reducer):
 
     def reduce(self, blocks: NDArray[Any]) -> NDArray[Any]:
         return self.finish(self.partial(blocks), math.prod(blocks.shape[1::2]))
+
+    def reduce_known(self, blocks: NDArray[Any], counts: NDArray[Any]) -> NDArray[Any]:
+        return self.finish(self.partial(blocks), counts)
+
+    def neutral(self) -> NDArray[Any]:
+        return np.zeros((), self._working)
 
     def _fold(self, blocks: NDArray[Any], dtype: DType) -> NDArray[Any]:
         """Combine over the odd axes, the slowest first, where the work is on long runs."""
@@ -125,35 +148,33 @@ class Mean(Accumulator):
         return np.asarray(rounded).astype(self._working).astype(self.dtype, copy=False)
 
 
+def count_true(blocks: NDArray[np.bool_]) -> NDArray[Any]:
+    """Summed as a mean's elements are, which is much quicker than `sum` over the odd axes."""
+    flags = blocks.view(np.uint8)
+    return Mean(flags.dtype, math.prod(blocks.shape[1::2])).partial(flags)
+
+
 def _has_dense_rows(blocks: NDArray[Any]) -> bool:
     return blocks.ndim > 0 and blocks[(0,) * (blocks.ndim - 2)].flags.c_contiguous
 
 
 class _Extreme(Accumulator):
-    """NaN is skipped, so a block of nothing else gives the value that the search starts from."""
+    """NaN is skipped, unless a block has nothing else."""
 
     kinds = "biufMm"
     _is_min: bool
 
-    def _first(self) -> NDArray[Any]:
-        kind = self._working.kind
-        if kind == "f":
-            value: object = math.inf if self._is_min else -math.inf
-        elif kind in "iu":
-            least, most = integer_bounds(self.dtype)
-            value = most if self._is_min else least
-        else:
-            value = self._is_min if kind == "b" else "NaT"
-        return np.array(value, self._working)
+    def neutral(self) -> NDArray[Any]:
+        return self._last(descending=not self._is_min)
 
     def start(self, shape: tuple[int, ...]) -> NDArray[Any]:
-        return np.full(shape, self._first())
+        return np.full(shape, self.neutral())
 
     def partial(self, blocks: NDArray[Any]) -> NDArray[Any]:
         return self._fold(blocks, self._working)
 
     def finish(self, state: NDArray[Any], count: Any) -> NDArray[Any]:
-        return np.asarray(self.combine(state, self._first())).astype(self.dtype, copy=False)
+        return np.asarray(state).astype(self.dtype, copy=False)
 
 
 class Min(_Extreme):
@@ -167,35 +188,46 @@ class Max(_Extreme):
 
 
 class _Sorting(Reducer):
+    def neutral(self) -> NDArray[Any]:
+        return self._last()
+
     def reduce(self, blocks: NDArray[Any]) -> NDArray[Any]:
+        return self.reduce_known(blocks, np.array(math.prod(blocks.shape[1::2])))
+
+    def reduce_known(self, blocks: NDArray[Any], counts: NDArray[Any]) -> NDArray[Any]:
         rank = blocks.ndim // 2
         grouped = blocks.transpose([*range(0, 2 * rank, 2), *range(1, 2 * rank, 2)])
         rows = grouped.astype(self._working, order="C").reshape(math.prod(blocks.shape[::2]), -1)
         rows.sort(axis=1)
-        return self._choose(rows).reshape(blocks.shape[::2]).astype(self.dtype, copy=False)
+        chosen = self._choose(rows, counts.ravel())
+        return chosen.reshape(blocks.shape[::2]).astype(self.dtype, copy=False)
 
     @abstractmethod
-    def _choose(self, rows: NDArray[Any]) -> NDArray[Any]:
-        """One element of each sorted row."""
+    def _choose(self, rows: NDArray[Any], counts: NDArray[Any]) -> NDArray[Any]:
+        """One of the first `counts` elements of each sorted row."""
 
 
 class Median(_Sorting):
     kinds = "biufMm"
 
-    def _choose(self, rows: NDArray[Any]) -> NDArray[Any]:
-        return rows[:, (rows.shape[1] - 1) // 2]
+    def _choose(self, rows: NDArray[Any], counts: NDArray[Any]) -> NDArray[Any]:
+        chosen: NDArray[Any] = rows[np.arange(len(rows)), (counts - 1) // 2]
+        return chosen
 
 
 class Mode(_Sorting):
     kinds = "biufcMmSU"
 
-    def _choose(self, rows: NDArray[Any]) -> NDArray[Any]:
+    def _choose(self, rows: NDArray[Any], counts: NDArray[Any]) -> NDArray[Any]:
         positions = np.arange(rows.shape[1], dtype=np.min_scalar_type(rows.shape[1]))
         run_starts = np.zeros(rows.shape, positions.dtype)
         np.multiply(rows[:, 1:] != rows[:, :-1], positions[1:], out=run_starts[:, 1:])
         np.maximum.accumulate(run_starts, axis=1, out=run_starts)
         # The first of the longest runs ends first, so the smallest value wins a tie.
-        ends = (positions - run_starts).argmax(axis=1)
+        lengths = positions - run_starts
+        if counts.min() < rows.shape[1]:
+            lengths *= positions < counts[:, None]
+        ends = lengths.argmax(axis=1)
         chosen: NDArray[Any] = rows[np.arange(len(rows)), ends]
         return chosen
 

@@ -7,14 +7,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from arrayfs.core.base.errors import BadRequest
+from arrayfs.core.model import cf
 from arrayfs.core.model.array import Array
 from arrayfs.core.model.content import Verb
 from arrayfs.core.numeric.dtypes import kind_of
 from arrayfs.core.views.arguments import parse_number, split_arguments
+from arrayfs.core.views.attributes import without
 from arrayfs.core.views.elementwise import Elementwise
 
 # By the CF conventions these tell how to read the values, which the levels no longer are.
-_OF_THE_VALUES = {"scale_factor", "add_offset", "missing_value", "_FillValue", "units"}
+_OF_THE_VALUES = {
+    *(*cf.MISSING_KEYS, *cf.SCALING_KEYS, *cf.RANGE_KEYS, "_Unsigned", "units", "calendar"),
+    *("actual_range", "dtype", "omero"),
+}
 
 
 def window(array: Array, low: float, high: float) -> Array:
@@ -34,7 +39,7 @@ def window(array: Array, low: float, high: float) -> Array:
             out[...] = np.rint(levels, out=levels)
 
     view = Elementwise(array, np.dtype(np.uint8), convert)
-    view.attributes = {k: v for k, v in array.attributes.items() if k not in _OF_THE_VALUES}
+    view.attributes = without(array.attributes, _OF_THE_VALUES)
     view.missing = None
     return view
 

@@ -12,10 +12,12 @@ from numpy.typing import NDArray
 from arrayfs.core.base.errors import BadRequest
 from arrayfs.core.model.array import Array, View
 from arrayfs.core.numeric import regions
-from arrayfs.core.numeric.dtypes import DType, kind_of, widened
+from arrayfs.core.numeric.dtypes import DType, is_ml, kind_of, widened
 from arrayfs.core.numeric.regions import Cell, Grid, Region
 from arrayfs.core.runtime.buffers import allocate_array
-from arrayfs.core.views.cast import convert
+from arrayfs.core.views.cast import convert, convert_checked
+from arrayfs.core.views.decode import Decoded
+from arrayfs.core.views.elementwise import STEP_ELEMENTS
 from arrayfs.core.views.indexed import Indexed, compose
 from arrayfs.core.views.points import Points
 from arrayfs.core.views.scattered import Indices
@@ -34,17 +36,22 @@ class Patch:
     values: NDArray[Any]
     mask: NDArray[np.bool_] | None = None
     """Which of the values to write, if not all."""
-    casts: tuple[DType, ...] = ()
-    """The types that the values have yet to go through. Casting a chunk at a time saves memory."""
+    casts: tuple[DType | Decoded, ...] = ()
+    """The types and packings that the values have yet to go through.
+
+    Casting a chunk at a time saves memory."""
 
     def covers(self, shape: tuple[int, ...]) -> bool:
         return self.mask is None and self.values.shape == shape
 
     def converted(self) -> NDArray[Any]:
         values = self.values
-        for dtype in self.casts:
-            values, source = allocate_array(values.shape, dtype), values
-            convert(source, values)
+        for step in self.casts:
+            if isinstance(step, Decoded):
+                values, _ = step.pack(values)
+            else:
+                values, source = allocate_array(values.shape, step), values
+                convert(source, values)
         return values
 
     def apply(self, chunk: NDArray[Any]) -> None:
@@ -82,15 +89,62 @@ def lower(
     )
     if not within:
         raise BadRequest(f"{array.name}: {region} is no region of the shape {array.shape}")
-    patch = Patch(region, _broadcast(array, _castable(array, values), shape))
+    values = _castable(array, values)
+    patch = Patch(region, _broadcast(array, values, shape), casts=_casts(array, values.dtype))
     if mask is not None:
         patch = replace(patch, mask=_broadcast(array, mask, shape))
     return _descend(array, patch) if patch.values.size else iter(())
 
 
+def _casts(array: Array, dtype: DType) -> tuple[DType | Decoded, ...]:
+    """What values of `dtype` go through on their way to the stored array."""
+    own = () if dtype == array.dtype else (array.dtype,)
+    if isinstance(array, Decoded):
+        return *own, array, *_casts(array.base, array.base.dtype)
+    return (*own, *_casts(array.base, array.dtype)) if isinstance(array, View) else own
+
+
+async def check_held(array: Array, values: NDArray[Any], mask: NDArray[np.bool_] | None) -> None:
+    """Refuse values that would be stored as others, apart from rounding to a float or a packing."""
+    if values.dtype.kind == "O":
+        values = _castable(array, values)
+    if not (values.size and may_refuse(array, values.dtype)):
+        return
+    casts = _casts(array, values.dtype)
+    given, wanted = np.broadcast_arrays(values, True if mask is None else mask)
+
+    def check() -> None:
+        grids = [Grid(1)] * given.ndim
+        for tile in regions.tiles(regions.whole(given.shape), grids, STEP_ELEMENTS, STEP_ELEMENTS):
+            part = found = given[regions.as_index(tile)][wanted[regions.as_index(tile)]]
+            for step in casts:
+                if isinstance(step, Decoded):
+                    (found, held), how = step.pack(found), "packed as"
+                else:
+                    (found, held), how = convert_checked(found, step), "as"
+                if not held.all():
+                    raise BadRequest(
+                        f"{array.name}: the value {part[~held][0]} cannot be held {how} "
+                        f"{found.dtype}"
+                    )
+
+    await array.engine.compute(check, given.nbytes)
+
+
+def may_refuse(array: Array, dtype: DType) -> bool:
+    """Whether there are values of `dtype` that `array` cannot hold."""
+    casts = _casts(array, dtype)
+    return not all(map(_is_safe, (dtype, *casts), casts))
+
+
+def _is_safe(source: DType | Decoded, target: DType | Decoded) -> bool:
+    if isinstance(source, Decoded) or isinstance(target, Decoded):
+        return False
+    # NumPy calls a finer unit of time safe, though it may overflow.
+    return source.kind not in "Mm" and not is_ml(target) and np.can_cast(widened(source), target)
+
+
 def _descend(array: Array, patch: Patch) -> Iterator[Patch]:
-    if array.dtype != (patch.casts or [patch.values.dtype])[-1]:
-        patch = replace(patch, casts=(*patch.casts, array.dtype))
     if not isinstance(array, View):
         yield patch
     elif isinstance(array, Points):

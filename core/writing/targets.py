@@ -3,11 +3,13 @@
 import numpy as np
 
 from arrayfs.core.base.errors import ReadOnly
+from arrayfs.core.model import cf
 from arrayfs.core.model.array import Array, View
 from arrayfs.core.model.chunked import ChunkedArray
-from arrayfs.core.numeric.dtypes import widened
+from arrayfs.core.numeric.dtypes import kind_of, widened
 from arrayfs.core.numeric.regions import Grid
 from arrayfs.core.views.cast import Cast
+from arrayfs.core.views.decode import Decoded
 from arrayfs.core.views.indexed import Indexed, picked_grid
 from arrayfs.core.views.points import Points
 from arrayfs.core.writing.encoder import ChunkEncoder
@@ -62,5 +64,9 @@ def _check_view(view: View) -> None:
     elif isinstance(view, Cast):
         if not np.can_cast(widened(view.dtype), widened(view.base.dtype), "unsafe"):
             raise ReadOnly(f"{view.dtype} cannot be cast back to {view.base.dtype}")
-    elif not (view.is_transparent or isinstance(view, Points)):
+        if cf.declared_dtype(view.base) != view.base.dtype or (
+            cf.is_scaled(view.base) and kind_of(view.dtype) in "fc"
+        ):
+            raise ReadOnly("its values are packed, which cast= does not undo; use decode=cf")
+    elif not (view.is_transparent or isinstance(view, Points | Decoded)):
         raise ReadOnly("this view computes its values, as downsample= and window= do")

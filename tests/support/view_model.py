@@ -144,9 +144,7 @@ def _reduce(block, method):
         return round(Fraction(sum(items), len(items))) if exact else sum(items) / len(items)
     if method in ("min", "max"):
         numbers = [item for item in items if item == item]
-        return (
-            min(numbers, default=math.inf) if method == "min" else max(numbers, default=-math.inf)
-        )
+        return (min if method == "min" else max)(numbers, default=math.nan)
     items = np.sort(block, axis=None).tolist()
     if method == "median":
         return items[(len(items) - 1) // 2]

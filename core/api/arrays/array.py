@@ -28,7 +28,7 @@ from arrayfs.core.io.file import File
 from arrayfs.core.model.array import Array, Bound, describe_unit
 from arrayfs.core.namespace import grammar
 from arrayfs.core.numeric import regions
-from arrayfs.core.numeric.dtypes import DType, describe_dtype, little_endian
+from arrayfs.core.numeric.dtypes import DType, describe_dtype, kind_of, little_endian
 from arrayfs.core.views.points import Points
 from arrayfs.core.writing.resize import resize_array
 from arrayfs.core.writing.targets import why_read_only, write_grid
@@ -153,8 +153,14 @@ class LazyArray:
 
     astype = cast
 
-    def downsample(self, *factors: int | Sequence[int], method: str = "mean") -> "LazyArray":
-        return self._view(f"downsample={spell_basic(_flat(factors))},{method}")
+    def decode(self, convention: str = "cf") -> "LazyArray":
+        """Physical values, as xarray gives them. Writing to it packs."""
+        return self._view(f"decode={convention}")
+
+    def downsample(self, *factors: int | Sequence[int], method: str | None = None) -> "LazyArray":
+        """`method` defaults to the mean, or to the mode for a segmentation."""
+        items = filter(None, (spell_basic(_flat(factors)), method))
+        return self._view("downsample=" + ",".join(items))
 
     def window(self, low: float, high: float) -> "LazyArray":
         return self._view(f"window={float(low)},{float(high)}")
@@ -246,8 +252,7 @@ class LazyArray:
             return None
         if isinstance(values, LazyArray):
             values = values.read(transaction=transaction)
-        # As in NumPy's assignment, a Python number must fit, and an array is cast.
-        given = np.asarray(values, None if hasattr(values, "dtype") else array.dtype)
+        given = _as_values(values, array.dtype)
 
         footprint = footprint_of(array)
         check = partial(check_current, footprint, self._source.ttl, writes=True)
@@ -372,6 +377,20 @@ def _flat(items: Sequence[Any]) -> tuple[Any, ...]:
     if len(items) == 1 and (items[0] is None or np.ndim(items[0])):
         return () if items[0] is None else tuple(items[0])
     return tuple(items)
+
+
+def _as_values(values: ArrayLike, dtype: DType) -> NDArray[Any]:
+    """Python's numbers and text keep their own type, so that a write can check them."""
+    if hasattr(values, "dtype"):
+        return np.asarray(values)
+    with np.errstate(over="ignore"):
+        typed = np.asarray(values, dtype)
+    if dtype.names:
+        return typed
+    natural = np.asarray(values)
+    if kind_of(dtype) in "iu" and natural.dtype.kind == "f" and (natural == typed).all():
+        return typed  # Large integers in a list may have been rounded in `natural`.
+    return natural if natural.dtype.kind in "iufcSU" and dtype.kind not in "Mm" else typed
 
 
 def _without_repeats(values: NDArray[Any]) -> NDArray[Any]:

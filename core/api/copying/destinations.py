@@ -10,14 +10,17 @@ from arrayfs.core.api.arrays.creation import prepare_array
 from arrayfs.core.base.errors import BadRequest, Exists
 from arrayfs.core.base.limits import MiB
 from arrayfs.core.io.folder import Folder
-from arrayfs.core.model.array import Array, View, describe_unit
+from arrayfs.core.model.array import Array, View, declares_segmentation, describe_unit
+from arrayfs.core.model.axes import NANOMETRES
+from arrayfs.core.model.cf import missing_values
 from arrayfs.core.model.checkpoint import Checkpoint
 from arrayfs.core.model.chunked import ChunkedArray
 from arrayfs.core.model.multiscale import Level
 from arrayfs.core.namespace import registry
 from arrayfs.core.namespace.recognition import open_folder
+from arrayfs.core.numeric.dtypes import kind_of
 from arrayfs.core.views.indexed import Indexed, Pick, reindex, whole_axes
-from arrayfs.core.writing.spec import NANOMETRES, ArraySpec
+from arrayfs.core.writing.spec import ArraySpec
 from arrayfs.core.writing.writer import ArrayWriter, Destination, NewLevel, Note
 
 _LEVEL = re.compile(r"(.*?)/?@/+scale=([^/]*)/*", re.DOTALL)
@@ -64,6 +67,15 @@ async def spec_for(
     dropped = _STRUCTURAL | writer.reserved_attributes(source, format)
     if former := registry.writers().get(source.format):
         dropped |= former.reserved_attributes(source, format)
+    attributes = {key: value for key, value in source.attributes.items() if key not in dropped}
+    if isinstance(ome := source.attributes.get("ome"), dict) and "omero" in ome:
+        attributes["omero"] = ome["omero"]
+    if source.is_segmentation and not declares_segmentation(attributes):
+        attributes["type"] = "segmentation"
+    if "fill_value" not in writer.features and kind_of(source.dtype) in "iuf":
+        markers = missing_values(source).tolist()
+        if markers:  # JSON has no number for NaN.
+            attributes["_FillValue"] = markers[0] if math.isfinite(markers[0]) else str(markers[0])
     spec = ArraySpec(
         source.shape,
         source.dtype,
@@ -73,7 +85,7 @@ async def spec_for(
         options.codec,
         labels=labels,
         units=[describe_unit(axis) if axis.spacing else None for axis in source.axes],
-        attributes={key: value for key, value in source.attributes.items() if key not in dropped},
+        attributes=attributes,
     )
     return writer.adapt(spec, source, note)
 
@@ -111,6 +123,13 @@ def _unchanged(array: Array) -> ChunkedArray | None:
     return array if isinstance(array, ChunkedArray) and array.shape == shape else None
 
 
+def _is_translated(array: Array) -> bool:
+    """Whether the stored array, rather than a crop of it, has a translation."""
+    while isinstance(array, View) and not array.is_transparent:
+        array = array.base
+    return any(axis.translation for axis in array.axes)
+
+
 def split_level(url: str) -> tuple[str, int | None]:
     """`vol@/scale=2` is `vol` and 2."""
     if found := _LEVEL.fullmatch(url):
@@ -144,6 +163,8 @@ async def plan_destination(
     writer = writers.get(options.format) or registry.writer_by_suffix(folder.locate())
     spec = await spec_for(source, writer, options, note)
     if level is None:
+        if _is_translated(source):
+            note("the translation is not kept; an image made by a copy to NEW@/scale=0 has one")
         return prepare_array(folder, spec).as_destination()
     if not writer.pyramid_name:
         raise BadRequest(f"pyramids are made in {kinds}, not in {writer.name}")

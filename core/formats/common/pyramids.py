@@ -5,8 +5,8 @@ from typing import Any
 
 from arrayfs.core.base.errors import Damaged, brief
 from arrayfs.core.io.folder import Folder
-from arrayfs.core.model.array import Array, Axis
-from arrayfs.core.model.axes import annotate, per_axis, scaled
+from arrayfs.core.model.array import Array, Axis, declares_segmentation
+from arrayfs.core.model.axes import annotate, per_axis, scaled, translated
 from arrayfs.core.model.content import Content
 from arrayfs.core.model.group import FolderGroup
 from arrayfs.core.model.multiscale import MultiscaleGroup, Pyramid
@@ -28,6 +28,9 @@ async def open_pyramid(
         array = await open_array(group.folder.child(keys[number]))
         if array is None:
             raise _MissingLevel(f"{group.name}: the level {brief(keys[number])} is missing")
+        array.is_segmentation |= declares_segmentation(group.attributes)
+        if array.missing == 0:  # In an image this fill value is the background, not a gap.
+            array.missing = None
         return array, annotate_level(number, array.axes)
 
     try:
@@ -65,16 +68,19 @@ def _annotate(
     spacings = [
         spacing if axis.get("unit") or axis.get("type") in ("space", "time") else None
         for axis, spacing in zip(
-            described, scaled(_scale_of(dataset), _scale_of(image), rank), strict=True
+            described, scaled(_step(dataset, "scale"), _step(image, "scale"), rank), strict=True
         )
     ]
     labels, units = ([axis.get(key) for axis in described] for key in ("name", "unit"))
-    return annotate(axes, labels, spacings, units)
+    # The image's own transformations apply after those of the level.
+    shifts = scaled(_step(dataset, "translation"), _step(image, "scale"), rank)
+    moved = translated(annotate(axes, labels, spacings, units), shifts)
+    return translated(moved, _step(image, "translation"))
 
 
-def _scale_of(holder: Mapping[str, Any]) -> object:
+def _step(holder: Mapping[str, Any], kind: str) -> object:
     steps = _objects(holder.get("coordinateTransformations"))
-    return next((step.get("scale") for step in steps if step.get("type") == "scale"), None)
+    return next((step.get(kind) for step in steps if step.get("type") == kind), None)
 
 
 def _objects(value: object) -> list[dict[str, Any]]:

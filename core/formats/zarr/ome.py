@@ -45,6 +45,8 @@ def new_image(source: Array) -> dict[str, Any]:
         for name, kind, axis in zip(names, kinds, source.axes, strict=True)
     ]
     steps = [{"type": "scale", "scale": [axis.spacing or 1.0 for axis in source.axes]}]
+    if any(start := [float(f"{axis.position:.15g}") for axis in source.axes]):
+        steps.append({"type": "translation", "translation": start})
     return {
         "axes": [{key: value for key, value in axis.items() if value} for axis in axes],
         "datasets": [{"path": "0", _STEPS: steps}],
@@ -54,14 +56,20 @@ def new_image(source: Array) -> dict[str, Any]:
 async def publish_first(group: Folder, level: PendingArray, image: dict[str, Any]) -> None:
     await level.publish(exist_ok=True)
     documents: dict[str, Any]
+    beside: dict[str, Any] = {"image-label": {}} if level.array.is_segmentation else {}
+    if omero := level.array.attributes.get("omero"):
+        beside["omero"] = omero
     if level.array.format == "zarr3":
-        attributes = {"ome": {"version": "0.5", "multiscales": [image]}}
+        attributes = {"ome": {"version": "0.5", "multiscales": [image], **beside}}
         documents = {
             "zarr.json": {"zarr_format": 3, "node_type": "group", "attributes": attributes}
         }
     else:
         multiscales = [{"version": "0.4", **image}]
-        documents = {".zattrs": {"multiscales": multiscales}, ".zgroup": {"zarr_format": 2}}
+        documents = {
+            ".zattrs": {"multiscales": multiscales, **beside},
+            ".zgroup": {"zarr_format": 2},
+        }
     for name, document in documents.items():
         try:
             await group.write(name, data := dump_json(document), replaces=Condition.ABSENT)

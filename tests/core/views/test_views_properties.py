@@ -53,7 +53,7 @@ def memory(request, monkeypatch):
         return 256 << 20
     for module in elementwise, downsample:
         monkeypatch.setattr(module, "TILE_BYTES", 64)
-    monkeypatch.setattr(elementwise, "_STEP_ELEMENTS", 16)
+    monkeypatch.setattr(elementwise, "STEP_ELEMENTS", 16)
     monkeypatch.setattr(elementwise, "_VISITED_BYTES", 1)
     monkeypatch.setattr(chunked, "RANGE_BYTES", 56)
     monkeypatch.setattr(executor, "RANGE_BYTES", 56)
