@@ -24,6 +24,7 @@ from arrayfs.core.verify.checkpoints import CHECKPOINT_VERIFIER
 from arrayfs.core.verify.records import RECORDS_VERIFIER
 from arrayfs.core.views.cast import CAST
 from arrayfs.core.views.checkpoints import CAST_TENSORS, OMIT_TENSORS, SELECT_TENSORS
+from arrayfs.core.views.decode import DECODE
 from arrayfs.core.views.downsample import DOWNSAMPLE
 from arrayfs.core.views.rearranging import BROADCAST, SHARD, TAKE, TRANSPOSE
 from arrayfs.core.views.records import RECORD_VERBS
@@ -59,7 +60,7 @@ FORMATS = [
     "formats.tfrecord",
 ]
 VERBS: list[Verb[Any]] = [
-    *(SLICE, BOX, TAKE, TRANSPOSE, BROADCAST, SHARD, CAST, DOWNSAMPLE, WINDOW, SCALE),
+    *(SLICE, BOX, TAKE, TRANSPOSE, BROADCAST, SHARD, CAST, DOWNSAMPLE, WINDOW, SCALE, DECODE),
     *(SELECT_TENSORS, OMIT_TENSORS, CAST_TENSORS),
     *RECORD_VERBS,
 ]

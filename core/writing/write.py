@@ -22,7 +22,15 @@ from arrayfs.core.runtime.context import ReadContext
 from arrayfs.core.stores.backend import Condition, Expected, Span
 from arrayfs.core.writing.encoder import ChunkEncoder
 from arrayfs.core.writing.objects import CONCURRENT_OBJECTS, rewrite, same_version
-from arrayfs.core.writing.patches import ObjectEdit, Patch, cut_axis, lower, outer_index, split
+from arrayfs.core.writing.patches import (
+    ObjectEdit,
+    Patch,
+    check_held,
+    cut_axis,
+    lower,
+    outer_index,
+    split,
+)
 from arrayfs.core.writing.targets import encoder_of
 
 _PATCH_OVERHEAD = KiB // 2
@@ -228,10 +236,12 @@ async def write_region(
     """Store `values`, or only those where `mask` is true. Both are broadcast to the region.
 
     They may have any strides, and must not change until this returns. Values of another type are
-    converted as by `cast=`. After a failure or a cancellation each object is wholly old or new.
+    converted, or refused if they cannot be held. After a failure or a cancellation each object is
+    wholly old or new.
     """
     encoder = encoder_of(array)
     patches = lower(array, region, values, mask)
+    await check_held(array, values, mask)
     await encoder.prepare()
     if transaction:
         for patch in patches:

@@ -19,6 +19,7 @@ from arrayfs.core.numeric.regions import Region
 from arrayfs.core.runtime.engine import Engine
 from arrayfs.core.stores.backend import Condition
 from arrayfs.core.writing.objects import objects_under
+from arrayfs.core.writing.patches import check_held, may_refuse
 from arrayfs.core.writing.spec import ArraySpec
 from arrayfs.core.writing.write import write_region
 from arrayfs.core.writing.writer import PendingArray
@@ -114,10 +115,16 @@ class ArrayBuffer(WriteBuffer):
             return
         values = MappedSpool(self._spool, layout)
 
+        async def check(tile: Region) -> None:
+            await check_held(array, values[tile], None)
+            values.drop_pages()
+
         async def store(tile: Region) -> None:
             await write_region(array, tile, values[tile])
             values.drop_pages()
 
+        if may_refuse(array, layout.dtype):  # A refused file must leave the array as it was.
+            await by_tile(array, regions.whole(array.shape), check)
         await by_tile(array, regions.whole(array.shape), store)
 
 

@@ -66,12 +66,20 @@ def test_save_and_tofile_write_through_views(volume):
     volume.expected[6] = plane
     np.save(volume / "slice=7,3,4/data.npy", np.array(9, ">i4"))
     volume.expected[7, 3, 4] = 9
-    np.full((4, 40), 2.75).tofile(volume / "slice=::-2,:,1/cast=float64/data.raw")
+    np.full((4, 40), 2.0).tofile(volume / "slice=::-2,:,1/cast=float64/data.raw")
     volume.expected[::-2, :, 1] = 2
     volume.check()
     assert (
         (volume.plain / "c/1/0/0").read_bytes() == (volume.stored / "c/1/0/0").read_bytes() != chunk
     )
+
+
+def test_a_file_with_a_value_that_cannot_be_held_stores_nothing(volume):
+    values = np.ones(START.shape, "i8")
+    values[-1, -1, -1] = 1 << 40
+    with raises_errno(errno.EINVAL):
+        np.save(volume / "cast=int64/data.npy", values)
+    volume.check()
 
 
 def test_a_shell_may_write_the_file_in_several_steps(volume, tmp_path):

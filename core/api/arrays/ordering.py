@@ -14,6 +14,7 @@ from arrayfs.core.model.array import Array, View
 from arrayfs.core.model.chunked import ChunkedArray
 from arrayfs.core.numeric import regions
 from arrayfs.core.views.cast import Cast
+from arrayfs.core.views.decode import Decoded
 from arrayfs.core.views.indexed import Indexed, compose
 
 T = TypeVar("T")
@@ -56,7 +57,7 @@ def footprint_of(array: Array) -> Footprint | None:
                 if pick.source is not None:
                     found[pick.source] = _span(compose(pick.indices, wanted))
             box = tuple(found[axis] for axis in range(len(found)))
-        elif not (array.is_transparent or isinstance(array, Cast)):
+        elif not (array.is_transparent or isinstance(array, Cast | Decoded)):
             box = regions.whole(array.base.shape)
         array = array.base
     return Footprint(stored, box)

@@ -77,7 +77,9 @@ async def scribble(array, expected, seed, transaction=None, times=4):
     for _ in range(times):
         path, numbers = random_view(random, np.arange(expected.size).reshape(expected.shape))
         shape = [size if random.random() < 0.8 else 1 for size in numbers.shape]
-        values = random.integers(0, 100, shape[random.integers(2) :])
+        values = random.integers(
+            0, 2 if expected.dtype == bool else 100, shape[random.integers(2) :]
+        )
         mask = random.random(numbers.shape) < 0.5 if random.random() < 0.3 else None
         if expected.dtype.kind in "iuf" and random.random() < 0.3:
             path += "/cast=float32"

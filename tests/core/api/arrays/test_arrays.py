@@ -86,12 +86,14 @@ def test_a_web_source_is_read_only(module_gcs):
         transaction.abort()
 
 
-def test_values_are_converted_as_in_numpy(array):
-    array[0, 0, :3] = [1.9, 2, True]
-    array[0, 0, 3:5] = np.array([1e9, -4.0])
-    array.cast("float32")[0, 0, 5] = 7.5
+def test_values_are_converted_if_they_can_be_held(array):
+    array[0, 0, :3] = [1.0, 2, True]
+    array[0, 0, 3:5] = np.array([65535.0, -0.0])
+    array.cast("float32")[0, 0, 5] = 7.0
     array[0, 1] = array[0, 0]
     assert array[0, 1, :6].read().tolist() == [1, 2, 1, 65535, 0, 7]
+    with pytest.raises(arrayfs.BadRequest, match="cannot be held"):
+        array[0] = 1.9
     with pytest.raises(OverflowError):
         array[0] = -1
     with pytest.raises(arrayfs.BadRequest, match="broadcast"):
