@@ -11,7 +11,7 @@ from arrayfs.core.formats.common.pyramids import open_multiscales, open_pyramid
 from arrayfs.core.formats.n5.blocks import DECOMPRESSORS, N5Array
 from arrayfs.core.io.folder import Folder, read_json
 from arrayfs.core.model.array import Array, Axis
-from arrayfs.core.model.axes import annotate, per_axis, scaled
+from arrayfs.core.model.axes import annotate, per_axis, scaled, translated
 from arrayfs.core.model.content import Content
 from arrayfs.core.model.group import FolderGroup
 from arrayfs.core.numeric.regions import Grid
@@ -102,4 +102,5 @@ def _annotate(axes: Sequence[Axis], attributes: Mapping[str, Any]) -> Sequence[A
     if not isinstance(transform, dict):
         return axes
     order = slice(None, None, 1 if transform.get("ordering") == "F" else -1)
-    return annotate(axes[order], *map(transform.get, ("axes", "scale", "units")))[order]
+    axes = annotate(axes[order], *map(transform.get, ("axes", "scale", "units")))
+    return translated(axes, transform.get("translate"))[order]
