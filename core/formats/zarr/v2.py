@@ -44,6 +44,8 @@ def parse_array(document: Mapping[str, Any], attributes: Mapping[str, Any]) -> Z
     fill = fill_value(document.get("fill_value"), dtype)
     # In this version xarray keeps its _FillValue as the fill value.
     masks = "_ARRAY_DIMENSIONS" in attributes and document.get("fill_value") is not None
+    # The levels of OME images have that attribute too, but nested keys, and 0 as their background.
+    masks = masks and not (separator == "/" and not any(fill.tobytes()))
     return ZarrMetadata(
         format="zarr2",
         shape=shape,

@@ -138,6 +138,8 @@ class Zarr2Writer(_ZarrWriter):
         attributes = _with_units(spec)
         if any(spec.labels):
             attributes["_ARRAY_DIMENSIONS"] = spec.labels
+            if spec.dtype.kind in "iuf" and not any(spec.fill().tobytes()):
+                document["fill_value"] = None  # Beside labels, a 0 would mark every 0 as missing.
         return ({".zattrs": attributes} if attributes else {}) | {".zarray": document}
 
     def open(self, folder: Folder, documents: Documents) -> ZarrArray:
@@ -150,6 +152,8 @@ class Zarr2Writer(_ZarrWriter):
             (fill,) = struct.unpack("<d", base64.b64decode(fill))
         if fill is None and (fill := _stored_fill(source)) is None:
             return replace(spec, overrides={"fill_value": None})
+        if isinstance(fill, int | float) and fill == 0:
+            return replace(spec, overrides={"fill_value": 0})
         return replace(spec, fill_value=fill)
 
 
