@@ -1,7 +1,7 @@
 """The array interface, which every format and every view implements."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -68,12 +68,18 @@ class Cost(NamedTuple):
             )
 
 
+FindCoordinate = Callable[[str], Awaitable["Array | None"]]
+"""Gives the coordinate variable of the axis that has this label."""
+
+
 class Array(Content):
     kind = "array"
     depth = 0
     """How many layers of scratch memory a read holds at once; see `Engine.reserve_scratch`."""
     missing: float | None = None
     """The value that marks an element as unknown; see `cf.missing_values`."""
+    find_coordinate: FindCoordinate | None = None
+    """For an array whose coordinate variables are not stored beside it."""
 
     def __init__(
         self,

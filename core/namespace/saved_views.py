@@ -33,7 +33,13 @@ from arrayfs.core.namespace.nodes import Allowance, Directory, Resolution
 from arrayfs.core.namespace.resolver import item_of, resolve
 from arrayfs.core.namespace.wildcards import components, expand
 from arrayfs.core.runtime.context import FOREGROUND
-from arrayfs.core.views.alignment import aligned, check_same_grid, coordinate_values, in_same_order
+from arrayfs.core.views.alignment import (
+    aligned,
+    check_same_grid,
+    coordinate_values,
+    in_same_order,
+    labelled_coordinate,
+)
 from arrayfs.core.views.arguments import parse_axis
 from arrayfs.core.views.joined import Concatenated, stack
 
@@ -111,13 +117,31 @@ async def _build(
     if len({len(part.shape) for part in parts}) == 1:  # The join itself refuses other shapes.
         check_same_grid(parts, joined)
         parts = await _align_coordinates(parts, paths, joined, open_path)
+    result: Array
     if joined is not None:
-        return Concatenated(location, _FORMAT, parts, joined)
-    rank, axis = len(parts[0].shape) + 1, _whole(axis, "axis")
-    if not -rank <= axis < rank:
-        raise Damaged(f"there is no axis {brief(axis)} in a stack of {rank} axes")
-    label = expect(document.get("label", ""), str, "label")
-    return stack(location, _FORMAT, parts, axis % rank, label)
+        result = Concatenated(location, _FORMAT, parts, joined)
+    else:
+        rank, axis = len(parts[0].shape) + 1, _whole(axis, "axis")
+        if not -rank <= axis < rank:
+            raise Damaged(f"there is no axis {brief(axis)} in a stack of {rank} axes")
+        label = expect(document.get("label", ""), str, "label")
+        result = stack(location, _FORMAT, parts, axis % rank, label)
+    # A join of joins compares these. That of the joined axis is too short, and so is ignored.
+    find = partial(_find_sibling, open_path, _group_of(paths[0]))
+    result.find_coordinate = partial(labelled_coordinate, parts[0], find)
+    return result
+
+
+async def _find_sibling(
+    open_path: Callable[[str], Awaitable[Content]], group: str, label: str
+) -> Array | None:
+    if "/" in label or "=" in label or label in (".", ".."):
+        return None
+    try:
+        found = await open_path(f"{group}/{label}".lstrip("/"))
+    except (NotFound, UnknownFormat, Denied):  # Without a right to list, absent is Denied.
+        return None
+    return found if isinstance(found, Array) else None
 
 
 async def _align_coordinates(
@@ -128,20 +152,13 @@ async def _align_coordinates(
 ) -> list[Array]:
     """Compare the coordinate variables that lie beside the parts, on all but the joined axis."""
     groups = [_group_of(path) for path in paths]
-    if len(set(groups)) == 1:
+    if len(set(groups)) == 1 and all(part.format != _FORMAT for part in parts):
         return parts
 
-    async def find(group: str, label: str) -> Array | None:
-        if "/" in label or "=" in label or label in (".", ".."):
-            return None
-        try:
-            found = await open_path(f"{group}/{label}".lstrip("/"))
-        except (NotFound, UnknownFormat, Denied):  # Without a right to list, absent is Denied.
-            return None
-        return found if isinstance(found, Array) else None
-
     async def read(axis: int, number: int) -> NDArray[Any] | None:
-        return await coordinate_values(parts[number], axis, partial(find, groups[number]))
+        return await coordinate_values(
+            parts[number], axis, partial(_find_sibling, open_path, groups[number])
+        )
 
     for axis in set(range(len(parts[0].shape))) - {joined}:
         values = await gather(partial(read, axis), range(len(parts)))

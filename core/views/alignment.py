@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from arrayfs.core.base import limits
 from arrayfs.core.base.errors import BadRequest, TooLarge, brief
 from arrayfs.core.model import cf
-from arrayfs.core.model.array import Array, Axis, View, describe_unit
+from arrayfs.core.model.array import Array, Axis, FindCoordinate, View, describe_unit
 from arrayfs.core.model.axes import NANOMETRES
 from arrayfs.core.numeric import regions
 from arrayfs.core.numeric.calendars import calendar_name
@@ -20,9 +20,6 @@ from arrayfs.core.views.cast import cast
 from arrayfs.core.views.decode import Decoded, decode
 from arrayfs.core.views.downsample import Downsampled, downsample
 from arrayfs.core.views.indexed import Indexed, Pick, reindex, whole_axes
-
-FindCoordinate = Callable[[str], Awaitable[Array | None]]
-"""Gives the variable of a name that is stored beside a part."""
 
 _MEANING = (*cf.SCALING_KEYS, "_Unsigned", "units", "calendar")
 _SYNONYMS = {"kelvin": "K", "degK": "K", "celsius": "degC", "Celsius": "degC", "meter": "m"}
@@ -134,10 +131,15 @@ async def coordinate_values(array: Array, axis: int, find: FindCoordinate) -> ND
     return values
 
 
+async def labelled_coordinate(array: Array, find: FindCoordinate, label: str) -> Array | None:
+    labels = _labels(array)
+    return await _coordinate(array, labels.index(label), find) if label in labels else None
+
+
 async def _coordinate(array: Array, axis: int, find: FindCoordinate) -> Array | None:
     if not isinstance(array, View):
         label = array.axes[axis].label
-        found = await find(label) if label else None
+        found = await (array.find_coordinate or find)(label) if label else None
         if found is None or (found.shape, _labels(found)) != ((array.shape[axis],), [label]):
             return None
         try:

@@ -133,6 +133,16 @@ def test_joins_align_physical_values(tmp_path, encoding, path):
     np.testing.assert_allclose(found.downsample(1, 1, 2).decode().read(), means, atol=0.01)
 
 
+def test_a_join_of_joins_is_aligned(tmp_path):
+    first = store(tmp_path / "a.zarr", climate())
+    store(tmp_path / "b.zarr", climate().isel(lat=slice(None, None, -1)))
+    for name in "ab":
+        document = {"concatenate": [f"{name}.zarr@/t"] * 2}
+        (tmp_path / f"{name}.view.json").write_text(json.dumps(document))
+    found = joined(tmp_path, stack=["a.view.json", "b.view.json"]).decode().read()
+    np.testing.assert_array_equal(found[1, :2], first.t)
+
+
 def test_times_with_different_epochs_are_joined(tmp_path):
     parts = [store(tmp_path / f"{y}.zarr", climate(start=f"{y}-01-01")) for y in (2020, 2021)]
     found = joined(tmp_path, concatenate="*.zarr@/time").read()
