@@ -3,7 +3,7 @@
 import mmap
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import pyfuse3
 import trio
@@ -15,6 +15,34 @@ from arrayfs.core.runtime.buffers import Bytes
 from arrayfs.fusefs.failures import Failure, Failures
 
 _KERNEL_RETRY_SECONDS = 0.5
+_TRACKED_READS = 1024
+
+
+class FailedReads:
+    """The reads of one open file that failed, and have not succeeded since.
+
+    They make `close` fail, because some programs, such as `numpy.fromfile`, take a failed read
+    for the end of the file but do check `close`.
+    """
+
+    __slots__ = ("_errnos",)
+
+    def __init__(self) -> None:
+        self._errnos: dict[int, int] = {}
+
+    def add(self, offset: int, errno: int) -> None:
+        # Past the limit, failures share an offset that no read can make good.
+        self._errnos[offset if len(self._errnos) < _TRACKED_READS else -1] = errno
+
+    def make_good(self, offset: int, size: int) -> None:
+        if self._errnos:
+            span = range(offset, offset + size)
+            self._errnos = {at: errno for at, errno in self._errnos.items() if at not in span}
+
+    def check(self) -> None:
+        """Raises every time: NumPy first closes a copy of the descriptor, and ignores that."""
+        if self._errnos:
+            raise pyfuse3.FUSEError(next(iter(self._errnos.values())))
 
 
 @dataclass(slots=True)
@@ -27,22 +55,17 @@ class Handle:
     on_change: Callable[[], None]
     direct: bool = False
     """Whether reads bypass the page cache, so that none is the kernel's readahead."""
+    failed_reads: FailedReads = field(default_factory=FailedReads)
     _file: File | None = None
-    _damaged: Sequence[range] = ()
+    _failed_spans: Sequence[range] = ()
     _refused: Sequence[tuple[Failure, float]] = ()
 
     async def open(self) -> None:
-        earlier = self.failures.unresolved.get(self.path)
-        span = earlier.span if earlier else None
         try:
             self._file = await self.node.file().open()
-            if span and self._file.hides_errors:
-                await self._file.read(span.start, len(span))
-                span = None
         except Exception as error:
-            self.close()
-            raise pyfuse3.FUSEError(self._record(error, span).errno) from error
-        if earlier and not span:
+            raise pyfuse3.FUSEError(self._record(error, None).errno) from error
+        if (earlier := self.failures.unresolved.get(self.path)) and not earlier.span:
             self.failures.unresolved.pop(self.path, None)
 
     def cached_parts(self) -> list[Bytes] | None:
@@ -55,6 +78,7 @@ class Handle:
         assert self._file is not None
         for failure, until in self._refused:
             if failure.span and offset in failure.span and trio.current_time() < until:
+                self.failed_reads.add(offset, failure.errno)
                 raise pyfuse3.FUSEError(failure.errno)
         try:
             data = await self._file.read(offset, size)
@@ -63,18 +87,22 @@ class Handle:
                 raise StoreFailed(f"{self._file.name}: a read at byte {offset} came back short")
         except Exception as error:
             span = range(offset, offset + size)
-            # The kernel tries again at once, a page at a time. That is how the pages beside a
-            # damaged chunk get read, but after a timeout it would only multiply the wait.
-            if isinstance(error, Damaged | Denied):
-                # The program sees the error only once that second try has failed too.
-                again = any(offset in earlier for earlier in self._damaged)
-                failure = self._record(error, span, again or self.direct or size <= mmap.PAGESIZE)
-                self._damaged = [*self._damaged[-15:], span]
-            else:
-                failure = self._record(error, span)
+            # A first failure may be of the kernel's readahead, which no program has asked for.
+            # For the pages that one does ask for, the kernel tries again, a page at a time.
+            again = any(offset in earlier for earlier in self._failed_spans)
+            is_seen = again or self.direct or size <= mmap.PAGESIZE
+            self._failed_spans = [*self._failed_spans[-15:], span]
+            is_local = isinstance(error, Damaged | Denied)
+            failure = self._record(error, span, is_seen or not is_local)
+            if is_seen:
+                self.failed_reads.add(offset, failure.errno)
+            # Trying again is how the pages beside a damaged chunk get read, but after a timeout
+            # it would only multiply the wait.
+            if not is_local:
                 until = trio.current_time() + _KERNEL_RETRY_SECONDS
                 self._refused = [*self._refused[-15:], (failure, until)]
             raise pyfuse3.FUSEError(failure.errno) from error
+        self.failed_reads.make_good(offset, size)
         earlier = self.failures.unresolved.get(self.path)
         if earlier and earlier.span and offset <= earlier.span.start < offset + size:
             del self.failures.unresolved[self.path]

@@ -155,6 +155,9 @@ class Operations(pyfuse3.Operations):
         self.read_bytes += len(data)
         return data  # type: ignore[return-value]
 
+    async def flush(self, fh: FileHandleT) -> None:
+        self._files[fh].failed_reads.check()
+
     async def release(self, fh: FileHandleT) -> None:
         handle = self._files.pop(fh)
         try:

@@ -132,6 +132,10 @@ class FileWrites(Operations):
         return len(buf)
 
     async def flush(self, fh: FileHandleT) -> None:
+        await self._commit_at_close(fh)
+        await super().flush(fh)
+
+    async def _commit_at_close(self, fh: FileHandleT) -> None:
         if not (writer := self._writers.get(fh)) or not writer.buffer.dirty:
             return
         inode, buffer = writer.inode, writer.buffer

@@ -2,7 +2,7 @@
 
 import errno
 import os
-import time
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -15,7 +15,7 @@ GOOD = zarr_objects(VALUES, (4, 4))
 RAW = zarr_objects(VALUES, (4, 4), compressors=None)
 SHARDED = zarr_objects(VALUES, (2, 2), shards=(4, 4))
 LITTLE_ENDIAN = {"name": "bytes", "configuration": {"endian": "little"}}
-LARGE = ramp((20, 512, 1024))  # Past the 16 MiB that are resolved in open.
+LARGE = ramp((20, 512, 1024))
 
 BAD_CHUNKS = {
     "cut": GOOD | {"c/1/0": GOOD["c/1/0"][:-9]},
@@ -58,7 +58,6 @@ def test_a_damaged_chunk_fails_the_reads_that_touch_it_and_no_others(mnt, name):
         (inside / "data.npy").read_bytes()
     with pytest.raises((OSError, ValueError)):
         np.load(inside / "data.npy")
-    # In open, because fromfile does not raise on a failed read.
     with raises_errno(errno.EIO):
         np.fromfile(inside / "data.raw", "uint16")
     assert_holds(inside / "slice=:4", VALUES[:4])
@@ -79,20 +78,16 @@ def test_oversized_metadata_is_refused_without_fetching_it(mnt, module_gcs):
     assert module_gcs.stats()["bytes"] < 256 << 20
 
 
-def test_a_large_raw_file_refuses_open_after_a_failed_read_until_mended(mnt, module_gcs):
+def test_fromfile_raises_for_damage_in_mid_file_until_it_is_mended(mnt, module_gcs):
     objects = zarr_objects(LARGE, (4, 512, 512))
     module_gcs.put_all(objects | {"c/3/0/1": b"junk"}, "large")
     path = mnt / "large@/data.raw"
     wait_for(path.exists, "the new array")
-    with open(path, "rb") as file, raises_errno(errno.EIO):
-        file.read()
-    with raises_errno(errno.EIO):
-        path.open("rb")
+    for _ in range(2):
+        with raises_errno(errno.EIO):
+            np.fromfile(path, LARGE.dtype)
     assert "large/c/3/0/1" in mnt.why(path)
-    # The refusal outlasts the TTL, because its cause does.
-    time.sleep(1.2)
-    with raises_errno(errno.EIO):
-        path.open("rb")
+    assert np.array_equal(np.fromfile(path, LARGE.dtype, 1000), LARGE.ravel()[:1000])
 
     module_gcs.put("large/c/3/0/1", objects["c/3/0/1"])
     assert eventually_read(path) == LARGE.tobytes()
@@ -150,3 +145,32 @@ def test_damage_that_only_the_kernel_read_ahead_into_is_no_failure(local, mount)
         with open(path, "rb", buffering=0) as file:
             assert b"".join(file.read(1 << 16) for _ in range(160)) == values[:10].tobytes()
     mnt.why(path, status=0)
+
+
+@pytest.mark.parametrize("flags", [(), ("--allow-writes",)])
+def test_close_fails_after_a_failed_read_unless_that_was_made_good(gcs, mount, flags):
+    data = LARGE.tobytes()
+    gcs.put("plain.bin", data)
+    path = mount(gcs, "--timeout", "1", *flags) / "plain.bin"
+    failed, retried = os.open(path, os.O_RDONLY), os.open(path, os.O_RDONLY)
+    offset = len(data) // 2
+    with gcs.faults(stall=True):
+        for descriptor in failed, retried:
+            with raises_errno(errno.ETIMEDOUT):
+                os.pread(descriptor, 10, offset)
+
+    def is_readable():
+        with suppress(OSError):
+            return os.pread(retried, 10, offset) == data[offset : offset + 10]
+
+    wait_for(is_readable, "the store to answer")
+    os.close(retried)
+    with raises_errno(errno.ETIMEDOUT):
+        os.close(failed)
+
+
+def test_close_fails_after_a_failed_read_of_a_file_that_is_open_for_writing(local, mount):
+    local.put_all(zarr_objects(LARGE, (4, 512, 512)) | {"c/3/0/1": b"junk"}, "large")
+    path = mount(local, "--allow-writes") / "large@/data.raw"
+    with raises_errno(errno.EIO), open(path, "r+b") as file:
+        np.fromfile(file, LARGE.dtype)

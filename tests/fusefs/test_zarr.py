@@ -22,7 +22,7 @@ from tests.support.samples import (
 
 CUBE = ramp((7, 11, 13))
 CHUNKS = (3, 4, 5)
-LARGE = ramp((40, 500, 500))  # Past the 16 MiB that are resolved in open.
+LARGE = ramp((40, 500, 500))
 V2 = {"zarr_format": 2}
 BY_ZARR = {
     "v2": (CUBE, V2),
