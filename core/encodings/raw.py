@@ -27,7 +27,7 @@ from arrayfs.core.runtime.buffers import Bytes, allocate
 from arrayfs.core.runtime.context import ReadContext
 from arrayfs.core.runtime.engine import Reservation
 
-_RESOLVED_BYTES = 16 * MiB
+_WHOLE_BYTES = 16 * MiB
 _SMALL_BYTES = 1 * MiB
 _PIECE_BYTES = 8 * MiB  # Slabs smaller than this are taken several at a time.
 _PLAN_BYTES = 1 * KiB  # What the plan of a read holds for each chunk.
@@ -37,8 +37,9 @@ _REQUEST_BYTES = 256 * KiB  # A request takes about as long as decoding this muc
 class ArrayFile(PagedFile):
     derived = True
 
-    def __init__(self, array: Array, *, bare: bool = False) -> None:
-        """A `bare` file is read by tools that miss errors, so a small one is made in `open`."""
+    def __init__(self, array: Array, *, read_whole: bool = False) -> None:
+        """A file whose readers always `read_whole` is made in `open` up to a larger size."""
+        self._read_whole = read_whole
         self._width = array.dtype.itemsize
         size = math.prod(array.shape) * self._width
         if size > limits.FILE_BYTES - MiB:
@@ -47,18 +48,15 @@ class ArrayFile(PagedFile):
                 "take a slice first"
             )
         super().__init__(array.engine, array.name, size)
-        self.hides_errors = bare
         self._array = array
         self._priced = range(0), Cost()
         self._rows = [math.prod(array.shape[axis + 1 :]) for axis in range(len(array.shape))]
 
     async def prepare(self) -> None:
-        if self.hides_errors:
-            if self.size <= _RESOLVED_BYTES:
-                await self.load_whole()
-        elif self.is_in_page_cache:
+        if self.is_in_page_cache:
             return
-        elif self.size <= _SMALL_BYTES and self._cost(range(self.size)).decoded <= 64 * MiB:
+        most = _WHOLE_BYTES if self._read_whole else _SMALL_BYTES
+        if self.size <= most and self._cost(range(self.size)).decoded <= 64 * MiB:
             # The kernel limits the reads in flight, but not the opens.
             with suppress(Damaged, Denied, TooLarge):  # The rest may be readable.
                 await self.load_whole()
@@ -155,7 +153,7 @@ def _weight(cost: Cost) -> int:
 
 
 async def encode_raw(array: Array) -> File:
-    return ArrayFile(array, bare=True)
+    return ArrayFile(array)
 
 
 RAW = Encoding("data.raw", Array, encode_raw, listed=True)

@@ -16,8 +16,6 @@ from arrayfs.core.runtime.context import ReadContext
 class File(ByteSource):
     """`read` may fetch ahead of a sequential reader. Any number of tasks may read at once."""
 
-    hides_errors = False
-    """Whether its usual readers mistake a failed read for the end, as `numpy.fromfile` does."""
     is_stream = False
     """Its `size` is 0, and it ends where a read gives nothing. Any read may come back short."""
 

@@ -93,7 +93,7 @@ class PagedFile(File):
             return None
         if (data := self._engine.cache.get(piece.key)) is None:
             return None
-        if self.derived and not self.hides_errors:
+        if self.derived:
             self._engine.cache.drop(piece.key)  # The buffer is reused for the next file.
         self.is_in_page_cache = True
         return [data]

@@ -110,7 +110,7 @@ class _Chunks(Content):
 def _chunks(array: Array, shape: tuple[int, ...], cell: tuple[int, ...]) -> Item:
     if len(cell) < len(shape):
         return _Chunks(array, shape, cell)
-    return ArrayFile(_Chunk(array, shape, cell), bare=True)
+    return ArrayFile(_Chunk(array, shape, cell), read_whole=True)
 
 
 def _chunk_shape(array: Array) -> tuple[int, ...]:
