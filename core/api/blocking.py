@@ -84,8 +84,11 @@ class Runtime:
         self.token.run_sync_soon(self._nursery.start_soon, serve)
         return future
 
+    def may_wait(self) -> bool:
+        return threading.get_ident() != self._thread
+
     def check_may_wait(self) -> None:
-        if threading.get_ident() == self._thread:
+        if not self.may_wait():
             raise BadRequest("the callback of a future must not wait for arrayfs, which runs it")
 
     def run(self, work: Callable[[], Awaitable[T]]) -> T:

@@ -2,7 +2,6 @@
 
 import concurrent.futures
 import os
-import sys
 import threading
 from collections.abc import Awaitable, Callable, Generator
 from contextlib import suppress
@@ -11,6 +10,7 @@ from typing import Any, TypeVar
 import trio
 
 from arrayfs.core.api import blocking
+from arrayfs.core.api.arrays import process_exit
 from arrayfs.core.base.errors import BadRequest
 
 T = TypeVar("T")
@@ -80,11 +80,23 @@ def start(work: Callable[[], Awaitable[T]]) -> Future[T]:
 
 
 def start_writing(prepare: Callable[[], Callable[[], Awaitable[T]]], size: int = 0) -> Future[T]:
-    """`start` for work that must not be lost at exit. `prepare` copies `size` bytes for it."""
+    """`start` for work that must not be lost at exit. `prepare` copies `size` bytes for it.
+
+    Where nothing would wait for the work later, it ends before this returns, and raises here.
+    """
     future: Future[T] = Future()
+    runtime, is_exiting = blocking.runtime(), process_exit.is_exiting()
+    if runtime.may_wait() and (is_exiting or process_exit.is_pool_worker()):
+        try:
+            blocking.wait_for(runtime.submit(prepare(), future))
+        except Exception as error:
+            if is_exiting:  # Python ignores what an exit handler raises.
+                process_exit.fail([f"a write at exit failed: {error}"])
+            raise
+        return future
     _writes.admit(future, size)
     try:
-        blocking.runtime().submit(prepare(), future)
+        runtime.submit(prepare(), future)
     except BaseException:
         future.cancel()
         raise
@@ -92,7 +104,7 @@ def start_writing(prepare: Callable[[], Callable[[], Awaitable[T]]], size: int =
 
 
 class _Writes:
-    """Keeps the process alive until background writes end, and prints failures nobody has seen.
+    """Keeps the process alive until background writes end, and fails it for errors nobody saw.
 
     A thread does that rather than `atexit`, which the children of multiprocessing never run.
     """
@@ -133,13 +145,14 @@ class _Writes:
             self._changed.notify_all()
 
     def _watch(self) -> None:
-        threading.main_thread().join()
+        process_exit.join_other_threads()  # Any of them may still ask for a result.
         with self._changed:
             self._changed.wait_for(lambda: not self._pending)
-            for message in dict.fromkeys(self._unobserved.values()):
-                print(f"arrayfs: a write that nobody waited for failed: {message}", file=sys.stderr)
+            causes = dict.fromkeys(self._unobserved.values())
             self._unobserved.clear()
             self._is_watched = False
+        if causes:
+            process_exit.fail([f"a write that nobody waited for failed: {each}" for each in causes])
 
 
 def _reset_after_fork() -> None:

@@ -246,9 +246,11 @@ assert "pyfuse3" not in sys.modules
 
 
 def test_writes_outlast_the_main_thread_and_failures_are_told(array, tmp_path):
-    (told,) = run(
-        sys.executable, "-W", "ignore", "-c", LEAVING, tmp_path / "new/a.zarr"
-    ).stderr.splitlines()
+    result = run(
+        sys.executable, "-W", "ignore", "-c", LEAVING, tmp_path / "new/a.zarr", check=False
+    )
+    (told,) = result.stderr.splitlines()
+    assert result.returncode == 1
     assert "nobody waited for" in told and "(2,)" in told
     assert array[:, 6, 7].read().tolist() == [10, 11, 12, 12, 12, 12]
 
