@@ -66,28 +66,32 @@ class Loader(Closing):
         return self
 
     def __next__(self) -> Batch:
-        turn, turns = self._turn()
+        self._check_not_copied_by_pytorch()
         stride = self._batch * self._shards
-        step = self._step + turn * stride
         try:
             if self._worker_count:
-                batch = self._from_workers(step, turns * stride)
+                batch = self._from_workers(self._step, stride)
             else:
-                batch = self._batch_maker.make(self._job(step))
+                batch = self._batch_maker.make(self._job(self._step))
         except BaseException as error:
             self.close()  # The step is not counted, so asking again tries it again.
             if isinstance(error, StopIteration):
                 raise RuntimeError("the source or a function raised StopIteration") from error
             raise
-        self._step += turns * stride
+        self._step += stride
         return batch
 
     def save(self) -> dict[str, int]:
         """Counts delivered batches only, and is the same on every shard."""
-        return {"step": self._step, "seed": self._seed}
+        return {"step": self._step, "seed": self._seed, "length": self._length}
 
     def load(self, state: Mapping[str, int]) -> None:
         """Go on from what `save` gave, at any time, and with any batch size or number of shards."""
+        if (length := state.get("length", self._length)) != self._length:
+            raise ValueError(
+                f"the state is of a dataset of {length} records, but this one has {self._length}, "
+                "so going on would repeat some records and skip others"
+            )
         step, seed = state["step"], state.get("seed", self._seed)
         self._step, self._seed = _at_least(0, step, "step"), _at_least(0, seed, "seed")
         if self._pool:
@@ -106,11 +110,15 @@ class Loader(Closing):
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__ = state | {"_batch_maker": pickle.loads(state["_batch_maker"])}
 
-    def _turn(self) -> tuple[int, int]:
-        """This copy's turn and the number of copies. PyTorch asks its workers in turn."""
+    def _check_not_copied_by_pytorch(self) -> None:
+        """A copy cannot know which of its batches were used, so the original could not go on."""
         torch = sys.modules.get("torch.utils.data")
-        worker = torch.get_worker_info() if torch and os.getpid() != self._maker else None
-        return (worker.id, worker.num_workers) if worker else (0, 1)
+        if torch and os.getpid() != self._maker and torch.get_worker_info():
+            raise RuntimeError(
+                "PyTorch's workers hold copies of this loader, which would repeat its batches in "
+                "each pass and after each resume; give the DataLoader num_workers=0, and the "
+                "Loader workers=N"
+            )
 
     def _from_workers(self, step: int, stride: int) -> Batch:
         if self._pool is None or self._pool.owner != os.getpid():

@@ -26,7 +26,7 @@ def test_granulars_order():
     ]
     loader = Loader(TEN, 3, shard_id=1, num_shards=2, workers=0)
     assert ids(loader, 3) == [[7, 3, 5], [1, 9, 1], [6, 0, 4]]
-    assert loader.save() == {"step": 18, "seed": 0}
+    assert loader.save() == {"step": 18, "seed": 0, "length": 10}
     assert ids(Loader(TEN[:3], 7, shuffle=False, workers=0), 1) == [[0, 1, 2, 0, 1, 2, 0]]
 
 
@@ -72,13 +72,24 @@ def test_ragged_arrays_are_explained():
         next(Loader([{"x": np.zeros(1)}, {"x": np.zeros(2)}], 2, workers=0))
 
 
-def test_copies_in_pytorch_workers_take_turns(monkeypatch):
+def test_the_state_of_another_dataset_is_refused():
+    loader = Loader(TEN, 2, shuffle=False, workers=0)
+    with pytest.raises(ValueError, match="of 9 records, but this one has 10"):
+        loader.load(Loader(TEN[:9], 2, workers=0).save())
+    loader.load({"step": 4, "seed": 0})  # Granular's states have no length.
+    assert ids(loader, 1) == [[4, 5]]
+
+
+def test_a_copy_in_a_pytorch_worker_is_refused(monkeypatch):
     loader = Loader(TEN, 2, fns=[lambda record, seed: record], workers=0)
-    copy, expected = pickle.loads(pickle.dumps(loader)), ids(loader, 6)
+    copy = pickle.loads(pickle.dumps(loader))
+    assert ids(copy, 3) == ids(loader, 3)
     torch = SimpleNamespace(get_worker_info=lambda: SimpleNamespace(id=1, num_workers=2))
     monkeypatch.setitem(sys.modules, "torch.utils.data", torch)
     monkeypatch.setattr(copy, "_maker", 0)
-    assert ids(copy, 3) == expected[1::2]
+    with pytest.raises(RuntimeError, match="num_workers=0"):
+        next(copy)
+    assert next(loader)  # One that the worker has made itself is no copy.
 
 
 def test_a_deep_prefetch_does_not_deadlock():
