@@ -145,7 +145,7 @@ def dataset_million(bench: Bench) -> Iterator[Row]:
             print(f"  {name}: {seconds:.1f} s, {peaks[name]:.0f} MiB", file=sys.stderr)
         heads = bench.repeat(partial(bench.measure, partial(time_head, target), "r0000004"))
         size = stored_bytes(target)
-        peak_of("build", target, "--from", tables / "one.jsonl", "--key", "id")
+        peak_of("build", target, "--from", tables / "one.jsonl", "--key", "id", "--patch")
         growth = stored_bytes(target) - size
         if DatasetReader(target)[500_000]["label"] != 77:
             raise Failed("the patch was not applied")

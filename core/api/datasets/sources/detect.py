@@ -66,7 +66,7 @@ def _open_file(file: SourceFile, source: str, state: ReadState) -> RowSource:
         format = tables.sniff_format(file, state)
     is_json, is_csv = format in ("json", "jsonl"), format in ("csv", "tsv")
     allowed = ["encoding", "select"] * is_json
-    allowed += ["encoding", "delimiter", "quotes", "header_line"] * is_csv
+    allowed += ["encoding", "delimiter", "quotes", "header", "header_line"] * is_csv
     state.options.allow_only(f"a {format} file", "key", "types", "decimal", *allowed)
     rows = ((None, row) for row in tables.table_rows(file, format, state))
     total = count_parquet_rows(file) if format == "parquet" else None
