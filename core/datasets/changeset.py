@@ -8,7 +8,7 @@ import sqlite3
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 from arrayfs.core.base import limits
 from arrayfs.core.base.errors import BadRequest, TooLarge, brief
@@ -25,6 +25,8 @@ from arrayfs.core.stores.backend import Condition
 SET, UPDATE, DELETE = range(3)
 Edit: TypeAlias = tuple[int, bytes]
 """One of those actions, and a packed row."""
+Mode: TypeAlias = Literal["overwrite", "patch", "append"]
+"""Whether the edits replace the previous version's rows, are merged into them, or only add rows."""
 
 _SCALARS = frozenset(cells.SCALAR_TYPES)
 _FLAT = _SCALARS | {BlobRef}
@@ -148,7 +150,7 @@ class Commit:
     tags: Sequence[str] = ()
     force: bool = False
     """Whether a tag that is in use is moved."""
-    overwrite: bool = False
+    mode: Mode = "overwrite"
     info: dict[str, Any] | None = None
     """None keeps the info of the previous version."""
     report: Callable[[int], object] | None = None
@@ -239,11 +241,14 @@ class Changeset(DatasetTransaction):
         self, catalogue: Catalogue, parent: VersionEntry | None, commit: Commit
     ) -> tuple[str, Manifest]:
         base = (await self.repository.load(parent, catalogue)).manifest if parent else Manifest()
-        table, merger = BTree(self.folder, TABLE, base.table), _Merger(base, commit.overwrite)
+        overwrite = commit.mode == "overwrite"
+        table, merger = BTree(self.folder, TABLE, base.table), _Merger(base, overwrite)
+        if commit.mode == "append":
+            await self._check_keys_free(table)
         if self._has_appended:
-            self._renumber(0 if commit.overwrite else await next_number(table))
+            self._renumber(0 if overwrite else await next_number(table))
         edits, writer = self._all_edits(commit.report), self.writers[TABLE]
-        root = await Rewriter(table, edits, merger.merge, writer, commit.overwrite).run()
+        root = await Rewriter(table, edits, merger.merge, writer, overwrite).run()
         manifest = merger.manifest()
         manifest.table, manifest.parent = root, parent.id if parent else None
         manifest.created, manifest.message = documents.timestamp(), commit.message
@@ -253,6 +258,17 @@ class Changeset(DatasetTransaction):
         identity = digest_of(data := manifest.dump()).hex()
         await self.folder.write(manifest_name(identity), data, replaces=Condition.ANY)
         return identity, manifest
+
+    async def _check_keys_free(self, table: BTree) -> None:
+        query = "SELECT key FROM edits WHERE NOT appended AND key > ? ORDER BY key LIMIT 4096"
+        keys = [b""]
+        while keys := [key for (key,) in self.db.execute(query, keys[-1:])]:
+            if taken := await table.find(keys):
+                raise BadRequest(
+                    f"{self.repository.name}: it has a row with the key "
+                    f"{brief(unpack_key(min(taken)))} already, and --append changes no row; "
+                    "give --patch to merge them, or other keys with --key"
+                )
 
     def _all_edits(self, report: Callable[[int], object] | None) -> Iterator[tuple[bytes, Edit]]:
         found = self.db.execute("SELECT key, action, row FROM edits ORDER BY key")

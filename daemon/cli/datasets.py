@@ -1,7 +1,7 @@
 """The flags of `arrayfs dataset ...`."""
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, get_args
 
 import click
 
@@ -48,6 +48,11 @@ _SOURCE_FLAGS = [
         "--quotes/--no-quotes", default=None, help="Whether quotes enclose cells or are only text."
     ),
     click.option("--decimal", metavar="CHAR", help="The decimal mark, for --type."),
+    click.option(
+        "--header/--no-header",
+        default=None,
+        help="Whether a CSV file's first row names its columns.",
+    ),
     click.option(
         "--header-line", type=click.IntRange(1), metavar="N", help="Where a CSV file's header is."
     ),
@@ -103,33 +108,32 @@ def _commands(flags: dict[str, Any]) -> "Commands":
 @_command(
     "build",
     "pets --from photos/",
-    "gs://bucket/pets --from breeds.csv --key file_name -m 'Add breeds'",
-    "-f dataset.yaml --overwrite",
+    "gs://bucket/pets --from breeds.csv --key file_name --patch -m 'Add breeds'",
+    "-f dataset.yaml --append",
     settings=(*ACCESS_FLAGS, "allow_links"),
 )
 @click.argument("location", metavar="[DATASET]", required=False)
 @source_flags
-@click.option(
-    "--overwrite/--patch",
-    default=None,
-    help="Keep only the source's rows, or merge them into the latest version. [default: patch]",
-)
+@click.option("--overwrite", is_flag=True, help="Keep only the source's rows (default).")
+@click.option("--patch", is_flag=True, help="Merge them into the latest version by key.")
+@click.option("--append", is_flag=True, help="Add them to the latest version as new rows.")
 @click.option("-t", "--tag", "tags", multiple=True, metavar="TAG", help="May be repeated.")
 @click.option("-m", "--message", metavar="TEXT", help="What this version is about.")
 @_FORCE_TAGS
 def build(
     location: str | None,
-    overwrite: bool | None,
     tags: Sequence[str],
     message: str | None,
     force: bool,
     **flags: Any,
 ) -> None:
     """Make the next version of DATASET from a source. A failure publishes nothing."""
+    from arrayfs.core.datasets.changeset import Mode
     from arrayfs.daemon.datasets.build_plan import plan_build
     from arrayfs.daemon.terminal import warn
 
-    plan = plan_build(location, tags, message, overwrite, flags, warn)
+    modes = [mode for mode in get_args(Mode) if flags.pop(mode)]
+    plan = plan_build(location, tags, message, modes, flags, warn)
     _commands(flags).build(plan, force)
 
 

@@ -12,6 +12,7 @@ from arrayfs.core.api.datasets.sources.handler import is_handler, open_handler
 from arrayfs.core.api.datasets.sources.recipe import read_recipe
 from arrayfs.core.api.datasets.sources.source import CHECKS, Options, ReadState, RowSource, Warn
 from arrayfs.core.base.errors import BadRequest, brief
+from arrayfs.core.datasets.changeset import Mode
 from arrayfs.core.stores.sources import Access, scheme_of
 from arrayfs.daemon import mounts
 
@@ -24,7 +25,7 @@ class BuildPlan:
     dataset: str
     tags: Sequence[str]
     message: str
-    overwrite: bool
+    mode: Mode
     source: str
     options: Options
     code_folder: str | None
@@ -56,14 +57,16 @@ def plan_build(
     dataset: str | None,
     tags: Sequence[str],
     message: str | None,
-    overwrite: bool | None,
+    modes: Sequence[Mode],
     flags: dict[str, Any],
     warn: Warn,
 ) -> BuildPlan:
     """Flags that were not given are None or empty. The source's flags are popped from `flags`."""
     option_names = [each.name for each in dataclasses.fields(Options)]
     given = {name: flags.pop(name) for name in ["from", "file", *option_names]}
-    given |= {"name": dataset, "tags": tuple(tags), "message": message, "overwrite": overwrite}
+    if len(modes) > 1:
+        raise BadRequest(f"--{modes[0]} and --{modes[1]} exclude each other")
+    given |= {"name": dataset, "tags": tuple(tags), "message": message}
     given = _checked({name: value for name, value in given.items() if value not in (None, ())})
     recipe = _recipe_path(given)
     written = read_recipe(recipe, warn) if recipe else {}
@@ -84,7 +87,7 @@ def plan_build(
         chosen["name"],
         chosen.get("tags", ()),
         chosen.get("message", ""),
-        chosen.get("overwrite", False),
+        modes[0] if modes else written.get("mode", "overwrite"),
         source,
         Options(**{name: chosen[name] for name in option_names if name in chosen}),
         code_folder,

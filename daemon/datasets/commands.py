@@ -105,7 +105,7 @@ class Commands:
 
     def build(self, plan: "BuildPlan", force: bool) -> None:
         repository = self._whole(plan.dataset, to_write=True)
-        commit = Commit(plan.message, plan.tags, force, plan.overwrite)
+        commit = Commit(plan.message, plan.tags, force, plan.mode)
         # A function of the user's may print, which must not get into the JSON.
         with redirect_stdout(sys.stderr if self._as_json else sys.stdout):
             source = plan.open(self._access, warn)

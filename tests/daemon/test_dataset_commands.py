@@ -58,11 +58,11 @@ def photos(tmp_path, monkeypatch):
 def test_the_life_of_a_dataset(tmp_path):
     first = answer("build pets --from photos --tag first -m 'First go'")
     assert (first["version"], first["tags"], first["rows"]) == ("v0", ["latest", "first"], 3)
-    assert answer("build pets --from breeds.csv --key file_name")["changed_rows"] == 1
+    assert answer("build pets --from breeds.csv --key file_name --patch")["changed_rows"] == 1
     row = answer("head pets -n 1")[0]["row"]
     assert (row["breed"], row["label"], row["file"]["size"]) == ("007", "cat", 2000)
     os.rename("photos/dog/3.jpg", "photos/dog/4.jpg")
-    assert answer("build pets --from photos --overwrite")["new_bytes"] == 0
+    assert answer("build pets --from photos")["new_bytes"] == 0
     found = answer("diff pets@v1 pets")
     assert (found["added"], found["removed"]) == (["dog/4.jpg"], ["dog/3.jpg"])
     assert found["changed"] == [{"key": "cat/1.JPG", "columns": ["breed"]}]

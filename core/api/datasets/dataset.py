@@ -184,7 +184,7 @@ class VersionedDataset(Closing):
             raise BadRequest(f"info must be a dict that JSON can hold: {error}") from error
         names = [tags] if isinstance(tags, str) else list(tags)
         changed = None if info == self._manifest.info else info
-        version = self._edit().commit(Commit(message, names, force, info=changed))
+        version = self._edit().commit(Commit(message, names, force, "patch", changed))
         self.close()
         self._show(version)
         return version.entry.name

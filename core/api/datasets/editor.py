@@ -160,8 +160,9 @@ def build(
         numbers, count = itertools.count(), 0
         for count, (given, row) in enumerate(rows, 1):
             key = next(numbers) if given is None else given
+            appended = given is None and commit.mode == "append"
             try:
-                editor.put(key, row, UPDATE, place=place())
+                editor.put(key, row, UPDATE, appended=appended, place=place())
             except ArrayfsError as error:
                 if editor.has_failed:  # The error is not about this row.
                     raise
@@ -173,9 +174,9 @@ def build(
             raise BadRequest("the source has no rows, so no version was made")
         meter.begin("Writing the table", count, "rows")
         version = editor.commit(dataclasses.replace(commit, report=meter.advance))
-    if next(numbers) and version.manifest.changed_rows and not commit.overwrite:
+    if next(numbers) and version.manifest.changed_rows and commit.mode == "patch":
         log.warning(
             "the source's rows have no keys, so they were merged into the rows numbered from 0; "
-            "to add rows instead, give them keys, as with --key"
+            "to add rows instead, give --append"
         )
     return version

@@ -68,7 +68,8 @@ def edit_by_building(rng, path, rows):
         given = {key: row for key, row in rows.items() if rng.random() < 0.9} | given
         rows.clear()
     rows |= {key: rows.get(key, {}) | row for key, row in given.items()}
-    build(blocking.runtime(), repository(path), given.items(), Commit(overwrite=overwrite), Meter())
+    commit = Commit(mode="overwrite" if overwrite else "patch")
+    build(blocking.runtime(), repository(path), given.items(), commit, Meter())
 
 
 @pytest.mark.parametrize("seed", range(4))

@@ -6,6 +6,8 @@ from collections.abc import Generator, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, BinaryIO
 
+import numpy as np
+
 from arrayfs.core.api.datasets.sources.features import Features
 from arrayfs.core.api.datasets.sources.files import SourceFile
 from arrayfs.core.api.datasets.sources.source import ReadState
@@ -53,7 +55,7 @@ def arrow_rows(file: SourceFile, state: ReadState, declared: Any) -> Generator[d
         for batch in batches:
             step = max(1, min(_BATCH_ROWS, _BATCH_BYTES * len(batch) // max(1, batch.nbytes)))
             for start in range(0, len(batch), step):
-                columns = [_values(column) for column in batch.slice(start, step).columns]
+                columns = list(map(_column_values, batch.slice(start, step).columns))
                 for values in zip(*columns, strict=True):
                     state.position += 1
                     yield features.apply(dict(zip(schema.names, values, strict=True)))
@@ -85,6 +87,22 @@ def _batches(stream: BinaryIO) -> tuple[Any, Iterator[Any]]:
     return parquet.schema_arrow, batches()
 
 
+def _column_values(column: Any) -> list[Any]:
+    """Lists of narrow floats become arrays, since a plain list holds only 64-bit floats.
+
+    Those in a struct do not, because an array would split the struct into several columns.
+    """
+    import pyarrow as pa
+
+    is_list = hasattr(column.type, "value_field")
+    if not is_list or _item_type(column.type) not in (pa.float16(), pa.float32()):
+        return _values(column)
+    return [
+        _values(column.slice(at, 1))[0] if array is None else array
+        for at, array in enumerate(_arrays(column))
+    ]
+
+
 def _values(column: Any) -> list[Any]:
     """Plain values. Times and decimals become text, which holds them exactly."""
     import pyarrow as pa
@@ -110,8 +128,7 @@ def _values(column: Any) -> list[Any]:
         maps = _values(column.cast(pa.list_(pair)))
         return [None if pairs is None else _mapping(pairs) for pairs in maps]
     if hasattr(kind, "value_field"):
-        items, lengths = iter(_values(column.flatten())), column.value_lengths().to_pylist()
-        return [None if count is None else [next(items) for _ in range(count)] for count in lengths]
+        return _split(_values(column.flatten()), column)
     if pa.types.is_timestamp(kind):
         utc = column.cast(pa.timestamp(kind.unit)).cast(pa.string()).to_pylist()
         return [text and _trimmed(text).replace(" ", "T") + "Z" * bool(kind.tz) for text in utc]
@@ -125,6 +142,40 @@ def _values(column: Any) -> list[Any]:
         return [None if value is None else f"{value:f}" for value in column.to_pylist()]
     values: list[Any] = (column.cast(pa.float32()) if kind == pa.float16() else column).to_pylist()
     return values
+
+
+def _split(items: Any, lists: Any) -> list[Any]:
+    """The slice of `items` that belongs to each of `lists`, or None for a null one."""
+    parts, start = [], 0
+    for count in lists.value_lengths().to_pylist():
+        parts.append(None if count is None else items[start : start + count])
+        start += count or 0
+    return parts
+
+
+def _item_type(kind: Any) -> Any:
+    """The type of the items of a list, however deeply it is nested."""
+    return _item_type(kind.value_type) if hasattr(kind, "value_field") else kind
+
+
+def _arrays(lists: Any) -> list[Any]:
+    """An array for each list, or None for one that is ragged or has a null."""
+    items = lists.flatten()
+    if hasattr(items.type, "value_field"):
+        dtype = f"float{_item_type(items.type).bit_width}"
+        return [_stacked(rows, dtype) for rows in _split(_arrays(items), lists)]
+    arrays = _split(items.to_numpy(zero_copy_only=False), lists)
+    if not items.null_count:
+        return arrays
+    nulls = _split(items.is_null().to_numpy(zero_copy_only=False), lists)
+    pairs = zip(arrays, nulls, strict=True)
+    return [None if is_null is None or is_null.any() else array for array, is_null in pairs]
+
+
+def _stacked(rows: list[Any] | None, dtype: Any) -> Any:
+    if rows is None or any(row is None or row.shape != rows[0].shape for row in rows):
+        return None
+    return np.array(rows, dtype)
 
 
 def _mapping(pairs: list[dict[str, Any]]) -> Any:

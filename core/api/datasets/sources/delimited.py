@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from arrayfs.core.api.datasets.sources.files import SourceFile
+from arrayfs.core.api.datasets.sources.headers import cell_like_data
 from arrayfs.core.api.datasets.sources.source import Options, ReadState
 from arrayfs.core.api.datasets.sources.text import read_text, split_lines
 from arrayfs.core.base import limits
@@ -101,8 +102,10 @@ def _choose_layout(sample: list[str], given: str | None, usual: str, state: Read
     else:  # Take the likeliest layout, so that parsing reports the row that does not fit.
         plausible = [each for each in layouts if not (is_one_column and each.titles)]
         best = max(plausible or layouts, key=lambda each: (each.fit, len(each.header.cells) > 1))
-    if state.options.header_line is None:
+    if state.options.header_line is None and state.options.header is not False:
         _check_header(best, given is None, state)
+        if state.options.header is None:
+            _check_not_data(best, state)
     for title in best.titles:
         text = brief(best.delimiter.join(title.cells[: title.width]), 40)
         state.warn(f"{state.file}, line {title.number}: left out {text}, above the header")
@@ -129,6 +132,15 @@ def _check_header(layout: _Layout, is_guessed: bool, state: ReadState) -> None:
         )
 
 
+def _check_not_data(layout: _Layout, state: ReadState) -> None:
+    if cell := cell_like_data(layout.header.cells, [row.cells for row in layout.below]):
+        raise Damaged(
+            f"{state.file}, line {layout.header.number}: {brief(cell, 40)} looks like data, not "
+            "like the name of a column; give --no-header if the table has no header, or --header "
+            "if this is it"
+        )
+
+
 def _rank(layout: _Layout) -> tuple[bool, int]:
     return not layout.titles, len(layout.header.cells)
 
@@ -146,7 +158,8 @@ def _layout(
         rows.pop()  # The sample may end in the middle of this row.
     if not (filled := [row for row in rows if row.filled]):
         return None
-    at = _header_position(filled, rows) if options.header_line is None else 0
+    is_first = options.header_line is not None or options.header is False
+    at = 0 if is_first else _header_position(filled, rows)
     header, below = filled[at], filled[at + 1 :]
     pairs = [*itertools.pairwise(header.cells), *(row.cells[:2] for row in below[:1])]
     spaced = (len(pair) > 1 and " " in pair[0][-1:] + pair[1][:1] for pair in pairs)
@@ -194,8 +207,6 @@ def _names(header: list[str], state: ReadState) -> list[str]:
     for name, count in Counter(filter(None, names)).items():
         if count > 1:
             raise Damaged(f"{state.place}: {count} columns are called {brief(name)}; {_ELSEWHERE}")
-    if all(map(_NUMBER.fullmatch, names)):
-        state.warn(f"{state.place}: taken for the header, although it holds only numbers")
     return names
 
 
@@ -226,7 +237,9 @@ def _rows(lines: Iterable[str], layout: _Layout, state: ReadState) -> Iterator[d
             _check_not_rows(cells, layout.delimiter, state)
         if not "".join(cells).strip() and not (cells == [""] and len(names) == 1):
             continue
-        if not header:
+        if not names and state.options.header is False:
+            names = [f"column_{at + 1}" for at in range(len(cells))]
+        if not names:
             header, names = cells, _names(cells, state)
             unnamed = [at for at, name in enumerate(names) if not name]
             continue
@@ -257,7 +270,8 @@ def _check_not_rows(cells: list[str], delimiter: str, state: ReadState) -> None:
 def _check_width(
     cells: list[str], names: list[str], unnamed: list[int], layout: _Layout, state: ReadState
 ) -> None:
-    header = f"the header (line {layout.header.number})"
+    first = "the first row" if state.options.header is False else "the header"
+    header = f"{first} (line {layout.header.number})"
     if len(cells) < len(names):
         raise Damaged(
             f"{state.place}: {len(cells)} of the {len(names)} cells that {header} has, "

@@ -8,7 +8,7 @@ import difflib
 import os
 import re
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, get_args
 
 import yaml
 
@@ -18,6 +18,7 @@ from arrayfs.core.api.datasets.sources.source import CHECKS, Options, Warn
 from arrayfs.core.api.datasets.sources.text import plain_text
 from arrayfs.core.base.errors import BadRequest, brief
 from arrayfs.core.base.limits import MiB
+from arrayfs.core.datasets.changeset import Mode
 from arrayfs.core.stores.sources import scheme_of
 
 _FORMAT = 1
@@ -88,6 +89,12 @@ def _settings(root: yaml.Node | None, warn: Warn) -> dict[str, Any]:
                 found[key] = CHECKS[key](value) if key in CHECKS else value
             except BadRequest as error:
                 raise _RecipeError(node, f"{written}: {error}") from None
+    switches = {mode: found.pop(mode) for mode in get_args(Mode) if mode in found}
+    if len(modes := [mode for mode, is_on in switches.items() if is_on]) > 1:
+        node = next(key_node for key, key_node, _ in pairs if key == modes[1])
+        raise _RecipeError(node, f"{modes[0]} and {modes[1]} exclude each other")
+    if modes or "overwrite" in switches:
+        found["mode"] = modes[0] if modes else "patch"  # `overwrite: false` asks for a patch.
     return found
 
 
@@ -143,8 +150,8 @@ _KEYS: dict[str, Callable[[yaml.Node, str], Any]] = {
     "from": _text,
     "message": _text,
     "tags": _texts,
-    "overwrite": _boolean,
+    **dict.fromkeys(get_args(Mode), _boolean),
     **dict.fromkeys(vars(Options()), _text),
 }
-_KEYS |= dict.fromkeys(["link", "labels", "quotes"], _boolean)
+_KEYS |= dict.fromkeys(["link", "labels", "quotes", "header"], _boolean)
 _KEYS |= {"types": _types, "header_line": _number}

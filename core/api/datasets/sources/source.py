@@ -25,6 +25,7 @@ class Options:
     delimiter: str | None = None
     quotes: bool | None = None
     decimal: str | None = None
+    header: bool | None = None
     header_line: int | None = None
     select: str | None = None
     subset: str | None = None
@@ -35,11 +36,20 @@ class Options:
         for name, default in vars(Options()).items():
             if name not in names and getattr(self, name) != default:
                 flag = {"labels": "no-labels", "types": "type"}.get(name, name.replace("_", "-"))
-                flag = "no-quotes" if name == "quotes" and not self.quotes else flag
+                flag = f"no-{flag}" if default is None and getattr(self, name) is False else flag
                 raise BadRequest(f"--{flag} does not apply to {what}")
 
 
-TEXT_OPTIONS = ("types", "encoding", "delimiter", "quotes", "decimal", "header_line", "select")
+TEXT_OPTIONS = (
+    "types",
+    "encoding",
+    "delimiter",
+    "quotes",
+    "decimal",
+    "header",
+    "header_line",
+    "select",
+)
 
 
 def _encoding(name: str) -> str:

@@ -12,6 +12,7 @@ from arrayfs.core.api.datasets.sources.arrow import arrow_rows
 from arrayfs.core.api.datasets.sources.delimited import delimited_rows
 from arrayfs.core.api.datasets.sources.features import Features
 from arrayfs.core.api.datasets.sources.files import SourceFile, suffix_of
+from arrayfs.core.api.datasets.sources.headers import MISSING
 from arrayfs.core.api.datasets.sources.json_rows import DECODER, json_rows
 from arrayfs.core.api.datasets.sources.source import ReadState, brief_list
 from arrayfs.core.api.datasets.sources.text import DECOMPRESSORS, read_text
@@ -23,7 +24,6 @@ _FORMATS |= {"ndjson": "jsonl", "parquet": "parquet", "pq": "parquet"}
 _FORMATS |= {"arrow": "arrow", "feather": "arrow"}
 _BOOLEANS = dict.fromkeys(["true", "yes", "y", "t", "1"], True)
 _BOOLEANS |= dict.fromkeys(["false", "no", "n", "f", "0"], False)
-_MISSING = {"", "na", "n/a", "#n/a", "null", "none"}
 _PLAIN = re.compile(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]{1,3})?")
 _GROUPED = re.compile(r"[-+]?[1-9][0-9]{0,2}(?:([.,' ’\xa0\u202f])[0-9]{3})(?:\1[0-9]{3})*")
 
@@ -120,7 +120,7 @@ class _CellConverter:
                     row[name] = _FROM_NUMBER[kind](value)
                 elif convert and isinstance(value, str):
                     text = value.strip()
-                    row[name] = None if text.lower() in _MISSING else convert(text)
+                    row[name] = None if text.lower() in MISSING else convert(text)
             except (ValueError, OverflowError, RecursionError) as error:
                 raise Damaged(
                     f"{self._state.place}: {brief(value, 40)} in the column {brief(name)} "

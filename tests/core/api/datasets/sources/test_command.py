@@ -3,10 +3,13 @@
 import shlex
 import sys
 
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet
 import pytest
 from click.testing import CliRunner
 
-from arrayfs import Media, VersionedDataset
+from arrayfs import DatasetReader, Media, VersionedDataset
 from arrayfs.core.base.errors import ArrayfsError
 from arrayfs.daemon.cli import cli
 from tests.core.api.datasets.sources.support import fill
@@ -89,3 +92,57 @@ def test_keys_do_not_depend_on_the_locale(tmp_path, arrayfs):
     ascii_only = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
     arrayfs("dataset", "build", "d", "--from", "photos", env=ascii_only)
     assert rows("d")["é.jpg"]["n"] == "1"
+
+
+def test_a_rebuild_follows_pictures_that_were_deleted_or_moved(tmp_path):
+    fill(tmp_path / "photos", {"cat/a.jpg": b"a", "cat/b.jpg": b"b", "dog/c.jpg": b"c"})
+    run("arrayfs dataset build d --from photos")
+    (tmp_path / "photos/cat/a.jpg").unlink()
+    (tmp_path / "photos/cat/b.jpg").rename(tmp_path / "photos/dog/b.jpg")
+    run("arrayfs dataset build d --from photos")
+    assert list(rows("d")) == ["dog/b.jpg", "dog/c.jpg"]
+
+
+@pytest.mark.parametrize(("flag", "names"), [("", "ac"), ("--append", "abcac")])
+def test_a_second_table(tmp_path, flag, names):
+    fill(tmp_path, {"1.csv": "a\nb\nc\n", "2.csv": "a\nc\n"})
+    for name in "1.csv", "2.csv":
+        run(f"arrayfs dataset build d --from {name} --no-header {flag}")
+    assert rows("d") == {key: {"column_1": name} for key, name in enumerate(names)}
+
+
+def test_appending_changes_no_row(tmp_path):
+    fill(tmp_path, {"1.csv": "id,n\na,1\n", "2.csv": "id,n\nb,2\n", "3.csv": "id,n\nc,3\nb,4\n"})
+    for name in "1.csv", "2.csv":
+        run(f"arrayfs dataset build d --from {name} --key id --append")
+    with pytest.raises(ArrayfsError, match="the key 'b' already"):
+        run("arrayfs dataset build d --from 3.csv --key id --append")
+    assert [row["n"] for row in rows("d").values()] == ["1", "2"]
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+def test_lists_of_narrow_floats_keep_their_type(dtype):
+    values = np.linspace(0, 1, 6, dtype=dtype)
+    items = pa.array(values)
+    pairs = pa.FixedSizeListArray.from_arrays(items, 2)
+    lists = pa.ListArray.from_arrays([0, 2, 6], items)
+    columns = {
+        "list": lists,
+        "nested": pa.ListArray.from_arrays([0, 0, 3], pairs),
+        "struct": pa.StructArray.from_arrays([lists], ["inner"]),
+        "gaps": pa.array([None, [0.5, None]], pa.list_(pa.float32())),
+        "ragged": pa.array([[None], [[0.5], []]], pa.list_(pa.list_(pa.float32()))),
+    }
+    pyarrow.parquet.write_table(pa.table(columns), "t.parquet")
+    run("arrayfs dataset build d --from t.parquet")
+    first, second = DatasetReader("d")
+    for found, expected in [
+        (first["list"], values[:2]),
+        (first["nested"], values[:0]),
+        (second["list"], values[2:]),
+        (second["nested"], values.reshape(3, 2)),
+    ]:
+        np.testing.assert_array_equal(found, expected, strict=True)
+    assert second["struct"] == {"inner": values[2:].tolist()}
+    assert (first["gaps"], second["gaps"]) == (None, [0.5, None])
+    assert (first["ragged"], second["ragged"]) == ([None], [[0.5], []])

@@ -32,10 +32,10 @@ def in_a_folder(tmp_path, monkeypatch):
     sys.modules.pop("own_rows", None)
 
 
-def plan(*words, dataset=None, tags=(), overwrite=None):
+def plan(*words, dataset=None, tags=(), modes=()):
     command = click.command()(source_flags(lambda **flags: flags))
     flags = command.main(list(words), standalone_mode=False)
-    return plan_build(dataset, tags, None, overwrite, flags, print)
+    return plan_build(dataset, tags, None, modes, flags, print)
 
 
 def rows(*words, **given):
@@ -54,7 +54,7 @@ def rows(*words, **given):
 def test_text_stays_text(tmp_path, saved):
     fill(tmp_path, {"dataset.yaml": saved, "data/t.csv": "id,n\n007,007\n"})
     found = plan()
-    assert (found.dataset, found.message, found.overwrite) == ("007", "no", True)
+    assert (found.dataset, found.message, found.mode) == ("007", "no", "overwrite")
     assert found.tags == ["007", "no", "1.10"]
     assert rows() == [("007", {"id": "007", "n": 7})]
 
@@ -66,8 +66,8 @@ def test_flags_override_it_and_its_paths_start_at_it(tmp_path):
         "a/data/t.csv",
     )
     words = ["-f", "a/b.yaml", "--from", "x", "--no-link", "--type", "m=bool"]
-    found = plan(*words, dataset="d", tags=["t"], overwrite=False)
-    assert (found.dataset, found.source, found.tags, found.overwrite) == ("d", "x", ("t",), False)
+    found = plan(*words, dataset="d", tags=["t"], modes=["patch"])
+    assert (found.dataset, found.source, found.tags, found.mode) == ("d", "x", ("t",), "patch")
     assert (found.options.link, found.options.types) == (False, {"n": "int", "m": "bool"})
     assert plan("--from", "x", dataset="d").tags == ()
 
@@ -134,3 +134,26 @@ def test_what_lies_in_a_bucket_runs_no_code(tmp_path, mount, monkeypatch):
     with pytest.raises(ArrayfsError, match="must be a local file"):
         plan("--from", "gs://bucket/dataset.yaml")
     assert "own_rows" not in sys.modules
+
+
+@pytest.mark.parametrize(
+    ("lines", "mode"),
+    [
+        ("", "overwrite"),
+        ("patch: false", "overwrite"),
+        ("overwrite: false", "patch"),
+        ("patch: true", "patch"),
+        ("overwrite: false\nappend: true", "append"),
+    ],
+)
+def test_it_may_ask_for_a_merge(tmp_path, lines, mode):
+    fill(tmp_path, {"dataset.yaml": f"version: 1\nname: a\nfrom: b\nheader: no\n{lines}\n"})
+    assert (plan().mode, plan().options.header) == (mode, False)
+
+
+def test_two_ways_to_merge_exclude_each_other(tmp_path):
+    fill(tmp_path, {"dataset.yaml": "name: a\nfrom: b\npatch: true\nappend: true\n"})
+    with pytest.raises(ArrayfsError, match="line 4: patch and append exclude each other"):
+        plan()
+    with pytest.raises(ArrayfsError, match="--patch and --append exclude each other"):
+        plan(modes=["patch", "append"])

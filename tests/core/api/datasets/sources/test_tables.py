@@ -301,3 +301,48 @@ def test_a_title_as_wide_as_its_table_is_pointed_out(tmp_path):
 def test_one_word_is_enough_for_windows_1252(tmp_path, word):
     read = read_file(tmp_path, "t.csv", f"a,b\n1,{word}\n".encode("cp1252"))
     assert read.rows == [{"a": "1", "b": word}]
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        "5.1,3.5,setosa\n4.9,3,virginica\n",
+        "0,0,1\n0,0,1\n2,3,4\n",
+        "Ann,34\nBob,51\n",
+        "Ann,,2019\nBob,x,2020\n",
+        "nan,1e-3\n1,2\n3,4\n",
+        "cats/a.jpg,cat\ndogs/b.JPG,dog\n",
+        "ham,Hello\nspam,Win\nham,Bye\n",
+        "img_001,cat\nimg_002,dog\n",
+        "2024-02-01T10:00:00Z,up\n2024-02-02T11:30:00Z,down\n",
+        "ann@example.org,Ann\nbob@example.com,Bob\n",
+        "The film was far too long.\nI would watch it again tomorrow!\n",
+        "7\n",
+    ],
+)
+def test_a_first_row_of_data_is_not_taken_for_the_header(tmp_path, data):
+    with pytest.raises(Damaged, match=r"line 1: .* looks like data.*--no-header"):
+        read_file(tmp_path, "t.csv", data)
+    expected = [
+        {f"column_{at}": cell for at, cell in enumerate(row, 1)}
+        for row in csv.reader(io.StringIO(data))
+    ]
+    assert read_file(tmp_path, "t.csv", data, header=False).rows == expected
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        "country,2019,2020\nPeru,1.5,17\nChad,2,3\n",
+        "id,1,2\n7,0.5,0.1\n8,0.2,0.3\n",
+        "x1,sepal.width\n1,2\n3,4\n",
+        "file.name,label\na.jpg,cat\nb.jpg,dog\n",
+    ],
+)
+def test_headers_that_are_a_little_like_data(tmp_path, data):
+    assert read_file(tmp_path, "t.csv", data).rows == list(csv.DictReader(io.StringIO(data)))
+
+
+def test_a_header_of_numbers_can_be_confirmed(tmp_path):
+    for option in {"header": True}, {"header_line": 1}:
+        assert read_file(tmp_path, "t.csv", "0,1\n5,6\n", **option).rows == [{"0": "5", "1": "6"}]
