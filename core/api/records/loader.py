@@ -66,7 +66,7 @@ class Loader(Closing):
         return self
 
     def __next__(self) -> Batch:
-        self._check_not_copied_by_pytorch()
+        self._check_not_a_copy()
         stride = self._batch * self._shards
         try:
             if self._worker_count:
@@ -110,12 +110,12 @@ class Loader(Closing):
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__ = state | {"_batch_maker": pickle.loads(state["_batch_maker"])}
 
-    def _check_not_copied_by_pytorch(self) -> None:
+    def _check_not_a_copy(self) -> None:
         """A copy cannot know which of its batches were used, so the original could not go on."""
         torch = sys.modules.get("torch.utils.data")
         if torch and os.getpid() != self._maker and torch.get_worker_info():
             raise RuntimeError(
-                "PyTorch's workers hold copies of this loader, which would repeat its batches in "
+                "a DataLoader's workers hold copies of this loader, which would repeat batches in "
                 "each pass and after each resume; give the DataLoader num_workers=0, and the "
                 "Loader workers=N"
             )

@@ -102,7 +102,9 @@ def _choose_layout(sample: list[str], given: str | None, usual: str, state: Read
     else:  # Take the likeliest layout, so that parsing reports the row that does not fit.
         plausible = [each for each in layouts if not (is_one_column and each.titles)]
         best = max(plausible or layouts, key=lambda each: (each.fit, len(each.header.cells) > 1))
-    if state.options.header_line is None and state.options.header is not False:
+    if state.options.header_line is None and state.options.header is False:
+        _check_not_title(best, state)
+    elif state.options.header_line is None:
         _check_header(best, given is None, state)
         if state.options.header is None:
             _check_not_data(best, state)
@@ -129,6 +131,15 @@ def _check_header(layout: _Layout, is_guessed: bool, state: ReadState) -> None:
         state.warn(
             f"{state.file}, line {header.number}: taken for the header, although a blank row "
             f"sets it off like a title; {_ELSEWHERE}"
+        )
+
+
+def _check_not_title(layout: _Layout, state: ReadState) -> None:
+    first = layout.header
+    if first.width == 1 and any(row.width > min(2, len(first.cells)) for row in layout.below):
+        raise Damaged(
+            f"{state.file}, line {first.number}: {brief(first.cells[0], 40)} may be a title; "
+            "name the line of the first row with --header-line"
         )
 
 

@@ -346,3 +346,11 @@ def test_headers_that_are_a_little_like_data(tmp_path, data):
 def test_a_header_of_numbers_can_be_confirmed(tmp_path):
     for option in {"header": True}, {"header_line": 1}:
         assert read_file(tmp_path, "t.csv", "0,1\n5,6\n", **option).rows == [{"0": "5", "1": "6"}]
+
+
+@pytest.mark.parametrize("title", ["Pets", "Pets,,"])
+def test_a_title_over_a_table_without_a_header_is_no_row(tmp_path, title):
+    data = f"{title}\n1,Rex,dog\n2,Tom,cat\n"
+    with pytest.raises(Damaged, match="line 1: 'Pets' may be a title"):
+        read_file(tmp_path, "t.csv", data, header=False)
+    assert len(read_file(tmp_path, "t.csv", data, header=False, header_line=2).rows) == 2
