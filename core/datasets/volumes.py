@@ -3,6 +3,7 @@
 Each is stored as a bag: its records end to end, and then the offsets at which they end.
 """
 
+import bisect
 import hashlib
 import itertools
 import os
@@ -20,6 +21,7 @@ from arrayfs.core.base.limits import MiB
 from arrayfs.core.base.tasks import gather
 from arrayfs.core.datasets.cells import ID_BYTES
 from arrayfs.core.datasets.maps import Extent, VolumeMap, map_name, read_map
+from arrayfs.core.datasets.running_digest import RunningDigest
 from arrayfs.core.io.buffered import BufferedSource
 from arrayfs.core.io.file import File, JoinedFile
 from arrayfs.core.io.folder import Folder
@@ -76,7 +78,18 @@ class CheckedVolume(File):
         self._unchecked[span] = digest, complaint
 
     def section(self, start: int, stop: int) -> File:
-        return _Section(self, range(start, stop))
+        """The span of one value, or of several that lie end to end."""
+        whole = range(start, stop)
+        if whole not in self._unchecked:
+            spans = [span for span in self._unchecked if start <= span.start < span.stop <= stop]
+        else:
+            spans = [whole] if len(whole) > SMALL_VALUE_BYTES else []  # `read` checks a small one.
+        digests = []
+        for span in sorted(spans, key=lambda span: span.start):
+            expected, complaint = self._unchecked[span]
+            part = range(span.start - start, span.stop - start)
+            digests.append(RunningDigest(self._engine, part, expected, f"{self.name}: {complaint}"))
+        return _Section(self, whole, digests)
 
     async def read(self, offset: int, size: int) -> Bytes:
         return (await self.read_ranges([range(offset, offset + size)], FOREGROUND))[0]
@@ -199,11 +212,12 @@ class StoredVolume(CheckedVolume):
 
 
 class _Section(File):
-    def __init__(self, volume: CheckedVolume, span: range) -> None:
+    def __init__(self, volume: CheckedVolume, span: range, digests: list[RunningDigest]) -> None:
         self.name = volume.name
         self.size = len(span)
         self._volume = volume
         self._span = span
+        self._digests = digests
         self._file: File | None = None
         self._readers: list[File] = []
 
@@ -234,6 +248,14 @@ class _Section(File):
             self._readers.pop().close()
 
     async def read(self, offset: int, size: int) -> Bytes:
+        data = await self._read_stored(offset, size)
+        first = bisect.bisect_right(self._digests, offset, key=lambda each: each.span.stop)
+        last = bisect.bisect_left(self._digests, offset + size, key=lambda each: each.span.start)
+        for digest in self._digests[first:last]:
+            await digest.add(offset, data, self._read_stored)
+        return data
+
+    async def _read_stored(self, offset: int, size: int) -> Bytes:
         if self.size > SMALL_VALUE_BYTES:
             return await self._retry_if_moved(lambda file: file.read(offset, size))
         data = await self._volume.read(self._span.start, self.size)
