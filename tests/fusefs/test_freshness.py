@@ -7,7 +7,7 @@ import time
 import numpy as np
 import pytest
 
-from tests.support.mounts import raises_errno, run
+from tests.support.mounts import open_while_changing, raises_errno, run
 from tests.support.samples import assert_holds, noise, ramp, zarr_objects
 from tests.support.servers import Folder
 
@@ -39,7 +39,7 @@ def test_an_open_file_never_mixes_versions(live, size):
     bucket, mnt = live
     name, old, new = f"mixed{size}", b"o" * size, b"n" * size
     bucket.put(name, old)
-    with open(mnt / name, "rb", buffering=0) as file:
+    with open_while_changing(mnt / name) as file:
         assert file.read(100) == old[:100]
         bucket.put(name, new)
         assert_old_or_stale(file, old)
@@ -54,7 +54,7 @@ def test_an_open_file_never_ends_early(live, change):
     bucket, mnt = live
     old = b"o" * (40 * MiB)
     bucket.put(change, old)
-    with open(mnt / change, "rb", buffering=0) as file:
+    with open_while_changing(mnt / change) as file:
         assert file.read(100) == old[:100]
         if change == "shrink":
             bucket.put(change, b"short")
@@ -148,7 +148,7 @@ def test_a_chunk_that_leaves_the_caches_halfway_is_not_torn(gcs, mount, name, ro
     old = np.ones((rows, 1024), "uint8")
     gcs.put_all(zarr_objects(old, old.shape), "a")
     inside = mount(gcs, "--allow-writes") / "a@"
-    with open(inside / name, "rb", buffering=0) as file:
+    with open_while_changing(inside / name) as file:
         assert file.read(old.size // 4)[-1] == 1
         np.save(inside / "data.npy", old * 2)
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)

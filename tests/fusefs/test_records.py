@@ -111,6 +111,8 @@ def test_damage(root, arrayfs, module_gcs):
         assert b"good" in stream.read(1 << 16)
         with raises_errno(errno.EIO):
             stream.read(1 << 16)
+        with raises_errno(errno.EIO):
+            stream.close()
     assert "record 1" in root.why("bad.tfrecord@/stream.tar")
     result = arrayfs("verify", module_gcs.root / "bad.tfrecord", check=False)
     assert result.returncode == 1 and "DAMAGED  record 1" in result.stdout

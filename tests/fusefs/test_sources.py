@@ -6,7 +6,7 @@ import os
 
 import pytest
 
-from tests.support.mounts import raises_errno
+from tests.support.mounts import open_while_changing, raises_errno
 from tests.support.samples import assert_holds, noise, ramp, zarr_group_objects, zarr_objects
 
 VALUES = ramp((20, 30))
@@ -84,7 +84,7 @@ def test_s3_keeps_versions_apart_and_stored_bytes_as_they_are(s3, mount):
     s3.put("file", b"o" * len(LARGE))
     mnt = mount(s3, "--ttl", "0")
     assert (mnt / "encoded").read_bytes() == stored
-    with open(mnt / "file", "rb", buffering=0) as file:
+    with open_while_changing(mnt / "file") as file:
         assert file.read(3) == b"ooo"
         s3.put("file", b"n" * len(LARGE))
         try:

@@ -60,6 +60,19 @@ def raises_errno(*numbers):
     assert errno.errorcode.get(caught.value.errno) in [errno.errorcode[n] for n in numbers]
 
 
+@contextmanager
+def open_while_changing(path):
+    """An unbuffered file. If a read has met the change, `close` fails too, which is let pass."""
+    file = open(path, "rb", buffering=0)  # noqa: SIM115
+    try:
+        yield file
+    finally:
+        try:
+            file.close()
+        except OSError as error:
+            assert error.errno == errno.ESTALE
+
+
 def eventually_read(path):
     """The file's bytes, once the mount has forgotten a recent failure."""
 
