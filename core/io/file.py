@@ -16,8 +16,6 @@ from arrayfs.core.runtime.context import ReadContext
 class File(ByteSource):
     """`read` may fetch ahead of a sequential reader. Any number of tasks may read at once."""
 
-    hides_errors = False
-    """Whether its usual readers mistake a failed read for the end, as `numpy.fromfile` does."""
     is_stream = False
     """It is made as it is read, in order, and ends where a read gives nothing."""
     has_size = True
