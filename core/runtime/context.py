@@ -1,6 +1,7 @@
 """How urgent and how fresh a read must be. It is passed down to every step of the read."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 
@@ -28,6 +29,8 @@ class ReadContext:
     since: float = -math.inf
     """On trio's clock. Whatever was cached before then must be confirmed by the store."""
     pins: VersionPins | None = None
+    on_download: Callable[[], None] | None = None
+    """Called whenever no cache can answer, so that other requests can start beside this one."""
 
 
 FOREGROUND = ReadContext()

@@ -1,5 +1,6 @@
 """The interface of a kind of store: blocking calls that try once. `Store` adds the retries."""
 
+import math
 import threading
 import time
 from abc import ABC, abstractmethod
@@ -208,6 +209,8 @@ class Backend(ABC):
     """Whether this kind of store has listings at all."""
     writable = False
     """Whether this kind of store takes writes. It may still deny them."""
+    clock_ns = -math.inf
+    """The store's time at its last reply, if it stamps each object with the time of its arrival."""
 
     @abstractmethod
     def stat(self, key: str, attempt: Attempt) -> ObjectInfo:

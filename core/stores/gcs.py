@@ -36,6 +36,7 @@ from arrayfs.core.stores.http_objects import (
     DOCUMENT_BYTES,
     HttpBackend,
     error_for,
+    header_time_ns,
     iso_time_ns,
     range_header,
 )
@@ -147,6 +148,7 @@ class GcsBackend(HttpBackend, CloudBackend):
         if login := self._login if reads else self._write_login:
             login.sign(headers)
         with self._client.request(method, url, headers, attempt, follow=reads, body=body) as reply:
+            self.clock_ns = header_time_ns(reply, "Date")
             successes = (200, 206, 416) if reads else (200, 201, 204)
             if reply.status not in successes and reply.status not in accepted:
                 raise self._error_for(reply, key)

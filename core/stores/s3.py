@@ -180,6 +180,7 @@ class S3Backend(HttpBackend, CloudBackend):
         if self._login:
             headers = self._login.sign(method, url, headers, region)
         with self._client.request(method, url, headers, attempt, follow=False, body=body) as reply:
+            self.clock_ns = header_time_ns(reply, "Date")
             if reply.status not in (200, 204, 206, 416):
                 raise self._error_for(reply, key, region, listing)
             yield reply

@@ -82,6 +82,8 @@ class Store:
         return await self._download(context, request)
 
     async def _download(self, context: ReadContext, request: ReadRequest) -> Fetched:
+        if context.on_download:
+            context.on_download()
         transfer = Transfer(self.backend, request)
         fetched = await self.retrier.run(
             request.key, transfer.attempt, self._object_stalls, context
