@@ -19,7 +19,7 @@ from arrayfs.core.api.arrays import futures, transactions
 from arrayfs.core.api.arrays.futures import Future
 from arrayfs.core.api.arrays.indexing import Step, spell_axis, spell_basic, spell_take, views_for
 from arrayfs.core.api.arrays.ordering import Footprint, footprint_of, in_order, stored_under
-from arrayfs.core.api.arrays.revalidation import check_current, note_opened
+from arrayfs.core.api.arrays.revalidation import note_opened
 from arrayfs.core.api.arrays.sources import ArraySource, as_array
 from arrayfs.core.api.arrays.transactions import Transaction
 from arrayfs.core.base.errors import BadRequest, Changed
@@ -250,13 +250,11 @@ class LazyArray:
         given = np.asarray(values, None if hasattr(values, "dtype") else array.dtype)
 
         footprint = footprint_of(array)
-        check = partial(check_current, footprint, self._source.ttl, writes=True)
 
         def prepare() -> Callable[..., Awaitable[None]]:
             own = given if wait else _snapshot(given)
 
             async def write(held: StoreTransaction | None = None) -> None:
-                await check()
                 await write_region(array, regions.whole(array.shape), own, held)
 
             return in_order(write, footprint, writes=True, waited=wait or bool(transaction))
@@ -264,7 +262,6 @@ class LazyArray:
         size = 0 if wait else _without_repeats(given).nbytes
         if transaction:
             future = transaction._start(prepare, size, writes=True)
-            transaction._check_at_commit(footprint, self._source.ttl)
         else:
             future = futures.start(prepare()) if wait else futures.start_writing(prepare, size)
         return blocking.wait_for(future) if wait else future
@@ -321,7 +318,6 @@ class LazyArray:
         footprint = footprint_of(array)
 
         async def work(held: StoreTransaction | None = None) -> R:
-            await check_current(footprint, ttl, writes=False)
             fresh = partial(replace, since=blocking.runtime().trusted_since(ttl))
             return await use(Bound(held.view(array) if held else array, fresh))
 

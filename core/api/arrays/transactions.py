@@ -9,11 +9,8 @@ from typing import Any, Literal, Self, TypeVar, overload
 import trio
 
 from arrayfs.core.api.arrays.futures import Future, start, start_writing
-from arrayfs.core.api.arrays.ordering import Footprint
-from arrayfs.core.api.arrays.revalidation import check_current
 from arrayfs.core.api.blocking import wait_for
 from arrayfs.core.base.errors import BadRequest
-from arrayfs.core.model.chunked import ChunkedArray
 from arrayfs.core.writing.write import StoreTransaction
 
 T = TypeVar("T")
@@ -31,7 +28,6 @@ class Transaction:
         self._last: list[trio.Event] = []
         """The last write, and the reads that may still be under way."""
         self._last_write: list[trio.Event] = []
-        self._written: dict[ChunkedArray, tuple[Footprint, float]] = {}
         self._failure: BaseException | None = None
         self._ended = False
         self._entered: list[Token[Transaction | None]] = []
@@ -49,8 +45,6 @@ class Transaction:
                     f"nothing was committed, since a write of the transaction failed: "
                     f"{self._failure!r}"
                 ) from self._failure
-            for footprint, ttl in list(self._written.values()):
-                await check_current(footprint, ttl, writes=True)
             await held.commit()
 
         future = self._start(lambda: commit, ends=True)
@@ -90,14 +84,6 @@ class Transaction:
         if failed:
             self.abort()
         return None if self._ended or failed else self.commit(wait=False)
-
-    def _check_at_commit(self, footprint: Footprint | None, ttl: float) -> None:
-        if footprint is not None:
-            with self._lock:
-                before, _ = self._written.get(footprint.array, (footprint, ttl))
-                pairs = zip(before.box, footprint.box, strict=True)
-                box = [range(max(a.stop, b.stop)) for a, b in pairs]
-                self._written[footprint.array] = Footprint(footprint.array, box), ttl
 
     def _start(
         self,
