@@ -148,6 +148,8 @@ class Bucket:
 
 
 class BucketFolder(Folder):
+    can_change = True
+
     def __init__(self, bucket: Bucket, prefix: str, since: float) -> None:
         self.engine = bucket.engine
         self.is_remote = bucket.store.backend.remote
@@ -211,6 +213,9 @@ class BucketFolder(Folder):
 
     def trusted_since(self, name: str, context: ReadContext) -> float:
         return self._resolve(name, context)[1]
+
+    def clock_ns(self) -> float:
+        return self.bucket.store.backend.clock_ns
 
     def is_cached(self, name: str, span: Span, context: ReadContext) -> bool:
         key, since = self._resolve(name, context)

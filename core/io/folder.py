@@ -30,6 +30,8 @@ class Folder(ABC):
     is_remote = True
     """Whether a request is slow enough that fetching more than is wanted can pay."""
     is_writable = False
+    can_change = False
+    """False within something else, which is read at one version."""
     realm = ""
     """With `locate`, it tells an object from all others. It may hold a secret."""
 
@@ -96,6 +98,10 @@ class Folder(ABC):
 
     def trusted_since(self, name: str, context: ReadContext) -> float:
         """On trio's clock: what was learnt of `name` before then may be out of date."""
+        return -math.inf
+
+    def clock_ns(self) -> float:
+        """No object that appears from now on can have an earlier modification time than this."""
         return -math.inf
 
     def is_cached(self, name: str, span: Span, context: ReadContext) -> bool:

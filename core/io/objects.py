@@ -9,6 +9,7 @@ import trio
 from arrayfs.core.base.errors import NotFound, naming
 from arrayfs.core.base.limits import CHUNK_BYTES, KiB, MiB
 from arrayfs.core.codecs import compression
+from arrayfs.core.io.activity import note_reply
 from arrayfs.core.runtime.context import ReadContext
 from arrayfs.core.runtime.engine import Engine
 from arrayfs.core.stores.backend import WHOLE, Fetched, Span, Unchanged
@@ -57,6 +58,7 @@ class Objects:
         async def load() -> Fetched | None:
             now = trio.current_time()
             fetched = await self._fetch(key, span, limit, since, context, known and known.fetched)
+            note_reply(self.engine, self.source, key, fetched.info if fetched else None)
             self.engine.cache.put(slot, _Known(fetched, now), len(fetched.data) if fetched else 0)
             return fetched
 

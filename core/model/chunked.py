@@ -5,9 +5,11 @@ import math
 import operator
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
+import trio
 from numpy.typing import NDArray
 
 from arrayfs.core.base import limits
@@ -20,6 +22,7 @@ from arrayfs.core.io.folder import Folder
 from arrayfs.core.io.plan import CELL, Batch, Locations
 from arrayfs.core.io.source import ByteSource
 from arrayfs.core.model.array import Array, Axis, Cost
+from arrayfs.core.model.marker import Marker, MarkerCheck, Reach
 from arrayfs.core.model.planner import plan_tasks
 from arrayfs.core.numeric import regions
 from arrayfs.core.numeric.dtypes import DType
@@ -39,6 +42,8 @@ class ChunkedArray(Array):
 
     writer: Callable[[], Any] | None = None
     """Loads the `ArrayWriter` of its format, if it has one."""
+    check: MarkerCheck | None = None
+    """None if it has no stored metadata that could change."""
 
     def __init__(
         self,
@@ -84,6 +89,16 @@ class ChunkedArray(Array):
         """The shape of the part of a chunk that lies within the array."""
         left = map(operator.sub, self.shape, map(operator.mul, cell, self.chunk_shape))
         return tuple(map(min, self.chunk_shape, left))
+
+    def depend_on(self, marker: Marker) -> None:
+        """Make reads and writes raise Changed once `marker` no longer describes this array."""
+        if marker.folder.can_change:
+            self.check = MarkerCheck(marker, self.folder, self.shape)
+
+    async def confirm(self, since: float, reach: Reach = tuple) -> None:
+        """Raise Changed unless it was still stored at `since` or later, and large enough."""
+        if self.check:
+            await self.check.confirm(self, reach, trio.current_time(), since)
 
     def require_every_chunk(self) -> None:
         """For a writer that is known to store them all: an absent chunk is then damage."""
@@ -145,6 +160,15 @@ class ChunkedArray(Array):
 
     async def _read(
         self, region: Region, out: NDArray[Any], context: ReadContext, visit: Visitor | None = None
+    ) -> None:
+        read = partial(self._read_chunks, region, out, visit)
+        if self.check:
+            await self.check.read(self, lambda: [axis[-1] + 1 for axis in region], read, context)
+        else:
+            await read(context)
+
+    async def _read_chunks(
+        self, region: Region, out: NDArray[Any], visit: Visitor | None, context: ReadContext
     ) -> None:
         for rereads in range(_REREADS, -1, -1):
             try:

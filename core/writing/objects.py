@@ -17,6 +17,7 @@ from arrayfs.core.base.errors import Changed, Damaged, naming
 from arrayfs.core.base.tasks import for_each
 from arrayfs.core.io.folder import Folder
 from arrayfs.core.model.array import Array
+from arrayfs.core.model.marker import StaleArray
 from arrayfs.core.numeric import regions
 from arrayfs.core.numeric.regions import Cell
 from arrayfs.core.runtime.buffers import Bytes, allocate_array
@@ -27,6 +28,8 @@ from arrayfs.core.writing.patches import ObjectEdit, Patch
 from arrayfs.core.writing.targets import encoder_of
 
 T = TypeVar("T")
+Guard = Callable[[], Awaitable[None]]
+"""Raises Changed if the metadata is no longer what the work was planned on."""
 
 CONCURRENT_OBJECTS = 96
 _JOB_BYTES = 2 * limits.MiB  # Small chunks of a shard go to a thread together.
@@ -47,6 +50,8 @@ async def retry_on_conflict(attempt: Callable[[], Awaitable[T]]) -> T:
         before = trio.current_time()
         try:
             return await attempt()
+        except StaleArray:
+            raise
         except Changed as error:
             if trio.current_time() - started > limits.CONFLICT_SECONDS:
                 raise Changed(
@@ -75,7 +80,7 @@ async def read_latest(folder: Folder, name: str, context: ReadContext) -> Fetche
     return stored
 
 
-async def rewrite(change: ObjectEdit, seen: Expected = Condition.ANY) -> None:
+async def rewrite(change: ObjectEdit, guard: Guard, seen: Expected = Condition.ANY) -> None:
     """Store the edits. Raises Changed if the object was `seen` at another version."""
     encoder, name, edits = change
     folder, first = encoder.folder, next(iter(edits))
@@ -86,6 +91,7 @@ async def rewrite(change: ObjectEdit, seen: Expected = Condition.ANY) -> None:
 
     async def put(old: Mapping[Any, Bytes], replaces: Expected) -> None:
         parts = await _packed(change, old, context)
+        await guard()
         await folder.write(name, parts, replaces=replaces, context=context)
 
     async def merge() -> None:
@@ -97,6 +103,7 @@ async def rewrite(change: ObjectEdit, seen: Expected = Condition.ANY) -> None:
             await put(await unpacked(encoder, name, stored, context), found)
         except Damaged:
             if not whole:
+                await guard()  # Another array's chunks look damaged, so name that cause.
                 raise
             await put({}, found)
 

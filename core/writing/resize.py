@@ -8,12 +8,13 @@ array itself is never wiped.
 
 import json
 import re
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
 
 import numpy as np
+import trio
 
 from arrayfs.core.base import limits
 from arrayfs.core.base.errors import BadRequest, Changed, NotFound, naming
@@ -29,6 +30,7 @@ from arrayfs.core.stores.backend import Condition, ObjectInfo
 from arrayfs.core.writing.encoder import ChunkEncoder
 from arrayfs.core.writing.objects import (
     CONCURRENT_OBJECTS,
+    Guard,
     edited,
     lock_object,
     objects_under,
@@ -39,9 +41,6 @@ from arrayfs.core.writing.objects import (
 from arrayfs.core.writing.spec import whole_numbers
 from arrayfs.core.writing.targets import encoder_of
 from arrayfs.core.writing.writer import ArrayWriter, writer_of
-
-Guard = Callable[[], Awaitable[None]]
-"""Raises Changed if the metadata is no longer what the work was planned on."""
 
 
 async def resize_array(array: Array, shape: Sequence[int]) -> None:
@@ -59,6 +58,7 @@ async def resize_array(array: Array, shape: Sequence[int]) -> None:
     assert writer
     if (axis := writer.channel_axis) is not None and shape[axis] != array.shape[axis]:
         raise BadRequest(f"{array.name}: the number of channels cannot change")
+    await encoder.array.confirm(trio.current_time())
     await retry_on_conflict(partial(_resize, writer, encoder.array, shape))
 
 

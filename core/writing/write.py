@@ -2,10 +2,10 @@
 
 import copy
 import itertools
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,19 +14,22 @@ from numpy.typing import NDArray
 
 from arrayfs.core.base.errors import BadRequest, Changed, ReadOnly, TooLarge
 from arrayfs.core.base.limits import KiB, human_size
-from arrayfs.core.base.tasks import for_each
+from arrayfs.core.base.tasks import for_each, task_group
 from arrayfs.core.model.array import Array, View
+from arrayfs.core.model.chunked import ChunkedArray
+from arrayfs.core.model.marker import Reach
 from arrayfs.core.numeric import regions
 from arrayfs.core.numeric.regions import Region
 from arrayfs.core.runtime.context import ReadContext
 from arrayfs.core.stores.backend import Condition, Expected, Span
 from arrayfs.core.writing.encoder import ChunkEncoder
-from arrayfs.core.writing.objects import CONCURRENT_OBJECTS, rewrite, same_version
+from arrayfs.core.writing.objects import CONCURRENT_OBJECTS, Guard, rewrite, same_version
 from arrayfs.core.writing.patches import ObjectEdit, Patch, cut_axis, lower, outer_index, split
 from arrayfs.core.writing.targets import encoder_of
 
 _PATCH_OVERHEAD = KiB // 2
 _MOST_PATCHES = 256
+_RECHECK_SECONDS = 1  # How often a long write checks that its array is still there.
 
 
 class _Observed(NamedTuple):
@@ -47,6 +50,8 @@ class StoreTransaction:
         self._repeatable = repeatable_read
         self._changes: dict[Hashable, ObjectEdit] = {}
         self._seen: dict[Hashable, _Observed] = {}
+        self._stops: dict[ChunkedArray, list[int]] = {}
+        """How far the writes to each array reach."""
         self._held = 0
         self._charge = ExitStack()
         self._lock = trio.Lock()
@@ -65,6 +70,7 @@ class StoreTransaction:
                 )
             merged = await engine.compute(partial(self._merged, encoder, patch), size)
             self._check_open()
+            self._stops[encoder.array] = _reach([patch], self._stops.get(encoder.array, ()))
             for change in merged:
                 edits = self._changes.setdefault(_identity(encoder, change.name), change).edits
                 if edits is not change.edits:
@@ -148,7 +154,9 @@ class StoreTransaction:
 
         async def store(change: ObjectEdit) -> None:
             seen = self._seen.get(_identity(change.encoder, change.name))
-            await rewrite(change, seen.version if seen else Condition.ANY)
+            await rewrite(
+                change, guards[change.encoder.array], seen.version if seen else Condition.ANY
+            )
 
         try:
             async with self._lock:
@@ -163,6 +171,8 @@ class StoreTransaction:
                 if involved > 1 or not self._changes:
                     seen = list(self._seen.values())
                     await for_each(lambda s: self._observe(*s[:2]), seen, CONCURRENT_OBJECTS)
+                guards = {array: _guard(array, stops.copy) for array, stops in self._stops.items()}
+                await for_each(lambda guard: guard(), list(guards.values()), CONCURRENT_OBJECTS)
                 await for_each(store, list(self._changes.values()), CONCURRENT_OBJECTS)
         finally:
             self.abort()
@@ -185,6 +195,24 @@ class _Overlay(View):
 
     async def read_with(self, region: Region, out: NDArray[Any], context: ReadContext) -> None:
         await self._read(region, out, context)
+
+
+def _reach(patches: Iterable[Patch], stops: Sequence[int] = ()) -> list[int]:
+    """The smallest shape that holds `patches`, and is at least `stops`."""
+
+    def stop(indices: Any) -> int:
+        return 1 + int(indices[-1] if isinstance(indices, range) else np.max(indices))
+
+    for patch in patches:
+        pairs = itertools.zip_longest(map(stop, patch.indices), stops, fillvalue=0)
+        stops = [max(pair) for pair in pairs]
+    return list(stops)
+
+
+def _guard(array: ChunkedArray, reach: Reach) -> Guard:
+    """For a write that starts now. No earlier check will do, whatever the TTL."""
+    started = trio.current_time()
+    return lambda: array.confirm(max(started, trio.current_time() - _RECHECK_SECONDS), reach)
 
 
 def _identity(encoder: ChunkEncoder, name: str) -> Hashable:
@@ -238,4 +266,7 @@ async def write_region(
             await transaction.hold(encoder, patch)
     else:
         changes = (change for patch in patches for change in split(encoder, patch))
-        await for_each(rewrite, changes, CONCURRENT_OBJECTS)
+        guard = _guard(encoder.array, cache(lambda: _reach(lower(array, region, values, mask))))
+        async with task_group() as nursery:
+            nursery.start_soon(guard)  # Its request runs beside the reading and encoding.
+            await for_each(partial(rewrite, guard=guard), changes, CONCURRENT_OBJECTS)

@@ -12,6 +12,7 @@ from arrayfs.core.codecs.metadata import dump_json
 from arrayfs.core.io.folder import Folder, read_json
 from arrayfs.core.model.array import Array
 from arrayfs.core.model.chunked import ChunkedArray
+from arrayfs.core.model.marker import Marker
 from arrayfs.core.model.multiscale import Level
 from arrayfs.core.stores.backend import Condition
 from arrayfs.core.writing.encoder import ChunkEncoder
@@ -120,6 +121,7 @@ class PendingArray:
             if not exist_ok:
                 raise Exists(f"{self.folder.locate()}: there is an array already") from None
             await self.existing()
+        self.array.depend_on(Marker(self.folder, marker, self.documents[marker]))
 
     async def existing(self) -> ChunkedArray | None:
         """The array that is stored in its place, if any. Raises Exists if it is not alike."""
@@ -137,6 +139,7 @@ class PendingArray:
                 f"{folder.locate()}: there is an array already, with the {key} {theirs[key]} "
                 f"rather than {ours[key]}"
             )
+        found.depend_on(Marker(folder, writer.marker, marker))
         return found
 
     def as_destination(self) -> "Destination":

@@ -11,7 +11,14 @@ from arrayfs.core.api.arrays.creation import check_vacant, clear, prepare_array
 from arrayfs.core.api.arrays.sources import ArraySource, StoredSource
 from arrayfs.core.api.blocking import Runtime
 from arrayfs.core.api.copying.destinations import CopyOptions, plan_destination, with_channels
-from arrayfs.core.api.copying.journal import Journal, check_apart, fingerprint, read_journal
+from arrayfs.core.api.copying.journal import (
+    Journal,
+    check_apart,
+    check_nothing_deleted,
+    fingerprint,
+    list_source,
+    read_journal,
+)
 from arrayfs.core.api.copying.passes import (
     Pass,
     PendingSource,
@@ -20,10 +27,12 @@ from arrayfs.core.api.copying.passes import (
     unfinished_blocks,
 )
 from arrayfs.core.api.copying.runners import Cluster, InProcess
-from arrayfs.core.base.errors import Exists, brief
+from arrayfs.core.base.errors import Changed, Exists, brief
 from arrayfs.core.io.deleting import delete_all
 from arrayfs.core.io.folder import Folder
 from arrayfs.core.model.array import Array
+from arrayfs.core.model.chunked import ChunkedArray
+from arrayfs.core.model.marker import StaleArray
 from arrayfs.core.numeric import regions
 from arrayfs.core.numeric.blocks import cell_region
 from arrayfs.core.writing.objects import stored_cells
@@ -67,8 +76,23 @@ class Copy:
         home = new.folder.child(destination.subfolder)
         source = with_channels(source, new.array.format)
         check_apart(source, home)
-        journal = await self._begin(source, destination, home)
-        await self._fill(source, destination, home, journal)
+        listings = await list_source(source)
+        journal = await self._begin(source, await fingerprint(source, listings), destination, home)
+        try:
+            await self._fill(source, destination, home, journal)
+        except StaleArray:
+            # A bucket is emptied one object at a time, and restoring it can bring back the same
+            # versions. Files that are restored get new ones, which the fingerprint shows.
+            if any(
+                isinstance(a, ChunkedArray) and a.check and a.folder.is_remote for a, _ in listings
+            ):
+                await journal.forbid_resuming(home)
+            raise
+        try:
+            await check_nothing_deleted(source, listings)
+        except Changed:
+            await journal.forbid_resuming(home)
+            raise
         await journal.check_current(home)
         if journal.stage_chunks:
             await delete_all(home.child(_STAGE))
@@ -76,7 +100,9 @@ class Copy:
         await home.delete(Journal.NAME)
         return new.array
 
-    async def _begin(self, source: Array, destination: Destination, home: Folder) -> Journal:
+    async def _begin(
+        self, source: Array, digest: str, destination: Destination, home: Folder
+    ) -> Journal:
         """Give the journal of the copy to resume, or else empty the folder and store a new one."""
         found, new = await read_journal(home), destination.pending
         if not found and not self.overwrite:
@@ -84,7 +110,7 @@ class Copy:
         layout = hashlib.sha256(json.dumps(new.documents, sort_keys=True).encode()).hexdigest()
         ours = Journal(
             "/".join([f"{source.name}@", *self.source.names[1:]]).removesuffix("@"),
-            await fingerprint(source),
+            digest,
             layout,
             stage_chunks(source, new.array, self._largest_block),
         )

@@ -9,11 +9,12 @@ import os
 import secrets
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 
 import numpy as np
+import trio
 
-from arrayfs.core.base.errors import BadRequest, CannotList, Changed, Damaged, naming
+from arrayfs.core.base.errors import BadRequest, CannotList, Changed, Damaged, brief, naming
 from arrayfs.core.base.names import lies_in
 from arrayfs.core.base.tasks import gather
 from arrayfs.core.codecs.metadata import dump_json, expect, expect_shape
@@ -28,13 +29,16 @@ from arrayfs.core.numeric import regions
 from arrayfs.core.numeric.blocks import cell_region
 from arrayfs.core.numeric.regions import Region
 from arrayfs.core.runtime.buffers import bytes_of
-from arrayfs.core.stores.backend import Condition
+from arrayfs.core.stores.backend import Condition, ObjectInfo
 from arrayfs.core.views.joined import Concatenated
 from arrayfs.core.writing.objects import objects_under
 
 _VERSION = 1
 _SAMPLE_ELEMENTS = 4096
 _CONCURRENT_ARRAYS = 16
+
+Listings = Sequence[tuple[Array, dict[str, ObjectInfo]]]
+"""Each stored array of a source, with its objects if they can be listed."""
 
 
 @dataclass(frozen=True)
@@ -49,9 +53,14 @@ class Journal:
     """The chunks of the staging array, or () if the copy has none."""
     token: str = field(default_factory=lambda: secrets.token_hex(16))
 
-    async def store(self, folder: Folder) -> None:
+    async def store(self, folder: Folder, replaces: Condition = Condition.ABSENT) -> None:
         document = dump_json({"version": _VERSION, **asdict(self)})
-        await folder.write(self.NAME, document, replaces=Condition.ABSENT)
+        await folder.write(self.NAME, document, replaces=replaces)
+
+    async def forbid_resuming(self, folder: Folder) -> None:
+        """For a copy that may hold fill values in place of chunks that its source has lost."""
+        await self.check_current(folder)
+        await replace(self, fingerprint="").store(folder, Condition.ANY)
 
     async def check_current(self, folder: Folder) -> None:
         found = await read_journal(folder)
@@ -98,12 +107,29 @@ def check_apart(source: Array, destination: Folder) -> None:
             raise BadRequest(f"{destination.locate()}: the copy would overlap its source, {read}")
 
 
-async def fingerprint(source: Array) -> str:
+async def list_source(source: Array) -> Listings:
+    async def listed(stored: Array) -> tuple[Array, dict[str, ObjectInfo]]:
+        if isinstance(stored, ChunkedArray) and isinstance(stored.storage, BucketFolder):
+            with suppress(CannotList):
+                return stored, await objects_under(stored.storage)
+        return stored, {}
+
+    return await gather(listed, list(stored_arrays(source)), _CONCURRENT_ARRAYS)
+
+
+async def check_nothing_deleted(source: Array, before: Listings) -> None:
+    """`rm -r` may delete chunks before the metadata, and until then they pass for fill values."""
+    started = trio.current_time()
+    for (stored, old), (_, new) in zip(before, await list_source(source), strict=True):
+        if isinstance(stored, ChunkedArray):
+            await stored.confirm(started)
+        if gone := old.keys() - new.keys():
+            raise Changed(f"{stored.name}: {brief(min(gone))} was deleted during the copy")
+
+
+async def fingerprint(source: Array, listings: Listings) -> str:
     """A digest of the metadata, of the objects' versions if they can be listed, and of samples."""
-    facts = [
-        await source.describe(),
-        await gather(_versions, list(stored_arrays(source)), _CONCURRENT_ARRAYS),
-    ]
+    facts = [await source.describe(), [_versions(*listing) for listing in listings]]
     digest = hashlib.sha256(json.dumps(facts, sort_keys=True, default=str).encode())
     for region in _samples(source):
         values = np.zeros(regions.shape_of(region), source.dtype)
@@ -112,13 +138,11 @@ async def fingerprint(source: Array) -> str:
     return digest.hexdigest()
 
 
-async def _versions(stored: Array) -> str:
+def _versions(stored: Array, objects: dict[str, ObjectInfo]) -> str:
     digest = hashlib.sha256()
-    if isinstance(stored, ChunkedArray) and isinstance(stored.storage, BucketFolder):
-        with suppress(CannotList):
-            for name, info in sorted((await objects_under(stored.storage)).items()):
-                digest.update(ascii((name, info.size, info.generation)).encode())
-    elif isinstance(stored, StridedArray):
+    for name, info in sorted(objects.items()):
+        digest.update(ascii((name, info.size, info.generation)).encode())
+    if isinstance(stored, StridedArray):
         source = stored.source.file if isinstance(stored.source, StoredBytes) else stored.source
         if isinstance(source, ObjectFile):
             digest.update(ascii(source.info.generation).encode())
