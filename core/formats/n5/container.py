@@ -14,6 +14,7 @@ from arrayfs.core.model.array import Array, Axis
 from arrayfs.core.model.axes import annotate, per_axis, scaled
 from arrayfs.core.model.content import Content
 from arrayfs.core.model.group import FolderGroup
+from arrayfs.core.model.marker import Marker
 from arrayfs.core.numeric.regions import Grid
 
 _ATTRIBUTES = "attributes.json"
@@ -27,7 +28,7 @@ async def open_n5(folder: Folder) -> Content | None:
     if attributes is None:
         return FolderGroup(folder, "n5", {}, open_n5) if await _is_bare_container(folder) else None
     if _is_dataset(attributes):
-        return n5_dataset(folder, attributes)
+        return _stored_dataset(folder, attributes)
     group = FolderGroup(folder, "n5", attributes, open_n5)
     factors = attributes.get("scales") or attributes.get("downsamplingFactors")
     if not (isinstance(factors, list) and factors and all(isinstance(f, list) for f in factors)):
@@ -50,7 +51,13 @@ async def _is_bare_container(folder: Folder) -> bool:
 
 async def _open_dataset(folder: Folder) -> Array | None:
     attributes = await read_json(folder, _ATTRIBUTES)
-    return n5_dataset(folder, attributes) if attributes and _is_dataset(attributes) else None
+    return _stored_dataset(folder, attributes) if attributes and _is_dataset(attributes) else None
+
+
+def _stored_dataset(folder: Folder, attributes: dict[str, Any]) -> N5Array:
+    array = n5_dataset(folder, attributes)
+    array.depend_on(Marker(folder, _ATTRIBUTES, attributes))
+    return array
 
 
 def _is_dataset(attributes: Mapping[str, Any]) -> bool:

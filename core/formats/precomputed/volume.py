@@ -17,6 +17,7 @@ from arrayfs.core.io.folder import Folder, read_json
 from arrayfs.core.model.array import Array, Axis
 from arrayfs.core.model.axes import annotate, per_axis
 from arrayfs.core.model.content import Content
+from arrayfs.core.model.marker import Marker
 from arrayfs.core.model.multiscale import Pyramid
 from arrayfs.core.numeric.dtypes import DType
 from arrayfs.core.numeric.regions import Grid
@@ -41,6 +42,7 @@ async def open_precomputed(folder: Folder) -> Content | None:
     async def open_level(number: int) -> tuple[Array, Sequence[Axis]]:
         with naming(f"{folder.locate(_INFO)}, scale {brief(keys[number])}"):
             array = open_scale(folder, info, scales[number])
+        array.depend_on(Marker(folder, _INFO, info))
         return array, array.axes
 
     return await Pyramid(keys, open_level).level(0)

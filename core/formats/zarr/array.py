@@ -21,6 +21,7 @@ from arrayfs.core.io.source import EXACT
 from arrayfs.core.model.array import Axis
 from arrayfs.core.model.axes import annotate, with_quantities
 from arrayfs.core.model.chunked import ChunkedArray
+from arrayfs.core.model.marker import Marker
 from arrayfs.core.numeric.regions import Cell, Grid
 from arrayfs.core.runtime.context import ReadContext
 from arrayfs.core.stores.backend import Span
@@ -42,6 +43,7 @@ class ZarrMetadata:
     units: Sequence[object] = ()
     """The unit of each axis, if a sibling array of coordinates gives one."""
     missing: float | None = None
+    marker: Marker | None = None
 
 
 class ZarrArray(ChunkedArray):
@@ -70,6 +72,8 @@ class ZarrArray(ChunkedArray):
         )
         self.missing = metadata.missing
         self.writer = FORMAT.writers[metadata.format]
+        if metadata.marker:
+            self.depend_on(metadata.marker)
 
     async def describe(self) -> dict[str, Any]:
         shards = {"shards": list(self._shards[0].shape)} if self._shards else {}

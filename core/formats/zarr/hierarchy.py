@@ -12,6 +12,7 @@ from arrayfs.core.formats.zarr.array import ZarrArray, ZarrMetadata
 from arrayfs.core.io.folder import Folder, read_json
 from arrayfs.core.model.content import Content, first_recognised
 from arrayfs.core.model.group import FolderGroup
+from arrayfs.core.model.marker import Marker
 
 
 async def open_zarr(folder: Folder) -> Content | None:
@@ -41,7 +42,8 @@ async def _read_v3(folder: Folder) -> ZarrMetadata | FolderGroup | None:
     with naming(folder.locate("zarr.json")):
         if document.get("node_type") != "array":
             return FolderGroup(folder, "zarr3", v3.parse_group(document), open_zarr)
-        return v3.parse_array(document)
+        metadata = v3.parse_array(document)
+    return dataclasses.replace(metadata, marker=Marker(folder, "zarr.json", document))
 
 
 async def _read_v2_array(folder: Folder) -> ZarrMetadata | None:
@@ -49,7 +51,8 @@ async def _read_v2_array(folder: Folder) -> ZarrMetadata | None:
     if document is None:
         return None
     with naming(folder.locate(".zarray")):
-        return v2.parse_array(document, attributes or {})
+        metadata = v2.parse_array(document, attributes or {})
+    return dataclasses.replace(metadata, marker=Marker(folder, ".zarray", document))
 
 
 async def _read_v2_group(folder: Folder) -> FolderGroup | None:

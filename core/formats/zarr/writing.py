@@ -171,7 +171,7 @@ def _coding(codec: ChunkCodec) -> object:
     if isinstance(codec, FilterCodec):
         return _coding(codec.outer), _coding(codec.inner)
     assert isinstance(codec, DenseCodec | ShardCodec)
-    codecs = [each.name for each in codec.pipeline.codecs]
+    codecs = [(each.name, each.transform.library) for each in codec.pipeline.codecs]
     if isinstance(codec, DenseCodec):
         return codecs, codec.layout.dtype, codec.layout.strides
     return codecs, codec.shape, codec.index_at_start, codec.index_size, _coding(codec.inner)

@@ -173,11 +173,11 @@ async def test_a_patch_of_a_huge_volume_fetches_only_its_indexes_and_chunks():
     async with open_paths(backend) as paths:
         patch = await paths.load("v@/slice=20490:20590,20490:20590,20483")
         np.testing.assert_array_equal(patch, values[10:110, 10:110, 3])
-        # info, the shard index, a minishard index, and four chunks that lie together.
-        assert len(backend.downloads) == 4
+        # info, the shard index, a minishard index, four chunks that lie together, and info again.
+        assert len(backend.downloads) == 5
         assert backend.fetched() < sum(backend.sizes.values()) // 4
         assert not (await paths.load("v@/slice=:100,:100,0")).any()
-        assert len(backend.downloads) == 5
+        assert len(backend.downloads) == 7
 
 
 async def test_a_sweep_takes_small_chunks_a_minishard_at_a_time():
@@ -189,7 +189,7 @@ async def test_a_sweep_takes_small_chunks_a_minishard_at_a_time():
             region = (range(x, x + 8), *regions.whole(out.shape[1:]))
             await array.read_with(region, out[x : x + 8], STREAMING)
     np.testing.assert_array_equal(out, values)
-    assert len(backend.downloads) == 2 + 2 * 8
+    assert len(backend.downloads) == 3 + 2 * 8
     assert backend.fetched() == sum(backend.sizes.values())
 
 

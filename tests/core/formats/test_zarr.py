@@ -174,8 +174,8 @@ async def test_an_uncompressed_chunk_is_read_by_range():
     backend = Counting(zarr_objects(values, (2000, 2000), compressors=None))
     async with open_paths(backend) as paths:
         assert await paths.read("@/slice=1500/data.raw") == values[1500].tobytes()
-    start, stop = backend.spans[-1]
-    assert backend.reads == 2 and stop - start <= 128 << 10
+    start, stop = backend.spans[1]  # Between the metadata and its check.
+    assert backend.reads == 3 and stop - start <= 128 << 10
 
 
 async def test_neighbours_in_a_shard_share_a_request():
@@ -183,7 +183,7 @@ async def test_neighbours_in_a_shard_share_a_request():
     backend = Counting(zarr_objects(values, (4, 4), shards=(64, 64)))
     async with open_paths(backend) as paths:
         assert await paths.read("@/data.raw") == values.tobytes()
-    assert backend.reads == 3  # The metadata, the index and the chunks.
+    assert backend.reads == 4  # The metadata, the index, the chunks and the metadata again.
 
 
 async def test_a_shard_replaced_after_its_index_was_read():
