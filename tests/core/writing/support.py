@@ -7,7 +7,7 @@ import tensorstore as ts
 import trio
 
 from arrayfs.core.api.arrays.creation import create_array
-from arrayfs.core.namespace import grammar
+from arrayfs.core.namespace import grammar, registry
 from arrayfs.core.namespace.recognition import open_folder
 from arrayfs.core.numeric import regions
 from arrayfs.core.writing.spec import ArraySpec
@@ -19,13 +19,16 @@ DRIVERS = {"zarr3": "zarr3", "zarr2": "zarr", "n5": "n5", "precomputed": "neurog
 
 
 class Recording(MemoryBackend):
+    """Its `reads` leave out the metadata, which every write checks."""
+
     def __init__(self, objects=None):
         super().__init__(objects)
         self.reads, self.changes = [], []
         self.before_change = lambda key: None
 
     def download(self, key, *rest):
-        self.reads.append(key)
+        if key not in {writer.marker for writer in registry.writers().values()}:
+            self.reads.append(key)
         return super().download(key, *rest)
 
     def apply(self, change, attempt):
