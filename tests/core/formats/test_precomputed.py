@@ -190,7 +190,7 @@ async def test_a_sweep_takes_small_chunks_a_minishard_at_a_time():
             await array.read_with(region, out[x : x + 8], STREAMING)
     np.testing.assert_array_equal(out, values)
     assert len(backend.downloads) == 3 + 2 * 8
-    assert backend.fetched() == sum(backend.sizes.values())
+    assert backend.fetched() == sum(backend.sizes.values()) + backend.sizes["info"]
 
 
 async def test_the_early_layout_of_shards_is_not_taken_for_zeros():
