@@ -37,6 +37,7 @@ from arrayfs.core.stores.http_objects import (
     HttpBackend,
     error_for,
     foreign_reply,
+    header_time_ns,
     iso_time_ns,
     range_header,
     redirected_away,
@@ -166,6 +167,7 @@ class GcsBackend(HttpBackend, CloudBackend):
         if login := self._login if reads else self._write_login:
             login.sign(headers)
         with self._client.request(method, url, headers, attempt, follow=reads, body=body) as reply:
+            self.clock_ns = header_time_ns(reply, "Date")
             successes = (200, 206, 416) if reads else (200, 201, 204)
             if reply.status not in successes and reply.status not in accepted:
                 raise self._error_for(reply, key)

@@ -24,6 +24,7 @@ from arrayfs.core.io.source import EXACT
 from arrayfs.core.model.array import Axis
 from arrayfs.core.model.axes import annotate, with_quantities
 from arrayfs.core.model.chunked import ChunkedArray
+from arrayfs.core.model.marker import Marker
 from arrayfs.core.numeric.edges import Edges
 from arrayfs.core.numeric.regions import Cell, Grid, Region
 from arrayfs.core.runtime.context import ReadContext
@@ -68,6 +69,7 @@ class ZarrMetadata:
     """False if an absent chunk has no known values. `fill` then only tells the dtype."""
     uneven: UnevenGrid | None = None
     """If it is set, `codec` is for the largest size on each axis."""
+    marker: Marker | None = None
 
 
 class ZarrArray(ChunkedArray):
@@ -103,6 +105,8 @@ class ZarrArray(ChunkedArray):
             self.require_every_chunk()
         self.missing = metadata.missing
         self.writer = FORMAT.writers[metadata.format]
+        if metadata.marker:
+            self.depend_on(metadata.marker)
 
     async def describe(self) -> dict[str, Any]:
         shards = {"shards": list(self._shards[0].shape)} if self._shards else {}
