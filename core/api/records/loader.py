@@ -3,7 +3,6 @@
 import operator
 import os
 import pickle
-import sys
 import weakref
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
@@ -14,6 +13,7 @@ from numpy.typing import NDArray
 
 from arrayfs.core.api import blocking
 from arrayfs.core.api.closing import Closing
+from arrayfs.core.api.records.turns import Turns
 from arrayfs.core.api.records.worker import Batch, BatchMaker, Job, Source, Worker
 from arrayfs.core.base.limits import MiB
 from arrayfs.core.model.records.order import Shuffle
@@ -58,7 +58,7 @@ class Loader(Closing):
         self._worker_count = _at_least(0, workers, "workers")
         self._prefetch = min(_at_least(1, prefetch, "prefetch"), _MOST_PREFETCH)
         self._step = 0
-        self._maker = os.getpid()  # PyTorch's workers hold copies, under other process ids.
+        self._turns = Turns()
         self._permutation: tuple[Shuffle, NDArray[Any]] | None = None
         self._pool: _Pool | None = None
 
@@ -66,23 +66,29 @@ class Loader(Closing):
         return self
 
     def __next__(self) -> Batch:
-        self._check_not_a_copy()
-        stride = self._batch * self._shards
+        if (turn := self._turns.next()) is None:
+            self._turns.check_unused("read directly")
+        (number, copies), stride = turn or (0, 1), self._batch * self._shards
+        step = self._step + number * stride
         try:
             if self._worker_count:
-                batch = self._from_workers(self._step, stride)
+                batch = self._from_workers(step, copies * stride)
             else:
-                batch = self._batch_maker.make(self._job(self._step))
+                batch = self._batch_maker.make(self._job(step))
         except BaseException as error:
             self.close()  # The step is not counted, so asking again tries it again.
             if isinstance(error, StopIteration):
                 raise RuntimeError("the source or a function raised StopIteration") from error
             raise
-        self._step += stride
+        if turn:
+            self._turns.count_one()
+        else:
+            self._step += stride
         return batch
 
     def save(self) -> dict[str, int]:
         """Counts delivered batches only, and is the same on every shard."""
+        self._turns.check_unused("saved")
         return {"step": self._step, "seed": self._seed, "length": self._length}
 
     def load(self, state: Mapping[str, int]) -> None:
@@ -94,6 +100,7 @@ class Loader(Closing):
             )
         step, seed = state["step"], state.get("seed", self._seed)
         self._step, self._seed = _at_least(0, step, "step"), _at_least(0, seed, "seed")
+        self._turns = Turns()
         if self._pool:
             self._pool.stale = len(self._pool.pending)
 
@@ -109,16 +116,6 @@ class Loader(Closing):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__ = state | {"_batch_maker": pickle.loads(state["_batch_maker"])}
-
-    def _check_not_a_copy(self) -> None:
-        """A copy cannot know which of its batches were used, so the original could not go on."""
-        torch = sys.modules.get("torch.utils.data")
-        if torch and os.getpid() != self._maker and torch.get_worker_info():
-            raise RuntimeError(
-                "a DataLoader's workers hold copies of this loader, which would repeat batches in "
-                "each pass and after each resume; give the DataLoader num_workers=0, and the "
-                "Loader workers=N"
-            )
 
     def _from_workers(self, step: int, stride: int) -> Batch:
         if self._pool is None or self._pool.owner != os.getpid():

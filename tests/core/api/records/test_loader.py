@@ -1,5 +1,6 @@
 """The loader's order, its state, and its workers."""
 
+import multiprocessing
 import os
 import pickle
 import sys
@@ -80,16 +81,27 @@ def test_the_state_of_another_dataset_is_refused():
     assert ids(loader, 1) == [[4, 5]]
 
 
-def test_a_copy_in_a_pytorch_worker_is_refused(monkeypatch):
-    loader = Loader(TEN, 2, fns=[lambda record, seed: record], workers=0)
-    copy = pickle.loads(pickle.dumps(loader))
-    assert ids(copy, 3) == ids(loader, 3)
-    torch = SimpleNamespace(get_worker_info=lambda: SimpleNamespace(id=1, num_workers=2))
-    monkeypatch.setitem(sys.modules, "torch.utils.data", torch)
-    monkeypatch.setattr(copy, "_maker", 0)
-    with pytest.raises(RuntimeError, match="num_workers=0"):
-        next(copy)
-    assert next(loader)  # One that the worker has made itself is no copy.
+def take_as_a_pytorch_worker(loader, number, count, results):
+    worker = SimpleNamespace(id=number, num_workers=2)
+    sys.modules["torch.utils.data"] = SimpleNamespace(get_worker_info=lambda: worker)
+    results.put(ids(loader, count))
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_copies_in_pytorch_workers_take_turns_and_no_pass_repeats_another(method):
+    loader, context = Loader(TEN, 2, workers=0), multiprocessing.get_context(method)
+    expected, results = ids(pickle.loads(pickle.dumps(loader)), 12), context.SimpleQueue()
+    for number, wanted in (0, [0, 2, 4]), (1, [1, 3, 5]), (1, [7, 9, 11]), (0, [6, 8, 10]):
+        worker = context.Process(target=take_as_a_pytorch_worker, args=(loader, number, 3, results))
+        worker.start()
+        worker.join()
+        assert worker.exitcode == 0
+        assert results.get() == [expected[at] for at in wanted]
+    for use in loader.save, loader.__next__:
+        with pytest.raises(RuntimeError, match="num_workers=0"):
+            use()
+    loader.load({"step": 2})
+    assert ids(loader, 1) == expected[1:2]
 
 
 def test_a_deep_prefetch_does_not_deadlock():
