@@ -80,8 +80,11 @@ def test_a_stream_of_unknown_size_is_copied_whole_or_fails(root, tmp_path):
     shutil.copy(stream, tmp_path / "shutil")
     run("cp", stream, tmp_path / "cp")
     assert [path.read_bytes() == whole for path in [stream, *tmp_path.iterdir()]] == [True] * 3
-    with stream.open("rb", buffering=0) as file, raises_errno(errno.EINVAL):
+    file = stream.open("rb", buffering=0)
+    with raises_errno(errno.EINVAL):
         file.read(stream.stat().st_size)  # As rsync and tar do.
+    with raises_errno(errno.EINVAL):
+        file.close()
 
 
 def test_the_index_of_a_large_tfrecord_tells_the_size(root, tmp_path):

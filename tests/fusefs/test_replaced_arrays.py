@@ -11,7 +11,7 @@ import zarr
 import arrayfs
 from tests.core.writing.support import DRIVERS
 from tests.support import servers
-from tests.support.mounts import raises_errno
+from tests.support.mounts import open_while_changing, raises_errno
 
 SHAPE = (512, 512, 17, 1)  # Too large to be read at `open`.
 LAST = 4 * (np.prod(SHAPE) - 1)
@@ -41,7 +41,7 @@ def paths(site):
 def test_a_moved_array_gives_no_zeros_even_once_it_is_back(paths, format):
     stored, raw = paths
     create(stored, 7, format)
-    with open(raw, "rb", buffering=0) as file:
+    with open_while_changing(raw) as file:
         away = stored.rename(stored.with_name("b"))
         with raises_errno(errno.ESTALE):
             os.pread(file.fileno(), 4, LAST)
@@ -54,7 +54,7 @@ def test_a_moved_array_gives_no_zeros_even_once_it_is_back(paths, format):
 def test_a_replaced_array_is_not_read_with_its_old_metadata(paths, format, change):
     stored, raw = paths
     create(stored, 7, format)
-    with open(raw, "rb", buffering=0) as file:
+    with open_while_changing(raw) as file:
         assert os.pread(file.fileno(), 4, 0) == np.int32(7).tobytes()
         create(stored, 2, format, **change)
         with raises_errno(errno.ESTALE):
@@ -65,7 +65,7 @@ def test_a_replaced_array_is_not_read_with_its_old_metadata(paths, format, chang
 def test_new_attributes_disturb_no_reader(paths):
     stored, raw = paths
     create(stored, 7)
-    with open(raw, "rb", buffering=0) as file:
+    with open_while_changing(raw) as file:
         zarr.open_array(stored).attrs["note"] = "new"
         assert os.pread(file.fileno(), 4, LAST) == np.int32(7).tobytes()
 

@@ -208,13 +208,15 @@ async def test_one_file_never_has_two_versions_of_a_chunk():
             await file.read(10 << 20, 100)
 
 
-async def test_a_small_file_never_has_two_versions_of_a_chunk():
+async def test_a_file_never_has_two_versions_of_a_chunk():
     values = ramp((8, 1024, 512))
     backend = MemoryBackend(zarr_objects(values, values.shape, compressors=None))
     async with open_paths(backend) as paths:
         paths.root = await paths.node("@")
         assert await paths.read("slice=0:4/data.raw") == values[:4].tobytes()
         backend.put("c/0/0/0", (values + 1).tobytes())
+        with pytest.raises(Changed):  # Its first half is cached.
+            await paths.read("data.raw")
         assert await paths.read("data.raw") == (values + 1).tobytes()
 
 

@@ -60,7 +60,7 @@ def memory(request, monkeypatch):
     monkeypatch.setattr(executor, "_RANGE_BLOCK", 16)
     monkeypatch.setattr(downsample, "_WHOLE_BLOCKS_BYTES", 48)
     monkeypatch.setattr(streams, "_SEQUENTIAL_BYTES", 16)
-    monkeypatch.setattr(raw, "_RESOLVED_BYTES", 0)
+    monkeypatch.setattr(raw, "_SMALL_BYTES", 0)
     return 1024
 
 

@@ -10,6 +10,7 @@ import trio
 from arrayfs.core.api.arrays.creation import prepare_array
 from arrayfs.core.base import limits
 from arrayfs.core.base.errors import Changed, Exists, ReadOnly
+from arrayfs.core.model.marker import MarkerCheck
 from arrayfs.core.runtime.context import FOREGROUND
 from arrayfs.core.writing.objects import stored_cells
 from arrayfs.core.writing.resize import resize_array
@@ -250,11 +251,12 @@ async def test_every_step_of_a_rewrite_waits_its_turn_as_streaming_work(layout, 
         compute, contexts = array.engine.compute, []
 
         async def recording(work, size, context=FOREGROUND):
-            contexts.append(context)
+            if work.__module__ != MarkerCheck.__module__:  # Readers share that check.
+                contexts.append(context)
             return await compute(work, size, context)
 
         monkeypatch.setattr(array.engine, "compute", recording)
-        await write(array, 2, "slice=0")
+        await write(array, np.uint16(2), "slice=0")
         if layout != LAYOUTS[-1]:  # That one cannot be resized.
             await resize_array(array, [7, 4, 4, 1])
     assert contexts

@@ -132,7 +132,7 @@ async def test_new_arrays(format, seed):
         for _ in range(0 if format == "precomputed" and "shards" in spec else 2):
             shape = random.integers(0 if seed % 3 else 1, 12, expected.ndim).tolist()
             shape[3:] = expected.shape[3:]
-            await resize_array(array, shape)
+            await resize_array(await client.open(), shape)
             shared = tuple(map(slice, map(min, shape, expected.shape)))
             expected, old = np.full(shape, fill, expected.dtype), expected
             expected[shared] = old[shared]
