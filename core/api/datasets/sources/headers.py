@@ -27,6 +27,8 @@ def cell_like_data(first: Sequence[str], below: Sequence[Sequence[str]]) -> str 
     names = [cell.strip() for cell in first]
     rows = [[cell.strip().lstrip("\ufeff") for cell in row] for row in below]
     rows = [row for row in rows if row != names]
+    if _is_numbered_by_pandas(names, rows):
+        return None
     alike, years = [], []
     for at, name in enumerate(names):
         if name.lower() in MISSING:
@@ -42,6 +44,13 @@ def cell_like_data(first: Sequence[str], below: Sequence[Sequence[str]]) -> str 
             alike.append(name)
     has_a_column_per_year = len(set(years)) > 1 and years == alike
     return alike[0] if alike and not has_a_column_per_year else None
+
+
+def _is_numbered_by_pandas(names: list[str], rows: list[list[str]]) -> bool:
+    """pandas numbers unnamed columns and rows from 0, and leaves the corner empty."""
+    numbers = list(map(str, range(max(len(names), len(rows)))))
+    index = [row[0] for row in rows if row]
+    return names == ["", *numbers[: len(names) - 1]] and index == numbers[: len(rows) or 1]
 
 
 def _kind(cell: str) -> str | None:

@@ -10,6 +10,7 @@ import json
 import random
 import tracemalloc
 
+import pandas as pd
 import pyarrow as pa
 import pyarrow.feather
 import pyarrow.parquet
@@ -318,6 +319,7 @@ def test_one_word_is_enough_for_windows_1252(tmp_path, word):
         "ann@example.org,Ann\nbob@example.com,Bob\n",
         "The film was far too long.\nI would watch it again tomorrow!\n",
         "7\n",
+        ",0,1\n5,1,0\n3,0,0\n",
     ],
 )
 def test_a_first_row_of_data_is_not_taken_for_the_header(tmp_path, data):
@@ -328,6 +330,14 @@ def test_a_first_row_of_data_is_not_taken_for_the_header(tmp_path, data):
         for row in csv.reader(io.StringIO(data))
     ]
     assert read_file(tmp_path, "t.csv", data, header=False).rows == expected
+
+
+def test_the_numbered_columns_of_pandas_are_a_header(tmp_path):
+    data = pd.DataFrame([[1.5, 2.5], [3.5, 4.5]]).to_csv()
+    assert read_file(tmp_path, "t.csv", data).rows == [
+        {"index": "0", "0": "1.5", "1": "2.5"},
+        {"index": "1", "0": "3.5", "1": "4.5"},
+    ]
 
 
 @pytest.mark.parametrize(
