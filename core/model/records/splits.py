@@ -66,7 +66,7 @@ def find_split(wanted: str, splits: Collection[str]) -> str:
 
 class Splits(Choice):
     word = "split"
-    problem = f"it has several splits, which only split={ALL} joins"
+    problem = f"it has several splits, which only split={ALL} joins (in a build, use --split)"
 
     def __init__(
         self,
