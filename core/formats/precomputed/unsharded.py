@@ -69,6 +69,9 @@ class UnshardedScale(Scale):
             batch = absent
         return await attempt(batch._replace(fill=fill), *last)
 
+    def forget_chunk_names(self) -> None:
+        self._glanced = self._listed = None
+
     async def survey(self) -> Survey:
         """For a writer, which must not miss a chunk that it is to change.
 
@@ -90,7 +93,8 @@ class UnshardedScale(Scale):
     async def _list(self, most: float = math.inf) -> Survey:
         seen, count, is_nested, is_complete = set(), 0, False, False
         with suppress(Denied):
-            async with aclosing(self.folder.entries()) as entries:
+            # A cached listing may be from a time when the folder was away.
+            async with aclosing(self.folder.fresh().entries()) as entries:
                 while count < most and (entry := await anext(entries, None)):
                     count += 1
                     is_nested |= bool(_BOUNDS.fullmatch(entry.name))

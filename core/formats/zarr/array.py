@@ -79,7 +79,7 @@ class ZarrArray(ChunkedArray):
         """Without `trust_keys`, the first read or write looks how the stored chunks are named."""
         self.metadata = metadata
         self.patterns: Sequence[KeyPattern] = [metadata.keys]
-        self._knows_patterns = trust_keys
+        self._knows_patterns = self._trusts_keys = trust_keys
         self._shards: list[ShardCodec] = []
         codec = metadata.codec
         while isinstance(codec, ShardCodec) and not codec.pipeline.codecs:
@@ -120,6 +120,9 @@ class ZarrArray(ChunkedArray):
             self.patterns = await stored_patterns(self.folder, declared, rank, is_stated)
             self._knows_patterns = True
         return self.patterns
+
+    def forget_chunk_names(self) -> None:
+        self._knows_patterns = self._trusts_keys
 
     async def keys_of(self, positions: Sequence[Sequence[int]]) -> list[str]:
         """The names of stored objects, which are chunks or shards."""

@@ -30,7 +30,8 @@ async def stored_patterns(
         return [declared]
     by_first_key = {pattern.key(first): pattern for pattern in (*_PATTERNS, declared)}
     try:
-        entries = await glance(folder)
+        # A listing without even the metadata may be from a time when the folder was away.
+        entries = await glance(folder) or await glance(folder.fresh())
     except (CannotList, Denied):
         return [declared] if is_stated else await _probe(folder, declared, rank)
     found = [each for each in by_first_key.values() if _is_used(each, rank, entries)]

@@ -126,3 +126,21 @@ def test_a_copy_of_a_source_that_goes_away_is_not_published(tmp_path, monkeypatc
             copy(tmp_path / "a", tmp_path / "b")
     copy(tmp_path / "a", tmp_path / "b", *["--overwrite"] * (not resumes))
     np.testing.assert_array_equal(zarr.open_array(tmp_path / "b")[...], 7)
+
+
+@pytest.mark.parametrize("format", ["zarr2", "precomputed"])
+@pytest.mark.parametrize("ttl", [0, 3600])
+def test_chunks_under_other_names_are_found_when_their_folder_is_back(tmp_path, format, ttl):
+    path = tmp_path / "a"
+    arrayfs.create(path, shape=(4, 4, 4, 1), dtype="u1", chunks=(2, 2, 2, 1), format=format).write(
+        7
+    )
+    for chunk in list(path.rglob("*-*" if format == "precomputed" else "?.?.?.?")):
+        nested = chunk.parent / chunk.name.replace("_", "/").replace(".", "/")
+        os.renames(chunk, nested)
+    array = arrayfs.open(path, ttl=ttl)
+    path.rename(tmp_path / "away")
+    with pytest.raises(arrayfs.Changed, match="deleted"):
+        array.read()
+    (tmp_path / "away").rename(path)
+    assert (array == 7).all()
