@@ -16,8 +16,8 @@ from arrayfs.core.stores.backend import ObjectInfo
 class Activity:
     """Shared by all who read the folder, as they share its cached objects. Times are trio's."""
 
-    ignored: str
-    """The key of the metadata, since checking it must not call for another check."""
+    ignored: tuple[str, ...]
+    """The keys of the metadata, since checking it must not call for another check."""
     document: object = None
     """The metadata with which the folder was last opened."""
     trusted_since: float = field(default_factory=trio.current_time)
@@ -36,12 +36,12 @@ def _slot(engine: Engine, source: str, prefix: str) -> Hashable:
     return engine.cache, source.rpartition("#")[0], prefix
 
 
-def watch(engine: Engine, folder: ObjectId, ignored: str) -> Activity:
+def watch(engine: Engine, folder: ObjectId, *ignored: str) -> Activity:
     """Note the fetches below `folder` for as long as the result lives."""
     activity = _watched.setdefault(_slot(engine, folder.source, folder.key), Activity(ignored))
     activity.ignored = ignored
     # The cache keeps it alive, so that opening the folder again can use the cached objects.
-    engine.cache.put(("activity", folder.source, folder.key), activity, len(ignored))
+    engine.cache.put(("activity", folder.source, folder.key), activity, len(ignored[0]))
     return activity
 
 
@@ -51,7 +51,7 @@ def note_reply(engine: Engine, source: str, key: str, info: ObjectInfo | None) -
     while end >= 0:
         end = key.rfind("/", 0, end)
         activity = _watched.get(_slot(engine, source, key[: end + 1]))
-        if activity and key != activity.ignored:
+        if activity and key not in activity.ignored:
             activity.last_reply = trio.current_time()
             if info:
                 activity.newest_ns = max(activity.newest_ns, info.mtime_ns or math.inf)

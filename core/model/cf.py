@@ -4,6 +4,7 @@ import base64
 import math
 import re
 import struct
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -38,6 +39,15 @@ def holds_dates(array: Array) -> bool:
 def holds_durations(array: Array) -> bool:
     attributes = array.attributes
     return str(attributes.get("dtype")).startswith("timedelta64") and "units" in attributes
+
+
+def packing(attributes: Mapping[str, Any]) -> dict[str, str]:
+    """The attributes without which stored values would be misread, in a form to compare."""
+    keys = [*SCALING_KEYS, *MISSING_KEYS, "_Unsigned"]
+    is_duration = str(attributes.get("dtype")).startswith("timedelta64")
+    if is_duration or _DATES.match(str(attributes.get("units"))):
+        keys += ["units", "calendar"]
+    return {key: repr(attributes[key]) for key in keys if attributes.get(key) is not None}
 
 
 def missing_values(array: Array) -> NDArray[Any]:

@@ -44,6 +44,8 @@ class ChunkedArray(Array):
     """Loads the `ArrayWriter` of its format, if it has one."""
     check: MarkerCheck | None = None
     """None if it has no stored metadata that could change."""
+    attributes_name = ""
+    """The document beside the marker that holds its attributes, unless the marker does."""
 
     def __init__(
         self,
@@ -95,7 +97,7 @@ class ChunkedArray(Array):
     def depend_on(self, marker: Marker) -> None:
         """Make reads and writes raise Changed once `marker` no longer describes this array."""
         if marker.folder.can_change:
-            self.check = MarkerCheck(marker, self.folder, self.shape)
+            self.check = MarkerCheck(marker, self)
 
     async def confirm(self, since: float, reach: Reach = tuple) -> None:
         """Raise Changed unless it was still stored at `since` or later, and large enough."""

@@ -8,15 +8,18 @@ import math
 import operator
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import trio
 
 from arrayfs.core.base import limits
 from arrayfs.core.base.errors import Changed, Damaged, TooLarge
+from arrayfs.core.base.tasks import gather
 from arrayfs.core.codecs.metadata import PARSED_GROWTH, parse_json
 from arrayfs.core.io.activity import watch
 from arrayfs.core.io.folder import Folder
+from arrayfs.core.model import cf
 from arrayfs.core.runtime.context import ReadContext
 from arrayfs.core.stores.backend import Fetched
 
@@ -42,16 +45,21 @@ class Marker(NamedTuple):
 class MarkerCheck:
     """Confirms one open array. Concurrent callers share a request."""
 
-    def __init__(self, marker: Marker, chunks: Folder, shape: tuple[int, ...]) -> None:
+    def __init__(self, marker: Marker, array: Any) -> None:
+        chunks: Folder = array.folder
         self._marker = marker
         self._subject = chunks.locate()
-        self._shape = shape
+        self._shape: tuple[int, ...] = array.shape
+        self._packing = cf.packing(array.attributes)
         self._generation = ""
         self._answered = self._failed = -math.inf
         self._note_confirmed(marker.folder.trusted_since(marker.name, ReadContext()))
-        self._activity = watch(chunks.engine, chunks.id, marker.folder.id.key + marker.name)
-        if self._activity.document != marker.document:
-            self._activity.document = marker.document
+        keys = [
+            marker.folder.id.key + name for name in (marker.name, array.attributes_name) if name
+        ]
+        self._activity = watch(chunks.engine, chunks.id, *keys)
+        if self._activity.document != (marker.document, self._packing):
+            self._activity.document = marker.document, self._packing
             self._distrust_cache()
 
     async def read(
@@ -124,7 +132,10 @@ class MarkerCheck:
     async def _check(self, array: Any) -> None:
         (folder, name, _), now = self._marker, trio.current_time()
         context = ReadContext(since=now)
-        stored = await folder.read(name, limit=limits.METADATA_BYTES, context=context)
+        # Attributes that lie apart cost a request, which is spent only on packed values.
+        names = [name, array.attributes_name] if self._packing and array.attributes_name else [name]
+        read = partial(folder.read, limit=limits.METADATA_BYTES, context=context)
+        stored, *apart = await gather(read, names)
         try:
             if stored is None:
                 raise StaleArray(
@@ -134,6 +145,8 @@ class MarkerCheck:
             if not self._generation or stored.info.generation != self._generation:
                 self._shape = await self._compare(array, stored)
                 self._generation = stored.info.generation
+            if apart:
+                self._require_same(self._packing, await self._stored_packing(*apart))
         except StaleArray:
             self._failed = trio.current_time()
             self._distrust_cache()
@@ -142,11 +155,10 @@ class MarkerCheck:
         self._answered = trio.current_time()
 
     async def _compare(self, array: Any, stored: Fetched) -> tuple[int, ...]:
-        """Give the array's present shape. Attributes may change, but not what chunks mean."""
+        """Give the array's present shape. Anything may change but what its chunks mean."""
         folder, _, opened = self._marker
         try:
-            size = PARSED_GROWTH * len(stored.data)
-            document = await folder.engine.compute(lambda: parse_json(stored.data), size)
+            document = await self._parse(stored)
             if document == opened:
                 return tuple(array.shape)
             writer = array.writer()
@@ -157,12 +169,25 @@ class MarkerCheck:
             ) from error
         if found is None:
             raise StaleArray(f"{self._subject}: this scale is no longer listed")
-        ours, theirs = _meaning(before, writer.layout), _meaning(found, writer.layout)
-        if key := next((key for key in ours if ours[key] != theirs.get(key)), None):
-            raise StaleArray(
-                f"{self._subject}: its {key} has changed since it was opened; open it again"
-            )
+        self._require_same(_meaning(before, writer.layout), _meaning(found, writer.layout))
         return tuple(found.shape)
+
+    async def _stored_packing(self, stored: Fetched | None) -> dict[str, str]:
+        try:
+            return cf.packing(await self._parse(stored) if stored else {})
+        except (Damaged, TooLarge) as error:
+            raise StaleArray(f"{self._subject}: its attributes cannot be read now") from error
+
+    async def _parse(self, stored: Fetched) -> dict[str, Any]:
+        size = PARSED_GROWTH * len(stored.data)
+        return await self._marker.folder.engine.compute(lambda: parse_json(stored.data), size)
+
+    def _require_same(self, ours: dict[str, Any], theirs: dict[str, Any]) -> None:
+        for key in ours | theirs:
+            if ours.get(key) != theirs.get(key):
+                raise StaleArray(
+                    f"{self._subject}: its {key} has changed since it was opened; open it again"
+                )
 
     def _note_confirmed(self, moment: float) -> None:
         self._confirmed = moment
@@ -173,4 +198,5 @@ class MarkerCheck:
 
 
 def _meaning(array: Any, layout: Callable[[Any], dict[str, Any]]) -> dict[str, Any]:
-    return {"dtype": array.dtype, "chunk shape": array.chunk_shape, **layout(array)}
+    packing = cf.packing(array.attributes)
+    return {"dtype": array.dtype, "chunk shape": array.chunk_shape, **layout(array), **packing}

@@ -105,6 +105,8 @@ class ZarrArray(ChunkedArray):
             self.require_every_chunk()
         self.missing = metadata.missing
         self.writer = FORMAT.writers[metadata.format]
+        if metadata.format == "zarr2":
+            self.attributes_name = ".zattrs"
         if metadata.marker:
             self.depend_on(metadata.marker)
 

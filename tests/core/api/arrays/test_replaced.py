@@ -144,3 +144,26 @@ def test_chunks_under_other_names_are_found_when_their_folder_is_back(tmp_path, 
         array.read()
     (tmp_path / "away").rename(path)
     assert (array == 7).all()
+
+
+@pytest.mark.parametrize("zarr_format", [2, 3])
+@pytest.mark.parametrize(
+    ("key", "old", "new"),
+    [
+        ("scale_factor", 0.5, 2.0),
+        ("missing_value", 1, 7),
+        ("units", "days since 2000-01-01", "days since 2020-01-01"),
+    ],
+)
+def test_values_are_not_decoded_by_an_old_packing(gcs, zarr_format, key, old, new):
+    stored(gcs.root / "a", zarr_format=zarr_format, attributes={key: old})
+    array = remote(gcs, ttl=3600).decode()
+    zarr.open_array(gcs.root / "a").attrs["note"] = "new"
+    value = array[0].read()
+    gcs.log()
+    assert array[0] == value
+    assert not gcs.log()
+    stored(gcs.root / "a", zarr_format=zarr_format, attributes={key: new})
+    for call in array.read, lambda: array.write(value):
+        with pytest.raises(arrayfs.Changed, match=key):
+            call()
