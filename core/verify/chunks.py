@@ -14,6 +14,7 @@ from arrayfs.core.numeric.regions import Cell
 from arrayfs.core.verify.audit import Audit
 
 _SUFFIX = re.compile(r"(\.[A-Za-z][A-Za-z0-9]*)+$")
+_BARE = re.compile(r"(c[./_-]?)?-?[0-9][0-9./_-]*")
 _NUMBER = re.compile(r"[0-9]+")
 
 
@@ -62,7 +63,9 @@ class Census:
         is_empty = bool(self._absent) and len(self._absent) == len(self._keys)
         for name in strays:
             where, numbers = array.storage.locate(name), _numbers(name)
-            if numbers and (is_empty or numbers in missed):
+            # A lone number among words, as in notes_v2.txt, says nothing.
+            is_bare = bool(_BARE.fullmatch(_SUFFIX.sub("", name)))
+            if (is_bare and is_empty) or ((is_bare or len(numbers) > 1) and numbers in missed):
                 audit.damaged(f"{where}: it seems to be an absent chunk under a wrong name")
             else:
                 audit.stray(where)

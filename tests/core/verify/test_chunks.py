@@ -5,6 +5,7 @@ import subprocess
 import numpy as np
 import pytest
 import tensorstore
+import zarr
 
 from tests.core.formats.checkpoints.helpers import audit
 from tests.support.inprocess import open_paths
@@ -61,3 +62,12 @@ def test_a_chunk_under_a_wrong_name_is_damage(tmp_path):
     assert run.returncode == 1
     assert "6 of 8 chunks, read as the fill value" in run.stdout
     assert f"DAMAGED  {tmp_path}/1_0_0_0" in run.stdout
+
+
+@pytest.mark.parametrize("written", [0, 2])
+async def test_notes_with_a_number_in_their_name_are_no_damage(tmp_path, written):
+    zarr.create_array(tmp_path, shape=(8,), chunks=(2,), dtype="u1")[:written] = 1
+    (tmp_path / "notes_v2.txt").write_text("hello")
+    async with open_paths(tmp_path) as paths:
+        found = await audit(paths, "@")
+    assert (found.faults, found.strays) == ({}, [str(tmp_path / "notes_v2.txt")])
