@@ -14,7 +14,7 @@ from arrayfs.core.model import cf
 from arrayfs.core.model.array import Array, Axis, FindCoordinate, View, describe_unit
 from arrayfs.core.model.axes import NANOMETRES
 from arrayfs.core.numeric import regions
-from arrayfs.core.numeric.calendars import calendar_name
+from arrayfs.core.numeric.calendars import TimeUnits, calendar_name
 from arrayfs.core.numeric.dtypes import kind_of, widened
 from arrayfs.core.views.cast import cast
 from arrayfs.core.views.decode import Decoded, decode
@@ -23,6 +23,8 @@ from arrayfs.core.views.indexed import Indexed, Pick, reindex, whole_axes
 
 _MEANING = (*cf.SCALING_KEYS, "_Unsigned", "units", "calendar")
 _SYNONYMS = {"kelvin": "K", "degK": "K", "celsius": "degC", "Celsius": "degC", "meter": "m"}
+_SYNONYMS |= {"meters": "m", "metre": "m", "metres": "m", "millibar": "hPa", "millibars": "hPa"}
+_COMPASS = re.compile(r"degrees?_?(?:(n)(?:orth)?|(e)(?:ast)?)", re.IGNORECASE)
 
 
 def in_same_order(parts: Sequence[Array]) -> list[Array]:
@@ -58,12 +60,32 @@ def check_same_grid(parts: Sequence[Array], joined: int | None) -> None:
         placed = [part for part in parts if not _is_cropped(part) and number != joined]
         for part in placed[1:]:
             ours, theirs = part.axes[number], placed[0].axes[number]
-            if not _same_length(ours, ours.position, theirs, theirs.position):
+            if not (ours.spacing or theirs.spacing or ours.position or theirs.position):
+                if not _are_comparable(ours.unit, theirs.unit):
+                    raise BadRequest(
+                        f"axis {number} has the units {brief(ours.unit)} in {part.name}, and "
+                        f"{brief(theirs.unit)} in {placed[0].name}"
+                    )
+            elif not _same_length(ours, ours.position, theirs, theirs.position):
                 raise BadRequest(
                     f"axis {number} starts at {ours.position:g} in {part.name}, and at "
                     f"{theirs.position:g} in {placed[0].name}; to join them by index, "
                     "add slice=: to each path"
                 )
+
+
+def _are_comparable(ours: str, theirs: str) -> bool:
+    """Whether coordinates in these units can be compared. Dates are decoded for that."""
+    if not (ours and theirs) or _unit(ours) == _unit(theirs):
+        return True
+    if ours in NANOMETRES and theirs in NANOMETRES:
+        return NANOMETRES[ours] == NANOMETRES[theirs]
+    try:
+        for units in ours, theirs:
+            TimeUnits.of_dates(units, "proleptic_gregorian")
+    except BadRequest:
+        return False
+    return True
 
 
 def _is_cropped(array: Array) -> bool:
@@ -116,6 +138,8 @@ def _stated_meaning(array: Array) -> str:
 
 
 def _unit(text: str) -> str:
+    if found := _COMPASS.fullmatch(text):
+        return f"degrees_{(found[1] or found[2]).upper()}"
     return _SYNONYMS.get(text, re.sub(r"\*\*|\^", "", text).strip())
 
 

@@ -165,6 +165,24 @@ def test_parts_that_disagree_are_refused(tmp_path, other, cause):
             joined(tmp_path, **{operation: "*.zarr@/t"})
 
 
+def test_coordinates_may_spell_their_units_differently_but_not_have_others(tmp_path):
+    def member(name, epoch, north, east="m", start="2020-01-01"):
+        dataset = climate(start=start)
+        dataset.time.encoding["units"] = epoch
+        dataset.lat.attrs["units"], dataset.lon.attrs["units"] = north, east
+        return store(tmp_path / name, dataset).t
+
+    first = member("a.zarr", "days since 2020-01-01", "degrees_north")
+    second = member("b.zarr", "hours since 1990-01-01", "degree_N")
+    found = joined(tmp_path, stack=["a.zarr@/t", "b.zarr@/t"]).decode().read()
+    np.testing.assert_array_equal(found, xr.concat([first, second], "member", join="exact"))
+    member("c.zarr", "days since 2021-01-01", "degrees_north", start="2021-01-01")
+    member("d.zarr", "days since 2020-01-01", "degrees_north", "mm")
+    for name, cause in ("c", "coordinates of time differ"), ("d", "has the units"):
+        with pytest.raises(Damaged, match=cause):
+            joined(tmp_path, stack=["a.zarr@/t", f"{name}.zarr@/t"])
+
+
 def test_zeros_of_a_labelled_array_are_not_gaps(tmp_path):
     array = arrayfs.create(tmp_path / "a", shape=(2,), dtype="u1", format="zarr2", labels=["x"])
     array[0] = 10
