@@ -126,3 +126,44 @@ def test_a_copy_of_a_source_that_goes_away_is_not_published(tmp_path, monkeypatc
             copy(tmp_path / "a", tmp_path / "b")
     copy(tmp_path / "a", tmp_path / "b", *["--overwrite"] * (not resumes))
     np.testing.assert_array_equal(zarr.open_array(tmp_path / "b")[...], 7)
+
+
+@pytest.mark.parametrize("format", ["zarr2", "precomputed"])
+@pytest.mark.parametrize("ttl", [0, 3600])
+def test_chunks_under_other_names_are_found_when_their_folder_is_back(tmp_path, format, ttl):
+    path = tmp_path / "a"
+    arrayfs.create(path, shape=(4, 4, 4, 1), dtype="u1", chunks=(2, 2, 2, 1), format=format).write(
+        7
+    )
+    for chunk in list(path.rglob("*-*" if format == "precomputed" else "?.?.?.?")):
+        nested = chunk.parent / chunk.name.replace("_", "/").replace(".", "/")
+        os.renames(chunk, nested)
+    array = arrayfs.open(path, ttl=ttl)
+    path.rename(tmp_path / "away")
+    with pytest.raises(arrayfs.Changed, match="deleted"):
+        array.read()
+    (tmp_path / "away").rename(path)
+    assert (array == 7).all()
+
+
+@pytest.mark.parametrize("zarr_format", [2, 3])
+@pytest.mark.parametrize(
+    ("key", "old", "new"),
+    [
+        ("scale_factor", 0.5, 2.0),
+        ("missing_value", 1, 7),
+        ("units", "days since 2000-01-01", "days since 2020-01-01"),
+    ],
+)
+def test_values_are_not_decoded_by_an_old_packing(gcs, zarr_format, key, old, new):
+    stored(gcs.root / "a", zarr_format=zarr_format, attributes={key: old})
+    array = remote(gcs, ttl=3600).decode()
+    zarr.open_array(gcs.root / "a").attrs["note"] = "new"
+    value = array[0].read()
+    gcs.log()
+    assert array[0] == value
+    assert not gcs.log()
+    stored(gcs.root / "a", zarr_format=zarr_format, attributes={key: new})
+    for call in array.read, lambda: array.write(value):
+        with pytest.raises(arrayfs.Changed, match=key):
+            call()
