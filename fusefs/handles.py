@@ -8,7 +8,15 @@ from dataclasses import dataclass, field
 import pyfuse3
 import trio
 
-from arrayfs.core.base.errors import ArrayfsError, Changed, Damaged, Denied, NotFound, StoreFailed
+from arrayfs.core.base.errors import (
+    ArrayfsError,
+    BadRequest,
+    Changed,
+    Damaged,
+    Denied,
+    NotFound,
+    StoreFailed,
+)
 from arrayfs.core.io.file import File
 from arrayfs.core.namespace.nodes import FileNode
 from arrayfs.core.runtime.buffers import Bytes
@@ -98,7 +106,7 @@ class Handle:
                 self.failed_reads.add(offset, failure.errno)
             # Trying again is how the pages beside a damaged chunk get read, but after a timeout
             # it would only multiply the wait.
-            if not is_local:
+            if not (is_local or isinstance(error, BadRequest)):
                 until = trio.current_time() + _KERNEL_RETRY_SECONDS
                 self._refused = [*self._refused[-15:], (failure, until)]
             raise pyfuse3.FUSEError(failure.errno) from error

@@ -3,6 +3,7 @@
 import errno
 import hashlib
 import itertools
+import mmap
 import os
 import stat
 from collections.abc import Sequence
@@ -32,6 +33,7 @@ from arrayfs.fusefs.read_ahead import ReadAhead
 _FOREVER = 10 * 365 * 86400
 _ROOT_SECONDS = 1
 _BLOCK = 4096  # Python sizes its read buffer by it, so a larger one would widen small reads.
+_STREAM_BLOCK = 1 << 16
 _DOTS = 2  # Each listing starts with `.` and `..`.
 
 
@@ -145,8 +147,9 @@ class Operations(pyfuse3.Operations):
         self._files[number] = handle
         if self._read_ahead:
             self._read_ahead.prepare_for(found.name, handle.node.size)
-        # `sendfile` trusts the size. It refuses a file that cannot seek, so `shutil` reads instead.
-        nonseekable = not found.node.file().has_size
+        # `sendfile` trusts the size. A stream tells it by reads of 4 KiB pages. Where pages are
+        # larger, only a file that cannot seek makes it fail, so that `shutil` reads instead.
+        nonseekable = not found.node.file().has_size and mmap.PAGESIZE != _BLOCK
         return pyfuse3.FileInfo(
             FileHandleT(number), direct_io=direct, keep_cache=not direct, nonseekable=nonseekable
         )
@@ -241,6 +244,8 @@ class Operations(pyfuse3.Operations):
         if isinstance(node, FileNode):
             attributes.st_mode = ModeT(stat.S_IFREG | mode)
             attributes.st_size = node.size
+            if node.derived and node.file().is_stream:  # Each read of it is a request.
+                attributes.st_blksize = _STREAM_BLOCK
             attributes.st_blocks = -(-node.size // 512)  # With 0, `tar -S` archives zeros.
             time = node.mtime_ns
         elif isinstance(node, LinkNode):

@@ -2,7 +2,7 @@
 
 import bisect
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from typing import NamedTuple
 
@@ -22,9 +22,11 @@ from arrayfs.core.runtime.buffers import Bytes
 from arrayfs.core.runtime.context import ReadContext
 
 _PIECE_BYTES = 4 * MiB
-_PLACEHOLDER_SIZE = 77
+_PAGE = 4096
+_PLACEHOLDER_SIZE = 2 * _PAGE + 77
 """The stated size of a stream whose size is unknown. With 0, rsync would copy nothing and succeed.
-No buffer or magic number has this length, so a first read of it shows that the size is trusted."""
+
+No buffer has this length, or that of its three pages, so reads of them show that it is trusted."""
 
 
 class Encoder(ABC):
@@ -100,6 +102,18 @@ class StreamFile(File):
         self.size = layout.size if layout else _PLACEHOLDER_SIZE
         self._encoder = encoder
         self._layout = layout
+        self._was_paged = False
+
+    def check_read(self, offset: int, size: int) -> None:
+        """Refuse a reader who would stop at the placeholder size, and so get only a part."""
+        # `sendfile` reads through the page cache, which then tries again for the first page.
+        self._was_paged |= (offset, size) == (0, 3 * _PAGE)
+        is_paged = self._was_paged and offset == 0 and size in (_PAGE, 3 * _PAGE)
+        if not self.has_size and (is_paged or offset + size == _PLACEHOLDER_SIZE):
+            raise BadRequest(
+                f"{self.name}: the size of this stream is unknown, and a reader that trusts "
+                f"it would get only a part; use cp or cat, or data.{self._encoder.suffix}"
+            )
 
     @classmethod
     async def of(cls, encoder: Encoder) -> File:
@@ -110,7 +124,7 @@ class StreamFile(File):
             return cls(encoder, None)
 
     async def open(self) -> File:
-        return _OpenStream(self._encoder, self._layout)
+        return _OpenStream(self._encoder, self._layout, self.check_read)
 
     async def read(self, offset: int, size: int) -> Bytes:
         with closing(await self.open()) as stream:
@@ -122,9 +136,12 @@ class _OpenStream(File):
 
     is_stream = True
 
-    def __init__(self, encoder: Encoder, layout: Layout | None) -> None:
+    def __init__(
+        self, encoder: Encoder, layout: Layout | None, check: Callable[[int, int], None]
+    ) -> None:
         self.name = encoder.records.name
         self.size = layout.size if layout else 0
+        self._check = check
         self._layout = layout
         self._encoder = encoder
         self._lock = trio.StrictFIFOLock()
@@ -137,11 +154,7 @@ class _OpenStream(File):
 
     async def read(self, offset: int, size: int) -> Bytes:
         async with self._lock:
-            if not self._layout and (offset, size) == (0, _PLACEHOLDER_SIZE):
-                raise BadRequest(
-                    f"{self.name}: the size of this stream is unknown, and a reader that trusts "
-                    f"it would get only a part; use cp or cat, or data.{self._encoder.suffix}"
-                )
+            self._check(offset, size)
             self._seek(offset)
             parts: list[Bytes] = []
             stop = offset + size

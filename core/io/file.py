@@ -19,7 +19,7 @@ class File(ByteSource):
     is_stream = False
     """It is made as it is read, in order, and ends where a read gives nothing."""
     has_size = True
-    """If not, `size` is only a placeholder, any read may come back short, and none may seek."""
+    """If not, `size` is only a placeholder, and any read may come back short."""
 
     @abstractmethod
     async def read(self, offset: int, size: int) -> Bytes:

@@ -5,7 +5,9 @@ import io
 import json
 import os
 import shutil
+import subprocess
 import tarfile
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pandas as pd
@@ -80,6 +82,13 @@ def test_a_stream_of_unknown_size_is_copied_whole_or_fails(root, tmp_path):
     shutil.copy(stream, tmp_path / "shutil")
     run("cp", stream, tmp_path / "cp")
     assert [path.read_bytes() == whole for path in [stream, *tmp_path.iterdir()]] == [True] * 3
+    with ThreadPoolExecutor(4) as pool:
+        copies = pool.map(lambda n: shutil.copy(stream, tmp_path / str(n)), range(8))
+        assert all(copy.read_bytes() == whole for copy in copies)
+    with stream.open("rb") as file:
+        assert (file.read(9), file.tell(), file.seek(0), file.read()) == (whole[:9], 9, 0, whole)
+    with pytest.raises(subprocess.CalledProcessError):
+        subprocess.run(["tar", "-cf", tmp_path / "t", stream], check=True, capture_output=True)
     file = stream.open("rb", buffering=0)
     with raises_errno(errno.EINVAL):
         file.read(stream.stat().st_size)  # As rsync and tar do.
