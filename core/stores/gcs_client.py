@@ -1,0 +1,132 @@
+"""Requests to one bucket through the JSON API of GCS, and what its errors mean."""
+
+import json
+import os
+import re
+from collections.abc import Container, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from typing import Any
+from urllib.parse import quote, urlsplit
+
+from arrayfs.core.base.errors import Denied, NotFound, StoreFailed
+from arrayfs.core.stores.backend import (
+    Attempt,
+    NotApplied,
+    ObjectInfo,
+)
+from arrayfs.core.stores.gcs_login import GoogleLogin
+from arrayfs.core.stores.http_objects import (
+    DOCUMENT_BYTES,
+    HttpBackend,
+    error_for,
+    header_time_ns,
+    iso_time_ns,
+)
+from arrayfs.core.stores.http_reply import Body, Reply
+
+_DEFAULT_ENDPOINT = "https://storage.googleapis.com"
+_PLAIN = re.compile(r"[A-Za-z0-9_./-]*")
+
+
+class GcsClient(HttpBackend):
+    def __init__(
+        self, bucket: str, root: str, endpoint: str | None, anonymous: bool, key_file: str | None
+    ) -> None:
+        super().__init__()
+        self.url = f"gs://{bucket}/{root}".rstrip("/")
+        self._bucket = bucket
+        self.root = root
+        emulator = None if endpoint else os.environ.get("STORAGE_EMULATOR_HOST")
+        endpoint = endpoint or emulator or _DEFAULT_ENDPOINT
+        if "://" not in endpoint:
+            endpoint = f"http://{endpoint}"
+        self.realm = self._endpoint = endpoint.rstrip("/").removesuffix("/storage/v1")
+        self.objects_path = f"/storage/v1/b/{quote(bucket, safe='')}/o"
+        self.lists_in_order = self._endpoint == _DEFAULT_ENDPOINT
+        self._withholds_tokens = not anonymous and urlsplit(endpoint).scheme != "https"
+        self._login = self._write_login = None
+        # Like Google's own clients, we look for no credentials on behalf of an emulator.
+        if not (anonymous or (emulator and self._withholds_tokens and not key_file)):
+            self._login = GoogleLogin(self.url, key_file, "read_only", endpoint)
+            self._write_login = GoogleLogin(self.url, key_file, "read_write", endpoint)
+
+    @contextmanager
+    def request(
+        self,
+        method: str,
+        url: str,
+        headers: dict[str, str],
+        key: str,
+        attempt: Attempt,
+        body: Body | None = None,
+        accepted: Container[int] = (),
+    ) -> Iterator[Reply]:
+        """Any status but a success or one of `accepted` raises. Only reads follow redirects."""
+        reads = method == "GET"
+        if login := self._login if reads else self._write_login:
+            login.sign(headers)
+        with self._client.request(method, url, headers, attempt, follow=reads, body=body) as reply:
+            self.clock_ns = header_time_ns(reply, "Date")
+            successes = (200, 206, 416) if reads else (200, 201, 204)
+            if reply.status not in successes and reply.status not in accepted:
+                raise self._error_for(reply, key)
+            yield reply
+
+    def path_of(self, key: str) -> str:
+        return f"{self.objects_path}/{_escape(self.root + key)}"
+
+    def url_for(self, path: str, query: Mapping[str, str]) -> str:
+        text = "&".join([f"{name}={_escape(value)}" for name, value in query.items() if value])
+        return f"{self._endpoint}{path}?{text}"
+
+    def _error_for(self, reply: Reply, key: str) -> Exception:
+        detail = reply.read(4096).decode(errors="replace")
+        with suppress(ValueError, LookupError, TypeError):
+            detail = str(json.loads(detail)["error"]["message"])
+        if reply.status == 404 and "bucket does not exist" in detail:
+            return self._no_bucket()
+        if reply.status == 400 and "match calculated CRC32C" in detail:
+            return NotApplied("the data was damaged on its way")
+        error = error_for(reply, self.locate(key), detail)
+        if isinstance(error, NotFound) and "No such object" not in detail:
+            return UnexplainedNotFound(str(error))
+        if isinstance(error, Denied):
+            note = (
+                "; Google's tokens are not sent over plain http" if self._withholds_tokens else ""
+            )
+            return Forbidden(f"{error}{note}")
+        return error
+
+    def _no_bucket(self) -> StoreFailed:
+        # With NotFound, the chunks of a deleted bucket would read as fill values.
+        return StoreFailed(f"gs://{self._bucket}: no such bucket")
+
+    def document(self, reply: Reply, key: str) -> dict[str, Any]:
+        try:
+            return dict(json.loads(reply.read(DOCUMENT_BYTES)))
+        except (ValueError, TypeError) as error:
+            raise self._not_gcs(key) from error
+
+    def describe(self, item: Mapping[str, Any], key: str) -> ObjectInfo:
+        try:
+            size, generation = int(item["size"]), str(item.get("generation", ""))
+        except (KeyError, ValueError, TypeError) as error:
+            raise self._not_gcs(key) from error
+        return ObjectInfo(size, generation, iso_time_ns(item.get("updated")))
+
+    def _not_gcs(self, key: str) -> StoreFailed:
+        return StoreFailed(f"{self.locate(key)}: the endpoint does not answer as GCS does")
+
+
+def _escape(text: str) -> str:
+    if _PLAIN.fullmatch(text):  # `quote` goes through a text a character at a time.
+        return text.replace("/", "%2F")
+    return quote(text, safe="", errors="surrogateescape")
+
+
+class Forbidden(Denied):
+    """The server refused. A plain `Denied` means that we had no credentials to send."""
+
+
+class UnexplainedNotFound(NotFound):
+    """A 404 that is not in the words of GCS."""
