@@ -10,24 +10,22 @@ from contextlib import suppress
 
 from arrayfs.core.base.errors import ArrayfsError
 from arrayfs.core.base.tasks import for_each
-from arrayfs.core.stores.backend import Change, Condition, Listing, ObjectInfo
+from arrayfs.core.stores.backend import Change, Condition, ObjectInfo
 
 _AT_ONCE = 32
 
 Moved = dict[str, tuple[ObjectInfo, ObjectInfo]]
 """Each object before and after the move, by its new key."""
-_List = Callable[[str, object], Awaitable[Listing]]
 
 
 async def move_objects(
-    list_page: _List,
+    objects: dict[str, ObjectInfo],
     apply: Callable[[Change], Awaitable[None]],
     old: str,
     new: str,
     markers: Container[str],
 ) -> Moved:
-    """Move all under the prefix `old` to `new`. Objects named in `markers` are metadata."""
-    objects = await _objects_below(list_page, old)
+    """Move `objects` from the prefix `old` to `new`. Those named in `markers` are metadata."""
     copies: dict[str, ObjectInfo] = {}
 
     def turn(name: str) -> tuple[bool, int]:
@@ -56,23 +54,3 @@ async def move_objects(
         raise
     await delete(old, objects)
     return {new + name: (info, copies[name]) for name, info in objects.items()}
-
-
-async def _objects_below(list_page: _List, prefix: str) -> dict[str, ObjectInfo]:
-    """This includes folder markers, and keys that cannot be paths."""
-    objects: dict[str, ObjectInfo] = {}
-    folders = [""]
-
-    async def visit(folder: str) -> None:
-        cursor = None
-        while True:
-            page = await list_page(prefix + folder, cursor)
-            objects.update({folder + name: info for name, info in page.objects.items()})
-            folders.extend(f"{folder}{name}/" for name in page.folders)
-            if (cursor := page.cursor) is None:
-                return
-
-    while level := folders.copy():
-        folders.clear()
-        await for_each(visit, level, _AT_ONCE)
-    return objects

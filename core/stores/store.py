@@ -1,12 +1,13 @@
 """A store as the engine uses it: asynchronous, retried, and checked against what was asked."""
 
 import math
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Container, Sequence
 from functools import partial
 from typing import TYPE_CHECKING
 
 from arrayfs.core.base import limits
 from arrayfs.core.base.errors import BadRequest, StoreFailed, brief
+from arrayfs.core.base.tasks import for_each
 from arrayfs.core.runtime.context import FOREGROUND, ReadContext
 from arrayfs.core.stores.backend import (
     WHOLE,
@@ -60,6 +61,30 @@ class Store:
         if cursor is not None and page.cursor == cursor:
             raise StoreFailed(f"{self.locate(prefix)}: the store repeats a page of the listing")
         return page
+
+    async def objects_below(
+        self, prefix: str, skips: Callable[[str], bool] = lambda _: False, at_once: int = 32
+    ) -> dict[str, ObjectInfo]:
+        """All objects by their paths, but for the folders whose names it `skips`.
+
+        Unlike a `Folder`, this gives folder markers and keys that cannot be paths too.
+        """
+        objects: dict[str, ObjectInfo] = {}
+        folders = [""]
+
+        async def visit(folder: str) -> None:
+            cursor = None
+            while True:
+                page = await self.list(prefix + folder, cursor)
+                objects.update({folder + name: info for name, info in page.objects.items()})
+                folders.extend(f"{folder}{name}/" for name in page.folders if not skips(name))
+                if (cursor := page.cursor) is None:
+                    return
+
+        while level := folders.copy():
+            folders.clear()
+            await for_each(visit, level, at_once)
+        return objects
 
     async def check(self) -> None:
         await self.retrier.run("", self.backend.check)
@@ -149,7 +174,8 @@ class Store:
         self._check_key(old)
         if isinstance(self.backend, CloudBackend):
             self._check_key(key)
-            return await move_objects(self.list, self._send, old + "/", key + "/", markers)
+            objects = await self.objects_below(old + "/")
+            return await move_objects(objects, self._send, old + "/", key + "/", markers)
         await self._apply(Change(key + "/", None, Condition.ANY, (old, Condition.ANY)), folder=True)
         return {}
 

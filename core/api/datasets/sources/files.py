@@ -22,7 +22,6 @@ from arrayfs.core.api import blocking
 from arrayfs.core.base import limits
 from arrayfs.core.base.errors import BadRequest, Denied, NotFound, StoreFailed, TooLarge
 from arrayfs.core.base.limits import KiB, MiB
-from arrayfs.core.base.tasks import for_each
 from arrayfs.core.datasets.values import Link
 from arrayfs.core.io.bridge import BlockingFile
 from arrayfs.core.io.bucket import BucketFolder
@@ -79,23 +78,11 @@ class SourceFolder:
         """The paths of all files at any depth, except for junk."""
         if self._local:
             return list(_walk_local(self._local))
-        folders = [""]
-
-        async def visit(folder: str) -> None:
-            # The store's own listing, since a `Folder` leaves out keys that cannot be paths.
-            cursor = None
-            while True:
-                page = await self._folder.bucket.store.list(self._prefix + folder, cursor)
-                folders.extend(f"{folder}{name}/" for name in page.folders if not _is_junk(name))
-                for name, info in page.objects.items():
-                    if name and not _is_junk(name):
-                        self._infos[folder + name] = info
-                if (cursor := page.cursor) is None:
-                    return
-
-        while folders:
-            level, folders = folders, []
-            self._runtime.run(partial(for_each, visit, level, _PREFETCH_FILES))
+        below = self._folder.bucket.store.objects_below
+        found = self._runtime.run(partial(below, self._prefix, _is_junk, _PREFETCH_FILES))
+        for path, info in found.items():
+            if (name := path.rpartition("/")[2]) and not _is_junk(name):
+                self._infos[path] = info
         return list(self._infos)
 
     @contextmanager
