@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 import zarr
 
-from arrayfs.core.stores.backend import Listing, ObjectInfo
+from arrayfs.core.stores.backend import ObjectInfo
 from arrayfs.core.stores.folder_moves import move_objects
 from arrayfs.daemon import mounts
 from arrayfs.daemon.control import client
@@ -112,16 +112,13 @@ def test_an_array_with_encoded_chunks_survives_mv(gcs, mount, tmp_path):
 
 async def test_metadata_is_copied_last_and_deleted_first():
     info, done = ObjectInfo(1, "1", 0), []
-    pages = {"a/": (["zarr.json"], ["x"]), "a/x/": (["0", "zarr.json"], [])}
-
-    async def list_page(prefix, cursor):
-        return Listing(dict.fromkeys(pages[prefix][0], info), pages[prefix][1], None)
+    objects = dict.fromkeys(["zarr.json", "x/0", "x/zarr.json"], info)
 
     async def apply(change):
         done.append(change.key)
         change.result = info
 
-    await move_objects(list_page, apply, "a/", "b/", ["zarr.json"])
+    await move_objects(objects, apply, "a/", "b/", ["zarr.json"])
     assert done[:3] == ["b/x/0", "b/x/zarr.json", "b/zarr.json"]
     assert done[3:] == ["a/zarr.json", "a/x/zarr.json", "a/x/0"]
 
