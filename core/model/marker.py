@@ -8,13 +8,12 @@ import math
 import operator
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any, NamedTuple
 
 import trio
 
 from arrayfs.core.base import limits
-from arrayfs.core.base.errors import Changed, Damaged, TooLarge
+from arrayfs.core.base.errors import Changed, Damaged, Denied, TooLarge
 from arrayfs.core.base.tasks import gather
 from arrayfs.core.codecs.metadata import PARSED_GROWTH, parse_json
 from arrayfs.core.io.activity import watch
@@ -132,10 +131,17 @@ class MarkerCheck:
     async def _check(self, array: Any) -> None:
         (folder, name, _), now = self._marker, trio.current_time()
         context = ReadContext(since=now)
-        # Attributes that lie apart cost a request, which is spent only on packed values.
-        names = [name, array.attributes_name] if self._packing and array.attributes_name else [name]
-        read = partial(folder.read, limit=limits.METADATA_BYTES, context=context)
-        stored, *apart = await gather(read, names)
+
+        async def read(document: str) -> Fetched | None:
+            try:
+                return await folder.read(document, limit=limits.METADATA_BYTES, context=context)
+            except Denied:
+                # Without the right to list, attributes that were never stored are denied too.
+                if document == name or array.attributes:
+                    raise
+                return None
+
+        stored, *apart = await gather(read, list(filter(None, [name, array.attributes_name])))
         try:
             if stored is None:
                 raise StaleArray(

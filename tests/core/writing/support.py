@@ -27,7 +27,7 @@ class Recording(MemoryBackend):
         self.before_change = lambda key: None
 
     def download(self, key, *rest):
-        if key not in {writer.marker for writer in registry.writers().values()}:
+        if key not in {".zattrs", *(writer.marker for writer in registry.writers().values())}:
             self.reads.append(key)
         return super().download(key, *rest)
 

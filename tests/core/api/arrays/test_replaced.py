@@ -167,3 +167,13 @@ def test_values_are_not_decoded_by_an_old_packing(gcs, zarr_format, key, old, ne
     for call in array.read, lambda: array.write(value):
         with pytest.raises(arrayfs.Changed, match=key):
             call()
+
+
+@pytest.mark.parametrize("zarr_format", [2, 3])
+def test_a_packing_that_is_new_is_noticed(gcs, zarr_format):
+    stored(gcs.root / "a", zarr_format=zarr_format)
+    array = remote(gcs, ttl=3600).decode()
+    stored(gcs.root / "a", zarr_format=zarr_format, attributes={"scale_factor": 2.0})
+    for call in array.read, lambda: array.write(1):
+        with pytest.raises(arrayfs.Changed, match="scale_factor"):
+            call()
