@@ -3,7 +3,7 @@
 import ctypes
 
 try:
-    from arrayfs.core.native._kernels import (
+    from arrayfs.core.native._native import (
         copy_rows,
         decode_blosc,
         decode_labels,

@@ -6,12 +6,11 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from arrayfs.core.base.limits import MiB
-from arrayfs.core.runtime import buffers
+from arrayfs.core.native._native import LEAST_POOLED, pool_shrink, pool_usage
 
 _ENTRY_OVERHEAD = 600  # The key, the entry and their places in the table.
 _UNCOUNTED_BUSY = 16 * MiB  # Gaps between live buffers, and the buffers of small jobs.
 _UNCOUNTED_IDLE = 8 * MiB  # Buffers kept for reuse.
-_SMALL = buffers.POOLED.start
 
 
 class _Entry(NamedTuple):
@@ -70,7 +69,7 @@ class MemoryCache:
         (self._awaited if awaited else self._ordinary)[key] = entry
         self._awaited_bytes += entry.size * awaited
         self.used += entry.size
-        if entry.size < _SMALL:
+        if entry.size < LEAST_POOLED:
             self._small_bytes += entry.size
         self._make_room()
 
@@ -84,7 +83,7 @@ class MemoryCache:
         self.demote(key)
         if (entry := self._ordinary.pop(key, None)) is not None:
             self.used -= entry.size
-            if entry.size < _SMALL:
+            if entry.size < LEAST_POOLED:
                 self._small_bytes -= entry.size
             if entry.on_drop:
                 entry.on_drop()
@@ -114,7 +113,7 @@ class MemoryCache:
             self.used -= size
 
     def _make_room(self) -> None:
-        live, uncounted = buffers.usage()
+        live, uncounted = pool_usage()
         if self.owns_buffers:
             uncounted += max(0, live - (self.used - self._small_bytes - self._external))
         room = self.budget - max(0, uncounted - _UNCOUNTED_BUSY)
@@ -122,4 +121,4 @@ class MemoryCache:
             crowded = self._awaited_bytes > self.budget // 2
             tier = self._awaited if crowded or not self._ordinary else self._ordinary
             self.drop(next(iter(tier)))
-        buffers.release_idle(keep=max(0, room - self.used) + _UNCOUNTED_IDLE)
+        pool_shrink(max(0, room - self.used) + _UNCOUNTED_IDLE)

@@ -11,6 +11,7 @@ import trio.testing
 from arrayfs.core.base.tasks import for_each
 from arrayfs.core.encodings.raw import ArrayFile
 from arrayfs.core.io.streams import Streams
+from arrayfs.core.native._native import pool_shrink
 from arrayfs.core.runtime import buffers
 from arrayfs.core.runtime.context import ReadContext
 from arrayfs.core.runtime.gate import Gate
@@ -239,7 +240,7 @@ def test_a_buffer_is_not_reused_while_any_view_of_it_lives():
     del first
     for _ in range(8):
         buffers.allocate(MiB)[:] = 0
-    buffers.release_idle(keep=0)
+    pool_shrink(0)
     assert bytes(view) == np.full(25, 7, "uint32").tobytes()
 
 

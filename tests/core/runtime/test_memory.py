@@ -9,6 +9,7 @@ import pytest
 import trio
 
 from arrayfs.core.base.errors import Changed, TimedOut
+from arrayfs.core.native._native import pool_usage
 from arrayfs.core.runtime import buffers
 from arrayfs.core.runtime.context import VersionPins
 from arrayfs.core.runtime.engine import open_engine
@@ -97,9 +98,9 @@ async def test_the_versions_of_chunks_are_kept_as_long_as_their_file():
 
 
 @pytest.fixture
-def cache(monkeypatch):
-    """Of 256 MiB, with a pool to itself. No buffer is touched, so it takes no memory."""
-    monkeypatch.setattr(buffers, "_pool", buffers._Pool())
+def cache():
+    """Of 256 MiB. No buffer is touched, so it takes no memory."""
+    gc.collect()
     cache = MemoryCache(256 * MiB)
     cache.owns_buffers = True
     return cache
@@ -114,16 +115,16 @@ def turn_over(cache, size):
 def test_a_buffer_that_is_evicted_while_in_use_still_counts(cache, small_mib):
     in_use = buffers.allocate(100 * MiB)
     cache.put("in use", in_use, len(in_use))
-    for key in range(small_mib * 16):
-        cache.put(("small", key), b"", 64 * KiB, awaited=True)
+    for key in range(small_mib * 128):
+        cache.put(("small", key), b"", 8 * KiB - 600, awaited=True)
     turn_over(cache, MiB)
     assert cache.get("in use") is None
-    assert 256 <= sum(buffers.usage()) / MiB + small_mib <= 256 + 18
+    assert 256 <= sum(pool_usage()) / MiB + small_mib <= 256 + 18
 
 
 def test_a_buffer_counts_in_whole_pages(cache):
     turn_over(cache, 129 * KiB)
-    assert 256 <= sum(buffers.usage()) / MiB <= 256 + 18
+    assert 256 <= sum(pool_usage()) / MiB <= 256 + 18
 
 
 def test_the_buffers_that_a_library_has_handed_out_do_not_count(cache):

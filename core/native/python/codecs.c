@@ -1,4 +1,5 @@
 #include "kernels.h"
+#include "python/python.h"
 
 int hold_buffers(PyObject *target, Py_buffer *to, PyObject *source, Py_buffer *from) {
     if (PyObject_GetBuffer(target, to, PyBUF_STRIDED)) return 0;
@@ -21,8 +22,7 @@ static PyMethodDef methods[] = {
     {"read_tls", read_tls, METH_VARARGS, "The bytes read in time, and whether no more can be."},
     {"sum_blocks", sum_blocks, METH_VARARGS, "Sum or average over every second axis."},
     {"decode_labels", decode_labels, METH_VARARGS, "Decode a channel of compressed_segmentation."},
-    {NULL},
+    {0},
 };
-static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_kernels", NULL, 0, methods};
 
-PyMODINIT_FUNC PyInit__kernels(void) { return PyModule_Create(&definition); }
+int add_codecs(PyObject *module) { return PyModule_AddFunctions(module, methods); }
