@@ -4,6 +4,9 @@ import itertools
 import struct
 from collections.abc import Sequence
 
+import numpy as np
+from numpy.typing import NDArray
+
 from arrayfs.core.base.errors import Damaged
 from arrayfs.core.io.buffered import BufferedSource
 from arrayfs.core.runtime.context import FOREGROUND, ReadContext
@@ -24,6 +27,7 @@ class Bag:
         self.lists_starts = index is data and start > data_size
         """Whether it is of Granular's oldest layout, in which the table begins with a 0."""
         self._index = index.paged()
+        self._unpaged_index = index
         self._start = start
 
     @classmethod
@@ -73,6 +77,17 @@ class Bag:
             return list(map(range, ends, ends[1:]))
         runs = [range(number, number + 1) for number in numbers]
         return [range(*ends) for ends in await self.bounds(runs, context)]
+
+    async def sizes(self, run: range) -> NDArray[np.int64]:
+        """The size of each record of a long run."""
+        first = self._start + ENTRY * max(0, run.start - 1)
+        entries = range(first, self._start + ENTRY * run.stop)
+        (data,) = await self._unpaged_index.read_ranges([entries], FOREGROUND)
+        ends = np.frombuffer(data, "<i8")
+        sizes = np.diff(ends, prepend=0)
+        if min(ends.min(), sizes.min()) < 0 or ends[-1] > self.data_size:
+            raise Damaged(f"{self._index.name}: its offsets are out of order, or past the records")
+        return sizes[-len(run) :]
 
     async def complete(self, most: int) -> int:
         """How many of the first `most` records have all their bytes there."""

@@ -20,7 +20,16 @@ from arrayfs.core.io.buffered import BufferedSource
 from arrayfs.core.io.catalog import Entry
 from arrayfs.core.io.folder import Folder, read_json
 from arrayfs.core.model.content import Content
-from arrayfs.core.model.records.dataset import Column, Dataset, Joined, Mask, Numbers, Record, Value
+from arrayfs.core.model.records.dataset import (
+    Column,
+    Dataset,
+    Joined,
+    Mask,
+    Numbers,
+    Record,
+    Sizes,
+    Value,
+)
 from arrayfs.core.model.records.records import Records
 from arrayfs.core.model.records.values import ValueType, decode_msgpack, type_named
 from arrayfs.core.runtime.context import ReadContext
@@ -179,6 +188,12 @@ class Granular(Dataset):
             for record, values in zip(records, found, strict=True):
                 record.values += values
         return records
+
+    async def sizes(self, key: str, run: range) -> Sizes | None:
+        if self._refs:
+            return None
+        bag = await self._bag(key)
+        return Sizes(self._types[key], await bag.sizes(run))
 
     async def _items(
         self, key: str, runs: Sequence[tuple[int, range]], context: ReadContext

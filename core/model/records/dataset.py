@@ -10,7 +10,10 @@ from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
 
 from arrayfs.core.base.errors import Damaged, brief
 from arrayfs.core.base.tasks import gather
@@ -87,6 +90,13 @@ class Record:
         return fields
 
 
+class Sizes(NamedTuple):
+    """The type of a column's values, and the size of each after `unpack`."""
+
+    type: ValueType
+    each: NDArray[np.int64]
+
+
 class Dataset(ABC):
     parses_values = False
     """Whether the columns are parsed out of stored values, and so may go beyond `columns`."""
@@ -106,10 +116,16 @@ class Dataset(ABC):
         self.length = length
         self.columns = columns
         self.warnings: list[str] = []
+        self.id = object()
+        """Stands for this dataset in cache keys, without keeping it alive."""
 
     @abstractmethod
     async def locate(self, numbers: Numbers, mask: Mask, context: ReadContext) -> list[Record]:
         """Item ranges have a step of 1, and are clipped. Unknown keys in `mask` are passed over."""
+
+    async def sizes(self, key: str, run: range) -> Sizes | None:
+        """For a non-empty run of records, if each has one value and an index tells its size."""
+        return None
 
     def parse_values(self, record: Record, mask: Mask) -> None:
         """If `parses_values` is set: replace the loaded values of `record` by the parsed ones."""
@@ -146,6 +162,18 @@ class Joined(Dataset):
 
     def parts(self) -> Sequence[Dataset]:
         return self._shards
+
+    async def sizes(self, key: str, run: range) -> Sizes | None:
+        parts = [
+            (shard, part)
+            for shard, start in zip(self._shards, self._starts, strict=False)
+            if (part := range(max(0, run.start - start), min(shard.length, run.stop - start)))
+        ]
+        found = await gather(lambda each: each[0].sizes(key, each[1]), parts)
+        known = [sizes for sizes in found if sizes]
+        if len(known) < len(found):
+            return None
+        return Sizes(known[0].type, np.concatenate([sizes.each for sizes in known]))
 
     async def locate(self, numbers: Numbers, mask: Mask, context: ReadContext) -> list[Record]:
         owners = [bisect.bisect_right(self._starts, number) - 1 for number in numbers]

@@ -64,6 +64,12 @@ class Order:
             return None
         return abs(first[-1] - first[0]) + 1
 
+    @property
+    def unshuffled(self) -> "Order":
+        """The same records without the last shuffles, which only change their order."""
+        *before, last = self.steps
+        return Order(tuple(before)).unshuffled if isinstance(last, Shuffle) else self
+
     def sliced(self, part: slice) -> "Order":
         *before, last = self.steps
         if isinstance(last, Shuffle):
@@ -72,6 +78,17 @@ class Order:
 
     def then(self, step: Sequence[int] | Shuffle) -> "Order":
         return Order((*self.steps, step))
+
+    async def all_numbers(self, engine: Engine) -> NDArray[Any]:
+        numbers = np.arange(self.length)
+        for step in reversed(self.steps):
+            if isinstance(step, Shuffle):
+                numbers = (await step.cached(engine))[numbers].astype(np.int64)
+            elif isinstance(step, range):
+                numbers = step.start + (step.step if len(step) > 1 else 0) * numbers
+            else:
+                numbers = np.asarray(step, np.int64)[numbers]
+        return numbers
 
     async def numbers(self, engine: Engine, positions: Sequence[int]) -> Sequence[int]:
         for step in reversed(self.steps):
