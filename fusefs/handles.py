@@ -116,6 +116,15 @@ class Handle:
             del self.failures.unresolved[self.path]
         return data
 
+    def flush(self) -> None:
+        """Fail the `close` of a reader that did not get all that it meant to read."""
+        self.failed_reads.check()
+        try:
+            if self._file:
+                self._file.check_stop()
+        except BadRequest as error:
+            raise pyfuse3.FUSEError(self._record(error, None).errno) from error
+
     async def switch(self, path: str, node: FileNode) -> None:
         """Read from `node` from now on, if it can be opened."""
         with suppress(ArrayfsError):

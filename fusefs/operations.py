@@ -166,7 +166,7 @@ class Operations(pyfuse3.Operations):
         return data  # type: ignore[return-value]
 
     async def flush(self, fh: FileHandleT) -> None:
-        self._files[fh].failed_reads.check()
+        self._files[fh].flush()
 
     async def release(self, fh: FileHandleT) -> None:
         handle = self._files.pop(fh)

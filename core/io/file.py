@@ -38,6 +38,9 @@ class File(ByteSource):
         """The whole of an open file if it is in memory. The caller keeps it, so we need not."""
         return None
 
+    def check_stop(self) -> None:
+        """Raise if a reader who stops now has mistaken a part of the file for all of it."""
+
     def close(self) -> None:
         """When the last reader has left, reading ahead stops."""
 
