@@ -1,11 +1,11 @@
 """A folder of shards as one dataset: its files end to end, in name order, split by split."""
 
-import logging
+import itertools
 import re
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Awaitable, Callable, Collection, Sequence
 
-from arrayfs.core.base.errors import CannotList, Changed
+from arrayfs.core.base.errors import CannotList, Changed, Damaged
 from arrayfs.core.formats.common.sniffing import every_entry, glance
 from arrayfs.core.io.file import File
 from arrayfs.core.io.folder import Folder
@@ -14,10 +14,9 @@ from arrayfs.core.model.records.dataset import Dataset
 from arrayfs.core.model.records.records import Records
 from arrayfs.core.model.records.splits import SPLIT_WORD, Splits, named_splits
 
-log = logging.getLogger(__name__)
-
-_NUMBERED = re.compile(r"(.*)-[0-9]+-of-([0-9]+)(.*)", re.DOTALL)
+_NUMBERED = re.compile(r"(.*)-([0-9]+)-of-([0-9]+)(.*)", re.DOTALL)
 _DIGITS = re.compile("[0-9]+")
+_NAMED_GAPS = 5
 _UNNAMED_SPLIT = "other"
 _NOT_DATA = re.compile(r"[._].*|.*\.tfevents\..*|.*\.(json|txt|md|csv|ya?ml)", re.DOTALL)
 
@@ -39,7 +38,7 @@ async def shard_file(folder: Folder, name: str) -> File:
 
 def series_of(name: str) -> tuple[str, ...] | None:
     """What `NAME-00001-of-00008.SUFFIX` shares with the other shards of its series."""
-    return found.groups() if (found := _NUMBERED.fullmatch(name)) else None
+    return found.group(1, 3, 4) if (found := _NUMBERED.fullmatch(name)) else None
 
 
 def named_like(known: Collection[str], names: Sequence[str]) -> list[str]:
@@ -63,9 +62,8 @@ async def open_shards(
     """The shards as one dataset, or as a choice of splits if their names tell several."""
 
     async def open_split(shards: Sequence[str]) -> Records:
-        dataset = await join(shards)
-        _warn_of_gaps(folder, dataset, shards)
-        return Records(dataset)
+        _refuse_gaps(folder, shards)
+        return Records(await join(shards))
 
     splits = named_splits(names)
     if splits and (others := set(names).difference(*splits.values())):
@@ -77,11 +75,20 @@ async def open_shards(
     return records
 
 
-def _warn_of_gaps(folder: Folder, dataset: Dataset, names: Sequence[str]) -> None:
-    for series, count in Counter(map(series_of, names)).items():
-        if series and count < int(series[1]):
-            warning = (
-                f"{folder.locate(series[0])}: only {count} of {int(series[1])} shards are there"
+def _refuse_gaps(folder: Folder, names: Sequence[str]) -> None:
+    # What follows the total is left out, since it may be a hash that differs for each shard.
+    series: dict[tuple[str, str], dict[int, str]] = defaultdict(dict)
+    for found in filter(None, map(_NUMBERED.fullmatch, names)):
+        series[found[1], found[3]][int(found[2])] = found[2]
+    for (stem, total), present in series.items():
+        count, width = int(total), min(map(len, present.values()))
+        first = int(count in present and 0 not in present)  # Some writers count from 1.
+        expected = range(first, first + count)
+        if absent := count - sum(number in expected for number in present):
+            gaps = itertools.islice((n for n in expected if n not in present), _NAMED_GAPS)
+            listed = ", ".join(f"{stem}-{number:0{width}}-of-{total}" for number in gaps)
+            more = f" and {absent - _NAMED_GAPS:,} more" if absent > _NAMED_GAPS else ""
+            raise Damaged(
+                f"{folder.locate()}: it lacks {absent:,} of {count:,} shards: {listed}{more}; to "
+                f"read only some, enter one shard, or drop -of-{total} from their names"
             )
-            dataset.warnings.append(warning)
-            log.warning("%s", warning)

@@ -4,7 +4,7 @@ import bagz
 import pytest
 
 import arrayfs
-from arrayfs.core.base.errors import BadRequest
+from arrayfs.core.base.errors import BadRequest, Damaged
 from arrayfs.core.model.records.splits import named_splits
 from tests.core.api.datasets.sources.support import Read, fill
 from tests.core.formats.records.support import frame, members
@@ -57,6 +57,36 @@ def test_python_and_builds(folder):
     assert len(arrayfs.DatasetReader(f"{folder}@/split=train")) == 2
     assert Read(folder, split="validation").rows == [{"value": b"val-0"}]
     assert len(Read(folder, split="all").rows) == 4
+
+
+@pytest.mark.parametrize("suffix", [".tfrecord", ".bagz"])
+@pytest.mark.parametrize(
+    "names, missing",
+    [
+        ("00-of-03 02-of-03", "1 of 3 shards: train-01-of-03;"),
+        ("1-of-3 3-of-3", "1 of 3 shards: train-2-of-3;"),
+        ("0-of-2 2-of-2", "1 of 2 shards: train-1-of-2;"),
+        ("0-of-999999999999", "train-5-of-999999999999 and 999,999,999,993 more"),
+        ("1-of-2 2-of-2", None),
+        ("0-of-2-af 1-of-2-be", None),
+    ],
+)
+async def test_missing_shards_are_named(tmp_path, suffix, names, missing):
+    shards = [f"train-{name}{suffix}" for name in names.split()]
+    for name in *shards, f"test-0-of-1{suffix}":
+        if suffix == ".bagz":
+            with bagz.Writer(str(tmp_path / name)) as writer:
+                writer.write(b"x")
+        else:
+            (tmp_path / name).write_bytes(frame(b"x"))
+    async with open_paths(tmp_path) as paths:
+        for chosen in "@/split=test", f"{shards[0]}@":
+            assert (await paths.info(chosen))["length"] == 1
+        if missing:
+            with pytest.raises(Damaged, match=missing):
+                await paths.info("@/split=train")
+        else:
+            assert (await paths.info("@/split=train"))["length"] == 2
 
 
 async def test_the_only_split_needs_no_choosing(tmp_path):
