@@ -6,7 +6,8 @@ from functools import partial
 from typing import Any
 
 from arrayfs.core.base.errors import Damaged, TooLarge
-from arrayfs.core.encodings.record_streams import Encoder, encodings_of
+from arrayfs.core.encodings.record_layout import Encoder
+from arrayfs.core.encodings.record_streams import encodings_of
 from arrayfs.core.io.file import BytesFile, File
 from arrayfs.core.model.records.dataset import Record, Value
 from arrayfs.core.model.records.reader import named, padded

@@ -1,130 +1,57 @@
 """A whole view as one file: `stream.*`, made as it is read, and `data.*`, for any access."""
 
 import bisect
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+import mmap
 from contextlib import closing
-from typing import NamedTuple
 
 import trio
 
 from arrayfs.core.base import limits
-from arrayfs.core.base.errors import BadRequest, Damaged, Denied, NotFound, TooLarge
+from arrayfs.core.base.errors import BadRequest
 from arrayfs.core.base.limits import MiB, human_size
+from arrayfs.core.encodings.record_layout import (
+    Encoder,
+    Layout,
+    measure,
+    stream_layout,
+    stream_size,
+)
 from arrayfs.core.io.file import BytesFile, File
 from arrayfs.core.io.paged import PagedFile, Plan
 from arrayfs.core.io.streams import Stream
 from arrayfs.core.model.content import Encoding
-from arrayfs.core.model.records.dataset import Record, Value
 from arrayfs.core.model.records.records import Records
 from arrayfs.core.model.records.scanner import Scanner
 from arrayfs.core.runtime.buffers import Bytes
 from arrayfs.core.runtime.context import ReadContext
 
 _PIECE_BYTES = 4 * MiB
-_PAGE = 4096
-_PLACEHOLDER_SIZE = 2 * _PAGE + 77
+_PLACEHOLDER_SIZE = 3 * mmap.PAGESIZE
 """The stated size of a stream whose size is unknown. With 0, rsync would copy nothing and succeed.
 
-No buffer has this length, or that of its three pages, so reads of them show that it is trusted."""
-
-
-class Encoder(ABC):
-    suffix: str
-    trailer = b""
-
-    def __init__(self, records: Records) -> None:
-        self.records = records
-
-    @abstractmethod
-    def to_load(self, record: Record) -> Sequence[Value]:
-        """The values that `encode` wants loaded."""
-
-    def to_load_for_size(self, record: Record) -> Sequence[Value]:
-        """The values that must be loaded to know the encoded size."""
-        return self.to_load(record)
-
-    def size_of(self, records: list[Record]) -> int:
-        """The encoded size of `records`, which were loaded with `to_load_for_size`."""
-        return self.encode(records).size
-
-    @abstractmethod
-    def encode(self, records: list[Record]) -> File:
-        """The part of the file that holds `records`. It may be called in any thread."""
-
-
-class Layout(NamedTuple):
-    """The position of the first record of each batch, and its offset. The trailer comes last."""
-
-    positions: list[int]
-    offsets: list[int]
-    size: int
-
-
-async def _measure(encoder: Encoder, most_values: int, most_bytes: int, hasty: bool) -> Layout:
-    """If `hasty`, it gives up as soon as the records so far suggest that a limit will be passed."""
-    records = encoder.records
-
-    def check(values: float, fetched: float) -> None:
-        if values > most_values:
-            excess = f"{most_values:,} values"
-        elif fetched > most_bytes:
-            excess = f"{human_size(most_bytes)} read to tell its size"
-        else:
-            return
-        raise TooLarge(
-            f"{records.name}: data.{encoder.suffix} would need more than the limit of {excess}; "
-            f"read stream.{encoder.suffix}, or take a slice first"
-        )
-
-    def measure(batch: list[Record]) -> tuple[int, int]:
-        return encoder.size_of(batch), sum(len(record.values) for record in batch)
-
-    check(records.length, 0)
-    positions, offsets, values, fetched = [0], [0], 0, 0
-    with closing(Scanner(records, encoder.to_load_for_size, measure)) as scanner:
-        while batch := await scanner.next():
-            size, count = batch.unwrap()
-            positions.append(batch.positions.stop)
-            offsets.append(offsets[-1] + size)
-            values, fetched = values + count, fetched + batch.stored
-            scale = records.length / positions[-1] if hasty else 1
-            check(values * scale, fetched * scale)
-    return Layout(positions, offsets, offsets[-1] + len(encoder.trailer))
+`wc` distrusts a size of whole pages, and counts. No usual buffer is three pages long, so a read of
+that length shows that the size is trusted."""
 
 
 class StreamFile(File):
     is_stream = True
 
-    def __init__(self, encoder: Encoder, layout: Layout | None) -> None:
+    def __init__(self, encoder: Encoder, size: int | None) -> None:
         self.name = encoder.records.name
-        self.has_size = layout is not None
-        self.size = layout.size if layout else _PLACEHOLDER_SIZE
-        self._encoder = encoder
-        self._layout = layout
-        self._was_paged = False
-
-    def check_read(self, offset: int, size: int) -> None:
-        """Refuse a reader who would stop at the placeholder size, and so get only a part."""
-        # `sendfile` reads through the page cache, which then tries again for the first page.
-        self._was_paged |= (offset, size) == (0, 3 * _PAGE)
-        is_paged = self._was_paged and offset == 0 and size in (_PAGE, 3 * _PAGE)
-        if not self.has_size and (is_paged or offset + size == _PLACEHOLDER_SIZE):
-            raise BadRequest(
-                f"{self.name}: the size of this stream is unknown, and a reader that trusts "
-                f"it would get only a part; use cp or cat, or data.{self._encoder.suffix}"
-            )
+        self.has_size = size is not None
+        self.size = _PLACEHOLDER_SIZE if size is None else size
+        self.encoder = encoder
+        self.layout: Layout | None = None
+        """It is worked out when a reader first seeks, and only if the stream has a size."""
+        self.refused: set[File] = set()
+        """The open readers that asked for just the placeholder size. They share a page cache."""
 
     @classmethod
     async def of(cls, encoder: Encoder) -> File:
-        most = limits.SIZED_STREAM_VALUES, limits.SIZED_STREAM_BYTES
-        try:
-            return cls(encoder, await _measure(encoder, *most, hasty=True))
-        except (TooLarge, Damaged, Denied, NotFound):  # The reader meets a fault at its record.
-            return cls(encoder, None)
+        return cls(encoder, await stream_size(encoder))
 
     async def open(self) -> File:
-        return _OpenStream(self._encoder, self._layout, self.check_read)
+        return _OpenStream(self)
 
     async def read(self, offset: int, size: int) -> Bytes:
         with closing(await self.open()) as stream:
@@ -132,18 +59,17 @@ class StreamFile(File):
 
 
 class _OpenStream(File):
-    """One reader's position. Without a layout, seeking reads what lies between, or restarts."""
+    """One reader's position. Without a size, seeking reads what lies between, or restarts."""
 
     is_stream = True
 
-    def __init__(
-        self, encoder: Encoder, layout: Layout | None, check: Callable[[int, int], None]
-    ) -> None:
-        self.name = encoder.records.name
-        self.size = layout.size if layout else 0
-        self._check = check
-        self._layout = layout
-        self._encoder = encoder
+    def __init__(self, file: StreamFile) -> None:
+        self.name = file.name
+        self.size = file.size if file.has_size else 0
+        self._file = file
+        self._encoder = file.encoder
+        self._asked = 0
+        """The furthest offset up to which a read has asked."""
         self._lock = trio.StrictFIFOLock()
         self._scanner: Scanner[File] | None = None
         self._piece: File = BytesFile(self.name, b"")
@@ -154,8 +80,9 @@ class _OpenStream(File):
 
     async def read(self, offset: int, size: int) -> Bytes:
         async with self._lock:
-            self._check(offset, size)
-            self._seek(offset)
+            if not self._file.has_size:
+                self._check_read(offset, size)
+            await self._seek(offset)
             parts: list[Bytes] = []
             stop = offset + size
             while offset < stop:
@@ -167,29 +94,51 @@ class _OpenStream(File):
                     parts.append(await self._piece.read(offset - self._start, stop - offset))
                 except Exception:
                     # With a size, the kernel may take a short read for the end of the file.
-                    if parts and not self._layout:
+                    if parts and not self._file.has_size:
                         break  # The next read meets the error.
                     raise
                 offset += len(parts[-1])
             return parts[0] if len(parts) == 1 else b"".join(parts)
 
-    def _seek(self, offset: int) -> None:
-        ahead = offset - self._start - self._piece.size
+    def _check_read(self, offset: int, size: int) -> None:
+        """Refuse a read that only the placeholder size explains."""
+        file = self._file
+        if (offset, size) == (0, file.size):
+            file.refused.add(self)
+        # `sendfile` reads through the page cache, which then tries again for the first page.
+        is_retry = file.refused and (offset, size) == (0, mmap.PAGESIZE)
+        # Small reads in order may end there by chance. `check_stop` sees whether they go on.
+        if is_retry or (offset + size == file.size and not 0 < offset <= self._asked):
+            raise self._refusal()
+        self._asked = max(self._asked, offset + size)
+
+    def check_stop(self) -> None:
+        if self._asked == _PLACEHOLDER_SIZE:
+            raise self._refusal()
+
+    def _refusal(self) -> BadRequest:
+        return BadRequest(
+            f"{self.name}: the size of this stream is unknown, and a reader that trusts "
+            f"it would get only a part; use cp or cat, or data.{self._encoder.suffix}"
+        )
+
+    async def _seek(self, offset: int) -> None:
+        file, ahead = self._file, offset - self._start - self._piece.size
         if offset >= self._start and ahead <= _PIECE_BYTES:
             return
-        if self._layout:
-            number = bisect.bisect_right(self._layout.offsets, offset) - 1
-            if offset < self._start or self._layout.positions[number] > self._position:
-                self.close()
-                self._start = self._layout.offsets[number]
-                self._position = self._layout.positions[number]
+        if file.has_size and offset:
+            layout = file.layout = file.layout or await stream_layout(self._encoder)
+            number = bisect.bisect_right(layout.offsets, offset) - 1
+            if offset < self._start or layout.positions[number] > self._position:
+                self._drop_piece()
+                self._start, self._position = layout.offsets[number], layout.positions[number]
         elif (ahead if offset >= self._start else offset) > limits.SKIPPED_BYTES:
             raise BadRequest(
                 f"{self.name}: a stream cannot seek over more than "
                 f"{human_size(limits.SKIPPED_BYTES)}; use slice= to begin at a later record"
             )
         elif offset < self._start:
-            self.close()
+            self._drop_piece()
             self._start = self._position = 0
 
     async def _advance(self) -> bool:
@@ -218,6 +167,10 @@ class _OpenStream(File):
             self._scanner = None
 
     def close(self) -> None:
+        self._file.refused.discard(self)
+        self._drop_piece()
+
+    def _drop_piece(self) -> None:
         self._stop_scanner()
         self._piece.close()
         self._piece = BytesFile(self.name, b"")
@@ -237,7 +190,7 @@ class SizedFile(PagedFile):
     @classmethod
     async def of(cls, encoder: Encoder) -> File:
         most = limits.SIZED_VALUES, limits.SIZED_BYTES
-        return cls(encoder, await _measure(encoder, *most, hasty=False))
+        return cls(encoder, await measure(encoder, *most, hasty=False))
 
     def plan(self, wanted: range, free: range, stream: Stream, share: int) -> Plan:
         number = bisect.bisect_right(self._offsets, wanted.start) - 1

@@ -7,9 +7,14 @@ import tarfile
 from collections import Counter
 from collections.abc import Sequence
 
+import numpy as np
+from numpy.typing import NDArray
+
 from arrayfs.core.base import limits, names
 from arrayfs.core.base.errors import Damaged, TooLarge
-from arrayfs.core.encodings.record_streams import Encoder, encodings_of
+from arrayfs.core.base.tasks import for_each
+from arrayfs.core.encodings.record_layout import Encoder
+from arrayfs.core.encodings.record_streams import encodings_of
 from arrayfs.core.io.file import BytesFile, File, JoinedFile
 from arrayfs.core.model.records.dataset import Record, Value
 from arrayfs.core.model.records.reader import named, padded
@@ -19,6 +24,8 @@ from arrayfs.core.runtime.buffers import Bytes
 _BLOCK = 512
 _MTIME = 946684800  # Fixed, so that the bytes are reproducible. GNU tar warns of 0.
 _IN_MEMORY_BYTES = 16 * limits.MiB
+_LARGE_MEMBER = 8**11  # From this size on, a member needs an extended header.
+_ONE_BLOCK_OF_JSON = 48  # No stored byte becomes more than 9 bytes of JSON, as `"false": ` does.
 
 
 def _library_header(name: str, size: int) -> bytes:
@@ -33,7 +40,7 @@ _BLANK_SUM = sum(_BLANK[:124]) + sum(_BLANK[136:148]) + sum(b" " * 8) + sum(_BLA
 
 def header(name: str, size: int) -> bytes:
     """The usual case is filled in here, which is ten times as fast as `tarfile`."""
-    if len(name) > 100 or size >= 8**11 or not name.isascii():
+    if len(name) > 100 or size >= _LARGE_MEMBER or not name.isascii():
         return _library_header(name, size)
     text, length = name.encode(), b"%011o\0" % size
     checksum = b"%06o\0 " % (_BLANK_SUM + sum(text) + sum(length))
@@ -100,6 +107,27 @@ class Tar(Encoder):
                 if value.framing and value.data is None:
                     value.span = value.span[value.framing :]
         return super().size_of(records)
+
+    async def indexed_sizes(self, run: range) -> NDArray[np.int64] | None:
+        dataset, keys = self.records.dataset, list(self.records.columns)
+        stem, total = padded(0, dataset.length), np.zeros(len(run), np.int64)
+        unknown = set(self.records.keys or keys)
+
+        async def add(key: str) -> None:
+            if not (sizes := await dataset.sizes(key, run)):
+                return
+            kind, largest = sizes.type, sizes.each.max()
+            if not kind.is_converted and largest < _LARGE_MEMBER:
+                total[:] += (sizes.each + _BLOCK - 1) & -_BLOCK
+            elif kind.extension == "json" and largest <= _ONE_BLOCK_OF_JSON:
+                total[:] += _BLOCK
+            else:
+                return
+            total[:] += len(header(f"{stem}.{self._names[key]}.{kind.extension}", 0))
+            unknown.discard(key)
+
+        await for_each(add, keys, 8)
+        return total if keys and not unknown else None
 
     def encode(self, records: list[Record]) -> File:
         name, length = self.records.name, self.records.dataset.length

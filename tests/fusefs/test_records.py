@@ -3,6 +3,7 @@
 import errno
 import io
 import json
+import mmap
 import os
 import shutil
 import subprocess
@@ -38,6 +39,7 @@ def root(module_gcs, module_mount):
         for _ in range(50):
             writer.append({"text": "x" * 100_000})
     write_texts(module_gcs.root / "growing", 3)
+    write_texts(module_gcs.root / "many", 26_000)
     (folder := module_gcs.root / "huge").mkdir()
     (folder / "spec.json").write_text('{"text": "utf8"}')
     (folder / "text.bag").touch()
@@ -94,6 +96,28 @@ def test_a_stream_of_unknown_size_is_copied_whole_or_fails(root, tmp_path):
         file.read(stream.stat().st_size)  # As rsync and tar do.
     with raises_errno(errno.EINVAL):
         file.close()
+
+
+@pytest.mark.parametrize(
+    "view, suffix", [("long@", "jsonl"), ("d@", "jsonl"), ("many@/shuffle=1/slice=9:", "tar")]
+)
+def test_counts_and_ends_are_right_with_or_without_a_size(root, view, suffix):
+    stream = root / view / f"stream.{suffix}"
+    whole = stream.read_bytes()
+    assert stream.stat().st_size == (3 * mmap.PAGESIZE if view == "long@" else len(whole))
+    assert run("wc", "-c", stream).stdout.split()[0] == str(len(whole))
+    assert subprocess.check_output(["head", "-c", "20000", stream]) == whole[:20_000]
+    assert subprocess.check_output(["tail", "-c", "3000", stream]) == whole[-3000:]
+    assert subprocess.check_output(["dd", f"if={stream}", "bs=4096", "count=9"]) == whole[:36864]
+
+
+def test_a_reader_that_stops_at_the_placeholder_size_fails_to_close(root):
+    file = (stream := root / "long@/stream.jsonl").open("rb", buffering=0)
+    for _ in range(stream.stat().st_size // 512):
+        file.read(512)
+    with raises_errno(errno.EINVAL):
+        file.close()
+    assert "size of this stream is unknown" in root.why("long@/stream.jsonl")
 
 
 def test_the_index_of_a_large_tfrecord_tells_the_size(root, tmp_path):

@@ -26,6 +26,7 @@ from arrayfs.core.model.records.dataset import (
     Mask,
     Numbers,
     Record,
+    Sizes,
     Value,
 )
 from arrayfs.core.model.records.records import Records
@@ -62,6 +63,9 @@ class LoneBag(Dataset):
             for span in await self.bag.spans(numbers, context)
         ]
 
+    async def sizes(self, key: str, run: range) -> Sizes | None:
+        return None if self._unpack else Sizes(BYTES, await self.bag.sizes(run))
+
 
 class Layouts(Choice):
     word = "layout"
@@ -70,6 +74,22 @@ class Layouts(Choice):
         "earlier without that record, and their bytes are the same"
     )
     verbs = (Verb(word, Choice, "layout=bagz|granular", Choice.choose),)
+
+
+class _PresumedGranular(Records):
+    """A bag that is read as Granular's, although `layout=` can still say that bagz wrote it."""
+
+    def __init__(self, dataset: LoneBag, layouts: Layouts) -> None:
+        super().__init__(dataset)
+        self.layouts = layouts
+
+    async def choose(self, layout: str) -> Records:
+        return await self.layouts.choose(layout)
+
+
+_PresumedGranular.verbs = [
+    Verb(Layouts.word, _PresumedGranular, "layout=bagz|granular", _PresumedGranular.choose)
+]
 
 
 async def open_bag(folder: Folder, name: str, file: File) -> LoneBag:
@@ -126,21 +146,22 @@ async def _settled(folder: Folder, name: str, file: File, dataset: LoneBag) -> C
     """A leading 0 in the index is Granular's for certain only beside a Granular dataset's spec."""
     if not dataset.bag.lists_starts or await _sibling(folder, "spec.json"):
         return Records(dataset)
-    if dataset.length and not (await dataset.bag.spans([0]))[0]:
-        # Both readings begin with an empty record, and differ in how many there are.
-        dataset.warnings.append(
-            f"{file.name}: it is read as a bag of Granular 0.19 or earlier; if bagz wrote it, it "
-            "begins with one more empty record, which the suffix .bagz keeps"
-        )
-        log.warning("%s", dataset.warnings[0])
-        return Records(dataset)
 
     async def read_as(format: str, lists_starts: bool) -> Records:
         bag = await Bag.with_tail(BufferedSource(folder, name, file), may_list_starts=lists_starts)
         return Records(LoneBag(folder, format, bag, False))
 
     options = {"bagz": partial(read_as, "bagz", False), "granular": partial(read_as, "bag", True)}
-    return Layouts(file.name, "bag", options)
+    layouts = Layouts(file.name, "bag", options)
+    if not dataset.length or (await dataset.bag.spans([0]))[0]:
+        return layouts
+    # This is how every old Granular bag with an empty first record looks, and those must open.
+    dataset.warnings.append(
+        f"{file.name}: it is read as a bag of Granular 0.19 or earlier; if bagz wrote it, it "
+        "begins with one more empty record, which layout=bagz keeps"
+    )
+    log.warning("%s", dataset.warnings[0])
+    return _PresumedGranular(dataset, layouts)
 
 
 async def open_named_bag(folder: Folder, name: str, file: File) -> Content | None:

@@ -11,6 +11,8 @@ from contextlib import aclosing, closing, suppress
 from functools import partial
 from weakref import WeakValueDictionary
 
+import numpy as np
+
 from arrayfs.core.base import limits
 from arrayfs.core.base.errors import Damaged, TooLarge
 from arrayfs.core.base.limits import KiB, MiB, human_size
@@ -40,6 +42,7 @@ from arrayfs.core.model.records.dataset import (
     Mask,
     Numbers,
     Record,
+    Sizes,
     Value,
 )
 from arrayfs.core.model.records.records import Records
@@ -202,6 +205,12 @@ class _Frames(Dataset):
         value = partial(Value, VALUE, None, BYTES, self._source, framing=_HEADER.size + _FOOTER)
         return [Record([value(span, _payload)]) for span in spans]
 
+    async def sizes(self, key: str, run: range) -> Sizes | None:
+        if run.stop >= len(self.index.offsets):
+            raise Damaged(self._fault)
+        offsets = np.frombuffer(self.index.offsets, np.int64)[run.start : run.stop + 1]
+        return Sizes(BYTES, np.diff(offsets) - _HEADER.size - _FOOTER)
+
 
 class _Examples(Dataset):
     parses_values = True
@@ -217,6 +226,9 @@ class _Examples(Dataset):
 
     async def locate(self, numbers: Numbers, mask: Mask, context: ReadContext) -> list[Record]:
         return await self._frames.locate(numbers, None, context)
+
+    async def sizes(self, key: str, run: range) -> Sizes | None:
+        return await self._frames.sizes(key, run) if key == VALUE else None
 
     def parse_values(self, record: Record, mask: Mask) -> None:
         (whole,) = record.values

@@ -1,6 +1,7 @@
 """Views and whole-view files, against a list."""
 
 import json
+import mmap
 import random
 from contextlib import closing
 
@@ -83,7 +84,10 @@ async def test_reading_anywhere(objects, suffix, has_size, monkeypatch):
     rng = random.Random(1)
     async with open_paths(objects) as paths:
         whole = await paths.read(f"d@/shuffle=3/stream.{suffix}", step=1000)
-        for name, size in ("stream", len(whole) if has_size else 8269), ("data", len(whole)):
+        for name, size in (
+            ("stream", len(whole) if has_size else 3 * mmap.PAGESIZE),
+            ("data", len(whole)),
+        ):
             node = await paths.node(f"d@/shuffle=3/{name}.{suffix}")
             assert node.size == size
             with closing(await node.file().open()) as file:

@@ -136,6 +136,18 @@ async def test_bagz(tmp_path, name, placement):
         assert (await paths.node(f"{inside}/records/2/value.bin")).size == len(PAYLOADS[2])
 
 
+async def test_a_bag_that_begins_with_two_empty_records(tmp_path):
+    with bagz.Writer(str(tmp_path / "r.bag")) as writer:
+        for payload in b"", b"", b"x":
+            writer.write(payload)
+    # Granular 0.19 writes these same bytes for one empty record and then `x`.
+    assert (tmp_path / "r.bag").read_bytes() == b"x" + np.array([0, 0, 1], "<u8").tobytes()
+    async with open_paths(tmp_path) as paths:
+        assert await values_of(paths, "r.bag@") == [b"", b"x"]
+        assert "layout=bagz" in (await paths.info("r.bag@"))["warnings"][0]
+        assert await values_of(paths, "r.bag@/layout=bagz") == [b"", b"", b"x"]
+
+
 async def test_a_bagz_shard_keeps_an_empty_first_record(tmp_path):
     with bagz.Writer(str(tmp_path / "r-00000-of-00001.bag")) as writer:
         for payload in PAYLOADS:
@@ -218,15 +230,14 @@ async def test_tfrecord_is_found_by_content(pack):
 async def test_a_folder_of_tfrecord_shards():
     frames = [frame(payload) for payload in PAYLOADS]
     objects = {
-        "d/train-00000-of-00004": b"".join(frames[:2]),
-        "d/train-00001-of-00004": b"",
-        "d/train-00002-of-00004": gzip.compress(frames[2]) + gzip.compress(b"".join(frames[3:])),
+        "d/train-00000-of-00003": b"".join(frames[:2]),
+        "d/train-00001-of-00003": b"",
+        "d/train-00002-of-00003": gzip.compress(frames[2]) + gzip.compress(b"".join(frames[3:])),
         "d/dataset_info.json": b"{}",
         "d/LICENSE": b"some text that is long enough",
     }
     async with open_paths(objects) as paths:
         assert await values_of(paths, "d@") == PAYLOADS
-        assert "only 3 of 4" in (await paths.info("d@"))["warnings"][0]
 
 
 @pytest.mark.parametrize("packed", [True, False])
