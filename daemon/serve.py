@@ -92,7 +92,7 @@ async def _serve(source: str, mountpoint: str, settings: Settings, launcher: Lau
             from arrayfs.fusefs.writing.operations import WritableOperations
 
             spool_dir = prepare_spool(settings.spool_dir, mountpoint)
-            operations = WritableOperations(tree, failures, owner, spool_dir)
+            operations = WritableOperations(tree, failures, owner, spool_dir, mountpoint)
         with ExitStack() as stack:
             scraped = settings.metrics and stack.enter_context(metrics.listen(settings.metrics))
             target = await launcher.attach(url, mountpoint)
