@@ -81,11 +81,6 @@ class Operations(pyfuse3.Operations):
             attributes.st_ino = path_number(found.path)
         return attributes
 
-    async def readlink(self, inode: InodeT, ctx: RequestContext) -> FileNameT:
-        if not isinstance(node := self._inode(inode).node, LinkNode):
-            raise pyfuse3.FUSEError(errno.EINVAL)
-        return FileNameT(os.fsencode(node.target))
-
     async def opendir(self, inode: InodeT, ctx: RequestContext) -> FileHandleT:
         found, number = self._inode(inode), next(self._handle_numbers)
         self._listings[number] = found, Listing(partial(self._inodes.entries, found))

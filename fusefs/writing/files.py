@@ -58,9 +58,11 @@ class FileWrites(Operations):
     that will replace a file or write an array is given an inode that nobody else can open.
     """
 
-    def __init__(self, tree: Namespace, failures: Failures, owner: Owner, spool_dir: str) -> None:
+    def __init__(
+        self, tree: Namespace, failures: Failures, owner: Owner, spool_dir: str, mountpoint: str
+    ) -> None:
         super().__init__(tree, failures, owner)
-        self._table = WritableInodes(tree, self._root, self.invalidator.soon, spool_dir)
+        self._table = WritableInodes(tree, self._root, self.invalidator.soon, spool_dir, mountpoint)
         self._inodes = self._table
         self._bucket = tree.bucket
         self._overrides = AttributeOverrides()

@@ -10,14 +10,14 @@ from functools import partial
 
 import trio
 
-from arrayfs.core.base.errors import NotFound
+from arrayfs.core.base.errors import Denied, NotFound
 from arrayfs.core.io.folder import Folder
 from arrayfs.core.namespace.nodes import Directory, FileNode, Node, Resolution
 from arrayfs.core.namespace.plain import Namespace, ObjectNode, PlainDirectory
 from arrayfs.core.stores.backend import ObjectInfo
 from arrayfs.core.stores.permissions import Permissions
 from arrayfs.fusefs.inodes import FOLLOWED, ROOT, Entry, Evict, Inode, Inodes, path_in
-from arrayfs.fusefs.writing.links import FollowedLinks, links_in, read_link
+from arrayfs.fusefs.writing.links import FollowedLinks, Links
 from arrayfs.fusefs.writing.object_buffer import ObjectBuffer
 from arrayfs.fusefs.writing.write_buffer import BufferNode, WriteBuffer
 
@@ -33,11 +33,15 @@ def buffer_of(inode: Inode) -> WriteBuffer | None:
 
 
 class WritableInodes(Inodes):
-    def __init__(self, tree: Namespace, root: Directory, evict: Evict, spool_dir: str) -> None:
+    def __init__(
+        self, tree: Namespace, root: Directory, evict: Evict, spool_dir: str, mountpoint: str
+    ) -> None:
         super().__init__(root, evict)
         assert tree.modes
         self.tree = tree
         self.modes = tree.modes
+        source = self.modes.root
+        self.links = Links(source, mountpoint, self.modes.shared) if source else None
         self.spool_dir = spool_dir
         self.buffers: dict[Inode, WriteBuffer] = {}
         """The buffers of all files that are open for writing, including unlinked ones."""
@@ -45,10 +49,12 @@ class WritableInodes(Inodes):
         self._emptied: OrderedDict[str, float] = OrderedDict()
 
     async def find(self, parent: Inode, name: str) -> Node:
-        if root := await self._local_root(parent):
+        if links := await self._links_in(parent):
+            if name == FOLLOWED and links.confined:
+                raise Denied(f"{links.root}/{parent.path}: a link that leads out of the source")
             if name == FOLLOWED:
                 return FollowedLinks(await self.directory(parent))
-            read = partial(read_link, root, path_in(parent, name), self._expiry())
+            read = partial(links.read, path_in(parent, name), self._expiry())
             if link := await self.modes.run(read):
                 return link
         try:
@@ -72,14 +78,14 @@ class WritableInodes(Inodes):
             if child.parent is inode and self.known(inode, child.name) is child
             if isinstance(buffer, ObjectBuffer) and not buffer.base
         }
-        if root := await self._local_root(inode):
-            unstored |= await self.modes.run(partial(links_in, root, inode.path, self._expiry()))
+        if links := await self._links_in(inode):
+            unstored |= await self.modes.run(partial(links.in_folder, inode.path, self._expiry()))
         return _merged(unstored, stored) if unstored else stored
 
-    async def _local_root(self, folder: Inode) -> str | None:
-        """The source's folder, if `folder` is one that can hold links."""
-        root = self.modes.root
-        return root if root and isinstance(await self.directory(folder), PlainDirectory) else None
+    async def _links_in(self, folder: Inode) -> Links | None:
+        """None unless `folder` is one that can hold links."""
+        links = self.links
+        return links if links and isinstance(await self.directory(folder), PlainDirectory) else None
 
     def _expiry(self) -> float:
         return trio.current_time() + self.tree.bucket.ttl

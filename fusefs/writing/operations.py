@@ -1,7 +1,6 @@
 """The handlers that change names and attributes. The kernel holds the folders' locks meanwhile."""
 
 import errno
-import math
 import os
 import stat
 import time
@@ -29,8 +28,8 @@ from arrayfs.fusefs.operations import decode_name
 from arrayfs.fusefs.writing.buffer_factory import plain_key, read_only_error, stored
 from arrayfs.fusefs.writing.files import FileWrites
 from arrayfs.fusefs.writing.inodes import AttributeOverride, NewArray, buffer_of
-from arrayfs.fusefs.writing.links import read_link
 from arrayfs.fusefs.writing.object_buffer import ObjectBuffer
+from arrayfs.fusefs.writing.system_calls import is_following
 from arrayfs.fusefs.writing.write_buffer import BufferNode
 
 _Attributes = pyfuse3.EntryAttributes
@@ -154,15 +153,20 @@ class WritableOperations(FileWrites):
         accepted.update(carried)
 
     async def _move_link(self, inode: Inode, key: str, replaces: Condition) -> None:
-        old, root = inode.path, self._table.modes.root
-        try:
-            await self._bucket.store.move_link(old, key, replaces=replaces)
-        finally:
-            self._drop(old, key)
-        assert root
+        old, links = inode.path, self._table.links
+        async with AsyncExitStack() as stack:
+            replaced = await self._lock_buffers(stack, key)
+            for buffer in replaced:
+                await buffer.download()
+            try:
+                await self._bucket.store.move_link(old, key, replaces=replaces)
+            finally:
+                self._drop(old, key)
+            for buffer in replaced:
+                buffer.unlinked = True
+        assert links
         # The kernel keeps the inode, although the link may now lead somewhere else.
-        link = await self._table.modes.run(partial(read_link, root, key, -math.inf))
-        inode.node = link or inode.node
+        inode.node = await self._table.modes.run(partial(links.read, key)) or inode.node
 
     def _drop(self, *keys: str) -> None:
         for key in keys:
@@ -248,7 +252,39 @@ class WritableOperations(FileWrites):
     async def symlink(
         self, parent_inode: InodeT, name: FileNameT, target: FileNameT, ctx: RequestContext
     ) -> _Attributes:
-        self._refuse(path_in(self._inode(parent_inode), decode_name(name)), "symbolic links")
+        parent, text = self._inode(parent_inode), decode_name(name)
+        with self._as_errno(path := path_in(parent, text)):
+            if not (links := self._table.links):
+                self._refuse(path, "symbolic links")
+            if ctx.uid not in (0, os.geteuid(), self.owner.uid):
+                # We follow links with our own rights, so a link that is swapped after its modes
+                # were checked would give another user those rights.
+                raise Unsupported(f"{links.root}/{path}: only the mount's owner can make links")
+            key = await plain_key(self._table, parent, text)
+            make = partial(links.make, key, os.fsdecode(target), self._created_by(ctx, 0o777))
+            try:
+                await self._table.modes.run(make)
+            except OSError as error:
+                raise pyfuse3.FUSEError(error.errno or errno.EIO) from None
+            finally:
+                self._drop(key)
+            self._failures.forget(key)
+            return self._entry(self._table.add(parent, text, await self._table.find(parent, text)))
+
+    async def readlink(self, inode: InodeT, ctx: RequestContext) -> FileNameT:
+        found, links = self._inode(inode), self._table.links
+        if not (links and isinstance(node := found.node, LinkNode)):
+            raise pyfuse3.FUSEError(errno.EINVAL)
+        key = found.path
+
+        def text() -> str:
+            target = (links.read(key) or node).target  # Its folder may have been moved.
+            route = links.route(key, target)
+            # In doubt give the target, since a copy of the route would silently lead nowhere.
+            return route if route != target and is_following(ctx.pid) else target
+
+        with self._as_errno(key):
+            return FileNameT(os.fsencode(await self._table.modes.run(text)))
 
     async def mknod(
         self, parent_inode: InodeT, name: FileNameT, mode: ModeT, rdev: int, ctx: RequestContext

@@ -298,7 +298,6 @@ def test_a_change_before_the_open_is_no_conflict(site):
 def test_what_a_store_cannot_keep_is_refused(site):
     site.put("file", b"1")
     for change in (
-        lambda: os.symlink("file", site / "link"),
         lambda: os.link(site / "file", site / "link"),
         lambda: os.mkfifo(site / "pipe"),
         lambda: os.chown(site / "file", 12345, -1),
@@ -309,6 +308,8 @@ def test_what_a_store_cannot_keep_is_refused(site):
     if not site.is_local:
         with raises_errno(errno.EPERM):
             os.chmod(site / "file", 0o700)
+        with raises_errno(errno.EPERM):
+            os.symlink("file", site / "link")
     assert os.listdir(site.path) == ["file"]
 
 
