@@ -2,6 +2,7 @@
 
 import os
 from contextlib import suppress
+from functools import partial
 
 from arrayfs.core.base import limits
 from arrayfs.core.base.errors import BadRequest, Exists, NotFound, ReadOnly, TooLarge, brief
@@ -22,6 +23,7 @@ from arrayfs.fusefs.writing.elements import FileLayout
 from arrayfs.fusefs.writing.inodes import NewArray, WritableInodes
 from arrayfs.fusefs.writing.object_buffer import ObjectBuffer
 from arrayfs.fusefs.writing.patch_buffer import PatchBuffer
+from arrayfs.fusefs.writing.rights import check_may_store
 from arrayfs.fusefs.writing.write_buffer import WriteBuffer
 
 
@@ -86,6 +88,8 @@ async def buffer_for(inodes: WritableInodes, inode: Inode, flags: int) -> WriteB
 async def _object_buffer(
     inodes: WritableInodes, key: str, base: ObjectInfo | None, flags: int
 ) -> WriteBuffer:
+    if root := inodes.modes.root:
+        await inodes.modes.run(partial(check_may_store, f"{root}/{key}", not flags & os.O_TRUNC))
     buffer = ObjectBuffer(inodes.tree.bucket, key, base, inodes.spool_dir)
     if flags & os.O_TRUNC:
         await buffer.resize(0)

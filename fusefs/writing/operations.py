@@ -14,7 +14,7 @@ import trio
 from pyfuse3 import FileHandleT, FileNameT, FlagT, InodeT, ModeT, RequestContext
 
 from arrayfs.core.api.arrays.creation import check_vacant
-from arrayfs.core.base.errors import Exists, NotEmpty, NotFound, ReadOnly, Unsupported
+from arrayfs.core.base.errors import CannotList, Exists, NotEmpty, NotFound, ReadOnly, Unsupported
 from arrayfs.core.namespace import registry
 from arrayfs.core.namespace.inside import DerivedNode
 from arrayfs.core.namespace.nodes import Directory, FileNode
@@ -414,9 +414,15 @@ class WritableOperations(FileWrites):
             raise read_only_error(self._bucket, path_in(parent, name))
 
     async def _check_empty(self, key: str) -> None:
-        async with aclosing(self._bucket.folder(key + "/", 0).fresh().entries()) as entries:
-            if await anext(entries, None) or self._table.open_below(key):
-                raise NotEmpty(f"{self._bucket.store.locate(key)}: the folder is not empty")
+        try:
+            async with aclosing(self._bucket.folder(key + "/", 0).fresh().entries()) as entries:
+                first = await anext(entries, None)
+        except CannotList:
+            if not self._table.modes.root:
+                raise
+            first = None  # A disk itself refuses to remove or replace a folder that holds anything.
+        if first or self._table.open_below(key):
+            raise NotEmpty(f"{self._bucket.store.locate(key)}: the folder is not empty")
 
     def _removed(self, parent: Inode, name: str) -> None:
         path = path_in(parent, name)
