@@ -20,7 +20,7 @@ from arrayfs.core.namespace.nodes import FileNode
 from arrayfs.core.namespace.plain import Namespace, ObjectNode
 from arrayfs.core.stores.permissions import Permissions
 from arrayfs.fusefs.failures import Failures
-from arrayfs.fusefs.inodes import Inode, path_in
+from arrayfs.fusefs.inodes import FOLLOWED, Inode, path_in
 from arrayfs.fusefs.operations import Operations, decode_name, path_number
 from arrayfs.fusefs.owner import Owner
 from arrayfs.fusefs.writing.array_buffer import (
@@ -319,6 +319,8 @@ class FileWrites(Operations):
         # A write changes these files with no chance to tell the kernel, so it must not cache them.
         if isinstance(node, BufferNode) or (isinstance(node, FileNode) and node.derived):
             attributes.entry_timeout = attributes.attr_timeout = 0
+        if inode.parent and inode.parent.name == FOLLOWED:  # Its link may be replaced at any time.
+            attributes.entry_timeout = 0
         return attributes
 
     def _attributes(self, inode: Inode) -> pyfuse3.EntryAttributes:

@@ -117,6 +117,11 @@ class WritableInodes(Inodes):
         if inode.parent and self.known(inode.parent, inode.name) is inode:
             del self._by_name[inode.parent.number, inode.name]
 
+    def forget_followed(self, parent: Inode, name: str) -> None:
+        """Call when the link `name` goes, since the next one may lead to other files."""
+        if (folder := self.known(parent, FOLLOWED)) and (inode := self.known(folder, name)):
+            self.forget_name(inode)
+
     def rename(self, inode: Inode, parent: Inode, name: str) -> None:
         self.forget_name(inode)
         inode.parent, inode.name = parent, name

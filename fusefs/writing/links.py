@@ -70,10 +70,11 @@ class Links:
         return {name: link for name, link in links.items() if link}
 
     def route(self, key: str, target: str) -> str:
-        if lies_in(target, self.mountpoint):  # A container may have the mount at another path.
-            return f"{'../' * key.count('/')}.{target.removeprefix(self.mountpoint)}"
-        if self._is_direct(key) and not os.path.isabs(target):
-            return target
+        if self._is_direct(key):
+            if not os.path.isabs(target):
+                return target
+            if lies_in(target, self.mountpoint):  # A container may have the mount at another path.
+                return f"{'../' * key.count('/')}.{target.removeprefix(self.mountpoint)}"
         if self.confined or os.path.isdir(f"{self.root}/{key}"):
             return f"{FOLLOWED}/{os.path.basename(key)}"
         return os.path.join(self._folder_of(key), target)
@@ -82,7 +83,7 @@ class Links:
         above, name = os.path.split(key)
         if name.startswith(TEMPORARY):
             raise BadRequest(f"{self.root}/{key}: the name {TEMPORARY} is reserved")
-        if self._is_direct(key):
+        if self._is_direct(key) or os.path.isabs(target):
             target = self._translated(key, target, self.mountpoint, self.root)
         with ExitStack() as stack:
             folder = os.open(f"{self.root}/{above}", os.O_RDONLY | os.O_DIRECTORY)

@@ -131,6 +131,7 @@ class WritableOperations(FileWrites):
                 with self._moving_modes(old, key, is_folder=True):
                     moved = await self._move_folder(inode, old, key)
             self._removed(source, old_name)
+            self._table.forget_followed(target, name)
             self._table.rename(inode, target, name)
             self._failures.forget(key)
             if override:
@@ -428,6 +429,7 @@ class WritableOperations(FileWrites):
         path = path_in(parent, name)
         if inode := self._table.known(parent, name):
             self._table.forget_name(inode)
+        self._table.forget_followed(parent, name)
         self._table.note_removal(path)
         self._overrides.drop(path)
         self._failures.unresolved.pop(path, None)

@@ -141,3 +141,14 @@ def test_a_shared_mount_follows_no_link_out_of_the_source(local, mount, outside)
     assert refused.returncode
     shell(mounted, "rm folder file")
     assert os.listdir(local.root) == []
+
+
+def test_a_link_to_another_outside_folder_shows_that_folder(mounted, outside, tmp_path):
+    (tmp_path / "file").write_text("other")
+    script = f"""
+        cat run/out/file
+        ln -sfn {tmp_path} run/out; cat run/out/file
+        rm run/out; ln -s {outside} run/out; cat run/out/file
+        ln -s {mounted}/run/v3 run/out/sub/back; cat run/out/sub/back/file
+    """
+    assert shell(mounted, script) == "farotherfarnear"

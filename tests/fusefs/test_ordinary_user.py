@@ -129,3 +129,13 @@ def test_what_could_not_be_stored_is_refused_at_open(site):
     for name in "theirs", "sticky/file", "sealed/file", "unreadable", "unlisted/file":
         assert (site.source / name).read_text() == "old\n"
     assert not list((site.folder / "spool").rglob("unsaved*"))
+
+
+def test_a_process_that_cannot_be_traced_gets_the_target_of_a_link(site):
+    program = (
+        "import ctypes, os; ctypes.CDLL(None).prctl(4, 0, 0, 0, 0); "  # 4 is PR_SET_DUMPABLE.
+        "print(os.readlink('data'), *os.listdir('data'), "
+        "os.path.getsize('.arrayfs-followed/data/x.npy@/data.raw'))"
+    )
+    said = site.shell(f'ln -s "$HOME/outside" data; "{sys.executable}" -c "{program}"')
+    assert said == [str(site.folder / "outside"), "x.npy", "3"]
