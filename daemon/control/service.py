@@ -21,6 +21,7 @@ from arrayfs.daemon.control.server import Call, Command
 from arrayfs.daemon.mounts import Mount
 from arrayfs.daemon.settings import Settings
 from arrayfs.fusefs.failures import Failures
+from arrayfs.fusefs.inodes import FOLLOWED
 from arrayfs.fusefs.operations import Operations
 
 log = logging.getLogger(__name__)
@@ -118,7 +119,7 @@ class Service:
         }
 
     async def _why(self, call: Call) -> dict[str, Any]:
-        if not (names := call.request["names"]):
+        if not (names := _names_in(call)):
             return {"recent": await self._recent(call)}
         path = "/".join(names)
         if not await self._may_know(call, names):
@@ -148,10 +149,10 @@ class Service:
         ]
 
     async def _warm(self, call: Call) -> dict[str, Any]:
-        return await Warming(call.progress).run(self.tree.bucket, call.request["names"])
+        return await Warming(call.progress).run(self.tree.bucket, _names_in(call))
 
     async def _refresh(self, call: Call) -> dict[str, Any]:
-        names = call.request["names"]
+        names = _names_in(call)
         try:
             await drop_stored(self.tree.bucket, names)
         finally:
@@ -176,3 +177,8 @@ def _share(hits: float | None, misses: float) -> float | None:
 
 def _resident_bytes() -> int:
     return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+
+
+def _names_in(call: Call) -> list[str]:
+    """The path that is asked about. That of a working folder behind a link has an extra name."""
+    return [name for name in call.request["names"] if name != FOLLOWED]

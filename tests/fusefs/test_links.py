@@ -85,6 +85,7 @@ def test_removing_leaves_targets_alone(command, mounted, local, outside, tmp_pat
 @needs_tracing
 def test_a_path_through_a_link_stays_in_the_mount(mounted, outside):
     shell(mounted, "cp -r run/out copy")
+    mounted.why(".arrayfs-followed/copy/x.npy@/data.npy", status=0)
     for name in "run/out", "run/climbing", "copy":
         assert np.load(mounted / name / "x.npy@/data.npy").tolist() == [0, 1, 2]
         assert (mounted / name).resolve() == outside
