@@ -20,7 +20,7 @@ from arrayfs.core.namespace.nodes import FileNode
 from arrayfs.core.namespace.plain import Namespace, ObjectNode
 from arrayfs.core.stores.permissions import Permissions
 from arrayfs.fusefs.failures import Failures
-from arrayfs.fusefs.inodes import Inode, path_in
+from arrayfs.fusefs.inodes import FOLLOWED, Inode, path_in
 from arrayfs.fusefs.operations import Operations, decode_name, path_number
 from arrayfs.fusefs.owner import Owner
 from arrayfs.fusefs.writing.array_buffer import (
@@ -58,9 +58,11 @@ class FileWrites(Operations):
     that will replace a file or write an array is given an inode that nobody else can open.
     """
 
-    def __init__(self, tree: Namespace, failures: Failures, owner: Owner, spool_dir: str) -> None:
+    def __init__(
+        self, tree: Namespace, failures: Failures, owner: Owner, spool_dir: str, mountpoint: str
+    ) -> None:
         super().__init__(tree, failures, owner)
-        self._table = WritableInodes(tree, self._root, self.invalidator.soon, spool_dir)
+        self._table = WritableInodes(tree, self._root, self.invalidator.soon, spool_dir, mountpoint)
         self._inodes = self._table
         self._bucket = tree.bucket
         self._overrides = AttributeOverrides()
@@ -317,6 +319,8 @@ class FileWrites(Operations):
         # A write changes these files with no chance to tell the kernel, so it must not cache them.
         if isinstance(node, BufferNode) or (isinstance(node, FileNode) and node.derived):
             attributes.entry_timeout = attributes.attr_timeout = 0
+        if inode.parent and inode.parent.name == FOLLOWED:  # Its link may be replaced at any time.
+            attributes.entry_timeout = 0
         return attributes
 
     def _attributes(self, inode: Inode) -> pyfuse3.EntryAttributes:
