@@ -324,7 +324,8 @@ class _Run:
 
     def _decoded_key(self, task: _Task) -> Hashable:
         (source, prefix, version), (key, part, *_) = self.batch.storage, task.location
-        return "decoded", source, prefix + key, version, part, task.codec.id, task.extent
+        coding = task.codec.id, *self.batch.fallbacks
+        return "decoded", source, prefix + key, version, part, coding, task.extent
 
     def _cached(self, task: _Task) -> _Decoded | None:
         decoded: _Decoded | None = self.engine.cache.get(self._decoded_key(task))
