@@ -14,7 +14,6 @@ from numpy.typing import NDArray
 from arrayfs.core.base import limits
 from arrayfs.core.base.errors import BadRequest, Damaged, Exists, ReadOnly, brief
 from arrayfs.core.base.limits import human_size
-from arrayfs.core.base.tasks import gather
 from arrayfs.core.codecs.compression import DECOMPRESSORS
 from arrayfs.core.codecs.compressors import COMPRESSORS
 from arrayfs.core.codecs.metadata import dump_json, expect, parse_json
@@ -236,29 +235,22 @@ class UnshardedEncoder(_ScaleEncoder):
 
     def __init__(self, array: UnshardedScale) -> None:
         super().__init__(array, array.chunk_shape)
-        self._scale = array
+        self._names, self._naming = array.names, array.names.declared
         self._suffix = ""
-        self._is_surveyed = False
 
     async def prepare(self) -> None:
-        suffixes, is_nested, self._is_surveyed = await self._scale.survey()
-        if is_nested:
+        naming = await self._names.for_writing()
+        if naming.pattern != self._names.declared.pattern:
             raise ReadOnly(f"{self.array.name}: its chunks lie in nested folders; copy it first")
-        if len(suffixes) > 1:
-            raise ReadOnly(f"{self.array.name}: its chunks have different suffixes, {suffixes}")
-        self._suffix = next(iter(suffixes), "")
+        self._naming = naming
+        self._suffix = naming.compressed.suffix[1:] if naming.compressed else ""
 
     async def check_absent(self, name: str, context: ReadContext) -> None:
-        async def check(other: str) -> None:
-            if await self.folder.read(other, limit=self.array.stored_limit, context=context):
-                raise ReadOnly(f"{self.array.name}: its chunks have different suffixes, as {other}")
-
-        if not self._is_surveyed:
-            await gather(check, [f"{name}.{suffix}" for suffix in SUFFIXES])
+        if cell := self.shard_named(name):
+            await self._names.check_absent(self._naming, (cell, self.extent(cell)), context)
 
     def name_of(self, cell: Cell) -> str:
-        key = self._scale.keys.key(cell, self._scale.extent(cell))
-        return f"{key}.{self._suffix}" if self._suffix else key
+        return self._naming.key(cell, self.array.extent(cell))
 
     def shard_named(self, name: str) -> Cell | None:
         """This also recognises a chunk that was clipped when the array had another size."""

@@ -12,10 +12,10 @@ from numpy.typing import NDArray
 
 from arrayfs.core.base import limits
 from arrayfs.core.base.errors import Changed, Damaged, naming
-from arrayfs.core.base.tasks import for_each, gather
+from arrayfs.core.base.tasks import for_each
 from arrayfs.core.codecs.chunks import ChunkCodec, Shape
 from arrayfs.core.formats.zarr import FORMAT
-from arrayfs.core.formats.zarr.keys import stored_key, stored_patterns
+from arrayfs.core.formats.zarr.keys import namings
 from arrayfs.core.formats.zarr.sharding import NO_FILL, ShardCodec
 from arrayfs.core.io.executor import Visitor
 from arrayfs.core.io.folder import Folder
@@ -23,6 +23,7 @@ from arrayfs.core.io.plan import CELL, Batch, KeyPattern, Location, Locations
 from arrayfs.core.io.source import EXACT
 from arrayfs.core.model.array import Axis
 from arrayfs.core.model.axes import annotate, with_quantities
+from arrayfs.core.model.chunk_names import Chunk, ChunkNames, Naming
 from arrayfs.core.model.chunked import ChunkedArray
 from arrayfs.core.model.marker import Marker
 from arrayfs.core.numeric.edges import Edges
@@ -76,10 +77,10 @@ class ZarrArray(ChunkedArray):
     """Its chunks are the smallest units that can be fetched alone: inner chunks, if sharded."""
 
     def __init__(self, folder: Folder, metadata: ZarrMetadata, trust_keys: bool = True) -> None:
-        """Without `trust_keys`, the first read or write looks how the stored chunks are named."""
+        """Without `trust_keys`, an absent chunk is looked for under other names too."""
         self.metadata = metadata
-        self.patterns: Sequence[KeyPattern] = [metadata.keys]
-        self._knows_patterns = self._trusts_keys = trust_keys
+        possible = namings(metadata.keys, metadata.states_keys)
+        self.names = ChunkNames(folder, metadata.codec.shape, possible[: 1 if trust_keys else None])
         self._shards: list[ShardCodec] = []
         codec = metadata.codec
         while isinstance(codec, ShardCodec) and not codec.pipeline.codecs:
@@ -114,51 +115,36 @@ class ZarrArray(ChunkedArray):
         shards = {"shards": list(self._shards[0].shape)} if self._shards else {}
         return await super().describe() | shards
 
-    async def find_patterns(self) -> Sequence[KeyPattern]:
-        """Set `patterns` to what `stored_patterns` finds, once."""
-        if not self._knows_patterns:
-            declared, rank = self.metadata.keys, len(self.shape)
-            is_stated = self.metadata.states_keys
-            self.patterns = await stored_patterns(self.folder, declared, rank, is_stated)
-            self._knows_patterns = True
-        return self.patterns
-
-    def forget_chunk_names(self) -> None:
-        self._knows_patterns = self._trusts_keys
-
-    async def keys_of(self, positions: Sequence[Sequence[int]]) -> list[str]:
-        """The names of stored objects, which are chunks or shards."""
-        if len(patterns := await self.find_patterns()) == 1:
-            return [patterns[0].key(position) for position in positions]
-        return await gather(partial(stored_key, self.folder, patterns), positions)
-
     async def locate(self, cells: NDArray[np.int64], context: ReadContext) -> Locations:
         if not self._shards:
-            if len(patterns := await self.find_patterns()) == 1:
-                return patterns[0]
-            return [Location(key) for key in await self.keys_of(cells.tolist())]
+            return self.metadata.keys
         found: dict[Cell, Location | None] = {}
+        left = self.shard_reads(cells)
 
-        async def search(job: tuple[ShardRead, str]) -> None:
-            read, name = job
+        async def search(naming: Naming, read: ShardRead) -> None:
+            name = naming.key(read.position)
             within = [tuple(map(operator.sub, cell, read.first)) for cell in read.cells]
             inside: dict[Cell, Location] = {}
             try:
-                await self._search(read.codec, 0, Location(name), within, inside, context)
+                if await self._search(read.codec, 0, Location(name), within, inside, context):
+                    found.update(zip(read.cells, map(inside.get, within), strict=True))
             except (Changed, Damaged):
                 self.folder.forget(name)
                 raise
-            found.update(zip(read.cells, map(inside.get, within), strict=True))
 
-        reads = self.shard_reads(cells)
-        names = await self.keys_of([read.position for read in reads])
-        await for_each(search, list(zip(reads, names, strict=True)), _CONCURRENT_INDEXES)
-        return [found[tuple(cell)] for cell in cells.tolist()]
+        async def read_indexes(naming: Naming, is_last: bool) -> list[Chunk]:
+            await for_each(partial(search, naming), left, _CONCURRENT_INDEXES)
+            left[:] = [read for read in left if read.cells[0] not in found]
+            return [(read.position, ()) for read in left]
+
+        await self.names.search(len(left), read_indexes, context)
+        return [found.get(tuple(cell)) for cell in cells.tolist()]
 
     async def run(
         self, batch: Batch, out: NDArray[Any], context: ReadContext, visit: Visitor | None
     ) -> Batch | None:
-        absent = await super().run(batch, out, context, visit)
+        run = partial(super().run, out=out, context=context, visit=visit)
+        absent = await (run(batch) if self._shards else self.names.run(batch, run, context))
         if absent and not self.metadata.knows_fill:
             raise Damaged(f"{self.name}: chunk {tuple(absent.tasks[0, CELL].tolist())} {NO_FILL}")
         return absent
@@ -192,10 +178,11 @@ class ZarrArray(ChunkedArray):
         cells: Sequence[Cell],
         found: dict[Cell, Location],
         context: ReadContext,
-    ) -> None:
+    ) -> bool:
+        """Add the `cells` that the shard holds to `found`. False if the shard is absent."""
         indexed = await self._read_index(shard, where, context)
         if indexed is None:
-            return
+            return False
         index, extent, where = indexed
         deeper = []
         with naming(self.folder.locate(where.key)):
@@ -207,11 +194,12 @@ class ZarrArray(ChunkedArray):
             found.update((members[0], location) for location, members in deeper)
         else:
             nested = self._shards[level + 1]
-            await for_each(
-                lambda inner: self._search(nested, level + 1, inner[0], inner[1], found, context),
-                deeper,
-                _CONCURRENT_INDEXES,
-            )
+
+            async def descend(inner: tuple[Location, list[Cell]]) -> None:
+                await self._search(nested, level + 1, *inner, found, context)
+
+            await for_each(descend, deeper, _CONCURRENT_INDEXES)
+        return True
 
     async def _read_index(
         self, shard: ShardCodec, where: Location, context: ReadContext

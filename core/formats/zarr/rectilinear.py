@@ -64,9 +64,9 @@ class UnevenChunks(_Uneven):
         cells = tasks[:, CELL].tolist()
         shapes: dict[tuple[int, ...], int] = {}
         locations = []
-        for cell, key in zip(cells, await self.keys_of(cells), strict=True):
+        for cell in cells:
             number = shapes.setdefault(tuple(map(len, self._spans(cell))), len(shapes))
-            locations.append(Location(key, codec=number))
+            locations.append(Location(self.metadata.keys.key(cell), codec=number))
         return Batch(
             self.storage.id,
             tasks,

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from arrayfs.core.base.errors import Damaged, brief
 from arrayfs.core.codecs.chunks import ChunkCodec, DenseCodec
@@ -16,10 +17,14 @@ from arrayfs.core.formats.zarr.array import ZarrMetadata
 from arrayfs.core.formats.zarr.datatypes import fill_value
 from arrayfs.core.io.plan import KeyPattern
 from arrayfs.core.model.axes import per_axis
+from arrayfs.core.model.cf import SCALING_KEYS
 from arrayfs.core.numeric.dtypes import DType
 from arrayfs.core.numeric.layout import Layout
 
 _NUMBER = re.compile(r"-?[0-9]{1,18}")
+# The order in which arrayfs writes them. Under xarray they are sorted, or begin with the shape.
+_OUR_KEYS = ["zarr_format", "shape", "chunks", "dtype", "compressor", "filters", "fill_value"]
+_OUR_KEYS += ["order", "dimension_separator"]
 
 
 def parse_array(document: Mapping[str, Any], attributes: Mapping[str, Any]) -> ZarrMetadata:
@@ -55,10 +60,6 @@ def parse_array(document: Mapping[str, Any], attributes: Mapping[str, Any]) -> Z
         dtype = parse_dtype(document.get("dtype"))
         codec = DenseCodec.of(Layout.dense(chunks, dtype, axes), _codecs(steps, dtype, by_netcdf))
     fill = fill_value(document.get("fill_value"), dtype)
-    # In this version xarray keeps its _FillValue as the fill value.
-    masks = "_ARRAY_DIMENSIONS" in attributes and document.get("fill_value") is not None
-    # The levels of OME images have that attribute too, but nested keys, and 0 as their background.
-    masks = masks and not (separator == "/" and not any(fill.tobytes()))
     return ZarrMetadata(
         format="zarr2",
         shape=shape,
@@ -67,9 +68,22 @@ def parse_array(document: Mapping[str, Any], attributes: Mapping[str, Any]) -> Z
         keys=KeyPattern(separator),
         labels=_labels(document, attributes, len(shape)),
         attributes=attributes,
-        missing=fill.item() if masks and dtype.kind in "iuf" else None,
+        missing=fill.item() if _marks_gaps(document, attributes, fill) else None,
         states_keys=len(shape) < 2 or bool(document.get("dimension_separator")),
     )
+
+
+def _marks_gaps(
+    document: Mapping[str, Any], attributes: Mapping[str, Any], fill: NDArray[Any]
+) -> bool:
+    """xarray keeps its _FillValue as the fill value, but for other writers 0 is just a default."""
+    is_labelled = "_ARRAY_DIMENSIONS" in attributes
+    if not is_labelled or document.get("fill_value") is None or fill.dtype.kind not in "iuf":
+        return False
+    if any(fill.tobytes()) or any(key in attributes for key in SCALING_KEYS):
+        return True
+    # The levels of OME images have nested keys, and 0 as their background.
+    return document.get("dimension_separator") != "/" and list(document) != _OUR_KEYS
 
 
 def _codecs(steps: Sequence[Mapping[str, Any]], dtype: DType, by_netcdf: bool) -> list[Codec]:

@@ -1,6 +1,7 @@
 """Writing zarr arrays: their metadata, and their chunks and shards by running codecs backwards."""
 
 import base64
+import math
 import struct
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
@@ -32,6 +33,7 @@ from arrayfs.core.numeric.layout import Layout
 from arrayfs.core.numeric.placing import laid_out
 from arrayfs.core.numeric.regions import Cell
 from arrayfs.core.runtime.buffers import Bytes
+from arrayfs.core.runtime.context import ReadContext
 from arrayfs.core.stores.backend import Fetched
 from arrayfs.core.writing.encoder import ChunkEncoder
 from arrayfs.core.writing.spec import ArraySpec
@@ -150,7 +152,7 @@ class Zarr2Writer(_ZarrWriter):
         if any(spec.labels):
             attributes["_ARRAY_DIMENSIONS"] = spec.labels
             if spec.dtype.kind in "iuf" and not any(spec.fill().tobytes()):
-                document["fill_value"] = None  # Beside labels, a 0 would mark every 0 as missing.
+                document["fill_value"] = None  # Beside labels, xarray takes a 0 to mark gaps.
         return ({".zattrs": attributes} if attributes else {}) | {".zarray": document}
 
     def open(self, folder: Folder, documents: Documents) -> ZarrArray:
@@ -163,11 +165,16 @@ class Zarr2Writer(_ZarrWriter):
         fill: Any = dump_missing(source)
         if isinstance(fill, str):
             (fill,) = struct.unpack("<d", base64.b64decode(fill))
-        if fill is None and (fill := _stored_fill(source)) is None:
-            return replace(spec, overrides={"fill_value": None})
-        if isinstance(fill, int | float) and fill == 0:
-            return replace(spec, overrides={"fill_value": 0})
-        return replace(spec, fill_value=fill)
+        if fill is None:
+            fill = _stored_fill(source)
+            # Beside labels, an ordinary fill value would turn the elements that equal it into gaps.
+            if fill is None or (any(spec.labels) and fill.dtype.kind in "iuf" and fill == fill):
+                return replace(spec, overrides={"fill_value": None})
+            return replace(spec, fill_value=fill)
+        if fill == 0 or (math.isfinite(fill) and not any(spec.labels)):
+            # Here the fill value alone would not be taken to mark gaps.
+            spec = replace(spec, attributes={**spec.attributes, "_FillValue": fill})
+        return replace(spec, fill_value=fill, overrides={"fill_value": 0} if fill == 0 else {})
 
 
 def _with_units(spec: ArraySpec) -> dict[str, Any]:
@@ -203,18 +210,18 @@ def _coding(codec: ChunkCodec) -> object:
 class ZarrEncoder(ChunkEncoder):
     def __init__(self, array: ZarrArray, codec: ChunkCodec) -> None:
         self._codec, self._encode = codec, _encoder(codec)
-        self._array = array
+        self._names, self._naming = array.names, array.names.declared
         super().__init__(array, array.metadata.fill, codec.shape, array.metadata.codec.shape)
 
     async def prepare(self) -> None:
-        if len(await self._array.find_patterns()) > 1:
-            raise ReadOnly(
-                f"{self.array.name} cannot be written: its chunks are named in several ways"
-            )
+        self._naming = await self._names.for_writing()
+
+    async def check_absent(self, name: str, context: ReadContext) -> None:
+        await self._names.check_absent(self._naming, (self.shard_named(name) or (), ()), context)
 
     def name_of(self, cell: Cell) -> str:
         position = tuple(i // n for i, n in zip(cell, self.counts, strict=True))
-        return self._array.patterns[0].key(position)
+        return self._naming.key(position)
 
     def decode(self, data: Bytes, cell: Cell) -> NDArray[Any]:
         return self._codec.decode(data, self.chunk_shape)

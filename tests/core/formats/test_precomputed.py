@@ -251,35 +251,35 @@ async def test_chunks_in_the_nested_folders_of_neuroglancer_scripts(suffix):
 
 
 async def test_a_suffix_that_the_first_names_do_not_show(monkeypatch):
-    monkeypatch.setattr("arrayfs.core.formats.precomputed.unsharded._SURVEYED_NAMES", 2)
+    monkeypatch.setattr("arrayfs.core.model.chunk_names._PAGE_NAMES", 2)
     objects = volume(CUBE)
     last = max(objects)
     objects[f"{last}.br"] = bytes(cramjam.brotli.compress(objects.pop(last)))
     np.testing.assert_array_equal(await load(objects), CUBE)
 
 
-@pytest.mark.parametrize("cause", ["different suffixes", "nested folders"])
-def test_a_writer_never_misses_a_chunk_under_another_name(tmp_path, monkeypatch, cause):
-    monkeypatch.setattr("arrayfs.core.formats.precomputed.unsharded._SURVEYED_NAMES", 2)
+@pytest.mark.parametrize("separator", "_/")
+def test_a_writer_never_misses_a_chunk_under_another_name(tmp_path, monkeypatch, separator):
+    monkeypatch.setattr("arrayfs.core.model.chunk_names._PAGE_NAMES", 2)
     objects = volume(CUBE)
     last = max(objects)
-    name = last.replace("_", "/") if "nested" in cause else last
+    name = last.replace("_", separator)
     objects[f"{name}.gz"] = gzip.compress(objects.pop(last))
     for key, data in objects.items():
         (tmp_path / key).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / key).write_bytes(data)
-    with pytest.raises(ReadOnly, match=cause):
+    with pytest.raises(ReadOnly, match="several ways"):
         arrayfs.open(tmp_path)[-1, -1, -1] = 1
 
 
 def test_nor_in_a_bucket_that_is_too_large_to_list(gcs, monkeypatch):
-    monkeypatch.setattr("arrayfs.core.formats.precomputed.unsharded._SURVEYED_NAMES", 2)
+    monkeypatch.setattr("arrayfs.core.model.chunk_names._PAGE_NAMES", 2)
     objects = volume(CUBE)
     last = max(objects)
     objects[f"{last}.gz"] = gzip.compress(objects.pop(last))
     for key, data in under("v", objects).items():
         gcs.put(key, data)
-    with pytest.raises(ReadOnly, match="different suffixes"):
+    with pytest.raises(ReadOnly, match="several ways"):
         arrayfs.open(f"{gcs.source}/v", **reach(gcs))[-1, -1, -1] = 1
 
 
