@@ -104,9 +104,6 @@ class ChunkedArray(Array):
         if self.check:
             await self.check.confirm(self, reach, trio.current_time(), since)
 
-    def forget_chunk_names(self) -> None:
-        """For a format that looks how its chunks are named: it may have looked while away."""
-
     def require_every_chunk(self) -> None:
         """For a writer that is known to store them all: an absent chunk is then damage."""
         self.fill = None

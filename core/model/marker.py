@@ -96,9 +96,7 @@ class MarkerCheck:
             ):
                 await check_once()
             await self.confirm(array, reach, started)
-        except BaseException as error:
-            if isinstance(error, StaleArray):
-                array.forget_chunk_names()
+        except BaseException:
             # A later check would say nothing about the chunks that this read found absent.
             if self._activity.last_absence > self._confirmed:
                 self._distrust_cache()

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from arrayfs.core.base.errors import BadRequest, Changed, TooLarge
+from arrayfs.core.writing.targets import encoder_of
 from arrayfs.core.writing.write import StoreTransaction
 from tests.core.writing.support import connect, read, view, write
 from tests.support.samples import zarr_objects
@@ -51,6 +52,7 @@ async def test_parts_that_cover_a_shard_need_no_read(client):
 
 async def test_an_abort_drops_everything(client):
     array, transaction = await client.open(), StoreTransaction()
+    await encoder_of(array).prepare()  # What it learns of the folder stays cached.
     used = array.engine.cache.used
     await write(array, 5, "", transaction)
     transaction.abort()
