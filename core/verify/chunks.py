@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cached_property
 
 from arrayfs.core.base.errors import Denied
 from arrayfs.core.io.deleting import objects_under
@@ -16,6 +17,7 @@ from arrayfs.core.verify.audit import Audit
 _SUFFIX = re.compile(r"(\.[A-Za-z][A-Za-z0-9]*)+$")
 _BARE = re.compile(r"(c[./_-]?)?-?[0-9][0-9./_-]*")
 _NUMBER = re.compile(r"[0-9]+")
+_BOUNDS = re.compile(r"(-?[0-9]+)--?[0-9]+")
 
 
 class Census:
@@ -61,14 +63,33 @@ class Census:
             return
         missed = {_numbers(self._keys[cell]) for cell in self._absent}
         is_empty = bool(self._absent) and len(self._absent) == len(self._keys)
+        shards = (await array.describe()).get("shards")
         for name in strays:
             where, numbers = array.storage.locate(name), _numbers(name)
             # A lone number among words, as in notes_v2.txt, says nothing.
             is_bare = bool(_BARE.fullmatch(_SUFFIX.sub("", name)))
-            if (is_bare and is_empty) or ((is_bare or len(numbers) > 1) and numbers in missed):
+            is_missed = (is_bare or len(numbers) > 1) and numbers in missed
+            if is_missed or (is_bare and is_empty and not self._lies_outside(array, shards, name)):
                 audit.damaged(f"{where}: it seems to be an absent chunk under a wrong name")
             else:
                 audit.stray(where)
+
+    def _lies_outside(self, array: ChunkedArray, shards: list[int] | None, name: str) -> bool:
+        """Whether `name` is that of a chunk beyond the edge, as shrinking an array may leave."""
+        if starts := _BOUNDS.findall(name):
+            pairs = zip(starts, array.axes, strict=False)
+            return any(int(start) >= axis.origin + axis.size for start, axis in pairs)
+        if len(numbers := _numbers(name)) != len(array.shape):
+            return False
+        if shards:
+            last = [(size - 1) // n for size, n in zip(array.shape, shards, strict=True)]
+        else:
+            last = list(self._last)
+        return any(int(number) > end for number, end in zip(numbers, last, strict=True))
+
+    @cached_property
+    def _last(self) -> Cell:
+        return max(self._keys)
 
     def _strays(self, array: ChunkedArray, names: set[str]) -> list[str]:
         read = {key for cell, key in self._keys.items() if cell not in self._absent}

@@ -27,6 +27,7 @@ LAYOUTS = {
     "precomputed": (PRECOMPUTED, [2, 2, 2, 1]),
     "precomputed-sharded": (PRECOMPUTED | {"scale_metadata": {"sharding": SHARDING}}, None),
 }
+MARKERS = (".zarray", "zarr.json", "attributes.json", "info")
 
 
 def three_of_eight(path, layout):
@@ -71,3 +72,16 @@ async def test_notes_with_a_number_in_their_name_are_no_damage(tmp_path, written
     async with open_paths(tmp_path) as paths:
         found = await audit(paths, "@")
     assert (found.faults, found.strays) == ({}, [str(tmp_path / "notes_v2.txt")])
+
+
+@pytest.mark.parametrize("layout", sorted(LAYOUTS.keys() - {"precomputed-sharded"}))
+async def test_chunks_beyond_a_shrunk_edge_are_no_damage(tmp_path, layout):
+    three_of_eight(tmp_path, layout)
+    files = [path for path in tmp_path.rglob("*") if path.is_file() and path.name not in MARKERS]
+    for path in sorted(files)[:-1]:
+        path.unlink()
+    (marker,) = (tmp_path / name for name in MARKERS if (tmp_path / name).exists())
+    marker.write_text(marker.read_text().replace("[16,", "[4,"))
+    async with open_paths(tmp_path) as paths:
+        found = await audit(paths, "@")
+    assert (found.faults, found.absent_chunks, len(found.strays)) == ({}, 2, 1)
