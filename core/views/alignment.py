@@ -155,6 +155,13 @@ async def coordinate_values(array: Array, axis: int, find: FindCoordinate) -> ND
     return values
 
 
+def stored_array(array: Array) -> Array:
+    """What lies under the views, which is where the coordinate variables are looked for."""
+    while isinstance(array, View):
+        array = array.base
+    return array
+
+
 async def labelled_coordinate(array: Array, find: FindCoordinate, label: str) -> Array | None:
     labels = _labels(array)
     return await _coordinate(array, labels.index(label), find) if label in labels else None
