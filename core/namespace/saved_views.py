@@ -39,6 +39,7 @@ from arrayfs.core.views.alignment import (
     coordinate_values,
     in_same_order,
     labelled_coordinate,
+    stored_array,
 )
 from arrayfs.core.views.arguments import parse_axis
 from arrayfs.core.views.joined import Concatenated, stack
@@ -96,7 +97,11 @@ async def _build(
     operation = _operation(document)
     if operation == "path":
         allowance.spend(paths=1)
-        return await open_path(expect(document["path"], str, "path"))
+        content = await open_path(path := expect(document["path"], str, "path"))
+        # A join must find the coordinates beside the array, rather than beside this file.
+        if isinstance(content, Array) and not (stored := stored_array(content)).find_coordinate:
+            stored.find_coordinate = partial(_find_sibling, open_path, _group_of(path))
+        return content
     given, paths = document[operation], []
     for item in [given] if isinstance(given, str) else expect(given, list, operation):
         paths += await expand(folder, expect(item, str, "each path"), name, allowance)
@@ -152,7 +157,14 @@ async def _align_coordinates(
 ) -> list[Array]:
     """Compare the coordinate variables that lie beside the parts, on all but the joined axis."""
     groups = [_group_of(path) for path in paths]
-    if len(set(groups)) == 1 and all(part.format != _FORMAT for part in parts):
+    places = {
+        part.name.rpartition("/")[0] if stored_array(part).find_coordinate else (group,)
+        for part, group in zip(parts, groups, strict=True)
+    }
+    # Members of one group share their coordinates, so whoever crops them has chosen the places.
+    if all(part.format != _FORMAT for part in parts) and (
+        len(places) == 1 or len({part.name for part in parts}) == 1
+    ):
         return parts
 
     async def read(axis: int, number: int) -> NDArray[Any] | None:

@@ -13,6 +13,7 @@ import zarr
 import arrayfs
 from arrayfs.core.base.errors import BadRequest, Damaged, ReadOnly
 from arrayfs.core.views import downsample
+from tests.support.mounts import ARRAYFS
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 KELVINS = 280 + np.arange(48.0).reshape(2, 4, 6) % 17 * 0.75
@@ -187,6 +188,48 @@ def test_zeros_of_a_labelled_array_are_not_gaps(tmp_path):
     array = arrayfs.create(tmp_path / "a", shape=(2,), dtype="u1", format="zarr2", labels=["x"])
     array[0] = 10
     assert arrayfs.open(tmp_path / "a").downsample(2).item() == 5
+
+
+def test_a_default_fill_of_zero_marks_no_gaps_unless_xarray_wrote_it(tmp_path):
+    document = {"zarr_format": 2, "shape": [2], "chunks": [2], "dtype": "|u1", "compressor": None}
+    document |= {"filters": None, "fill_value": 0, "order": "C", "dimension_separator": "."}
+    (tmp_path / ".zattrs").write_text('{"_ARRAY_DIMENSIONS": ["x"]}')
+    (tmp_path / "0").write_bytes(bytes([10, 0]))
+    for by_zarr_2, mean in (False, 5), (True, 10):
+        (tmp_path / ".zarray").write_text(json.dumps(document, sort_keys=by_zarr_2))
+        assert arrayfs.open(tmp_path, ttl=0).downsample(2).item() == mean
+
+
+@pytest.mark.parametrize("labels", [["x"], None])
+@pytest.mark.parametrize("fill, is_gap", [(0, False), (0, True), (4, False), (4, True)])
+def test_a_copy_to_v2_has_the_gaps_of_its_source(tmp_path, fill, is_gap, labels):
+    values, attributes = np.array([10, fill], "u1"), {"_FillValue": fill} if is_gap else {}
+    options = {"fill_value": fill, "dimension_names": labels, "attributes": attributes}
+    zarr.create_array(tmp_path / "a", data=values, **options)
+    zarr.create_group(tmp_path / "b", zarr_format=2)
+    command = [ARRAYFS, "copy", tmp_path / "a", tmp_path / "b/t", "--format", "zarr2"]
+    subprocess.run(command, check=True, timeout=120)
+    mean = 10 if is_gap else values.mean()
+    assert arrayfs.open(tmp_path / "b/t").downsample(2).item() == mean
+    if labels:
+        assert xr.open_zarr(tmp_path / "b", consolidated=False).t.mean() == mean
+
+
+@pytest.mark.parametrize("other", ["b.view.json", "deeper/b.view.json", "b.zarr@/t"])
+def test_the_coordinates_behind_a_saved_path_are_compared(tmp_path, other):
+    first = store(tmp_path / "a.zarr", climate())
+    store(tmp_path / "b.zarr", climate().isel(lat=slice(None, None, -1)))
+    store(tmp_path / "c.zarr", climate(lat=(1, 2, 3, 4)))
+    (tmp_path / "deeper").mkdir()
+    paths = {name: f"{name}.zarr@/t/slice=0:2" for name in "abc"} | {"deeper/b": "../b.view.json"}
+    paths |= {"south": "a.zarr@/t/slice=:,:2", "north": "a.zarr@/t/slice=:,2:"}
+    for name, path in paths.items():
+        (tmp_path / f"{name}.view.json").write_text(json.dumps({"path": path}))
+    found = joined(tmp_path, stack=["a.view.json", other]).decode().read()
+    np.testing.assert_array_equal(found, [first.t, first.t])
+    with pytest.raises(Damaged, match="coordinates of lat differ"):
+        joined(tmp_path, concatenate=["c.view.json", other])
+    assert joined(tmp_path, stack=["south.view.json", "north.view.json"]).shape == (2, 2, 2, 6)
 
 
 def test_an_image_keeps_its_labels_channels_and_place(tmp_path):
