@@ -3,6 +3,7 @@
 import io
 import itertools
 import json
+import subprocess
 import zipfile
 
 import numcodecs
@@ -16,6 +17,7 @@ from arrayfs.core.base.errors import BadRequest, CannotList, Damaged, ReadOnly
 from tests.core.formats.test_zarr import assert_reads
 from tests.support.inprocess import open_paths
 from tests.support.memory import MemoryBackend
+from tests.support.mounts import ARRAYFS
 from tests.support.samples import ramp, with_metadata, zarr_group_objects, zarr_objects
 
 pytestmark = pytest.mark.filterwarnings(
@@ -306,3 +308,12 @@ def test_bytes_of_variable_length(tmp_path, version):
     )
     stored[:2] = np.array([b"\xff\0", b""], object)
     assert arrayfs.open(tmp_path).read().tolist() == [b"\xff\0", b"", b"\xfe"]
+
+
+def test_a_copy_of_strings_says_what_to_do(tmp_path):
+    zarr.create_array(tmp_path / "a", shape=(2,), dtype=str)[:] = ["a", "bb"]
+    for view, advises in ("", True), ("cast=U64", False):
+        command = [ARRAYFS, "copy", f"{tmp_path}/a@/{view}", tmp_path / "b"]
+        run = subprocess.run(command, capture_output=True, text=True, timeout=120)
+        assert bool(run.returncode) == ("Add /cast=U64" in run.stderr) == advises
+    assert zarr.open_array(tmp_path / "b")[:].tolist() == ["a", "bb"]
