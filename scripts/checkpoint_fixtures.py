@@ -1,7 +1,7 @@
 """Remakes the checkpoint fixtures with the real producers, which are too large to be locked.
 
-Run it as `python scripts/checkpoint_fixtures.py torch tensorflow orbax`, or for any one of them,
-where that producer is installed. Each `expect.json` maps a way in to the tensors found there.
+Run it as `python scripts/checkpoint_fixtures.py PRODUCER...`, naming folders of fixtures,
+where those are installed. Each `expect.json` maps a way in to the tensors found there.
 """
 
 import hashlib
@@ -9,6 +9,8 @@ import json
 import os
 import shutil
 import sys
+import tempfile
+import zipfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -75,6 +77,97 @@ def make_torch() -> Expected:
         "script.pt@": facts(model[:1].state_dict()),
         "lone.pt@": facts({"tensor": base}),
     }
+
+
+def make_torch_values() -> Expected:
+    """Values that are no plain tensors."""
+    import torch
+    from torch.testing._internal.two_tensor import TwoTensor
+
+    cube = np.arange(24, dtype="float32").reshape(2, 3, 4)
+    arrays = {
+        "cube": cube,
+        "fortran": np.asfortranarray(cube),
+        "permuted": cube.transpose(1, 2, 0),
+        "stepped": cube[:, ::2, 1],
+        "big": cube.astype(">i2"),
+        "empty": cube[:0],
+        "flags": cube > 200 / 9,
+        "waves": cube[0, 0] * np.complex64(1j),
+        "best": np.float64(0.25),
+    }
+    base, boxed = torch.arange(4.0), np.empty(1, object)
+    boxed[0], tagged = base, torch.nn.Parameter(base + 1)
+    tagged.scale = base + 2
+    state = {
+        **arrays,
+        "tagged": tagged,
+        "subclass": TwoTensor(base + 3, base + 4),
+        "storage": base.storage(),
+        "boxed": boxed,
+        "masked": np.ma.masked_less(cube, 3),
+        "records": np.zeros(2, "i4,f4"),
+        "words": np.array(["a", "b"]),
+        "nested": torch.nested.nested_tensor([base, base[:2]]),
+        "blob": b"\xff\x00",
+        "history": [0.5] * 1001,
+        "betas": (0.9, 0.99),
+    }
+    shown = {name: np.asarray(a, a.dtype.newbyteorder("=")) for name, a in arrays.items()}
+    inner = ["boxed.0", "tagged", "tagged.scale", "subclass.a", "subclass.b"]
+    shown |= {name: (base + n).numpy() for n, name in enumerate(inner)} | {"storage": base.numpy()}
+    expected = {}
+    for protocol in 2, 5:
+        for kind in "zip", "legacy":
+            options = {"pickle_protocol": protocol, "_use_new_zipfile_serialization": kind == "zip"}
+            torch.save(state, f"{kind}{protocol}.pt", **options)
+            expected[f"{kind}{protocol}.pt@"] = describe_all(shown)
+    torch.jit.save(torch.jit.trace(lambda x: x + base, base + 1), "traced.pt")
+    with zipfile.ZipFile("traced.pt") as traced:
+        members = {name: traced.read(name) for name in traced.namelist()}
+    with zipfile.ZipFile("traced.pt", "w") as traced:
+        for name, data in members.items():
+            if not name.endswith(".debug_pkl"):  # Those hold the writer's paths.
+                traced.writestr(name, data)
+    return expected | {"traced.pt@": describe_all({"CONSTANTS.c0": base.numpy()})}
+
+
+RANKS = 3
+WHOLE = {
+    "rows": np.arange(35, dtype="float32").reshape(7, 5),
+    "columns": np.arange(16, dtype="int64").reshape(2, 8),
+    "replicated": np.arange(3, dtype="float16"),
+}
+
+
+def save_rank(rank: int, meeting: str) -> None:
+    import torch
+    import torch.distributed.checkpoint as dcp
+    from torch.distributed.tensor import Replicate, Shard, distribute_tensor, init_device_mesh
+
+    torch.distributed.init_process_group("gloo", f"file://{meeting}", world_size=RANKS, rank=rank)
+    mesh = init_device_mesh("cpu", (RANKS,))
+    state = {
+        name: distribute_tensor(torch.from_numpy(values), mesh, [placement])
+        for (name, values), placement in zip(
+            WHOLE.items(), [Shard(0), Shard(1), Replicate()], strict=True
+        )
+    }
+    dcp.save(state, storage_writer=dcp.HuggingFaceStorageWriter("ranks", save_distributed=True))
+    torch.distributed.destroy_process_group()
+
+
+def make_torch_ranks() -> Expected:
+    import torch
+    import torch.distributed.checkpoint as dcp
+
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    with tempfile.TemporaryDirectory() as scratch:
+        torch.multiprocessing.spawn(save_rank, (f"{scratch}/meeting",), RANKS)
+    state = {name: torch.from_numpy(values) for name, values in WHOLE.items()}
+    dcp.save(state, storage_writer=dcp.HuggingFaceStorageWriter("whole"), no_dist=True)
+    ways = ["ranks@", "whole@", "whole/model-00001-of-00001.safetensors@"]
+    return dict.fromkeys(ways, describe_all(WHOLE))
 
 
 def make_tensorflow() -> Expected:
@@ -152,6 +245,7 @@ def make_orbax() -> Expected:
 
 if __name__ == "__main__":
     makers = {"torch": make_torch, "tensorflow": make_tensorflow, "orbax": make_orbax}
+    makers |= {"torch_values": make_torch_values, "torch_ranks": make_torch_ranks}
     for producer in sys.argv[1:]:
         folder = FIXTURES / producer
         shutil.rmtree(folder, ignore_errors=True)

@@ -1,59 +1,76 @@
 """A checkpoint as a folder: its tensors by name, where a `/` in a name nests."""
 
 import dataclasses
-import functools
-from collections.abc import AsyncGenerator, Callable, Iterator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Hashable, Iterator
 from typing import Any
 
 from arrayfs.core.base import names
 from arrayfs.core.base.errors import Damaged
 from arrayfs.core.model.array import Array, View
 from arrayfs.core.model.content import Content, Member
-from arrayfs.core.model.tensor import Checksum, Tensor
+from arrayfs.core.model.manifest import Manifest, TensorTable
 from arrayfs.core.runtime.engine import Engine
 
 # A deeper or longer name stays one component, since the kernel bounds a whole path.
 _NESTED_PARTS = 32
 _NESTED_BYTES = 512
-_TENSOR_BYTES = 1000
 
 
 @dataclasses.dataclass(eq=False, repr=False)
 class Checkpoint(Content):
+    """Its manifest lives in the memory cache, and is loaded again if it has been evicted."""
+
     kind = "checkpoint"
 
     engine: Engine
     name: str
     format: str
-    tensors: Sequence[Tensor]
-    """They have distinct names, and come in the order in which they are best read."""
-    metadata: Mapping[str, Any]
-    carried: Mapping[str, str]
-    """The metadata that a converted file gets."""
-    checksums: Sequence[Checksum] = ()
-    """The checksums that belong to no tensor."""
+    load: Callable[[], Awaitable[Manifest]]
+    key: Hashable = dataclasses.field(default_factory=object)
+    """Checkpoints with the same key share their manifest, so it must name a version."""
 
-    @property
-    def footprint(self) -> int:
-        """About how much memory it takes."""
-        texts = sum(len(key) + len(value) for key, value in self.carried.items())
-        return texts + sum(_TENSOR_BYTES + len(tensor.name) for tensor in self.tensors)
+    async def manifest(self) -> Manifest:
+        # One that is too large for the cache is kept too, or every lookup would parse it again.
+        most = self.engine.budget // 2
+        return await self.engine.cached(self.key, self.load, lambda m: min(m.footprint, most))
 
-    def with_tensors(self, tensors: Sequence[Tensor]) -> "Checkpoint":
-        return type(self)(self.engine, self.name, self.format, tensors, self.metadata, self.carried)
+    async def checked(self) -> "Checkpoint":
+        """Itself, once the manifest has been loaded without an error."""
+        await self.manifest()
+        return self
+
+    async def tensors(self) -> TensorTable:
+        return (await self.manifest()).tensors
+
+    async def with_tensors(self, change: Callable[[TensorTable], TensorTable]) -> "Checkpoint":
+        async def load() -> Manifest:
+            base = await self.manifest()
+            return Manifest(change(base.tensors), base.metadata, base.carried)
+
+        kind = _Group if isinstance(self, _Group) else Checkpoint
+        return await kind(self.engine, self.name, self.format, load).checked()
 
     async def describe(self) -> dict[str, Any]:
-        shown, hidden = {}, {}
-        for tensor in sorted(self.tensors, key=lambda tensor: tensor.name):
+        manifest, shown, hidden = await self.manifest(), {}, {}
+        for row in manifest.tensors.starting_with(""):
+            tensor = manifest.tensors[row]
             facts = {"dtype": tensor.dtype, "shape": list(tensor.shape)}
             if tensor.flaw:
                 hidden[tensor.name] = facts | {"reason": tensor.reason}
             else:
                 shown[tensor.name] = facts
-        return {"metadata": dict(self.metadata), "tensors": shown, "unreadable": hidden}
+        return {"metadata": dict(manifest.metadata), "tensors": shown, "unreadable": hidden}
 
     async def member(self, name: str) -> Content | None:
-        tensor, branch = self._leaves.get(name), self._branch(name)
+        return await self._member("", name)
+
+    async def _member(self, prefix: str, name: str) -> Content | None:
+        tensors, path = await self.tensors(), prefix + name
+        # Below a `/` lie only names that nest, and at the top also those that stay whole.
+        is_leaf = _nests(path) and "/" not in name if prefix else not _nests(path)
+        tensor, branch = tensors.find(path) if is_leaf else None, None
+        if "/" not in name and next(_rows_below(tensors, path + "/"), None) is not None:
+            branch = _Branch(self, path + "/")
         if tensor and not tensor.flaw:
             return _Parent(await tensor.open(), branch) if branch else await tensor.open()
         if tensor and not branch:
@@ -62,56 +79,71 @@ class Checkpoint(Content):
 
     async def members(self) -> AsyncGenerator[Member]:
         """A flawed tensor is not listed, so that `find` and `cp -r` get through."""
-        shown = (name for name, tensor in self._leaves.items() if not tensor.flaw)
-        for name in sorted({*shown, *self._nested}):
+        tensors = await self.tensors()
+        shown = sorted({_parts(t.name)[0] for t in tensors if not t.flaw or _nests(t.name)})
+        del tensors  # A listing may stay open for long.
+        for name in shown:
             yield Member(name)
-
-    def _parts(self) -> Iterator[tuple[list[str], Tensor]]:
-        for tensor in self.tensors:
-            parts = tensor.name.split("/")
-            size = len(tensor.name.encode(errors="surrogatepass"))
-            fits = len(parts) <= _NESTED_PARTS and size <= _NESTED_BYTES
-            yield (parts if fits else [tensor.name]), tensor
-
-    @functools.cached_property
-    def _leaves(self) -> dict[str, Tensor]:
-        return {parts[0]: tensor for parts, tensor in self._parts() if len(parts) == 1}
-
-    @functools.cached_property
-    def _nested(self) -> dict[str, list[Tensor]]:
-        nested: dict[str, list[Tensor]] = {}
-        for parts, tensor in self._parts():
-            if len(parts) > 1:
-                nested.setdefault(parts[0], []).append(tensor)
-        return nested
-
-    def _branch(self, name: str) -> "Checkpoint | None":
-        if name not in self._nested:
-            return None
-        tensors = [
-            dataclasses.replace(tensor, name=tensor.name[len(name) + 1 :])
-            for tensor in self._nested[name]
-        ]
-        return _Branch(self.engine, self.name, self.format, tensors, {}, self.carried)
 
     async def paths(self, own_names: Callable[[Content], set[str]]) -> dict[str, str]:
         """Each tensor's path as a listing spells it. `own_names` gives the names to escape."""
         ours, array_names, paths = own_names(self), None, {}
-        shown = {tensor.name: tensor for tensor in self.tensors if not tensor.flaw}
-        for parts, tensor in self._parts():
+        tensors = await self.tensors()
+        rows = {name: row for row, name in enumerate(tensors.names())}
+        for name in rows:
+            parts = _parts(name)
             path = [names.escape(parts[0], ours)]
             for depth in range(1, len(parts)):
-                if parent := shown.get("/".join(parts[:depth])):
-                    array_names = array_names or own_names(await parent.open())
-                path.append(names.escape(parts[depth], (parent and array_names) or ours))
-            paths[tensor.name] = "/".join(path)
+                row, reserved = rows.get("/".join(parts[:depth])), ours
+                if row is not None and not (parent := tensors[row]).flaw:
+                    reserved = array_names = array_names or own_names(await parent.open())
+                path.append(names.escape(parts[depth], reserved))
+            paths[name] = "/".join(path)
         return paths
 
 
-class _Branch(Checkpoint):
-    """The tensors below a `/`, under the rest of their names."""
+def _nests(name: str) -> bool:
+    return (
+        0 < name.count("/") < _NESTED_PARTS
+        and len(name.encode(errors="surrogatepass")) <= _NESTED_BYTES
+    )
+
+
+def _parts(name: str) -> list[str]:
+    return name.split("/") if _nests(name) else [name]
+
+
+def _rows_below(tensors: TensorTable, prefix: str) -> Iterator[int]:
+    return (row for row in tensors.starting_with(prefix) if _nests(tensors.name(row)))
+
+
+class _Group(Checkpoint):
+    """The tensors below a `/`, or a view of them."""
 
     kind = "group"
+
+
+class _Branch(_Group):
+    """The tensors of `root` whose names start with `prefix`, under the rest of their names."""
+
+    def __init__(self, root: Checkpoint, prefix: str) -> None:
+        super().__init__(root.engine, root.name, root.format, self.manifest)
+        self._root = root
+        self._prefix = prefix
+
+    async def manifest(self) -> Manifest:
+        """It is not cached, since each of many branches would be charged for the whole."""
+        whole = await self._root.manifest()
+        tensors, rows = whole.tensors, sorted(_rows_below(whole.tensors, self._prefix))
+        table = TensorTable(
+            [tensors.name(row)[len(self._prefix) :] for row in rows],
+            lambda row, name: dataclasses.replace(tensors[rows[row]], name=name),
+            tensors.footprint,
+        )
+        return Manifest(table, {}, whole.carried)
+
+    async def member(self, name: str) -> Content | None:
+        return await self._root._member(self._prefix, name)
 
 
 class _Parent(View):

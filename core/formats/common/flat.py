@@ -1,17 +1,22 @@
 """What safetensors and bintensors share: a length, a header, then tensors end to end."""
 
+import itertools
 import math
+import sys
+from array import array
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple, TypeAlias
 
 from arrayfs.core.base import limits
 from arrayfs.core.base.errors import Damaged, TooLarge, brief, naming
+from arrayfs.core.formats.common.parsing import reserve_header
 from arrayfs.core.formats.common.stored_tensors import StoredBytes, stored_array
 from arrayfs.core.io.file import File
 from arrayfs.core.io.source import NEARBY, ONCE
 from arrayfs.core.model.array import Array
 from arrayfs.core.model.checkpoint import Checkpoint
+from arrayfs.core.model.manifest import Manifest, TensorTable
 from arrayfs.core.model.tensor import Flaw, Tensor, check_shape, flawed, item_bits
 from arrayfs.core.runtime.buffers import Bytes
 from arrayfs.core.runtime.engine import Engine
@@ -38,21 +43,41 @@ Parser: TypeAlias = Callable[[Bytes, int], Header]
 
 
 async def open_flat(engine: Engine, file: File, format: str, parse: Parser) -> Checkpoint:
-    async def load() -> Checkpoint:
-        header = await _read_header(file)
-        with naming(file.name):
-            return await engine.compute(partial(build, header), _PARSED_GROWTH * len(header))
+    async def load() -> Manifest:
+        length = await _header_length(file)
+        async with reserve_header(engine, size := _PARSED_GROWTH * length):
+            hint = NEARBY if length <= _FIRST_PAGE else ONCE
+            header = await file.read_at(LENGTH_BYTES, length, hint=hint)
+            with naming(file.name):
+                return await engine.compute(partial(build, header), size)
 
-    def build(header: Bytes) -> Checkpoint:
+    def build(header: Bytes) -> Manifest:
         start = LENGTH_BYTES + len(header)
         metadata, slots = parse(header, file.size - start)
-        tensors = [_tensor(engine, file, format, start, slot) for slot in slots]
-        return Checkpoint(engine, file.name, format, tensors, metadata, metadata)
+        table = _table(slots, partial(_tensor, engine, file, format, start))
+        return Manifest(table, metadata, metadata)
 
-    return await engine.cached((format, *file.id), load, lambda checkpoint: checkpoint.footprint)
+    return await Checkpoint(engine, file.name, format, load, (format, *file.id)).checked()
 
 
-async def _read_header(file: File) -> Bytes:
+def _table(slots: Sequence[Slot], tensor_of: Callable[[Slot], Tensor]) -> TensorTable:
+    """The slots, which have passed `check_slots`, as columns."""
+    numbers: dict[tuple[str, Flaw | None], int] = {}
+    kind_of = array("i", (numbers.setdefault((s.dtype, s.flaw), len(numbers)) for s in slots))
+    kinds = list(numbers)
+    offsets = array("q", [0, *(slot.stop for slot in slots)])
+    sizes = array("q", (size for slot in slots for size in slot.shape))
+    axes = array("i", itertools.accumulate((len(slot.shape) for slot in slots), initial=0))
+
+    def make(row: int, name: str) -> Tensor:
+        (dtype, flaw), shape = kinds[kind_of[row]], tuple(sizes[axes[row] : axes[row + 1]])
+        return tensor_of(Slot(name, dtype, shape, offsets[row], offsets[row + 1], flaw))
+
+    size = sum(map(sys.getsizeof, (kind_of, offsets, sizes, axes, *(kind[0] for kind in kinds))))
+    return TensorTable([slot.name for slot in slots], make, size)
+
+
+async def _header_length(file: File) -> int:
     if file.size < LENGTH_BYTES:
         raise Damaged(f"{file.name}: truncated: {file.size} bytes cannot hold a header length")
     length = int.from_bytes(await file.read_at(0, LENGTH_BYTES), "little")
@@ -65,7 +90,7 @@ async def _read_header(file: File) -> Bytes:
         raise Damaged(
             f"{file.name}: truncated: the header length is {length} bytes, in a file of {file.size}"
         )
-    return await file.read_at(LENGTH_BYTES, length, hint=NEARBY if length <= _FIRST_PAGE else ONCE)
+    return length
 
 
 def check_slots(slots: Sequence[Slot], data_size: int) -> None:

@@ -18,6 +18,7 @@ from arrayfs.core.io.paged import PagedFile, Plan
 from arrayfs.core.io.source import NEARBY, ONCE
 from arrayfs.core.io.streams import Stream
 from arrayfs.core.model.checkpoint import Checkpoint
+from arrayfs.core.model.manifest import TENSOR_BYTES, Manifest
 from arrayfs.core.model.tensor import Flaw, Tensor, is_floating, item_bits
 from arrayfs.core.runtime.buffers import Bytes, allocate
 from arrayfs.core.runtime.context import ReadContext
@@ -103,11 +104,11 @@ class _TensorsFile(PagedFile):
         return await file.load(part, context)
 
 
-def _encode(container: Container, checkpoint: Checkpoint) -> File:
-    tensors = [tensor for tensor in checkpoint.tensors if tensor.has_numbers]
+def _encode(container: Container, checkpoint: Checkpoint, manifest: Manifest) -> File:
+    tensors = [tensor for tensor in manifest.tensors if tensor.has_numbers]
     for tensor in tensors:
         _check(container, checkpoint.name, tensor)
-    header, tensors = lay_out(container, checkpoint.name, tensors, checkpoint.carried)
+    header, tensors = lay_out(container, checkpoint.name, tensors, manifest.carried)
     parts = [BytesFile(checkpoint.name, header), _TensorsFile(checkpoint, tensors)]
     return JoinedFile(checkpoint.name, parts)
 
@@ -147,5 +148,7 @@ def _check(container: Container, subject: str, tensor: Tensor) -> None:
 
 
 async def encode_checkpoint(container: Container, checkpoint: Checkpoint) -> File:
-    encode = partial(_encode, container, checkpoint)
-    return await checkpoint.engine.compute(encode, checkpoint.footprint)
+    manifest = await checkpoint.manifest()
+    encode = partial(_encode, container, checkpoint, manifest)
+    size = manifest.footprint + TENSOR_BYTES * len(manifest.tensors)
+    return await checkpoint.engine.compute(encode, size)

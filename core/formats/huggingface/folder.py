@@ -3,7 +3,9 @@
 import re
 
 from arrayfs.core.formats.common.sniffing import first_entries, read_head
-from arrayfs.core.formats.huggingface.sharded import join_shards, open_index, open_shard
+from arrayfs.core.formats.huggingface.distributed import open_ranks
+from arrayfs.core.formats.huggingface.sharded import open_index, open_numbered, open_shard
+from arrayfs.core.formats.safetensors.ranks import RANK_FILE
 from arrayfs.core.io.file import File
 from arrayfs.core.io.folder import Folder
 from arrayfs.core.model.checkpoint import Checkpoint
@@ -24,6 +26,8 @@ async def guess_folder(folder: Folder) -> Checkpoint | None:
     files = [entry.name for entry in await first_entries(folder) if entry.info]
     if len(indexes := [name for name in files if name.endswith(_SHARD_INDEXES)]) == 1:
         return await open_index(folder, indexes[0])
+    if any(map(RANK_FILE.fullmatch, files)):
+        return await open_ranks(folder)
     weights = [name for name in files if name.endswith(".safetensors")]
     numbered = [found for name in weights if (found := _NUMBERED_SHARD.fullmatch(name))]
     if len({(found[1], found[3]) for found in numbered}) == 1:
@@ -32,7 +36,7 @@ async def guess_folder(folder: Folder) -> Checkpoint | None:
         promised = [f"{stem}-{start + n:05}-of-{count}.safetensors" for n in range(int(count))]
         # Some writers count from 0 up to and including the last number.
         shards = sorted({*promised, *(found[0] for found in numbered)})
-        return await join_shards(folder, folder.locate(), shards, {}, {})
+        return await open_numbered(folder, shards)
     if len(weights) == 1 and any(name.endswith("config.json") for name in files):
         return await open_shard(folder, weights[0])
     return None

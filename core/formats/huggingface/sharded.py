@@ -1,10 +1,11 @@
 """A checkpoint in several files, with or without Hugging Face's `*.index.json`."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from arrayfs.core.base import names
-from arrayfs.core.base.errors import Damaged, brief, naming
+from arrayfs.core.base.errors import Changed, Damaged, brief, naming
 from arrayfs.core.base.tasks import gather
 from arrayfs.core.codecs.metadata import expect
 from arrayfs.core.formats import pytorch
@@ -14,7 +15,11 @@ from arrayfs.core.formats.pytorch.archive import open_file as open_pytorch
 from arrayfs.core.formats.safetensors import file as safetensors
 from arrayfs.core.io.folder import Folder, read_json
 from arrayfs.core.model.checkpoint import Checkpoint
-from arrayfs.core.model.tensor import Flaw, Tensor, check_count, flawed
+from arrayfs.core.model.manifest import Manifest, TensorTable
+from arrayfs.core.model.tensor import Flaw, check_count, flawed
+from arrayfs.core.runtime.engine import Engine
+
+_JOINED_BYTES = 400  # For each tensor, while the shards are joined.
 
 
 async def open_shard(folder: Folder, name: str) -> Checkpoint | None:
@@ -32,6 +37,31 @@ async def open_shard(folder: Folder, name: str) -> Checkpoint | None:
 
 async def open_index(folder: Folder, name: str) -> Checkpoint | None:
     """As in transformers, the shards decide which tensors there are. The index breaks ties."""
+    if (index := await _read_index(folder, name)) is None:
+        return None
+    subject = folder.locate(name)
+    shards = await _open_shards(folder, subject, sorted(set(index[0].values())))
+    unused = [index]  # It is large, so it is read again if the manifest has been evicted.
+
+    async def load() -> Manifest:
+        found = unused.pop() if unused else await _read_index(folder, name)
+        if found is None or set(found[0].values()) != shards.keys():
+            raise Changed(f"{subject}: it has changed")
+        return await _join(folder.engine, subject, shards, *found)
+
+    format = next((shard.format for shard in shards.values()), "safetensors")
+    return await Checkpoint(folder.engine, subject, format, load).checked()
+
+
+async def open_numbered(folder: Folder, files: Sequence[str]) -> Checkpoint:
+    """Shards that have no index."""
+    shards = await _open_shards(folder, subject := folder.locate(), files)
+    load = partial(_join, folder.engine, subject, shards, {}, {})
+    return await Checkpoint(folder.engine, subject, shards[files[0]].format, load).checked()
+
+
+async def _read_index(folder: Folder, name: str) -> tuple[dict[str, str], dict[str, Any]] | None:
+    """The shard of each tensor, and the metadata."""
     if (document := await read_json(folder, name)) is None:
         return None
     subject = folder.locate(name)
@@ -43,50 +73,60 @@ async def open_index(folder: Folder, name: str) -> Checkpoint | None:
             parts = expect(shard, str, "each value of weight_map").split("/")
             if not all(names.is_usable(part) for part in parts if part != "."):
                 raise Damaged(f"the shard path {brief(shard)} leads outside the index's folder")
-    files = sorted(set(weights.values()))
-    return await join_shards(folder, subject, files, weights, metadata)
+    return weights, metadata
 
 
-async def join_shards(
-    folder: Folder,
-    subject: str,
-    files: Sequence[str],
-    weights: Mapping[str, str],
-    metadata: Mapping[str, Any],
-) -> Checkpoint:
+async def _open_shards(folder: Folder, subject: str, files: Sequence[str]) -> dict[str, Checkpoint]:
     async def open_one(file: str) -> Checkpoint:
         if shard := await open_shard(folder, file):
             return shard
         raise Damaged(f"{subject}: its shard {brief(file, 300)} is missing")
 
-    shards = await gather(open_one, files)
-    tensors: dict[str, Tensor] = {}
-    carried: dict[str, str] = {}
-    placed = {
-        tensor.name
-        for file, shard in zip(files, shards, strict=True)
-        for tensor in shard.tensors
-        if weights.get(tensor.name) == file
-    }
+    return dict(zip(files, await gather(open_one, files), strict=True))
+
+
+async def _join(
+    engine: Engine,
+    subject: str,
+    shards: Mapping[str, Checkpoint],
+    weights: Mapping[str, str],
+    metadata: Mapping[str, Any],
+) -> Manifest:
+    manifests = await gather(Checkpoint.manifest, list(shards.values()))
+    tables = {file: each.tensors for file, each in zip(shards, manifests, strict=True)}
+    size = _JOINED_BYTES * sum(map(len, tables.values()))
     with naming(subject):
-        for file, shard in zip(files, shards, strict=True):
-            carried |= shard.carried
-            for tensor in shard.tensors:
-                if tensor.name in placed and weights[tensor.name] != file:
-                    continue
-                if tensors.setdefault(tensor.name, tensor) is not tensor:
-                    raise Damaged(f"duplicate tensor name {brief(tensor.name)} in two shards")
-        for name, file in weights.items():
-            if name not in tensors:
-                reason = f"tensor {brief(name)} is missing from its shard {brief(file, 300)}"
-                tensors[name] = flawed(name, "unknown", (), Flaw.ABSENT, f"{subject}: {reason}")
-        check_count(len(tensors))
-    return Checkpoint(
-        folder.engine,
-        subject,
-        shards[0].format if shards else "safetensors",
-        list(tensors.values()),
-        {**carried, **metadata},
-        carried,
-        [checksum for shard in shards for checksum in shard.checksums],
-    )
+        tensors = await engine.compute(partial(_join_tables, subject, tables, weights), size)
+    carried = {key: value for each in manifests for key, value in each.carried.items()}
+    checksums = [checksum for each in manifests for checksum in each.checksums]
+    return Manifest(tensors, {**carried, **metadata}, carried, checksums)
+
+
+def _join_tables(
+    subject: str, tables: Mapping[str, TensorTable], weights: Mapping[str, str]
+) -> TensorTable:
+    placed = {
+        name
+        for file, table in tables.items()
+        for name in table.names()
+        if weights.get(name) == file
+    }
+    parts, seen = [], set[str]()
+    for file, table in tables.items():
+        rows = []
+        for row, name in enumerate(table.names()):
+            if name in placed and weights[name] != file:
+                continue
+            if name in seen:
+                raise Damaged(f"duplicate tensor name {brief(name)} in two shards")
+            seen.add(name)
+            rows.append(row)
+        check_count(len(seen))
+        parts.append(table if len(rows) == len(table) else table.take(rows))
+    absent = []
+    for name, file in weights.items():
+        if name not in seen:
+            reason = f"tensor {brief(name)} is missing from its shard {brief(file, 300)}"
+            absent.append(flawed(name, "unknown", (), Flaw.ABSENT, f"{subject}: {reason}"))
+    check_count(len(seen) + len(absent))
+    return TensorTable.chain([*parts, TensorTable.of(absent)])

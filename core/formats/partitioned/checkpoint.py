@@ -21,6 +21,7 @@ from arrayfs.core.formats.zarr.datatypes import v3_dtype
 from arrayfs.core.io.folder import Folder, read_json
 from arrayfs.core.model.array import Array, Axis, Cost
 from arrayfs.core.model.checkpoint import Checkpoint
+from arrayfs.core.model.manifest import Manifest, TensorTable
 from arrayfs.core.model.sliced import SlicedArray, check_cover
 from arrayfs.core.model.tensor import Tensor, check_count, check_shape, dtype_named
 from arrayfs.core.numeric import regions
@@ -35,6 +36,7 @@ FINISHED = "finished"
 ROUND = re.compile(r"save-[0-9a-f]{32}")
 """The name of the folder of one try at saving."""
 
+_BOX_BYTES = 400  # About what a box of the parsed index takes in memory.
 _NUMERIC = re.compile(r"bool|(u?int|b?float|complex)\d+(_\w+)?")
 
 
@@ -149,7 +151,11 @@ async def open_partitioned(folder: Folder) -> Checkpoint | None:
         if error := marker.get("error"):
             cause = f"saving it failed: {brief(error, 500)}"
         raise Damaged(f"{folder.locate()}: this checkpoint is unfinished; {cause}")
-    saved = folder.child(marker["folder"])
+    load = functools.partial(_read_manifest, folder.child(marker["folder"]))
+    return await Checkpoint(folder.engine, folder.locate(), FORMAT, load).checked()
+
+
+async def _read_manifest(saved: Folder) -> Manifest:
     index = await read_json(saved, INDEX)
     with naming(saved.locate(INDEX)):
         if index is None:
@@ -162,4 +168,5 @@ async def open_partitioned(folder: Folder) -> Checkpoint | None:
             raise Damaged("two tensors have the same name")
         metadata = expect(index.get("metadata", {}), dict, "metadata")
     carried = {key: value for key, value in metadata.items() if isinstance(value, str)}
-    return Checkpoint(folder.engine, folder.locate(), FORMAT, tensors, metadata, carried)
+    boxes = sum(len(each) for each in partitions if isinstance(each, list))
+    return Manifest(TensorTable.of(tensors, _BOX_BYTES * boxes), metadata, carried)

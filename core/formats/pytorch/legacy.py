@@ -12,11 +12,12 @@ from typing import Any
 
 from arrayfs.core.base import limits
 from arrayfs.core.base.errors import Damaged, TooLarge, brief, naming
+from arrayfs.core.formats.common.parsing import reserve_header
 from arrayfs.core.formats.common.sniffing import HEAD_BYTES
-from arrayfs.core.formats.pytorch.pickles import Global, Object, parse_pickle
+from arrayfs.core.formats.pytorch.pickles import Global, Object, Persistent, parse_pickle
 from arrayfs.core.formats.pytorch.storages import PARSED_GROWTH, Storages, element_bytes
 from arrayfs.core.io.file import File
-from arrayfs.core.model.checkpoint import Checkpoint
+from arrayfs.core.model.manifest import Manifest
 from arrayfs.core.runtime.buffers import Bytes
 from arrayfs.core.runtime.engine import Engine
 
@@ -28,23 +29,25 @@ _VERSION = 1001
 _COUNT_BYTES = 8
 
 
-async def open_legacy(engine: Engine, file: File) -> Checkpoint:
+async def read_legacy(engine: Engine, file: File) -> Manifest:
     """Nothing tells how long the pickles are, so more is read until they are whole."""
     size = HEAD_BYTES
     while True:
-        head = await file.read_at(0, min(size, limits.TENSOR_HEADER_BYTES))
-        with naming(file.name):
-            parse = partial(_parse, engine, file, head)
-            if checkpoint := await engine.compute(parse, PARSED_GROWTH * len(head)):
-                return checkpoint
+        size = min(size, limits.TENSOR_HEADER_BYTES)
+        async with reserve_header(engine, room := PARSED_GROWTH * min(size, file.size)):
+            parse = partial(_parse, engine, file, await file.read_at(0, size))
+            with naming(file.name):
+                if manifest := await engine.compute(parse, room):
+                    return manifest
+            del parse  # Its bytes must not wait with us for the next turn.
         if size >= limits.TENSOR_HEADER_BYTES:
             raise TooLarge(f"{file.name}: its pickle is over the limit of 100 MB")
         size *= 4
 
 
-def _parse(engine: Engine, file: File, head: Bytes) -> Checkpoint | None:
+def _parse(engine: Engine, file: File, head: Bytes) -> Manifest | None:
     """None if the pickles go on past `head`."""
-    stream, references = io.BytesIO(head), list[Any]()
+    stream, references = io.BytesIO(head), list[Persistent]()
     try:
         _, version, _, root, keys = (parse_pickle(stream, references) for _ in range(5))
     except Damaged:
@@ -54,18 +57,18 @@ def _parse(engine: Engine, file: File, head: Bytes) -> Checkpoint | None:
     if version != _VERSION or not isinstance(keys, Object):
         raise Damaged(f"it is not of version {_VERSION} of PyTorch's format, or lists no storages")
     storages = _Storages(engine, file, references, keys.items, stream.tell())
-    return storages.checkpoint(root, stream.tell())
+    return storages.manifest(root, stream.tell())
 
 
 class _Storages(Storages):
     def __init__(
-        self, engine: Engine, file: File, references: list[Any], keys: list[Any], offset: int
+        self, engine: Engine, file: File, references: list[Persistent], keys: list[Any], offset: int
     ) -> None:
         """The storages lie in the order of `keys`, from `offset` on."""
         super().__init__(engine, file)
         described: dict[str, tuple[str, int]] = {}
         for reference in references:
-            match reference:
+            match reference.id:
                 case ("storage", Global(_, kind), str(key), _, int(count), *_) if (
                     0 <= count <= file.size
                 ):

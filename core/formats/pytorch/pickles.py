@@ -24,7 +24,7 @@ class Global:
     name: str
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(slots=True, eq=False)
 class Persistent:
     """A reference to something stored outside the pickle."""
 
@@ -45,10 +45,10 @@ class Object:
     state: Any = None
 
 
-def parse_pickle(stream: io.BytesIO, references: list[Any] | None = None) -> Any:
+def parse_pickle(stream: io.BytesIO, references: list[Persistent] | None = None) -> Any:
     """Numbers, text, bytes and tuples as themselves; all else as the classes above.
 
-    It reads one pickle, and adds the id of each `Persistent` to `references`.
+    It reads one pickle, and adds each `Persistent` to `references`.
     """
     machine, steps = _Machine(), 0
     try:
@@ -58,7 +58,7 @@ def parse_pickle(stream: io.BytesIO, references: list[Any] | None = None) -> Any
                 raise TooLarge(f"its pickle is over the limit of {limits.PICKLE_STEPS:,} steps")
             machine.step(opcode.name, argument)
             if references is not None and opcode.name == "BINPERSID":
-                references.append(machine.stack[-1].id)
+                references.append(machine.stack[-1])
         return machine.stack.pop()
     except (IndexError, KeyError):
         raise Damaged("its pickle is damaged: it uses a value that is not there") from None
@@ -133,9 +133,9 @@ class _Machine:
                 if isinstance(module, str) and isinstance(name, str):
                     return Global(module, name)
             case "REDUCE" | "NEWOBJ" | "NEWOBJ_EX":
-                maker, arguments, *_ = self._pop(3 if opcode == "NEWOBJ_EX" else 2)
+                maker, arguments, *keywords = self._pop(3 if opcode == "NEWOBJ_EX" else 2)
                 if isinstance(arguments, tuple):
-                    return Object(maker, arguments)
+                    return Object(maker, (*arguments, *keywords) if keywords else arguments)
             case _:
                 raise Damaged(f"its pickle uses the opcode {opcode}, which is not supported")
         raise Damaged(f"its pickle is damaged: {opcode} is given the wrong kind of value")

@@ -11,11 +11,12 @@ from numpy.typing import NDArray
 
 from arrayfs.core.base.errors import Damaged, brief, naming
 from arrayfs.core.formats.common.stored_tensors import StoredBytes, stored_array
+from arrayfs.core.formats.pytorch.numpy_values import NumpyValues, is_numpy
 from arrayfs.core.formats.pytorch.pickles import Global, Object, Persistent
-from arrayfs.core.formats.pytorch.state_dict import StateDict
+from arrayfs.core.formats.pytorch.state_dict import Leaf, Opaque, StateDict
 from arrayfs.core.io.file import File
 from arrayfs.core.model.array import Array
-from arrayfs.core.model.checkpoint import Checkpoint
+from arrayfs.core.model.manifest import Manifest, TensorTable
 from arrayfs.core.model.tensor import (
     Checksum,
     Flaw,
@@ -71,20 +72,35 @@ class Storages(ABC):
     def checksums(self, key: str, of_data: bool) -> list[Checksum]:
         return []
 
-    def checkpoint(
-        self, root: Any, pickle_size: int, checksums: Sequence[Checksum] = ()
-    ) -> Checkpoint:
+    def manifest(self, root: Any, pickle_size: int, checksums: Sequence[Checksum] = ()) -> Manifest:
         """`root` is the parsed pickle."""
-        tree, name = StateDict(root, pickle_size), self._file.name
-        tensors = [self._tensor(name, call) for name, call in tree.tensors.items()]
+        tree, arrays = StateDict(root, pickle_size), NumpyValues(self._engine)
+        tensors = [self._leaf(name, leaf, arrays) for name, leaf in tree.tensors.items()]
         # transformers requires this metadata in a safetensors file that is converted from it.
         carried = {"format": "pt"}
-        return Checkpoint(self._engine, name, "pytorch", tensors, tree.values, carried, checksums)
+        return Manifest(TensorTable.of(tensors, arrays.size), tree.values, carried, checksums)
 
-    def _tensor(self, name: str, call: Object) -> Tensor:
+    def _leaf(self, name: str, leaf: Leaf, arrays: NumpyValues) -> Tensor:
         subject = f"{self._file.name}, tensor {brief(name)}"
+        match leaf:
+            case Opaque(kind, length):
+                reason = f"{subject}: it is Python's {kind}, not an array"
+                return flawed(name, kind, (length,), Flaw.NOT_NUMERIC, reason)
+            case Persistent((_, _, _, _, count, *view)):
+                if view and isinstance(view[0], tuple) and len(view[0]) == 3:
+                    count = view[0][2]
+                whole = Object(Global("torch._utils", _DENSE[0]), (leaf, 0, (count,), (1,)))
+                return self._tensor(name, subject, whole)
+            case Object() if is_numpy(leaf):
+                return arrays.tensor(name, subject, leaf)
+            case Object():
+                return self._tensor(name, subject, leaf)
+        reason = f"{subject}: it refers to something outside the pickle that is no storage"
+        return flawed(name, "unknown", (), Flaw.UNSUPPORTED, reason)
+
+    def _tensor(self, name: str, subject: str, call: Object) -> Tensor:
         if call.maker.name not in _DENSE:
-            kind = call.maker.name.removeprefix("_rebuild_")[:40]
+            kind = call.maker.name.removeprefix("_rebuild_").replace("njt", "nested_tensor")[:40]
             reason = f"{subject}: it is a {kind}, not a plain array"
             return flawed(name, kind, (), Flaw.UNSUPPORTED, reason)
         with naming(f"tensor {brief(name)}"):

@@ -3,12 +3,13 @@
 import re
 from functools import partial
 
-from arrayfs.core.base.errors import BadRequest
+from arrayfs.core.base.errors import BadRequest, naming
 from arrayfs.core.encodings.raw import ArrayFile
 from arrayfs.core.formats.common.flat import LENGTH_BYTES, Slot, frame_header, open_flat
 from arrayfs.core.formats.common.flat_encoding import Container, encode_checkpoint
 from arrayfs.core.formats.common.sniffing import read_head
 from arrayfs.core.formats.safetensors import header
+from arrayfs.core.formats.safetensors.ranks import refuse_part
 from arrayfs.core.io.file import BytesFile, File, JoinedFile
 from arrayfs.core.io.folder import Folder
 from arrayfs.core.model.array import Array
@@ -22,6 +23,15 @@ encode = partial(encode_checkpoint, CONTAINER)
 
 
 async def read(folder: Folder, file: File) -> Checkpoint:
+    checkpoint = await read_stored(folder, file)
+    metadata = (await checkpoint.manifest()).metadata
+    with naming(file.name):
+        refuse_part(file.name, metadata)
+    return checkpoint
+
+
+async def read_stored(folder: Folder, file: File) -> Checkpoint:
+    """Its tensors as they are stored, even if they are parts of larger ones."""
     return await open_flat(folder.engine, file, CONTAINER.name, header.parse_header)
 
 

@@ -12,6 +12,7 @@ from arrayfs.core.base.tasks import gather
 from arrayfs.core.codecs.checksums import crc32c, mask
 from arrayfs.core.codecs.cursor import Cursor
 from arrayfs.core.codecs.protobuf import Message
+from arrayfs.core.formats.common.parsing import reserve_header
 from arrayfs.core.formats.common.stored_tensors import StoredBytes, stored_array
 from arrayfs.core.formats.lfs.pointer import refuse_pointer
 from arrayfs.core.formats.tensorflow.table import read_table
@@ -20,6 +21,7 @@ from arrayfs.core.io.file import BytesFile, File
 from arrayfs.core.io.folder import Folder
 from arrayfs.core.model.array import Array
 from arrayfs.core.model.checkpoint import Checkpoint
+from arrayfs.core.model.manifest import Manifest, TensorTable
 from arrayfs.core.model.sliced import SlicedArray, check_cover
 from arrayfs.core.model.tensor import (
     Checksum,
@@ -38,6 +40,7 @@ INDEX_SUFFIX = ".index"
 
 _MASKED_CRC32C = Algorithm("CRC-32C", 0x82F63B78, crc32c, mask)
 _PARSED_GROWTH = 30
+_ENTRY_BYTES = 400  # The tensors keep the parsed index alive.
 _MOST_SHARDS = 99_999  # Their names have five digits.
 _DTYPES = {
     1: "float32",
@@ -73,11 +76,19 @@ _UNSUPPORTED = {29: "int4", 30: "uint4", 31: "int2", 32: "uint2", 33: "float4_e2
 
 async def open_bundle(folder: Folder, name: str, index: File) -> Checkpoint:
     """`index` is `name` in `folder`."""
-    engine = folder.engine
     await refuse_pointer(index)
     if index.size > limits.TENSOR_HEADER_BYTES:
         raise TooLarge(f"{index.name}: an index of {index.size} bytes is over the limit of 100 MB")
-    data = await index.read_at(0, index.size)
+
+    async def load() -> Manifest:
+        async with reserve_header(folder.engine, _PARSED_GROWTH * index.size):
+            return await _read_manifest(folder, name, index)
+
+    return await Checkpoint(folder.engine, index.name, "tensorflow", load).checked()
+
+
+async def _read_manifest(folder: Folder, name: str, index: File) -> Manifest:
+    engine, data = folder.engine, await index.read_at(0, index.size)
     with naming(index.name):
         table = await engine.compute(partial(read_table, data), _PARSED_GROWTH * index.size)
         header = Message(table.get(b"", b""))
@@ -101,7 +112,7 @@ async def open_bundle(folder: Folder, name: str, index: File) -> Checkpoint:
     except Damaged:
         await gather(refuse_pointer, shards)  # A likelier cause of a short shard.
         raise
-    return Checkpoint(engine, index.name, "tensorflow", tensors, {}, {})
+    return Manifest(tensors)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -112,11 +123,11 @@ class _Bundle:
     shards: Sequence[File]
     big_endian: bool
 
-    def tensors(self) -> list[Tensor]:
+    def tensors(self) -> TensorTable:
         # Keys that start with a zero byte hold slices.
         keys = [key for key in self.table if key and key[0]]
         check_count(len(keys))
-        return [self._tensor(key) for key in keys]
+        return TensorTable.of([self._tensor(key) for key in keys], _ENTRY_BYTES * len(self.table))
 
     def _tensor(self, key: bytes) -> Tensor:
         name = key.decode(errors="surrogateescape")

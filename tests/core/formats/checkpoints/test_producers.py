@@ -5,7 +5,9 @@ import io
 import json
 import pickle
 import zipfile
+from itertools import permutations
 
+import ml_dtypes
 import numpy as np
 import pytest
 import tensorstore as ts
@@ -141,6 +143,60 @@ async def test_one_shard_of_a_distributed_checkpoint_is_no_checkpoint():
     async with open_paths({"__0_0.distcp": STATE}) as paths:
         with pytest.raises(Damaged, match="dcp_to_torch"):
             await paths.node("__0_0.distcp@")
+
+
+@pytest.mark.parametrize("file", ["zip2.pt", "zip5.pt", "legacy2.pt", "legacy5.pt"])
+async def test_values_that_are_no_arrays_are_named(file):
+    async with open_paths(FIXTURES / "torch_values") as paths:
+        described = await paths.info(f"{file}@")
+        weights = {"masked", "records", "nested", "subclass"}
+        assert described["unreadable"].keys() == weights | {"blob", "boxed", "history", "words"}
+        assert described["metadata"] == {"betas": [0.9, 0.99]}
+        with pytest.raises(BadRequest, match="omit="):
+            await paths.node(f"{file}@/data.safetensors")
+        view = f"{file}@/omit={','.join(weights)}/data.safetensors"
+        assert tensors_of(await paths.read(view))["best"]["data"] == np.float64(0.25).tobytes()
+
+
+@pytest.mark.parametrize("protocol", [2, 3, 4, 5])
+async def test_numpy_arrays_of_every_layout_and_of_bfloat16(protocol):
+    cube = np.arange(24).reshape(2, 3, 4)
+    arrays = {str(n): cube.transpose(axes) for n, axes in enumerate(permutations(range(3)))}
+    arrays["half"] = cube.astype(ml_dtypes.bfloat16)
+    async with open_paths({"m": rezipped({"data.pkl": pickle.dumps(arrays, protocol)})}) as paths:
+        for name, array in arrays.items():
+            assert await paths.read(f"m@/{name}/data.raw") == array.tobytes()
+            assert (await paths.load(f"m@/{name}")).shape == array.shape
+
+
+async def test_a_numpy_array_with_too_few_bytes_is_refused():
+    short = pickle.dumps({"a": np.full(3, 7, "u1")}, 3).replace(b"C\3\7\7\7", b"C\2\7\7")
+    async with open_paths({"m": rezipped({"data.pkl": short})}) as paths:
+        with pytest.raises(Damaged, match="'a': it has 2 bytes, but its shape needs 3"):
+            await paths.node("m@")
+
+
+RANKS = objects_in(FIXTURES / "torch_ranks/ranks")
+FIRST, SECOND, THIRD = RANKS
+
+
+@pytest.mark.parametrize(
+    ("objects", "way", "cause"),
+    [
+        *((RANKS, f"{name}@", "one rank's shard") for name in RANKS),
+        ({"model.safetensors": RANKS[SECOND]}, "@", "one rank's shard"),
+        ({FIRST: RANKS[FIRST], "config.json": b"{}"}, "@", "shard-00002-. is missing"),
+        ({name: RANKS[name] for name in (FIRST, THIRD)}, "@", "shard-00002-. is missing"),
+        ({FIRST: RANKS[FIRST], SECOND: RANKS[THIRD]}, "@", "leave a gap"),
+        (RANKS | {THIRD: RANKS[SECOND]}, "@", "overlap"),
+        (RANKS | {FIRST.replace("of-00001", "of-00002"): RANKS[FIRST]}, "@", "different saves"),
+    ],
+    ids=range(9),
+)
+async def test_some_of_the_ranks_are_no_checkpoint(objects, way, cause):
+    async with open_paths(objects) as paths:
+        with pytest.raises(Damaged, match=cause):
+            await paths.node(way)
 
 
 async def test_a_pickle_that_doubles_itself_is_refused(monkeypatch):
