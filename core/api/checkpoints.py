@@ -21,6 +21,7 @@ from arrayfs.core.formats.partitioned.parts import Slices, as_numbers, flatten, 
 from arrayfs.core.formats.partitioned.rounds import Save
 from arrayfs.core.model.array import Array
 from arrayfs.core.model.checkpoint import Checkpoint
+from arrayfs.core.model.manifest import Manifest
 from arrayfs.core.model.tensor import Tensor, check_count
 from arrayfs.core.namespace import registry
 from arrayfs.core.numeric import regions
@@ -118,7 +119,9 @@ def load_checkpoint(
     checkpoint = runtime.run(partial(place.content, runtime))
     if not isinstance(checkpoint, Checkpoint):
         raise BadRequest(f"{checkpoint.name}: it is no checkpoint")
-    wanted = _choose(checkpoint, parts)  # In the caller's thread, where its function may block.
+    manifest = runtime.run(checkpoint.manifest)
+    # In the caller's thread, where its function may block.
+    wanted = _choose(checkpoint.name, manifest, parts)
 
     async def load() -> Restored:
         arrays = {}
@@ -132,14 +135,14 @@ def load_checkpoint(
 
         await for_each(read, wanted, _CONCURRENT_TENSORS)
         result = Restored((tensor.name, arrays[tensor.name]) for tensor, _ in wanted)
-        result.metadata = dict(checkpoint.metadata)
+        result.metadata = dict(manifest.metadata)
         return result
 
     return runtime.run(load) if wait else start(load)
 
 
-def _choose(checkpoint: Checkpoint, parts: Choice | None) -> list[tuple[Tensor, Region]]:
-    by_name = {t.name: t for t in checkpoint.tensors if t.has_numbers}
+def _choose(subject: str, manifest: Manifest, parts: Choice | None) -> list[tuple[Tensor, Region]]:
+    by_name = {t.name: t for t in manifest.tensors if t.has_numbers}
     indexes: Mapping[str, Slices | None]
     if callable(parts):
         indexes = {name: parts(name, tensor.shape) for name, tensor in by_name.items()}
@@ -148,7 +151,7 @@ def _choose(checkpoint: Checkpoint, parts: Choice | None) -> list[tuple[Tensor, 
     chosen = []
     for name, index in indexes.items():
         if name not in by_name:
-            raise NotFound(f"{checkpoint.name}: it has no tensor {brief(name)}")
+            raise NotFound(f"{subject}: it has no tensor {brief(name)}")
         if index is not None:
             if (tensor := by_name[name]).flaw:
                 raise Damaged(tensor.reason)

@@ -8,6 +8,7 @@ from arrayfs.core.base.limits import MiB
 from arrayfs.core.base.tasks import for_each
 from arrayfs.core.io.file import read_through
 from arrayfs.core.model.checkpoint import Checkpoint
+from arrayfs.core.model.manifest import Manifest
 from arrayfs.core.model.tensor import Checksum, Flaw, Tensor
 from arrayfs.core.runtime.gate import Gate
 from arrayfs.core.verify.arrays import hash_array
@@ -18,17 +19,17 @@ _CONCURRENT_BYTES = 64 * MiB  # A larger tensor keeps the store busy alone.
 
 
 class _Run:
-    def __init__(self, checkpoint: Checkpoint, audit: Audit, name: str) -> None:
+    def __init__(self, checkpoint: Checkpoint, manifest: Manifest, audit: Audit, name: str) -> None:
         self._engine = checkpoint.engine
         self._audit = audit
         self._prefix = name and name + "/"
         self._gate = Gate(_CONCURRENT_BYTES)
-        tensors = sorted(checkpoint.tensors, key=lambda tensor: tensor.name)
+        tensors = sorted(manifest.tensors, key=lambda tensor: tensor.name)
         self._tensors = [tensor for tensor in tensors if tensor.flaw in (None, Flaw.PACKED)]
         self._unread = [tensor for tensor in tensors if tensor.flaw not in (None, Flaw.PACKED)]
         self._unreported = deque(tensor.name for tensor in self._tensors)
         self._digests: dict[str, str | None] = {}
-        every = [*checkpoint.checksums, *(each for t in tensors for each in t.checksums)]
+        every = [*manifest.checksums, *(each for t in tensors for each in t.checksums)]
         with_tensors = {each.subject for each in every if each.of_data}
         # Tensors may share their storage, and so its checksum.
         self._separate = {each.subject: each for each in every if each.subject not in with_tensors}
@@ -74,7 +75,7 @@ class _Run:
 
 
 async def verify_checkpoint(checkpoint: Checkpoint, audit: Audit, name: str) -> str:
-    return await _Run(checkpoint, audit, name).run()
+    return await _Run(checkpoint, await checkpoint.manifest(), audit, name).run()
 
 
 CHECKPOINT_VERIFIER = Verifier(Checkpoint, verify_checkpoint)

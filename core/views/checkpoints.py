@@ -8,6 +8,7 @@ from arrayfs.core.base.errors import BadRequest, brief
 from arrayfs.core.model.array import Array
 from arrayfs.core.model.checkpoint import Checkpoint
 from arrayfs.core.model.content import Verb
+from arrayfs.core.model.manifest import TensorTable
 from arrayfs.core.model.tensor import Tensor, is_floating
 from arrayfs.core.numeric.dtypes import DType, kind_of
 from arrayfs.core.views.arguments import split_arguments
@@ -18,11 +19,15 @@ async def _filter(keep: bool, checkpoint: Checkpoint, arguments: str) -> Checkpo
     prefixes = tuple(unquote(item) for item in split_arguments(arguments))
     if not all(prefixes):
         raise BadRequest("a prefix is empty")
-    for prefix in prefixes:
-        if not any(each.name.startswith(prefix) for each in checkpoint.tensors):
-            raise BadRequest(f"no tensor's name starts with {brief(prefix)}")
-    tensors = [each for each in checkpoint.tensors if each.name.startswith(prefixes) == keep]
-    return checkpoint.with_tensors(tensors)
+
+    def matching(tensors: TensorTable) -> TensorTable:
+        for prefix in prefixes:
+            if next(tensors.starting_with(prefix), None) is None:
+                raise BadRequest(f"no tensor's name starts with {brief(prefix)}")
+        names = enumerate(tensors.names())
+        return tensors.take(row for row, name in names if name.startswith(prefixes) == keep)
+
+    return await checkpoint.with_tensors(matching)
 
 
 async def _cast_floats(checkpoint: Checkpoint, arguments: str) -> Checkpoint:
@@ -40,7 +45,7 @@ async def _cast_floats(checkpoint: Checkpoint, arguments: str) -> Checkpoint:
             tensor, dtype=name, open=opener, checksums=checksums, verbatim=None
         )
 
-    return checkpoint.with_tensors([converted(tensor) for tensor in checkpoint.tensors])
+    return await checkpoint.with_tensors(lambda tensors: tensors.map(converted))
 
 
 async def _open_cast(tensor: Tensor, dtype: DType) -> Array:

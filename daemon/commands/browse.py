@@ -68,7 +68,7 @@ async def show_info(location: str, settings: Settings, as_json: bool) -> None:
         node = await enter(root, names)
         content = node.content if isinstance(node, InsideDirectory) else None
         if isinstance(content, Checkpoint) and not as_json:
-            print(*checkpoint_table(content), sep="\n")
+            print(*checkpoint_table(content, await content.manifest()), sep="\n")
         elif isinstance(node, InsideDirectory) and node.content.kind:
             await _copy_out(await node.lookup(INFO), INFO)
         elif isinstance(node, FileNode):

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from arrayfs.core.base.errors import brief
 from arrayfs.core.base.limits import human_size
 from arrayfs.core.model.checkpoint import Checkpoint
+from arrayfs.core.model.manifest import Manifest
 from arrayfs.core.model.tensor import Flaw
 from arrayfs.daemon.terminal import counted, printable, text_width
 
@@ -12,8 +13,8 @@ _WIDEST_COLUMN = 100  # One long name must not push every row apart.
 _SHOWN_METADATA = 20
 
 
-def checkpoint_table(checkpoint: Checkpoint) -> Iterator[str]:
-    tensors = sorted(checkpoint.tensors, key=lambda tensor: tensor.name)
+def checkpoint_table(checkpoint: Checkpoint, manifest: Manifest) -> Iterator[str]:
+    tensors = sorted(manifest.tensors, key=lambda tensor: tensor.name)
     sized = [tensor for tensor in tensors if tensor.flaw in (None, Flaw.PACKED)]
     rows = [("name", "dtype", "shape", "parameters", "bytes")]
     rows += [
@@ -27,10 +28,10 @@ def checkpoint_table(checkpoint: Checkpoint) -> Iterator[str]:
     ]
 
     yield printable(f"{checkpoint.name}: {checkpoint.format} checkpoint, {human_size(size)}")
-    for key, value in list(checkpoint.metadata.items())[:_SHOWN_METADATA]:
+    for key, value in list(manifest.metadata.items())[:_SHOWN_METADATA]:
         yield printable(f"  {key}: {brief(value)}")
-    if len(checkpoint.metadata) > _SHOWN_METADATA:
-        yield f"  and {len(checkpoint.metadata) - _SHOWN_METADATA:,} more; see --json"
+    if len(manifest.metadata) > _SHOWN_METADATA:
+        yield f"  and {len(manifest.metadata) - _SHOWN_METADATA:,} more; see --json"
     yield ""
     for row in rows:
         padding = [

@@ -41,7 +41,7 @@ async def about(nodes: NodeCache, path: Path, request: Request) -> Reply:
 
 async def _content(content: Content) -> dict[str, Any]:
     if isinstance(content, Checkpoint):  # Its tensors come a page at a time.
-        screen, info = "checkpoint", {"metadata": dict(content.metadata)}
+        screen, info = "checkpoint", {"metadata": dict((await content.manifest()).metadata)}
     elif isinstance(content, Choice):  # Its options are listed as folders.
         screen, info = "group", await content.describe()
     else:

@@ -12,7 +12,7 @@ _PAGE = 1000
 async def page(nodes: NodeCache, path: Path, request: Request) -> Reply:
     start, count = request.number("start", 0), request.number("count", 100, _PAGE)
     checkpoint, wanted = await nodes.content(path, Checkpoint), request.query.get("filter", "")
-    tensors = [each for each in checkpoint.tensors if wanted.lower() in each.name.lower()]
+    tensors = [each for each in await checkpoint.tensors() if wanted.lower() in each.name.lower()]
     tensors.sort(key=lambda tensor: tensor.name)
     shown = (await describe(checkpoint))["tensors"]
     rows = [

@@ -147,7 +147,7 @@ async def plan_destination(
     writers = registry.writers()
     kinds = " and ".join({w.pyramid_name: w for w in reversed(writers.values()) if w.pyramid_name})
     pyramid = None if level is None else await open_folder(folder)
-    if isinstance(pyramid, Checkpoint) and [each.name for each in pyramid.tensors] == ["0"]:
+    if isinstance(pyramid, Checkpoint) and list((await pyramid.tensors()).names()) == ["0"]:
         pyramid = None  # A first level, whose copy was stopped just before the group's metadata.
     if pyramid and level is not None:
         writer = writers.get(pyramid.format)

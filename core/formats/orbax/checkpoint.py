@@ -23,6 +23,7 @@ from arrayfs.core.io.file import File
 from arrayfs.core.io.folder import Folder, read_json
 from arrayfs.core.model.array import Array
 from arrayfs.core.model.checkpoint import Checkpoint
+from arrayfs.core.model.manifest import Manifest, TensorTable
 from arrayfs.core.model.tensor import Flaw, Tensor, check_count, flawed
 
 TREE_METADATA = "_METADATA"
@@ -94,18 +95,30 @@ async def _open_items(folder: Folder, entries: Sequence[Entry]) -> Checkpoint | 
     opened = await gather(_open_store, [folder.child(name) for name in items])
     if len(opened) <= 1:
         return opened[0] if opened else None
-    tensors = [
-        dataclasses.replace(tensor, name=f"{item}/{tensor.name}")
-        for item, checkpoint in zip(items, opened, strict=True)
-        for tensor in checkpoint.tensors
-    ]
-    return Checkpoint(folder.engine, folder.locate(), "orbax", tensors, {}, {})
+
+    async def load() -> Manifest:
+        tensors = [
+            dataclasses.replace(tensor, name=f"{item}/{tensor.name}")
+            for item, checkpoint in zip(items, opened, strict=True)
+            for tensor in await checkpoint.tensors()
+        ]
+        return Manifest(
+            TensorTable.of(tensors, sum([(await c.tensors()).footprint for c in opened]))
+        )
+
+    return await Checkpoint(folder.engine, folder.locate(), "orbax", load).checked()
 
 
 async def _open_store(folder: Folder) -> Checkpoint:
+    is_orbax = await _side_file(folder, TREE_METADATA) or await folder.has(MANIFEST)
+    format = "orbax" if is_orbax else "t5x"
+    load = partial(_read_manifest, folder, format)
+    return await Checkpoint(folder.engine, folder.locate(), format, load).checked()
+
+
+async def _read_manifest(folder: Folder, format: str) -> Manifest:
     document = await _side_file(folder, TREE_METADATA)
     in_database = await folder.has(MANIFEST)
-    format = "orbax" if document or in_database else "t5x"
     aggregate = await _read_aggregate(folder, format)
     promised = {*_promised(document), *aggregate.elsewhere}
     store, found = folder, set[str]()
@@ -133,7 +146,8 @@ async def _open_store(folder: Folder) -> Checkpoint:
     for source in (await _side_file(folder, STEP_METADATA), document):
         if isinstance(custom := source.get("custom_metadata"), dict):
             metadata |= custom
-    return Checkpoint(folder.engine, folder.locate(), format, list(tensors.values()), metadata, {})
+    held = sum(tensor.size for tensor in inline.values() if not tensor.flaw)
+    return Manifest(TensorTable.of(list(tensors.values()), held), metadata)
 
 
 async def _side_file(folder: Folder, name: str) -> dict[str, Any]:
