@@ -7,9 +7,10 @@ from typing import Any
 from arrayfs.core.base import names
 from arrayfs.core.base.errors import Changed, Damaged, brief, naming
 from arrayfs.core.base.tasks import gather
-from arrayfs.core.codecs.metadata import expect
+from arrayfs.core.codecs.metadata import PARSED_GROWTH, expect
 from arrayfs.core.formats import pytorch
 from arrayfs.core.formats.bintensors import file as bintensors
+from arrayfs.core.formats.common.parsing import Stage, reserve_header
 from arrayfs.core.formats.lfs.pointer import refuse_pointer
 from arrayfs.core.formats.pytorch.archive import open_file as open_pytorch
 from arrayfs.core.formats.safetensors import file as safetensors
@@ -37,20 +38,24 @@ async def open_shard(folder: Folder, name: str) -> Checkpoint | None:
 
 async def open_index(folder: Folder, name: str) -> Checkpoint | None:
     """As in transformers, the shards decide which tensors there are. The index breaks ties."""
-    if (index := await _read_index(folder, name)) is None:
+    if (index := await folder.file(name)) is None:
         return None
-    subject = folder.locate(name)
-    shards = await _open_shards(folder, subject, sorted(set(index[0].values())))
-    unused = [index]  # It is large, so it is read again if the manifest has been evicted.
+    engine, subject, shards = folder.engine, folder.locate(name), dict[str, Checkpoint]()
 
     async def load() -> Manifest:
-        found = unused.pop() if unused else await _read_index(folder, name)
-        if found is None or set(found[0].values()) != shards.keys():
-            raise Changed(f"{subject}: it has changed")
-        return await _join(folder.engine, subject, shards, *found)
+        async with reserve_header(engine, PARSED_GROWTH * index.size, Stage.SHARD_INDEX):
+            weights, metadata = await _read_index(folder, name)
+            files = sorted(set(weights.values()))
+            # The shards are opened only once, so that a later load sees the same versions.
+            if not shards:
+                shards.update(await _open_shards(folder, subject, files))
+            elif files != list(shards):
+                raise Changed(f"{subject}: it names other shards than it did")
+            return await _join(engine, subject, shards, weights, metadata)
 
-    format = next((shard.format for shard in shards.values()), "safetensors")
-    return await Checkpoint(folder.engine, subject, format, load).checked()
+    checkpoint = await Checkpoint(engine, subject, "safetensors", load).checked()
+    checkpoint.format = next((shard.format for shard in shards.values()), checkpoint.format)
+    return checkpoint
 
 
 async def open_numbered(folder: Folder, files: Sequence[str]) -> Checkpoint:
@@ -60,10 +65,10 @@ async def open_numbered(folder: Folder, files: Sequence[str]) -> Checkpoint:
     return await Checkpoint(folder.engine, subject, shards[files[0]].format, load).checked()
 
 
-async def _read_index(folder: Folder, name: str) -> tuple[dict[str, str], dict[str, Any]] | None:
+async def _read_index(folder: Folder, name: str) -> tuple[dict[str, str], dict[str, Any]]:
     """The shard of each tensor, and the metadata."""
     if (document := await read_json(folder, name)) is None:
-        return None
+        raise Changed(f"{folder.locate(name)}: it has been deleted")
     subject = folder.locate(name)
     with naming(subject):
         weights = expect(document.get("weight_map"), dict, "weight_map")

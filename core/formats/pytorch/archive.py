@@ -6,7 +6,7 @@ from typing import Any
 
 from arrayfs.core.base import limits
 from arrayfs.core.base.errors import Damaged, TooLarge, brief, naming
-from arrayfs.core.formats.common.parsing import reserve_header
+from arrayfs.core.formats.common.parsing import Stage, reserve_header
 from arrayfs.core.formats.common.sniffing import read_head
 from arrayfs.core.formats.pytorch.legacy import LEGACY_MAGIC, read_legacy
 from arrayfs.core.formats.pytorch.pickles import Object, Persistent, parse_pickle
@@ -67,7 +67,7 @@ async def _read_manifest(archive: ZipArchive, root: str) -> Manifest:
             saved = Object(pairs=_parse_constants(constants), state=saved)
         return storages.manifest(saved, size, checksums)
 
-    async with reserve_header(engine, PARSED_GROWTH * size, stage=1):
+    async with reserve_header(engine, PARSED_GROWTH * size, Stage.ARCHIVE_MEMBER):
         pickles = [await _read(archive, name) for name in names]
         with naming(file.name):
             return await engine.compute(partial(build, *pickles), PARSED_GROWTH * size)
