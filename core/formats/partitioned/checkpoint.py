@@ -8,13 +8,15 @@ one row. The index says all that the boxes' own `zarr.json` do, so reading needs
 import functools
 import math
 import re
+from array import array
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
 from arrayfs.core.base.errors import Damaged, brief, naming
-from arrayfs.core.codecs.metadata import expect, expect_shape
+from arrayfs.core.codecs.metadata import PARSED_GROWTH, expect, expect_shape
+from arrayfs.core.formats.common.parsing import reserve_header
 from arrayfs.core.formats.zarr import v3
 from arrayfs.core.formats.zarr.array import ZarrArray
 from arrayfs.core.formats.zarr.datatypes import v3_dtype
@@ -36,7 +38,7 @@ FINISHED = "finished"
 ROUND = re.compile(r"save-[0-9a-f]{32}")
 """The name of the folder of one try at saving."""
 
-_BOX_BYTES = 400  # About what a box of the parsed index takes in memory.
+_BOX_BYTES = 400  # About what a box or a layout takes in memory.
 _NUMERIC = re.compile(r"bool|(u?int|b?float|complex)\d+(_\w+)?")
 
 
@@ -108,7 +110,16 @@ class _Box(Array):
         await self._stored.read_with(region, out, context)
 
 
-def _tensor(folder: Folder, number: int, entry: object, partitions: Sequence[object]) -> Tensor:
+class _Layout(NamedTuple):
+    """What the index says of a tensor, besides its name. Most tensors share it with others."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    chunks: tuple[int, ...]
+    partition: int
+
+
+def _parse_entry(entry: object, partitions: Sequence[object]) -> tuple[str, _Layout]:
     fields = expect(entry, dict, "a tensor")
     name = expect(fields.get("name"), str, "a tensor's name")
     with naming(f"tensor {brief(name)}"):
@@ -118,10 +129,16 @@ def _tensor(folder: Folder, number: int, entry: object, partitions: Sequence[obj
             raise Damaged(f"the dtype {brief(dtype)} is not one that arrayfs knows")
         if not 0 <= (at := expect(fields.get("partition"), int, "partition")) < len(partitions):
             raise Damaged(f"there is no partition {at}")
-    subject = f"{folder.locate()}, tensor {brief(name)}"
+    return name, _Layout(dtype, shape, chunks, at)
 
-    @functools.cache
-    def join() -> Array:
+
+def _tensor(
+    folder: Folder, number: int, name: str, layout: _Layout, partitions: Sequence[object]
+) -> Tensor:
+    dtype, shape, chunks, at = layout
+
+    async def open_tensor() -> Array:
+        subject = f"{folder.locate()}, tensor {brief(name)}"
         with naming(subject):
             boxes = [parse_box(box, len(shape)) for box in expect(partitions[at], list, "boxes")]
             check_cover(shape, boxes)
@@ -129,12 +146,9 @@ def _tensor(folder: Folder, number: int, entry: object, partitions: Sequence[obj
             (box, _Box(folder.child(box_folder(number, n)), regions.shape_of(box), dtype, chunks))
             for n, box in enumerate(boxes or [regions.whole(shape)])
         ]
-        array = SlicedArray(shape, pieces, chunks)
-        array.name = subject
-        return array
-
-    async def open_tensor() -> Array:
-        return join()
+        joined = SlicedArray(shape, pieces, chunks)
+        joined.name = subject
+        return joined
 
     slab = math.prod([*chunks[:1], *shape[1:]])
     return Tensor(name, dtype, shape, open_tensor, slab=max(1, slab))
@@ -156,17 +170,33 @@ async def open_partitioned(folder: Folder) -> Checkpoint | None:
 
 
 async def _read_manifest(saved: Folder) -> Manifest:
-    index = await read_json(saved, INDEX)
-    with naming(saved.locate(INDEX)):
-        if index is None:
-            raise Damaged("it is missing")
-        entries = expect(index.get("tensors"), list, "tensors")
-        check_count(len(entries))
-        partitions = expect(index.get("partitions"), list, "partitions")
-        tensors = [_tensor(saved, n, entry, partitions) for n, entry in enumerate(entries)]
-        if len({tensor.name for tensor in tensors}) < len(tensors):
-            raise Damaged("two tensors have the same name")
-        metadata = expect(index.get("metadata", {}), dict, "metadata")
+    file = await saved.file(INDEX)
+    async with reserve_header(saved.engine, size := PARSED_GROWTH * (file.size if file else 0)):
+        index = await read_json(saved, INDEX)
+        with naming(saved.locate(INDEX)):
+            if index is None:
+                raise Damaged("it is missing")
+            return await saved.engine.compute(functools.partial(_manifest, saved, index), size)
+
+
+def _manifest(saved: Folder, index: Mapping[str, Any]) -> Manifest:
+    entries = expect(index.get("tensors"), list, "tensors")
+    check_count(len(entries))
+    partitions = expect(index.get("partitions"), list, "partitions")
+    names, layout_of, numbers = [], array("i"), dict[_Layout, int]()
+    for entry in entries:
+        name, layout = _parse_entry(entry, partitions)
+        names.append(name)
+        layout_of.append(numbers.setdefault(layout, len(numbers)))
+    if len(set(names)) < len(names):
+        raise Damaged("two tensors have the same name")
+    layouts = list(numbers)
+
+    def make(row: int, name: str) -> Tensor:
+        return _tensor(saved, row, name, layouts[layout_of[row]], partitions)
+
+    metadata = expect(index.get("metadata", {}), dict, "metadata")
     carried = {key: value for key, value in metadata.items() if isinstance(value, str)}
     boxes = sum(len(each) for each in partitions if isinstance(each, list))
-    return Manifest(TensorTable.of(tensors, _BOX_BYTES * boxes), metadata, carried)
+    size = _BOX_BYTES * (boxes + len(layouts)) + 4 * len(names)
+    return Manifest(TensorTable(names, make, size), metadata, carried)
