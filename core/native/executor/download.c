@@ -1,0 +1,490 @@
+#include "executor/download.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+#include <strings.h>
+#include <time.h>
+
+#include "executor/scheduler.h"
+#include "http/network.h"
+
+enum {
+    ERROR_BYTES = 16 * KiB,
+    SKIPPED_BYTES = 1024 * MiB, /* As in `core/base/limits.py`. */
+};
+
+typedef enum {
+    RECEIVING,
+    RECEIVING_UNSIZED, /* It is the whole object, and only its end tells the size. */
+    NOT_AN_OBJECT,
+    FAULTY,
+    START_OVER, /* The object has changed since the attempt that is being resumed. */
+    ASK_AGAIN,
+    UNSETTLED,
+} Stage;
+
+/* The network thread has it while `is_running`, and then touches nothing of the fetch. */
+struct Download {
+    Transfer transfer;
+    Fetch *fetch;
+    bool is_running;
+    Source *source;
+    Route *route;
+    char *key, *pinned, *unless, *link;
+    Span span;
+    int64_t limit, pinned_size;
+    double silence, reissue_window;
+    bool accepts_gzip, asks_for_size, has_waited;
+
+    Value *value; /* Its bytes are those received so far, in this attempt or earlier ones. */
+    Span wanted;
+    int64_t furthest;
+
+    Stage stage;
+    int64_t position; /* Where in the object the next byte of the reply lies. */
+    int64_t end;
+    double progressed;
+    Text body;
+    Fault fault;
+};
+
+static Download *download_of(Transfer *transfer) { return OWNER(transfer, Download, transfer); }
+
+static bool is(Slice text, const char *word) {
+    return text.size == strlen(word) && !strncasecmp(text.data, word, text.size);
+}
+
+static void add_header(Transfer *transfer, const char *name, const char *value, const char *quote) {
+    Text line = {0};
+    text_format(&line, "%s: %s%s%s", name, quote, value, quote);
+    transfer_add_header(transfer, line.data);
+    text_free(&line);
+}
+
+static void add_range(Download *download) {
+    Span span = download->span;
+    char range[64];
+    if (download->value)
+        span = (Span){download->wanted.start + download->value->bytes.size, download->wanted.stop};
+    if (download->asks_for_size) span = (Span){0, 1};
+    if (span.start == 0 && span.stop == INT64_MAX) return;
+    int size = sprintf(range, span.start < 0 ? "bytes=%" PRId64 : "bytes=%" PRId64 "-", span.start);
+    if (span.start >= 0 && span.stop < INT64_MAX)
+        sprintf(range + size, "%" PRId64, GREATER(span.start, span.stop - 1));
+    add_header(&download->transfer, "Range", range, "");
+}
+
+static void add_condition(Download *download, const char *generation, bool must_match) {
+    Transfer *transfer = &download->transfer;
+    const char *header = must_match ? "If-Match" : "If-None-Match";
+    if (!generation || !*generation) return;
+    if (download->route->dialect == GCS) {
+        text_add_string(&transfer->url, must_match ? "&ifGenerationMatch=" : "&ifGenerationNotMatch=");
+        text_add_escaped(&transfer->url, slice_of(generation), "_.-~");
+    } else if (download->route->dialect == S3) {
+        add_header(transfer, header, generation, "\"");
+    } else if (!must_match && generation[strlen(generation) - 1] == '"') {
+        /* Web servers differ on If-Match with weak tags, so that is checked on the answer. */
+        add_header(transfer, header, generation, "");
+    }
+}
+
+static void prepare(Transfer *transfer) {
+    Download *download = download_of(transfer);
+    const Route *route = download->route;
+    transfer_clear_request(transfer);
+    text_add_string(&transfer->url, route->prefix);
+    text_add_escaped(&transfer->url, slice_of(download->key), route->dialect == GCS ? "_.-~" : "_.-~/");
+    text_add_string(&transfer->url, route->suffix);
+    for (const struct curl_slist *line = route->headers; line; line = line->next)
+        transfer_add_header(transfer, line->data);
+    /* Unless we accept gzip, GCS unpacks an object stored so, and ignores the range. Other servers
+     * would compress on the fly, and ignore it too. */
+    const bool accepts_gzip = download->accepts_gzip || route->dialect == GCS;
+    transfer_add_header(transfer, accepts_gzip ? "Accept-Encoding: gzip" : "Accept-Encoding: identity");
+    add_range(download);
+    add_condition(download, download->value ? download->value->generation : download->pinned, true);
+    add_condition(download, download->unless, false);
+    if (*route->scope) route_sign(route, transfer, time(NULL));
+    if (download->link) transfer_move(transfer, download->link);
+    text_clear(&download->body);
+    download->stage = NOT_AN_OBJECT;
+    download->progressed = 0;
+}
+
+static Slice generation_of(const Download *download) {
+    const Transfer *transfer = &download->transfer;
+    const Dialect dialect = download->route->dialect;
+    if (dialect == HUB) return slice_of(download->route->generation);
+    Slice tag = transfer_header(transfer, dialect == GCS ? "x-goog-generation" : "ETag");
+    if (dialect == WEB && !tag.size) return transfer_header(transfer, "Last-Modified");
+    while (dialect == S3 && tag.size && *tag.data == '"') tag.data++, tag.size--;
+    while (dialect == S3 && tag.size && tag.data[tag.size - 1] == '"') tag.size--;
+    return tag;
+}
+
+/* False if the generation is a time in this very second, which a change would not alter. */
+static bool is_settled(const Transfer *transfer) {
+    const Slice modified = transfer_header(transfer, "Last-Modified");
+    const Slice date = transfer_header(transfer, "Date"), tag = transfer_header(transfer, "ETag");
+    if (!modified.size || modified.size != date.size || memcmp(modified.data, date.data, date.size))
+        return true;
+    /* The tags of nginx are the time in seconds, and the size. */
+    const char *digits = "0123456789abcdef";
+    return tag.size && !(tag.size > 11 && strspn(tag.data + 1, digits) == 8 && tag.data[9] == '-' &&
+                         strspn(tag.data + 10, digits) == tag.size - 11);
+}
+
+/* A number of at most 18 digits, or -1. */
+static int64_t read_number(const char **text) {
+    const size_t size = strspn(*text, "0123456789");
+    const char *digits = *text;
+    *text += size;
+    return size && size <= 18 ? strtoll(digits, NULL, 10) : -1;
+}
+
+/* Each is -1 unless it is stated. */
+static void read_content_range(const Transfer *transfer, int64_t *first, int64_t *size) {
+    const Slice stated = transfer_header(transfer, "Content-Range");
+    *first = *size = -1;
+    if (stated.size < 9 || strncmp(stated.data, "bytes ", 6)) return;
+    const char *at = stated.data + 6, *slash = memchr(stated.data, '/', stated.size);
+    const int64_t start = read_number(&at);
+    if (!slash++) return;
+    const int64_t total = read_number(&slash);
+    if (slash != stated.data + stated.size) return;
+    *first = *at == '-' ? start : -1;
+    *size = total;
+}
+
+static void drop_value(Download *download) {
+    value_release(download->value);
+    download->value = NULL;
+}
+
+static bool check_skipped(int64_t size, Fault *fault) {
+    return size <= SKIPPED_BYTES ||
+           fail(fault, TOO_LARGE, "the server ignores ranges, so this read would first have to "
+                "fetch more than the limit of %s", human_size(SKIPPED_BYTES).text);
+}
+
+/* `found` is the version in the reply, without bytes. This takes it over. */
+static Stage choose_version(Download *download, Value *found) {
+    const Value *resumed = download->value;
+    const char *pinned = resumed ? resumed->generation : download->pinned;
+    const int64_t size = resumed ? resumed->size : download->pinned_size;
+    if (pinned && !is_pinned_version(pinned, size, found->generation, found->size)) {
+        value_release(found);
+        drop_value(download);
+        fail_as_changed(&download->fault);
+        return download->pinned ? FAULTY : START_OVER;
+    }
+    if (resumed && found->size >= 0) {
+        value_release(found);
+        return RECEIVING;
+    }
+    drop_value(download);
+    download->value = found;
+    if (download->unless && *download->unless && !strcmp(download->unless, found->generation)) {
+        found->presence = UNCHANGED;
+        download->wanted = (Span){0, 0};
+        return RECEIVING;
+    }
+    if (found->size < 0) return RECEIVING_UNSIZED;
+    download->wanted = span_within(download->span, found->size);
+    const int64_t length = download->wanted.stop - download->wanted.start;
+    if (!check_size(length, download->limit, &download->fault)) return FAULTY;
+    if (!(found->blob = blob_new(length))) return fail(&download->fault, NO_MEMORY, " "), FAULTY;
+    found->bytes.data = found->blob->data;
+    return RECEIVING;
+}
+
+static int64_t missing_bytes(const Download *download) {
+    return download->wanted.stop - download->wanted.start - download->value->bytes.size;
+}
+
+static Stage read_head(Download *download) {
+    const Transfer *transfer = &download->transfer;
+    const int status = transfer->status;
+    const bool asked_for_size = download->asks_for_size;
+    int64_t first = 0, size = transfer_length(transfer);
+    download->end = size;
+    if (status != 200 && status != 206 && status != 416) return NOT_AN_OBJECT;
+    if (download->route->dialect == WEB) {
+        if (!download->accepts_gzip &&
+            is(transfer_header(transfer, "x-goog-stored-content-encoding"), "gzip"))
+            return download->accepts_gzip = true, ASK_AGAIN;
+        if (!download->pinned && !download->value && !download->has_waited && !is_settled(transfer))
+            return download->has_waited = true, UNSETTLED;
+    }
+    if (status != 200) read_content_range(transfer, &first, &size);
+    download->asks_for_size = false;
+    if (status == 416 && size < 0 && !asked_for_size) return download->asks_for_size = true, ASK_AGAIN;
+    if (status == 416) first = size = GREATER(size, 0); /* It lacks even a first byte. */
+    if (first < 0 || (status == 206 && size < 0))
+        return fail(&download->fault, STORE_FAILED, "the server sent a part without saying which"), FAULTY;
+
+    Value *found = value_new(PRESENT, generation_of(download));
+    const Slice encoding = transfer_header(transfer, "Content-Encoding");
+    found->size = size;
+    found->is_gzipped = is(encoding, "gzip") || is(encoding, "x-gzip");
+    found->mtime_ns = download->route->dialect == HUB ? download->route->mtime_ns
+                                                      : transfer_time_ns(transfer, "Last-Modified");
+    download->position = first;
+    download->end = download->end < 0 ? INT64_MAX : first + download->end;
+    const Stage stage = choose_version(download, found);
+    if (stage != RECEIVING || !missing_bytes(download)) return stage;
+    const int64_t next = download->wanted.stop - missing_bytes(download);
+    if (first <= next) return check_skipped(next - first, &download->fault) ? RECEIVING : FAULTY;
+    fail(&download->fault, STORE_FAILED, "asked for byte %" PRId64 " and was sent byte %" PRId64,
+         next, first);
+    return FAULTY;
+}
+
+/* Whether to go on. A little that is not wanted is received too, to keep the connection. */
+static bool wants_more(const Download *download) {
+    switch (download->stage) {
+    case RECEIVING:
+        return missing_bytes(download) || download->end - download->position <= DRAINED_BYTES;
+    case RECEIVING_UNSIZED: return true;
+    case NOT_AN_OBJECT: return download->body.size <= DRAINED_BYTES;
+    default: return false;
+    }
+}
+
+static bool take_head(Transfer *transfer) {
+    Download *download = download_of(transfer);
+    download->stage = read_head(download);
+    return wants_more(download);
+}
+
+static void take_sized(Download *download, Slice bytes) {
+    Value *value = download->value;
+    const int64_t missing = missing_bytes(download);
+    const int64_t skipped = download->wanted.stop - missing - download->position;
+    if (!missing || skipped >= (int64_t)bytes.size) return;
+    const size_t size = LESSER(missing, (int64_t)bytes.size - skipped);
+    memcpy(value->blob->data + value->bytes.size, bytes.data + skipped, size);
+    value->bytes.size += size;
+}
+
+static void take_unsized(Download *download, Slice bytes) {
+    const Span span = download->span;
+    const int64_t at = download->position, size = bytes.size;
+    Text *kept = &download->body;
+    const int64_t start = LESSER(size, GREATER(0, GREATER(0, span.start) - at));
+    text_add(kept, bytes.data + start, GREATER(0, LESSER(size, span.stop - at) - start));
+    int64_t wanted = kept->size;
+    if (span.start < 0 && wanted > -span.start) wanted = -span.start;
+    if (kept->size / 2 > (size_t)wanted) {
+        memmove(kept->data, kept->data + kept->size - wanted, wanted);
+        kept->size = wanted;
+    }
+    if (!check_size(wanted, download->limit, &download->fault) ||
+        !check_skipped(at + size - wanted, &download->fault))
+        download->stage = FAULTY;
+}
+
+static bool take_body(Transfer *transfer, Slice bytes, double now) {
+    Download *download = download_of(transfer);
+    if (download->stage == NOT_AN_OBJECT) {
+        text_add(&download->body, bytes.data, bytes.size);
+        return wants_more(download);
+    }
+    if (download->stage == RECEIVING) take_sized(download, bytes);
+    else take_unsized(download, bytes);
+    download->position += bytes.size;
+    /* Receiving the same bytes again is no progress, or a failing read could go on for ever. */
+    if (download->position > download->furthest) {
+        download->furthest = download->position;
+        download->progressed = now;
+        transfer->deadline = now + download->silence;
+        transfer->reissue_until = now + download->reissue_window;
+    }
+    return wants_more(download);
+}
+
+static Stage finish_unsized(Download *download) {
+    Value *value = download->value;
+    const int64_t size = value->size = download->position;
+    if (download->pinned && size != download->pinned_size) {
+        fail(&download->fault, STORE_FAILED,
+             "the server sent %" PRId64 " bytes of an object of %" PRId64, size, download->pinned_size);
+        return FAULTY;
+    }
+    download->wanted = span_within(download->span, size);
+    const size_t length = download->wanted.stop - download->wanted.start;
+    value->blob = blob_copy((Slice){text_string(&download->body) + download->body.size - length, length});
+    if (!value->blob) return fail(&download->fault, NO_MEMORY, " "), FAULTY;
+    value->bytes = (Slice){value->blob->data, length};
+    return RECEIVING;
+}
+
+/* A proxy that has lost its route answers 404 too, so it must be in the store's own words. */
+static bool says_absent(const Download *download) {
+    static const char *const words[] = {[GCS] = "No such object", [S3] = "<Code>NoSuchKey</Code>"};
+    const Transfer *transfer = &download->transfer;
+    const Dialect dialect = download->route->dialect;
+    if (transfer->redirects || (transfer->status != 404 && transfer->status != 410)) return false;
+    if (dialect == HUB)
+        return transfer->status == 404 && is(transfer_header(transfer, "X-Error-Code"), "EntryNotFound");
+    return dialect == WEB || strstr(text_string(&download->body), words[dialect]);
+}
+
+static void conclude_odd(Download *download) {
+    Fetch *fetch = download->fetch;
+    const int status = download->transfer.status;
+    const Slice words = transfer_status_text(&download->transfer);
+    const bool is_gone = status == 412 || says_absent(download);
+    Fault cause;
+    if (status == 304 && download->unless) {
+        fetch_succeed(fetch, value_new(UNCHANGED, (Slice){0}));
+    } else if (status == 408 || status == 429 || status >= 500 || download->link) {
+        if (download->link) source_keep_link(download->source, download->key, NULL);
+        fail(&cause, STORE_FAILED, "%sHTTP %.*s", download->link ? "its download link answered " : "",
+             (int)LESSER(words.size, 100), words.data);
+        fetch_retry(fetch, HAS_FAILED, cause.text, 0);
+    } else if (is_gone && download->pinned) {
+        fail_as_changed(&cause);
+        fetch_fail(fetch, &cause);
+    } else if (is_gone && download->value) {
+        drop_value(download);
+        fetch_retry(fetch, HAS_FAILED, "the object changed during the read", 0);
+    } else if (is_gone && status != 412) {
+        fetch_succeed(fetch, value_new(ABSENT, (Slice){0}));
+    } else {
+        fetch_ask(fetch, CALL_EXPLAIN);
+    }
+}
+
+static void conclude_object(Download *download) {
+    Value *value = download->value;
+    download->value = NULL;
+    if (download->stage == RECEIVING) {
+        fetch_succeed(download->fetch, value);
+    } else {
+        const Fault fault = download->fault;
+        value_release(value);
+        fetch_fail(download->fetch, &fault);
+    }
+}
+
+static void conclude(Download *download, Ending ending) {
+    Fetch *fetch = download->fetch;
+    const Transfer *transfer = &download->transfer;
+    const Stage stage = download->stage;
+    if (stage == FAULTY || (stage == RECEIVING && !missing_bytes(download))) {
+        /* A redirect may lead to a login page, which only the backend can tell from the object. */
+        if (transfer->redirects) fetch_ask(fetch, CALL_EXPLAIN);
+        else conclude_object(download);
+    } else if (stage == ASK_AGAIN) {
+        fetch_again(fetch, 0);
+    } else if (stage == UNSETTLED) { /* After that second, any further change shows in its time. */
+        fetch->retry.progressed = monotonic() + 1;
+        fetch_again(fetch, 1);
+    } else if (stage == START_OVER) {
+        fetch_retry(fetch, HAS_FAILED, "the object changed during the read", 0);
+    } else if (stage == NOT_AN_OBJECT && (ending == COMPLETE || ending == STOPPED)) {
+        conclude_odd(download);
+    } else if (ending == REFUSED) {
+        const Fault fault = transfer->cause;
+        fetch_fail(fetch, &fault);
+    } else {
+        /* Only what is known to be one version, and to be the object, can be resumed. */
+        const Value *value = download->value;
+        if (value && (!value->blob || !*value->generation)) drop_value(download);
+        const Setback setback = ending == STALLED ? HAS_STALLED : ending == SILENT ? WAS_SILENT : HAS_FAILED;
+        const char *cause = ending == COMPLETE ? "the reply was cut off" : transfer->cause.text;
+        fetch_retry(fetch, setback, cause, download->progressed);
+    }
+}
+
+static void download_free(Download *download) {
+    transfer_free(&download->transfer);
+    drop_value(download);
+    text_free(&download->body);
+    route_release(download->route);
+    source_release(download->source);
+    free(download->key);
+    free(download->pinned);
+    free(download->unless);
+    free(download->link);
+    free(download);
+}
+
+static void end(Transfer *transfer, Ending ending) {
+    Download *download = download_of(transfer);
+    const int64_t date_ns = transfer->has_head ? transfer_time_ns(transfer, "Date") : 0;
+    if (download->stage == RECEIVING_UNSIZED && ending == COMPLETE)
+        download->stage = finish_unsized(download);
+    executor_lock();
+    download->is_running = false;
+    if (transfer->has_head) download->source->date_ns = date_ns;
+    if (download->fetch) conclude(download, ending);
+    else download_free(download);
+    executor_unlock();
+}
+
+static char *copy_or_null(const char *string) { return string ? string_copy(slice_of(string)) : NULL; }
+
+static Download *download_new(Fetch *fetch) {
+    static const TransferHandlers handlers = {prepare, take_head, take_body, NULL, end};
+    Download *download = allocate_small(sizeof *download);
+    Source *source = download->source = source_hold(fetch->source);
+    download->fetch = fetch;
+    download->key = copy_or_null(fetch->key);
+    download->pinned = copy_or_null(fetch->pinned);
+    download->unless = copy_or_null(fetch->known ? fetch->known->generation : NULL);
+    download->span = fetch->span;
+    download->limit = fetch->limit;
+    download->pinned_size = fetch->pinned_size;
+    download->transfer.handlers = &handlers;
+    download->transfer.client = source->client;
+    download->transfer.method = "GET";
+    download->transfer.upload_size = -1;
+    download->transfer.stalls = &source->object_stalls;
+    return download;
+}
+
+void download_start(Fetch *fetch, double pause) {
+    if (!fetch->download) fetch->download = download_new(fetch);
+    Download *download = fetch->download;
+    Transfer *transfer = &download->transfer;
+    route_release(download->route);
+    download->route = route_hold(fetch->source->route);
+    free(download->link);
+    download->link = copy_or_null(source_link(fetch->source, fetch->key));
+    transfer->follows_redirects = download->route->dialect != S3;
+    transfer->not_before = monotonic() + pause;
+    const double patience = retry_attempt(&fetch->retry, transfer->not_before);
+    download->silence = fetch->retry.silence;
+    download->reissue_window = patience / 4;
+    transfer->deadline = transfer->not_before + patience;
+    transfer->reissue_until = transfer->not_before + download->reissue_window;
+    if ((download->is_running = network_start(transfer))) return;
+    Fault fault;
+    fail(&fault, STORE_FAILED, "the process has no room for another thread or descriptor");
+    fetch_fail(fetch, &fault);
+}
+
+void download_detach(Download *download) {
+    download->fetch = NULL;
+    if (download->is_running) network_cancel(&download->transfer);
+    else download_free(download);
+}
+
+OddReply download_reply(const Download *download) {
+    const size_t size = download->stage == NOT_AN_OBJECT ? download->body.size : 0;
+    const Slice body = {text_string(&download->body), LESSER(size, ERROR_BYTES)};
+    return (OddReply){&download->transfer, download->route, body};
+}
+
+void download_accept(Download *download) {
+    if (download->stage == NOT_AN_OBJECT) {
+        fetch_retry(download->fetch, HAS_FAILED, "its reply was not the object", 0);
+        return;
+    }
+    if (download->route->dialect == HUB)
+        source_keep_link(download->source, download->key, text_string(&download->transfer.url));
+    conclude_object(download);
+}

@@ -1,0 +1,126 @@
+#include "executor/fetch.h"
+
+#include "executor/download.h"
+#include "executor/job.h"
+#include "executor/local.h"
+#include "executor/scheduler.h"
+
+bool is_pinned_version(const char *pinned, int64_t pinned_size, const char *generation, int64_t size) {
+    return (size < 0 || size == pinned_size) && (!*pinned || !*generation || !strcmp(pinned, generation));
+}
+
+bool fail_as_changed(Fault *fault) {
+    return fail(fault, CHANGED, "changed or deleted while it was open");
+}
+
+bool check_size(int64_t size, int64_t limit, Fault *fault) {
+    return size <= limit || fail(fault, TOO_LARGE, "its size, %s, is over the limit of %s",
+                                 human_size(size).text, human_size(limit).text);
+}
+
+Fetch *fetch_new(Source *source, const char *key, Lane lane) {
+    Fetch *fetch = allocate_small(sizeof *fetch + strlen(key) + 1);
+    strcpy(fetch->key, key);
+    fetch->source = source_hold(source);
+    fetch->lane = lane;
+    list_init(&fetch->parts);
+    return fetch;
+}
+
+void fetch_start(Fetch *fetch) {
+    if (fetch->source) {
+        fetch->source->fetches++;
+        retry_begin(&fetch->retry, &fetch->source->health);
+    }
+    fetch_again(fetch, 0);
+}
+
+void fetch_again(Fetch *fetch, double pause) {
+    Source *source = fetch->source;
+    if (!source) fetch_ask(fetch, CALL_READ);
+    else if (source->root) local_start(fetch, pause);
+    else if (source->route && monotonic() < source->route->expires) download_start(fetch, pause);
+    else fetch_ask(fetch, CALL_ROUTE);
+}
+
+void fetch_ask(Fetch *fetch, Call call) {
+    EACH(link, &fetch->parts) {
+        Link *waiters = &OWNER(link, Entry, link)->waiters;
+        if (list_is_empty(waiters)) continue;
+        task_call(OWNER(waiters->next, Task, link), call);
+        return;
+    }
+}
+
+/* The part of the fetch's `value` that `entry` names. */
+static Value *part_of(const Fetch *fetch, Value *value, const Entry *entry) {
+    if (entry->name.start == fetch->span.start && entry->name.stop == fetch->span.stop)
+        return value_hold(value);
+    const Span wanted = {entry->name.start - fetch->span.start, entry->name.stop - fetch->span.start};
+    const Span found = span_within(wanted, value->bytes.size);
+    Value *part = value_like(value);
+    part->blob = blob_hold(value->blob);
+    part->bytes = (Slice){value->bytes.data + found.start, found.stop - found.start};
+    return part;
+}
+
+/* With neither `value` nor `fault`, nobody waits. */
+static void end(Fetch *fetch, Value *value, const Fault *fault) {
+    EACH(link, &fetch->parts) {
+        Entry *entry = OWNER(link, Entry, link);
+        Value *part = value ? part_of(fetch, value, entry) : NULL;
+        for (Link *waiter; (waiter = list_pop(&entry->waiters));) {
+            Task *task = OWNER(waiter, Task, link);
+            task->job->has_stalled |= fetch->has_stalled;
+            if (part) task_receive(task, entry, part);
+            else task_fail(task, fault);
+        }
+        /* Only the store can say that something is absent, so that is always worth keeping. */
+        entry->is_retained |= part && part->presence == ABSENT;
+        entry_settle(entry, part);
+    }
+    if (fetch->source) {
+        const bool has_given_up = fault && (fault->kind == TIMED_OUT || fault->kind == STORE_FAILED);
+        retry_end(&fetch->retry, (value || fault) && !has_given_up);
+        fetch->source->fetches--;
+    }
+    if (fetch->download) download_detach(fetch->download);
+    if (fetch->local) local_detach(fetch->local);
+    scheduler_note_room();
+    source_release(fetch->source);
+    value_release(fetch->known);
+    value_release(value);
+    free(fetch->pinned);
+    free(fetch);
+}
+
+void fetch_abandon(Fetch *fetch) { end(fetch, NULL, NULL); }
+void fetch_fail(Fetch *fetch, const Fault *fault) { end(fetch, NULL, fault); }
+
+void fetch_succeed(Fetch *fetch, Value *value) {
+    const Value *known = fetch->known;
+    if (value->presence == ABSENT && fetch->pinned) {
+        Fault fault;
+        fail_as_changed(&fault);
+        value_release(value);
+        fetch_fail(fetch, &fault);
+        return;
+    }
+    if (fetch->source) fetch->source->fetched_bytes += value->bytes.size;
+    if (value->presence == UNCHANGED && known) {
+        value_release(value);
+        value = value_like(known);
+        value->blob = blob_hold(known->blob);
+        value->bytes = known->bytes;
+    }
+    value->answered = monotonic();
+    end(fetch, value, NULL);
+}
+
+void fetch_retry(Fetch *fetch, Setback setback, const char *cause, double progressed) {
+    Fault fault;
+    const double pause = retry_after(&fetch->retry, setback, cause, progressed, &fault);
+    fetch->has_stalled |= setback == HAS_STALLED;
+    if (pause < 0) fetch_fail(fetch, &fault);
+    else fetch_again(fetch, pause);
+}

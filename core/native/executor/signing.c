@@ -1,0 +1,53 @@
+/* AWS Signature Version 4 for a GET without a query. Python derives the day's key. */
+#include <openssl/hmac.h>
+#include <openssl/sha.h>
+#include <time.h>
+
+#include "executor/source.h"
+
+#define EMPTY_BODY "e3b0c44298fc1c149afbf4c8996fb92427ae41e4649b934ca495991b7852b855"
+
+static void add_hex(Text *text, const unsigned char digest[SHA256_DIGEST_LENGTH]) {
+    static const char digits[] = "0123456789abcdef";
+    for (int at = 0; at < SHA256_DIGEST_LENGTH; at++)
+        text_add(text, (char[]){digits[digest[at] >> 4], digits[digest[at] & 15]}, 2);
+}
+
+void route_sign(const Route *route, Transfer *transfer, int64_t now) {
+    const time_t moment = LESSER(now, route->last_second);
+    char date[24];
+    strftime(date, sizeof date, "%Y%m%dT%H%M%SZ", gmtime_r(&moment, &(struct tm){0}));
+    const char *const headers[][2] = {
+        {"host", route->host},
+        {"x-amz-content-sha256", EMPTY_BODY},
+        {"x-amz-date", date},
+        {"x-amz-security-token", route->token},
+    };
+    const char *host = strstr(text_string(&transfer->url), "//");
+    Text request = {0}, names = {0}, line = {0};
+    text_format(&request, "GET\n%s\n\n", host ? strchrnul(host + 2, '/') : "/");
+    for (int at = 0; at < (*route->token ? 4 : 3); at++) {
+        text_format(&request, "%s:%s\n", headers[at][0], headers[at][1]);
+        text_format(&names, "%s%s", at ? ";" : "", headers[at][0]);
+        text_format(&line, "%s: %s", headers[at][0], headers[at][1]);
+        transfer_add_header(transfer, line.data);
+        text_clear(&line);
+    }
+    text_format(&request, "\n%s\n" EMPTY_BODY, names.data);
+
+    unsigned char digest[SHA256_DIGEST_LENGTH];
+    SHA256((const unsigned char *)request.data, request.size, digest);
+    text_clear(&request);
+    text_format(&request, "AWS4-HMAC-SHA256\n%s\n%s\n", date, route->scope);
+    add_hex(&request, digest);
+    HMAC(EVP_sha256(), route->signing_key, sizeof route->signing_key,
+         (const unsigned char *)request.data, request.size, digest, NULL);
+
+    text_format(&line, "Authorization: AWS4-HMAC-SHA256 Credential=%s/%s, SignedHeaders=%s, "
+                "Signature=", route->access_key, route->scope, names.data);
+    add_hex(&line, digest);
+    transfer_add_header(transfer, line.data);
+    text_free(&request);
+    text_free(&names);
+    text_free(&line);
+}

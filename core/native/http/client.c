@@ -1,0 +1,79 @@
+#include "http/client.h"
+
+#include <openssl/err.h>
+#include <openssl/ssl.h>
+#include <strings.h>
+
+#include "base/text.h"
+
+enum { SETTINGS = sizeof(ClientSettings) / sizeof(const char *) };
+
+struct Client {
+    Client *next;
+    union {
+        ClientSettings settings;
+        const char *strings[SETTINGS];
+    };
+    X509_STORE *trusted; /* NULL if libcurl uses another TLS library than OpenSSL. */
+};
+
+static Client *clients;
+
+static const char *unless_empty(const char *string) { return *string ? string : NULL; }
+
+/* libcurl would parse the certificates again for each connection, which takes 30 ms. */
+static X509_STORE *load_trusted(const ClientSettings *settings) {
+    const char *library = curl_version_info(CURLVERSION_NOW)->ssl_version;
+    if (!library || strncmp(library, "OpenSSL/", 8)) return NULL;
+    if (strtoul(library + 8, NULL, 10) != OpenSSL_version_num() >> 28) return NULL;
+    X509_STORE *store = X509_STORE_new();
+    if (store && *settings->ca_file) X509_STORE_load_locations(store, settings->ca_file, NULL);
+    if (store && *settings->ca_folder) X509_STORE_load_locations(store, NULL, settings->ca_folder);
+    ERR_clear_error(); /* A file that cannot be read shows as a certificate that is not trusted. */
+    return store;
+}
+
+const Client *client_for(const ClientSettings *settings) {
+    const Client wanted = {.settings = *settings};
+    for (const Client *client = clients; client; client = client->next) {
+        int same = 0;
+        while (same < SETTINGS && !strcmp(client->strings[same], wanted.strings[same])) same++;
+        if (same == SETTINGS) return client;
+    }
+    if (!clients && curl_global_init(CURL_GLOBAL_DEFAULT)) return NULL;
+    Client *client = allocate_small(sizeof *client);
+    for (int at = 0; at < SETTINGS; at++)
+        client->strings[at] = string_copy(slice_of(wanted.strings[at]));
+    client->trusted = load_trusted(settings);
+    client->next = clients;
+    return clients = client;
+}
+
+static CURLcode use_trusted(CURL *handle, void *context, void *store) {
+    SSL_CTX_set1_cert_store(context, store);
+#ifdef SSL_OP_IGNORE_UNEXPECTED_EOF
+    /* Many servers hang up without ending TLS. A body of stated length is checked anyway. */
+    SSL_CTX_set_options(context, SSL_OP_IGNORE_UNEXPECTED_EOF);
+#endif
+    return CURLE_OK;
+}
+
+void client_configure(const Client *client, CURL *handle, const char *url) {
+    const ClientSettings *settings = &client->settings;
+    const bool is_secure = !strncasecmp(url, "https:", 6);
+    const char *proxy = is_secure ? settings->https_proxy : settings->http_proxy;
+    const char *file = unless_empty(settings->ca_file), *folder = unless_empty(settings->ca_folder);
+    curl_easy_setopt(handle, CURLOPT_URL, url);
+    curl_easy_setopt(handle, CURLOPT_USERAGENT, settings->user_agent);
+    curl_easy_setopt(handle, CURLOPT_PROXY, proxy);
+    curl_easy_setopt(handle, CURLOPT_NOPROXY, settings->no_proxy);
+    curl_easy_setopt(handle, CURLOPT_PROXY_CAINFO, *proxy ? file : NULL);
+    curl_easy_setopt(handle, CURLOPT_PROXY_CAPATH, *proxy ? folder : NULL);
+    curl_easy_setopt(handle, CURLOPT_CAINFO, client->trusted ? NULL : file);
+    curl_easy_setopt(handle, CURLOPT_CAPATH, client->trusted ? NULL : folder);
+    curl_easy_setopt(handle, CURLOPT_SSL_CTX_FUNCTION, client->trusted ? use_trusted : NULL);
+    curl_easy_setopt(handle, CURLOPT_SSL_CTX_DATA, client->trusted);
+#if LIBCURL_VERSION_NUM >= 0x075700
+    curl_easy_setopt(handle, CURLOPT_CA_CACHE_TIMEOUT, 0L); /* It would mix up two clients. */
+#endif
+}

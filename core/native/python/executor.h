@@ -1,0 +1,43 @@
+/* The objects through which Python uses the executor. `_native.pyi` documents them.
+ *
+ * No Python object is made or freed under the executor's lock, since that can run any code.
+ */
+#pragma once
+
+#include "python/python.h"
+
+#include "executor/scheduler.h"
+
+/* The start of each. One that a forked child has inherited is never used or freed there. */
+#define NATIVE_HEAD PyObject_HEAD int epoch;
+
+typedef struct {
+    NATIVE_HEAD
+    Source *source;
+} SourceObject;
+
+typedef struct {
+    NATIVE_HEAD
+    Cache *cache;
+} CacheObject;
+
+typedef struct {
+    NATIVE_HEAD
+    Port port;
+} PortObject;
+
+extern PyTypeObject *source_type, *cache_type, *port_type;
+
+/* A zeroed object of `type`, made in this process. NULL after an exception. */
+void *new_native(PyTypeObject *type);
+bool is_inherited(const void *object);
+/* False after a RuntimeError if it `is_inherited`. */
+bool check_own(const void *object);
+
+/* The status, the head, the URL and the body of a reply. */
+PyObject *reply_tuple(const Transfer *transfer, Slice body);
+
+int add_sources(PyObject *module);
+int add_exchanges(PyObject *module);
+int add_caches(PyObject *module);
+int add_jobs(PyObject *module);

@@ -1,0 +1,210 @@
+#include "python/jobs.h"
+
+#include "executor/placing.h"
+
+/* The columns of `LocationTable.rows`. */
+enum { OBJECT, SPAN_START, SPAN_STOP, CODEC, COLUMNS };
+
+static PyObject *refuse(const char *problem) { return PyErr_Format(PyExc_ValueError, "%s", problem); }
+
+static bool is_optional(PyObject *given, PyTypeObject *type) {
+    if (given == Py_None) return true;
+    if (Py_TYPE(given) != type) PyErr_SetString(PyExc_TypeError, "a source or cache of the wrong type");
+    return Py_TYPE(given) == type && check_own(given);
+}
+
+PyObject *job_create(PyTypeObject *type, PyObject *arguments, PyObject *keywords) {
+    PyObject *source, *cache;
+    unsigned long long space;
+    long long limit, gap;
+    double since, rank;
+    int retains, is_nested, is_streaming;
+    const char *unless;
+    if (!PyArg_ParseTuple(arguments, "OOKppdpdLLy", &source, &cache, &space, &retains, &is_nested,
+                          &since, &is_streaming, &rank, &limit, &gap, &unless) ||
+        !is_optional(source, source_type) || !is_optional(cache, cache_type))
+        return NULL;
+    JobObject *self = new_native(type);
+    if (!self) return NULL;
+    self->job = (Job){
+        .source = source == Py_None ? NULL : ((SourceObject *)source)->source,
+        .cache = cache == Py_None ? NULL : ((CacheObject *)cache)->cache,
+        .space = space, .since = since, .rank = rank ? rank : monotonic(),
+        .is_streaming = is_streaming, .retains = retains, .is_nested = is_nested,
+        .limit = limit, .gap = GREATER(gap, 0),
+        .known = *unless ? value_new(UNCHANGED, slice_of(unless)) : NULL,
+    };
+    if (!(self->held = Py_BuildValue("[OO]", source, cache))) Py_CLEAR(self);
+    return (PyObject *)self;
+}
+
+static bool read_codecs(JobObject *self, PyObject *given) {
+    const Py_ssize_t count = self->codec_count = PyTuple_Size(given);
+    Codec *codecs = self->chunks.codecs = allocate_small(count * sizeof *codecs);
+    for (Py_ssize_t at = 0; at < count; at++) {
+        PyObject *decoder;
+        unsigned long long id;
+        if (!PyArg_ParseTuple(PyTuple_GetItem(given, at), "OK", &decoder, &id)) return false;
+        codecs[at] = (Codec){decoder == Py_None ? NULL : decoder_of(decoder), id};
+        if (PyErr_Occurred()) return false;
+        if (codecs[at].decoder && !self->chunks.delivery) return refuse("objects have no decoder");
+    }
+    return count || refuse("no codec");
+}
+
+static bool read_deliveries(JobObject *self, PyObject *delivery, PyObject *copying, Py_ssize_t fill_size) {
+    Chunks *chunks = &self->chunks;
+    if (delivery == Py_None) return true;
+    if (!(chunks->delivery = delivery_of(delivery)) || !(chunks->copying = delivery_of(copying)))
+        return false;
+    const size_t size = delivery_input_size(chunks->delivery);
+    return ((size_t)self->out.itemsize == delivery_output_size(chunks->delivery) &&
+            size == delivery_input_size(chunks->copying) && (!chunks->fill || (size_t)fill_size == size)) ||
+           refuse("elements of the wrong size");
+}
+
+PyObject *job_set_chunks(JobObject *self, PyObject *arguments) {
+    Chunks *chunks = &self->chunks;
+    PyObject *table, *steps, *codecs, *delivery, *copying, *out;
+    Py_ssize_t count, fill_size;
+    long long chunk_bytes;
+    unsigned long long pins;
+    int is_gzipped, is_read_once;
+    if (self->job.chunks || self->job.tasks || !self->job.cache) return refuse("it takes no chunks");
+    if (!PyArg_ParseTuple(arguments, "OnO!O!LppOOOz#K", &table, &count, &PyTuple_Type, &steps,
+                          &PyTuple_Type, &codecs, &chunk_bytes, &is_gzipped, &is_read_once,
+                          &delivery, &copying, &out, &chunks->fill, &fill_size, &pins) ||
+        PyList_Append(self->held, arguments))
+        return NULL;
+    self->job.chunks = chunks;
+    if (!hold_view(out, true, &self->out, &chunks->out) ||
+        PyObject_GetBuffer(table, &self->table, PyBUF_SIMPLE) ||
+        !read_deliveries(self, delivery, copying, fill_size) || !read_codecs(self, codecs))
+        return NULL;
+    const Py_ssize_t rank = chunks->out.rank;
+    if (PyTuple_Size(steps) != rank || self->table.len != count * FIELDS * rank * 8)
+        return refuse("the tasks do not fit the destination");
+    for (int axis = 0; axis < rank; axis++)
+        chunks->steps[axis] = PyLong_AsLongLong(PyTuple_GetItem(steps, axis));
+    if (PyErr_Occurred()) return NULL;
+    chunks->table = self->table.buf;
+    chunks->chunk_bytes = GREATER(1, LESSER(chunk_bytes, (int64_t)1 << 40));
+    chunks->is_gzipped = is_gzipped;
+    chunks->is_read_once = is_read_once;
+    chunks->has_fill = chunks->fill;
+    chunks->pins = pins;
+    Task *tasks = self->job.tasks = allocate_small(count * sizeof *tasks);
+    for (Py_ssize_t row = 0; row < count; row++) {
+        tasks[row] = (Task){&self->job, .codec = chunks->codecs, .span = WHOLE};
+        if (!task_is_valid(&tasks[row])) return refuse("a task lies outside its chunk or destination");
+    }
+    self->job.task_count = count;
+    Py_RETURN_NONE;
+}
+
+/* As `KeyPattern.key`. `bounds` has the origin and the chunk size of `bounded` axes. */
+static void add_cell(Text *key, const Task *task, const char *separator, const int64_t *bounds, int bounded) {
+    const int64_t *cell = task_field(task, CELL), *extent = task_field(task, EXTENT);
+    for (int axis = 0; axis < (bounded ? bounded : task->job->chunks->out.rank); axis++) {
+        if (axis) text_add_string(key, separator);
+        if (!bounded) {
+            text_add_number(key, cell[axis]);
+            continue;
+        }
+        const uint64_t start = bounds[2 * axis] + (uint64_t)bounds[2 * axis + 1] * cell[axis];
+        text_add_number(key, start);
+        text_add(key, "-", 1);
+        text_add_number(key, start + extent[axis]);
+    }
+}
+
+PyObject *job_set_pattern(JobObject *self, PyObject *arguments) {
+    Job *job = &self->job;
+    const char *prefix, *separator, *suffix, *given;
+    Py_ssize_t size;
+    int64_t bounds[2 * MOST_RANK];
+    if (!PyArg_ParseTuple(arguments, "yyyy#", &prefix, &separator, &suffix, &given, &size)) return NULL;
+    if (!job->chunks || job->objects || size > 16 * job->chunks->out.rank) return refuse("it takes no pattern");
+    memcpy(bounds, given, size);
+    job->objects = allocate_small(job->task_count * sizeof *job->objects);
+    job->object_count = job->task_count;
+    Text key = {0};
+    for (size_t row = 0; row < job->task_count; row++) {
+        text_clear(&key);
+        text_add_string(&key, prefix);
+        add_cell(&key, &job->tasks[row], separator, bounds, size / 16);
+        text_add_string(&key, suffix);
+        job->objects[row].key = string_copy((Slice){key.data, key.size});
+        job->tasks[row].object = &job->objects[row];
+    }
+    text_free(&key);
+    Py_RETURN_NONE;
+}
+
+static bool read_objects(Job *job, PyObject *given) {
+    job->object_count = PyList_Size(given);
+    job->objects = allocate_small(job->object_count * sizeof *job->objects);
+    for (size_t at = 0; at < job->object_count; at++) {
+        const char *key, *generation;
+        unsigned long long pinned;
+        long long size;
+        if (!PyArg_ParseTuple(PyList_GetItem(given, at), "yKyL", &key, &pinned, &generation, &size))
+            return false;
+        job->objects[at] = (Object){string_copy(slice_of(key)), string_copy(slice_of(generation)), size, pinned};
+    }
+    return true;
+}
+
+static bool read_rows(JobObject *self, Slice rows) {
+    Job *job = &self->job;
+    int64_t row[COLUMNS];
+    const size_t count = rows.size / sizeof row;
+    if (!job->chunks) job->tasks = allocate_small((job->task_count = count) * sizeof *job->tasks);
+    if (count != job->task_count) return refuse("a location is needed for each task");
+    for (size_t at = 0; at < count; at++) {
+        Task *task = &job->tasks[at];
+        memcpy(row, rows.data + at * sizeof row, sizeof row);
+        task->job = job;
+        if (job->chunks && row[OBJECT] < 0) continue;
+        const int64_t least = job->chunks ? 0 : -INT64_MAX;
+        if ((uint64_t)row[OBJECT] >= job->object_count || row[SPAN_START] < least ||
+            row[SPAN_STOP] < GREATER(0, row[SPAN_START]) ||
+            (job->chunks && (row[CODEC] < 0 || row[CODEC] >= self->codec_count)))
+            return refuse("a location is out of range");
+        task->object = &job->objects[row[OBJECT]];
+        task->span = (Span){row[SPAN_START], row[SPAN_STOP]};
+        if (job->chunks) task->codec = &job->chunks->codecs[row[CODEC]];
+    }
+    return true;
+}
+
+PyObject *job_set_objects(JobObject *self, PyObject *arguments) {
+    PyObject *objects;
+    Py_buffer rows;
+    if (self->job.objects) return refuse("it has its objects");
+    if (!PyArg_ParseTuple(arguments, "O!y*", &PyList_Type, &objects, &rows)) return NULL;
+    const bool is_read = read_objects(&self->job, objects) && read_rows(self, (Slice){rows.buf, rows.len});
+    PyBuffer_Release(&rows);
+    if (!is_read) self->job.task_count = 0;
+    return is_read ? Py_NewRef(Py_None) : NULL;
+}
+
+void job_clear(JobObject *self) {
+    Job *job = &self->job;
+    for (size_t row = 0; row < job->task_count; row++) {
+        value_release(job->tasks[row].value);
+        if (self->decoded) value_release(self->decoded[row]);
+    }
+    for (size_t at = 0; at < job->object_count; at++) {
+        free(job->objects[at].key);
+        free(job->objects[at].generation);
+    }
+    value_release(job->known);
+    free(job->objects);
+    free(job->tasks);
+    free(self->chunks.codecs);
+    free(self->decoded);
+    PyBuffer_Release(&self->table);
+    PyBuffer_Release(&self->out);
+    Py_XDECREF(self->held);
+}
