@@ -1,7 +1,7 @@
 """Specs that say how the stored bytes of a chunk become its elements.
 
-Each is a frozen dataclass of plain data, so it can be pickled, named in a cache key, or matched by
-an executor that has its own way to decode it. Its methods are the way to decode it in Python.
+Each is a frozen dataclass of plain data, so it can be pickled or named in a cache key. The usual
+ones are decoded by native code, and the rare ones in Python.
 """
 
 import hashlib
@@ -14,18 +14,14 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from arrayfs.core.base import trace
-from arrayfs.core.codecs.compression import unblosc_part, unblosc_rows
+from arrayfs.core.codecs.decoders import dense_decoder
 from arrayfs.core.codecs.specs import Codec, Pipeline
-from arrayfs.core.numeric import regions
-from arrayfs.core.numeric.dtypes import little_endian
+from arrayfs.core.native import Decoder
+from arrayfs.core.numeric.dtypes import DType, little_endian
 from arrayfs.core.numeric.layout import Layout
-from arrayfs.core.numeric.placing import place
-from arrayfs.core.numeric.regions import Region
 from arrayfs.core.runtime.buffers import Bytes, bytes_of
 
 Shape: TypeAlias = tuple[int, ...]
-_SHORTEST_ROW_BYTES = 32  # Shorter ones, such as the colours of a pixel, cost more than a copy.
 
 
 class ChunkCodec(ABC):
@@ -55,6 +51,14 @@ class ChunkCodec(ABC):
     def id(self) -> str:
         return hashlib.sha256(ascii(self).encode()).hexdigest()[:32]
 
+    @cached_property
+    def native(self) -> Decoder | None:
+        """None for a rare codec, which only `decode` can read."""
+        return None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "native"}
+
     def layout_under(self, *codecs: str) -> Layout | None:
         """The layout of a decoded chunk, if just these codecs are applied to its bytes."""
         return None
@@ -63,15 +67,11 @@ class ChunkCodec(ABC):
     def decode(self, data: Bytes, extent: Shape) -> NDArray[Any]:
         """The chunk, at least as far as `extent`."""
 
-    def decode_part(self, data: Bytes, extent: Shape, inside: Region) -> NDArray[Any]:
-        """`inside` of the chunk. A codec that can skip the rest overrides this."""
-        return self.decode(data, extent)[regions.as_index(inside)]
 
-    def decode_into(self, data: Bytes, extent: Shape, inside: Region, out: NDArray[Any]) -> None:
-        """`decode_part`, into `out`. A codec that can write straight into place overrides this."""
-        values = self.decode_part(data, extent, inside)
-        with trace.step("assemble"):
-            place(out, values)
+def decode_natively(decoder: Decoder, dtype: DType, data: Bytes, extent: Shape) -> NDArray[Any]:
+    """The values have the machine's byte order, whichever `dtype` has."""
+    values, shape, strides = decoder.decode(data, extent)
+    return np.ndarray(shape, little_endian(dtype), values, 0, strides)
 
 
 @dataclass(frozen=True)
@@ -102,38 +102,14 @@ class DenseCodec(ChunkCodec):
         return tuple(codec.name for codec in self.pipeline.codecs)
 
     @cached_property
-    def _is_c_order(self) -> bool:
-        return list(self.layout.strides) == sorted(self.layout.strides, reverse=True)
+    def native(self) -> Decoder | None:
+        return dense_decoder(self.layout, self.pipeline)
 
     def decode(self, data: Bytes, extent: Shape) -> NDArray[Any]:
         layout = self.layout
+        if self.native:
+            return decode_natively(self.native, layout.dtype, data, self.shape)
         return np.ndarray(self.shape, layout.dtype, self.pipeline.decode(data), 0, layout.strides)
-
-    def decode_part(self, data: Bytes, extent: Shape, inside: Region) -> NDArray[Any]:
-        if regions.shape_of(inside) == self.shape:
-            return self.decode(data, extent)
-        layout = self.layout_under("blosc")
-        if layout and data and (part := unblosc_part(data, layout.size, layout.span(inside))):
-            return layout.view(part[1], inside, part[0])
-        return super().decode_part(data, extent, inside)
-
-    def decode_into(self, data: Bytes, extent: Shape, inside: Region, out: NDArray[Any]) -> None:
-        if not self.decode_in_place(data, inside, out):
-            super().decode_into(data, extent, inside, out)
-
-    def decode_in_place(self, data: Bytes, inside: Region, out: NDArray[Any]) -> bool:
-        """False unless Blosc can write straight into `out`, which may then hold anything."""
-        layout = self.layout_under("blosc")
-        if not (layout and inside and out.dtype == layout.dtype):
-            return False
-        if len(inside[-1]) * out.itemsize < _SHORTEST_ROW_BYTES:
-            return False
-        *strides, last = layout.strides_of(inside)
-        # Out of their stored order, rows would have the same blocks decoded again and again.
-        in_order = self._is_c_order and last == out.strides[-1] == out.itemsize
-        return in_order and unblosc_rows(
-            out.view(np.uint8), data, layout.size, layout.span(inside).start, tuple(strides)
-        )
 
 
 @dataclass(frozen=True)

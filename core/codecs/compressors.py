@@ -16,6 +16,8 @@ from arrayfs.core.runtime.buffers import Bytes
 Settings = Mapping[str, Any]
 Encode = Callable[[Bytes], Bytes]
 
+blosc.use_threads = False  # We encode many chunks at once instead.
+
 _SHUFFLES = {"noshuffle": 0, "shuffle": 1, "bitshuffle": 2}
 _GZIP_WINDOW, _ZLIB_WINDOW = 31, 15
 

@@ -17,10 +17,10 @@ from arrayfs.core.base import limits
 from arrayfs.core.base.errors import Damaged, TooLarge, brief
 from arrayfs.core.base.limits import KiB, human_size
 from arrayfs.core.codecs import compression
-from arrayfs.core.codecs.checksums import crc32c
 from arrayfs.core.codecs.dtype_specs import parse_dtype
 from arrayfs.core.codecs.metadata import expect
 from arrayfs.core.codecs.scaling import CastValue, ScaleOffset
+from arrayfs.core.native import undo_step
 from arrayfs.core.numeric.dtypes import DType
 from arrayfs.core.runtime.buffers import Bytes, allocate_array, bytes_of
 
@@ -43,6 +43,8 @@ class Transform(NamedTuple):
     """For a filter, which works on elements: their type once encoded."""
     library: Any = None
     """The numcodecs object that it runs, if any."""
+    native: tuple[str, int] | None = None
+    """The name and option of the native step that decodes it, if any."""
 
 
 @dataclass(frozen=True)
@@ -83,13 +85,14 @@ class Pipeline:
         self.codecs = codecs
         self.size = size
         self._exact = exact
-        self._limits = []
+        self.limits = []
+        """The most bytes that each codec may decode to."""
         for codec in codecs:
-            self._limits.append(size)
+            self.limits.append(size)
             size = codec.transform.encoded_size(size)
         self.stored_size = size
         self.fixed = exact and all(codec.transform.fixed for codec in codecs)
-        if self.size <= limits.CHUNK_BYTES and max([0, *self._limits]) > 2 * limits.CHUNK_BYTES:
+        if self.size <= limits.CHUNK_BYTES and max([0, *self.limits]) > 2 * limits.CHUNK_BYTES:
             raise TooLarge(f"its filters widen a chunk past {human_size(2 * limits.CHUNK_BYTES)}")
 
     def __repr__(self) -> str:
@@ -98,7 +101,7 @@ class Pipeline:
     def decode(self, data: Bytes) -> Bytes:
         if self.size and not data:
             raise Damaged("the chunk is empty")
-        for codec, limit in zip(reversed(self.codecs), reversed(self._limits), strict=True):
+        for codec, limit in zip(reversed(self.codecs), reversed(self.limits), strict=True):
             data = codec.transform.decode(data, limit)
         if self._exact:
             check_decoded_size(data, self.size)
@@ -117,26 +120,30 @@ def _compressor(name: str, settings: Settings, dtype: DType) -> Transform:
         decode = partial(
             compression.unlzma, raw_filters=expect(settings["filters"], list, "filters")
         )
-    return Transform(decode, lambda size: size + size // 8 + 4 * KiB, fixed=False)
+    native = (name, 0) if name in compression.NATIVE else None
+    return Transform(decode, lambda size: size + size // 8 + 4 * KiB, fixed=False, native=native)
+
+
+def _native(name: str, option: int, added: int, library: Any = None) -> Transform:
+    """A codec that adds a fixed number of bytes."""
+    return Transform(
+        lambda data, limit: undo_step((name, option, limit), data),
+        lambda size: size + added,
+        library=library,
+        native=(name, option),
+    )
 
 
 def _crc32c(name: str, settings: Settings, dtype: DType) -> Transform:
-    at_start = settings.get("location") == "start"
-
-    def decode(data: Bytes, limit: int) -> Bytes:
-        data = memoryview(data)
-        stored, body = (data[:4], data[4:]) if at_start else (data[-4:], data[:-4])
-        if crc32c(body).to_bytes(4, "little") != stored:
-            raise Damaged("the crc32c checksum does not match")
-        return body
-
-    return Transform(decode, lambda size: size + 4)
+    return _native(name, settings.get("location") == "start", 4)
 
 
 def _checksum(
     kind: Any, keys: Sequence[str], name: str, settings: Settings, dtype: DType
 ) -> Transform:
     codec = kind(**{key: settings[key] for key in keys if settings.get(key) is not None})
+    if name in ("adler32", "crc32"):
+        return _native(name, codec.location == "start", 4, codec)
 
     def decode(data: Bytes, limit: int) -> Bytes:
         if len(data) <= 4:
@@ -148,9 +155,7 @@ def _checksum(
 
 def _shuffle(name: str, settings: Settings, dtype: DType) -> Transform:
     width = expect(settings.get("elementsize", dtype.itemsize), int, "elementsize")
-    codec = numcodecs.Shuffle(width)
-    problem = "it cannot be unshuffled"
-    return Transform(lambda data, _: _run(codec, data, problem), lambda n: n, library=codec)
+    return _native(name, min(max(width, 1), limits.FILE_BYTES), 0, numcodecs.Shuffle(width))
 
 
 def _base64(name: str, settings: Settings, dtype: DType) -> Transform:

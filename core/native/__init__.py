@@ -1,28 +1,37 @@
-"""The few loops that Python and NumPy cannot run fast enough, in C. Each lets go of the GIL."""
+"""The parts of arrayfs that are written in C. Whatever takes long lets go of the GIL."""
 
 import ctypes
+from typing import TypeAlias
 
 try:
     from arrayfs.core.native._native import (
-        copy_rows,
-        decode_blosc,
-        decode_labels,
+        Decoder,
+        Delivery,
+        new_cast,
+        new_copy,
+        new_reduction,
+        read_n5_header,
         read_tls,
-        sum_blocks,
-        widen_rows,
+        undo_step,
     )
 except ModuleNotFoundError as error:
     raise ImportError("arrayfs is not built: run scripts/setup, or pip install") from error
 
 __all__ = [
+    "Decoder",
+    "Delivery",
+    "Step",
     "address_in",
-    "copy_rows",
-    "decode_blosc",
-    "decode_labels",
+    "new_cast",
+    "new_copy",
+    "new_reduction",
+    "read_n5_header",
     "read_tls",
-    "sum_blocks",
-    "widen_rows",
+    "undo_step",
 ]
+
+Step: TypeAlias = tuple[str, int, int]
+"""A codec's name, its option (see `codecs/steps.h`), and the most bytes that it may decode to."""
 
 
 def address_in(path: str, function: str) -> int:

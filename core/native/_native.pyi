@@ -1,26 +1,50 @@
-from typing import Any
+from typing import Any, final
 
-import numpy as np
 from numpy.typing import NDArray
 
-def copy_rows(target: NDArray[np.uint8], source: NDArray[np.uint8], /) -> None: ...
-def widen_rows(target: NDArray[np.float32], source: NDArray[Any], signed: bool, /) -> None: ...
-def decode_blosc(
-    target: NDArray[np.uint8],
-    frame: bytes | memoryview,
-    size: int,
-    first: int,
-    strides: tuple[int, ...],
-    decompressors: tuple[int, int],
-    /,
-) -> bool: ...
+# Codecs
+
+@final
+class Delivery:
+    def deliver(self, values: NDArray[Any], out: NDArray[Any], /) -> None: ...
+
+def new_copy(itemsize: int, /) -> Delivery: ...
+def new_cast(source: str, target: str, /) -> Delivery | None: ...
+def new_reduction(dtype: str, factors: tuple[int, ...], method: str, /) -> Delivery | None: ...
+
+@final
+class Decoder:
+    def __new__(
+        cls,
+        arrangement: str,
+        itemsize: int,
+        shape: tuple[int, ...],
+        strides_or_block: tuple[int, ...],
+        swaps: tuple[tuple[int, int, int], ...],
+        steps: tuple[tuple[str, int, int], ...],
+        /,
+    ) -> Decoder: ...
+    def decode(
+        self, stored: bytes | memoryview, extent: tuple[int, ...], /
+    ) -> tuple[memoryview, tuple[int, ...], tuple[int, ...]]: ...  # With shape and strides.
+    def decode_into(
+        self,
+        stored: bytes | memoryview,
+        extent: tuple[int, ...],
+        wanted: tuple[tuple[int, int, int], ...],  # Start, count and step.
+        delivery: Delivery,
+        out: NDArray[Any],
+        offset: int = ...,  # If given, `stored` is the part of a plain chunk from that byte on.
+        /,
+    ) -> None: ...
+
+def undo_step(step: tuple[str, int, int], stored: bytes | memoryview, /) -> memoryview: ...
+def read_n5_header(
+    stored: bytes | memoryview, block_size: tuple[int, ...], /
+) -> tuple[tuple[int, ...], int]: ...  # The block's own shape, and where its values start.
 def read_tls(
     buffer: memoryview, descriptor: int, milliseconds: int, addresses: tuple[int, int, int, int], /
 ) -> tuple[int, bool]: ...
-def sum_blocks(target: NDArray[Any], blocks: NDArray[Any], signed: bool, /) -> None: ...
-def decode_labels(
-    out: NDArray[Any], words: NDArray[np.uint32], axes: tuple[tuple[int, int, int, int], ...], /
-) -> None: ...
 
 # Buffers
 

@@ -8,18 +8,16 @@ from numpy.typing import NDArray
 
 from arrayfs.core.base import limits
 from arrayfs.core.base.errors import BadRequest, Damaged, brief
+from arrayfs.core.codecs.delivery import casting
 from arrayfs.core.model import cf
 from arrayfs.core.model.array import Array
 from arrayfs.core.model.content import Verb
-from arrayfs.core.native import widen_rows
 from arrayfs.core.numeric.dtypes import DType, integer_bounds, is_ml, kind_of, ml_dtype, widened
-from arrayfs.core.numeric.placing import have_dense_rows
+from arrayfs.core.numeric.placing import is_worth_native
 from arrayfs.core.views.attributes import without
 from arrayfs.core.views.elementwise import Elementwise
 
 _TYPE_NAME = re.compile(r"[<|=]?[A-Za-z_][A-Za-z0-9_]*(\[[0-9]*[A-Za-z]+\])?")
-_SMALL_INTEGERS = frozenset(map(np.dtype, ("u1", "i1", "u2", "i2")))
-_SHORTEST_ROW = 32  # NumPy joins shorter ones, such as the colours of a pixel, and is quicker.
 
 
 def parse_dtype(name: str) -> DType:
@@ -39,7 +37,7 @@ def parse_dtype(name: str) -> DType:
 
 class Cast(Elementwise):
     def __init__(self, base: Array, dtype: DType) -> None:
-        super().__init__(base, dtype, convert, in_steps=not _is_widening(base.dtype, dtype))
+        super().__init__(base, dtype, convert, in_steps=not casting(base.dtype, dtype))
         if cf.declared_dtype(base) != base.dtype:
             self._convert = lambda values, out: convert(values.view(cf.declared_dtype(base)), out)
             self.attributes = without(base.attributes, ["_Unsigned"])
@@ -70,12 +68,8 @@ def cast(array: Array, dtype: DType) -> Array:
 
 
 def convert(values: NDArray[Any], out: NDArray[Any]) -> None:
-    if (
-        _is_widening(values.dtype, out.dtype)
-        and have_dense_rows(out, values)
-        and out.shape[-1] >= _SHORTEST_ROW
-    ):
-        widen_rows(out, values, values.dtype.kind == "i")
+    if is_worth_native(out) and (delivery := casting(values.dtype, out.dtype)):
+        delivery.deliver(np.broadcast_to(values, out.shape), out)
         return
     source, target = kind_of(values.dtype), kind_of(out.dtype)
     if source == "c" and target in "iufMm":
@@ -120,10 +114,6 @@ def convert_checked(values: NDArray[Any], dtype: DType) -> tuple[NDArray[Any], N
         real = given.real.astype(np.float64) if source in "fc" else given
         held = (found == real) & (real >= least) & (real < most + 1)
     return out, np.asarray(held & (given.imag == 0) if source == "c" != target else held)
-
-
-def _is_widening(source: DType, target: DType) -> bool:
-    return target == np.float32 and source in _SMALL_INTEGERS
 
 
 def _saturate(values: NDArray[Any], dtype: DType) -> NDArray[Any]:

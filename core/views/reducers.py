@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from arrayfs.core.native import sum_blocks
+from arrayfs.core.base.limits import RANK
+from arrayfs.core.codecs.delivery import reducing
 from arrayfs.core.numeric.dtypes import DType, integer_bounds, kind_of, widened
 
 _SLICED_FACTOR = 16  # Up to this, adding slices beats NumPy's reduction over a short axis.
@@ -113,19 +114,12 @@ class Mean(Accumulator):
         )
 
     def reduce(self, blocks: NDArray[Any]) -> NDArray[Any]:
-        means = self._compiled(blocks, self.dtype)
+        # A sum of floats has the precision that suits whole blocks, which these may not be.
+        means = _natively(blocks, "mean", self.dtype) if self._exact else None
         return super().reduce(blocks) if means is None else means
 
-    def _compiled(self, blocks: NDArray[Any], dtype: DType) -> NDArray[Any] | None:
-        """The sums as int32, or the means in the blocks' own type."""
-        if not (self._sum == np.int32 and blocks.dtype.kind in "iu" and _has_dense_rows(blocks)):
-            return None
-        result = np.empty(blocks.shape[::2], dtype)
-        sum_blocks(result, blocks, blocks.dtype.kind == "i")
-        return result
-
     def partial(self, blocks: NDArray[Any]) -> NDArray[Any]:
-        if (sums := self._compiled(blocks, self._sum)) is not None:
+        if self._sum == np.int32 and (sums := _natively(blocks, "sum", self._sum)) is not None:
             return sums
         if not self._halves:
             return self._fold(blocks, self._sum)
@@ -154,8 +148,16 @@ def count_true(blocks: NDArray[np.bool_]) -> NDArray[Any]:
     return Mean(flags.dtype, math.prod(blocks.shape[1::2])).partial(flags)
 
 
-def _has_dense_rows(blocks: NDArray[Any]) -> bool:
-    return blocks.ndim > 0 and blocks[(0,) * (blocks.ndim - 2)].flags.c_contiguous
+def _natively(blocks: NDArray[Any], method: str, dtype: DType) -> NDArray[Any] | None:
+    """One value of `dtype` a block, or None if there is no native code for these."""
+    factors = tuple(size if axis % 2 else 1 for axis, size in enumerate(blocks.shape))
+    if not blocks.size or blocks.ndim > RANK:
+        return None
+    if not (delivery := reducing(blocks.dtype, factors, method)):
+        return None
+    result = np.empty(blocks.shape[::2], dtype)
+    delivery.deliver(blocks, np.expand_dims(result, tuple(range(1, blocks.ndim, 2))))
+    return result
 
 
 class _Extreme(Accumulator):
@@ -171,7 +173,8 @@ class _Extreme(Accumulator):
         return np.full(shape, self.neutral())
 
     def partial(self, blocks: NDArray[Any]) -> NDArray[Any]:
-        return self._fold(blocks, self._working)
+        found = _natively(blocks, "min" if self._is_min else "max", blocks.dtype)
+        return self._fold(blocks, self._working) if found is None else found
 
     def finish(self, state: NDArray[Any], count: Any) -> NDArray[Any]:
         return np.asarray(state).astype(self.dtype, copy=False)

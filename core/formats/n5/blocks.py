@@ -4,6 +4,7 @@ import math
 import struct
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -11,24 +12,26 @@ from numpy.typing import NDArray
 
 from arrayfs.core.base.errors import Damaged
 from arrayfs.core.codecs import compression
-from arrayfs.core.codecs.chunks import ChunkCodec, Shape
+from arrayfs.core.codecs.chunks import ChunkCodec, Shape, decode_natively
+from arrayfs.core.codecs.decoders import make_decoder
 from arrayfs.core.codecs.specs import check_decoded_size
 from arrayfs.core.formats.n5 import FORMAT
 from arrayfs.core.io.folder import Folder
 from arrayfs.core.io.plan import KeyPattern, Locations
 from arrayfs.core.model.array import Axis
 from arrayfs.core.model.chunked import ChunkedArray
+from arrayfs.core.native import Decoder, read_n5_header
 from arrayfs.core.numeric import regions
 from arrayfs.core.numeric.dtypes import DType
 from arrayfs.core.runtime.buffers import Bytes
 from arrayfs.core.runtime.context import ReadContext
 
-_PLAIN, _COUNTED = 0, 1
 LZ4_RECORD = struct.Struct("<8sBIII")
 LZ4_MAGIC = b"LZ4Block"
 LZ4_STORED, LZ4_COMPRESSED = 1, 2
 LZ4_SEED = 0x9747B28C
 LZ4_CHECKSUM_MASK = 0x0FFFFFFF
+_NATIVE = ("raw", "gzip", "zlib", "blosc", "zstd")  # N5 frames LZ4 in its own way.
 KEYS = KeyPattern("/")
 
 
@@ -59,8 +62,18 @@ class BlockCodec(ChunkCodec):
     dtype: DType
     compression: str
 
+    @cached_property
+    def native(self) -> Decoder | None:
+        if self.compression not in _NATIVE:
+            return None
+        size = math.prod(self.shape) * self.dtype.itemsize
+        steps = [] if self.compression == "raw" else [(self.compression, 0, size)]
+        return make_decoder("n5", self.shape, self.dtype.newbyteorder(">"), steps)
+
     def decode(self, data: Bytes, extent: Shape) -> NDArray[Any]:
-        shape, start = self._parse_header(data)
+        if self.native:
+            return decode_natively(self.native, self.dtype, data, extent)
+        shape, start = read_n5_header(data, self.shape)
         size = math.prod(shape) * self.dtype.itemsize
         body = DECOMPRESSORS[self.compression](memoryview(data)[start:], size)
         check_decoded_size(body, size)
@@ -71,28 +84,6 @@ class BlockCodec(ChunkCodec):
         padded = np.zeros(self.shape, self.dtype)
         padded[regions.as_index(regions.whole(shape))] = block
         return padded
-
-    def _parse_header(self, data: Bytes) -> tuple[tuple[int, ...], int]:
-        """The block's own shape, and where its values start."""
-        if not data:
-            raise Damaged("the block is empty")
-        try:
-            mode, rank = struct.unpack_from(">HH", data)
-            if mode not in (_PLAIN, _COUNTED):
-                raise Damaged(f"the block has mode {mode}, so it holds no array")
-            if rank != len(self.shape):
-                raise Damaged(f"the block has {rank} axes where the array has {len(self.shape)}")
-            numbers = struct.unpack_from(f">{rank + mode}I", data, 4)
-        except struct.error:
-            raise Damaged(f"truncated: {len(data)} bytes cannot hold the block's header") from None
-        shape = numbers[:rank]
-        if any(size > most for size, most in zip(shape, self.shape, strict=True)):
-            raise Damaged(
-                f"the block's size {list(shape)} is over the blockSize {list(self.shape)}"
-            )
-        if mode == _COUNTED and numbers[-1] != math.prod(shape):
-            raise Damaged(f"the block holds {numbers[-1]} values for a size of {list(shape)}")
-        return shape, 4 + 4 * len(numbers)
 
 
 def unlz4_java(data: Bytes, limit: int) -> Bytes:

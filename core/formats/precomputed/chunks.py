@@ -3,7 +3,8 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import cached_property
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,19 +13,19 @@ from arrayfs.core.base import limits
 from arrayfs.core.base.errors import Damaged, TooLarge, brief
 from arrayfs.core.base.limits import MiB, human_size
 from arrayfs.core.codecs import compression
-from arrayfs.core.codecs.chunks import ChunkCodec, Shape
+from arrayfs.core.codecs.chunks import ChunkCodec, Shape, decode_natively
+from arrayfs.core.codecs.decoders import make_decoder
 from arrayfs.core.codecs.metadata import expect, expect_shape
-from arrayfs.core.codecs.specs import check_decoded_size
-from arrayfs.core.formats.precomputed import FORMAT, images, segmentation
+from arrayfs.core.formats.precomputed import FORMAT, images
 from arrayfs.core.io.executor import Visitor
 from arrayfs.core.io.folder import Folder
 from arrayfs.core.io.plan import Batch
 from arrayfs.core.model.array import Axis
 from arrayfs.core.model.chunked import ChunkedArray
-from arrayfs.core.numeric import regions
+from arrayfs.core.native import Decoder
 from arrayfs.core.numeric.dtypes import DType
 from arrayfs.core.numeric.regions import Region
-from arrayfs.core.runtime.buffers import Bytes, allocate_array
+from arrayfs.core.runtime.buffers import Bytes
 from arrayfs.core.runtime.context import ReadContext
 
 
@@ -52,20 +53,22 @@ class ScaleCodec(ChunkCodec):
     def _size(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
-    def decode(self, data: Bytes, extent: Shape) -> NDArray[Any]:
-        out = allocate_array(extent, self.dtype)
-        self.decode_into(data, extent, regions.whole(extent), out)
-        return out
+    @cached_property
+    def native(self) -> Decoder | None:
+        if not (self.block or self.encoding == "raw"):
+            return None
+        steps = [("gzip", 0, self.stored_size + MiB)] if self.gzipped else []
+        arrangement: Literal["labels", "clipped"] = "labels" if self.block else "clipped"
+        return make_decoder(arrangement, self.shape, self.dtype, steps, self.block)
 
-    def decode_into(self, data: Bytes, extent: Shape, inside: Region, out: NDArray[Any]) -> None:
+    def decode(self, data: Bytes, extent: Shape) -> NDArray[Any]:
+        if self.native:
+            return decode_natively(self.native, self.dtype, data, extent)
         if self.gzipped:
             data = compression.gunzip(data, self.stored_size + MiB)
         if not data:
             raise Damaged("the chunk is empty")
-        if self.block:
-            segmentation.decode_into(self.block, data, extent, inside, out)
-        else:
-            out[...] = _WHOLE[self.encoding](data, extent, self.dtype)[regions.as_index(inside)]
+        return _IMAGES[self.encoding](data, extent, self.dtype)
 
 
 class Scale(ChunkedArray):
@@ -91,7 +94,7 @@ class Scale(ChunkedArray):
 
     async def plan(self, region: Region, context: ReadContext) -> Batch:
         # Refused only now, so that the other scales stay within reach.
-        if not self._codec.block and (encoding := self._codec.encoding) not in _WHOLE:
+        if not self._codec.native and (encoding := self._codec.encoding) not in _IMAGES:
             raise Damaged(
                 f"{self.name}: the encoding {brief(encoding)} is not one that arrayfs knows"
             )
@@ -126,9 +129,4 @@ def _padded_voxels(chunk: Shape, block: Shape) -> int:
     return math.prod(size + -size % n for size, n in zip(chunk, (*block, 1), strict=True))
 
 
-def _decode_raw(data: Bytes, shape: Shape, dtype: DType) -> NDArray[Any]:
-    check_decoded_size(data, math.prod(shape) * dtype.itemsize)
-    return np.ndarray(shape, dtype, data, order="F")
-
-
-_WHOLE = {"raw": _decode_raw, "jpeg": images.decode_jpeg, "png": images.decode_png}
+_IMAGES = {"jpeg": images.decode_jpeg, "png": images.decode_png}

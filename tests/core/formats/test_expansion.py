@@ -65,7 +65,7 @@ def test_a_tiny_pickle_gets_a_short_walk():
 
 def test_a_recorded_error_holds_no_buffers():
     with pytest.raises(Damaged) as caught:
-        compression.gunzip(b"not gzip at all", 99)
+        compression.unbz2(b"not bzip2 at all", 99)
     Failures().record("path", caught.value)
     assert caught.value.__traceback__ is None
     assert caught.value.__cause__.__traceback__ is None

@@ -10,7 +10,6 @@ import zarr.codecs
 import zarr.codecs.numcodecs as wrapped
 
 from arrayfs.core.base.errors import ArrayfsError, Changed, Damaged, TooLarge
-from arrayfs.core.codecs import compression
 from tests.support.inprocess import open_paths
 from tests.support.memory import MemoryBackend
 from tests.support.samples import chunk_grid, ramp, tensorstore_objects, with_metadata, zarr_objects
@@ -146,18 +145,6 @@ async def test_large_chunks_in_little_memory(options, order):
     values = ramp((30, 700, 500), "uint32")
     objects = zarr_objects(values, (23, 300, 401), zarr_format=2, order=order, **options)
     await assert_reads(objects, values, memory=48 << 20)
-
-
-@pytest.mark.parametrize("shuffle", [0, 1, 2])
-@pytest.mark.parametrize("name", ["lz4", "zstd", "zlib"])
-def test_any_part_of_a_blosc_frame(name, shuffle):
-    rng, data = random.Random(0), ramp((1_000_003,), "uint32") // 5
-    frame = numcodecs.Blosc(name, 1, shuffle, blocksize=1 << 15).encode(data)
-    for start in [0, data.nbytes - 1, *rng.sample(range(data.nbytes), 10)]:
-        wanted = range(start, min(data.nbytes, start + rng.randint(1, 500_000)))
-        offset, part = compression.unblosc_part(frame, data.nbytes, wanted)
-        assert offset <= wanted.start and wanted.stop <= offset + len(part) < offset + data.nbytes
-        assert part == data.tobytes()[offset : offset + len(part)]
 
 
 class Counting(MemoryBackend):
