@@ -20,6 +20,7 @@ from arrayfs.core.base.limits import CHUNK_BYTES, KiB, MiB, human_size
 from arrayfs.core.base.tasks import for_each
 from arrayfs.core.codecs.chunks import ChunkCodec
 from arrayfs.core.codecs.compression import DECOMPRESSORS
+from arrayfs.core.codecs.delivery import copying
 from arrayfs.core.io.folder import Folder
 from arrayfs.core.io.objects import merge_ranges
 from arrayfs.core.io.plan import Batch, Location
@@ -267,10 +268,12 @@ class _Run:
             with naming(self._describe(task)):
                 if task.ranged and (layout := task.codec.layout_under()):
                     self._deliver(task, layout.view(data, task.inside, task.ranged.start))
-                elif self.visit:
-                    self._deliver(task, task.codec.decode_part(data, task.extent, task.inside))
+                elif task.codec.native and not self.visit:
+                    wanted = tuple((axis.start, len(axis), axis.step) for axis in task.inside)
+                    delivery = copying(task.out.dtype)
+                    task.codec.native.decode_into(data, task.extent, wanted, delivery, task.out)
                 else:
-                    task.codec.decode_into(data, task.extent, task.inside, task.out)
+                    self._deliver(task, task.codec.decode(data, task.extent)[as_index(task.inside)])
 
     async def _decode_and_keep(self, task: _Task, data: Bytes, version: str) -> NDArray[Any]:
         """A chunk that had to be confirmed, but has not changed, is not decoded again."""
