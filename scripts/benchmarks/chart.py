@@ -6,7 +6,7 @@ from html import escape
 
 from scripts.benchmarks.report import Row
 
-WIDTH, LEFT, RIGHT, TOP, STEP = 860, 300, 830, 46, 42
+WIDTH, LEFT, RIGHT, TOP, STEP = 900, 340, 870, 46, 42
 COLOURS = {"met": "#1a7f64", "MISSED": "#d9822b"}
 INK, FAINT = "#24292f", "#6e7781"
 
@@ -22,7 +22,7 @@ def draw(rows: Sequence[Row]) -> str:
 
 
 def _parts(rows: Sequence[Row], height: int) -> Iterator[str]:
-    powers = [math.log2(n) for row in rows for n in (row.ratio, row.ceiling, row.at_least)]
+    powers = [math.log2(n) for row in rows for n in (row.ratio, row.ceiling, row.at_least) if n]
     low, high = min(-1, math.floor(min(powers))), max(1, math.ceil(max(powers)))
 
     def x(ratio: float) -> float:
@@ -41,7 +41,8 @@ def _parts(rows: Sequence[Row], height: int) -> Iterator[str]:
         yield _text(LEFT + 30, y + 19, f"{row.ratio:.2f}×", COLOURS[row.verdict], "end")
         yield f'<path d="M{x(1)} {y + 4}H{x(row.ratio)}v20H{x(1)}z" fill="{COLOURS[row.verdict]}"/>'
         yield f'<path d="M{x(row.at_least)} {y}v28" stroke="{INK}" stroke-width="2"/>'
-        yield f'<path d="M{x(row.ceiling)} {y + 8}l6 6-6 6-6-6z" fill="#fff" stroke="{INK}"/>'
+        if row.ceiling:
+            yield f'<path d="M{x(row.ceiling)} {y + 8}l6 6-6 6-6-6z" fill="#fff" stroke="{INK}"/>'
 
 
 def _text(x: float, y: float, text: str, colour: str, anchor: str = "start") -> str:

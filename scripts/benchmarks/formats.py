@@ -1,8 +1,8 @@
-"""Other array formats: N5, sharded zarr, and sharded precomputed segmentations."""
+"""Other array formats: N5 and sharded precomputed segmentations."""
 
 import itertools
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,15 +11,12 @@ import numpy as np
 import tensorstore as ts
 from numpy.typing import NDArray
 
-from scripts.benchmarks.harness import Bench, case
-from scripts.benchmarks.mount import MIB, read_fromfile, read_small_npy, requests
-from scripts.benchmarks.peers import tensorstore_peers
+from scripts.benchmarks.harness import Bench, Bucket, case
+from scripts.benchmarks.mount import read_small_npy, requests
 from scripts.benchmarks.report import Figure, Row
 from scripts.benchmarks.timing import checksum
 
-VOLUME_BYTES = 512 * MIB
 IMAGE_SHAPE, LABELS_SHAPE, CHUNK = (512, 512, 1024), (512, 512, 256), (64, 64, 64)
-AT_LEAST = 0.7
 
 HEMIBRAIN = (34432, 39552, 41408)
 # A little of one shard is stored. The patch is off the chunk grid, where four minishards meet.
@@ -69,18 +66,6 @@ def build_n5(folder: Path) -> dict[str, Any]:
         "compression": {"type": "gzip", "level": 1},
     }
     return fill(create(folder, "n5", metadata=metadata), image())
-
-
-def build_sharded_zarr(folder: Path) -> dict[str, Any]:
-    codecs = [{"name": "bytes", "configuration": {"endian": "little"}}, {"name": "zstd"}]
-    sharding = {"chunk_shape": CHUNK, "codecs": codecs}
-    metadata = {
-        "shape": IMAGE_SHAPE,
-        "data_type": "uint16",
-        "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": [256, 256, 256]}},
-        "codecs": [{"name": "sharding_indexed", "configuration": sharding}],
-    }
-    return fill(create(folder, "zarr3", metadata=metadata), image())
 
 
 def create_segmentation(folder: Path, size: tuple[int, int, int], *bits: int) -> Any:
@@ -141,31 +126,12 @@ def chunk_id(cell: tuple[int, ...]) -> int:
     return sum((cell[axis] >> bit & 1) << 3 * bit + axis for bit in range(10) for axis in range(3))
 
 
-def race(bench: Bench, name: str, build: Callable[[Path], Any], driver: str, work: str) -> Row:
-    bucket = bench.bucket(name, build)
-    expected = bucket.facts["all"]
-    ours = partial(bench.cold, bucket, partial(read_fromfile, "vol@/data.raw"), expected)
-    peers = tensorstore_peers(bench, bucket, driver, "vol", expected)
-    return bench.race(f"512 MiB {work}", VOLUME_BYTES, ours, peers, AT_LEAST)
+def n5_bucket(bench: Bench, times: int = 1) -> Bucket:
+    return bench.bucket("n5-1", build_n5)
 
 
-@case
-def n5(bench: Bench) -> Iterator[Row]:
-    """An N5 volume with gzip blocks, beside TensorStore."""
-    yield race(bench, "n5-1", build_n5, "n5", "N5, gzip")
-
-
-@case
-def sharded_zarr(bench: Bench) -> Iterator[Row]:
-    """A sharded zarr with zstd, beside TensorStore."""
-    yield race(bench, "sharded-zarr-1", build_sharded_zarr, "zarr3", "sharded zarr, zstd")
-
-
-@case
-def segmentation(bench: Bench) -> Iterator[Row]:
-    """A sharded precomputed volume with compressed_segmentation, beside TensorStore."""
-    work = "sharded precomputed, compressed_segmentation"
-    yield race(bench, "segmentation-1", build_segmentation, "neuroglancer_precomputed", work)
+def segmentation_bucket(bench: Bench, times: int = 1) -> Bucket:
+    return bench.bucket("segmentation-1", build_segmentation)
 
 
 @case

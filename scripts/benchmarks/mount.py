@@ -16,11 +16,11 @@ from numpy.typing import NDArray
 from scripts.benchmarks.harness import OURS, Bench, Bucket, Run, case, speed
 from scripts.benchmarks.report import Figure, Row
 from scripts.benchmarks.timing import (
-    TOUCHED_BYTES,
     Failed,
     Reading,
     checksum,
     checksum_parts,
+    room_for,
     timed,
 )
 
@@ -43,8 +43,15 @@ def make_volume() -> NDArray[np.uint16]:
     return volume
 
 
+def repeat_slabs(chunks: Path, times: int) -> None:
+    """Repeat a zarr's chunks along its first axis, as hard links, until they are there `times`."""
+    slabs = len(os.listdir(chunks))
+    for slab in range(slabs, slabs * times):
+        shutil.copytree(chunks / str(slab % slabs), chunks / str(slab), copy_function=os.link)
+
+
 def build_zarr(times: int, folder: Path) -> dict[str, Any]:
-    """The volume, so many `times` over along its first axis. The repeats are hard links."""
+    """The volume, so many `times` over along its first axis."""
     volume = make_volume()
     blosc = {"cname": "lz4", "clevel": 5, "shuffle": "shuffle", "typesize": 2}
     spec = {
@@ -61,9 +68,7 @@ def build_zarr(times: int, folder: Path) -> dict[str, Any]:
         },
     }
     ts.open(spec, create=True).result()[: SHAPE[0]].write(volume).result()
-    chunks, slabs = folder / "vol.zarr/c", SHAPE[0] // CHUNKS[0]
-    for slab in range(slabs, slabs * times):
-        shutil.copytree(chunks / str(slab % slabs), chunks / str(slab), copy_function=os.link)
+    repeat_slabs(folder / "vol.zarr/c", times)
     mean = ts.downsample(ts.array(volume), [4, 4, 4], "mean").read().result()
     sizes = [file.stat().st_size for file in folder.glob("vol.zarr/c/*/*/*")]
     return {
@@ -104,29 +109,32 @@ def files_bucket(bench: Bench) -> Bucket:
     return bench.bucket("files-1", build_files)
 
 
-def read_fromfile(name: str, root: Path) -> Reading:
-    seconds, array = timed(lambda: np.fromfile(root / name, np.uint16))
+def read_npy(name: str, root: Path, touch: int = room_for(GIB)) -> Reading:
+    seconds, array = timed(lambda: np.load(root / name), touch)
     return Reading(seconds, checksum(array))
 
 
-def read_small_npy(name: str, root: Path) -> Reading:
-    seconds, array = timed(lambda: np.load(root / name), touch=64 * MIB)
-    return Reading(seconds, checksum(array))
+read_small_npy = partial(read_npy, touch=64 * MIB)
 
 
-def read_dd(name: str, root: Path) -> Reading:
+def read_mapped(name: str, root: Path) -> Reading:
+    return Reading(*timed(lambda: checksum(np.load(root / name, mmap_mode="r"))))
+
+
+def checksum_file(path: Path) -> str:
+    with path.open("rb") as file:
+        return checksum_parts(iter(partial(file.read, MIB), b""))
+
+
+def read_dd(name: str, root: Path, block: str = "1M") -> Reading:
     """dd keeps nothing, so a second read checks the bytes."""
-    command = ["dd", f"if={root / name}", "of=/dev/null", "bs=1M", "status=none"]
+    command = ["dd", f"if={root / name}", "of=/dev/null", f"bs={block}", "status=none"]
     seconds, _ = timed(lambda: subprocess.run(command, check=True))
-    return Reading(seconds, read_blocks(name, root, touch=0).checksum)
+    return Reading(seconds, checksum_file(root / name))
 
 
-def read_blocks(name: str, root: Path, touch: int = TOUCHED_BYTES) -> Reading:
-    def read() -> str:
-        with (root / name).open("rb") as file:  # Timed too: a small data.raw is made in `open`.
-            return checksum_parts(iter(partial(file.read, MIB), b""))
-
-    return Reading(*timed(read, touch))
+def read_blocks(name: str, root: Path, touch: int = room_for(GIB)) -> Reading:
+    return Reading(*timed(partial(checksum_file, root / name), touch))
 
 
 def read_files(names: list[str], root: Path) -> Reading:
@@ -136,7 +144,7 @@ def read_files(names: list[str], root: Path) -> Reading:
     return Reading(seconds, checksum_parts(files))
 
 
-read_zarr = partial(read_fromfile, "vol.zarr@/data.raw")
+read_zarr = partial(read_npy, "vol.zarr@/data.npy")
 read_object = partial(read_blocks, "big.bin")
 
 

@@ -12,11 +12,13 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
+from enum import Enum
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 from urllib.parse import urlencode
 from urllib.request import urlopen
 
+from scripts.benchmarks.cpu import cpu_of
 from scripts.benchmarks.isolation import open_fuse_to_all
 from scripts.benchmarks.timing import Failed, proc_bytes
 
@@ -26,9 +28,37 @@ START_TIMEOUT = 30
 STOP_TIMEOUT = 10
 
 
+class Place(Enum):
+    """Where the data is read from."""
+
+    STORE = f"{LATENCY_MS} ms store"
+    TLS = "TLS"
+    LOCAL = "local"
+
+
+@dataclass(frozen=True)
+class Source:
+    """A bucket, as its readers name it."""
+
+    url: str
+    # That of the fake store, for a `gs://` URL.
+    endpoint: str | None = None
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return {"anonymous": True, "endpoint": self.endpoint} if self.endpoint else {}
+
+    @property
+    def arguments(self) -> list[str]:
+        return [*(["--anonymous", "--endpoint", self.endpoint] if self.endpoint else []), self.url]
+
+
 @dataclass(frozen=True)
 class Store:
     url: str
+
+    def source(self, bucket: str) -> Source:
+        return Source(f"gs://{bucket}", self.url)
 
     @contextmanager
     def faulty(self, *, fail: float, cut: float) -> Iterator[None]:
@@ -55,17 +85,19 @@ class Store:
         """Answer nothing from now on."""
         self._get("_set?stall=1")
 
+    def counts(self) -> Counter[str]:
+        """Counts since they were last taken."""
+        return Counter(self._get("_stats"))
+
     def take_counts(self) -> Counter[str]:
-        """Counts since the last call. Waits for quiet, so that late prefetch is counted too."""
+        """The same, once the store is quiet, so that late prefetch is counted too."""
         total: Counter[str] = Counter()
         deadline = time.monotonic() + START_TIMEOUT
         while time.monotonic() < deadline:
-            total.update(self._get("_stats"))
-            time.sleep(0.25)
-            late = self._get("_stats")
-            if not any(late.values()):
+            if not any((late := self.counts()).values()):
                 return total
             total.update(late)
+            time.sleep(0.25)
         raise Failed(f"the store was still busy {START_TIMEOUT} s after the last read")
 
     def _get(self, path: str) -> dict[str, int]:
@@ -79,9 +111,7 @@ class Mount:
     pid: int
 
     def cpu_seconds(self) -> float:
-        fields = Path(f"/proc/{self.pid}/stat").read_text().rpartition(")")[2].split()
-        user, system = fields[11:13]
-        return (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
+        return cpu_of(self.pid).process
 
     def peak_rss(self) -> int:
         return proc_bytes(f"/proc/{self.pid}/status", "VmHWM")
@@ -106,15 +136,17 @@ def arrayfs_program() -> list[str]:
 
 
 @contextmanager
-def arrayfs(store: Store, bucket: str, *flags: str, user: int | None = None) -> Iterator[Mount]:
-    command = [*arrayfs_program(), "mount", "--foreground", "--anonymous", "--endpoint", store.url]
+def arrayfs(
+    source: Source, *flags: str, user: int | None = None, program: Sequence[str] = ()
+) -> Iterator[Mount]:
+    command = [*(program or arrayfs_program()), "mount", "--foreground"]
     if user is not None:
         open_fuse_to_all()
         # Its one capability lets it read Python, wherever that is installed.
         reading = ["--inh-caps=+dac_read_search", "--ambient-caps=+dac_read_search"]
         switch = [f"--reuid={user}", f"--regid={user}", "--clear-groups", "--pdeathsig=KILL"]
         command = ["setpriv", *switch, *reading, *command]
-    with _mounted([*command, *flags, f"gs://{bucket}"], user) as mount:
+    with _mounted([*command, *flags, *source.arguments], user) as mount:
         yield mount
 
 

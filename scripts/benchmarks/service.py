@@ -15,7 +15,7 @@ from scripts.benchmarks import servers
 from scripts.benchmarks.harness import Bench, Run, case
 from scripts.benchmarks.mount import (
     GIB,
-    MIB,
+    checksum_file,
     fetched_once,
     object_bucket,
     read_dd,
@@ -25,7 +25,7 @@ from scripts.benchmarks.mount import (
 )
 from scripts.benchmarks.report import Figure, Row
 from scripts.benchmarks.servers import Store, arrayfs, gcsfuse
-from scripts.benchmarks.timing import Failed, Reading, checksum_parts, timed
+from scripts.benchmarks.timing import Failed, Reading, timed
 
 READERS = 8
 STUCK_READERS = 32
@@ -35,8 +35,7 @@ def read_together(root: Path) -> Reading:
     """Each reader has another path to the same array, so the kernel's cache cannot help."""
 
     def read(number: int) -> str:
-        with (root / f"vol.zarr@/slice=:{512 + number}/data.raw").open("rb") as file:
-            return checksum_parts(iter(partial(file.read, MIB), b""))
+        return checksum_file(root / f"vol.zarr@/slice=:{512 + number}/data.raw")
 
     with ThreadPoolExecutor(READERS) as pool:
         seconds, sums = timed(lambda: set(pool.map(read, range(READERS))), touch=0)
@@ -83,7 +82,7 @@ def disk_cache(bench: Bench) -> Iterator[Row]:
 
     def ours() -> Run:
         # A fresh mount, so that nothing comes from our memory.
-        with arrayfs(bench.store, bucket.name, f"--cache-dir={cache}") as mount:
+        with arrayfs(bench.store.source(bucket.name), f"--cache-dir={cache}") as mount:
             run = reread(mount)
             bench.measure(partial(read_object, mount.path), bucket.facts["all"])
             return run

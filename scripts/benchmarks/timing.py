@@ -11,11 +11,15 @@ from typing import Any, TypeVar
 import numpy as np
 from isal import isal_zlib
 
+from scripts.benchmarks.cpu import Cpu, cpu_of
+
 T = TypeVar("T")
 
 READER_TIMEOUT = 600
-# Enough for a 2 GiB result, its copy in the page cache, and a mount's own 2 GiB cache.
-TOUCHED_BYTES = 6 << 30
+
+# In a reader's process: the mount whose CPU counts, if any, and what the last `timed` work used.
+_mount_pid: int | None = None
+_used: Cpu | None = None
 
 
 class Failed(Exception):
@@ -26,6 +30,10 @@ class Failed(Exception):
 class Reading:
     seconds: float
     checksum: str
+
+    def check(self, expected: str) -> None:
+        if self.checksum != expected:
+            raise Failed(f"wrong result: got {self.checksum}; expected {expected}")
 
 
 def checksum(data: Any) -> str:
@@ -46,26 +54,38 @@ def proc_bytes(path: str, field: str) -> int:
     return int(Path(path).read_text().partition(f"{field}:")[2].split()[0]) * 1024
 
 
-def timed(work: Callable[[], T], touch: int = TOUCHED_BYTES) -> tuple[float, T]:
+def room_for(result: int) -> int:
+    """The memory to touch for a result, its copy in the page cache, and a mount's own 2 GiB."""
+    return 2 * result + (2 << 30)
+
+
+def timed(work: Callable[[], T], touch: int = room_for(1 << 30)) -> tuple[float, T]:
+    global _used
     # Some virtual machines take back free pages within seconds, and the first touch of such a
     # page is 40 times slower than the next. Pay for that before the clock starts.
     np.ones(min(touch, proc_bytes("/proc/meminfo", "MemAvailable") // 2), np.uint8)
+    before = cpu_of(_mount_pid)
     start = time.perf_counter()
     result = work()
-    return time.perf_counter() - start, result
+    seconds = time.perf_counter() - start
+    _used = cpu_of(_mount_pid).since(before)
+    return seconds, result
 
 
-def in_fresh_process(reader: Callable[[], Reading]) -> Reading:
-    """Run `reader`, which must be a module-level function or a `partial` of one."""
+def in_fresh_process(reader: Callable[[], T], mount: int | None = None) -> tuple[T, Cpu | None]:
+    """Run `reader`, which must be a module-level function or a `partial` of one.
+
+    Also gives the CPU that the process `mount`, or else the reader, used in the last `timed` work.
+    """
     context = multiprocessing.get_context("spawn")
     receiver, sender = context.Pipe(duplex=False)
-    process = context.Process(target=_send, args=(reader, sender))
+    process = context.Process(target=_send, args=(reader, mount, sender))
     process.start()
     sender.close()
     try:
         if not receiver.poll(READER_TIMEOUT):
             raise Failed(f"the reader did not finish in {READER_TIMEOUT} s")
-        reading: Reading = receiver.recv()
+        return receiver.recv()
     except EOFError:
         raise Failed("the reader crashed; its traceback is above") from None
     finally:
@@ -73,8 +93,10 @@ def in_fresh_process(reader: Callable[[], Reading]) -> Reading:
         process.kill()
         # A reader that waits on a hung mount dies only once the mount is stopped.
         process.join(5)
-    return reading
 
 
-def _send(reader: Callable[[], Reading], sender: Connection) -> None:
-    sender.send(reader())
+def _send(reader: Callable[[], object], mount: int | None, sender: Connection) -> None:
+    global _mount_pid
+    _mount_pid = mount
+    result = reader()
+    sender.send((result, _used))

@@ -2,13 +2,14 @@
 
 import itertools
 import json
-import os
 import sys
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
+from math import prod
 from pathlib import Path
 from statistics import median
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
@@ -16,11 +17,12 @@ import tensorstore as ts
 
 import arrayfs
 from scripts.benchmarks.harness import Bench, Bucket, case
-from scripts.benchmarks.mount import CHUNKS, GIB, zarr_bucket
+from scripts.benchmarks.mount import CHUNKS, GIB, SHAPE, zarr_bucket
+from scripts.benchmarks.peers import REQUEST_LIMITS, tensorstore_name, tensorstore_spec
 from scripts.benchmarks.report import Figure, Row
+from scripts.benchmarks.servers import Place, Source
 from scripts.benchmarks.timing import Failed, Reading, checksum, timed
 
-REQUEST_LIMITS = (None, 128)  # None is TensorStore's default.
 WRITTEN = "written.zarr"
 
 WORKERS = (1, 2, 4, 8)
@@ -28,60 +30,69 @@ SLOW_LATENCY_MS = 300
 BLOCKS_A_WORKER, BLOCK, SMALL_CHUNKS = 10, (128, 256), (128, 128)
 
 
-def remote(bucket: Bucket, limit: int | None = 128) -> dict[str, Any]:
-    return {
-        "driver": "zarr3",
-        "kvstore": {"driver": "gcs", "bucket": bucket.name, "path": f"{WRITTEN}/"},
-        "context": {"gcs_request_concurrency": {"limit": limit}} if limit else {},
-    }
-
-
-def measure_write(url: str, bucket: Bucket, write: Callable[[Any], object]) -> Reading:
+def measure_write(bucket: Bucket, target: Source, write: Callable[[Any], object]) -> Reading:
     """The checksum is that of what TensorStore reads back. Then the array is deleted."""
-    os.environ["TENSORSTORE_GCS_HTTP_URL"] = url
-    local = {"driver": "file", "path": f"{bucket.path}/vol.zarr/"}
-    volume = ts.open({"driver": "zarr3", "kvstore": local}).result().read().result()
+    stored = tensorstore_spec(target, "zarr3", WRITTEN, limit=128)
+    local = tensorstore_spec(Source(bucket.path.as_uri()), "zarr3", "vol.zarr")
+    volume = ts.open(local).result().read().result()
     seconds, _ = timed(partial(write, volume), touch=2 * GIB)
     del volume
-    written = ts.open(remote(bucket)).result()
+    written = ts.open(stored).result()
     found = checksum(written.read().result())
     written.kvstore.delete_range(ts.KvStore.KeyRange()).result()
     return Reading(seconds, found)
 
 
-def write_with_arrayfs(url: str, bucket: Bucket) -> Reading:
-    create = partial(arrayfs.create, f"gs://{bucket.name}/{WRITTEN}", endpoint=url, anonymous=True)
+def write_with_arrayfs(bucket: Bucket, target: Source) -> Reading:
+    create = partial(arrayfs.create, f"{target.url}/{WRITTEN}", **target.options)
 
     def write(volume: Any) -> None:
         array = create(shape=volume.shape, dtype=volume.dtype, chunks=CHUNKS, codec="blosc:lz4:5")
         array.write(volume)
 
-    return measure_write(url, bucket, write)
+    return measure_write(bucket, target, write)
 
 
-def write_with_tensorstore(url: str, bucket: Bucket, limit: int | None) -> Reading:
+def write_with_tensorstore(bucket: Bucket, target: Source, limit: int | None) -> Reading:
     metadata = json.loads((bucket.path / "vol.zarr/zarr.json").read_text())
+    spec = tensorstore_spec(target, "zarr3", WRITTEN, limit) | {"metadata": metadata}
 
     def write(volume: Any) -> None:
-        array = ts.open(remote(bucket, limit) | {"metadata": metadata}, create=True).result()
+        array = ts.open(spec, create=True).result()
         array.write(volume, can_reference_source_data_indefinitely=True).result()
 
-    return measure_write(url, bucket, write)
+    return measure_write(bucket, target, write)
+
+
+def race(bench: Bench, place: Place) -> Row:
+    bucket = zarr_bucket(bench)
+    measure = partial(bench.measure, expected=bucket.facts["all"])
+    with (
+        # The name of a bucket must end in a letter or a digit.
+        TemporaryDirectory(dir=bench.root, suffix="-written") as folder,
+        bench.served(Path(folder).name, place) as target,
+    ):
+        ours = partial(measure, partial(write_with_arrayfs, bucket, target))
+        peers = {
+            tensorstore_name(limit): partial(
+                measure, partial(write_with_tensorstore, bucket, target, limit)
+            )
+            for limit in REQUEST_LIMITS[place]
+        }
+        work = f"1 GiB zarr, written from NumPy, {place.value}"
+        return bench.race(work, GIB, ours, peers, at_least=1.0, chunks=prod(SHAPE) // prod(CHUNKS))
 
 
 @case
 def write_zarr(bench: Bench) -> Iterator[Row]:
-    """The 1 GiB zarr, written from NumPy, beside TensorStore."""
-    bucket, url = zarr_bucket(bench), bench.store.url
-    measure = partial(bench.measure, expected=bucket.facts["all"])
-    peers = {
-        f"TensorStore, {f'{limit} requests' if limit else 'defaults'}": partial(
-            measure, partial(write_with_tensorstore, url, bucket, limit)
-        )
-        for limit in REQUEST_LIMITS
-    }
-    ours = partial(measure, partial(write_with_arrayfs, url, bucket))
-    yield bench.race("1 GiB zarr, written from NumPy", GIB, ours, peers, at_least=0.8)
+    """The 1 GiB zarr, written from NumPy to the store, beside TensorStore."""
+    yield race(bench, Place.STORE)
+
+
+@case
+def write_zarr_local(bench: Bench) -> Iterator[Row]:
+    """The 1 GiB zarr, written from NumPy to a local folder, beside TensorStore."""
+    yield race(bench, Place.LOCAL)
 
 
 def build_nothing(folder: Path) -> dict[str, Any]:
