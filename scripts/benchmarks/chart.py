@@ -28,7 +28,9 @@ def _parts(rows: Sequence[Row], height: int) -> Iterator[str]:
     def x(ratio: float) -> float:
         return round(LEFT + 50 + (RIGHT - LEFT - 50) * (math.log2(ratio) - low) / (high - low), 1)
 
-    legend = "Speed as a multiple of the peer's. ▏target    ◇ ceiling: pyfuse3 serving from memory"
+    legend = "Speed as a multiple of the peer's. ▏target"
+    if any(row.ceiling for row in rows):
+        legend += "    ◇ ceiling: pyfuse3 serving from memory"
     yield _text(10, 22, legend, INK)
     for ratio in (2**power for power in range(low, high + 1)):
         colour = FAINT if ratio == 1 else "#e4e7eb"

@@ -39,6 +39,8 @@ def cpu_of(mount: int | None) -> Cpu:
     engines = (each.native_id for each in threading.enumerate() if each.name == ENGINE_THREAD)
     loop = mount or next(engines, None)
     process = Path("/proc", str(mount or "self"))
+    if (process / "comm").read_text().strip() == "gcsfuse":
+        loop = None  # Go spreads its work over all of its threads.
     threads: Counter[str] = Counter()
     for task in (process / "task").iterdir():
         with suppress(FileNotFoundError, ProcessLookupError):  # A thread may end at any time.
