@@ -139,7 +139,8 @@ def arrayfs_program() -> list[str]:
 def arrayfs(
     source: Source, *flags: str, user: int | None = None, program: Sequence[str] = ()
 ) -> Iterator[Mount]:
-    command = [*(program or arrayfs_program()), "mount", "--foreground"]
+    # With this checkout on its path, another build of arrayfs would run our code.
+    command = ["env", "-u", "PYTHONPATH", *(program or arrayfs_program()), "mount", "--foreground"]
     if user is not None:
         open_fuse_to_all()
         # Its one capability lets it read Python, wherever that is installed.
