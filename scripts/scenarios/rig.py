@@ -3,7 +3,6 @@
 import json
 import os
 import subprocess
-from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -45,10 +44,6 @@ class Store(servers.Store):
             found += [item["name"] for item in page.get("items", ())]
             if not (token := page.get("nextPageToken")):
                 return found
-
-    def counts(self) -> Counter[str]:
-        """Since the last call."""
-        return Counter(self._get("_stats"))
 
     def _change(self, method: str, key: str, data: bytes | None, **labels: str) -> None:
         url = f"{self.url}/_object?{urlencode({'bucket': BUCKET, 'name': key, **labels})}"
