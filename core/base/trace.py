@@ -18,6 +18,7 @@ from arrayfs.core.base import limits
 from arrayfs.core.base.errors import BadRequest
 
 _NOTHING = nullcontext()
+_Step = tuple[str, float, float, int, dict[str, object]]
 
 
 class Recorder:
@@ -25,7 +26,7 @@ class Recorder:
 
     def __init__(self) -> None:
         self._started = time.perf_counter()
-        self._steps: list[tuple[str, float, float, int, dict[str, object]]] = []
+        self._steps: list[_Step] = []
         self._dropped = 0
         self._lock = threading.Lock()
         self._rows: dict[object, int] = {}
@@ -54,6 +55,24 @@ class Recorder:
                 if outermost:
                     heapq.heappush(self._free_rows, self._rows.pop(actor))
 
+    def add(self, name: str, start: float, stop: float, details: dict[str, object]) -> None:
+        """A step that a native thread has taken. `document` finds it a row."""
+        with self._lock:
+            if len(self._steps) < limits.TRACE_STEPS:
+                self._steps.append((name, max(start, self._started), stop, 0, details))
+            else:
+                self._dropped += 1
+
+    def _with_rows(self) -> Iterator[_Step]:
+        steps = sorted(self._steps, key=lambda step: step[1])
+        first = max((step[3] for step in steps), default=0) + 1
+        busy: list[tuple[float, int]] = []
+        for name, start, stop, row, details in steps:
+            if not row:
+                row = heapq.heappop(busy)[1] if busy and busy[0][0] < start else first + len(busy)
+                heapq.heappush(busy, (stop, row))
+            yield name, start, max(start, stop), row, details
+
     def document(self) -> dict[str, Any]:
         pid = os.getpid()
         events = [
@@ -67,7 +86,7 @@ class Recorder:
                 "tid": row,
                 "args": details,
             }
-            for name, start, stop, row, details in self._steps[:]
+            for name, start, stop, row, details in self._with_rows()
         ]
         return {"traceEvents": events, "otherData": {"dropped_steps": self._dropped}}
 

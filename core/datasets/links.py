@@ -139,7 +139,7 @@ async def _bucket_at(own: Bucket, source: str) -> Bucket:
         )
         if len(known) >= _OPEN_PLACES:
             del known[next(iter(known))]
-        bucket = connect(own.engine, backend, ttl=own.ttl, timeout=own.store.retrier.timeout)
+        bucket = connect(own.engine, backend, ttl=own.ttl, timeout=own.store.timeout)
         known.setdefault(source, bucket)
     return known[source]
 

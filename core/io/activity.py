@@ -1,15 +1,14 @@
 """What has been fetched from below a folder, so that its metadata is checked only when in doubt."""
 
 import math
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from weakref import WeakValueDictionary
 
 import trio
 
-from arrayfs.core.io.source import ObjectId
 from arrayfs.core.runtime.engine import Engine
-from arrayfs.core.stores.backend import ObjectInfo
+from arrayfs.core.runtime.jobs import Summary
 
 
 @dataclass(eq=False)
@@ -36,24 +35,27 @@ def _slot(engine: Engine, source: str, prefix: str) -> Hashable:
     return engine.cache, source.rpartition("#")[0], prefix
 
 
-def watch(engine: Engine, folder: ObjectId, *ignored: str) -> Activity:
-    """Note the fetches below `folder` for as long as the result lives."""
-    activity = _watched.setdefault(_slot(engine, folder.source, folder.key), Activity(ignored))
+def watch(engine: Engine, source: str, prefix: str, *ignored: str) -> Activity:
+    """Note the fetches below `prefix` for as long as the result lives."""
+    activity = _watched.setdefault(_slot(engine, source, prefix), Activity(ignored))
     activity.ignored = ignored
     # The cache keeps it alive, so that opening the folder again can use the cached objects.
-    engine.cache.put(("activity", folder.source, folder.key), activity, len(ignored[0]))
+    engine.cache.put(("activity", source, prefix), activity, len(ignored[0]))
     return activity
 
 
-def note_reply(engine: Engine, source: str, key: str, info: ObjectInfo | None) -> None:
-    """The store has just given the object `key`, or said that there is none."""
+def note_replies(
+    engine: Engine, source: str, summary: Summary, key_of: Callable[[], str]
+) -> None:
+    """A read has used what the store said of some objects in the folder of that key."""
+    if summary.last_reply == -math.inf:
+        return
+    key = key_of()
     end = len(key)
     while end >= 0:
         end = key.rfind("/", 0, end)
         activity = _watched.get(_slot(engine, source, key[: end + 1]))
         if activity and key not in activity.ignored:
-            activity.last_reply = trio.current_time()
-            if info:
-                activity.newest_ns = max(activity.newest_ns, info.mtime_ns or math.inf)
-            else:
-                activity.last_absence = activity.last_reply
+            activity.last_reply = max(activity.last_reply, summary.last_reply)
+            activity.last_absence = max(activity.last_absence, summary.last_absence)
+            activity.newest_ns = max(activity.newest_ns, summary.newest_ns)

@@ -15,7 +15,7 @@ from arrayfs.core.base.errors import CannotList, Damaged, brief
 from arrayfs.core.base.names import lies_in
 from arrayfs.core.io.catalog import Catalog, Entry, Markers
 from arrayfs.core.io.file import File
-from arrayfs.core.io.folder import Folder
+from arrayfs.core.io.folder import Folder, StoredFolder
 from arrayfs.core.io.object_file import ObjectFile
 from arrayfs.core.io.objects import Objects
 from arrayfs.core.io.source import ByteSource, ObjectId
@@ -44,7 +44,7 @@ class Bucket:
         self.store = store
         self.ttl = ttl
         self.catalog = Catalog(engine, store, self.source, ttl, markers)
-        self.objects = Objects(engine, store, self.source)
+        self.objects = Objects(engine, store, self.source, self.trusted_since)
         self._markers = markers
         self._files: WeakValueDictionary[tuple[ObjectId, ObjectInfo], ObjectFile] = (
             WeakValueDictionary()
@@ -54,9 +54,9 @@ class Bucket:
 
     async def check(self) -> bool:
         """Raise the cause if the source cannot be used. False if it is known to be empty."""
-        retrier, now = self.store.retrier, trio.current_time()
+        source, timeout, now = self.store.source, self.store.timeout, trio.current_time()
         # A wrong address is likelier than a passing fault, and someone is waiting to hear.
-        retrier.failure_timeout = min(retrier.timeout, _CHECK_SECONDS)
+        source.limit_failures(min(timeout, _CHECK_SECONDS))
         try:
             await self.store.check()
             return await self.folder("", now).exists()
@@ -64,7 +64,7 @@ class Bucket:
             if self.store.backend.lists and not await self.catalog.is_marked("", now):
                 raise
         finally:
-            retrier.failure_timeout = retrier.timeout
+            source.limit_failures(timeout)
         return True
 
     def folder(self, prefix: str, since: float) -> "BucketFolder":
@@ -90,6 +90,7 @@ class Bucket:
 
     def forget(self, key: str) -> None:
         """Make the store confirm whatever is cached of `key`."""
+        self.objects.forget(key)
         self._changed[key] = trio.current_time()
         self._changed.move_to_end(key)
         if len(self._changed) > _REMEMBERED_CHANGES:
@@ -140,6 +141,7 @@ class Bucket:
 
         self.forget(key)
         self.engine.cache.drop_where(concerned)
+        self.objects.drop_below(key)
         for version in [version for version in self._files if lies_in(version[0].key, key)]:
             self._files.pop(version, None)
 
@@ -197,8 +199,8 @@ class BucketFolder(Folder):
     async def read(
         self, name: str, span: Span = WHOLE, *, limit: int, context: ReadContext = FOREGROUND
     ) -> Fetched | None:
-        key, since = self._resolve(name, context)
-        return await self.bucket.objects.read(key, span, limit, since, context)
+        since = max(self.since, context.since)
+        return await self.bucket.objects.read(self._key(name), span, limit, since, context)
 
     async def write(
         self, name: str, data: Data, *, replaces: Expected, context: ReadContext = FOREGROUND
@@ -217,9 +219,8 @@ class BucketFolder(Folder):
     def clock_ns(self) -> float:
         return self.bucket.store.backend.clock_ns
 
-    def is_cached(self, name: str, span: Span, context: ReadContext) -> bool:
-        key, since = self._resolve(name, context)
-        return self.bucket.objects.is_cached(key, span, since)
+    def stored(self) -> StoredFolder:
+        return StoredFolder(self.bucket.objects, self.prefix, self._key, self.since)
 
     def discard(self, name: str) -> None:
         self.bucket.objects.discard(self._key(name))

@@ -33,9 +33,8 @@ def connect(
 
 @asynccontextmanager
 async def open_bucket(backend: Backend, *, memory: int, **options: Any) -> AsyncIterator[Bucket]:
-    """`connect`, on an engine of its own. Leaving stops its work and closes `backend`."""
+    """`connect`, on an engine of its own. Leaving stops its work."""
     async with AsyncExitStack() as last:
-        last.callback(backend.close)
         async with open_engine(memory) as engine:
             bucket = connect(engine, backend, **options)
             if disk := bucket.store.disk:

@@ -2,20 +2,30 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
-from typing import Any
+from typing import Any, NamedTuple
 
 from arrayfs.core.base import limits
 from arrayfs.core.base.errors import Changed, ReadOnly, naming
 from arrayfs.core.codecs.metadata import PARSED_GROWTH, parse_json
 from arrayfs.core.io.catalog import Entry
 from arrayfs.core.io.file import File
+from arrayfs.core.io.objects import Objects
 from arrayfs.core.io.source import EXACT, ByteSource, ObjectId
 from arrayfs.core.runtime.context import FOREGROUND, ReadContext
 from arrayfs.core.runtime.engine import Engine
 from arrayfs.core.stores.backend import WHOLE, Condition, Expected, Fetched, ObjectInfo, Span
 from arrayfs.core.stores.uploads import Data
+
+
+class StoredFolder(NamedTuple):
+    """A folder of a store, as the executor reads it."""
+
+    objects: Objects
+    prefix: str
+    key_of: Callable[[str], str]
+    since: float
 
 
 class Folder(ABC):
@@ -104,9 +114,9 @@ class Folder(ABC):
         """No object that appears from now on can have an earlier modification time than this."""
         return -math.inf
 
-    def is_cached(self, name: str, span: Span, context: ReadContext) -> bool:
-        """Whether `read` would make no request."""
-        return False
+    def stored(self) -> StoredFolder | None:
+        """Where it lies, unless it is within something else."""
+        return None
 
     def discard(self, name: str) -> None:  # noqa: B027 - optional
         """Free the memory that a read of the whole object has left in the cache."""

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Hashable, Sequence
-from functools import partial
+from functools import cached_property, partial
 
 import trio
 
@@ -10,9 +10,10 @@ from arrayfs.core.base.errors import Changed
 from arrayfs.core.base.limits import CHUNK_BYTES, KiB, MiB
 from arrayfs.core.base.tasks import for_each, gather
 from arrayfs.core.io.file import File
-from arrayfs.core.io.objects import Objects, merge_ranges
+from arrayfs.core.io.objects import Objects, Target
 from arrayfs.core.io.paged import PagedFile, Plan
-from arrayfs.core.io.source import EXACT, FetchHint, ObjectId
+from arrayfs.core.io.source import EXACT, FetchHint, ObjectId, StoredRange
+from arrayfs.core.runtime.jobs import digest
 from arrayfs.core.io.streams import Stream
 from arrayfs.core.runtime.buffers import Bytes, allocate
 from arrayfs.core.runtime.context import ReadContext
@@ -58,13 +59,19 @@ class ObjectFile(PagedFile):
             return await gather(partial(self._read_pieces, context, hint.keep), ranges)
         async with self._engine.reserve_fetch(sum(map(len, ranges)), context):
             parts = list(map(self._stored, ranges))
-            return list(await store.read_spans(self._object.key, parts, self.info, context))
+            return list(await store.reader.read_spans(self._object.key, parts, self.info, context))
 
     def is_cached(self, part: range) -> bool:
-        return self._engine.cache.get(self._range_key(self._stored(part))) is not None
+        return self._objects.has_part(self._target, self._stored(part))
 
-    def discard(self, part: range) -> None:
-        self._engine.cache.drop(self._range_key(self._stored(part)))
+    def stored(self) -> StoredRange | None:
+        if self.info.unpacked:
+            return None
+        return StoredRange(self._objects, self._target, self._part.start)
+
+    @cached_property
+    def _target(self) -> Target:
+        return Target(self._object.key, self.info, digest(self._object.version))
 
     def plan(self, wanted: range, free: range, stream: Stream, share: int) -> Plan:
         if stream.is_sequential:
@@ -88,9 +95,6 @@ class ObjectFile(PagedFile):
         """Where `part` of this file lies in the object."""
         return range(self._part.start + part.start, self._part.start + part.stop)
 
-    def _range_key(self, stored: range) -> Hashable:
-        return ("range", *self._object, stored.start, stored.stop)
-
     async def _fetch(self, stored: range, context: ReadContext) -> Fetched:
         key, span = self._object.key, Span(stored.start, stored.stop)
         return await self._objects.store.read(key, span, pinned=self.info, context=context)
@@ -108,23 +112,7 @@ class ObjectFile(PagedFile):
         if self.info.unpacked:
             content = await self._unpacked(context)
             return [content[part.start : part.stop] for part in parts]
-        found: dict[range, Bytes] = {}
-        while missing := [part for part in dict.fromkeys(parts) if part not in found]:
-            mine, theirs = [], {}
-            for part in missing:
-                key = self._range_key(part)
-                if (data := self._engine.cache.get(key)) is not None:
-                    found[part] = data
-                elif flight := self._engine.flights.get(key):
-                    theirs[part] = flight
-                else:
-                    mine.append(part)
-            if mine:
-                found |= await self._fetch_parts(mine, gap, context)
-            for part, flight in theirs.items():
-                if await flight.wait():
-                    found[part] = flight.value
-        return [found[part] for part in parts]
+        return list(await self._objects.read_parts(self._target, parts, gap, context))
 
     async def _unpacked(self, context: ReadContext) -> memoryview:
         """The content of an object with a `Content-Encoding`, which can only be fetched whole."""
@@ -135,24 +123,3 @@ class ObjectFile(PagedFile):
             if whole.info == self.info:
                 return memoryview(whole.data)
         raise Changed(f"{self.name}: changed or deleted while it was open")
-
-    async def _fetch_parts(
-        self, parts: list[range], gap: int, context: ReadContext
-    ) -> dict[range, Bytes]:
-        keys = list(map(self._range_key, parts))
-
-        async def fetch(run: list[int]) -> None:
-            start, stop = parts[run[0]].start, max(parts[index].stop for index in run)
-            whole = (await self._fetch(range(start, stop), context)).data
-            for index in run:
-                data = whole[parts[index].start - start : parts[index].stop - start]
-                if len(run) > 1:  # A memoryview would keep the whole reply alive, uncounted.
-                    copy = allocate(len(data)).data
-                    copy[:] = data
-                    data = copy
-                self._engine.cache.put(keys[index], data, len(data))
-                flights[index].succeed(data)
-
-        with self._engine.flights.lead(keys) as flights:
-            await for_each(fetch, merge_ranges(parts, gap), 64)
-        return {part: flight.value for part, flight in zip(parts, flights, strict=True)}

@@ -1,101 +1,191 @@
-"""Cached reads of objects at their current version. One fetch serves any number of readers."""
+"""Cached reads of stored objects. The native cache holds the bytes, and shares each fetch."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import ExitStack
+from functools import partial
 from typing import NamedTuple
 
-import trio
-
 from arrayfs.core.base.errors import NotFound, naming
-from arrayfs.core.base.limits import CHUNK_BYTES, KiB, MiB
+from arrayfs.core.base.limits import CHUNK_BYTES, KiB
 from arrayfs.core.codecs import compression
-from arrayfs.core.io.activity import note_reply
+from arrayfs.core.io.activity import note_replies
+from arrayfs.core.native import _native
+from arrayfs.core.native._native import Job
+from arrayfs.core.runtime import jobs
 from arrayfs.core.runtime.context import ReadContext
 from arrayfs.core.runtime.engine import Engine
-from arrayfs.core.stores.backend import WHOLE, Fetched, Span, Unchanged
+from arrayfs.core.runtime.jobs import END, Call
+from arrayfs.core.stores.backend import WHOLE, Fetched, ObjectInfo, Span, Unchanged
+from arrayfs.core.stores.reads import fetched_by, generation_bytes, span_rows
 from arrayfs.core.stores.store import Store
 
-_MERGED_BYTES = 4 * MiB
+Step = Callable[[], Awaitable[None]]
 
 
-class _Known(NamedTuple):
-    fetched: Fetched | None
-    seen: float
+class Target(NamedTuple):
+    """An object of a store: its current version, or else a `pinned` one."""
+
+    key: str
+    pinned: ObjectInfo | None = None
+    version: int = 0
+    """Stands for `pinned` in the cache, even if the store gives no generation."""
 
 
-def merge_ranges(ranges: Sequence[range], gap: int = KiB) -> list[list[int]]:
-    """Group the positions of `ranges` into runs that are each worth one request."""
-    runs: list[list[int]] = []
-    start = stop = 0
-    for index in sorted(range(len(ranges)), key=lambda index: ranges[index].start):
-        part = ranges[index]
-        if runs and part.start <= stop + gap and part.stop - start <= _MERGED_BYTES:
-            runs[-1].append(index)
-            stop = max(stop, part.stop)
-        else:
-            runs.append([index])
-            start, stop = part.start, part.stop
-    return runs
+def supply(job: Job, row: int, fetched: Fetched | None) -> None:
+    """Answer a call to read."""
+    if fetched is None:
+        job.answer(row, _native.IS_ABSENT)
+        return
+    info = fetched.info
+    generation = generation_bytes(info.generation)
+    job.supply(row, fetched.data, info.size, generation, info.mtime_ns, fetched.gzipped)
 
 
-@dataclasses.dataclass(eq=False)
+def span_of(call: Call) -> Span:
+    start, stop, *_ = call.details
+    return Span(start, None if stop == END else stop)
+
+
 class Objects:
     """`Content-Encoding: gzip` is undone here, as the formats' own libraries undo it."""
 
-    engine: Engine
-    store: Store
-    source: str
+    def __init__(
+        self, engine: Engine, store: Store, source: str, trusted: Callable[[str, float], float]
+    ) -> None:
+        """`trusted` is `Bucket.trusted_since`."""
+        self.engine = engine
+        self.store = store
+        self._source = source
+        self._space = jobs.digest(source)
+        self._trusted = trusted
+        self._cache = engine.cache.native
+        self._encode = store.reader.encode
 
     async def read(
         self, key: str, span: Span, limit: int, since: float, context: ReadContext
     ) -> Fetched | None:
         """`span` as it was at `since` or later. An older copy is kept if the store confirms it."""
-        slot = ("object", self.source, key, span)
-        known: _Known | None = self.engine.cache.get(slot)
-        if known and known.seen >= since:
-            return known.fetched
-
-        async def load() -> Fetched | None:
-            now = trio.current_time()
-            fetched = await self._fetch(key, span, limit, since, context, known and known.fetched)
-            note_reply(self.engine, self.source, key, fetched.info if fetched else None)
-            self.engine.cache.put(slot, _Known(fetched, now), len(fetched.data) if fetched else 0)
-            return fetched
-
-        return await self.engine.flights.share(slot, load, since)
-
-    async def _fetch(
-        self,
-        key: str,
-        span: Span,
-        limit: int,
-        since: float,
-        context: ReadContext,
-        old: Fetched | None,
-    ) -> Fetched | None:
-        try:
-            unless = old.info.generation if old else ""
-            fetched = await self.store.read(
-                key, span, unless=unless, limit=limit, context=context, since=since
-            )
-        except Unchanged:
-            return old
-        except NotFound:
-            return None
-        if not fetched.gzipped:
+        job = self.new_job(context, since, limit)
+        await self._read(job, Target(key), [span], since, context)
+        fetched = fetched_by(job)
+        if not (fetched and fetched.gzipped):
             return fetched
         if span != WHOLE:
             whole = await self.read(key, WHOLE, CHUNK_BYTES, since, context)
             return whole and Fetched(bytes(whole.data[span.start : span.stop]), whole.info)
+        gunzip = partial(compression.gunzip, fetched.data, limit)
+        unpack = partial(self.engine.compute, gunzip, 4 * len(fetched.data), context)
         with naming(self.store.locate(key)):
-            data = await self.engine.compute(
-                lambda: compression.gunzip(fetched.data, limit), 4 * len(fetched.data), context
-            )
+            if fetched.info.generation:
+                slot = "unpacked", self._source, key, fetched.info
+                data = await self.engine.cached(slot, unpack, len)
+            else:
+                data = await unpack()
         return Fetched(data, dataclasses.replace(fetched.info, size=len(data), unpacked=True))
 
-    def is_cached(self, key: str, span: Span, since: float) -> bool:
-        known: _Known | None = self.engine.cache.get(("object", self.source, key, span))
-        return known is not None and known.seen >= since
+    async def read_parts(
+        self, target: Target, parts: Sequence[range], gap: int, context: ReadContext
+    ) -> list[memoryview]:
+        """Ranges of a pinned version, each cached by itself. Neighbours share a request."""
+        job = self.new_job(context, 0, END, gap=gap)
+        await self._read(job, target, parts, 0, context)
+        return job.results()
+
+    def has_part(self, target: Target, part: range) -> bool:
+        key = self._encode(target.key)
+        return self._cache.has_part(self._space, key, target.version, part.start, part.stop)
 
     def discard(self, key: str) -> None:
-        self.engine.cache.drop(("object", self.source, key, WHOLE))
+        self._cache.discard(self._space, self._encode(key))
+
+    def forget(self, key: str) -> None:
+        self._cache.forget(self._space, self._encode(key))
+
+    def drop_below(self, key: str) -> None:
+        self._cache.drop_below(self._space, self._encode(key))
+
+    def new_job(
+        self, context: ReadContext, since: float, limit: int, gap: int = KiB, retains: bool = True
+    ) -> Job:
+        source = None if self.store.disk else self.store.reader.source
+        cache, space = self._cache, self._space
+        return jobs.new_job(
+            source, context, limit, cache=cache, space=space, since=since, retains=retains, gap=gap
+        )
+
+    async def run(
+        self,
+        job: Job,
+        target_of: Callable[[int], Target],
+        since: float,
+        context: ReadContext,
+        expected: tuple[int, int],
+        decode: Callable[[list[Call]], list[Step]] = lambda calls: [],
+    ) -> None:
+        """Run a job of ours. Its failure, if any, is left for the caller to raise.
+
+        `expected` holds the arguments of `MemoryCache.expect`, for the case that it must fetch.
+        """
+
+        def serve(calls: list[Call]) -> list[Step]:
+            steps = decode([call for call in calls if call.kind == _native.CALL_DECODE])
+            return steps + [
+                partial(self._answer, job, call, target_of(call.row), since, context)
+                for call in calls
+                if call.kind != _native.CALL_DECODE
+            ]
+
+        def on_download() -> None:
+            fetching.enter_context(self.engine.cache.expect(*expected))
+            if context.on_download and not self.store.disk:
+                context.on_download()
+
+        with ExitStack() as fetching:
+            try:
+                await jobs.run_job(job, serve, context, on_download)
+            finally:
+                summary = jobs.summary_of(job)
+                note_replies(self.engine, self._source, summary, lambda: target_of(0).key)
+        if self.store.disk:
+            jobs.record_steps(job, str, fetches=False)
+        else:
+            self.store.reader.note_end(job, lambda row: self.store.locate(target_of(row).key))
+
+    async def _read(
+        self,
+        job: Job,
+        target: Target,
+        spans: Sequence[Span | range],
+        since: float,
+        context: ReadContext,
+    ) -> None:
+        job.set_objects([self.store.reader.describe(*target)], span_rows(spans))
+        await self.run(job, lambda row: target, since, context, (0, 0))
+        jobs.raise_failure(job, lambda row: self.store.locate(target.key))
+
+    async def _answer(
+        self, job: Job, call: Call, target: Target, since: float, context: ReadContext
+    ) -> None:
+        key, pinned, _ = target
+        if call.kind != _native.CALL_READ:
+            await self.store.reader.answer(job, call, key)
+            return
+        limit, unless = call.details[2], call.details[3].decode("latin-1")
+        since = self._trusted(key, since)
+        try:
+            fetched = await self.store.read(
+                key,
+                span_of(call),
+                pinned=pinned,
+                unless=unless,
+                limit=limit,
+                context=context,
+                since=since,
+            )
+        except Unchanged:
+            job.answer(call.row, _native.IS_UNCHANGED)
+        except NotFound:
+            supply(job, call.row, None)
+        else:
+            supply(job, call.row, fetched)

@@ -12,11 +12,23 @@ from numpy.typing import NDArray
 
 from arrayfs.core.codecs.chunks import ChunkCodec
 from arrayfs.core.io.source import ObjectId
+from arrayfs.core.base.limits import MiB
+from arrayfs.core.numeric.dtypes import DType
+from arrayfs.core.numeric.regions import Region
+from arrayfs.core.runtime.jobs import END
 from arrayfs.core.stores.backend import ObjectInfo
 
 CELL, START, STOP, OUT_START, OUT_STOP, EXTENT = FIELDS = range(6)
 """What a task says of each axis: which chunk, the indices that are wanted within it, where those
 go in the destination, and how much of the chunk lies within the array."""
+
+OBJECT, SPAN_START, SPAN_STOP, CODEC = COLUMNS = range(4)
+"""Of a `LocationTable`. A whole object spans from 0 to `END`."""
+NO_OBJECT = -1
+"""For a chunk that an index calls absent."""
+
+RANGE_BYTES = 4 * MiB
+"""Larger uncompressed chunks are fetched as several ranges at once."""
 
 
 class KeyPattern(NamedTuple):
@@ -47,12 +59,43 @@ class Location(NamedTuple):
     """Which of the batch's codecs decodes the chunk."""
 
 
-Locations: TypeAlias = KeyPattern | Sequence[Location | None]
-"""A sequence has one for each task. None means that an index calls the chunk absent."""
+class LocationTable(NamedTuple):
+    """Where each task's chunk lies. A format with an index should fill it with NumPy."""
+
+    objects: Sequence[tuple[str, ObjectInfo | None]]
+    """The key and the pinned version of each. One is read either whole or in parts."""
+    rows: NDArray[np.int64]
+    """The `COLUMNS` of each task."""
+
+    @classmethod
+    def of(cls, locations: Sequence[Location | None]) -> "LocationTable":
+        """None means that an index calls the chunk absent."""
+        numbers: dict[tuple[str, ObjectInfo | None], int] = {}
+        rows = []
+        for found in locations:
+            key, part, pinned, codec = found or Location()
+            number = numbers.setdefault((key, pinned), len(numbers)) if found else NO_OBJECT
+            rows.append((number, *((0, END) if part is None else (part.start, part.stop)), codec))
+        return cls(list(numbers), np.array(rows, np.int64).reshape(-1, len(COLUMNS)))
+
+    def location(self, row: int) -> Location | None:
+        number, start, stop, codec = self.rows[row].tolist()
+        if number == NO_OBJECT:
+            return None
+        key, pinned = self.objects[number]
+        return Location(key, None if stop == END else range(start, stop), pinned, codec)
+
+    def objects_with_parts(self) -> list[tuple[str, ObjectInfo | None, bool]]:
+        """Each of `objects`, and whether it is read in parts."""
+        in_parts = set(np.unique(self.rows[self.rows[:, SPAN_STOP] < END, OBJECT]).tolist())
+        return [(*each, number in in_parts) for number, each in enumerate(self.objects)]
 
 
-class Fallback(NamedTuple):
-    """An absent object may be stored compressed, with `suffix` after its key."""
+Locations: TypeAlias = KeyPattern | LocationTable
+
+
+class Packing(NamedTuple):
+    """Objects are stored compressed once more, with `suffix` after their keys."""
 
     suffix: str
     compression: str
@@ -72,15 +115,30 @@ class Batch(NamedTuple):
     """A larger object is damaged."""
     fill: NDArray[Any] | None
     """What an absent chunk holds. With None, its place in the destination is left alone."""
-    fallbacks: Sequence[Fallback] = ()
+    dtype: DType
+    packing: Packing | None = None
     read_once: bool = False
     """Chunks that are read whole need not stay in the cache."""
 
-    def location(self, row: int, cell: Sequence[int], extent: Sequence[int]) -> Location | None:
-        found = self.locations
-        return Location(found.key(cell, extent)) if isinstance(found, KeyPattern) else found[row]
+    @property
+    def suffix(self) -> str:
+        return self.packing.suffix if self.packing else ""
 
-    def take(self, rows: list[int]) -> "Batch":
-        found = self.locations
-        chosen = found if isinstance(found, KeyPattern) else [found[row] for row in rows]
-        return self._replace(tasks=self.tasks[rows], locations=chosen)
+    def location(self, row: int) -> Location | None:
+        if isinstance(found := self.locations, KeyPattern):
+            return Location(found.key(*self.tasks[row, [CELL, EXTENT]].tolist()) + self.suffix)
+        location = found.location(row)
+        return location and location._replace(key=location.key + self.suffix)
+
+    def selection(self, row: int) -> Region:
+        """What a task wants of its chunk."""
+        return tuple(map(range, *self.tasks[row, [START, STOP]].tolist(), self.steps))
+
+    def destination(self, row: int) -> Any:
+        """The index of a task's place."""
+        return (*map(slice, *self.tasks[row, [OUT_START, OUT_STOP]].tolist()), ...)
+
+    def take(self, rows: NDArray[np.intp]) -> "Batch":
+        if isinstance(found := self.locations, LocationTable):
+            found = found._replace(rows=found.rows[rows])
+        return self._replace(tasks=self.tasks[rows], locations=found)

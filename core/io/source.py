@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from arrayfs.core.base.limits import KiB
+from arrayfs.core.io.objects import Objects, Target
 from arrayfs.core.runtime.buffers import Bytes
 from arrayfs.core.runtime.context import FOREGROUND, ReadContext
 
@@ -52,6 +53,12 @@ NEARBY = FetchHint(nearby=True)
 ONCE = FetchHint(keep=False)
 
 
+class StoredRange(NamedTuple):
+    objects: Objects
+    target: Target
+    offset: int
+
+
 class ByteSource(ABC):
     """One version of a run of bytes. Every read sees the same content, or raises Changed."""
 
@@ -80,5 +87,6 @@ class ByteSource(ABC):
         """Whether an exact read of `part` would make no request."""
         return False
 
-    def discard(self, part: range) -> None:  # noqa: B027 - optional
-        """Free the memory that an exact read of `part` has left in the cache."""
+    def stored(self) -> StoredRange | None:
+        """Where it lies, if it is a run of a stored object's bytes."""
+        return None

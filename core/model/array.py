@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from arrayfs.core.base import limits
 from arrayfs.core.base.errors import TooLarge
 from arrayfs.core.base.limits import human_size
-from arrayfs.core.io.executor import Visitor
+from arrayfs.core.native import Delivery
 from arrayfs.core.model.content import Content
 from arrayfs.core.numeric.dtypes import DType, describe_dtype, widened
 from arrayfs.core.numeric.regions import Grid, Region
@@ -68,6 +68,14 @@ class Cost(NamedTuple):
             )
 
 
+class Conversion(NamedTuple):
+    """A cast or a reduction that the executor can make as it decodes."""
+
+    delivery: Delivery
+    factors: Sequence[int]
+    """How many values of each axis become one."""
+
+
 FindCoordinate = Callable[[str], Awaitable["Array | None"]]
 """Gives the coordinate variable of the axis that has this label."""
 
@@ -119,10 +127,12 @@ class Array(Content):
         """Whether a read passes through a subclass's own `read`."""
         return type(self).read is not Array.read
 
-    async def visit_decoded(self, region: Region, visit: Visitor, context: ReadContext) -> bool:
-        """Call `visit`, in a thread, on `region` where it is decoded, if that saves a copy.
+    async def read_converted(
+        self, region: Region, out: NDArray[Any], context: ReadContext, conversion: Conversion
+    ) -> bool:
+        """Fill `out` with what `conversion` makes of `region`, if that needs no copy in between.
 
-        It must not change or keep the values. False if nothing was done.
+        False if nothing was done.
         """
         return False
 
@@ -174,6 +184,11 @@ class Bound(View):
 
     async def read_with(self, region: Region, out: NDArray[Any], context: ReadContext) -> None:
         await self.base.read_with(region, out, self._bind(context))
+
+    async def read_converted(
+        self, region: Region, out: NDArray[Any], context: ReadContext, conversion: Conversion
+    ) -> bool:
+        return await self.base.read_converted(region, out, self._bind(context), conversion)
 
 
 def declares_segmentation(attributes: Mapping[str, Any]) -> bool:

@@ -18,7 +18,7 @@ from arrayfs.core.base.errors import Denied, ReadOnly
 from arrayfs.core.base.limits import CHUNK_BYTES
 from arrayfs.core.base.tasks import gather
 from arrayfs.core.io.folder import Folder
-from arrayfs.core.io.plan import CELL, EXTENT, Batch, Fallback, KeyPattern
+from arrayfs.core.io.plan import CELL, EXTENT, Batch, Packing, KeyPattern, LocationTable
 from arrayfs.core.runtime.context import FOREGROUND, ReadContext
 from arrayfs.core.stores.backend import Span
 
@@ -33,8 +33,8 @@ Chunk: TypeAlias = Sequence[Sequence[int]]
 
 
 class Naming(NamedTuple):
-    pattern: KeyPattern
-    compressed: Fallback | None = None
+    pattern: KeyPattern, LocationTable
+    compressed: Packing | None = None
     is_common: bool = False
     """Whether it is worth a request for each absent chunk, unless a listing rules it out."""
     owner: str = ""
@@ -264,10 +264,10 @@ class ChunkNames:
 
 
 def _renamed(batch: Batch, naming: Naming) -> Batch:
-    batch = batch._replace(fallbacks=[naming.compressed] if naming.compressed else ())
-    if isinstance(batch.locations, KeyPattern):
+    batch = batch._replace(packing=naming.compressed)
+    if isinstance(table := batch.locations, KeyPattern):
         return batch._replace(locations=naming.pattern)
-    pairs = zip(batch.locations, batch.tasks[:, [CELL, EXTENT]].tolist(), strict=True)
-    return batch._replace(
-        locations=[old and old._replace(key=naming.pattern.key(*chunk)) for old, chunk in pairs]
-    )
+    chunks = batch.tasks[:, [CELL, EXTENT]].tolist()
+    found = [(table.location(row), naming.pattern.key(*chunk)) for row, chunk in enumerate(chunks)]
+    renamed = [old and old._replace(key=key) for old, key in found]
+    return batch._replace(locations=LocationTable.of(renamed))

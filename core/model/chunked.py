@@ -17,11 +17,12 @@ from arrayfs.core.base.errors import Changed, Damaged, TooLarge
 from arrayfs.core.base.limits import MiB, human_size
 from arrayfs.core.base.tasks import for_each
 from arrayfs.core.codecs.chunks import ChunkCodec
-from arrayfs.core.io.executor import RANGE_BYTES, Visitor, execute
+from arrayfs.core.io.executor import execute
+from arrayfs.core.native import Delivery
 from arrayfs.core.io.folder import Folder
-from arrayfs.core.io.plan import CELL, Batch, Locations
+from arrayfs.core.io.plan import CELL, RANGE_BYTES, Batch, Locations
 from arrayfs.core.io.source import ByteSource
-from arrayfs.core.model.array import Array, Axis, Cost
+from arrayfs.core.model.array import Array, Axis, Conversion, Cost
 from arrayfs.core.model.marker import Marker, MarkerCheck, Reach
 from arrayfs.core.model.planner import plan_tasks
 from arrayfs.core.numeric import regions
@@ -44,6 +45,8 @@ class ChunkedArray(Array):
     """Loads the `ArrayWriter` of its format, if it has one."""
     check: MarkerCheck | None = None
     """None if it has no stored metadata that could change."""
+    has_even_grid = True
+    """False if `grids` only guide how reads are cut, as the chunks differ in size."""
     attributes_name = ""
     """The document beside the marker that holds its attributes, unless the marker does."""
 
@@ -129,55 +132,70 @@ class ChunkedArray(Array):
             self.chunk_bytes,
             self.stored_limit,
             self.fill,
+            self.dtype,
             read_once=once,
         )
 
     async def run(
-        self, batch: Batch, out: NDArray[Any], context: ReadContext, visit: Visitor | None
+        self, batch: Batch, out: NDArray[Any], context: ReadContext, delivery: Delivery | None
     ) -> Batch | None:
         """As `execute`. A format overrides it to look for absent chunks elsewhere."""
-        return await execute(self.engine, batch, self.storage, out, context, visit)
+        return await execute(self.engine, batch, self.storage, out, context, delivery)
 
     async def read_with(self, region: Region, out: NDArray[Any], context: ReadContext) -> None:
+        await self._read_tiles(region, out, context, None, (1,) * len(region))
+
+    async def read_converted(
+        self, region: Region, out: NDArray[Any], context: ReadContext, conversion: Conversion
+    ) -> bool:
+        delivery, factors = conversion
+        for indices, grid, size, factor in zip(
+            region, self.grids, self.chunk_shape, factors, strict=True
+        ):
+            is_cut = grid.count(indices) > 1 or indices[0] // size < indices[-1] // size
+            is_aligned = grid.size % factor == size % factor == indices.start % factor == 0
+            if factor > 1 and not (self.has_even_grid and (is_aligned or not is_cut)):
+                return False  # A block would lie in two chunks.
+        await self._read_tiles(region, out, context, delivery, factors)
+        return True
+
+    async def _read_tiles(
+        self,
+        region: Region,
+        out: NDArray[Any],
+        context: ReadContext,
+        delivery: Delivery | None,
+        factors: Sequence[int],
+    ) -> None:
         """A large read is planned a tile at a time, as planning holds memory and the event loop."""
 
         async def read_tile(tile: Region) -> None:
-            await self._read(regions.select(region, tile), out[regions.as_index(tile)], context)
+            place = [slice(at.start // n, -(-at.stop // n)) for at, n in zip(tile, factors, strict=True)]
+            await self._read(regions.select(region, tile), out[(*place, ...)], context, delivery)
 
         if (chunks := self.cost(region).chunks) <= _BATCH_CHUNKS:
-            await self._read(region, out, context)
+            await self._read(region, out, context, delivery)
         else:
-            tiles = regions.tiles(region, self.grids, out.size * _BATCH_CHUNKS // chunks, out.size)
+            count = regions.count(region)
+            tiles = regions.tiles(region, self.grids, count * _BATCH_CHUNKS // chunks, count)
             await for_each(read_tile, tiles, _BATCHES)
 
-    async def visit_decoded(self, region: Region, visit: Visitor, context: ReadContext) -> bool:
-        if self.cost(region).chunks > 1:
-            return False
-        # An uncompressed chunk is cut from its own start, and `visit` needs all values at once.
-        is_cut = self._cell_bytes != self.chunk_bytes
-        if is_cut and len(plan_tasks(region, self.shape, self.chunk_shape, self.grids)) > 1:
-            return False
-        one = np.empty(1, self.dtype)
-        outline = np.ndarray(regions.shape_of(region), self.dtype, one, 0, [0] * len(region))
-        await self._read(region, outline, context, visit)
-        return True
-
     async def _read(
-        self, region: Region, out: NDArray[Any], context: ReadContext, visit: Visitor | None = None
+        self, region: Region, out: NDArray[Any], context: ReadContext, delivery: Delivery | None
     ) -> None:
-        read = partial(self._read_chunks, region, out, visit)
+        read = partial(self._read_chunks, region, out, delivery)
         if self.check:
             await self.check.read(self, lambda: [axis[-1] + 1 for axis in region], read, context)
         else:
             await read(context)
 
     async def _read_chunks(
-        self, region: Region, out: NDArray[Any], visit: Visitor | None, context: ReadContext
+        self, region: Region, out: NDArray[Any], delivery: Delivery | None, context: ReadContext
     ) -> None:
         for rereads in range(_REREADS, -1, -1):
             try:
                 batch = await self.plan(region, context)
-                absent = await self.run(batch, out, context, visit)
+                absent = await self.run(batch, out, context, delivery)
                 break
             except Changed:  # A shard was replaced between its index and its chunks.
                 if not rereads:
@@ -186,6 +204,6 @@ class ChunkedArray(Array):
             observe(batch, absent)
         if absent and self.fill is None:
             cell = tuple(absent.tasks[0, CELL].tolist())
-            location = absent.location(0, cell, self.extent(cell))
+            location = absent.location(0)
             name = self.folder.locate(location.key) if location and location.key else self.name
             raise Damaged(f"{name}: chunk {cell} is missing")

@@ -56,7 +56,7 @@ class MarkerCheck:
         keys = [
             marker.folder.id.key + name for name in (marker.name, array.attributes_name) if name
         ]
-        self._activity = watch(chunks.engine, chunks.id, *keys)
+        self._activity = watch(chunks.engine, chunks.id.source, chunks.id.key, *keys)
         if self._activity.document != (marker.document, self._packing):
             self._activity.document = marker.document, self._packing
             self._distrust_cache()

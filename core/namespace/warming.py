@@ -34,7 +34,7 @@ class Warming:
         store, disk = bucket.store, bucket.store.disk
         if disk:  # Memory may hold what the disk has lost, and would hide that.
             bucket = bucket.detached()
-        before = (store.fetched_bytes, disk.errors if disk else 0)
+        before = (store.source.fetched_bytes, disk.errors if disk else 0)
         self.progress.update(files=0, done=0, total=0)
         found, waiting = trio.open_memory_channel[FileNode](_FOUND_AHEAD)
         large = trio.Semaphore(_LARGE_READERS)
@@ -47,7 +47,7 @@ class Warming:
             raise StoreFailed(disk.last_error)
         return {
             **self.progress,
-            "fetched": store.fetched_bytes - before[0],
+            "fetched": store.source.fetched_bytes - before[0],
             "on_disk": disk is not None,
             "room": disk.extents.capacity if disk else bucket.engine.budget,
         }

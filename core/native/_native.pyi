@@ -1,4 +1,4 @@
-from typing import Any, final
+from typing import Any, TypeAlias, final
 
 from numpy.typing import NDArray
 
@@ -42,9 +42,6 @@ def undo_step(step: tuple[str, int, int], stored: bytes | memoryview, /) -> memo
 def read_n5_header(
     stored: bytes | memoryview, block_size: tuple[int, ...], /
 ) -> tuple[tuple[int, ...], int]: ...  # The block's own shape, and where its values start.
-def read_tls(
-    buffer: memoryview, descriptor: int, milliseconds: int, addresses: tuple[int, int, int, int], /
-) -> tuple[int, bool]: ...
 
 # Buffers
 
@@ -53,3 +50,180 @@ LEAST_POOLED: int
 def pool_allocate(size: int, /) -> memoryview: ...
 def pool_usage() -> tuple[int, int]: ...
 def pool_shrink(keep: int, /) -> None: ...
+
+# The executor. Times are those of `time.monotonic`.
+
+def use_cores(count: int, /) -> None: ...
+
+@final
+class Source:
+    """One store: how to reach it, and what is known of its health."""
+
+    requests: int
+    retries: int
+    in_flight: int
+    fetched_bytes: int
+    date_ns: int
+    def __new__(cls, timeout: float, /) -> Source: ...
+    def use_folder(self, root: bytes, is_confined: bool, /) -> None: ...
+    def use_http(self, *settings: bytes) -> None: ...  # Those of `ClientSettings`.
+    def set_route(self, *route: object) -> None: ...  # The fields of a `Route`.
+    def forget_route(self) -> None: ...
+    def has_route(self) -> bool: ...
+    def limit_failures(self, seconds: float, /) -> None: ...
+
+@final
+class Retry:
+    """As in `executor/retry.h`."""
+
+    def __new__(cls, source: Source, /) -> Retry: ...
+    def attempt(self, is_request: bool, /) -> tuple[float, float]:
+        """How long to wait for the first progress, and for more."""
+    def pause_after(self, cause: str | None, progressed: float, /) -> float:
+        """There is no `cause` after silence. Raises StoreFailed or TimedOut to give up."""
+    def end(self, is_answered: bool, /) -> None: ...
+
+COMPLETE: int
+STOPPED: int
+UNSENT: int
+REFUSED: int
+
+@final
+class Exchange:
+    """As in `http/exchange.h`. It starts when it is made."""
+
+    received: int
+    def __new__(
+        cls,
+        source: Source,
+        method: str,
+        url: bytes,
+        headers: list[bytes],
+        upload_size: int,
+        follows_redirects: bool,
+        limit: int,
+        counted: int,
+        reissue_seconds: float,
+        is_listing: bool,
+        /,
+    ) -> Exchange: ...
+    def send(self, piece: bytes | memoryview, /) -> bool:
+        """False if it has ended, so that the rest is not wanted."""
+    def wait(self, seconds: float, /) -> tuple[int, bytes, tuple[int, bytes, bytes, bytes]] | None:
+        """How it has ended, the cause of that, and a `RawReply`."""
+    def cancel(self) -> None: ...
+
+@final
+class Cache:
+    """As in `executor/cache.h`."""
+
+    used: int
+    hits: int
+    misses: int
+    def __new__(cls, budget: int, /) -> Cache: ...
+    def set_limits(self, budget: int, limit: int, /) -> None: ...
+    def evict(self, size: int, before: float, /) -> bool: ...
+    def forget(self, space: int, key: bytes, /) -> None: ...
+    def drop_below(self, space: int, key: bytes, /) -> None: ...
+    def discard(self, space: int, key: bytes, /) -> None: ...
+    def has_part(self, space: int, key: bytes, pinned: int, start: int, stop: int, /) -> bool: ...
+
+@final
+class Port:
+    def fileno(self) -> int: ...
+    def take_news(self) -> bytes:
+        """The tokens, as int64, of the jobs whose state has changed."""
+
+Object: TypeAlias = tuple[bytes, int, bytes, int]
+"""A key; and a number for its pinned version or else 0, with the generation and size of that."""
+
+IS_RUNNING: int
+HAS_CALLS: int
+HAS_ENDED: int
+CALL_ROUTE: int
+CALL_EXPLAIN: int
+CALL_READ: int
+CALL_DECODE: int
+AGAIN: int
+RETRY: int
+ACCEPT: int
+IS_ABSENT: int
+IS_UNCHANGED: int
+
+@final
+class Job:
+    """As in `executor/job.h`. Set the chunks, if it decodes; then the objects or a pattern."""
+
+    def __new__(
+        cls,
+        source: Source | None,
+        cache: Cache | None,
+        space: int,
+        retains: bool,
+        is_nested: bool,
+        since: float,
+        is_streaming: bool,
+        rank: float,
+        limit: int,  # For the bytes of one task.
+        gap: int,  # Parts of a pinned object that are at most this far apart share a request.
+        unless: bytes,  # A generation that need not be sent.
+        /,
+    ) -> Job: ...
+    def set_chunks(
+        self,
+        tasks: NDArray[Any],
+        count: int,
+        steps: tuple[int, ...],
+        codecs: tuple[tuple[Decoder | None, int], ...],  # Each with a number for cache keys.
+        chunk_bytes: int,
+        is_gzipped: bool,
+        is_read_once: bool,
+        delivery: Delivery | None,
+        copying: Delivery | None,
+        out: NDArray[Any],
+        fill: bytes | None,
+        pins: int,
+        /,
+    ) -> None: ...
+    def set_pattern(self, prefix: bytes, separator: bytes, suffix: bytes, bounds: bytes, /) -> None: ...
+    def set_objects(self, objects: list[Object], rows: bytes, /) -> None:
+        """`rows` is as in a `LocationTable`."""
+    def start(self, port: Port, token: int, /) -> bool:
+        """Whether it must fetch something."""
+    def state(self) -> int: ...
+    def stop(self) -> bool:
+        """False while a worker still runs one of its tasks."""
+    def take_calls(self) -> list[tuple[int, int, tuple[Any, ...]]]:
+        """The kind, row and details of each new call.
+
+        CALL_ROUTE: set the source's route, and `answer` AGAIN.
+        CALL_EXPLAIN has the middle arguments of `Backend.explain`: `answer` with its verdict.
+        CALL_READ has a start, stop, limit and known generation: `supply` the bytes, or `answer`.
+        CALL_DECODE has the bytes and whether they are gzipped: `place` the chunk, and `finish`.
+        """
+    def answer(self, row: int, verdict: int, cause: str = ..., /) -> None: ...
+    def supply(
+        self,
+        row: int,
+        data: bytes | memoryview,
+        size: int,
+        generation: bytes,
+        mtime_ns: int,
+        is_gzipped: bool,
+        /,
+    ) -> None: ...
+    def place(self, row: int, chunk: NDArray[Any], /) -> None:
+        """It may be called from any thread, but not while the job is being stopped."""
+    def finish(self, row: int, /) -> None: ...
+
+    # These are for a job that has ended or been stopped.
+    def failure(self) -> tuple[int, Exception] | None: ...
+    def summary(self) -> tuple[bool, float, float, float]:
+        """Whether a reply has stalled, and the fields of a `Summary`."""
+    def absences(self) -> bytes: ...
+    def results(self) -> list[Any]:
+        """The bytes of each task; None if the object is absent or unchanged."""
+    def versions(self) -> list[tuple[int, bytes, int, bool] | None]:
+        """The size, generation and time of each object, and whether it is gzipped."""
+    def times(self) -> list[tuple[float, float, float, float]]:
+        """When each task's fetch began and ended, and when its placing did; or 0."""

@@ -1,7 +1,9 @@
-"""How much memory an engine gets."""
+"""How much memory and how many cores an engine gets."""
 
+import math
 import os
 import re
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -11,6 +13,8 @@ _SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*(?:([KMGT])i?)?B?", re.IGNORECASE)
 _LEAST_MEMORY = 16 * MiB
 _LEAST_CACHE_SIZE = 2 * MiB
 DEFAULT_CACHE_SIZE = 10 * GiB
+_OWN_CGROUPS = Path("/proc/self/cgroup")
+_CGROUPS = "/sys/fs/cgroup"
 
 
 def parse_size(text: str) -> int:
@@ -36,13 +40,24 @@ def parse_cache_size(text: str) -> int:
 def default_memory() -> int:
     """2G, or a quarter of what the machine or our cgroup has if that is less."""
     available = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
-    with suppress(OSError):
-        for line in Path("/proc/self/cgroup").read_text().splitlines():
-            _, controllers, group = line.split(":", 2)
-            name = "memory.limit_in_bytes" if controllers else "memory.max"
-            for level in (Path(group), *Path(group).parents):
-                with suppress(OSError, ValueError):
-                    available.append(
-                        int(Path(f"/sys/fs/cgroup/{controllers}{level}", name).read_text())
-                    )
+    available += [size for (size,) in _cgroup_limits(["memory.max"], ["memory.limit_in_bytes"])]
     return max(_LEAST_MEMORY, min(2 * GiB, min(available) // 4))
+
+
+def usable_cores() -> int:
+    """How many cores our affinity allows, and the quotas of our cgroup."""
+    quotas = _cgroup_limits(["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"])
+    allowed = [math.ceil(quota / period) for quota, period in quotas if quota > 0]
+    return min([len(os.sched_getaffinity(0)), *allowed])
+
+
+def _cgroup_limits(names: list[str], names_in_v1: list[str]) -> Iterator[list[int]]:
+    """The numbers in those files, for our cgroup and each one above it that sets a limit."""
+    with suppress(OSError):
+        for line in _OWN_CGROUPS.read_text().splitlines():
+            _, controllers, group = line.split(":", 2)
+            for level in (Path(group), *Path(group).parents):
+                folder = Path(f"{_CGROUPS}/{controllers}{level}")
+                with suppress(OSError, ValueError):
+                    files = [folder / name for name in (names_in_v1 if controllers else names)]
+                    yield [int(word) for file in files for word in file.read_text().split()]

@@ -1,19 +1,23 @@
 """How urgent and how fresh a read must be. It is passed down to every step of the read."""
 
+import itertools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+
+_serials = itertools.count()
 
 
 class VersionPins:
     """Ties the reads of one file together, so that it never mixes two versions of a chunk.
 
-    The engine remembers the version that each chunk had at first, for as long as this lives.
+    The native cache remembers the version that each chunk had at first.
     """
 
-    __slots__ = ("__weakref__", "has_stalled")
+    __slots__ = ("has_stalled", "serial")
 
     def __init__(self) -> None:
+        self.serial = next(_serials)
         self.has_stalled = False
         """A reply for this file has stalled, so it is worth reading further ahead."""
 

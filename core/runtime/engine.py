@@ -34,7 +34,6 @@ log = logging.getLogger(__name__)
 _INLINE_BYTES = 32 * KiB  # Work on less than this is quicker than a hop to a thread.
 _UNCHARGED_BYTES = 16 * MiB  # Small jobs are bounded by the number of threads alone.
 _STREAM_IDLE_SECONDS = 5
-_REMEMBERED_VERSIONS = 50_000
 
 
 class Engine:
@@ -46,11 +45,11 @@ class Engine:
         self.last_write = -math.inf
         """When any object was last written or deleted, on trio's clock."""
         self.nesting = 0
+        self.cores = workers.count
         self.resize(budget)
         self._workers = workers
         self._nursery = nursery
         self._streams: OrderedDict[int, float] = OrderedDict()
-        self._versions: OrderedDict[tuple[weakref.ref[VersionPins], Hashable], str] = OrderedDict()
 
     def resize(self, budget: int) -> None:
         """Work that was admitted under the old budget finishes under the old gates."""
@@ -109,7 +108,7 @@ class Engine:
         if size < _INLINE_BYTES:
             await trio.lowlevel.checkpoint()
             return work()
-        if size * self._workers.count <= _UNCHARGED_BYTES:
+        if size * self.cores <= _UNCHARGED_BYTES:
             return await self._workers.run(work, context.started)
         async with self.reserve_decode(size, context):
             return await self._workers.run(work, context.started)
@@ -158,15 +157,6 @@ class Engine:
 
     def end_stream(self, stream: object) -> None:
         self._streams.pop(id(stream), None)
-
-    def first_version(self, pins: VersionPins, key: Hashable, version: str) -> str:
-        """The version of `key` that `pins` saw first. It is not kept in the cache, which evicts."""
-        versions, slot = self._versions, (weakref.ref(pins), key)
-        first = versions.setdefault(slot, version)
-        versions.move_to_end(slot)
-        while len(versions) > _REMEMBERED_VERSIONS or next(iter(versions))[0]() is None:
-            versions.popitem(last=False)
-        return first
 
 
 @asynccontextmanager

@@ -18,13 +18,15 @@ from typing import Any, TypeVar
 import outcome
 import trio
 
+from arrayfs.core.runtime.budget import usable_cores
+
 T = TypeVar("T")
 
 
 class Workers:
     def __init__(self) -> None:
         # At least two, so that one long job never holds up all the short ones.
-        self.count = max(2, len(os.sched_getaffinity(0)))
+        self.count = max(2, usable_cores())
         # A `PriorityQueue` whose locks are in C. The heap's operations hold the GIL.
         self._jobs: list[tuple[float, int, Callable[[], None] | None]] = []
         self._calls: queue.SimpleQueue[None] = queue.SimpleQueue()

@@ -7,10 +7,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
-from enum import Enum, auto
+from enum import Enum, IntEnum, auto
 from typing import NamedTuple
 
 from arrayfs.core.base.errors import Changed, ReadOnly
+from arrayfs.core.native._native import Source
 from arrayfs.core.runtime.context import FOREGROUND, ReadContext
 from arrayfs.core.stores.uploads import Bytes, Upload
 
@@ -93,20 +94,44 @@ class Listing:
     """Seconds since the names were read, if that was before this page was asked for."""
 
 
-@dataclass(frozen=True, slots=True)
-class Download:
-    """An answer to a read. It may cover more than was asked for, if ranges are ignored."""
+class Dialect(IntEnum):
+    """As in `native/executor/source.h`."""
 
-    size: int | None
-    """The size of the whole object, or None if only reading to the end will tell."""
-    generation: str
-    mtime_ns: int
-    offset: int
-    """Where in the object `readinto` starts."""
-    readinto: Callable[[memoryview], int]
-    """Fills a buffer and returns the count, which is 0 only at the proper end of the reply."""
-    gzipped: bool = False
-    """The object is stored with `Content-Encoding: gzip`, and these are the stored bytes."""
+    GCS = 0
+    S3 = 1
+    WEB = 2
+    HUB = 3
+
+
+class Signer(NamedTuple):
+    """What native code needs to sign requests for S3 on one day."""
+
+    access_key: str = ""
+    scope: str = ""
+    host: str = ""
+    token: str = ""
+    signing_key: bytes = b""
+    last_second: int = 0
+
+
+class Route(NamedTuple):
+    """How the executor requests any object: at `prefix`, the escaped key and `suffix`."""
+
+    dialect: Dialect
+    prefix: str
+    suffix: str
+    headers: list[bytes]
+    label: str = ""
+    """It is given to `Backend.explain`. For the Hub, it is every object's generation."""
+    mtime_ns: int = 0
+    """For the Hub, the time of every object."""
+    seconds: float = 30
+    """How long it holds. Credentials are renewed minutes before they end."""
+    signer: Signer = Signer()
+
+
+RawReply = tuple[int, bytes, bytes, bytes]
+"""The status, the head, the URL that answered, and the body or its start."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -132,44 +157,30 @@ class Unchanged(Exception):
     """The object is still at the generation that the caller has."""
 
 
+class Reissue(Enum):
+    """Whether a request that stalls is sent again, and with which others it is compared."""
+
+    NEVER = auto()
+    OBJECT = auto()
+    LISTING = auto()
+
+
 class Attempt:
     """Links a blocking call in a thread to the task that may give up on it."""
 
-    def __init__(self, timeout: float) -> None:
-        self.timeout = timeout
-        self.last_progress: float | None = None
+    def __init__(
+        self, source: Source, reissue: Reissue = Reissue.NEVER, reissue_seconds: float = 0
+    ) -> None:
+        self.source = source
+        self.reissue = reissue
+        self.reissue_seconds = reissue_seconds
+        self.last_progress = 0.0
         self.abandoned = False
-        self.was_cut = False
-        self.sent = 0.0
-        """When a request last went out over a network, or 0 if none did."""
-        self.last_received = 0.0
-        self.longest_wait = 0.0
-        """The longest time spent waiting for the head of a reply, or for more of its body."""
         self._lock = threading.Lock()
         self._interrupt: Callable[[], None] | None = None
-        self._has_unread: Callable[[], bool] | None = None
 
     def progress(self) -> None:
         self.last_progress = time.monotonic()
-
-    def await_reply(self, has_unread: Callable[[], bool]) -> None:
-        """Note that the request is sent. `has_unread` tells whether bytes wait to be read."""
-        self.sent = self.last_received = time.monotonic()
-        self._has_unread = has_unread
-
-    def note_received(self) -> None:
-        """Note that bytes arrived. Unlike `progress`, this does not extend the deadline."""
-        now = time.monotonic()
-        self.longest_wait = max(self.longest_wait, now - self.last_received)
-        self.last_received = now
-
-    def cut_if_silent(self) -> bool:
-        """Interrupt the call if it waits for the store, but not if it has bytes left to read."""
-        with self._lock:
-            if self._interrupt and self._has_unread and not self._has_unread():
-                self.was_cut = True
-                self._interrupt()
-        return self.was_cut
 
     @contextmanager
     def interruptible(self, interrupt: Callable[[], None]) -> Iterator[None]:
@@ -182,7 +193,7 @@ class Attempt:
             yield
         finally:
             with self._lock:
-                self._interrupt = self._has_unread = None
+                self._interrupt = None
 
     def abandon(self) -> None:
         with self._lock:
@@ -221,24 +232,29 @@ class Backend(ABC):
         """Raise NotFound if there is no such object."""
 
     @abstractmethod
-    def download(
-        self, key: str, span: Span, pinned: str, unless: str, attempt: Attempt
-    ) -> AbstractContextManager[Download]:
-        """Start a read. `pinned` and `unless` are generations, or empty.
+    def configure(self, source: Source) -> None:
+        """Tell the executor, which reads the objects, where they are. It makes no request."""
 
-        A backend that can tell raises Changed if the object is not at `pinned`, and Unchanged if
-        it is at `unless`. `Store` checks both against the answer anyway.
+    def route(self, attempt: Attempt) -> Route:
+        """For a store that is read over HTTP."""
+        raise NotImplementedError
+
+    @abstractmethod
+    def explain(
+        self, key: str, tries: int, raw: RawReply | None, label: str, attempt: Attempt
+    ) -> None:
+        """Raise what an unusual reply to a read means; return if it is the object after all.
+
+        The executor asks about errors that it does not know, and about all that follows a redirect.
+        It has asked so many `tries` before. There is no reply from a local folder.
         """
+
+    def note_date(self, date_ns: int) -> None:  # noqa: B027 - optional
+        """A reply bore that date, or else 0."""
 
     @abstractmethod
     def list(self, prefix: str, stem: str, cursor: object, limit: int, attempt: Attempt) -> Listing:
         """Up to `limit` names under `prefix` that start with `stem`, or raise CannotList."""
-
-    def read_spans(
-        self, key: str, spans: Sequence[range], pinned: str, attempt: Attempt
-    ) -> Sequence[bytes]:
-        """Read spans of the `pinned` generation, or raise Changed. Only local stores need it."""
-        raise NotImplementedError
 
     def is_folder(self, prefix: str, attempt: Attempt) -> bool:
         """Whether anything lies under `prefix`."""
@@ -262,9 +278,6 @@ class Backend(ABC):
 
     def check(self, attempt: Attempt) -> None:  # noqa: B027 - optional
         """Raise if the source is unusable in a way that listing it would not show."""
-
-    def close(self) -> None:  # noqa: B027 - optional
-        """Close the pooled connections."""
 
     def locate(self, key: str) -> str:
         """The name of `key` in a message."""

@@ -137,6 +137,9 @@ class CloudBackend(Backend):
     def remove(self, key: str, expected: ObjectInfo, attempt: Attempt) -> None:
         """Raises Changed or NotFound if the key does not hold what is `expected`."""
 
+    def note_date(self, date_ns: int) -> None:
+        self.clock_ns = date_ns
+
     def stat(self, key: str, attempt: Attempt) -> ObjectInfo:
         return self.head(key, attempt).info
 
@@ -354,4 +357,4 @@ class CloudChange:
         log.warning("%s: the parts of a failed upload may remain in the store", self._name)
 
     async def _run(self, call: Callable[[Attempt], T]) -> T:
-        return await self._retrier.run(self._key, call, None, self._change.context)
+        return await self._retrier.run(self._key, call, context=self._change.context)

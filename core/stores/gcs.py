@@ -7,7 +7,8 @@ from arrayfs.core.base.errors import CannotList, NotFound, StoreFailed
 from arrayfs.core.base.limits import MiB
 from arrayfs.core.stores.backend import (
     Attempt,
-    Download,
+    RawReply,
+    Transient,
     Listing,
     ObjectInfo,
     Span,
@@ -23,10 +24,9 @@ from arrayfs.core.stores.gcs_client import Forbidden, GcsClient, UnexplainedNotF
 from arrayfs.core.stores.gcs_uploads import ResumableUpload, Rewrite, SingleUpload
 from arrayfs.core.stores.http_objects import (
     foreign_reply,
-    range_header,
     redirected_away,
 )
-from arrayfs.core.stores.http_reply import Reply
+from arrayfs.core.stores.http_client import Reply
 
 _LISTED_FIELDS = "items(name,size,generation,updated),prefixes,nextPageToken"
 _ATTRIBUTES = (
@@ -47,25 +47,29 @@ class GcsBackend(GcsClient, CloudBackend):
     encoding_attribute = "contentEncoding"
 
     def head(self, key: str, attempt: Attempt) -> ObjectMetadata:
-        with self._get_object(self.url_for(self.path_of(key), {}), {}, key, attempt) as reply:
-            item = self.document(reply, key)
+        url = self.url_for(self.path_of(key), {})
+        for tries in range(2):
+            reply = self.request("GET", url, {}, key, attempt, accepted=(404, 410))
+            if reply.status == 200:
+                break
+            self._confirm_absent(reply, key, tries, attempt)
+        item = self.document(reply, key)
         attributes = {name: item[name] for name in _ATTRIBUTES if item.get(name)}
         history = str(attributes.get("metadata", {}).get(HISTORY, ""))
         return ObjectMetadata(key, self.describe(item, key), history, attributes)
 
-    @contextmanager
-    def download(
-        self, key: str, span: Span, pinned: str, unless: str, attempt: Attempt
-    ) -> Iterator[Download]:
-        query = {"alt": "media", "ifGenerationMatch": pinned, "ifGenerationNotMatch": unless}
-        # Unless we accept gzip, GCS unpacks an object stored so, and ignores the range.
-        headers = {"Accept-Encoding": "gzip", **range_header(span)}
-        url = self.url_for("/download" + self.path_of(key), query)
-        with self._get_object(url, headers, key, attempt) as reply:
-            generation = reply.headers.get("x-goog-generation", "")
-            if reply.url != url and not generation:
-                raise redirected_away(reply, self.locate(key))
-            yield self._as_download(reply, key, generation, attempt)
+    def explain(
+        self, key: str, tries: int, raw: RawReply | None, label: str, attempt: Attempt
+    ) -> None:
+        assert raw
+        reply = Reply(raw)
+        if reply.status in (404, 410):
+            self._confirm_absent(reply, key, tries, attempt)
+            raise Transient(f"HTTP {reply.status} for an object that is there")
+        if reply.status not in (200, 206, 416):
+            raise self._error_for(reply, key)
+        if not reply.headers.get("x-goog-generation"):
+            raise redirected_away(reply, self.locate(key))
 
     def list(self, prefix: str, stem: str, cursor: object, limit: int, attempt: Attempt) -> Listing:
         query = {
@@ -78,8 +82,7 @@ class GcsBackend(GcsClient, CloudBackend):
         }
         url = self.url_for(self.objects_path, query)
         try:
-            with self.request("GET", url, {}, prefix + stem, attempt) as reply:
-                page = self.document(reply, prefix)
+            page = self.document(self.request("GET", url, {}, prefix + stem, attempt), prefix)
         except NotFound as error:
             raise StoreFailed(
                 f"gs://{self._bucket}: no such bucket, or HTTP 404 came from something other than "
@@ -105,27 +108,19 @@ class GcsBackend(GcsClient, CloudBackend):
 
     def remove(self, key: str, expected: ObjectInfo, attempt: Attempt) -> None:
         url = self.url_for(self.path_of(key), {"ifGenerationMatch": expected.generation})
-        with self.request("DELETE", url, {}, key, attempt):
-            pass
+        self.request("DELETE", url, {}, key, attempt)
 
-    @contextmanager
-    def _get_object(
-        self, url: str, headers: dict[str, str], key: str, attempt: Attempt
-    ) -> Iterator[Reply]:
+    def _confirm_absent(self, reply: Reply, key: str, tries: int, attempt: Attempt) -> None:
         """Raises NotFound only if GCS says so, or else if a listing lacks the object too.
 
-        Emulators send a bare 404, and so does a proxy that has lost its route.
+        Emulators send a bare 404, and so does a proxy that has lost its route. This returns at the
+        first try, since the object may have been created just before the listing.
         """
-        for _ in range(2):  # The object may have been created just before the listing.
-            with self.request("GET", url, headers, key, attempt, None, (404, 410)) as reply:
-                if reply.status not in (404, 410):
-                    yield reply
-                    return
-                if not isinstance(error := self._error_for(reply, key), UnexplainedNotFound):
-                    raise error
-            if not self._is_listed(key, attempt):
-                raise error
-        raise foreign_reply(reply, self.locate(key), "GCS")
+        error = self._error_for(reply, key)
+        if not (isinstance(error, UnexplainedNotFound) and self._is_listed(key, attempt)):
+            raise error
+        if tries:
+            raise foreign_reply(reply, self.locate(key), "GCS")
 
     def _is_listed(self, key: str, attempt: Attempt) -> bool:
         folder, slash, name = key.rpartition("/")

@@ -11,28 +11,30 @@ from urllib.parse import quote, urlsplit
 from arrayfs.core.base.errors import Denied, NotFound, StoreFailed
 from arrayfs.core.stores.backend import (
     Attempt,
+    Backend,
+    Dialect,
+    Route,
     NotApplied,
     ObjectInfo,
 )
 from arrayfs.core.stores.gcs_login import GoogleLogin
 from arrayfs.core.stores.http_objects import (
-    DOCUMENT_BYTES,
-    HttpBackend,
     error_for,
     header_time_ns,
     iso_time_ns,
 )
-from arrayfs.core.stores.http_reply import Body, Reply
+from arrayfs.core.stores.http_client import Body, Reply, header_lines
+from arrayfs.core.stores import http_client
+from arrayfs.core.native._native import Source
 
 _DEFAULT_ENDPOINT = "https://storage.googleapis.com"
 _PLAIN = re.compile(r"[A-Za-z0-9_./-]*")
 
 
-class GcsClient(HttpBackend):
+class GcsClient(Backend):
     def __init__(
         self, bucket: str, root: str, endpoint: str | None, anonymous: bool, key_file: str | None
     ) -> None:
-        super().__init__()
         self.url = f"gs://{bucket}/{root}".rstrip("/")
         self._bucket = bucket
         self.root = root
@@ -50,7 +52,16 @@ class GcsClient(HttpBackend):
             self._login = GoogleLogin(self.url, key_file, "read_only", endpoint)
             self._write_login = GoogleLogin(self.url, key_file, "read_write", endpoint)
 
-    @contextmanager
+    def configure(self, source: Source) -> None:
+        http_client.configure(source, self._endpoint)
+
+    def route(self, attempt: Attempt) -> Route:
+        headers: dict[str, str] = {}
+        if self._login:
+            self._login.sign(headers)
+        prefix = f"{self._endpoint}/download{self.path_of('')}"
+        return Route(Dialect.GCS, prefix, "?alt=media", header_lines(headers))
+
     def request(
         self,
         method: str,
@@ -60,17 +71,16 @@ class GcsClient(HttpBackend):
         attempt: Attempt,
         body: Body | None = None,
         accepted: Container[int] = (),
-    ) -> Iterator[Reply]:
+    ) -> Reply:
         """Any status but a success or one of `accepted` raises. Only reads follow redirects."""
         reads = method == "GET"
         if login := self._login if reads else self._write_login:
             login.sign(headers)
-        with self._client.request(method, url, headers, attempt, follow=reads, body=body) as reply:
-            self.clock_ns = header_time_ns(reply, "Date")
-            successes = (200, 206, 416) if reads else (200, 201, 204)
-            if reply.status not in successes and reply.status not in accepted:
-                raise self._error_for(reply, key)
-            yield reply
+        reply = http_client.request(method, url, headers, attempt, follow=reads, body=body)
+        self.note_date(header_time_ns(reply, "Date"))
+        if reply.status not in ((200,) if reads else (200, 201, 204)) and reply.status not in accepted:
+            raise self._error_for(reply, key)
+        return reply
 
     def path_of(self, key: str) -> str:
         return f"{self.objects_path}/{_escape(self.root + key)}"
@@ -80,7 +90,7 @@ class GcsClient(HttpBackend):
         return f"{self._endpoint}{path}?{text}"
 
     def _error_for(self, reply: Reply, key: str) -> Exception:
-        detail = reply.read(4096).decode(errors="replace")
+        detail = reply.body[:4096].decode(errors="replace")
         with suppress(ValueError, LookupError, TypeError):
             detail = str(json.loads(detail)["error"]["message"])
         if reply.status == 404 and "bucket does not exist" in detail:
@@ -103,7 +113,7 @@ class GcsClient(HttpBackend):
 
     def document(self, reply: Reply, key: str) -> dict[str, Any]:
         try:
-            return dict(json.loads(reply.read(DOCUMENT_BYTES)))
+            return dict(json.loads(reply.body))
         except (ValueError, TypeError) as error:
             raise self._not_gcs(key) from error
 

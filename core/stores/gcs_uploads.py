@@ -24,7 +24,7 @@ from arrayfs.core.stores.cloud import (
     split,
 )
 from arrayfs.core.stores.gcs_client import GcsClient
-from arrayfs.core.stores.http_reply import Body, Reply
+from arrayfs.core.stores.http_client import Body, Reply
 from arrayfs.core.stores.uploads import Upload
 
 _JSON = "application/json; charset=UTF-8"
@@ -103,8 +103,8 @@ class SingleUpload(_GcsSession):
         body = Body(len(head) + self._put.size + len(tail), pieces)
         url = self._upload_url("multipart")
         headers = {"Content-Type": f"multipart/related; boundary={boundary}"}
-        with self._backend.request("POST", url, headers, self._put.key, attempt, body) as reply:
-            return self._stored(reply)
+        reply = self._backend.request("POST", url, headers, self._put.key, attempt, body)
+        return self._stored(reply)
 
 
 class ResumableUpload(_GcsSession):
@@ -122,8 +122,8 @@ class ResumableUpload(_GcsSession):
         url = self._upload_url("resumable")
         headers = {"Content-Type": _JSON, "X-Upload-Content-Length": str(self._put.size)}
         body = Body.of(self._resource(crc32c=self._checksum(attempt)))
-        with self._backend.request("POST", url, headers, self._put.key, attempt, body) as reply:
-            session = urlsplit(reply.headers.get("Location", ""))
+        reply = self._backend.request("POST", url, headers, self._put.key, attempt, body)
+        session = urlsplit(reply.headers.get("Location", ""))
         if not (session.query or session.path):
             raise StoreFailed(f"{self._name}: no upload was started")
         if not attempt.abandoned:
@@ -143,11 +143,8 @@ class ResumableUpload(_GcsSession):
     def abort(self, attempt: Attempt) -> None:
         if self._url:
             key, fine = self._put.key, (_CANCELLED,)
-            with (
-                suppress(NotFound),
-                self._backend.request("DELETE", self._url, {}, key, attempt, Body.of(b""), fine),
-            ):
-                pass
+            with suppress(NotFound):
+                self._backend.request("DELETE", self._url, {}, key, attempt, Body.of(b""), fine)
 
     def _send(self, part: int, attempt: Attempt) -> ObjectInfo | None:
         payload, size = self._payloads[part], self._put.size
@@ -172,13 +169,13 @@ class ResumableUpload(_GcsSession):
         """How many bytes GCS has now, or the finished object."""
         key, headers = self._put.key, {"Content-Range": f"bytes {where}"}
         try:
-            with self._backend.request(
+            reply = self._backend.request(
                 "PUT", self._url, headers, key, attempt, body, (_INCOMPLETE,)
-            ) as reply:
-                if reply.status != _INCOMPLETE:
-                    return self._stored(reply)
-                last = reply.headers.get("Range", "").rpartition("-")[2]
-                return int(last) + 1 if last.isdecimal() else 0
+            )
+            if reply.status != _INCOMPLETE:
+                return self._stored(reply)
+            last = reply.headers.get("Range", "").rpartition("-")[2]
+            return int(last) + 1 if last.isdecimal() else 0
         except NotFound as error:
             raise StoreFailed(f"{self._name}: GCS dropped the upload") from error
 
@@ -202,8 +199,8 @@ class Rewrite(_GcsSession):
             }
             url = backend.url_for(f"{backend.path_of(self._source.key)}/rewriteTo{target}", query)
             body = Body.of(self._resource())
-            with backend.request("POST", url, {"Content-Type": _JSON}, key, attempt, body) as reply:
-                state = backend.document(reply, key)
+            reply = backend.request("POST", url, {"Content-Type": _JSON}, key, attempt, body)
+            state = backend.document(reply, key)
             if state.get("done") or not state.get("rewriteToken"):
                 return backend.describe(state.get("resource", {}), key)
             self._resume = state["rewriteToken"]

@@ -1,166 +1,129 @@
-"""HTTP requests over pooled connections: TLS, proxies and redirects."""
+"""Single HTTP requests, for calls that block. libcurl makes them, in `native/http`."""
 
 import base64
-import functools
-import socket
+import os
+import re
 import ssl
-import time
 import urllib.request
-from collections import defaultdict, deque
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
-from urllib.parse import SplitResult, quote, unquote, urljoin, urlsplit
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+from urllib.parse import SplitResult, unquote, urlsplit
 
 from arrayfs.core.base import __version__
 from arrayfs.core.base.errors import StoreFailed
-from arrayfs.core.stores.backend import Attempt, NotApplied, Transient
-from arrayfs.core.stores.connections import Connection, NestedTls, as_connection
-from arrayfs.core.stores.http_reply import NETWORK_ERRORS, Body, Reply, describe
+from arrayfs.core.base.limits import MiB
+from arrayfs.core.native import _native
+from arrayfs.core.stores.backend import Attempt, NotApplied, RawReply, Reissue, Transient
+from arrayfs.core.stores.uploads import Bytes
 
-_IDLE_SECONDS = 15  # Older connections may have been silently dropped by the network.
-_REDIRECTS = 10
-_PORTS = {"http": 80, "https": 443}
-_URL_MARKS = "%/:?=&@!$'()*+,;~[]"
+_DOCUMENT_BYTES = 64 * MiB  # No listing page or description of an object is this large.
+_POLL_SECONDS = 0.1
+_LINE_BREAK = re.compile(r"[\r\n\0]")
 
 
-class HttpClient:
-    """Safe for many threads. It honours the usual proxy and certificate variables."""
+class Body(NamedTuple):
+    """The body of a request. It can be sent only once."""
 
-    def __init__(self) -> None:
-        self._idle: defaultdict[tuple[str, str], deque[tuple[Connection, float]]]
-        self._idle = defaultdict(deque)
-        self._proxies: dict[tuple[str, str], SplitResult | None] = {}
+    size: int
+    pieces: Iterable[Bytes]
 
-    @contextmanager
-    def request(
-        self,
-        method: str,
-        url: str,
-        headers: Mapping[str, str],
-        attempt: Attempt,
-        *,
-        follow: bool = True,
-        body: Body | None = None,
-    ) -> Iterator[Reply]:
-        headers = {"User-Agent": f"arrayfs/{__version__}", "Accept-Encoding": "identity", **headers}
-        for _ in range(_REDIRECTS):
-            with self._exchange(method, url, headers, attempt, body) as reply:
-                target = reply.headers.get("Location")
-                if not (follow and target and reply.status in (301, 302, 303, 307, 308)):
-                    yield reply
-                    return
-            target = urljoin(url, quote(target.partition("#")[0], _URL_MARKS, "latin-1"))
-            if urlsplit(target)[:2] != urlsplit(url)[:2]:
-                headers.pop("Authorization", None)
-            url = target
-        raise StoreFailed(f"{urlsplit(url).hostname}: more than {_REDIRECTS} redirects")
+    @classmethod
+    def of(cls, data: bytes) -> "Body":
+        return cls(len(data), [data])
 
-    def close(self) -> None:
-        for idle in list(self._idle.values()):
-            with suppress(IndexError):
-                while True:
-                    idle.pop()[0].close()
 
-    @contextmanager
-    def _exchange(
-        self, method: str, url: str, headers: Mapping[str, str], attempt: Attempt, body: Body | None
-    ) -> Iterator[Reply]:
-        parts = urlsplit(url)
-        origin = (parts.scheme, parts.netloc)
-        target = (parts.path or "/") + (f"?{parts.query}" if parts.query else "")
-        if parts.scheme == "http" and (proxy := self._proxy(parts)):
-            target, headers = url, {**headers, **_proxy_login(proxy)}
-        connection = self._reuse(origin) or self._connect(parts, attempt)
-        reusable = False
-        try:
-            with attempt.interruptible(connection.hang_up):
-                host = parts.netloc.rpartition("@")[2]
-                reply = Reply(
-                    connection, method, target, {"Host": host, **headers}, url, attempt, body
-                )
-                try:
-                    yield reply
-                finally:
-                    reusable = reply.finish()
-            if attempt.was_cut and reply.length is None:
-                raise Transient("the reply was cut off")  # Our hanging up looks like its end.
-        finally:
-            if reusable and not (attempt.abandoned or attempt.was_cut):
-                self._idle[origin].append((connection, time.monotonic()))
-            else:
-                connection.close()
+class Headers(dict[str, str]):
+    """Names are kept in lower case, and found in any."""
 
-    def _reuse(self, origin: tuple[str, str]) -> Connection | None:
-        with suppress(IndexError):
-            while True:
-                connection, since = self._idle[origin].pop()
-                # Servers drop idle connections, and each such one would use up a retry.
-                if time.monotonic() - since < _IDLE_SECONDS and not connection.is_readable():
-                    return connection
-                connection.close()
-        return None
+    def get(self, name: str, default: Any = None) -> Any:
+        return super().get(name.lower(), default)
 
-    def _connect(self, url: SplitResult, attempt: Attempt) -> Connection:
-        if url.scheme not in _PORTS or not url.hostname:
-            raise StoreFailed(f"the server redirects to a {url.scheme}: address")
-        proxy = self._proxy(url)
-        first = proxy or url
-        if first.scheme not in _PORTS or not first.hostname:
-            raise StoreFailed(f"{url.scheme}_proxy must start with http:// or https:// and a host")
-        timeout = attempt.timeout + 1  # The caller's deadline comes first.
-        host = first.hostname
-        try:
-            with ExitStack() as on_failure:
-                link = socket.create_connection((host, first.port or _PORTS[first.scheme]), timeout)
-                on_failure.callback(lambda: link.close())
-                link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-                if first.scheme == "https":
-                    link = _tls_context().wrap_socket(link, server_hostname=host)
-                connection: Connection | None = None
-                if proxy and url.scheme == "https":
-                    _open_tunnel(Connection(link), url, proxy, timeout)
-                    host = url.hostname
-                    if proxy.scheme == "https":
-                        connection = NestedTls(link, _tls_context(), host)
-                    else:
-                        link = _tls_context().wrap_socket(link, server_hostname=host)
-                on_failure.pop_all()
-        except ssl.SSLCertVerificationError as error:
-            raise StoreFailed(f"{host}: bad certificate: {error.verify_message}") from error
-        except (*NETWORK_ERRORS, Transient) as error:
-            raise NotApplied(f"cannot connect to {host}: {describe(error)}") from error
-        return connection or as_connection(link)
 
-    def _proxy(self, url: SplitResult) -> SplitResult | None:
-        origin = (url.scheme, url.netloc)
-        if origin not in self._proxies:
-            proxy = urllib.request.getproxies().get(url.scheme)
-            if not proxy or urllib.request.proxy_bypass(url.netloc):
-                self._proxies[origin] = None
-            else:
-                self._proxies[origin] = urlsplit(proxy if "://" in proxy else f"http://{proxy}")
-        return self._proxies[origin]
+class Reply:
+    def __init__(self, raw: RawReply, received: int = 0) -> None:
+        self.status, head, url, self.body = raw
+        first, *lines = head.decode("latin-1").split("\n")
+        self.reason = "".join(first.split(" ", 2)[2:]).strip()
+        pairs = (line.split(":", 1) for line in lines if ":" in line)
+        self.headers = Headers({name.lower(): value.strip() for name, value in pairs})
+        self.url = url.decode(errors="replace")
+        """The URL that answered, after any redirects."""
+        self.received = received
+        """How much of the body arrived, which may be more than was kept."""
+
+    @property
+    def length(self) -> int | None:
+        """The stated length of the body, even if this is the reply to a HEAD."""
+        stated = self.headers.get("content-length", "")
+        is_stated = stated.isdecimal() and "transfer-encoding" not in self.headers
+        return int(stated) if is_stated else None
+
+
+def configure(source: _native.Source, url: str) -> None:
+    """Honour the usual variables for proxies and certificates, in requests to `url`."""
+    proxies, trusted = urllib.request.getproxies(), ssl.get_default_verify_paths()
+    unproxied, server = proxies.get("no", ""), urlsplit(url)
+    if urllib.request.proxy_bypass(server.netloc.rpartition("@")[2]):  # libcurl knows no ports.
+        unproxied = unproxied if unproxied == "*" else f"{server.hostname},{unproxied}"
+    settings = (
+        f"arrayfs/{__version__}",
+        *(proxies.get("http", ""), proxies.get("https", ""), unproxied),
+        *(trusted.cafile or "", trusted.capath or ""),
+    )
+    source.use_http(*map(os.fsencode, settings))
+
+
+def header_lines(headers: Mapping[str, str]) -> list[bytes]:
+    if _LINE_BREAK.search("".join([*headers, *headers.values()])):
+        raise StoreFailed("the server or a setting gave a header with a line break in it")
+    # To libcurl, a colon with nothing after it would mean that the header is left out.
+    lines = [f"{name}: {value}" if value.strip() else f"{name};" for name, value in headers.items()]
+    return [line.encode("latin-1", "replace") for line in lines]
+
+
+def request(
+    method: str,
+    url: str,
+    headers: Mapping[str, str],
+    attempt: Attempt,
+    *,
+    follow: bool = True,
+    body: Body | None = None,
+    limit: int = _DOCUMENT_BYTES,
+    counted: int = 0,
+    is_slow: bool = False,
+) -> Reply:
+    """Network failures are `Transient`. Of the body, `limit` bytes are kept.
+
+    Of a body without a stated length, `counted` bytes are received. If the reply `is_slow` by
+    nature, a trickle of bytes counts as progress.
+    """
+    lines = [*header_lines({"Accept-Encoding": "identity", **headers}), b"Expect:"]
+    reissues = attempt.reissue is not Reissue.NEVER and method in ("GET", "HEAD")
+    exchange = _native.Exchange(
+        attempt.source,
+        *(method, url.encode(errors="surrogateescape"), lines, body.size if body else -1, follow),
+        *(limit, counted, reissues * attempt.reissue_seconds, attempt.reissue is Reissue.LISTING),
+    )
+    try:
+        with attempt.interruptible(exchange.cancel):
+            all(map(exchange.send, body.pieces if body else ()))
+            received = 0
+            while not (result := exchange.wait(_POLL_SECONDS if is_slow else 3600)):
+                if is_slow and received < (received := exchange.received):
+                    attempt.progress()
+    finally:
+        exchange.cancel()
+    ending, cause, raw = result
+    if ending in (_native.COMPLETE, _native.STOPPED):
+        return Reply(raw, exchange.received)
+    problem = cause.decode(errors="replace")
+    if ending == _native.REFUSED:
+        raise StoreFailed(f"{urlsplit(url).hostname}: {problem}")
+    raise NotApplied(problem) if ending == _native.UNSENT else Transient(problem)
 
 
 def basic_login(url: SplitResult) -> str:
     """The value of an authorization header for the user and password in `url`."""
     login = f"{unquote(url.username or '')}:{unquote(url.password or '')}"
     return "Basic " + base64.b64encode(login.encode()).decode()
-
-
-def _open_tunnel(link: Connection, url: SplitResult, proxy: SplitResult, timeout: float) -> None:
-    host = (url.hostname or "").encode("idna").decode()
-    target = f"{f'[{host}]' if ':' in host else host}:{url.port or 443}"
-    headers = {"Host": target, **_proxy_login(proxy)}
-    reply = Reply(link, "CONNECT", target, headers, target, Attempt(timeout))
-    if reply.status != 200:
-        raise Transient(f"the proxy answered HTTP {reply.status} {reply.reason}")
-
-
-def _proxy_login(proxy: SplitResult) -> dict[str, str]:
-    return {"Proxy-Authorization": basic_login(proxy)} if proxy.username else {}
-
-
-@functools.cache
-def _tls_context() -> ssl.SSLContext:
-    return ssl.create_default_context()

@@ -1,4 +1,4 @@
-"""What GCS, S3, the Hub and web servers have in common: a client, statuses, ranges and dates."""
+"""What GCS, S3, the Hub and web servers have in common: statuses and dates."""
 
 import functools
 import re
@@ -19,50 +19,7 @@ from arrayfs.core.stores.backend import (
     Transient,
     Unchanged,
 )
-from arrayfs.core.stores.http_client import HttpClient
-from arrayfs.core.stores.http_reply import Reply
-
-DOCUMENT_BYTES = 64 * MiB
-"""The most that is read of a listing page or an object description. None is this large."""
-
-_CONTENT_RANGE = re.compile(r"bytes (?:(\d+)-(-?\d+)|\*)/(\d+)")
-
-
-class HttpBackend(Backend):
-    def __init__(self) -> None:
-        self._client = HttpClient()
-
-    def close(self) -> None:
-        self._client.close()
-
-    def _as_download(self, reply: Reply, key: str, generation: str, attempt: Attempt) -> Download:
-        """Read the headers of a 200, 206 or 416. If a 416 lacks the size, ask the store for it."""
-        offset, size = body_position(reply, self.locate(key), lambda: self.stat(key, attempt).size)
-        gzipped = reply.headers.get("Content-Encoding", "").strip().lower() in ("gzip", "x-gzip")
-        return Download(size, generation, header_time_ns(reply), offset, reply.readinto, gzipped)
-
-
-def body_position(reply: Reply, subject: str, size_of: Callable[[], int]) -> tuple[int, int | None]:
-    """The offset of the reply's body in the object, and the object's size if that is known."""
-    stated = _CONTENT_RANGE.fullmatch(reply.headers.get("Content-Range", "").strip())
-    if reply.status == 416:
-        size = int(stated[3]) if stated else size_of()
-        return size, size
-    if reply.status != 206:
-        return 0, reply.length
-    if not stated or stated[1] is None:
-        raise StoreFailed(f"{subject}: the server sent a part without saying which")
-    return int(stated[1]), int(stated[3])
-
-
-def range_header(span: Span) -> dict[str, str]:
-    if span == WHOLE:
-        return {}
-    if span.start < 0:
-        return {"Range": f"bytes={span.start}"}
-    last = "" if span.stop is None else max(span.start, span.stop - 1)
-    return {"Range": f"bytes={span.start}-{last}"}
-
+from arrayfs.core.stores.http_client import Reply
 
 def error_for(reply: Reply, subject: str, detail: str = "") -> Exception:
     """The error for a reply that is no success. `detail` is the server's own explanation."""

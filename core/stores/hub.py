@@ -7,6 +7,7 @@ import bisect
 import dataclasses
 import ipaddress
 import json
+import math
 import os
 import re
 import threading
@@ -19,24 +20,21 @@ from typing import Any, NamedTuple, TypeAlias
 from urllib.parse import quote, unquote, urljoin, urlsplit
 
 from arrayfs.core.base.errors import Denied, NotFound, StoreFailed
-from arrayfs.core.stores.backend import Attempt, Download, Listing, ObjectInfo, Span, Transient
+from arrayfs.core.stores.backend import Attempt, Backend, Dialect, Listing, ObjectInfo, RawReply, Route
 from arrayfs.core.stores.http_objects import (
-    DOCUMENT_BYTES,
-    HttpBackend,
     error_for,
     foreign_reply,
     is_web_page,
     iso_time_ns,
-    range_header,
     redirected_away,
 )
-from arrayfs.core.stores.http_reply import Reply
+from arrayfs.core.stores.http_client import Reply, header_lines
+from arrayfs.core.stores import http_client
+from arrayfs.core.native._native import Source
 
 _NEXT_PAGE = re.compile(r'<([^>]+)>;\s*rel="next"')
 _SHA = re.compile("[0-9a-f]{40,64}")
 _KEPT_FOLDERS = 64
-_KEPT_LINKS = 1024
-_LINK_SECONDS = 300  # Signed links last for an hour or so.
 _MOST_PAGES = 1000
 
 _Entries: TypeAlias = list[tuple[str, int]]
@@ -47,12 +45,11 @@ class _Commit(NamedTuple):
     mtime_ns: int
 
 
-class HubBackend(HttpBackend):
+class HubBackend(Backend):
     def __init__(
         self, found: re.Match[str], endpoint: str | None, anonymous: bool, token_file: str | None
     ) -> None:
         """`found` is the `hf://` URL, as `sources.py` has parsed it."""
-        super().__init__()
         root = found["rest"].strip("/")
         kind = found["kind"] or "models"
         self.url = found.string.rstrip("/")
@@ -71,7 +68,6 @@ class HubBackend(HttpBackend):
         self._lock = threading.Lock()
         self._pinned: _Commit | None = None
         self._folders: OrderedDict[str, _Entries] = OrderedDict()
-        self._links: OrderedDict[str, tuple[str, float]] = OrderedDict()
 
     def check(self, attempt: Attempt) -> None:
         self._commit(attempt)
@@ -94,41 +90,37 @@ class HubBackend(HttpBackend):
             start + limit if len(page) > limit else None,
         )
 
-    @contextmanager
-    def download(
-        self, key: str, span: Span, pinned: str, unless: str, attempt: Attempt
-    ) -> Iterator[Download]:
+    def configure(self, source: Source) -> None:
+        http_client.configure(source, self._endpoint)
+
+    def route(self, attempt: Attempt) -> Route:
         commit = self._commit(attempt)
-        resolver = f"{self._files}/resolve/{commit.sha}/{_quoted(self._root + key)}"
-        # The Hub limits how often it redirects to its CDN, so we reuse each link for many ranges.
-        link, expires = self._links.get(key, (resolver, 0))
-        url = link if time.monotonic() < expires else resolver
-        with self._get(url, range_header(span), attempt) as reply:
-            if reply.status in (200, 206, 416):
-                download = self._as_download(reply, key, commit.sha, attempt)
-                if reply.url != url:
-                    if is_web_page(reply) and download.size != self.stat(key, attempt).size:
-                        raise redirected_away(reply, self.locate(key))
-                    self._keep(self._links, key, (reply.url, time.monotonic() + _LINK_SECONDS))
-                yield dataclasses.replace(download, mtime_ns=commit.mtime_ns)
-                return
-            if url != resolver:
-                with self._lock:
-                    self._links.pop(key, None)
-                raise Transient(f"its download link answered HTTP {reply.status}")
-            error = self._error_for(reply, key)
-            if isinstance(error, NotFound) and reply.headers.get("X-Error-Code") != "EntryNotFound":
-                self.stat(key, attempt)  # Only a file that the commit lacks may be a fill value.
-                raise StoreFailed(f"{self.locate(key)}: the hub lists it, but does not serve it")
-            raise error
+        prefix = f"{self._files}/resolve/{commit.sha}/{_quoted(self._root)}"
+        return Route(Dialect.HUB, prefix, "", header_lines(self._login), *commit, seconds=math.inf)
+
+    def explain(
+        self, key: str, tries: int, raw: RawReply | None, label: str, attempt: Attempt
+    ) -> None:
+        assert raw
+        reply = Reply(raw)
+        if reply.status in (200, 206, 416):
+            size = reply.headers.get("Content-Range", f"/{reply.length}").rpartition("/")[2]
+            if is_web_page(reply) and size != str(self.stat(key, attempt).size):
+                raise redirected_away(reply, self.locate(key))
+            return
+        error = self._error_for(reply, key)
+        if isinstance(error, NotFound) and reply.headers.get("X-Error-Code") != "EntryNotFound":
+            self.stat(key, attempt)  # Only a file that the commit lacks may be a fill value.
+            raise StoreFailed(f"{self.locate(key)}: the hub lists it, but does not serve it")
+        raise error
 
     def _commit(self, attempt: Attempt) -> _Commit:
         if self._pinned is None:
             url = f"{self._api}/revision/{quote(self._revision, safe='')}"
-            with self._get(url, {}, attempt) as reply:
-                if reply.status == 404:
-                    raise self._gone(reply)
-                described = self._document(reply, "")
+            reply = self._get(url, attempt)
+            if reply.status == 404:
+                raise self._gone(reply)
+            described = self._document(reply, "")
             sha = described.get("sha") if isinstance(described, dict) else None
             if not isinstance(sha, str) or not _SHA.fullmatch(sha):
                 raise self._not_the_hub()
@@ -144,13 +136,13 @@ class HubBackend(HttpBackend):
         path = _quoted(f"/{self._root}{prefix}".rstrip("/"))
         url, entries = f"{self._api}/tree/{self._commit(attempt).sha}{path}", list[Any]()
         for _ in range(_MOST_PAGES):
-            with self._get(url, {}, attempt) as reply:
-                if reply.status == 404 and reply.headers.get("X-Error-Code") == "EntryNotFound":
-                    break
-                if reply.status == 404:
-                    raise self._gone(reply)
-                entries += self._entries(self._document(reply, prefix))
-                following = _NEXT_PAGE.search(reply.headers.get("Link", ""))
+            reply = self._get(url, attempt)
+            if reply.status == 404 and reply.headers.get("X-Error-Code") == "EntryNotFound":
+                break
+            if reply.status == 404:
+                raise self._gone(reply)
+            entries += self._entries(self._document(reply, prefix))
+            following = _NEXT_PAGE.search(reply.headers.get("Link", ""))
             attempt.progress()
             if not following:
                 break
@@ -158,7 +150,10 @@ class HubBackend(HttpBackend):
         else:
             raise StoreFailed(f"{self.locate(prefix)}: its listing has over {_MOST_PAGES} pages")
         entries.sort()
-        self._keep(self._folders, prefix, entries, _KEPT_FOLDERS)
+        with self._lock:
+            self._folders[prefix] = entries
+            if len(self._folders) > _KEPT_FOLDERS:
+                self._folders.popitem(last=False)
         return entries
 
     def _entries(self, page: Any) -> _Entries:
@@ -173,27 +168,15 @@ class HubBackend(HttpBackend):
         except (KeyError, TypeError, ValueError, AttributeError) as error:
             raise self._not_the_hub() from error
 
-    def _keep(
-        self, kept: OrderedDict[str, Any], key: str, value: object, most: int = _KEPT_LINKS
-    ) -> None:
-        with self._lock:
-            kept[key] = value
-            if len(kept) > most:
-                kept.popitem(last=False)
-
-    def _get(
-        self, url: str, headers: Mapping[str, str], attempt: Attempt
-    ) -> AbstractContextManager[Reply]:
+    def _get(self, url: str, attempt: Attempt) -> Reply:
         at_home = urlsplit(url)[:2] == urlsplit(self._endpoint)[:2]
-        return self._client.request(
-            "GET", url, {**headers, **(self._login if at_home else {})}, attempt
-        )
+        return http_client.request("GET", url, self._login if at_home else {}, attempt)
 
     def _document(self, reply: Reply, key: str) -> Any:
         if reply.status != 200:
             raise self._error_for(reply, key)
         try:
-            return json.loads(reply.read(DOCUMENT_BYTES))
+            return json.loads(reply.body)
         except (ValueError, RecursionError) as error:
             raise self._not_the_hub() from error
 

@@ -21,12 +21,13 @@ from arrayfs.core.base.errors import (
     ReadOnly,
     StoreFailed,
 )
+from arrayfs.core.native._native import Source
 from arrayfs.core.stores.backend import (
     Attempt,
     Backend,
     Change,
     Condition,
-    Download,
+    RawReply,
     Expected,
     Listing,
     ObjectInfo,
@@ -90,42 +91,16 @@ class LocalBackend(Backend):
         except (NotFound, _DanglingLink):
             return False
 
-    @contextmanager
-    def download(
-        self, key: str, span: Span, pinned: str, unless: str, attempt: Attempt
-    ) -> Iterator[Download]:
+    def configure(self, source: Source) -> None:
+        source.use_folder(os.fsencode(self.root), self._confined)
+
+    def explain(
+        self, key: str, tries: int, raw: RawReply | None, label: str, attempt: Attempt
+    ) -> None:
         # Without O_NONBLOCK, opening a named pipe would wait for a writer.
         with self._open(key, os.O_RDONLY | os.O_NONBLOCK, attempt) as descriptor:
-            info = self._describe(os.fstat(descriptor), key)
-            start = os.lseek(descriptor, span.within(info.size).start, os.SEEK_SET)
-
-            def readinto(buffer: memoryview) -> int:
-                count = os.readv(descriptor, [buffer])
-                now = os.fstat(descriptor)
-                # Being replaced changes a file's ctime, but none of its bytes.
-                replaced = not now.st_nlink and now.st_mtime_ns == info.mtime_ns
-                if not replaced and self._describe(now, key) != info:
-                    raise Changed if pinned else Transient("the file keeps changing")
-                return count
-
-            yield Download(info.size, info.generation, info.mtime_ns, start, readinto)
-
-    def read_spans(
-        self, key: str, spans: Sequence[range], pinned: str, attempt: Attempt
-    ) -> Sequence[bytes]:
-        with (
-            suppress(NotFound),
-            self._open(key, os.O_RDONLY | os.O_NONBLOCK, attempt) as descriptor,
-        ):
-            parts = []
-            for span in spans:
-                parts.append(os.pread(descriptor, len(span), span.start))
-                attempt.progress()
-            if self._describe(os.fstat(descriptor), key).generation == pinned:
-                if list(map(len, parts)) != list(map(len, spans)):
-                    raise Transient("a read came back short")
-                return parts
-        raise Changed(f"{self.locate(key)}: changed or deleted while it was open")
+            self._describe(os.fstat(descriptor), key)
+        raise Transient("the file keeps changing")
 
     def list(self, prefix: str, stem: str, cursor: object, limit: int, attempt: Attempt) -> Listing:
         now = time.monotonic()

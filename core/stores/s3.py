@@ -4,7 +4,7 @@ import base64
 import hashlib
 import os
 import re
-import threading
+import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from types import SimpleNamespace
@@ -17,7 +17,9 @@ from arrayfs.core.base.errors import CannotList, Changed, Denied, NotFound, Stor
 from arrayfs.core.stores.backend import (
     Attempt,
     Condition,
-    Download,
+    Dialect,
+    RawReply,
+    Route,
     Listing,
     NotApplied,
     ObjectInfo,
@@ -34,15 +36,15 @@ from arrayfs.core.stores.cloud import (
     split,
 )
 from arrayfs.core.stores.http_objects import (
-    DOCUMENT_BYTES,
-    HttpBackend,
     error_for,
     foreign_reply,
     header_time_ns,
     iso_time_ns,
-    range_header,
 )
-from arrayfs.core.stores.http_reply import Body, Reply
+from arrayfs.core.stores.http_client import Body, Reply
+from arrayfs.core.stores import http_client
+from arrayfs.core.native._native import Source
+from arrayfs.core.stores.s3_login import AwsLogin
 
 _REGION = re.compile(r"[a-z0-9-]+")
 _HOST_LABEL = re.compile(r"[a-z0-9][a-z0-9-]*")
@@ -60,13 +62,12 @@ _HISTORY_HEADER = f"x-amz-meta-{HISTORY}"
 _MOST_PARTS = 10_000
 
 
-class S3Backend(HttpBackend, CloudBackend):
+class S3Backend(CloudBackend):
     encoding_attribute = "content-encoding"
 
     def __init__(
         self, bucket: str, root: str, endpoint: str | None, anonymous: bool, key_file: str | None
     ) -> None:
-        super().__init__()
         self.url = f"s3://{bucket}/{root}".rstrip("/")
         self._bucket = bucket
         self._root = root
@@ -77,29 +78,36 @@ class S3Backend(HttpBackend, CloudBackend):
         self.realm = self._endpoint or ""
         self.lists_in_order = not self._endpoint and not bucket.endswith("--x-s3")
         self._region = environment("AWS_REGION") or environment("AWS_DEFAULT_REGION") or "us-east-1"
-        self._login = None if anonymous else _Login(self.url, key_file)
+        self._login = None if anonymous else AwsLogin(self.url, key_file)
 
     def head(self, key: str, attempt: Attempt) -> ObjectMetadata:
-        with self._request("HEAD", key, {}, {}, attempt) as reply:
-            if reply.length is None:
-                raise StoreFailed(f"{self.locate(key)}: the store does not give its size")
+        reply = self._request("HEAD", key, {}, {}, attempt)
+        if reply.length is None:
+            raise StoreFailed(f"{self.locate(key)}: the store does not give its size")
         info = ObjectInfo(
             reply.length, _generation(reply.headers.get("ETag")), header_time_ns(reply)
         )
         copied = {name: value for name, value in reply.headers.items() if _COPIED.fullmatch(name)}
         return ObjectMetadata(key, info, copied.get(_HISTORY_HEADER, ""), copied)
 
-    @contextmanager
-    def download(
-        self, key: str, span: Span, pinned: str, unless: str, attempt: Attempt
-    ) -> Iterator[Download]:
-        headers = range_header(span)
-        if pinned:
-            headers["If-Match"] = f'"{pinned}"'
-        if unless:
-            headers["If-None-Match"] = f'"{unless}"'
-        with self._request("GET", key, {}, headers, attempt) as reply:
-            yield self._as_download(reply, key, _generation(reply.headers.get("ETag")), attempt)
+    def configure(self, source: Source) -> None:
+        http_client.configure(source, self._bucket_url(self._region))
+
+    def route(self, attempt: Attempt) -> Route:
+        region = self._region
+        url = f"{self._bucket_url(region)}/{quote(self._root, errors='surrogateescape')}"
+        route = Route(Dialect.S3, url, "", [], region)
+        if not self._login:
+            return route
+        signer = self._login.signer(url, region, int(time.time()))
+        seconds = min(route.seconds, signer.last_second + 1 - time.time())
+        return route._replace(seconds=seconds, signer=signer)
+
+    def explain(
+        self, key: str, tries: int, raw: RawReply | None, label: str, attempt: Attempt
+    ) -> None:
+        assert raw
+        raise self._error_for(Reply(raw), key, label, listing=False)
 
     def list(self, prefix: str, stem: str, cursor: object, limit: int, attempt: Attempt) -> Listing:
         if cursor is _NO_TOKEN:
@@ -115,8 +123,8 @@ class S3Backend(HttpBackend, CloudBackend):
         }
         if cursor:
             query["continuation-token"] = str(cursor)
-        with self._request("GET", prefix + stem, query, {}, attempt) as reply:
-            page = _parse(reply.read(DOCUMENT_BYTES))
+        reply = self._request("GET", prefix + stem, query, {}, attempt)
+        page = _parse(reply.body)
         if not page.tag.endswith("ListBucketResult"):
             raise StoreFailed(f"{self.locate(prefix)}: the endpoint does not answer as S3 does")
         decode = unquote_plus if page.findtext("{*}EncodingType") == "url" else str
@@ -158,13 +166,8 @@ class S3Backend(HttpBackend, CloudBackend):
         body: Body | None = None,
     ) -> tuple[Reply, ElementTree.Element]:
         """Make a request that changes something, and return the reply with its parsed XML."""
-        with self._request(method, key, query, headers, attempt, body) as reply:
-            document, scratch = bytearray(), memoryview(bytearray(4096))
-            while len(document) < DOCUMENT_BYTES and (count := reply.readinto(scratch)):
-                document += scratch[:count]
-                if document.isspace():  # S3 sends spaces while it works on a slow request.
-                    attempt.progress()
-        answer = _parse(bytes(document).lstrip())
+        reply = self._request(method, key, query, headers, attempt, body)
+        answer = _parse(reply.body.lstrip())
         if answer.tag == "Error":  # S3 can fail after it has sent a status of 200.
             if (code := answer.findtext("Code", "")) == "PreconditionFailed":
                 raise Changed
@@ -178,7 +181,6 @@ class S3Backend(HttpBackend, CloudBackend):
             return f"https://{self._bucket}.s3.{region}.amazonaws.com"
         return f"https://s3.{region}.amazonaws.com/{quote(self._bucket)}"
 
-    @contextmanager
     def _request(
         self,
         method: str,
@@ -187,7 +189,7 @@ class S3Backend(HttpBackend, CloudBackend):
         headers: dict[str, str],
         attempt: Attempt,
         body: Body | None = None,
-    ) -> Iterator[Reply]:
+    ) -> Reply:
         region, listing = self._region, "list-type" in query
         path = "" if listing else self._root + key
         url = f"{self._bucket_url(region)}/{quote(path, errors='surrogateescape')}"
@@ -195,23 +197,32 @@ class S3Backend(HttpBackend, CloudBackend):
             url += "?" + urlencode(query, errors="surrogateescape", quote_via=quote)
         if self._login:
             headers = self._login.sign(method, url, headers, region)
-        with self._client.request(method, url, headers, attempt, follow=False, body=body) as reply:
-            self.clock_ns = header_time_ns(reply, "Date")
-            if method == "HEAD" and reply.status in (404, 410):
-                self._confirm_absent(reply, key, attempt)
-            if reply.status not in (200, 204, 206, 416):
-                raise self._error_for(reply, key, region, listing)
-            yield reply
+        reads = method in ("GET", "HEAD")
+        reply = http_client.request(
+            method,
+            url,
+            headers,
+            attempt,
+            follow=False,
+            body=body,
+            is_slow=not reads,  # S3 sends spaces while it works on a slow request.
+        )
+        self.note_date(header_time_ns(reply, "Date"))
+        if method == "HEAD" and reply.status in (404, 410):
+            self._confirm_absent(reply, key, attempt)
+        if reply.status not in (200, 204, 206, 416):
+            raise self._error_for(reply, key, region, listing)
+        return reply
 
     def _confirm_absent(self, reply: Reply, key: str, attempt: Attempt) -> NoReturn:
         """The reply to a HEAD has no error code, so unless it bears S3's mark we ask with a GET."""
         if reply.headers.get("x-amz-request-id"):
             raise NotFound(f"{self.locate(key)}: no such object")
-        with self._request("GET", key, {}, range_header(Span(0, 1)), attempt):
-            raise Transient(f"HTTP {reply.status} for an object that is there")
+        self._request("GET", key, {}, {"Range": "bytes=0-0"}, attempt)
+        raise Transient(f"HTTP {reply.status} for an object that is there")
 
     def _error_for(self, reply: Reply, key: str, region: str, listing: bool) -> Exception:
-        body = _parse(reply.read(16384))
+        body = _parse(reply.body)
         code = body.findtext("Code", "")
         home = reply.headers.get("x-amz-bucket-region") or body.findtext("Region", "")
         if reply.status in (301, 307, 400) and home != region and _REGION.fullmatch(home):
@@ -243,56 +254,6 @@ def _parse(document: bytes) -> ElementTree.Element:
         return ElementTree.fromstring(document)
     except ElementTree.ParseError:
         return ElementTree.Element("Unreadable")
-
-
-class _Login:
-    """Finds credentials at the first request, so that the search runs under its deadline."""
-
-    def __init__(self, subject: str, key_file: str | None) -> None:
-        self._subject = subject
-        self._key_file = key_file
-        self._lock = threading.Lock()
-        self._credentials: Any = None
-
-    def sign(self, method: str, url: str, headers: dict[str, str], region: str) -> dict[str, str]:
-        from botocore.auth import S3SigV4Auth
-        from botocore.awsrequest import AWSRequest
-        from botocore.exceptions import BotoCoreError, ClientError
-
-        try:
-            with self._lock:
-                self._credentials = self._credentials or self._find()
-            keys = self._credentials.get_frozen_credentials()
-        except (BotoCoreError, ClientError) as error:
-            # We show only the kind of error, because a parser's message may quote a secret.
-            raise Denied(
-                f"{self._subject}: cannot load the credentials ({type(error).__name__})"
-            ) from error
-        request = AWSRequest(method, url, headers)
-        if method in ("PUT", "POST"):  # The body is streamed, and Content-MD5 vouches for it.
-            request.context["client_config"] = SimpleNamespace(
-                s3={"payload_signing_enabled": False}
-            )
-        S3SigV4Auth(keys, "s3", region).add_auth(request)
-        return dict(request.headers.items())
-
-    def _find(self) -> Any:
-        from botocore.credentials import SharedCredentialProvider
-        from botocore.session import Session
-
-        if self._key_file:
-            profile = os.environ.get("AWS_PROFILE", "default")
-            found = SharedCredentialProvider(self._key_file, profile).load()
-            problem = f"no credentials for the profile {profile} in {self._key_file}"
-        else:
-            found = Session().get_credentials()
-            problem = (
-                "no credentials found: run `aws configure`, give --credentials FILE, "
-                "or use --anonymous for a public bucket"
-            )
-        if found is None:
-            raise Denied(f"{self._subject}: {problem}")
-        return found
 
 
 class _S3Session(UploadSession):

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from arrayfs.core.base import limits
 from arrayfs.core.base.errors import BadRequest, StoreFailed, brief
 from arrayfs.core.base.tasks import for_each
+from arrayfs.core.native._native import Source
 from arrayfs.core.runtime.context import FOREGROUND, ReadContext
 from arrayfs.core.stores.backend import (
     WHOLE,
@@ -18,14 +19,14 @@ from arrayfs.core.stores.backend import (
     Fetched,
     Listing,
     ObjectInfo,
+    Reissue,
     Span,
 )
 from arrayfs.core.stores.cloud import CloudBackend, CloudChange
 from arrayfs.core.stores.folder_moves import Moved, move_objects
 from arrayfs.core.stores.permissions import Permissions
 from arrayfs.core.stores.retry import Retrier
-from arrayfs.core.stores.stalls import StallDetector
-from arrayfs.core.stores.transfer import ReadRequest, Transfer
+from arrayfs.core.stores.reads import Reader, ReadRequest
 from arrayfs.core.stores.uploads import Data, as_upload
 
 if TYPE_CHECKING:  # Importing SQLite would slow the start of mounts that have no disk cache.
@@ -39,25 +40,26 @@ class Store:
         self.backend = backend
         self.disk = disk
         self.locate = backend.locate
-        self.retrier = Retrier(timeout, backend.locate)
-        self.fetched_bytes = self.written_bytes = 0
-        # Listings are judged separately, since a page may take far longer than an object does.
-        self._object_stalls = StallDetector() if backend.remote else None
-        self._listing_stalls = StallDetector() if backend.remote else None
+        self.timeout = timeout
+        self.source = Source(timeout)
+        backend.configure(self.source)
+        self.retrier = Retrier(self.source, backend.locate)
+        self.reader = Reader(backend, self.source, self.retrier)
+        self.written_bytes = 0
 
     async def stat(self, key: str) -> ObjectInfo:
-        return await self.retrier.run(key, partial(self.backend.stat, key), self._object_stalls)
+        return await self.retrier.run(key, partial(self.backend.stat, key), Reissue.OBJECT)
 
     async def is_folder(self, prefix: str) -> bool:
         return await self.retrier.run(
-            prefix, partial(self.backend.is_folder, prefix), self._listing_stalls
+            prefix, partial(self.backend.is_folder, prefix), Reissue.LISTING
         )
 
     async def list(
         self, prefix: str, cursor: object = None, *, stem: str = "", limit: int = _PAGE_NAMES
     ) -> Listing:
         call = partial(self.backend.list, prefix, stem, cursor, limit)
-        page = await self.retrier.run(prefix + stem, call, self._listing_stalls)
+        page = await self.retrier.run(prefix + stem, call, Reissue.LISTING)
         if cursor is not None and page.cursor == cursor:
             raise StoreFailed(f"{self.locate(prefix)}: the store repeats a page of the listing")
         return page
@@ -108,27 +110,8 @@ class Store:
         """
         request = ReadRequest(key, span, pinned, unless, limit)
         if self.disk:
-            return await self.disk.read(request, since, partial(self._download, context), context)
-        return await self._download(context, request)
-
-    async def _download(self, context: ReadContext, request: ReadRequest) -> Fetched:
-        if context.on_download:
-            context.on_download()
-        transfer = Transfer(self.backend, request)
-        fetched = await self.retrier.run(
-            request.key, transfer.attempt, self._object_stalls, context
-        )
-        self.fetched_bytes += len(fetched.data)
-        return fetched
-
-    async def read_spans(
-        self, key: str, spans: Sequence[range], pinned: ObjectInfo, context: ReadContext
-    ) -> Sequence[bytes]:
-        """Read spans of a local file in one call, since a thread switch costs more than a read."""
-        read = partial(self.backend.read_spans, key, spans, pinned.generation)
-        parts = await self.retrier.run(key, read, None, context)
-        self.fetched_bytes += sum(map(len, parts))
-        return parts
+            return await self.disk.read(request, since, partial(self.reader.read, context), context)
+        return await self.reader.read(context, request)
 
     async def write(
         self, key: str, data: Data, *, replaces: Expected, context: ReadContext = FOREGROUND
@@ -194,7 +177,7 @@ class Store:
                 await CloudChange(self.backend, self.retrier, change).apply()
             else:
                 await self.retrier.run(
-                    change.key, partial(self.backend.apply, change), None, change.context
+                    change.key, partial(self.backend.apply, change), context=change.context
                 )
         finally:
             if self.disk:

@@ -1,35 +1,36 @@
 """A plain web server. It has no listings, so folders are inferred from its redirects."""
 
+import math
 import re
+from functools import partial
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from urllib.parse import quote, unquote, urlsplit
 
-from arrayfs.core.base.errors import CannotList, NotFound, TooLarge
+from arrayfs.core.base.errors import CannotList, NotFound, StoreFailed, TooLarge
 from arrayfs.core.base.limits import SKIPPED_BYTES, MiB, human_size
-from arrayfs.core.stores.backend import Attempt, Download, Listing, ObjectInfo, Span
+from arrayfs.core.stores.backend import Attempt, Backend, Dialect, Listing, ObjectInfo, RawReply, Route
 from arrayfs.core.stores.http_client import basic_login
 from arrayfs.core.stores.http_objects import (
-    HttpBackend,
-    body_position,
     error_for,
     header_time_ns,
     is_web_page,
-    range_header,
     redirected_away,
 )
-from arrayfs.core.stores.http_reply import Reply
+from arrayfs.core.stores.http_client import Reply, header_lines
+from arrayfs.core.stores import http_client
+from arrayfs.core.native._native import Source
 
 _GENERATED_INDEX = re.compile(rb"<title>(Index of|Directory listing for) /")
+_CONTENT_RANGE = re.compile(r"bytes \d+--?\d+/(\d+)")
 _CLOCK_ETAG = re.compile(r'"[0-9a-f]{8}-[0-9a-f]+"')  # nginx: the time in seconds, and the size.
 
 
-class WebBackend(HttpBackend):
+class WebBackend(Backend):
     lists = False
 
     def __init__(self, url: str) -> None:
-        super().__init__()
         parts = urlsplit(url)
         host = parts.netloc.rpartition("@")[2]
         self.url = f"{parts.scheme}://{host}{quote(parts.path, safe='/%:@!$&()*+,;=').rstrip('/')}"
@@ -46,82 +47,78 @@ class WebBackend(HttpBackend):
             info, _ = self._describe(key, attempt)
         return info
 
-    @contextmanager
-    def download(
-        self, key: str, span: Span, pinned: str, unless: str, attempt: Attempt
-    ) -> Iterator[Download]:
-        # `pinned` is checked on the answer: servers differ on If-Match with weak tags.
-        headers = range_header(span)
-        if unless.endswith('"'):
-            headers["If-None-Match"] = unless
-        for may_wait in (not pinned, False):
-            with self._request("GET", key, headers, attempt) as reply:
-                self._check_file(reply, key, (200, 206, 416))
-                if _is_settled(reply) or not may_wait:
-                    yield self._as_download(reply, key, _generation(reply), attempt)
-                    return
-            _wait_out_second(attempt)
+    def configure(self, source: Source) -> None:
+        http_client.configure(source, self.url)
+
+    def route(self, attempt: Attempt) -> Route:
+        headers = header_lines(self._headers)
+        return Route(Dialect.WEB, f"{self.url}/", self._query, headers, seconds=math.inf)
+
+    def explain(
+        self, key: str, tries: int, raw: RawReply | None, label: str, attempt: Attempt
+    ) -> None:
+        assert raw
+        self._check_file(Reply(raw), key, (200, 206, 416))
 
     def list(self, prefix: str, stem: str, cursor: object, limit: int, attempt: Attempt) -> Listing:
         raise CannotList(f"{self.locate(prefix)}: a web server has no listings; ask for a name")
 
     def is_folder(self, prefix: str, attempt: Attempt) -> bool:
         """Servers that know folders redirect `name` to `name/`."""
-        with self._request("HEAD", prefix.rstrip("/"), {}, attempt) as reply:
-            if reply.status in (408, 429) or (reply.status >= 500 and reply.status != 501):
-                raise error_for(reply, self.locate(prefix))
-            if _is_folder(reply, prefix.rstrip("/")):
-                return True
+        reply = self._request("HEAD", prefix.rstrip("/"), {}, attempt)
+        if reply.status in (408, 429) or (reply.status >= 500 and reply.status != 501):
+            raise error_for(reply, self.locate(prefix))
+        if _is_folder(reply, prefix.rstrip("/")):
+            return True
         if not self._shows_folders:
             raise CannotList(f"{self.locate(prefix)}: the server does not show folders")
         return False
 
     def check(self, attempt: Attempt) -> None:
         # Many servers answer 403 or 404 for a folder whose files they do serve.
-        with self._request("GET", "", {}, attempt) as reply:
-            if reply.status == 401 or (reply.status >= 500 and reply.status != 501):
-                raise error_for(reply, self.url)
-            # A static host has a front page too, but answers 404 for its other folders.
-            self._shows_folders = bool(_GENERATED_INDEX.search(reply.read(4096)))
+        reply = self._request("GET", "", {}, attempt)
+        if reply.status == 401 or (reply.status >= 500 and reply.status != 501):
+            raise error_for(reply, self.url)
+        # A static host has a front page too, but answers 404 for its other folders.
+        self._shows_folders = bool(_GENERATED_INDEX.search(reply.body))
 
     def _describe(self, key: str, attempt: Attempt) -> tuple[ObjectInfo, bool]:
         """The object, and whether its generation can be trusted yet (see `_is_settled`)."""
-        with self._request("HEAD", key, {}, attempt) as reply:
-            if reply.status not in (403, 405, 501) or _is_folder(reply, key):
-                self._check_file(reply, key, (200,))
-                if reply.length is not None:
-                    return _info(reply, reply.length)
-        with self._request("GET", key, range_header(Span(0, 1)), attempt) as reply:
-            self._check_file(reply, key, (200, 206, 416))
-            _, size = body_position(reply, self.locate(key), lambda: 0)
-            return _info(reply, self._measure(reply, key, attempt) if size is None else size)
+        reply = self._request("HEAD", key, {}, attempt)
+        if reply.status not in (403, 405, 501) or _is_folder(reply, key):
+            self._check_file(reply, key, (200,))
+            if reply.length is not None:
+                return _info(reply, reply.length)
+        reply = self._request("GET", key, {"Range": "bytes=0-0"}, attempt, SKIPPED_BYTES)
+        self._check_file(reply, key, (200, 206, 416))
+        return _info(reply, self._size(reply, key))
 
-    def _measure(self, reply: Reply, key: str, attempt: Attempt) -> int:
-        size, scratch = 0, memoryview(bytearray(MiB))
-        while count := reply.readinto(scratch):
-            size += count
-            attempt.progress()
-            if size > SKIPPED_BYTES:
-                raise TooLarge(
-                    f"{self.locate(key)}: the server gives no size, and the object is over the "
-                    f"limit of {human_size(SKIPPED_BYTES)} for measuring it"
-                )
-        return size
+    def _size(self, reply: Reply, key: str) -> int:
+        """From the reply to a request for the first byte."""
+        if reply.status == 416:
+            return 0
+        if reply.status == 206:
+            if stated := _CONTENT_RANGE.fullmatch(reply.headers.get("Content-Range", "")):
+                return int(stated[1])
+            raise StoreFailed(f"{self.locate(key)}: the server sent a part without saying which")
+        if reply.length is None and reply.received > SKIPPED_BYTES:
+            raise TooLarge(
+                f"{self.locate(key)}: the server gives no size, and the object is over the "
+                f"limit of {human_size(SKIPPED_BYTES)} for measuring it"
+            )
+        return reply.received if reply.length is None else reply.length
 
-    @contextmanager
     def _request(
-        self, method: str, key: str, headers: dict[str, str], attempt: Attempt
-    ) -> Iterator[Reply]:
+        self, method: str, key: str, headers: dict[str, str], attempt: Attempt, counted: int = 0
+    ) -> Reply:
         url = f"{self.url}/{quote(key, errors='surrogateescape')}{self._query}"
         headers = {**self._headers, **headers}
-        with self._client.request(method, url, headers, attempt) as reply:
-            if reply.headers.get("x-goog-stored-content-encoding") != "gzip":
-                yield reply
-                return
+        send = partial(http_client.request, limit=4096, counted=counted, is_slow=bool(counted))
+        reply = send(method, url, headers, attempt)
+        if reply.headers.get("x-goog-stored-content-encoding") != "gzip":
+            return reply
         # We accept gzip only here, since some servers would compress on the fly and ignore ranges.
-        headers["Accept-Encoding"] = "gzip"
-        with self._client.request(method, url, headers, attempt) as reply:
-            yield reply
+        return send(method, url, {**headers, "Accept-Encoding": "gzip"}, attempt)
 
     def _check_file(self, reply: Reply, key: str, statuses: tuple[int, ...]) -> None:
         if _is_folder(reply, key):

@@ -42,8 +42,8 @@ class Census:
             observers.remove(self._observe)
 
     def _observe(self, batch: Batch, absent: Batch | None) -> None:
-        for row, (cell, extent) in enumerate(batch.tasks[:, [CELL, EXTENT]].tolist()):
-            location = batch.location(row, cell, extent)
+        for row, cell in enumerate(batch.tasks[:, CELL].tolist()):
+            location = batch.location(row)
             self._keys[tuple(cell)] = location.key if location else ""
         if absent:
             self._absent.update(map(tuple, absent.tasks[:, CELL].tolist()))

@@ -10,7 +10,9 @@ from arrayfs.core.base import limits
 from arrayfs.core.base.errors import BadRequest, Damaged, brief
 from arrayfs.core.codecs.delivery import casting
 from arrayfs.core.model import cf
-from arrayfs.core.model.array import Array
+from arrayfs.core.model.array import Array, Conversion
+from arrayfs.core.numeric.regions import Region
+from arrayfs.core.runtime.context import ReadContext
 from arrayfs.core.model.content import Verb
 from arrayfs.core.numeric.dtypes import DType, integer_bounds, is_ml, kind_of, ml_dtype, widened
 from arrayfs.core.numeric.placing import is_worth_native
@@ -37,12 +39,18 @@ def parse_dtype(name: str) -> DType:
 
 class Cast(Elementwise):
     def __init__(self, base: Array, dtype: DType) -> None:
-        super().__init__(base, dtype, convert, in_steps=not casting(base.dtype, dtype))
+        self._delivery = casting(cf.declared_dtype(base), dtype)
+        super().__init__(base, dtype, convert, in_steps=not self._delivery)
         if cf.declared_dtype(base) != base.dtype:
             self._convert = lambda values, out: convert(values.view(cf.declared_dtype(base)), out)
             self.attributes = without(base.attributes, ["_Unsigned"])
         if (markers := cf.missing_values(base)).size and kind_of(base.dtype) in "iuf":
             self._restate(markers)
+
+    async def read_with(self, region: Region, out: NDArray[Any], context: ReadContext) -> None:
+        conversion = self._delivery and Conversion(self._delivery, (1,) * len(region))
+        if not (conversion and await self.base.read_converted(region, out, context, conversion)):
+            await super().read_with(region, out, context)
 
     def _restate(self, markers: NDArray[Any]) -> None:
         """Declare as missing what the markers become, where the attributes no longer name it."""

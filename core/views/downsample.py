@@ -21,8 +21,9 @@ from arrayfs.core.base import limits
 from arrayfs.core.base.errors import BadRequest, TooLarge, brief
 from arrayfs.core.base.limits import human_size
 from arrayfs.core.base.tasks import for_each
+from arrayfs.core.codecs.delivery import reducing
 from arrayfs.core.model import cf
-from arrayfs.core.model.array import Array, Axis, Cost, View
+from arrayfs.core.model.array import Array, Axis, Conversion, Cost, View
 from arrayfs.core.model.content import Verb
 from arrayfs.core.numeric import regions
 from arrayfs.core.numeric.dtypes import kind_of
@@ -33,7 +34,6 @@ from arrayfs.core.views.attributes import channel_axis, regridded, with_channels
 from arrayfs.core.views.elementwise import (
     CONCURRENT_TILES,
     TILE_BYTES,
-    best_tile_bytes,
     largest_tile_bytes,
     read_tile,
     tiles_of,
@@ -90,7 +90,8 @@ class _Blocks:
 
 
 class Downsampled(View):
-    def __init__(self, base: Array, factors: Sequence[int], method: type[Reducer]) -> None:
+    def __init__(self, base: Array, factors: Sequence[int], name: str) -> None:
+        method = REDUCERS[name]
         self._blocks = [
             _Blocks(Grid(factor, axis.origin % factor), axis.size)
             for axis, factor in zip(base.axes, factors, strict=True)
@@ -103,6 +104,9 @@ class Downsampled(View):
         self.factors = tuple(factors)
         self._reducer = method(cf.declared_dtype(base), block_size)
         self._markers = cf.missing_values(base)
+        self._delivery = None
+        if not self._markers.size and not any(blocks.grid.phase for blocks in self._blocks):
+            self._delivery = reducing(self._reducer.dtype, self.factors, name)
         self.attributes = with_channels(regridded(base.attributes), None)
         channels = channel_axis([axis.label for axis in axes])
         if channels is not None and factors[channels] > 1:
@@ -131,6 +135,11 @@ class Downsampled(View):
         return len(outputs) > 1 and skipped >= max(2, self.base.grids[number].size)
 
     async def read_with(self, region: Region, out: NDArray[Any], context: ReadContext) -> None:
+        if self._delivery and all(len(axis) == 1 or axis.step == 1 for axis in region):
+            inputs = tuple(b.inputs(axis) for b, axis in zip(self._blocks, region, strict=True))
+            conversion = Conversion(self._delivery, self.factors)
+            if await self.base.read_converted(inputs, out, context, conversion):
+                return
         # Tiles are sized by the blocks that they span, those between the wanted ones included.
         spread, cuts = 1, []
         for number, outputs in enumerate(region):
@@ -145,7 +154,7 @@ class Downsampled(View):
         else:
             most = min(limit, limits.SORTED_BLOCK_BYTES) // weight
 
-        target = best_tile_bytes(self.base) // weight
+        target = TILE_BYTES // weight
 
         def tiles() -> Iterator[Region]:
             for positions in itertools.product(*cuts):
@@ -272,7 +281,7 @@ def downsample(array: Array, factors: Sequence[int], method: str) -> Array:
         raise BadRequest(f"{method} is not defined for {array.dtype}; stride is")
     if all(factor == 1 for factor in factors):
         return array
-    return Downsampled(array, factors, REDUCERS[method])
+    return Downsampled(array, factors, method)
 
 
 async def downsample_view(array: Array, arguments: str) -> Array:

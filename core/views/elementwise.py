@@ -19,7 +19,6 @@ from arrayfs.core.runtime.context import ReadContext
 
 TILE_BYTES = 4 * MiB
 CONCURRENT_TILES = 64
-_VISITED_BYTES = 1 * MiB
 STEP_ELEMENTS = 256 * KiB  # Keeps a function's temporaries small, and in the processor's cache.
 
 
@@ -32,20 +31,12 @@ async def read_tile(
 ) -> None:
     """`use` the values of `region`, read-only, in a thread that writes so many bytes."""
     size = regions.count(region) * base.dtype.itemsize
-    if size >= _VISITED_BYTES and await base.visit_decoded(region, use, context):
-        return
     async with base.engine.reserve_scratch(size, base.depth, context):
         values = allocate_array(regions.shape_of(region), base.dtype)
         await base.read_with(region, values, context)
         await base.engine.compute(
             lambda: use(values), min(max(size, written), 4 * TILE_BYTES), context
         )
-
-
-def best_tile_bytes(array: Array) -> int:
-    """A chunk that is worth a job of its own is used where it was decoded."""
-    chunk = math.prod(grid.size for grid in array.grids) * array.dtype.itemsize
-    return chunk if _VISITED_BYTES <= chunk < TILE_BYTES else TILE_BYTES
 
 
 def largest_tile_bytes(array: Array) -> int:
@@ -57,7 +48,7 @@ def tiles_of(array: Array, region: Region) -> Iterator[Region]:
     """The positions in `region` of the tiles in which it is best read."""
     width = array.dtype.itemsize
     most = largest_tile_bytes(array) // width
-    return regions.tiles(region, array.grids, best_tile_bytes(array) // width, most)
+    return regions.tiles(region, array.grids, TILE_BYTES // width, most)
 
 
 class Elementwise(View):

@@ -65,10 +65,10 @@ class Service:
             "reads": self.operations.reads,
             "read_bytes": self.operations.read_bytes,
             "errors": self.failures.count,
-            "requests": store.retrier.requests,
-            "retries": store.retrier.retries,
-            "requests_in_flight": store.retrier.in_flight,
-            "fetched_bytes": store.fetched_bytes,
+            "requests": store.source.requests,
+            "retries": store.source.retries,
+            "requests_in_flight": store.source.in_flight,
+            "fetched_bytes": store.source.fetched_bytes,
             "written_bytes": store.written_bytes,
             "memory_hits": engine.cache.hits,
             "memory_misses": engine.cache.misses,
@@ -100,7 +100,7 @@ class Service:
             await trio.sleep(1)
 
     def _sample(self) -> tuple[float, int, int]:
-        return time.monotonic(), self.operations.read_bytes, self.tree.bucket.store.fetched_bytes
+        return time.monotonic(), self.operations.read_bytes, self.tree.bucket.store.source.fetched_bytes
 
     async def _status(self, call: Call) -> dict[str, Any]:
         figures, now = self.figures(), self._sample()

@@ -51,7 +51,7 @@ async def _source_and_start(location: str, settings: Settings) -> tuple[str, lis
         return location, []
     with suppress(ArrayfsError):  # The user may have access to a folder but not to its parent.
         async with open_tree(parent, settings) as tree:
-            tree.bucket.store.retrier.failure_timeout = 1  # A later check reports the cause.
+            tree.bucket.store.source.limit_failures(1)  # A later check reports the cause.
             if isinstance(await walk(tree.root(), names), FileNode):
                 return parent, names
     return location, []

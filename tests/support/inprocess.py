@@ -53,7 +53,7 @@ async def open_paths(source, memory=256 << 20, ttl=60, timeout=20, **options):
     """`source` is a dict of objects, a local folder or a backend."""
     if isinstance(source, dict):
         source = MemoryBackend(source)
-    elif not hasattr(source, "download"):
+    elif not hasattr(source, "configure"):
         source = LocalBackend(str(source))
     options |= {"ttl": ttl, "timeout": timeout, "markers": registry.folder_markers}
     async with open_bucket(source, memory=memory, **options) as bucket:

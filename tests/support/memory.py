@@ -1,25 +1,79 @@
-"""Objects in this process's memory."""
+"""Objects in this process's memory. The executor reads them from a server on loopback."""
 
-import io
+import functools
 import itertools
+import math
+import os
+import pickle
+import re
+import socketserver
 import threading
 import time
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
+from email.utils import formatdate
+from urllib.parse import unquote
+from weakref import WeakValueDictionary
 
 from arrayfs.core.base.errors import NotFound
 from arrayfs.core.stores.backend import (
     Attempt,
     Backend,
     Change,
-    Download,
+    Dialect,
     Listing,
     ObjectInfo,
+    Route,
     Span,
+    Transient,
     check_expected,
 )
 
 _numbers = itertools.count(1)
+_backends = WeakValueDictionary()
+
+
+class _Handler(socketserver.StreamRequestHandler):
+    disable_nagle_algorithm = True
+
+    def handle(self):
+        while head := b"".join(iter(lambda: self.rfile.readline().replace(b"\r\n", b"\n").lstrip(), b"")):
+            status, headers, body = self.answer(head.decode())
+            lines = [f"HTTP/1.1 {status} X", f"Content-Length: {len(body)}", *headers, "", ""]
+            self.wfile.write("\r\n".join(lines).encode() + body)
+
+    def answer(self, head):
+        _, number, key = head.split()[1].split("/", 2)
+        span = Span()
+        if asked := re.search(r"Range: bytes=(\d*)-(\d*)", head):
+            first, last = asked.groups()
+            span = Span(int(first), int(last) + 1 if last else None) if first else Span(-int(last))
+        try:
+            data, info = _backends[int(number)].download(unquote(key, errors="surrogateescape"), span)
+        except NotFound:
+            return 404, [], b"<Code>NoSuchKey</Code>"
+        except Transient:
+            return 503, [], b""
+        except Exception as error:
+            return 400, [], pickle.dumps(error)
+        headers = [f'ETag: "{info.generation}"', f"Last-Modified: {formatdate(info.mtime_ns / 1e9)}"]
+        if not (part := span.within(info.size)):
+            return 416, [*headers, f"Content-Range: bytes */{info.size}"], b""
+        stated = f"Content-Range: bytes {part.start}-{part[-1]}/{info.size}"
+        return 206, [*headers, stated], bytes(data[part.start : part.stop])
+
+
+class _Server(socketserver.ThreadingTCPServer):
+    daemon_threads, request_queue_size = True, 1024
+
+    def handle_error(self, *_):
+        """A client that is cancelled hangs up."""
+
+
+@functools.cache
+def _server(process):
+    server = _Server(("127.0.0.1", 0), _Handler)
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+    return server
 
 
 class MemoryBackend(Backend):
@@ -33,7 +87,8 @@ class MemoryBackend(Backend):
             self.put(key, data)
 
     def put(self, key: str, data: bytes) -> None:
-        self._objects[key] = data, ObjectInfo(len(data), str(next(_numbers)), time.time_ns())
+        now = int(time.time()) * 10**9  # A reply tells no more than seconds.
+        self._objects[key] = data, ObjectInfo(len(data), str(next(_numbers)), now)
 
     def delete(self, key: str) -> None:
         del self._objects[key]
@@ -61,14 +116,20 @@ class MemoryBackend(Backend):
     def stat(self, key: str, attempt: Attempt) -> ObjectInfo:
         return self._find(key)[1]
 
-    @contextmanager
-    def download(
-        self, key: str, span: Span, pinned: str, unless: str, attempt: Attempt
-    ) -> Iterator[Download]:
-        data, info = self._find(key)
-        reader = io.BytesIO(data)
-        start = reader.seek(span.within(info.size).start)
-        yield Download(info.size, info.generation, info.mtime_ns, start, reader.readinto)
+    def download(self, key: str, span: Span) -> tuple[bytes, ObjectInfo]:
+        """The whole object, for a request of `span`. Tests override it to count, wait or fail."""
+        return self._find(key)
+
+    def configure(self, source) -> None:
+        source.use_http(b"tests", b"", b"", b"", b"", b"")
+
+    def route(self, attempt: Attempt) -> Route:
+        _backends[id(self)] = self
+        port = _server(os.getpid()).server_address[1]
+        return Route(Dialect.S3, f"http://127.0.0.1:{port}/{id(self)}/", "", [], seconds=math.inf)
+
+    def explain(self, key, tries, raw, label, attempt) -> None:
+        raise pickle.loads(raw[3])
 
     def list(self, prefix: str, stem: str, cursor: object, limit: int, attempt: Attempt) -> Listing:
         found = {

@@ -10,7 +10,7 @@ from arrayfs.core.base import limits
 from arrayfs.core.base.tasks import gather
 from arrayfs.core.codecs.incremental import ZstdDecompressor
 from arrayfs.core.formats.zarr.array import ZarrArray
-from arrayfs.core.io.plan import KeyPattern, Location
+from arrayfs.core.io.plan import KeyPattern, Location, LocationTable
 from arrayfs.core.io.seekable import DecompressedFile
 from arrayfs.core.model.array import Array
 from arrayfs.core.model.sliced import SlicedArray
@@ -38,8 +38,8 @@ async def stream_chunks(array: ZarrArray) -> Array:
     cells = list(cells_in(whole(array.shape), array.grids))
     found = await array.locate(np.array(cells, np.int64), FOREGROUND)
     if isinstance(found, KeyPattern):
-        found = [Location(found.key(cell)) for cell in cells]
-    places = [place for place in found if place]
+        found = LocationTable.of([Location(found.key(cell)) for cell in cells])
+    places = list(filter(None, map(found.location, range(len(cells)))))
     if len(places) < len(cells):
         return array
     files = await gather(array.folder.file, [place.key for place in places])

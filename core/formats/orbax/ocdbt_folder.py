@@ -9,12 +9,12 @@ from arrayfs.core.formats.orbax.ocdbt import Database, Reference, Value, read_ra
 from arrayfs.core.io.catalog import Entry
 from arrayfs.core.io.file import BytesFile, File
 from arrayfs.core.io.folder import Folder
-from arrayfs.core.io.objects import merge_ranges
 from arrayfs.core.io.source import EXACT, ByteSource, FetchHint
 from arrayfs.core.runtime.buffers import Bytes, allocate
 from arrayfs.core.runtime.context import ReadContext
 from arrayfs.core.stores.backend import ObjectInfo
 
+_MERGED_BYTES = 4 * MiB
 _RANGE_BYTES = 8 * MiB  # A chunk is often a whole tensor, and one reply is slow.
 _CONCURRENT_RANGES = 32
 
@@ -83,7 +83,7 @@ class _Ranges(ByteSource):
             for index in run:
                 found[index] = data[ranges[index].start - start : ranges[index].stop - start]
 
-        await for_each(fetch, merge_ranges(ranges, hint.gap), _CONCURRENT_RANGES)
+        await for_each(fetch, _merge_ranges(ranges, hint.gap), _CONCURRENT_RANGES)
         return [found[index] for index in range(len(ranges))]
 
     async def _read(self, part: range, context: ReadContext) -> Bytes:
@@ -105,3 +105,18 @@ class _Ranges(ByteSource):
 
 def _info(value: Value) -> ObjectInfo:
     return ObjectInfo(value.size if isinstance(value, Reference) else len(value), "ocdbt", 0)
+
+
+def _merge_ranges(ranges: Sequence[range], gap: int) -> list[list[int]]:
+    """Group the positions of `ranges` into runs that are each worth one request."""
+    runs: list[list[int]] = []
+    start = stop = 0
+    for index in sorted(range(len(ranges)), key=lambda index: ranges[index].start):
+        part = ranges[index]
+        if runs and part.start <= stop + gap and part.stop - start <= _MERGED_BYTES:
+            runs[-1].append(index)
+            stop = max(stop, part.stop)
+        else:
+            runs.append([index])
+            start, stop = part.start, part.stop
+    return runs

@@ -17,7 +17,7 @@ from arrayfs.core.codecs.chunks import ChunkCodec, Shape, decode_natively
 from arrayfs.core.codecs.decoders import make_decoder
 from arrayfs.core.codecs.metadata import expect, expect_shape
 from arrayfs.core.formats.precomputed import FORMAT, images
-from arrayfs.core.io.executor import Visitor
+from arrayfs.core.native import Delivery
 from arrayfs.core.io.folder import Folder
 from arrayfs.core.io.plan import Batch
 from arrayfs.core.model.array import Axis
@@ -99,9 +99,6 @@ class Scale(ChunkedArray):
                 f"{self.name}: the encoding {brief(encoding)} is not one that arrayfs knows"
             )
         return await super().plan(region, context)
-
-    async def visit_decoded(self, region: Region, visit: Visitor, context: ReadContext) -> bool:
-        return False  # Chunks are decoded straight into place, so there is no copy to save.
 
 
 def scale_codec(scale: Mapping[str, Any], dtype: DType, chunk: Shape) -> ScaleCodec:

@@ -19,7 +19,7 @@ from arrayfs.core.codecs import compression
 from arrayfs.core.codecs.metadata import expect
 from arrayfs.core.formats.precomputed.chunks import Scale, ScaleCodec
 from arrayfs.core.io.folder import Folder
-from arrayfs.core.io.plan import Location, Locations
+from arrayfs.core.io.plan import Location, Locations, LocationTable
 from arrayfs.core.io.source import ByteSource
 from arrayfs.core.model.array import Axis
 from arrayfs.core.numeric.regions import Cell
@@ -167,7 +167,7 @@ class ShardedScale(Scale):
                 raise
 
         await for_each(search, list(pages), _CONCURRENT_INDEXES)
-        return [found.get(chunk_id) for chunk_id in ids]
+        return LocationTable.of([found.get(chunk_id) for chunk_id in ids])
 
     async def _search(
         self,

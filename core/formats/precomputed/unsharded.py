@@ -11,8 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from arrayfs.core.formats.precomputed.chunks import Scale
-from arrayfs.core.io.executor import Visitor
-from arrayfs.core.io.plan import Batch, Fallback, KeyPattern, Locations
+from arrayfs.core.native import Delivery
+from arrayfs.core.io.plan import Batch, Packing, KeyPattern, Locations
 from arrayfs.core.model.chunk_names import ChunkNames, Naming
 from arrayfs.core.runtime.context import ReadContext
 
@@ -24,7 +24,7 @@ class UnshardedScale(Scale):
     def names(self) -> ChunkNames:
         bounds = tuple((axis.origin, axis.grid.size) for axis in self.axes[:3])
         flat, nested = KeyPattern("_", bounds=bounds), KeyPattern("/", bounds=bounds)
-        suffixes = [Fallback(f".{suffix}", name) for suffix, name in SUFFIXES.items()]
+        suffixes = [Packing(f".{suffix}", name) for suffix, name in SUFFIXES.items()]
         namings = [Naming(flat, each, is_common=True) for each in (None, *suffixes)]
         namings += [Naming(nested), Naming(nested, suffixes[0])]
         return ChunkNames(self.folder, self.extent((0, 0, 0, 0)), namings)
@@ -33,7 +33,7 @@ class UnshardedScale(Scale):
         return self.names.declared.pattern
 
     async def run(
-        self, batch: Batch, out: NDArray[Any], context: ReadContext, visit: Visitor | None
+        self, batch: Batch, out: NDArray[Any], context: ReadContext, delivery: Delivery | None
     ) -> Batch | None:
-        run = partial(super().run, out=out, context=context, visit=visit)
+        run = partial(super().run, out=out, context=context, delivery=delivery)
         return await self.names.run(batch, run, context)

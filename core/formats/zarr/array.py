@@ -17,9 +17,9 @@ from arrayfs.core.codecs.chunks import ChunkCodec, Shape
 from arrayfs.core.formats.zarr import FORMAT
 from arrayfs.core.formats.zarr.keys import namings
 from arrayfs.core.formats.zarr.sharding import NO_FILL, ShardCodec
-from arrayfs.core.io.executor import Visitor
+from arrayfs.core.native import Delivery
 from arrayfs.core.io.folder import Folder
-from arrayfs.core.io.plan import CELL, Batch, KeyPattern, Location, Locations
+from arrayfs.core.io.plan import CELL, Batch, KeyPattern, Location, Locations, LocationTable
 from arrayfs.core.io.source import EXACT
 from arrayfs.core.model.array import Axis
 from arrayfs.core.model.axes import annotate, with_quantities
@@ -138,19 +138,16 @@ class ZarrArray(ChunkedArray):
             return [(read.position, ()) for read in left]
 
         await self.names.search(len(left), read_indexes, context)
-        return [found.get(tuple(cell)) for cell in cells.tolist()]
+        return LocationTable.of([found.get(tuple(cell)) for cell in cells.tolist()])
 
     async def run(
-        self, batch: Batch, out: NDArray[Any], context: ReadContext, visit: Visitor | None
+        self, batch: Batch, out: NDArray[Any], context: ReadContext, delivery: Delivery | None
     ) -> Batch | None:
-        run = partial(super().run, out=out, context=context, visit=visit)
+        run = partial(super().run, out=out, context=context, delivery=delivery)
         absent = await (run(batch) if self._shards else self.names.run(batch, run, context))
         if absent and not self.metadata.knows_fill:
             raise Damaged(f"{self.name}: chunk {tuple(absent.tasks[0, CELL].tolist())} {NO_FILL}")
         return absent
-
-    async def visit_decoded(self, region: Region, visit: Visitor, context: ReadContext) -> bool:
-        return not self.dtype.hasobject and await super().visit_decoded(region, visit, context)
 
     def shard_reads(self, cells: NDArray[np.int64]) -> list[ShardRead]:
         shard = self._shards[0]

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from arrayfs.core.formats.zarr.array import ShardRead, ZarrArray, ZarrMetadata
 from arrayfs.core.formats.zarr.sharding import ShardCodec
 from arrayfs.core.io.folder import Folder
-from arrayfs.core.io.plan import CELL, Batch, Location
+from arrayfs.core.io.plan import CELL, Batch, Location, LocationTable
 from arrayfs.core.model.array import Cost
 from arrayfs.core.model.planner import plan_uneven_tasks
 from arrayfs.core.numeric.regions import Cell, Region
@@ -44,6 +44,8 @@ class _Uneven(ZarrArray):
 class UnevenChunks(_Uneven):
     """Its `chunk_shape` is the largest size on each axis, which only guides how reads are cut."""
 
+    has_even_grid = False
+
     def extent(self, cell: Cell) -> tuple[int, ...]:
         spans = zip(self._spans(cell), self.shape, strict=True)
         return tuple(min(span.stop, size) - span.start for span, size in spans)
@@ -71,11 +73,12 @@ class UnevenChunks(_Uneven):
             self.storage.id,
             tasks,
             tuple(axis.step for axis in region),
-            locations,
+            LocationTable.of(locations),
             list(map(self._codec_for, shapes)),
             self.chunk_bytes,
             self.stored_limit,
             self.fill,
+            self.dtype,
         )
 
 

@@ -115,7 +115,7 @@ static void prepare(Transfer *transfer) {
 static Slice generation_of(const Download *download) {
     const Transfer *transfer = &download->transfer;
     const Dialect dialect = download->route->dialect;
-    if (dialect == HUB) return slice_of(download->route->generation);
+    if (dialect == HUB) return slice_of(download->route->label);
     Slice tag = transfer_header(transfer, dialect == GCS ? "x-goog-generation" : "ETag");
     if (dialect == WEB && !tag.size) return transfer_header(transfer, "Last-Modified");
     while (dialect == S3 && tag.size && *tag.data == '"') tag.data++, tag.size--;

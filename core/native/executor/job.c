@@ -115,7 +115,7 @@ static bool check_pin(Task *task, const Value *value) {
     const uint64_t chunk = hash_bytes(chunks->pins, task_field(task, CELL), size);
     if (cache_pin(task->job->cache, chunk, version_of(value))) return true;
     Fault fault;
-    fail(&fault, CHANGED, "changed while it was being read");
+    fail(&fault, CHANGED, "it changed while it was being read");
     task_fail(task, &fault);
     return false;
 }

@@ -38,7 +38,7 @@ Route *route_hold(Route *route) {
 
 void route_release(Route *route) {
     if (!route || --route->references) return;
-    char *strings[] = {route->prefix,     route->suffix, route->generation, route->scope,
+    char *strings[] = {route->prefix,     route->suffix, route->label, route->scope,
                        route->access_key, route->host,   route->token};
     for (size_t at = 0; at < sizeof strings / sizeof *strings; at++) free(strings[at]);
     curl_slist_free_all(route->headers);

@@ -12,7 +12,7 @@ typedef enum { GCS, S3, WEB, HUB } Dialect;
 typedef struct {
     atomic_int references;
     Dialect dialect;
-    char *prefix, *suffix, *generation;
+    char *prefix, *suffix, *label;
     int64_t mtime_ns;
     struct curl_slist *headers;
     double expires;

@@ -1,6 +1,5 @@
 /* The type `Decoder`, and single steps for the pipelines that Python runs. */
 #include "codecs/decoder.h"
-#include "kernels.h"
 #include "python/arguments.h"
 
 typedef struct {
@@ -243,7 +242,6 @@ int add_codecs(PyObject *module) {
     static PyMethodDef functions[] = {
         {"undo_step", undo_step, METH_VARARGS, NULL},
         {"read_n5_header", n5_header, METH_VARARGS, NULL},
-        {"read_tls", read_tls, METH_VARARGS, NULL},
         {0},
     };
     if (!(decoder_type = add_type(module, &spec)) || add_deliveries(module)) return -1;

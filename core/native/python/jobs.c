@@ -83,7 +83,7 @@ static PyObject *describe_call(const Task *task, Call call) {
     if (!fetch->download) return Py_BuildValue("in(iOs)", call, row, fetch->explanations, Py_None, "");
     const OddReply reply = download_reply(fetch->download);
     return Py_BuildValue("in(iNs)", call, row, fetch->explanations,
-                         reply_tuple(reply.transfer, reply.body), reply.route->generation);
+                         reply_tuple(reply.transfer, reply.body), reply.route->label);
 }
 
 static PyObject *take_calls(JobObject *self, PyObject *nothing) {

@@ -38,14 +38,14 @@ static PyObject *use_http(PyObject *self, PyObject *arguments) {
 }
 
 static PyObject *set_route(PyObject *self, PyObject *arguments) {
-    const char *prefix, *suffix, *generation, *access_key, *scope, *host, *token, *key;
+    const char *prefix, *suffix, *label, *access_key, *scope, *host, *token, *key;
     PyObject *headers;
     Py_ssize_t key_size;
     long long mtime_ns, last_second;
     double seconds;
     int dialect;
     if (!PyArg_ParseTuple(arguments, "issO!sLd(ssssy#L)", &dialect, &prefix, &suffix, &PyList_Type,
-                          &headers, &generation, &mtime_ns, &seconds, &access_key, &scope, &host,
+                          &headers, &label, &mtime_ns, &seconds, &access_key, &scope, &host,
                           &token, &key, &key_size, &last_second))
         return NULL;
     if (dialect < GCS || dialect > HUB || !source_of(self)->client)
@@ -53,7 +53,7 @@ static PyObject *set_route(PyObject *self, PyObject *arguments) {
     Route *route = allocate_small(sizeof *route);
     *route = (Route){
         1, dialect, string_copy(slice_of(prefix)), string_copy(slice_of(suffix)),
-        string_copy(slice_of(generation)), mtime_ns, NULL, monotonic() + seconds,
+        string_copy(slice_of(label)), mtime_ns, NULL, monotonic() + seconds,
         string_copy(slice_of(access_key)), string_copy(slice_of(scope)),
         string_copy(slice_of(host)), string_copy(slice_of(token)), {0}, last_second,
     };

@@ -25,7 +25,7 @@ from arrayfs.core.runtime.context import FOREGROUND, ReadContext
 from arrayfs.core.runtime.gate import Gate
 from arrayfs.core.stores.backend import Backend, Change, Fetched, Span, Unchanged
 from arrayfs.core.stores.disk.extents import Address, Extents, Version
-from arrayfs.core.stores.transfer import ReadRequest
+from arrayfs.core.stores.reads import ReadRequest
 
 T = TypeVar("T")
 Downloader = Callable[[ReadRequest], Awaitable[Fetched]]

@@ -1,3 +1,0 @@
-#include "python/python.h"
-
-PyObject *read_tls(PyObject *module, PyObject *arguments);

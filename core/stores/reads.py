@@ -1,0 +1,147 @@
+"""Reading the objects of one store with the native executor, and answering what it asks."""
+
+import os
+import struct
+from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import trio
+
+from arrayfs.core.base.errors import NotFound
+from arrayfs.core.native import _native
+from arrayfs.core.native._native import Job
+from arrayfs.core.runtime import jobs
+from arrayfs.core.runtime.context import ReadContext
+from arrayfs.core.runtime.flights import Flights
+from arrayfs.core.runtime.jobs import END, Call
+from arrayfs.core.stores.backend import (
+    Attempt,
+    Backend,
+    Fetched,
+    ObjectInfo,
+    Reissue,
+    Span,
+    Transient,
+    Unchanged,
+)
+from arrayfs.core.stores.retry import Retrier
+
+_ROW = struct.Struct("4q")
+
+
+class ReadRequest(NamedTuple):
+    """The arguments of `Store.read`."""
+
+    key: str
+    span: Span
+    pinned: ObjectInfo | None
+    unless: str
+    limit: int
+
+
+def span_rows(spans: Sequence[Span | range]) -> bytes:
+    """The rows of `Job.set_objects`, for spans of its one object."""
+    pack = _ROW.pack
+    return b"".join(
+        [pack(0, min(s.start, END), END if s.stop is None else min(s.stop, END), 0) for s in spans]
+    )
+
+
+def generation_bytes(generation: str) -> bytes:
+    """Headers are read as Latin-1, so this gives back the bytes that the store sent."""
+    return generation.encode("latin-1", "backslashreplace")
+
+
+def fetched_by(job: Job) -> Fetched | None:
+    """What the one task of `job` has read, or None if the object is absent."""
+    (data,), (version,) = job.results(), job.versions()
+    if version is None:
+        return None
+    if data is None:
+        raise Unchanged
+    size, generation, mtime_ns, gzipped = version
+    return Fetched(data, ObjectInfo(size, generation.decode("latin-1"), mtime_ns), gzipped)
+
+
+class Reader:
+    def __init__(self, backend: Backend, source: _native.Source, retrier: Retrier) -> None:
+        self.source = source
+        self.encode: Callable[[str], bytes] = _encode_key if backend.remote else os.fsencode
+        self._backend = backend
+        self._retrier = retrier
+        self._flights = Flights()
+
+    def describe(self, key: str, pinned: ObjectInfo | None, version: int) -> _native.Object:
+        """`version` stands for `pinned` in the cache."""
+        if pinned is None:
+            return self.encode(key), 0, b"", 0
+        return self.encode(key), version, generation_bytes(pinned.generation), pinned.size
+
+    async def read(self, context: ReadContext, request: ReadRequest) -> Fetched:
+        """As `Store.read`, with no cache."""
+        key, span, pinned, unless, limit = request
+        job = jobs.new_job(self.source, context, limit, unless=generation_bytes(unless))
+        await self._run(job, key, [span], pinned, context)
+        if (fetched := fetched_by(job)) is None:
+            raise NotFound(f"{self._backend.locate(key)}: no such object")
+        return Fetched(fetched.data, pinned, fetched.gzipped) if pinned else fetched
+
+    async def read_spans(
+        self, key: str, spans: Sequence[range], pinned: ObjectInfo, context: ReadContext
+    ) -> list[memoryview]:
+        """Many spans of one version, with no cache."""
+        job = jobs.new_job(self.source, context, END, gap=0)
+        await self._run(job, key, spans, pinned, context)
+        return job.results()
+
+    async def _run(
+        self,
+        job: Job,
+        key: str,
+        spans: Sequence[Span | range],
+        pinned: ObjectInfo | None,
+        context: ReadContext,
+    ) -> None:
+        def serve(calls: list[Call]) -> list[Callable[[], Awaitable[None]]]:
+            return [partial(self.answer, job, call, key) for call in calls]
+
+        def describe(row: int) -> str:
+            return self._backend.locate(key)
+
+        job.set_objects([self.describe(key, pinned, 1)], span_rows(spans))
+        await jobs.run_job(job, serve, context, context.on_download)
+        self.note_end(job, describe)
+        jobs.raise_failure(job, describe)
+
+    def note_end(self, job: Job, describe: Callable[[int], str]) -> None:
+        self._backend.note_date(self.source.date_ns)
+        jobs.record_steps(job, describe, fetches=True)
+
+    async def answer(self, job: Job, call: Call, key: str) -> None:
+        """Answer a call for a route, or for the meaning of a reply about `key`."""
+        if call.kind == _native.CALL_ROUTE:
+            await self._flights.share("route", partial(self._find_route, key))
+            job.answer(call.row, _native.AGAIN)
+            return
+
+        def explain(attempt: Attempt) -> tuple[int, str]:
+            try:
+                self._backend.explain(key, *call.details, attempt)
+            except NotFound:
+                return _native.IS_ABSENT, ""
+            except Transient as error:
+                self.source.forget_route()  # The bucket may have turned out to lie elsewhere.
+                return _native.RETRY, ascii(str(error))[1:-1]
+            return _native.ACCEPT, ""
+
+        job.answer(call.row, *await self._retrier.run(key, explain, is_request=False))
+
+    async def _find_route(self, key: str) -> None:
+        if not self.source.has_route():
+            find = self._backend.route
+            self.source.set_route(*await self._retrier.run(key, find, is_request=False))
+
+
+def _encode_key(key: str) -> bytes:
+    return key.encode(errors="surrogateescape")
