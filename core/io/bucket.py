@@ -6,6 +6,7 @@ import os
 import posixpath
 from collections import OrderedDict
 from collections.abc import AsyncGenerator
+from contextlib import aclosing
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -50,7 +51,9 @@ class Bucket:
             WeakValueDictionary()
         )
         self._changed: OrderedDict[str, float] = OrderedDict()
-        self._forgotten_until = self._last_write = -math.inf
+        # The cache may hold what an earlier bucket of this source read, and then overwrote.
+        self._forgotten_until = engine.last_write
+        self._last_write = -math.inf
 
     async def check(self) -> bool:
         """Raise the cause if the source cannot be used. False if it is known to be empty."""
@@ -169,9 +172,10 @@ class BucketFolder(Folder):
 
     async def entries(self) -> AsyncGenerator[Entry]:
         since = self.bucket.trusted_since(self.prefix, self.since)
-        async for page in self.bucket.catalog.entries(self.prefix, since):
-            for entry in page:
-                yield entry
+        async with aclosing(self.bucket.catalog.entries(self.prefix, since)) as batches:
+            async for batch in batches:
+                for entry in batch:
+                    yield entry
 
     async def exists(self) -> bool:
         # A folder may hold nothing but its marker, or keys that cannot be paths.

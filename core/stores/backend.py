@@ -91,6 +91,10 @@ class Listing:
     """Where the next page starts; None on the last."""
     age: float = 0
     """Seconds since the names were read, if that was before this page was asked for."""
+    scan: object = None
+    """Later pages come sooner for as long as somebody keeps this. `sys.getsizeof` measures it."""
+    working_memory: int = 0
+    """The bytes that making the next page takes, if they are many."""
 
 
 @dataclass(frozen=True, slots=True)
