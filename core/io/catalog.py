@@ -8,15 +8,23 @@ so a page settles the names whose `name/` it spans, and hands later files on to 
 
 Some look-alikes of S3 and GCS list in another order. There a page shows that a name is absent only
 if it is the whole listing, and a folder that proves to be unsorted is read whole and sorted here.
+
+An open listing may wait for any time. It holds a few entries and the compressed rest of one page,
+and is charged for both. All else that it uses is in the cache, and may be evicted.
 """
 
 import bisect
 import logging
+import marshal
+import sys
+import zlib
 from collections import OrderedDict
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from functools import partial
+from itertools import islice
+from operator import attrgetter
 from typing import NamedTuple, TypeAlias
 
 import trio
@@ -39,6 +47,10 @@ _PAGES_PER_MISS = 2
 _LISTING_WAIT_SECONDS = 0.5  # How long a lookup waits for a listing that is under way.
 _REMEMBERED_FOLDERS = 4096
 _UNSORTED_NAMES = 200_000
+_BATCH_NAMES = 125
+_BATCH_BYTES = _BATCH_NAMES * 2 * _ENTRY_BYTES  # The entries, and what their reader makes of them.
+_INFO_FIELDS = attrgetter(*(each.name for each in fields(ObjectInfo)))
+_SCANNING = trio.lowlevel.RunVar[trio.Lock]("scanning")
 
 
 class Entry(NamedTuple):
@@ -55,6 +67,7 @@ class _Start(NamedTuple):
     after: str = ""
     cursor: object = None
     carried: Sequence[Entry] = ()
+    working_memory: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,6 +79,8 @@ class _Page:
     next: _Start | None = None
     complete: bool = True
     """Whether it is certain to hold every name that it spans."""
+    later_batches: Sequence[bytes] = ()
+    """The entries after the first batch once more, packed for open listings to hold."""
 
     def settles(self, name: str) -> bool:
         return self.after < name + "/" <= self.last and (self.complete or name in self.entries)
@@ -100,6 +115,7 @@ class Catalog:
         self._markers = markers
         self._folders: OrderedDict[str, _FolderState] = OrderedDict()
         self._is_unsorted = False
+        self._sorting = trio.Lock()
 
     async def lookup(self, prefix: str, name: str, since: float) -> Entry | None:
         """What `name` under `prefix` was, at `since` or later."""
@@ -131,16 +147,21 @@ class Catalog:
             return name in page.entries and page.entries[name].info is not None
         return await self._exists(prefix + name, since)
 
-    async def entries(self, prefix: str, since: float) -> AsyncIterator[Sequence[Entry]]:
-        """The folder, a page at a time, holding only the page at hand."""
+    async def entries(self, prefix: str, since: float) -> AsyncGenerator[Sequence[Entry]]:
+        """The folder, a few entries at a time."""
         start: _Start | None = _Start()
         while start:
             page = await self._page(prefix, start, since)
             if page.next and page.after and self._ttl:
                 # A reader past the first page will want the next.
                 self._engine.start_background(partial(self._page, prefix, page.next, since))
-            yield list(page.entries.values())
-            start = page.next
+            batch = list(islice(page.entries.values(), _BATCH_NAMES))
+            start, later = page.next, page.later_batches
+            del page
+            with self._engine.cache.charge(_BATCH_BYTES + sum(map(len, later))):
+                yield batch
+                for packed in later:
+                    yield (batch := _unpack(packed))
 
     def _settling_page(self, prefix: str, name: str, since: float) -> _Page | None:
         keys = [
@@ -255,11 +276,18 @@ class Catalog:
                     )
             elif name + "/" > start.after:
                 entries[name] = found[name]
-        following = None if listing.cursor is None else _Start(last, listing.cursor, carried)
+        following = None
+        if listing.cursor is not None:
+            following = _Start(last, listing.cursor, carried, listing.working_memory)
         backend, is_whole = self._store.backend, not (start.after or following)
         # A local listing leaves out what we may not look at, and asking for a name is cheap there.
         complete = backend.remote and (backend.lists_in_order or is_whole)
-        page = _Page(start.after, last, entries, now - listing.age, following, complete)
+        ordered = list(entries.values())
+        later = [
+            _pack(ordered[at : at + _BATCH_NAMES])
+            for at in range(_BATCH_NAMES, len(ordered), _BATCH_NAMES)
+        ]
+        page = _Page(start.after, last, entries, now - listing.age, following, complete, later)
         self._keep(("page", self._source, prefix, start.after), page)
         starts = self._state(prefix).page_starts
         starts[bisect.bisect_left(starts, start.after) : bisect.bisect_left(starts, last)] = [
@@ -269,9 +297,10 @@ class Catalog:
 
     async def _next_listing(self, prefix: str, start: _Start) -> Listing:
         """The names that follow `start`: at least one, unless the folder ends."""
-        cursor = start.cursor
+        cursor, working_memory = start.cursor, start.working_memory
         while True:
-            listing = await self._store.list(prefix, cursor)
+            listing = await self._request(prefix, cursor, working_memory)
+            working_memory = listing.working_memory
             files, folders = list(listing.objects), [name + "/" for name in listing.folders]
             if min(files + folders, default=start.after) < start.after:
                 self._is_unsorted = True
@@ -284,9 +313,24 @@ class Catalog:
             if not start.after and (
                 self._is_unsorted or files != sorted(files) or folders != sorted(folders)
             ):
-                return await self._with_later_pages(prefix, listing)
+                async with self._sorting:  # One folder at a time, since each may be large.
+                    return await self._with_later_pages(prefix, listing)
             if _last_key(listing, start.after) != start.after:  # It may hold only the marker.
                 return listing
+
+    async def _request(self, prefix: str, cursor: object, working_memory: int) -> Listing:
+        cache = self._engine.cache
+        if working_memory:
+            # Scans take turns. In one of the engine's gates, a slow one would hold up reads.
+            _SCANNING.set(turn := _SCANNING.get(trio.Lock()))
+            async with turn:
+                with cache.charge(working_memory):
+                    listing = await self._store.list(prefix, cursor)
+        else:
+            listing = await self._store.list(prefix, cursor)
+        if scan := listing.scan:
+            cache.put(("scan", self._source, prefix, id(scan)), scan, sys.getsizeof(scan))
+        return listing
 
     async def _with_later_pages(self, prefix: str, listing: Listing) -> Listing:
         objects, folders, count = dict(listing.objects), list(listing.folders), 0
@@ -302,7 +346,8 @@ class Catalog:
         return Listing(objects, folders, None)
 
     def _keep(self, key: tuple[object, ...], page: _Page) -> None:
-        self._engine.cache.put(key, page, sum(_ENTRY_BYTES + len(name) for name in page.entries))
+        size = sum(_ENTRY_BYTES + len(name) for name in page.entries)
+        self._engine.cache.put(key, page, size + sum(map(len, page.later_batches)))
 
     def _count_miss(self, prefix: str) -> _FolderState:
         """Each miss allows a few more pages, so listing never costs far more than the misses."""
@@ -341,6 +386,16 @@ class Catalog:
 def _entries_of(listing: Listing, seen: float) -> dict[str, Entry]:
     files = {name: Entry(name, info, seen) for name, info in listing.objects.items()}
     return files | {name: Entry(name, None, seen) for name in listing.folders}
+
+
+def _pack(entries: Sequence[Entry]) -> bytes:
+    rows = [(name, info and _INFO_FIELDS(info), seen) for name, info, seen in entries]
+    return zlib.compress(marshal.dumps(rows), 1)
+
+
+def _unpack(packed: bytes) -> list[Entry]:
+    rows = marshal.loads(zlib.decompress(packed))
+    return [Entry(name, info and ObjectInfo(*info), seen) for name, info, seen in rows]
 
 
 def _last_key(listing: Listing, at_least: str) -> str:

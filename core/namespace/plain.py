@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import AsyncGenerator, Hashable, Sequence
-from contextlib import suppress
+from contextlib import aclosing, suppress
 from dataclasses import dataclass, field
 
 import trio
@@ -135,12 +135,13 @@ class PlainDirectory(Directory):
     async def entries(self) -> AsyncGenerator[tuple[str, Node | None]]:
         since = trio.current_time() - self._bucket.ttl
         listed = self._bucket.trusted_since(self._prefix, since)
-        async for page in self._bucket.catalog.entries(self._prefix, listed):
-            for entry, node in zip(page, await self._nodes(page), strict=True):
-                yield entry.name, node
-            if self._namespace.list_views:
-                for name in await self._views_of(page, since):
-                    yield name, None
+        async with aclosing(self._bucket.catalog.entries(self._prefix, listed)) as batches:
+            async for batch in batches:
+                for entry, node in zip(batch, await self._nodes(batch), strict=True):
+                    yield entry.name, node
+                if self._namespace.list_views:
+                    for name in await self._views_of(batch, since):
+                        yield name, None
 
     async def _entry(self, name: str, since: float) -> Entry | None:
         if not name:
@@ -201,7 +202,7 @@ class PlainDirectory(Directory):
             InsideVersion(self._bucket, key, expires, scope, began, audience), content, here.engine
         )
 
-    async def _views_of(self, page: Sequence[Entry], since: float) -> list[str]:
+    async def _views_of(self, batch: Sequence[Entry], since: float) -> list[str]:
         async def view_name(entry: Entry) -> str | None:
             try:
                 if not await self._candidate(entry).open(self, None):
@@ -216,5 +217,5 @@ class PlainDirectory(Directory):
             return name if names.is_usable(name) else None
 
         suffixes = (SUFFIX, *(suffix for each in registry.formats() for suffix in each.suffixes))
-        likely = [e for e in page if e.info is None or e.name.lower().endswith(suffixes)]
+        likely = [e for e in batch if e.info is None or e.name.lower().endswith(suffixes)]
         return [name for name in dict.fromkeys(await gather(view_name, likely)) if name]

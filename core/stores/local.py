@@ -6,7 +6,6 @@ import stat
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
-from typing import NamedTuple
 
 from arrayfs.core.base.errors import (
     ArrayfsError,
@@ -34,6 +33,7 @@ from arrayfs.core.stores.backend import (
     Transient,
     check_expected,
 )
+from arrayfs.core.stores.local_scans import Cursor, next_page
 from arrayfs.core.stores.local_writes import TEMPORARY, PendingFile, give_to_new, locked
 from arrayfs.core.stores.permissions import Permissions
 
@@ -51,14 +51,6 @@ _WRITE_ERRORS: dict[int | None, type[ArrayfsError]] = {
 
 class _DanglingLink(StoreFailed):
     """The target may be on a disk that is not mounted, so this never counts as absent."""
-
-
-class _Cursor(NamedTuple):
-    """Holds the sorted folder, so that it is read once and not once a page."""
-
-    names: Sequence[str]
-    position: int
-    scanned: float
 
 
 class LocalBackend(Backend):
@@ -129,13 +121,10 @@ class LocalBackend(Backend):
 
     def list(self, prefix: str, stem: str, cursor: object, limit: int, attempt: Attempt) -> Listing:
         now = time.monotonic()
-        if not isinstance(cursor, _Cursor):
-            cursor = _Cursor(self._scan(prefix, attempt), 0, now)
-        names, first, scanned = cursor
-        if stem and not first:
-            names = [name for name in names if name.startswith(stem)]
+        start = cursor if isinstance(cursor, Cursor) else None
+        page = next_page(lambda: self._scan(prefix, stem, attempt), start, limit, now)
         objects, folders = {}, []
-        for name in names[first : first + limit]:
+        for name in page.names:
             # This skips files deleted since the scan, devices and pipes.
             with suppress(NotFound, Denied):
                 if not name.endswith("/"):
@@ -143,8 +132,8 @@ class LocalBackend(Backend):
                 elif self.is_folder(prefix + name, attempt):
                     folders.append(name[:-1])
             attempt.progress()
-        following = _Cursor(names, first + limit, scanned) if first + limit < len(names) else None
-        return Listing(objects, folders, following, now - scanned)
+        working_memory = page.next.working_memory if page.next else 0
+        return Listing(objects, folders, page.next, now - page.time, page.scan, working_memory)
 
     def apply(self, change: Change, attempt: Attempt) -> None:
         key, body = change.key, change.body
@@ -277,16 +266,20 @@ class LocalBackend(Backend):
             self._check_inside(folder, prefix)
         return folder
 
-    def _scan(self, prefix: str, attempt: Attempt) -> Sequence[str]:
+    def _scan(self, prefix: str, stem: str, attempt: Attempt) -> Iterator[str]:
         try:
-            with self._open(prefix, os.O_RDONLY | os.O_DIRECTORY, attempt) as descriptor:
-                return sorted(
-                    entry.name + "/" * _is_dir(entry)
-                    for entry in os.scandir(descriptor)
-                    if not entry.name.startswith(TEMPORARY)
-                )
+            with (
+                self._open(prefix, os.O_RDONLY | os.O_DIRECTORY, attempt) as descriptor,
+                os.scandir(descriptor) as entries,
+            ):
+                for count, entry in enumerate(entries):
+                    if not count % 1000:
+                        attempt.progress()
+                    name = entry.name
+                    if name.startswith(stem) and not name.startswith(TEMPORARY):
+                        yield name + "/" if _is_dir(entry) else name
         except NotFound:
-            return []
+            return
         except Denied as error:
             raise CannotList(str(error)) from error
 

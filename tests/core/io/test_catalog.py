@@ -10,6 +10,7 @@ from trio.testing import wait_all_tasks_blocked
 from arrayfs.core.base import names
 from arrayfs.core.base.errors import NotFound
 from arrayfs.core.namespace.nodes import Directory
+from arrayfs.core.stores.local import LocalBackend
 from tests.support.inprocess import open_paths
 from tests.support.memory import MemoryBackend
 
@@ -103,3 +104,20 @@ def test_every_member_name_gets_a_path_of_its_own():
     assert "info.json" not in escaped and "plain" in escaped
     for name, component in zip(members, escaped, strict=True):
         assert names.unescape(component) in (name, None)
+
+
+@pytest.mark.parametrize("ttl", [0, 60])
+async def test_open_listings_are_charged_for_and_outlive_eviction(tmp_path, ttl):
+    files = [f"{number // 2:05}" + ".txt" * (number % 2) for number in range(4500)]
+    for size, name in enumerate(files):
+        (tmp_path / name).write_bytes(bytes(size % 3))
+    async with open_paths(LocalBackend(str(tmp_path)), ttl=ttl) as paths:
+        cache, listings = paths.bucket.engine.cache, [paths.root.entries() for _ in range(2)]
+        for number, name in enumerate(files):
+            for listing in listings:
+                found, node = await anext(listing)
+                assert (found, node.size) == (name, number % 3)
+            if not number % 700:
+                cache.drop_where(lambda key: True)
+                assert cache.used > 0
+        assert [await anext(listing, None) for listing in listings] == [None, None]
