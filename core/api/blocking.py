@@ -7,10 +7,12 @@ so whoever keeps something from the engine also keeps its `Runtime`, and compare
 import logging
 import os
 import threading
+from collections import OrderedDict
 from collections.abc import Awaitable, Callable, Hashable
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
+from weakref import WeakValueDictionary, finalize
 
 import trio
 
@@ -21,13 +23,18 @@ from arrayfs.core.io.connect import connect
 from arrayfs.core.namespace import registry
 from arrayfs.core.runtime.budget import default_memory, parse_memory
 from arrayfs.core.runtime.engine import Engine, open_engine
+from arrayfs.core.stores.backend import Backend
 from arrayfs.core.stores.sources import Access, open_backend
+
+if TYPE_CHECKING:
+    from arrayfs.core.stores.disk.cache import DiskCache
 
 T = TypeVar("T")
 
 MEMORY_VARIABLE = "ARRAYFS_MEMORY"
 _TTL_SECONDS = 60
 _TIMEOUT_SECONDS = 60
+_RECENT_BUCKETS = 32
 
 logging.getLogger("arrayfs").addHandler(logging.NullHandler())
 
@@ -38,11 +45,16 @@ class Runtime:
         self._nursery = nursery
         self._thread = threading.get_ident()
         self.token = trio.lowlevel.current_trio_token()
-        self._buckets: dict[Hashable, Bucket] = {}
+        self._pid = os.getpid()
+        self._buckets: WeakValueDictionary[Hashable, Bucket] = WeakValueDictionary()
+        self._recent: OrderedDict[Bucket, None] = OrderedDict()
 
     def bucket(self, source: str, access: Access, cache_dir: str | None = None) -> Bucket:
-        """The same one for all callers, who so share its caches. Call it on the trio thread."""
-        if (key := (source, access, cache_dir)) not in self._buckets:
+        """The same one for all callers, who so share its caches. Call it on the trio thread.
+
+        It is closed once nobody holds it and many others have been asked for since.
+        """
+        if (bucket := self._buckets.get(key := (source, access, cache_dir))) is None:
             bucket = self._buckets[key] = connect(
                 self.engine,
                 open_backend(source, access),
@@ -51,9 +63,28 @@ class Runtime:
                 markers=registry.folder_markers,
                 cache_dir=cache_dir,
             )
-            if bucket.store.disk:
-                self.engine.start_background(bucket.store.disk.trim)
-        return self._buckets[key]
+            store = bucket.store
+            finalize(store, self._close_soon, store.backend, store.disk).atexit = False
+            if store.disk:
+                self.engine.start_background(store.disk.trim)
+        self._recent[bucket] = None
+        self._recent.move_to_end(bucket)
+        if len(self._recent) > _RECENT_BUCKETS:
+            self._recent.popitem(last=False)
+        return bucket
+
+    def _close_soon(self, backend: Backend, disk: "DiskCache | None") -> None:
+        """The garbage collector calls this, on any thread and under any lock."""
+
+        async def close() -> None:
+            backend.close()
+            if disk:
+                await disk.close()
+
+        if os.getpid() == self._pid:
+            self.token.run_sync_soon(self.engine.start_background, close)
+        else:
+            _inherited.append(close)
 
     def trusted_since(self, ttl: float) -> float:
         """What is cached from before then is older than `ttl`, or than a write of this process.
@@ -76,8 +107,9 @@ class Runtime:
                 else:
                     future.set_result(result)
 
-        def stop_if_cancelled(_: Future[T]) -> None:
-            if future.cancelled():
+        def stop_if_cancelled(done: Future[T]) -> None:
+            # Naming `future` here would make a cycle, which keeps the result after its last use.
+            if done.cancelled():
                 self.token.run_sync_soon(scope.cancel)
 
         future.add_done_callback(stop_if_cancelled)
@@ -118,7 +150,7 @@ def _picklable(error: Exception) -> Exception:
 
 _lock = threading.Lock()
 _current: Runtime | None = None
-_inherited: list[Runtime] = []
+_inherited: list[object] = []
 
 
 def memory_budget() -> int:

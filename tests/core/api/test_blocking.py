@@ -1,15 +1,20 @@
 """The engine behind blocking calls, and the package's lazy names."""
 
+import gc
 import sys
 import threading
+import weakref
+from functools import partial
 
 import pytest
 import trio
 
 from arrayfs.core.api import blocking
 from arrayfs.core.base.errors import NotFound
+from arrayfs.core.stores.backend import Condition
+from arrayfs.core.stores.local import LocalBackend
 from arrayfs.core.stores.sources import Access
-from tests.support.mounts import run
+from tests.support.mounts import run, wait_for
 
 FORKING = """
 import os, sys
@@ -49,3 +54,43 @@ def test_cancelling_a_future_stops_its_work():
 def test_a_forked_child_reads_too(tmp_path):
     (tmp_path / "a").write_bytes(b"abc")
     assert run(sys.executable, "-c", FORKING, tmp_path).returncode == 0
+
+
+def test_a_result_is_freed_without_the_cycle_collector():
+    async def work():
+        return threading.Event()
+
+    gc.disable()
+    try:
+        result = weakref.ref(blocking.runtime().run(work))
+        wait_for(lambda: result() is None, "the result to be freed")
+    finally:
+        gc.enable()
+
+
+def test_a_bucket_is_closed_once_it_is_neither_held_nor_recent(tmp_path, monkeypatch):
+    runtime, closed = blocking.runtime(), []
+    monkeypatch.setattr(LocalBackend, "close", lambda backend: closed.append(backend.root))
+
+    async def bucket(name):
+        return runtime.bucket(str(tmp_path / name), Access())
+
+    async def overwrite():
+        first = await bucket("dropped")
+        await first.write("a", b"old", replaces=Condition.ANY)
+        await first.folder("", 0).read("a", limit=3)
+        await first.write("a", b"new", replaces=Condition.ANY)
+
+    async def read_again():
+        return bytes((await (await bucket("dropped")).folder("", 0).read("a", limit=3)).data)
+
+    (tmp_path / "dropped").mkdir()
+    held = runtime.run(partial(bucket, "held"))
+    runtime.run(overwrite)
+    for number in range(40):
+        runtime.run(partial(bucket, str(number)))
+    gc.collect()
+    wait_for(lambda: str(tmp_path / "dropped") in closed, "the bucket to be closed")
+    assert runtime.run(partial(bucket, "held")) is held
+    assert str(tmp_path / "held") not in closed
+    assert runtime.run(read_again) == b"new"
