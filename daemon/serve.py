@@ -1,6 +1,5 @@
 """The life of a mount's process: connect, mount, serve until unmounted or signalled."""
 
-import ctypes
 import dataclasses
 import gc
 import logging
@@ -17,13 +16,13 @@ import pyfuse3
 import trio
 
 from arrayfs.core.base.errors import ArrayfsError, BadRequest, TimedOut
-from arrayfs.core.base.limits import MiB, human_size
+from arrayfs.core.base.limits import human_size
 from arrayfs.core.base.tasks import task_group
 from arrayfs.core.namespace import registry
 from arrayfs.core.namespace.modes import Modes
 from arrayfs.core.stores.local import LocalBackend
 from arrayfs.core.stores.sources import local_path
-from arrayfs.daemon import metrics, mounts
+from arrayfs.daemon import metrics, mounts, process
 from arrayfs.daemon.control.server import listen, serve_control
 from arrayfs.daemon.control.service import Service
 from arrayfs.daemon.settings import Settings
@@ -38,8 +37,6 @@ from arrayfs.fusefs.session import serve_requests
 log = logging.getLogger(__name__)
 
 _ENDING_SECONDS = 5
-_TRIM_SECONDS = 30
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 
 
 class Launcher:
@@ -65,7 +62,7 @@ class Launcher:
 
 def serve(source: str, mountpoint: str, settings: Settings, launcher: Launcher) -> None:
     _check_apart(source, mountpoint, settings.cache_dir)
-    _tune_malloc()
+    process.tune_malloc()
     registry.preload()
     gc.freeze()
     trio.run(_serve, source, mountpoint, settings, launcher)
@@ -118,7 +115,7 @@ async def _serve(source: str, mountpoint: str, settings: Settings, launcher: Lau
 
                 nursery.start_soon(ending_with, serve_kernel)
                 nursery.start_soon(service.sample_rates)
-                nursery.start_soon(_trim_heap)
+                nursery.start_soon(process.trim_heap)
                 await nursery.start(_run_control, service, launcher.control)
                 if scraped:
                     nursery.start_soon(
@@ -186,21 +183,3 @@ def _check_apart(source: str, mountpoint: str, cache_dir: str | None) -> None:
         raise BadRequest(f"the mount point {mountpoint} is inside the source {root}")
     if root.is_relative_to(mountpoint):
         raise BadRequest(f"the source {root} is inside the mount point {mountpoint}")
-
-
-def _tune_malloc() -> None:
-    """glibc gives each thread a heap that stays as large as it once was; we have many threads."""
-    with suppress(OSError, AttributeError):
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_M_ARENA_MAX, 2)
-        mallopt(_M_MMAP_THRESHOLD, 4 * MiB)
-        mallopt(_M_TRIM_THRESHOLD, 8 * MiB)
-
-
-async def _trim_heap() -> None:
-    """By itself glibc gives back only the end of a heap, and the holes before that add up."""
-    with suppress(OSError, AttributeError):
-        trim = ctypes.CDLL(None).malloc_trim
-        while True:
-            await trio.sleep(_TRIM_SECONDS)
-            trim(ctypes.c_size_t(0))

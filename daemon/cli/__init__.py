@@ -8,6 +8,7 @@ from arrayfs import __version__
 from arrayfs.core.base.errors import ArrayfsError
 from arrayfs.daemon.cli import data, datasets, mounting, operating
 from arrayfs.daemon.cli.flags import examples
+from arrayfs.daemon.process import raise_descriptor_limit
 from arrayfs.daemon.terminal import printable
 from arrayfs.daemon.urls import hide_from_process_list
 
@@ -33,6 +34,7 @@ def cli() -> None:
 
 def main() -> None:
     hide_from_process_list()
+    raise_descriptor_limit()
     words = sys.argv[1:]
     if words[2:3] == ["-o"] and "/" in words[0]:  # As mount.fuse3 calls us: SOURCE DIR -o OPTIONS.
         words.insert(0, "mount-helper")

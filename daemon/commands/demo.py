@@ -12,6 +12,7 @@ import numpy as np
 
 from arrayfs.core.api.arrays.constructors import create
 from arrayfs.core.base.errors import BadRequest
+from arrayfs.daemon.process import given_descriptor_limit
 
 _SHAPE, _CHUNKS = (64, 256, 256), (16, 64, 64)
 _NOTES = "A sample bucket. vol.zarr is a zarr v3 volume of three blurred spheres.\n"
@@ -41,7 +42,8 @@ def _show(home: Path, command: str, fails: bool = False) -> None:
     print(f"\n$ {command}", flush=True)
     program, *arguments = shlex.split(command)
     ours = {"python": [sys.executable], "arrayfs": [sys.executable, "-m", "arrayfs"]}
-    result = subprocess.run([*ours.get(program, [program]), *arguments], cwd=home)
+    with given_descriptor_limit():
+        result = subprocess.run([*ours.get(program, [program]), *arguments], cwd=home)
     if bool(result.returncode) != fails:
         raise BadRequest(f"the demo stopped at `{command}`")
 
