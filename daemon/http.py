@@ -31,6 +31,7 @@ Handler: TypeAlias = Callable[["Request"], Awaitable["Reply"]]
 TEXT = "text/plain; charset=utf-8"
 _IDLE_SECONDS = 30
 _HEAD_BYTES = 16 * KiB
+_SENT_BYTES = 256 * KiB  # h11 copies what it sends.
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,8 @@ class Request:
     query: Mapping[str, str]
     headers: Mapping[str, str]
     """The names are in lower case."""
+    until_sent: AsyncExitStack = field(default_factory=AsyncExitStack)
+    """The server leaves it once the reply is sent, or given up."""
 
     def number(self, name: str, default: int, most: int = 1 << 63) -> int:
         text = self.query.get(name, str(default))
@@ -111,16 +114,19 @@ class _Connection:
 
     async def serve(self, keep_alive: bool) -> None:
         while request := await self._next_request():
-            async with task_group() as nursery:
+            async with request.until_sent, task_group() as nursery:
                 if keep_alive:  # A client with one request may shut its side and await the reply.
                     nursery.start_soon(self._cancel_on_hangup, nursery.cancel_scope)
-                reply = await self._handler(request)
-                reply.headers |= {} if keep_alive else {"Connection": "close"}
-                await self._send_reply(reply, request.method)
+                await self._answer(request, keep_alive)
                 nursery.cancel_scope.cancel()
             if self._http.states != {h11.CLIENT: h11.DONE, h11.SERVER: h11.DONE}:
                 return
             self._http.start_next_cycle()
+
+    async def _answer(self, request: Request, keep_alive: bool) -> None:
+        reply = await self._handler(request)
+        reply.headers |= {} if keep_alive else {"Connection": "close"}
+        await self._send_reply(reply, request.method)
 
     async def _next_request(self) -> Request | None:
         request = None
@@ -158,10 +164,16 @@ class _Connection:
                 stack.push_async_callback(reply.rest.aclose)
             await self._send(head)
             if method != "HEAD":
-                await self._send(h11.Data(bytes(reply.body)))
+                # A download may be paused. Any other reply holds memory that others wait for.
+                await self._send_body(reply.body, math.inf if reply.rest else _IDLE_SECONDS)
                 while reply.rest and (part := await anext(reply.rest, None)):
-                    await self._send(h11.Data(bytes(part)))
+                    await self._send_body(part, math.inf)
         await self._send(h11.EndOfMessage())
+
+    async def _send_body(self, data: Bytes, idle_seconds: float) -> None:
+        for start in range(0, len(data), _SENT_BYTES):
+            with trio.fail_after(idle_seconds):
+                await self._send(h11.Data(bytes(data[start : start + _SENT_BYTES])))
 
     async def _send(self, event: h11.Event) -> None:
         if data := self._http.send(event):

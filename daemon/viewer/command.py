@@ -13,7 +13,7 @@ from arrayfs.core.base.tasks import task_group
 from arrayfs.core.namespace.nodes import FileNode
 from arrayfs.core.namespace.resolver import walk
 from arrayfs.core.stores.sources import split_location
-from arrayfs.daemon import http
+from arrayfs.daemon import http, process
 from arrayfs.daemon.settings import Settings
 from arrayfs.daemon.source import open_tree
 from arrayfs.daemon.terminal import printable
@@ -25,9 +25,11 @@ _LOOPBACK = "127.0.0.1"
 
 
 async def view_source(location: str, port: int, settings: Settings) -> None:
+    process.tune_malloc()
     source, start = await _source_and_start(location, settings)
     with _listen(port) as listening:
         async with open_tree(source, settings, own_views=True) as tree:
+            tree.bucket.engine.cache.owns_buffers = True
             await tree.bucket.check()
             nodes = NodeCache(tree, without_secrets(tree.bucket.store.locate("")))
             await nodes.node(start)
@@ -38,6 +40,7 @@ async def view_source(location: str, port: int, settings: Settings) -> None:
                 print(address + (f"#/{quote_path(start)}?enter" if start else ""), flush=True)
                 async with task_group() as nursery:
                     nursery.start_soon(http.serve, listening, App(nodes, token).handle)
+                    nursery.start_soon(process.trim_heap)
                     await anext(signals)
                     nursery.cancel_scope.cancel()
 

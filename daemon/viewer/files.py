@@ -1,6 +1,7 @@
 """Any file of the tree over HTTP, whole or by range."""
 
 import hashlib
+import io
 import re
 from collections.abc import AsyncGenerator
 from contextlib import closing
@@ -9,7 +10,6 @@ from urllib.parse import quote
 from arrayfs.core.base.errors import Changed
 from arrayfs.core.base.limits import FILE_BYTES, KiB, MiB
 from arrayfs.core.namespace.nodes import FileNode
-from arrayfs.core.runtime.buffers import Bytes
 from arrayfs.daemon.http import TEXT, Reply, Request, text_reply
 from arrayfs.daemon.viewer.kinds import extension_of
 from arrayfs.daemon.viewer.nodes import NodeCache, Path
@@ -72,14 +72,15 @@ def _wanted(request: Request, size: int, tag: str | None) -> range | None:
     return range(size)[int(first) : int(last) + 1 if last else None]
 
 
-async def parts_of(node: FileNode, span: range) -> AsyncGenerator[Bytes]:
+async def parts_of(node: FileNode, span: range) -> AsyncGenerator[bytes]:
     offset = span.start
     try:
         with closing(await node.file().open()) as file:
             while offset < span.stop:
                 # As small as the kernel's reads at first, so that the same limits apply.
-                step = 128 * KiB if offset - span.start < 4 * MiB else MiB
-                if not (part := await file.read(offset, min(step, span.stop - offset))):
+                step = 128 * KiB if offset - span.start < 4 * MiB else 256 * KiB
+                # A copy, because a view would keep its whole piece alive while the client pauses.
+                if not (part := bytes(await file.read(offset, min(step, span.stop - offset)))):
                     return
                 yield part
                 offset += len(part)
@@ -89,4 +90,7 @@ async def parts_of(node: FileNode, span: range) -> AsyncGenerator[Bytes]:
 
 
 async def read_start(node: FileNode, size: int) -> bytes:
-    return b"".join([bytes(part) async for part in parts_of(node, range(size))])
+    start = io.BytesIO()  # Joining the parts would take twice the memory.
+    async for part in parts_of(node, range(size)):
+        start.write(part)
+    return start.getvalue()

@@ -14,6 +14,7 @@ from arrayfs.core.namespace.nodes import Directory, FileNode, Node
 from arrayfs.core.namespace.plain import Namespace
 from arrayfs.core.namespace.resolver import walk
 from arrayfs.core.runtime.flights import Flights
+from arrayfs.daemon.viewer.memory import ReplyMemory
 
 Path: TypeAlias = tuple[str, ...]
 C = TypeVar("C", bound=Content)
@@ -28,6 +29,7 @@ def quote_path(path: Sequence[str]) -> str:
 class NodeCache:
     def __init__(self, tree: Namespace, source: str) -> None:
         self.engine = tree.bucket.engine
+        self.memory = ReplyMemory(self.engine)
         self.source = source
         self._root = tree.root()
         self._known: OrderedDict[Path, Node] = OrderedDict()

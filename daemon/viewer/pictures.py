@@ -51,6 +51,7 @@ async def picture(nodes: NodeCache, path: Path, request: Request) -> Reply:
                 f"{human_size(node.size)} is over the limit of {human_size(_STORED_BYTES)} "
                 "for a picture"
             )
+    await request.until_sent.enter_async_context(nodes.memory.reserve(node.size, 4 * side**2))
     data = await read_start(node, node.size)
     with naming(nodes.name(path)):
         source = await engine.compute(lambda: _open(data), len(data))
@@ -115,7 +116,7 @@ def _render(source: Image.Image | NDArray[Any], data: bytes, side: int, as_mask:
             source.load()  # Decode it anyway, so that damage is reported with its cause.
             return _reply(data, source.format, size)
         source.draft(None, (side, side))
-        image = ImageOps.exif_transpose(source)
+        ImageOps.exif_transpose(image := source, in_place=True)
         if as_mask:
             image = _mask(np.asarray(image), side)
         elif is_deep:

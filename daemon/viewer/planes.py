@@ -45,17 +45,22 @@ async def plane(nodes: NodeCache, path: Path, request: Request) -> Reply:
             f"{cost.chunks:,} chunks, over the viewer's limit of {human_size(_DECODED_BYTES)} or "
             f"{_CHUNKS:,} chunks; zoom in, or pick a coarser scale"
         )
-    async with nodes.engine.reserve_piece(size):
-        values = np.empty(array.shape, array.dtype)
-        await array.read(region, values)
-        return await nodes.engine.compute(partial(_text if as_text else _numbers, values), size)
+    sent = math.prod(array.shape) * _sent_type(array.dtype).itemsize if not as_text else 0
+    await request.until_sent.enter_async_context(nodes.memory.reserve(size, sent))
+    values = np.empty(array.shape, array.dtype)
+    await array.read(region, values)
+    return await nodes.engine.compute(partial(_text if as_text else _numbers, values), size)
+
+
+def _sent_type(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    name = widened(dtype).name
+    return np.dtype(_FOR_BROWSERS.get(name, name))
 
 
 def _numbers(values: NDArray[Any]) -> Reply:
-    name = widened(values.dtype).name
-    name = _FOR_BROWSERS.get(name, name)
-    data = values.astype(name, copy=False).tobytes()
-    return Reply(data, "application/octet-stream", headers={"X-Dtype": name})
+    sent = values.astype(_sent_type(values.dtype), copy=False)
+    data = sent.reshape(-1).view(np.uint8).data
+    return Reply(data, "application/octet-stream", headers={"X-Dtype": sent.dtype.name})
 
 
 def _text(values: NDArray[Any]) -> Reply:

@@ -1,6 +1,8 @@
 """A page of records: each value as its text, or as the path of a file that the page can show."""
 
 import json
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,6 +20,7 @@ from arrayfs.core.model.records.values import jsonable
 from arrayfs.core.runtime.context import FOREGROUND
 from arrayfs.daemon.http import Reply, Request, json_reply
 from arrayfs.daemon.viewer import kinds
+from arrayfs.daemon.viewer.memory import ReplyMemory
 from arrayfs.daemon.viewer.nodes import NodeCache, Path
 from arrayfs.daemon.viewer.pictures import is_picture
 
@@ -36,11 +39,12 @@ async def page(nodes: NodeCache, path: Path, request: Request) -> Reply:
     start, count = request.number("start", 0), request.number("count", 24, _PAGE)
     records = await nodes.content(path, Records)
     positions = range(records.length)[start : start + count]
-    rows = await gather(lambda at: row(records, at, alone=count == 1), positions, _RECORDS_AT_ONCE)
+    describe = partial(row, nodes.memory, records, alone=count == 1)
+    rows = await gather(describe, positions, _RECORDS_AT_ONCE)
     return json_reply({"records": rows})
 
 
-async def row(records: Records, position: int, alone: bool) -> dict[str, Any]:
+async def row(memory: ReplyMemory, records: Records, position: int, alone: bool) -> dict[str, Any]:
     """Describe one record. An error is shown in its own cell or row, so the rest still appears."""
     items = range(_ITEMS_ALONE if alone else _ITEMS)
     mask = None if records.dataset.parses_values else dict.fromkeys(records.columns, items)
@@ -54,12 +58,14 @@ async def row(records: Records, position: int, alone: bool) -> dict[str, Any]:
 
     async def cell(value: Value) -> dict[str, Any]:
         facts = {"column": value.key, "item": value.item, "items": record.lengths.get(value.key)}
-        try:
-            facts |= await _shown(records, record, value, alone)
-        except Changed:
-            raise
-        except ArrayfsError as error:
-            facts |= {"kind": "error", "error": str(error)}
+        value = replace(value)  # What is loaded into a copy is freed with this cell.
+        async with memory.reserve(_loaded_bytes(value)):
+            try:
+                facts |= await _shown(records, record, value, alone)
+            except Changed:
+                raise
+            except ArrayfsError as error:
+                facts |= {"kind": "error", "error": str(error)}
         facts["mask"] = (value.key, value.item) in masks
         size = len(value.span if value.data is None else value.data)
         return facts | {"path": f"records/{position}/{path_of(value)}", "size": size}
@@ -82,6 +88,14 @@ async def _key_and_masks(
         for item, each in enumerate(cell if is_sequence else [cell])
         if isinstance(each, BlobRef | LinkRef) and each.role == MASK
     }
+
+
+def _loaded_bytes(value: Value) -> int:
+    """About the memory that showing `value` takes, stored and decoded."""
+    needs_loading = value.data is None and value.type.extension not in MEDIA_KINDS
+    if not needs_loading or len(value.span) > _DECODED_BYTES:
+        return 0
+    return min(len(value.span), _JSON_BYTES) if value.is_verbatim else 2 * len(value.span)
 
 
 async def _shown(records: Records, record: Record, value: Value, alone: bool) -> dict[str, Any]:

@@ -66,7 +66,7 @@ async def changes(nodes: NodeCache, path: Path, request: Request) -> Reply:
     async def described(difference: Difference) -> dict[str, Any]:
         positions = difference.old_position, difference.new_position
         before, after = [
-            None if position is None else await row(side, position, alone=False)
+            None if position is None else await row(nodes.memory, side, position, alone=False)
             for side, position in zip(sides, positions, strict=True)
         ]
         return {
