@@ -6,4 +6,14 @@ A family of scenarios is one module, named in `FAMILIES`. Each `@scenario` funct
 Nothing here imports arrayfs: data is written and checked by code that shares none of its faults.
 """
 
-FAMILIES = ("soak", "memory", "crashes", "bombs", "model", "killed_writers", "tools")
+FAMILIES = (
+    "soak",
+    "memory",
+    "budget",
+    "unmounted",
+    "crashes",
+    "bombs",
+    "model",
+    "killed_writers",
+    "tools",
+)

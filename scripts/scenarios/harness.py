@@ -11,7 +11,7 @@ import time
 import traceback
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from pathlib import Path
@@ -39,6 +39,10 @@ class Check:
     @property
     def verdict(self) -> str:
         return "FAILED" if not self.passed else "met" if self.target else ""
+
+    def of(self, case: str) -> Self:
+        """For a scenario that makes the same check in several cases."""
+        return replace(self, what=f"{case}: {self.what}")
 
     @classmethod
     def under(cls, what: str, value: float, limit: float, unit: str = "", digits: int = 0) -> Self:

@@ -68,11 +68,16 @@ def _download(url: str) -> bytes | None:
 
 
 @contextmanager
-def serve(trial: Trial, fill: Callable[[Put], object] = lambda put: None) -> Iterator[Store]:
-    """`fill` runs in the store's own process, which keeps the objects in memory."""
+def serve(
+    trial: Trial, fill: Callable[[Put], object] = lambda put: None, root: Path | None = None
+) -> Iterator[Store]:
+    """`fill` runs in the store's own process, which keeps the objects in memory.
+
+    The folders in `root` are buckets too.
+    """
 
     def work(pipe: Connection) -> None:
-        server = Server()
+        server = Server(root)
         server.dice.seed(trial.seed)
         server.storage.create_bucket(BUCKET)
         fill(lambda key, data: server.storage.put(BUCKET, key, data))
@@ -85,6 +90,11 @@ def serve(trial: Trial, fill: Callable[[Put], object] = lambda put: None) -> Ite
     finally:
         process.kill()
         process.join()
+
+
+def memory_check(peak_rss: int, memory_mib: int) -> Check:
+    what = f"peak RSS with a budget of {memory_mib} MiB"
+    return Check.under(what, peak_rss / MIB, memory_mib + OVERHEAD_MIB, "MiB")
 
 
 @dataclass(frozen=True)
@@ -107,9 +117,7 @@ class Mount(servers.Mount):
         self.process.wait(PATIENCE)
 
     def memory_check(self) -> Check:
-        limit = self.memory_mib + OVERHEAD_MIB
-        what = f"peak RSS with `--memory {self.memory_mib}M`"
-        return Check.under(what, self.peak_rss() / MIB, limit, "MiB")
+        return memory_check(self.peak_rss(), self.memory_mib)
 
     def crashes(self) -> list[str]:
         """The tracebacks in the log. An error that is meant is logged without one."""

@@ -14,6 +14,8 @@ from tests.support.mounts import run
 
 GROUPS = {
     "load": ["soak", "open-files", "walk", "view-paths"],
+    "budget": ["checkpoint-headers", "shard-indexes", "open-listings"],
+    "unmounted": ["library-memory", "viewer-memory"],
     "crashes": ["kill-mount", "kill-readers", "full-cache-disk", "unmount"],
     "bombs": ["bombs"],
     "writes": ["model", "kill-writers", "kill-writing-mount", "fio", "rsync"],
