@@ -9,8 +9,8 @@ so a page settles the names whose `name/` it spans, and hands later files on to 
 Some look-alikes of S3 and GCS list in another order. There a page shows that a name is absent only
 if it is the whole listing, and a folder that proves to be unsorted is read whole and sorted here.
 
-An open listing may wait for any time. It holds a few entries and the compressed rest of one page,
-and is charged for both. All else that it uses is in the cache, and may be evicted.
+An open listing may wait for any time. It holds one page, which is mostly compressed if many are
+open, and is charged for it. All else that it uses is in the cache, and may be evicted.
 """
 
 import bisect
@@ -19,11 +19,10 @@ import marshal
 import sys
 import zlib
 from collections import OrderedDict
-from collections.abc import AsyncGenerator, Callable, Sequence
-from contextlib import suppress
+from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, fields
 from functools import partial
-from itertools import islice
 from operator import attrgetter
 from typing import NamedTuple, TypeAlias
 
@@ -47,8 +46,8 @@ _PAGES_PER_MISS = 2
 _LISTING_WAIT_SECONDS = 0.5  # How long a lookup waits for a listing that is under way.
 _REMEMBERED_FOLDERS = 4096
 _UNSORTED_NAMES = 200_000
-_BATCH_NAMES = 125
-_BATCH_BYTES = _BATCH_NAMES * 2 * _ENTRY_BYTES  # The entries, and what their reader makes of them.
+_BATCH_NAMES = 100
+_UNPACKED_NAMES = 8000
 _INFO_FIELDS = attrgetter(*(each.name for each in fields(ObjectInfo)))
 _SCANNING = trio.lowlevel.RunVar[trio.Lock]("scanning")
 
@@ -79,8 +78,6 @@ class _Page:
     next: _Start | None = None
     complete: bool = True
     """Whether it is certain to hold every name that it spans."""
-    later_batches: Sequence[bytes] = ()
-    """The entries after the first batch once more, packed for open listings to hold."""
 
     def settles(self, name: str) -> bool:
         return self.after < name + "/" <= self.last and (self.complete or name in self.entries)
@@ -115,6 +112,7 @@ class Catalog:
         self._markers = markers
         self._folders: OrderedDict[str, _FolderState] = OrderedDict()
         self._is_unsorted = False
+        self._held_names = 0
         self._sorting = trio.Lock()
 
     async def lookup(self, prefix: str, name: str, since: float) -> Entry | None:
@@ -148,20 +146,36 @@ class Catalog:
         return await self._exists(prefix + name, since)
 
     async def entries(self, prefix: str, since: float) -> AsyncGenerator[Sequence[Entry]]:
-        """The folder, a few entries at a time."""
+        """The folder, in batches."""
         start: _Start | None = _Start()
         while start:
             page = await self._page(prefix, start, since)
             if page.next and page.after and self._ttl:
                 # A reader past the first page will want the next.
                 self._engine.start_background(partial(self._page, prefix, page.next, since))
-            batch = list(islice(page.entries.values(), _BATCH_NAMES))
-            start, later = page.next, page.later_batches
+            start, (batch, later) = page.next, self._split(list(page.entries.values()))
             del page
-            with self._engine.cache.charge(_BATCH_BYTES + sum(map(len, later))):
+            with self._holding(len(batch), sum(map(len, later))):
                 yield batch
                 for packed in later:
                     yield (batch := _unpack(packed))
+
+    def _split(self, entries: list[Entry]) -> tuple[list[Entry], list[bytes]]:
+        """The first batch, and the others packed. Packing takes time, so a few listings skip it."""
+        if self._held_names + len(entries) <= _UNPACKED_NAMES:
+            return entries, []
+        starts = range(_BATCH_NAMES, len(entries), _BATCH_NAMES)
+        return entries[:_BATCH_NAMES], [_pack(entries[at : at + _BATCH_NAMES]) for at in starts]
+
+    @contextmanager
+    def _holding(self, count: int, packed_bytes: int) -> Iterator[None]:
+        self._held_names += count
+        try:
+            # The reader makes about as much of each entry again.
+            with self._engine.cache.charge(2 * _ENTRY_BYTES * count + packed_bytes):
+                yield
+        finally:
+            self._held_names -= count
 
     def _settling_page(self, prefix: str, name: str, since: float) -> _Page | None:
         keys = [
@@ -282,12 +296,7 @@ class Catalog:
         backend, is_whole = self._store.backend, not (start.after or following)
         # A local listing leaves out what we may not look at, and asking for a name is cheap there.
         complete = backend.remote and (backend.lists_in_order or is_whole)
-        ordered = list(entries.values())
-        later = [
-            _pack(ordered[at : at + _BATCH_NAMES])
-            for at in range(_BATCH_NAMES, len(ordered), _BATCH_NAMES)
-        ]
-        page = _Page(start.after, last, entries, now - listing.age, following, complete, later)
+        page = _Page(start.after, last, entries, now - listing.age, following, complete)
         self._keep(("page", self._source, prefix, start.after), page)
         starts = self._state(prefix).page_starts
         starts[bisect.bisect_left(starts, start.after) : bisect.bisect_left(starts, last)] = [
@@ -346,8 +355,7 @@ class Catalog:
         return Listing(objects, folders, None)
 
     def _keep(self, key: tuple[object, ...], page: _Page) -> None:
-        size = sum(_ENTRY_BYTES + len(name) for name in page.entries)
-        self._engine.cache.put(key, page, size + sum(map(len, page.later_batches)))
+        self._engine.cache.put(key, page, sum(_ENTRY_BYTES + len(name) for name in page.entries))
 
     def _count_miss(self, prefix: str) -> _FolderState:
         """Each miss allows a few more pages, so listing never costs far more than the misses."""

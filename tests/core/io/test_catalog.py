@@ -9,6 +9,7 @@ from trio.testing import wait_all_tasks_blocked
 
 from arrayfs.core.base import names
 from arrayfs.core.base.errors import NotFound
+from arrayfs.core.io import catalog
 from arrayfs.core.namespace.nodes import Directory
 from arrayfs.core.stores.local import LocalBackend
 from tests.support.inprocess import open_paths
@@ -107,7 +108,8 @@ def test_every_member_name_gets_a_path_of_its_own():
 
 
 @pytest.mark.parametrize("ttl", [0, 60])
-async def test_open_listings_are_charged_for_and_outlive_eviction(tmp_path, ttl):
+async def test_open_listings_are_charged_for_and_outlive_eviction(tmp_path, monkeypatch, ttl):
+    monkeypatch.setattr(catalog, "_UNPACKED_NAMES", 1500)  # The second listing has to pack.
     files = [f"{number // 2:05}" + ".txt" * (number % 2) for number in range(4500)]
     for size, name in enumerate(files):
         (tmp_path / name).write_bytes(bytes(size % 3))
