@@ -21,6 +21,7 @@ from arrayfs.daemon.viewer.nodes import NodeCache, Path
 
 _PIXELS = 64_000_000
 _STORED_BYTES = 128 * MiB
+_LOOKUP_BYTES = 6 * MiB  # A guess: the size of a record's array is found by converting it.
 _LARGEST_SIDE = 8192
 _PIXEL_BYTES = 12  # Memory for the decoded, converted and resized copies of a pixel.
 # Only these are allowed, since some of Pillow's other formats run external programs.
@@ -44,7 +45,8 @@ def is_picture(shape: Sequence[int], kind: str) -> bool:
 
 async def picture(nodes: NodeCache, path: Path, request: Request) -> Reply:
     side, as_mask = max(1, request.number("side", 256, _LARGEST_SIDE)), "mask" in request.query
-    node, engine = await nodes.file(path), nodes.engine
+    async with nodes.memory.reserve(0, _LOOKUP_BYTES):
+        node, engine = await nodes.file(path), nodes.engine
     with naming(nodes.name(path)):
         if node.size > _STORED_BYTES:
             raise TooLarge(
