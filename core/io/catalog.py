@@ -8,15 +8,22 @@ so a page settles the names whose `name/` it spans, and hands later files on to 
 
 Some look-alikes of S3 and GCS list in another order. There a page shows that a name is absent only
 if it is the whole listing, and a folder that proves to be unsorted is read whole and sorted here.
+
+An open listing may wait for any time. It holds one page, which is mostly compressed if many are
+open, and is charged for it. All else that it uses is in the cache, and may be evicted.
 """
 
 import bisect
 import logging
+import marshal
+import sys
+import zlib
 from collections import OrderedDict
-from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, field
+from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, fields
 from functools import partial
+from operator import attrgetter
 from typing import NamedTuple, TypeAlias
 
 import trio
@@ -39,6 +46,10 @@ _PAGES_PER_MISS = 2
 _LISTING_WAIT_SECONDS = 0.5  # How long a lookup waits for a listing that is under way.
 _REMEMBERED_FOLDERS = 4096
 _UNSORTED_NAMES = 200_000
+_BATCH_NAMES = 100
+_UNPACKED_NAMES = 8000
+_INFO_FIELDS = attrgetter(*(each.name for each in fields(ObjectInfo)))
+_SCANNING = trio.lowlevel.RunVar[trio.Lock]("scanning")
 
 
 class Entry(NamedTuple):
@@ -55,6 +66,7 @@ class _Start(NamedTuple):
     after: str = ""
     cursor: object = None
     carried: Sequence[Entry] = ()
+    working_memory: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -100,6 +112,8 @@ class Catalog:
         self._markers = markers
         self._folders: OrderedDict[str, _FolderState] = OrderedDict()
         self._is_unsorted = False
+        self._held_names = 0
+        self._sorting = trio.Lock()
 
     async def lookup(self, prefix: str, name: str, since: float) -> Entry | None:
         """What `name` under `prefix` was, at `since` or later."""
@@ -131,16 +145,37 @@ class Catalog:
             return name in page.entries and page.entries[name].info is not None
         return await self._exists(prefix + name, since)
 
-    async def entries(self, prefix: str, since: float) -> AsyncIterator[Sequence[Entry]]:
-        """The folder, a page at a time, holding only the page at hand."""
+    async def entries(self, prefix: str, since: float) -> AsyncGenerator[Sequence[Entry]]:
+        """The folder, in batches."""
         start: _Start | None = _Start()
         while start:
             page = await self._page(prefix, start, since)
             if page.next and page.after and self._ttl:
                 # A reader past the first page will want the next.
                 self._engine.start_background(partial(self._page, prefix, page.next, since))
-            yield list(page.entries.values())
-            start = page.next
+            start, (batch, later) = page.next, self._split(list(page.entries.values()))
+            del page
+            with self._holding(len(batch), sum(map(len, later))):
+                yield batch
+                for packed in later:
+                    yield (batch := _unpack(packed))
+
+    def _split(self, entries: list[Entry]) -> tuple[list[Entry], list[bytes]]:
+        """The first batch, and the others packed. Packing takes time, so a few listings skip it."""
+        if self._held_names + len(entries) <= _UNPACKED_NAMES:
+            return entries, []
+        starts = range(_BATCH_NAMES, len(entries), _BATCH_NAMES)
+        return entries[:_BATCH_NAMES], [_pack(entries[at : at + _BATCH_NAMES]) for at in starts]
+
+    @contextmanager
+    def _holding(self, count: int, packed_bytes: int) -> Iterator[None]:
+        self._held_names += count
+        try:
+            # The reader makes about as much of each entry again.
+            with self._engine.cache.charge(2 * _ENTRY_BYTES * count + packed_bytes):
+                yield
+        finally:
+            self._held_names -= count
 
     def _settling_page(self, prefix: str, name: str, since: float) -> _Page | None:
         keys = [
@@ -255,7 +290,9 @@ class Catalog:
                     )
             elif name + "/" > start.after:
                 entries[name] = found[name]
-        following = None if listing.cursor is None else _Start(last, listing.cursor, carried)
+        following = None
+        if listing.cursor is not None:
+            following = _Start(last, listing.cursor, carried, listing.working_memory)
         backend, is_whole = self._store.backend, not (start.after or following)
         # A local listing leaves out what we may not look at, and asking for a name is cheap there.
         complete = backend.remote and (backend.lists_in_order or is_whole)
@@ -269,9 +306,10 @@ class Catalog:
 
     async def _next_listing(self, prefix: str, start: _Start) -> Listing:
         """The names that follow `start`: at least one, unless the folder ends."""
-        cursor = start.cursor
+        cursor, working_memory = start.cursor, start.working_memory
         while True:
-            listing = await self._store.list(prefix, cursor)
+            listing = await self._request(prefix, cursor, working_memory)
+            working_memory = listing.working_memory
             files, folders = list(listing.objects), [name + "/" for name in listing.folders]
             if min(files + folders, default=start.after) < start.after:
                 self._is_unsorted = True
@@ -284,9 +322,24 @@ class Catalog:
             if not start.after and (
                 self._is_unsorted or files != sorted(files) or folders != sorted(folders)
             ):
-                return await self._with_later_pages(prefix, listing)
+                async with self._sorting:  # One folder at a time, since each may be large.
+                    return await self._with_later_pages(prefix, listing)
             if _last_key(listing, start.after) != start.after:  # It may hold only the marker.
                 return listing
+
+    async def _request(self, prefix: str, cursor: object, working_memory: int) -> Listing:
+        cache = self._engine.cache
+        if working_memory:
+            # Scans take turns. In one of the engine's gates, a slow one would hold up reads.
+            _SCANNING.set(turn := _SCANNING.get(trio.Lock()))
+            async with turn:
+                with cache.charge(working_memory):
+                    listing = await self._store.list(prefix, cursor)
+        else:
+            listing = await self._store.list(prefix, cursor)
+        if scan := listing.scan:
+            cache.put(("scan", self._source, prefix, id(scan)), scan, sys.getsizeof(scan))
+        return listing
 
     async def _with_later_pages(self, prefix: str, listing: Listing) -> Listing:
         objects, folders, count = dict(listing.objects), list(listing.folders), 0
@@ -341,6 +394,16 @@ class Catalog:
 def _entries_of(listing: Listing, seen: float) -> dict[str, Entry]:
     files = {name: Entry(name, info, seen) for name, info in listing.objects.items()}
     return files | {name: Entry(name, None, seen) for name in listing.folders}
+
+
+def _pack(entries: Sequence[Entry]) -> bytes:
+    rows = [(name, info and _INFO_FIELDS(info), seen) for name, info, seen in entries]
+    return zlib.compress(marshal.dumps(rows), 1)
+
+
+def _unpack(packed: bytes) -> list[Entry]:
+    rows = marshal.loads(zlib.decompress(packed))
+    return [Entry(name, info and ObjectInfo(*info), seen) for name, info, seen in rows]
 
 
 def _last_key(listing: Listing, at_least: str) -> str:

@@ -21,6 +21,7 @@ from arrayfs.daemon.viewer.nodes import NodeCache, Path
 
 _PIXELS = 64_000_000
 _STORED_BYTES = 128 * MiB
+_LOOKUP_BYTES = 6 * MiB  # A guess: the size of a record's array is found by converting it.
 _LARGEST_SIDE = 8192
 _PIXEL_BYTES = 12  # Memory for the decoded, converted and resized copies of a pixel.
 # Only these are allowed, since some of Pillow's other formats run external programs.
@@ -44,13 +45,15 @@ def is_picture(shape: Sequence[int], kind: str) -> bool:
 
 async def picture(nodes: NodeCache, path: Path, request: Request) -> Reply:
     side, as_mask = max(1, request.number("side", 256, _LARGEST_SIDE)), "mask" in request.query
-    node, engine = await nodes.file(path), nodes.engine
+    async with nodes.memory.reserve(0, _LOOKUP_BYTES):
+        node, engine = await nodes.file(path), nodes.engine
     with naming(nodes.name(path)):
         if node.size > _STORED_BYTES:
             raise TooLarge(
                 f"{human_size(node.size)} is over the limit of {human_size(_STORED_BYTES)} "
                 "for a picture"
             )
+    await request.until_sent.enter_async_context(nodes.memory.reserve(node.size, 4 * side**2))
     data = await read_start(node, node.size)
     with naming(nodes.name(path)):
         source = await engine.compute(lambda: _open(data), len(data))
@@ -115,7 +118,7 @@ def _render(source: Image.Image | NDArray[Any], data: bytes, side: int, as_mask:
             source.load()  # Decode it anyway, so that damage is reported with its cause.
             return _reply(data, source.format, size)
         source.draft(None, (side, side))
-        image = ImageOps.exif_transpose(source)
+        ImageOps.exif_transpose(image := source, in_place=True)
         if as_mask:
             image = _mask(np.asarray(image), side)
         elif is_deep:
