@@ -23,7 +23,6 @@ from arrayfs.core.io.connect import connect
 from arrayfs.core.namespace import registry
 from arrayfs.core.runtime.budget import default_memory, parse_memory
 from arrayfs.core.runtime.engine import Engine, open_engine
-from arrayfs.core.stores.backend import Backend
 from arrayfs.core.stores.sources import Access, open_backend
 
 if TYPE_CHECKING:
@@ -63,28 +62,21 @@ class Runtime:
                 markers=registry.folder_markers,
                 cache_dir=cache_dir,
             )
-            store = bucket.store
-            finalize(store, self._close_soon, store.backend, store.disk).atexit = False
-            if store.disk:
-                self.engine.start_background(store.disk.trim)
+            if disk := bucket.store.disk:
+                finalize(bucket.store, self._close_soon, disk).atexit = False
+                self.engine.start_background(disk.trim)
         self._recent[bucket] = None
         self._recent.move_to_end(bucket)
         if len(self._recent) > _RECENT_BUCKETS:
             self._recent.popitem(last=False)
         return bucket
 
-    def _close_soon(self, backend: Backend, disk: "DiskCache | None") -> None:
+    def _close_soon(self, disk: "DiskCache") -> None:
         """The garbage collector calls this, on any thread and under any lock."""
-
-        async def close() -> None:
-            backend.close()
-            if disk:
-                await disk.close()
-
         if os.getpid() == self._pid:
-            self.token.run_sync_soon(self.engine.start_background, close)
+            self.token.run_sync_soon(self.engine.start_background, disk.close)
         else:
-            _inherited.append(close)
+            _inherited.append(disk)
 
     def trusted_since(self, ttl: float) -> float:
         """What is cached from before then is older than `ttl`, or than a write of this process.

@@ -44,9 +44,7 @@ def watch(engine: Engine, source: str, prefix: str, *ignored: str) -> Activity:
     return activity
 
 
-def note_replies(
-    engine: Engine, source: str, summary: Summary, key_of: Callable[[], str]
-) -> None:
+def note_replies(engine: Engine, source: str, summary: Summary, key_of: Callable[[], str]) -> None:
     """A read has used what the store said of some objects in the folder of that key."""
     if summary.last_reply == -math.inf:
         return

@@ -34,10 +34,9 @@ def connect(
 @asynccontextmanager
 async def open_bucket(backend: Backend, *, memory: int, **options: Any) -> AsyncIterator[Bucket]:
     """`connect`, on an engine of its own. Leaving stops its work."""
-    async with AsyncExitStack() as last:
-        async with open_engine(memory) as engine:
-            bucket = connect(engine, backend, **options)
-            if disk := bucket.store.disk:
-                last.push_async_callback(disk.close)
-                await disk.trim()
-            yield bucket
+    async with AsyncExitStack() as last, open_engine(memory) as engine:
+        bucket = connect(engine, backend, **options)
+        if disk := bucket.store.disk:
+            last.push_async_callback(disk.close)
+            await disk.trim()
+        yield bucket

@@ -34,9 +34,10 @@ from arrayfs.core.native import Delivery, _native
 from arrayfs.core.native._native import Job
 from arrayfs.core.numeric.regions import as_index
 from arrayfs.core.runtime import jobs
+from arrayfs.core.runtime.buffers import Bytes
 from arrayfs.core.runtime.context import ReadContext
 from arrayfs.core.runtime.engine import Engine
-from arrayfs.core.runtime.jobs import END, Call
+from arrayfs.core.runtime.jobs import Call
 from arrayfs.core.stores.backend import WHOLE, Fetched, ObjectInfo
 
 _CONCURRENT_FETCHES = 96  # As `BULK_REQUESTS` in the scheduler.
@@ -75,7 +76,9 @@ class _Run:
         batch, storage = self.batch, self.storage
         if isinstance(table := batch.locations, LocationTable):
             self.sources = [await self._source(*each) for each in table.objects_with_parts()]
-        places: list[StoredFolder | StoredRange | None] = [source.stored() for source in self.sources if source]
+        places: list[StoredFolder | StoredRange | None] = [
+            source.stored() for source in self.sources if source
+        ]
         if isinstance(storage, Folder) and not (self.sources and all(self.sources)):
             places.append(storage.stored())
         stores = {place and place.objects for place in places}
@@ -130,7 +133,7 @@ class _Run:
             job.set_objects([reader.describe(*target) for target in targets], rows.tobytes())
 
             def target_of(row: int) -> Target:
-                return targets[rows[row, OBJECT]]
+                return targets[int(rows[row, OBJECT])]
 
         count = len(batch.tasks)
         in_flight = min(count, _CONCURRENT_FETCHES if retains else self.engine.cores)
@@ -142,17 +145,26 @@ class _Run:
         """Python reads the bytes, and what it reads from caches them."""
         batch, cache, space = self.batch, self.engine.cache.native, jobs.digest(*self.batch.storage)
         self.job = job = jobs.new_job(
-            *(None, self.context, batch.stored_limit),
-            **{"cache": cache, "space": space, "since": -np.inf, "retains": False},
+            None,
+            self.context,
+            batch.stored_limit,
+            cache=cache,
+            space=space,
+            since=-np.inf,
+            retains=False,
             is_nested=True,
-            gap=0,
         )
         self._set_chunks()
         if isinstance(found := batch.locations, KeyPattern):
             self._set_pattern(found, b"")
         else:
             objects = [
-                (ascii(key + batch.suffix).encode(), jobs.digest(*source.id) if source else 0, b"", 0)
+                (
+                    ascii(key + batch.suffix).encode(),
+                    jobs.digest(*source.id) if source else 0,
+                    b"",
+                    0,
+                )
                 for (key, _), source in zip(found.objects, self.sources, strict=True)
             ]
             job.set_objects(objects, found.rows.tobytes())
@@ -166,7 +178,9 @@ class _Run:
 
     async def _read(self, call: Call) -> None:
         found, span, context = self.batch.locations, span_of(call), self.context
-        source = None if isinstance(found, KeyPattern) else self.sources[found.rows[call.row, OBJECT]]
+        source = (
+            None if isinstance(found, KeyPattern) else self.sources[found.rows[call.row, OBJECT]]
+        )
         size = self.batch.chunk_bytes if span.stop is None else span.stop - span.start
         async with self.engine.reserve_fetch(size, context):
             if source:
@@ -190,15 +204,28 @@ class _Run:
         copy = None if batch.dtype.hasobject else copying(batch.dtype)
         fill = None if batch.fill is None else batch.fill.tobytes()
         self.job.set_chunks(
-            *(np.ascontiguousarray(batch.tasks), len(batch.tasks), batch.steps, tuple(codecs)),
-            *(batch.chunk_bytes, packing == "gzip", batch.read_once, self.delivery or copy, copy),
-            *(self.out, fill, hash((pins.serial, batch.storage)) | 1 if pins else 0),
+            np.ascontiguousarray(batch.tasks),
+            len(batch.tasks),
+            batch.steps,
+            tuple(codecs),
+            batch.chunk_bytes,
+            packing == "gzip",
+            batch.read_once,
+            self.delivery or copy,
+            copy,
+            self.out,
+            fill,
+            hash((pins.serial, batch.storage)) | 1 if pins else 0,
         )
 
     def _set_pattern(self, pattern: KeyPattern, prefix: bytes) -> None:
         cell = [0] * self.out.ndim
         # All that comes before the numbers. An array without axes has no numbers, but has a name.
-        name = "".join(part + pattern.separator for part in pattern.prefix) if cell else pattern.key(())
+        name = (
+            "".join(part + pattern.separator for part in pattern.prefix)
+            if cell
+            else pattern.key(())
+        )
         bounds = np.array(pattern.bounds, np.int64).tobytes()
         suffix = self.batch.suffix.encode()
         self.job.set_pattern(prefix + name.encode(), pattern.separator.encode(), suffix, bounds)
@@ -225,8 +252,8 @@ class _Run:
         for call in calls:
             self.job.finish(call.row)
 
-    def _decode_one(self, row: int, stored: memoryview, is_gzipped: bool) -> None:
-        batch, data = self.batch, stored
+    def _decode_one(self, row: int, data: Bytes, is_gzipped: bool) -> None:
+        batch = self.batch
         if is_gzipped:
             data = DECOMPRESSORS["gzip"](data, batch.stored_limit)
         if batch.packing and batch.packing.compression != "gzip":

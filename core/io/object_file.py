@@ -1,23 +1,23 @@
 """One version of an object, or a section of it, as a file."""
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from functools import cached_property, partial
 
 import trio
 
 from arrayfs.core.base.errors import Changed
 from arrayfs.core.base.limits import CHUNK_BYTES, KiB, MiB
-from arrayfs.core.base.tasks import for_each, gather
+from arrayfs.core.base.tasks import gather
 from arrayfs.core.io.file import File
 from arrayfs.core.io.objects import Objects, Target
 from arrayfs.core.io.paged import PagedFile, Plan
 from arrayfs.core.io.source import EXACT, FetchHint, ObjectId, StoredRange
-from arrayfs.core.runtime.jobs import digest
 from arrayfs.core.io.streams import Stream
-from arrayfs.core.runtime.buffers import Bytes, allocate
+from arrayfs.core.runtime.buffers import Bytes
 from arrayfs.core.runtime.context import ReadContext
 from arrayfs.core.runtime.engine import Reservation
+from arrayfs.core.runtime.jobs import digest
 from arrayfs.core.stores.backend import WHOLE, Fetched, ObjectInfo, Span
 
 _RANDOM_BYTES = 128 * KiB

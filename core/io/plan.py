@@ -10,9 +10,9 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from arrayfs.core.base.limits import MiB
 from arrayfs.core.codecs.chunks import ChunkCodec
 from arrayfs.core.io.source import ObjectId
-from arrayfs.core.base.limits import MiB
 from arrayfs.core.numeric.dtypes import DType
 from arrayfs.core.numeric.regions import Region
 from arrayfs.core.runtime.jobs import END

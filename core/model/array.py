@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from arrayfs.core.base import limits
 from arrayfs.core.base.errors import TooLarge
 from arrayfs.core.base.limits import human_size
-from arrayfs.core.native import Delivery
 from arrayfs.core.model.content import Content
+from arrayfs.core.native import Delivery
 from arrayfs.core.numeric.dtypes import DType, describe_dtype, widened
 from arrayfs.core.numeric.regions import Grid, Region
 from arrayfs.core.runtime.context import FOREGROUND, ReadContext

@@ -18,7 +18,7 @@ from arrayfs.core.base.errors import Denied, ReadOnly
 from arrayfs.core.base.limits import CHUNK_BYTES
 from arrayfs.core.base.tasks import gather
 from arrayfs.core.io.folder import Folder
-from arrayfs.core.io.plan import CELL, EXTENT, Batch, Packing, KeyPattern, LocationTable
+from arrayfs.core.io.plan import CELL, EXTENT, Batch, KeyPattern, LocationTable, Packing
 from arrayfs.core.runtime.context import FOREGROUND, ReadContext
 from arrayfs.core.stores.backend import Span
 
@@ -33,7 +33,7 @@ Chunk: TypeAlias = Sequence[Sequence[int]]
 
 
 class Naming(NamedTuple):
-    pattern: KeyPattern, LocationTable
+    pattern: KeyPattern
     compressed: Packing | None = None
     is_common: bool = False
     """Whether it is worth a request for each absent chunk, unless a listing rules it out."""

@@ -18,13 +18,13 @@ from arrayfs.core.base.limits import MiB, human_size
 from arrayfs.core.base.tasks import for_each
 from arrayfs.core.codecs.chunks import ChunkCodec
 from arrayfs.core.io.executor import execute
-from arrayfs.core.native import Delivery
 from arrayfs.core.io.folder import Folder
 from arrayfs.core.io.plan import CELL, RANGE_BYTES, Batch, Locations
 from arrayfs.core.io.source import ByteSource
 from arrayfs.core.model.array import Array, Axis, Conversion, Cost
 from arrayfs.core.model.marker import Marker, MarkerCheck, Reach
 from arrayfs.core.model.planner import plan_tasks
+from arrayfs.core.native import Delivery
 from arrayfs.core.numeric import regions
 from arrayfs.core.numeric.dtypes import DType
 from arrayfs.core.numeric.regions import Cell, Grid, Region
@@ -170,8 +170,11 @@ class ChunkedArray(Array):
         """A large read is planned a tile at a time, as planning holds memory and the event loop."""
 
         async def read_tile(tile: Region) -> None:
-            place = [slice(at.start // n, -(-at.stop // n)) for at, n in zip(tile, factors, strict=True)]
-            await self._read(regions.select(region, tile), out[(*place, ...)], context, delivery)
+            pairs = zip(tile, factors, strict=True)
+            place = regions.as_index(
+                tuple(range(at.start // n, -(-at.stop // n)) for at, n in pairs)
+            )
+            await self._read(regions.select(region, tile), out[place], context, delivery)
 
         if (chunks := self.cost(region).chunks) <= _BATCH_CHUNKS:
             await self._read(region, out, context, delivery)

@@ -1,4 +1,4 @@
-from typing import Any, TypeAlias, final
+from typing import Any, final
 
 from numpy.typing import NDArray
 
@@ -134,9 +134,6 @@ class Port:
     def take_news(self) -> bytes:
         """The tokens, as int64, of the jobs whose state has changed."""
 
-Object: TypeAlias = tuple[bytes, int, bytes, int]
-"""A key; and a number for its pinned version or else 0, with the generation and size of that."""
-
 IS_RUNNING: int
 HAS_CALLS: int
 HAS_ENDED: int
@@ -185,9 +182,15 @@ class Job:
         pins: int,
         /,
     ) -> None: ...
-    def set_pattern(self, prefix: bytes, separator: bytes, suffix: bytes, bounds: bytes, /) -> None: ...
-    def set_objects(self, objects: list[Object], rows: bytes, /) -> None:
-        """`rows` is as in a `LocationTable`."""
+    def set_pattern(
+        self, prefix: bytes, separator: bytes, suffix: bytes, bounds: bytes, /
+    ) -> None: ...
+    def set_objects(self, objects: list[tuple[bytes, int, bytes, int]], rows: bytes, /) -> None:
+        """`rows` is as in a `LocationTable`.
+
+        An object has a key; a number for its pinned version, or else 0; and the generation and size
+        of that version.
+        """
     def start(self, port: Port, token: int, /) -> bool:
         """Whether it must fetch something."""
     def state(self) -> int: ...

@@ -9,7 +9,6 @@ that is itself made through these gates, so it gets another set.
 import copy
 import logging
 import math
-import weakref
 from collections import OrderedDict
 from collections.abc import AsyncIterator, Awaitable, Callable, Hashable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, closing
@@ -21,7 +20,7 @@ from arrayfs.core.base import trace
 from arrayfs.core.base.errors import ArrayfsError
 from arrayfs.core.base.limits import KiB, MiB
 from arrayfs.core.base.tasks import task_group
-from arrayfs.core.runtime.context import FOREGROUND, ReadContext, VersionPins
+from arrayfs.core.runtime.context import FOREGROUND, ReadContext
 from arrayfs.core.runtime.flights import Flights
 from arrayfs.core.runtime.gate import Gate
 from arrayfs.core.runtime.memory_cache import MemoryCache

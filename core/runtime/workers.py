@@ -7,7 +7,6 @@ until the event loop had woken the next task.
 import heapq
 import itertools
 import math
-import os
 import queue
 import threading
 from collections.abc import Callable

@@ -1,17 +1,13 @@
 """Google Cloud Storage as a backend: reading, listing and removing objects."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-
 from arrayfs.core.base.errors import CannotList, NotFound, StoreFailed
 from arrayfs.core.base.limits import MiB
 from arrayfs.core.stores.backend import (
     Attempt,
-    RawReply,
-    Transient,
     Listing,
     ObjectInfo,
-    Span,
+    RawReply,
+    Transient,
 )
 from arrayfs.core.stores.cloud import (
     HISTORY,
@@ -22,11 +18,11 @@ from arrayfs.core.stores.cloud import (
 )
 from arrayfs.core.stores.gcs_client import Forbidden, GcsClient, UnexplainedNotFound
 from arrayfs.core.stores.gcs_uploads import ResumableUpload, Rewrite, SingleUpload
+from arrayfs.core.stores.http_client import Reply
 from arrayfs.core.stores.http_objects import (
     foreign_reply,
     redirected_away,
 )
-from arrayfs.core.stores.http_client import Reply
 
 _LISTED_FIELDS = "items(name,size,generation,updated),prefixes,nextPageToken"
 _ATTRIBUTES = (

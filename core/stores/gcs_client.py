@@ -3,29 +3,29 @@
 import json
 import os
 import re
-from collections.abc import Container, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Container, Mapping
+from contextlib import suppress
 from typing import Any
 from urllib.parse import quote, urlsplit
 
 from arrayfs.core.base.errors import Denied, NotFound, StoreFailed
+from arrayfs.core.native._native import Source
+from arrayfs.core.stores import http_client
 from arrayfs.core.stores.backend import (
     Attempt,
     Backend,
     Dialect,
-    Route,
     NotApplied,
     ObjectInfo,
+    Route,
 )
 from arrayfs.core.stores.gcs_login import GoogleLogin
+from arrayfs.core.stores.http_client import Body, Reply, header_lines
 from arrayfs.core.stores.http_objects import (
     error_for,
     header_time_ns,
     iso_time_ns,
 )
-from arrayfs.core.stores.http_client import Body, Reply, header_lines
-from arrayfs.core.stores import http_client
-from arrayfs.core.native._native import Source
 
 _DEFAULT_ENDPOINT = "https://storage.googleapis.com"
 _PLAIN = re.compile(r"[A-Za-z0-9_./-]*")
@@ -78,7 +78,10 @@ class GcsClient(Backend):
             login.sign(headers)
         reply = http_client.request(method, url, headers, attempt, follow=reads, body=body)
         self.note_date(header_time_ns(reply, "Date"))
-        if reply.status not in ((200,) if reads else (200, 201, 204)) and reply.status not in accepted:
+        if (
+            reply.status not in ((200,) if reads else (200, 201, 204))
+            and reply.status not in accepted
+        ):
             raise self._error_for(reply, key)
         return reply
 

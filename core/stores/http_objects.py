@@ -1,25 +1,18 @@
 """What GCS, S3, the Hub and web servers have in common: statuses and dates."""
 
 import functools
-import re
-from collections.abc import Callable
 from datetime import datetime
 from email.utils import parsedate_to_datetime
 from urllib.parse import urlsplit
 
 from arrayfs.core.base.errors import Changed, Denied, NotFound, StoreFailed
-from arrayfs.core.base.limits import MiB
 from arrayfs.core.stores.backend import (
-    WHOLE,
-    Attempt,
-    Backend,
-    Download,
     NotApplied,
-    Span,
     Transient,
     Unchanged,
 )
 from arrayfs.core.stores.http_client import Reply
+
 
 def error_for(reply: Reply, subject: str, detail: str = "") -> Exception:
     """The error for a reply that is no success. `detail` is the server's own explanation."""

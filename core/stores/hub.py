@@ -4,23 +4,30 @@ Nothing in a commit changes, so it is every object's generation, and listings ar
 """
 
 import bisect
-import dataclasses
 import ipaddress
 import json
 import math
 import os
 import re
 import threading
-import time
 from collections import OrderedDict
-from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 from urllib.parse import quote, unquote, urljoin, urlsplit
 
 from arrayfs.core.base.errors import Denied, NotFound, StoreFailed
-from arrayfs.core.stores.backend import Attempt, Backend, Dialect, Listing, ObjectInfo, RawReply, Route
+from arrayfs.core.native._native import Source
+from arrayfs.core.stores import http_client
+from arrayfs.core.stores.backend import (
+    Attempt,
+    Backend,
+    Dialect,
+    Listing,
+    ObjectInfo,
+    RawReply,
+    Route,
+)
+from arrayfs.core.stores.http_client import Reply, header_lines
 from arrayfs.core.stores.http_objects import (
     error_for,
     foreign_reply,
@@ -28,9 +35,6 @@ from arrayfs.core.stores.http_objects import (
     iso_time_ns,
     redirected_away,
 )
-from arrayfs.core.stores.http_client import Reply, header_lines
-from arrayfs.core.stores import http_client
-from arrayfs.core.native._native import Source
 
 _NEXT_PAGE = re.compile(r'<([^>]+)>;\s*rel="next"')
 _SHA = re.compile("[0-9a-f]{40,64}")

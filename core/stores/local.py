@@ -4,7 +4,7 @@ import errno
 import os
 import stat
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 
 from arrayfs.core.base.errors import (
@@ -12,7 +12,6 @@ from arrayfs.core.base.errors import (
     BadRequest,
     CannotList,
     CannotMove,
-    Changed,
     Denied,
     NoSpace,
     NotEmpty,
@@ -26,11 +25,10 @@ from arrayfs.core.stores.backend import (
     Backend,
     Change,
     Condition,
-    RawReply,
     Expected,
     Listing,
     ObjectInfo,
-    Span,
+    RawReply,
     Transient,
     check_expected,
 )

@@ -6,8 +6,6 @@ from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
-import trio
-
 from arrayfs.core.base.errors import NotFound
 from arrayfs.core.native import _native
 from arrayfs.core.native._native import Job
@@ -20,7 +18,6 @@ from arrayfs.core.stores.backend import (
     Backend,
     Fetched,
     ObjectInfo,
-    Reissue,
     Span,
     Transient,
     Unchanged,
@@ -72,8 +69,10 @@ class Reader:
         self._retrier = retrier
         self._flights = Flights()
 
-    def describe(self, key: str, pinned: ObjectInfo | None, version: int) -> _native.Object:
-        """`version` stands for `pinned` in the cache."""
+    def describe(
+        self, key: str, pinned: ObjectInfo | None, version: int
+    ) -> tuple[bytes, int, bytes, int]:
+        """For `Job.set_objects`. `version` stands for `pinned` in the cache."""
         if pinned is None:
             return self.encode(key), 0, b"", 0
         return self.encode(key), version, generation_bytes(pinned.generation), pinned.size
@@ -127,7 +126,8 @@ class Reader:
 
         def explain(attempt: Attempt) -> tuple[int, str]:
             try:
-                self._backend.explain(key, *call.details, attempt)
+                tries, raw, label = call.details
+                self._backend.explain(key, tries, raw, label, attempt)
             except NotFound:
                 return _native.IS_ABSENT, ""
             except Transient as error:

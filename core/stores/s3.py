@@ -5,25 +5,25 @@ import hashlib
 import os
 import re
 import time
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
-from types import SimpleNamespace
-from typing import Any, NoReturn
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import NoReturn
 from urllib.parse import quote, unquote_plus, urlencode
 from xml.etree import ElementTree
 from xml.sax.saxutils import escape
 
 from arrayfs.core.base.errors import CannotList, Changed, Denied, NotFound, StoreFailed, brief
+from arrayfs.core.native._native import Source
+from arrayfs.core.stores import http_client
 from arrayfs.core.stores.backend import (
     Attempt,
     Condition,
     Dialect,
-    RawReply,
-    Route,
     Listing,
     NotApplied,
     ObjectInfo,
-    Span,
+    RawReply,
+    Route,
     Transient,
 )
 from arrayfs.core.stores.cloud import (
@@ -35,15 +35,13 @@ from arrayfs.core.stores.cloud import (
     UploadSession,
     split,
 )
+from arrayfs.core.stores.http_client import Body, Reply
 from arrayfs.core.stores.http_objects import (
     error_for,
     foreign_reply,
     header_time_ns,
     iso_time_ns,
 )
-from arrayfs.core.stores.http_client import Body, Reply
-from arrayfs.core.stores import http_client
-from arrayfs.core.native._native import Source
 from arrayfs.core.stores.s3_login import AwsLogin
 
 _REGION = re.compile(r"[a-z0-9-]+")

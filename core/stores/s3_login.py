@@ -44,7 +44,9 @@ class AwsLogin:
         for part in scope:
             key = hmac.digest(key, part.encode(), "sha256")
         last_second = now - now % _DAY + _DAY - 1
-        return Signer(keys.access_key, "/".join(scope), _host(url), keys.token or "", key, last_second)
+        return Signer(
+            keys.access_key, "/".join(scope), _host(url), keys.token or "", key, last_second
+        )
 
     def _keys(self) -> Any:
         from botocore.exceptions import BotoCoreError, ClientError
@@ -76,7 +78,6 @@ class AwsLogin:
         if found is None:
             raise Denied(f"{self._subject}: {problem}")
         return found
-
 
 
 def _host(url: str) -> str:

@@ -1,7 +1,7 @@
 """A store as the engine uses it: asynchronous, retried, and checked against what was asked."""
 
 import math
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -25,8 +25,8 @@ from arrayfs.core.stores.backend import (
 from arrayfs.core.stores.cloud import CloudBackend, CloudChange
 from arrayfs.core.stores.folder_moves import Moved, move_objects
 from arrayfs.core.stores.permissions import Permissions
-from arrayfs.core.stores.retry import Retrier
 from arrayfs.core.stores.reads import Reader, ReadRequest
+from arrayfs.core.stores.retry import Retrier
 from arrayfs.core.stores.uploads import Data, as_upload
 
 if TYPE_CHECKING:  # Importing SQLite would slow the start of mounts that have no disk cache.

@@ -2,25 +2,30 @@
 
 import math
 import re
-from functools import partial
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from functools import partial
 from urllib.parse import quote, unquote, urlsplit
 
 from arrayfs.core.base.errors import CannotList, NotFound, StoreFailed, TooLarge
-from arrayfs.core.base.limits import SKIPPED_BYTES, MiB, human_size
-from arrayfs.core.stores.backend import Attempt, Backend, Dialect, Listing, ObjectInfo, RawReply, Route
-from arrayfs.core.stores.http_client import basic_login
+from arrayfs.core.base.limits import SKIPPED_BYTES, human_size
+from arrayfs.core.native._native import Source
+from arrayfs.core.stores import http_client
+from arrayfs.core.stores.backend import (
+    Attempt,
+    Backend,
+    Dialect,
+    Listing,
+    ObjectInfo,
+    RawReply,
+    Route,
+)
+from arrayfs.core.stores.http_client import Reply, basic_login, header_lines
 from arrayfs.core.stores.http_objects import (
     error_for,
     header_time_ns,
     is_web_page,
     redirected_away,
 )
-from arrayfs.core.stores.http_client import Reply, header_lines
-from arrayfs.core.stores import http_client
-from arrayfs.core.native._native import Source
 
 _GENERATED_INDEX = re.compile(rb"<title>(Index of|Directory listing for) /")
 _CONTENT_RANGE = re.compile(r"bytes \d+--?\d+/(\d+)")

@@ -8,7 +8,7 @@ from functools import cached_property
 from arrayfs.core.base.errors import Denied
 from arrayfs.core.io.deleting import objects_under
 from arrayfs.core.io.folder import Folder
-from arrayfs.core.io.plan import CELL, EXTENT, Batch
+from arrayfs.core.io.plan import CELL, Batch
 from arrayfs.core.model.array import Array, View
 from arrayfs.core.model.chunked import ChunkedArray
 from arrayfs.core.numeric.regions import Cell

@@ -11,11 +11,11 @@ from arrayfs.core.base.errors import BadRequest, Damaged, brief
 from arrayfs.core.codecs.delivery import casting
 from arrayfs.core.model import cf
 from arrayfs.core.model.array import Array, Conversion
-from arrayfs.core.numeric.regions import Region
-from arrayfs.core.runtime.context import ReadContext
 from arrayfs.core.model.content import Verb
 from arrayfs.core.numeric.dtypes import DType, integer_bounds, is_ml, kind_of, ml_dtype, widened
 from arrayfs.core.numeric.placing import is_worth_native
+from arrayfs.core.numeric.regions import Region
+from arrayfs.core.runtime.context import ReadContext
 from arrayfs.core.views.attributes import without
 from arrayfs.core.views.elementwise import Elementwise
 

@@ -39,7 +39,7 @@ from arrayfs.core.views.elementwise import (
     tiles_of,
 )
 from arrayfs.core.views.indexed import Pick, reindex
-from arrayfs.core.views.reducers import REDUCERS, Accumulator, Reducer, count_true
+from arrayfs.core.views.reducers import REDUCERS, Accumulator, count_true
 
 _METHODS = ("stride", *REDUCERS)
 _STATE_BYTES = 16

@@ -1,6 +1,5 @@
 """Views that change each element on its own."""
 
-import math
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any

@@ -100,7 +100,11 @@ class Service:
             await trio.sleep(1)
 
     def _sample(self) -> tuple[float, int, int]:
-        return time.monotonic(), self.operations.read_bytes, self.tree.bucket.store.source.fetched_bytes
+        return (
+            time.monotonic(),
+            self.operations.read_bytes,
+            self.tree.bucket.store.source.fetched_bytes,
+        )
 
     async def _status(self, call: Call) -> dict[str, Any]:
         figures, now = self.figures(), self._sample()

@@ -124,7 +124,7 @@ def _mount(
         defaults = {key: text for key, text in defaults.items() if key != "credentials"}
     settings = parse_settings(defaults | own)
     try:
-        backend_for(source, settings).close()
+        backend_for(source, settings)
     except (ArrayfsError, ValueError) as error:
         raise BadRequest(f"source: {error}") from error
     changed = 0

@@ -36,7 +36,9 @@ class _Handler(socketserver.StreamRequestHandler):
     disable_nagle_algorithm = True
 
     def handle(self):
-        while head := b"".join(iter(lambda: self.rfile.readline().replace(b"\r\n", b"\n").lstrip(), b"")):
+        while head := b"".join(
+            iter(lambda: self.rfile.readline().replace(b"\r\n", b"\n").lstrip(), b"")
+        ):
             status, headers, body = self.answer(head.decode())
             lines = [f"HTTP/1.1 {status} X", f"Content-Length: {len(body)}", *headers, "", ""]
             self.wfile.write("\r\n".join(lines).encode() + body)
@@ -48,14 +50,19 @@ class _Handler(socketserver.StreamRequestHandler):
             first, last = asked.groups()
             span = Span(int(first), int(last) + 1 if last else None) if first else Span(-int(last))
         try:
-            data, info = _backends[int(number)].download(unquote(key, errors="surrogateescape"), span)
+            data, info = _backends[int(number)].download(
+                unquote(key, errors="surrogateescape"), span
+            )
         except NotFound:
             return 404, [], b"<Code>NoSuchKey</Code>"
         except Transient:
             return 503, [], b""
         except Exception as error:
             return 400, [], pickle.dumps(error)
-        headers = [f'ETag: "{info.generation}"', f"Last-Modified: {formatdate(info.mtime_ns / 1e9)}"]
+        headers = [
+            f'ETag: "{info.generation}"',
+            f"Last-Modified: {formatdate(info.mtime_ns / 1e9)}",
+        ]
         if not (part := span.within(info.size)):
             return 416, [*headers, f"Content-Range: bytes */{info.size}"], b""
         stated = f"Content-Range: bytes {part.start}-{part[-1]}/{info.size}"

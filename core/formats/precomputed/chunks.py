@@ -17,7 +17,6 @@ from arrayfs.core.codecs.chunks import ChunkCodec, Shape, decode_natively
 from arrayfs.core.codecs.decoders import make_decoder
 from arrayfs.core.codecs.metadata import expect, expect_shape
 from arrayfs.core.formats.precomputed import FORMAT, images
-from arrayfs.core.native import Delivery
 from arrayfs.core.io.folder import Folder
 from arrayfs.core.io.plan import Batch
 from arrayfs.core.model.array import Axis

@@ -11,9 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from arrayfs.core.formats.precomputed.chunks import Scale
-from arrayfs.core.native import Delivery
-from arrayfs.core.io.plan import Batch, Packing, KeyPattern, Locations
+from arrayfs.core.io.plan import Batch, KeyPattern, Locations, Packing
 from arrayfs.core.model.chunk_names import ChunkNames, Naming
+from arrayfs.core.native import Delivery
 from arrayfs.core.runtime.context import ReadContext
 
 SUFFIXES = {"gz": "gzip", "br": "brotli", "zstd": "zstd", "xz": "lzma", "bz2": "bz2"}

@@ -17,7 +17,6 @@ from arrayfs.core.codecs.chunks import ChunkCodec, Shape
 from arrayfs.core.formats.zarr import FORMAT
 from arrayfs.core.formats.zarr.keys import namings
 from arrayfs.core.formats.zarr.sharding import NO_FILL, ShardCodec
-from arrayfs.core.native import Delivery
 from arrayfs.core.io.folder import Folder
 from arrayfs.core.io.plan import CELL, Batch, KeyPattern, Location, Locations, LocationTable
 from arrayfs.core.io.source import EXACT
@@ -26,8 +25,9 @@ from arrayfs.core.model.axes import annotate, with_quantities
 from arrayfs.core.model.chunk_names import Chunk, ChunkNames, Naming
 from arrayfs.core.model.chunked import ChunkedArray
 from arrayfs.core.model.marker import Marker
+from arrayfs.core.native import Delivery
 from arrayfs.core.numeric.edges import Edges
-from arrayfs.core.numeric.regions import Cell, Grid, Region
+from arrayfs.core.numeric.regions import Cell, Grid
 from arrayfs.core.runtime.context import ReadContext
 from arrayfs.core.stores.backend import Span
 

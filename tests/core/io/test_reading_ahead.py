@@ -2,6 +2,7 @@
 
 import random
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -55,7 +56,7 @@ async def settle(backend):
 
 async def finish_fetching(paths):
     await trio.testing.wait_all_tasks_blocked()
-    while paths.bucket.store.retrier.in_flight:
+    while paths.bucket.store.source.in_flight:
         await trio.sleep(0.01)
 
 
@@ -81,16 +82,12 @@ class Stalling(Recording):
     remote = True
     stalls_at = None
 
-    def download(self, key, span, pinned, unless, attempt):
-        hung_up = threading.Event()
-        with attempt.interruptible(hung_up.set):
-            attempt.await_reply(lambda: False)
-            if self.stalls_at in range(span.start, span.stop):
-                self.stalls_at = None
-                assert hung_up.wait(10)
-                raise Transient("the reply was cut off")
-            attempt.note_received()
-        return super().download(key, span, pinned, unless, attempt)
+    def download(self, key, span):
+        if self.stalls_at in range(span.start, span.stop):
+            self.stalls_at = None
+            time.sleep(10)
+            raise Transient("it was not asked for again")
+        return super().download(key, span)
 
 
 @pytest.mark.parametrize(("stalls_at", "ahead"), [(None, 16), (10 * MiB, 32)])

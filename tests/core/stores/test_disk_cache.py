@@ -83,9 +83,9 @@ async def test_other_bounds_after_a_restart_fetch_only_what_is_missing(tmp_path)
             await store.read("a", Span(start, start + 100_000), pinned=info)
     async with cached(backend, tmp_path) as store:
         assert (await store.read("a", Span(7, 777_777), pinned=info)).data == data[7:777_777]
-        assert store.fetched_bytes == 0
+        assert store.source.fetched_bytes == 0
         assert (await store.read("a")).data == data
-        assert store.fetched_bytes == MiB - 900_000
+        assert store.source.fetched_bytes == MiB - 900_000
         with pytest.raises(TooLarge):
             await store.read("a", limit=100)
 
@@ -120,13 +120,13 @@ async def test_access_is_confirmed_once_an_object_and_without_data(gcs, tmp_path
     gcs.put("a", data := noise(MiB))
     for _ in range(2):
         gcs.stats()
-        with closing(gcs_backend(gcs)) as backend:
-            async with cached(backend, tmp_path) as store:
-                info = await store.stat("a")
-                gcs.log()
-                for at in range(0, MiB, 256 * KiB):
-                    fetched = await store.read("a", Span(at, at + 256 * KiB), pinned=info)
-                    assert fetched.data == data[at : at + 256 * KiB]
+        backend = gcs_backend(gcs)
+        async with cached(backend, tmp_path) as store:
+            info = await store.stat("a")
+            gcs.log()
+            for at in range(0, MiB, 256 * KiB):
+                fetched = await store.read("a", Span(at, at + 256 * KiB), pinned=info)
+                assert fetched.data == data[at : at + 256 * KiB]
     assert gcs.reads() == {"a": 1} and not gcs.stats()["bytes"]
 
 
@@ -172,7 +172,7 @@ async def test_damage_is_fetched_again_and_mended(tmp_path, damage):
         if round == 0:
             DAMAGE[damage](extent_files(tmp_path))
         if round in (1, 3):
-            assert bool(store.fetched_bytes) == (round == 1)
+            assert bool(store.source.fetched_bytes) == (round == 1)
 
 
 async def test_clearing_under_a_running_store(tmp_path):
@@ -180,7 +180,7 @@ async def test_clearing_under_a_running_store(tmp_path):
         await store.read("a")
         Extents(str(tmp_path), MiB).index.clear()
         assert [(await store.read("a")).data for _ in range(2)] == [b"abc"] * 2
-        assert (store.fetched_bytes, store.disk.hit_bytes, store.disk.errors) == (6, 3, 0)
+        assert (store.source.fetched_bytes, store.disk.hit_bytes, store.disk.errors) == (6, 3, 0)
 
 
 async def test_the_least_recently_used_goes_first_and_files_are_private(tmp_path):
@@ -190,7 +190,7 @@ async def test_the_least_recently_used_goes_first_and_files_are_private(tmp_path
             await store.read("0")
             await store.read(str(number))
             assert disk_bytes(tmp_path) <= 4 * MiB
-        assert store.fetched_bytes == 20 * 500 * KiB
+        assert store.source.fetched_bytes == 20 * 500 * KiB
         assert not any(stat.S_IMODE(path.stat().st_mode) & 0o077 for path in tmp_path.rglob("*"))
         await store.disk.resize(2 * MiB)
         assert disk_bytes(tmp_path) <= 2 * MiB
@@ -266,7 +266,7 @@ def test_several_processes_that_are_killed_leave_a_sound_cache(tmp_path):
     async def reread():
         async with open_paths(tmp_path, cache_dir=str(tmp_path / "cache")) as paths:
             assert await paths.read("big") == data
-            assert paths.bucket.store.fetched_bytes <= len(data)
+            assert paths.bucket.store.source.fetched_bytes <= len(data)
             assert paths.bucket.store.disk.errors == 0
 
     trio.run(reread)
@@ -284,7 +284,7 @@ async def test_a_slab_too_large_for_memory_spills_and_survives_a_restart(module_
     assert list(gcs.reads("spill/v/c/").values()) == [1] * 48
     async with open_paths(gcs_backend(gcs, "spill/"), **options) as paths:
         assert await paths.read("v@/data.raw", MiB) == values.tobytes()
-        assert paths.bucket.store.fetched_bytes == 0
+        assert paths.bucket.store.source.fetched_bytes == 0
 
 
 async def test_a_content_encoding_is_remembered(module_gcs, tmp_path):
@@ -294,4 +294,4 @@ async def test_a_content_encoding_is_remembered(module_gcs, tmp_path):
     for _ in range(2):
         async with open_paths(gcs_backend(module_gcs), cache_dir=str(tmp_path)) as paths:
             np.testing.assert_array_equal(await paths.load("packed@"), values)
-    assert paths.bucket.store.fetched_bytes == 0
+    assert paths.bucket.store.source.fetched_bytes == 0

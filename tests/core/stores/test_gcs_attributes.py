@@ -5,6 +5,7 @@ from urllib.parse import parse_qs, urlsplit
 
 import pytest
 
+from arrayfs.core.native._native import Source
 from arrayfs.core.stores.backend import Attempt, Condition, ObjectInfo
 from arrayfs.core.stores.cloud import ObjectMetadata, Put
 from arrayfs.core.stores.gcs import GcsBackend
@@ -31,7 +32,7 @@ def test_uploads_and_copies_name_the_storage_class_and_the_key(parameter, monkey
     monkeypatch.setattr(backend, "request", request)
     session = backend.session(Put("new", SOURCES[parameter], Condition.ANY, "", ATTRIBUTES))
     with pytest.raises(Sent) as caught:
-        session.commit(Attempt(1))
+        session.commit(Attempt(Source(1)))
     url, body = caught.value.args
     assert parse_qs(urlsplit(url).query)[parameter] == [KEY]
     resource = json.loads(body[body.index(b"{") : body.rindex(b"}") + 1])

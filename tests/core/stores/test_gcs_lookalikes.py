@@ -1,7 +1,6 @@
 """Writes to servers that are not our own fake of GCS."""
 
 import json
-from contextlib import closing
 
 import pytest
 
@@ -22,16 +21,15 @@ def store_at(bucket, url):
 @pytest.mark.parametrize("data", [b"", b"\r\n--\r", noise(600_000)], ids=len)
 async def test_the_emulator_takes_every_kind_of_change(emulator, data):
     store, key = store_at(emulator, emulator.url), "a b/ü%2F?#+&="
-    with closing(store.backend):
-        first = await store.write(key, b"old", replaces=ABSENT)
-        info = await store.write(key, data, replaces=first)
-        with pytest.raises(Changed):
-            await store.write(key, b"late", replaces=first)
-        info = await store.move(key, info, "moved", replaces=ABSENT)
-        assert (await store.read("moved")).data == data
-        await store.delete("moved", expected=info)
-        page = await store.list("")
-        assert not (page.objects or page.folders)
+    first = await store.write(key, b"old", replaces=ABSENT)
+    info = await store.write(key, data, replaces=first)
+    with pytest.raises(Changed):
+        await store.write(key, b"late", replaces=first)
+    info = await store.move(key, info, "moved", replaces=ABSENT)
+    assert (await store.read("moved")).data == data
+    await store.delete("moved", expected=info)
+    page = await store.list("")
+    assert not (page.objects or page.folders)
 
 
 @pytest.mark.parametrize("wrong", [{"size": "3"}, {"crc32c": "AAAAAA=="}])
@@ -43,5 +41,5 @@ async def test_other_bytes_than_were_sent_are_no_success(emulator, wrong):
     with proxying(emulator.url) as proxy:
         proxy.once(misreport)
         store = store_at(emulator, proxy.url)
-        with closing(store.backend), pytest.raises(StoreFailed, match="other bytes"):
+        with pytest.raises(StoreFailed, match="other bytes"):
             await store.write("key", b"data", replaces=ANY)

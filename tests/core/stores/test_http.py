@@ -9,14 +9,13 @@ import socketserver
 import ssl
 import threading
 import time
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 
 import pytest
 
 from arrayfs.core.base.errors import StoreFailed, TimedOut
 from arrayfs.core.io.connect import connect
 from arrayfs.core.runtime.engine import open_engine
-from arrayfs.core.stores import connections, http_client
 from arrayfs.core.stores.backend import Span
 from arrayfs.core.stores.sources import Access, open_backend
 from arrayfs.core.stores.store import Store
@@ -73,8 +72,8 @@ CHUNKED = head(200, "Transfer-Encoding: chunked")
 
 
 async def read(url, span=(0, None), timeout=10):
-    with closing(open_backend(url, Access())) as backend:
-        return (await Store(backend, timeout).read("key", Span(*span))).data
+    backend = open_backend(url, Access())
+    return (await Store(backend, timeout).read("key", Span(*span))).data
 
 
 @pytest.mark.parametrize(
@@ -150,7 +149,8 @@ async def test_a_login_is_sent_to_its_own_server_only_and_shown_nowhere():
 
 async def test_one_failing_object_does_not_hurry_the_others():
     reply = [head(500, "Content-Length: 0")]
-    with scripted(reply) as (url, _), closing(open_backend(url, Access())) as backend:
+    with scripted(reply) as (url, _):
+        backend = open_backend(url, Access())
         store = Store(backend, 1.5)
         with pytest.raises(StoreFailed):
             await store.read("bad")
@@ -207,8 +207,7 @@ def certificate(tmp_path):
     path.write_bytes(
         signed.public_bytes(pem) + key.private_bytes(pem, serialization.PrivateFormat.PKCS8, plain)
     )
-    yield path
-    http_client._tls_context.cache_clear()
+    return path
 
 
 async def test_https_checks_the_certificate(certificate, monkeypatch):
@@ -219,7 +218,6 @@ async def test_https_checks_the_certificate(certificate, monkeypatch):
         with pytest.raises(StoreFailed, match="bad certificate"):
             await read(url)
         monkeypatch.setenv("SSL_CERT_FILE", str(certificate))
-        http_client._tls_context.cache_clear()
         assert await read(url) == body
 
 
@@ -251,7 +249,6 @@ def trusted(certificate, monkeypatch):
     monkeypatch.setenv("SSL_CERT_FILE", str(certificate))
     for name in "http_proxy", "https_proxy", "no_proxy":
         monkeypatch.setenv(name, "")
-    http_client._tls_context.cache_clear()
     return context
 
 
@@ -263,9 +260,9 @@ async def test_https_goes_through_either_kind_of_proxy(trusted, monkeypatch, enc
         scripted(*replies, tls=trusted) as (url, requests),
     ):
         monkeypatch.setenv("https_proxy", proxy)
-        with closing(open_backend(url, Access())) as backend:
-            for _ in replies:
-                assert (await Store(backend, 20).read("key")).data == LONG
+        backend = open_backend(url, Access())
+        for _ in replies:
+            assert (await Store(backend, 20).read("key")).data == LONG
     assert len(heads) == 1 and "Proxy-Authorization: Basic" in heads[0]
     assert "Proxy-Authorization" not in "".join(requests)
 
@@ -287,43 +284,29 @@ async def test_a_password_is_never_sent_in_clear_to_another_kind_of_proxy(monkey
     assert "Proxy-Authorization" not in "".join(requests) and "secret" not in str(failure.value)
 
 
-@pytest.fixture(params=["gathered", "a record at a time"])
-def tls(request, trusted, monkeypatch):
-    found, find = [], connections.addresses_for
-
-    def addresses_for(connected):
-        found.append(find(connected))
-        return found[-1] if request.param == "gathered" else None
-
-    monkeypatch.setattr(connections, "addresses_for", addresses_for)
-    yield trusted
-    assert found
-    assert all(found) or not hasattr(ssl._ssl, "__file__")
-
-
 LONG = noise(3_000_000)
 LONG_HEAD = head(200, f"Content-Length: {len(LONG)}", 'ETag: "1"')
 
 
-async def test_an_https_body_may_come_in_fits_and_starts(tls):
+async def test_an_https_body_may_come_in_fits_and_starts(trusted):
     parts = [LONG[:5], 0.1, LONG[5:70_000], 0.01, LONG[70_000:-1], 0.1, LONG[-1:]]
-    with scripted([LONG_HEAD, *parts], [head(200), LONG, HANG_UP], tls=tls) as (url, requests):
+    with scripted([LONG_HEAD, *parts], [head(200), LONG, HANG_UP], tls=trusted) as (url, requests):
         assert [await read(url), await read(url)] == [LONG, LONG]
     assert len(requests) == 2
 
 
 @pytest.mark.parametrize("fault", [[HANG_UP], [FORGED_RECORD, LONG[1_000_000:]]])
-async def test_an_https_body_is_resumed_where_it_broke_off(tls, fault):
+async def test_an_https_body_is_resumed_where_it_broke_off(trusted, fault):
     stated = f"Content-Range: bytes 1000000-2999999/{len(LONG)}"
     rest = [head(206, "Content-Length: 2000000", 'ETag: "1"', stated), LONG[1_000_000:]]
-    with scripted([LONG_HEAD, LONG[:1_000_000], *fault], rest, tls=tls) as (url, requests):
+    with scripted([LONG_HEAD, LONG[:1_000_000], *fault], rest, tls=trusted) as (url, requests):
         assert await read(url) == LONG
     assert "bytes=1000000-" in requests[1]
 
 
-async def test_a_silent_https_body_times_out(tls):
+async def test_a_silent_https_body_times_out(trusted):
     with (
-        scripted([LONG_HEAD, LONG[:100_000], 5], [5], tls=tls) as (url, _),
+        scripted([LONG_HEAD, LONG[:100_000], 5], [5], tls=trusted) as (url, _),
         pytest.raises(TimedOut),
     ):
         await read(url, timeout=0.5)
@@ -334,6 +317,6 @@ async def test_logins_that_differ_in_the_password_alone_share_no_cached_bytes():
     with scripted(OK, other) as (url, _):
         async with open_engine(64 << 20) as engine:
             for login, expected in ("token:one@", b"abcdef"), ("token:two@", b"ABCDEF"):
-                with closing(open_backend(url.replace("//", f"//{login}"), Access())) as backend:
-                    folder = connect(engine, backend, ttl=60, timeout=10).folder("", 0)
-                    assert (await folder.read("key", limit=6)).data == expected
+                backend = open_backend(url.replace("//", f"//{login}"), Access())
+                folder = connect(engine, backend, ttl=60, timeout=10).folder("", 0)
+                assert (await folder.read("key", limit=6)).data == expected

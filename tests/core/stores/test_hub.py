@@ -5,7 +5,7 @@ import re
 import sys
 import threading
 import urllib.request
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qs, quote, unquote, urlsplit
 
@@ -109,9 +109,9 @@ def hub():
 async def test_two_commits_of_one_branch_share_no_cached_bytes(hub):
     async with open_engine(64 << 20) as engine:
         for hub.refs["main"], expected in (FIRST, b"one"), (SECOND, b"two"):
-            with closing(open_backend("hf://org/repo", Access(True, hub.url))) as backend:
-                folder = connect(engine, backend, ttl=60, timeout=10).folder("", 0)
-                assert (await folder.read("é #?.txt", limit=3)).data == expected
+            backend = open_backend("hf://org/repo", Access(True, hub.url))
+            folder = connect(engine, backend, ttl=60, timeout=10).folder("", 0)
+            assert (await folder.read("é #?.txt", limit=3)).data == expected
 
 
 async def test_it_stays_at_its_commit(hub):

@@ -9,9 +9,12 @@ from arrayfs.core.stores import local_scans
 
 @pytest.fixture(autouse=True)
 def small_scans(monkeypatch):
-    for name, value in dict(
-        _BLOCK_NAMES=7, _SMALL_FOLDER=1000, _LEAST_WINDOW=500, _MOST_WINDOW=5000
-    ).items():
+    for name, value in {
+        "_BLOCK_NAMES": 7,
+        "_SMALL_FOLDER": 1000,
+        "_LEAST_WINDOW": 500,
+        "_MOST_WINDOW": 5000,
+    }.items():
         monkeypatch.setattr(local_scans, name, value)
 
 

@@ -2,7 +2,6 @@
 
 import math
 import os
-from contextlib import closing
 
 import pytest
 import trio
@@ -137,13 +136,13 @@ async def test_a_key_cannot_leave_the_source(subject):
             await subject.store.write(key, b"", replaces=ANY)
 
 
-@pytest.mark.parametrize("source", ["http://127.0.0.1:1/x", "hf://org/repo"])
+@pytest.mark.parametrize("source", ["http://store.invalid/x", "hf://org/repo"])
 async def test_web_sources_are_read_only(source):
-    with closing(open_backend(source, Access(True, "http://127.0.0.1:1"))) as backend:
-        with pytest.raises(ReadOnly):
-            await Store(backend, 1).write("key", b"", replaces=ANY)
-        with pytest.raises(ReadOnly):
-            await Store(backend, 1).delete("key")
+    backend = open_backend(source, Access(True, "http://store.invalid"))
+    with pytest.raises(ReadOnly):
+        await Store(backend, 1).write("key", b"", replaces=ANY)
+    with pytest.raises(ReadOnly):
+        await Store(backend, 1).delete("key")
 
 
 async def test_a_confined_source_is_not_left_by_a_link(tmp_path):

@@ -1,7 +1,6 @@
 """One suite for every kind of store, each against a real server or folder."""
 
 import os
-from contextlib import closing
 
 import pytest
 import trio
@@ -45,8 +44,7 @@ def make_subject(request, monkeypatch):
             monkeypatch.setenv(name, value)
         endpoint = bucket.url if kind in ("gs", "s3") else None
         backend = open_backend(f"{source}/{root}", Access(kind == "gs", endpoint))
-    with closing(backend):
-        yield Subject(bucket, backend, root)
+    yield Subject(bucket, backend, root)
 
 
 subject = pytest.fixture(

@@ -1,7 +1,6 @@
 """Writes to GCS and S3 through a proxy that fails requests, damages them and loses replies."""
 
 import os
-from contextlib import closing
 from urllib.parse import parse_qs, urlsplit
 
 import pytest
@@ -57,8 +56,7 @@ def cloud(request, monkeypatch):
         monkeypatch.setenv(name, value)
     with proxying(bucket.url) as proxy:
         cloud = Cloud(request.param, bucket, proxy)
-        with closing(cloud.store.backend):
-            yield cloud
+        yield cloud
 
 
 async def test_a_lost_reply_is_no_conflict(cloud):
@@ -188,7 +186,7 @@ async def test_bytes_damaged_on_their_way_are_sent_again_or_refused(cloud):
 
     cloud.proxy.once(damage)
     await cloud.store.write("key", b"good", replaces=ABSENT)
-    cloud.store.retrier.failure_timeout = 0.2
+    cloud.store.source.limit_failures(0.2)
     cloud.proxy.once(damage, when=lambda exchange: b"good" in exchange.body)
     with pytest.raises(StoreFailed):
         await cloud.store.write("key", b"good" + cloud.large(), replaces=ANY)

@@ -2,7 +2,7 @@
 
 import gzip
 from collections import Counter
-from contextlib import closing, contextmanager
+from contextlib import closing
 
 import pytest
 import trio
@@ -31,13 +31,12 @@ class Counting(MemoryBackend):
         self.reads = []
         self.refuses = False
 
-    @contextmanager
-    def download(self, key, span, *rest):
+    def download(self, key, span):
         if self.refuses:
             raise Denied("refused")
-        with super().download(key, span, *rest) as reply:
-            self.reads.append((key, len(span.within(reply.size))))
-            yield reply
+        data, info = super().download(key, span)
+        self.reads.append((key, len(span.within(info.size))))
+        return data, info
 
     def take(self):
         """Requests and bytes by key, since the last call."""
