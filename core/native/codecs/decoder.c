@@ -136,31 +136,6 @@ static bool deliver_stored(
     return ok;
 }
 
-/* Each row goes from the planes of its block straight into place. */
-WIDE_VECTORS
-static bool deliver_rows(
-    Frame *frame, size_t offset, const Walk *walk, size_t size, const View *to, Fault *fault
-) {
-    const int rank = walk->rank - 1;
-    const bool streams =
-        is_far_flung(to) && is_worth_streaming(to->data, walk->axes[rank - 1].to, size);
-    const size_t most = streams ? STRETCH : size;
-    _Alignas(LINE) char made[STRETCH];
-    bool ok = true;
-    Cursor row;
-    start_walk(&row, rank);
-    do {
-        for (size_t at = 0; ok && at < size; at += most) {
-            const size_t part = LESSER(most, size - at);
-            char *target = to->data + row.to + at;
-            ok = frame_read(frame, offset + row.from + at, part, streams ? made : target, fault);
-            if (ok && streams) stream_bytes(target, made, part);
-        }
-    } while (ok && advance(&row, walk->axes, rank));
-    finish_streaming();
-    return ok;
-}
-
 /* How many indices of `axis`, the slowest of `from`, to decode at a time. */
 static int64_t band_height(
     const Frame *frame, const Delivery *delivery, const View *from, const View *to, int axis
@@ -216,7 +191,7 @@ static bool deliver_frame(
         const Axis last = walk.axes[walk.rank - 1];
         const size_t size = last.count * decoder->itemsize;
         if (last.from == (int64_t)decoder->itemsize && last.to == last.from && size >= SHORTEST_ROW)
-            return deliver_rows(frame, offset, &walk, size, to, fault);
+            return frame_place(frame, offset, &walk, size, to, fault);
     }
     return deliver_bands(decoder, frame, offset, from, delivery, to, fault);
 }

@@ -111,6 +111,59 @@ bool frame_read(Frame *frame, size_t offset, size_t size, char *to, Fault *fault
     return true;
 }
 
+/* Whole lines of the present block go from its planes to memory through nothing but registers. */
+INLINE void stream_lines(char *to, const Frame *frame, int planes, size_t offset, size_t size) {
+    const char *from[MOST_PLANES];
+    for (int plane = 0; plane < planes; plane++)
+        from[plane] = frame->plane[plane] + (offset - frame->start) / planes;
+    for (size_t at = 0; at < size; at += 2 * LINE) {
+        _Alignas(LINE) char lines[2 * LINE];
+        weave(lines, from, planes, at / planes, sizeof lines / planes);
+        stream_line(to + at, lines);
+        stream_line(to + at + LINE, lines + LINE);
+    }
+}
+
+INLINE bool stream_row(Frame *frame, size_t offset, size_t size, char *to, Fault *fault) {
+    if (offset >= frame->start && offset + size <= frame->stop && (uintptr_t)to % LINE == 0 &&
+        size % (2 * LINE) == 0 && !(offset & (frame->planes - 1))) {
+        switch (frame->planes) {
+        case 1: stream_lines(to, frame, 1, offset, size); return true;
+        case 2: stream_lines(to, frame, 2, offset, size); return true;
+        case 4: stream_lines(to, frame, 4, offset, size); return true;
+        }
+    }
+    _Alignas(LINE) char made[STRETCH];
+    for (size_t at = 0; at < size; at += STRETCH) {
+        const size_t part = LESSER(STRETCH, size - at);
+        if (!frame_read(frame, offset + at, part, made, fault)) return false;
+        stream_bytes(to + at, made, part);
+    }
+    return true;
+}
+
+WIDE_VECTORS
+bool frame_place(
+    Frame *frame, size_t offset, const Walk *walk, size_t size, const View *to, Fault *fault
+) {
+    const int rank = walk->rank - 2;
+    const Axis rows = walk->axes[rank];
+    const bool streams = is_far_flung(to) && is_worth_streaming(to->data, rows.to, size);
+    bool ok = true;
+    Cursor at;
+    start_walk(&at, rank);
+    do {
+        for (int64_t row = 0; ok && row < rows.count; row++) {
+            const size_t source = offset + at.from + row * rows.from;
+            char *target = to->data + at.to + row * rows.to;
+            ok = streams ? stream_row(frame, source, size, target, fault)
+                         : frame_read(frame, source, size, target, fault);
+        }
+    } while (ok && advance(&at, walk->axes, rank));
+    finish_streaming();
+    return ok;
+}
+
 bool undo_blosc(const Step *step, Slice stored, Allocate *allocate, Held *made, Fault *fault) {
     Frame frame;
     if (!frame_open(&frame, stored, step->limit, fault)) return false;

@@ -7,6 +7,7 @@
 #pragma once
 
 #include "codecs/steps.h"
+#include "codecs/views.h"
 
 typedef struct {
     Slice stored; /* The caller's, who keeps it until the frame is closed. */
@@ -27,3 +28,8 @@ const char *frame_plain_bytes(const Frame *frame);
 
 /* Decode `size` bytes from `offset`, which lie within the frame. Other blocks are not looked at. */
 bool frame_read(Frame *frame, size_t offset, size_t size, char *to, Fault *fault);
+
+/* The same for rows of `size` bytes, which are the last axis of `walk`. The frame has planes. */
+bool frame_place(
+    Frame *frame, size_t offset, const Walk *walk, size_t size, const View *to, Fault *fault
+);

@@ -4,8 +4,6 @@
 #include <inttypes.h>
 #include <isa-l/crc.h>
 
-#include "codecs/vectors.h"
-
 bool reserve(size_t size, Allocate *allocate, Held *made, Fault *fault) {
     scratch_release(made->blob);
     if (!(made->blob = allocate(size, fault))) return false;
@@ -83,18 +81,8 @@ UNDO_CHECKSUM(adler32)
 UNDO_CHECKSUM(crc32)
 UNDO_CHECKSUM(crc32c)
 
-/* With a constant for `width`, the compiler turns this into vector shuffles. */
-INLINE void weave(
-    char *restrict to, const char *const *planes, int width, size_t first, size_t count
-) {
-    const char *from[MOST_PLANES];
-    for (int byte = 0; byte < width; byte++) from[byte] = planes[byte] + first;
-    for (size_t at = 0; at < count; at++)
-        for (int byte = 0; byte < width; byte++) to[at * width + byte] = from[byte][at];
-}
-
 WIDE_VECTORS
-void unshuffle(char *restrict to, const char *const *planes, int width, size_t first, size_t count) {
+void unshuffle(char *to, const char *const *planes, int width, size_t first, size_t count) {
     switch (width) {
     case 1: copy_bytes(to, planes[0] + first, count); break;
     case 2: weave(to, planes, 2, first, count); break;

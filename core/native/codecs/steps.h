@@ -2,6 +2,7 @@
 #pragma once
 
 #include "codecs/scratch.h"
+#include "codecs/vectors.h"
 
 /* Bytes that lie in `blob`, which they own; or, if that is NULL, in somebody else's memory. */
 typedef struct {
@@ -39,9 +40,20 @@ bool check_stated(const char *name, uint64_t size, size_t limit, Fault *fault);
 /* Make `held` own its bytes, in a lasting buffer that is not much larger than they are. */
 bool make_lasting(Held *held, Fault *fault);
 
-/* `count` elements of `width` bytes, whose n-th bytes lie together from `planes[n] + first`. */
 enum { MOST_PLANES = 16 };
+
+/* `count` elements of `width` bytes, whose n-th bytes lie together from `planes[n] + first`. */
 void unshuffle(char *to, const char *const *planes, int width, size_t first, size_t count);
+
+/* The same, which the compiler turns into vector shuffles if `width` is a constant. */
+INLINE void weave(
+    char *restrict to, const char *const *planes, int width, size_t first, size_t count
+) {
+    const char *from[MOST_PLANES];
+    for (int byte = 0; byte < width; byte++) from[byte] = planes[byte] + first;
+    for (size_t at = 0; at < count; at++)
+        for (int byte = 0; byte < width; byte++) to[at * width + byte] = from[byte][at];
+}
 
 static inline uint32_t little_u32(const char *bytes) {
     uint32_t value;

@@ -38,16 +38,21 @@ INLINE void copy_bytes(char *restrict to, const char *restrict from, size_t size
     memcpy(to + size - 16, from + size - 16, 16);
 }
 
-/* A plain store first reads the line from memory. These do not. End with `finish_streaming`. */
-INLINE void stream_bytes(char *to, const char *from, size_t size) {
+/* A plain store first reads the line from memory. This does not. End with `finish_streaming`. */
+INLINE void stream_line(char *to, const char *from) {
 #ifdef __SSE2__
+    for (int part = 0; part < LINE / 16; part++)
+        _mm_stream_si128((__m128i *)to + part, _mm_loadu_si128((const __m128i *)from + part));
+#else
+    memcpy(to, from, LINE);
+#endif
+}
+
+INLINE void stream_bytes(char *to, const char *from, size_t size) {
     const size_t head = LESSER(size, -(uintptr_t)to % LINE);
     if (head) copy_bytes(to, from, head);
     to += head, from += head, size -= head;
-    for (; size >= LINE; to += LINE, from += LINE, size -= LINE)
-        for (int part = 0; part < LINE / 16; part++)
-            _mm_stream_si128((__m128i *)to + part, _mm_loadu_si128((const __m128i *)from + part));
-#endif
+    for (; size >= LINE; to += LINE, from += LINE, size -= LINE) stream_line(to, from);
     if (size) copy_bytes(to, from, size);
 }
 
