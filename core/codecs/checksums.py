@@ -1,16 +1,7 @@
 """CRC-32C, the Castagnoli checksum, which is not zlib's."""
 
-import google_crc32c
-import numpy as np
-
+from arrayfs.core.native import crc32c as crc32c
 from arrayfs.core.runtime.buffers import Bytes
-
-
-def crc32c(data: Bytes, previous: int = 0) -> int:
-    """Continues from `previous`, as `zlib.crc32` does."""
-    # The library refuses a memoryview, but takes an array over the same bytes.
-    buffer = data if isinstance(data, bytes) else np.frombuffer(data, np.uint8)
-    return int(google_crc32c.extend(previous, buffer))
 
 
 def mask(crc: int) -> int:

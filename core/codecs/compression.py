@@ -14,6 +14,7 @@ from arrayfs.core.base.limits import MiB
 from arrayfs.core.native import undo_step
 from arrayfs.core.runtime.buffers import Bytes, allocate
 
+# For the modules that read Zstandard as a stream.
 if sys.version_info >= (3, 14):
     from compression import zstd as zstd
 else:

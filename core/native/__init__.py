@@ -7,6 +7,7 @@ try:
     from arrayfs.core.native._native import (
         Decoder,
         Delivery,
+        crc32c,
         new_cast,
         new_copy,
         new_reduction,
@@ -22,6 +23,7 @@ __all__ = [
     "Delivery",
     "Step",
     "address_in",
+    "crc32c",
     "new_cast",
     "new_copy",
     "new_reduction",

@@ -15,15 +15,15 @@ _WORTHWHILE_BYTES = 16 * KiB
 
 def place(out: NDArray[Any], values: NDArray[Any]) -> None:
     """`out[...] = values`, for arrays that share no memory."""
-    if is_worth_native(out) and out.dtype == values.dtype and not out.dtype.hasobject:
+    if is_worth_native(out, values) and out.dtype == values.dtype and not out.dtype.hasobject:
         new_copy(out.itemsize).deliver(np.broadcast_to(values, out.shape), out)
     else:
         out[...] = values
 
 
-def is_worth_native(out: NDArray[Any]) -> bool:
+def is_worth_native(out: NDArray[Any], values: NDArray[Any]) -> bool:
     """For a few values, NumPy is quicker than letting go of the GIL."""
-    return out.nbytes >= _WORTHWHILE_BYTES and out.ndim <= RANK
+    return out.nbytes >= _WORTHWHILE_BYTES and values.ndim <= out.ndim <= RANK
 
 
 def laid_out(chunk: NDArray[Any], layout: Layout) -> Bytes:

@@ -68,7 +68,7 @@ def cast(array: Array, dtype: DType) -> Array:
 
 
 def convert(values: NDArray[Any], out: NDArray[Any]) -> None:
-    if is_worth_native(out) and (delivery := casting(values.dtype, out.dtype)):
+    if is_worth_native(out, values) and (delivery := casting(values.dtype, out.dtype)):
         delivery.deliver(np.broadcast_to(values, out.shape), out)
         return
     source, target = kind_of(values.dtype), kind_of(out.dtype)

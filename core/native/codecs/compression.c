@@ -74,9 +74,9 @@ static bool inflate_member(int wrapper, Slice *rest, Output *output, Fault *faul
     const uint8_t *const end = state->next_in + rest->size;
     uint8_t discarded[16 * KiB];
     while (state->block_state != ISAL_BLOCK_FINISH) {
-        const bool fits = output->size < output->room;
-        const uint32_t room = fits ? LESSER(output->room - output->size, 1024 * MiB) : sizeof discarded;
-        state->next_out = fits ? (uint8_t *)output->to + output->size : discarded;
+        const size_t left = output->room - LESSER(output->size, output->room);
+        const uint32_t room = left ? LESSER(left, 1024 * MiB) : sizeof discarded;
+        state->next_out = left ? (uint8_t *)output->to + output->size : discarded;
         state->avail_out = room;
         const uint32_t fed = state->avail_in = LESSER(end - state->next_in, 1024 * MiB);
         const int code = isal_inflate(state);
@@ -126,7 +126,8 @@ Blob *gunzip(Slice stored, size_t limit, Slice *content, Fault *fault) {
 static bool fail_zstd(size_t code, Fault *fault) {
     if (ZSTD_getErrorCode(code) == ZSTD_error_memory_allocation)
         return fail(fault, NO_MEMORY, "no memory for the window of a zstd frame");
-    return fail(fault, DAMAGED, "the zstd data is damaged or truncated: %s", ZSTD_getErrorName(code));
+    return fail(fault, DAMAGED, "the zstd data is damaged or truncated: %s",
+                ZSTD_getErrorName(code));
 }
 
 /* This needs a window of up to 128 MiB, which the thread's own context would keep. */
@@ -187,8 +188,9 @@ bool undo_lz4(const Step *step, Slice stored, Allocate *allocate, Held *made, Fa
     if (!check_stated("lz4", size, step->limit, fault)) return false;
     if (size <= INT32_MAX && stored.size <= INT32_MAX) {
         if (!reserve(size, allocate, made, fault)) return false;
-        char *to = made->blob->data;
-        if (LZ4_decompress_safe(stored.data + 4, to, stored.size - 4, size) == (int)size) return true;
+        const int found =
+            LZ4_decompress_safe(stored.data + 4, made->blob->data, stored.size - 4, size);
+        if (found == (int)size) return true;
     }
     return fail(fault, DAMAGED, "the lz4 data is damaged or truncated");
 }

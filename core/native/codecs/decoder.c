@@ -3,7 +3,6 @@
 #include "codecs/delivery.h"
 #include "codecs/frames.h"
 #include "codecs/labels.h"
-#include "codecs/vectors.h"
 
 enum { BAND_BYTES = 64 * KiB, SHORTEST_ROW = 32 };
 
@@ -35,7 +34,8 @@ static size_t select_from(const View *whole, const Selection *wanted, View *part
     for (int axis = 0; axis < whole->rank; axis++) {
         offset += wanted->start[axis] * whole->strides[axis];
         part->shape[axis] = wanted->count[axis];
-        part->strides[axis] = wanted->count[axis] > 1 ? wanted->step[axis] * whole->strides[axis] : 0;
+        const int64_t step = wanted->count[axis] > 1 ? wanted->step[axis] : 0;
+        part->strides[axis] = step * whole->strides[axis];
     }
     return offset;
 }
@@ -58,8 +58,9 @@ static bool open_chunk(
         if (chunk->size && span_of(values, decoder->itemsize) > chunk->size)
             return fail(fault, DAMAGED, "the strides of the chunk reach past its end");
     } else {
-        if (decoder->arrangement != N5) memcpy(values->shape, extent, values->rank * sizeof *extent);
-        else if (!read_n5_header(&decoder->chunk, stored, values->shape, &chunk->held.bytes, fault))
+        memcpy(values->shape, extent, values->rank * sizeof *extent);
+        if (decoder->arrangement == N5 &&
+            !read_n5_header(&decoder->chunk, stored, values->shape, &chunk->held.bytes, fault))
             return false;
         chunk->size = make_fortran(values, decoder->itemsize);
     }
@@ -116,12 +117,20 @@ static bool unpack(
     return !falls_short(&chunk->values, extent) || pad(decoder, extent, allocate, chunk, fault);
 }
 
-/* As `deliver_part`, for values in their stored byte order. */
-static bool deliver_stored(
+/* As `deliver_part`, for values in their stored byte order and in memory that we may change. */
+static bool deliver_own(
     const Decoder *decoder, const Delivery *delivery, const View *from, const View *to,
     bool streams, Fault *fault
 ) {
-    if (!decoder->swap_count) return deliver_part(delivery, from, to, streams, fault);
+    if (decoder->swap_count) swap_bytes(decoder, from->data, span_of(from, decoder->itemsize));
+    return deliver_part(delivery, from, to, streams, fault);
+}
+
+/* As `deliver`, for values in their stored byte order and in somebody else's memory. */
+static bool deliver_stored(
+    const Decoder *decoder, const Delivery *delivery, const View *from, const View *to, Fault *fault
+) {
+    if (!decoder->swap_count) return deliver(delivery, from, to, fault);
     int order[MOST_RANK];
     sort_axes(from, order);
     View swapped = *from;
@@ -131,7 +140,7 @@ static bool deliver_stored(
     swapped.data = scratch->data;
     copy_view(decoder->itemsize, from, &swapped, false);
     swap_bytes(decoder, swapped.data, size);
-    const bool ok = deliver_part(delivery, &swapped, to, streams, fault);
+    const bool ok = deliver(delivery, &swapped, to, fault);
     scratch_release(scratch);
     return ok;
 }
@@ -170,7 +179,7 @@ static bool deliver_bands(
         target.shape[axis] = (band.shape[axis] - 1) / factor + 1;
         const size_t start = offset + at * from->strides[axis];
         ok = frame_read(frame, start, span_of(&band, decoder->itemsize), band.data, fault) &&
-             deliver_stored(decoder, delivery, &band, &target, streams, fault);
+             deliver_own(decoder, delivery, &band, &target, streams, fault);
     }
     scratch_release(scratch);
     return ok;
@@ -183,7 +192,7 @@ static bool deliver_frame(
     const char *plain = frame_plain_bytes(frame);
     if (plain) {
         from->data = (char *)plain + offset;
-        return deliver_stored(decoder, delivery, from, to, is_far_flung(to), fault);
+        return deliver_stored(decoder, delivery, from, to, fault);
     }
     if (frame->planes && is_copy(delivery) && !decoder->swap_count) {
         Walk walk;
@@ -223,7 +232,8 @@ static bool decode_elements(
     if (!unpack(decoder, extent, scratch_new, chunk, fault)) return false;
     View from;
     from.data = chunk->values.data + select_from(&chunk->values, wanted, &from);
-    return deliver_stored(decoder, delivery, &from, to, is_far_flung(to), fault);
+    if (!chunk->held.blob) return deliver_stored(decoder, delivery, &from, to, fault);
+    return deliver_own(decoder, delivery, &from, to, is_far_flung(to), fault);
 }
 
 static bool place_labels(
@@ -276,7 +286,8 @@ Blob *decode_whole(
         const Selection all = {{0}, {extent[0], extent[1], extent[2], extent[3]}, {1, 1, 1, 1}};
         ok = unpack_labels(decoder, &all, lasting_new, &chunk, fault);
     } else {
-        ok = unpack(decoder, extent, lasting_new, &chunk, fault) && make_lasting(&chunk.held, fault);
+        ok = unpack(decoder, extent, lasting_new, &chunk, fault) &&
+             make_lasting(&chunk.held, fault);
     }
     if (!ok) {
         blob_release(chunk.held.blob);
@@ -307,5 +318,5 @@ bool deliver_plain(
     if (start < offset || start - offset + span_of(&from, decoder->itemsize) > part.size)
         return fail(fault, DAMAGED, "truncated: the chunk ends before the values that are wanted");
     from.data = (char *)part.data + (start - offset);
-    return deliver_stored(decoder, delivery, &from, to, is_far_flung(to), fault);
+    return deliver_stored(decoder, delivery, &from, to, fault);
 }

@@ -21,8 +21,8 @@ static bool is_usual(const Frame *frame) {
 
 bool frame_open(Frame *frame, Slice stored, size_t limit, Fault *fault) {
     if (stored.size < HEADER)
-        return fail(fault, DAMAGED, "the blosc frame is truncated: %zu bytes cannot hold its header",
-                    stored.size);
+        return fail(fault, DAMAGED,
+                    "the blosc frame is truncated: %zu bytes cannot hold its header", stored.size);
     const size_t size = little_u32(stored.data + 4), block = little_u32(stored.data + 8);
     const size_t length = little_u32(stored.data + 12);
     if (length > stored.size)

@@ -80,8 +80,8 @@ bool decode_labels(
     const View *to, Fault *fault
 ) {
     if (stored.size % 4 || stored.size / 4 < (size_t)extent[3])
-        return fail(fault, DAMAGED, "truncated: %zu bytes are not the words of a segmentation chunk",
-                    stored.size);
+        return fail(fault, DAMAGED,
+                    "truncated: %zu bytes are not the words of a segmentation chunk", stored.size);
     Axis axes[3];
     for (int at = 0; at < 3; at++) {
         const int64_t step = wanted->count[at] > 1 ? wanted->step[at] : 1;

@@ -9,7 +9,8 @@ enum { PLAIN, COUNTED, LIST_BYTES = 100 };
 static const char *listed(char *text, const int64_t *shape, int rank) {
     size_t used = *text = 0;
     for (int axis = 0; axis < rank && used < LIST_BYTES; axis++)
-        used += snprintf(text + used, LIST_BYTES - used, "%s%" PRId64, axis ? ", " : "", shape[axis]);
+        used += snprintf(text + used, LIST_BYTES - used, "%s%" PRId64,
+                         axis ? ", " : "", shape[axis]);
     return text;
 }
 
@@ -26,7 +27,8 @@ bool read_n5_header(const View *full, Slice stored, int64_t *shape, Slice *body,
     if (mode != PLAIN && mode != COUNTED)
         return fail(fault, DAMAGED, "the block has mode %d, so it holds no array", mode);
     if (rank != full->rank)
-        return fail(fault, DAMAGED, "the block has %d axes where the array has %d", rank, full->rank);
+        return fail(fault, DAMAGED, "the block has %d axes where the array has %d", rank,
+                    full->rank);
     const size_t size = 4 + 4 * (rank + mode);
     if (stored.size < size) return fail_truncated(stored, fault);
     for (int axis = 0; axis < rank; axis++) shape[axis] = big_u32(stored.data + 4 + 4 * axis);

@@ -136,13 +136,17 @@ struct Reduction {
 ALL_REDUCTIONS(DEFINE)
 
 bool choose_reduction(Delivery *delivery, const char *type, const char *method) {
-    enum { MOST_ORDERED = 16 }; /* Along a longer axis NumPy adds floats in another order. */
+    enum {
+        MOST_ORDERED = 16,    /* Along a longer axis NumPy adds floats in another order. */
+        MOST_FACTOR = 1 << 16 /* A row of totals holds at least one whole run. */
+    };
     static const Reduction known[] = {ALL_REDUCTIONS(ENTRY)};
     int64_t block = 1, longest = 1;
     for (int axis = 0; axis < delivery->rank; axis++) {
         if (__builtin_mul_overflow(block, delivery->factors[axis], &block)) return false;
         longest = GREATER(longest, delivery->factors[axis]);
     }
+    if (longest > MOST_FACTOR) return false;
     for (const Reduction *each = known; each < known + sizeof known / sizeof *known; each++) {
         if (strcmp(each->type, type) || strcmp(each->method, method)) continue;
         if (block > each->largest_block || (each->is_ordered && longest > MOST_ORDERED)) continue;
@@ -207,7 +211,8 @@ static bool reduce_axes(
     char *to, Fault *fault
 ) {
     const Reduced last = axes[--rank];
-    const int64_t most = LESSER(last.count, GREATER(1, ROW_TOTALS / lanes / last.factor) * last.factor);
+    const int64_t most_blocks = GREATER(1, ROW_TOTALS / lanes / last.factor);
+    const int64_t most = LESSER(last.count, most_blocks * last.factor);
     Blocks blocks = {reduction, .row_bytes = most * lanes * reduction->total_size};
     Blob *totals = scratch_new(blocks.row_bytes * (reduction->is_ordered ? rank + 1 : 1), fault);
     if (!totals) return false;

@@ -46,11 +46,17 @@ bool make_lasting(Held *held, Fault *fault) {
 
 typedef uint32_t Checksum(const unsigned char *data, size_t size);
 
-static uint32_t crc32c_of(const unsigned char *data, size_t size) {
-    uint32_t crc = UINT32_MAX;
-    for (size_t part; size; data += part, size -= part) /* ISA-L takes an int for the size. */
-        crc = crc32_iscsi((unsigned char *)data, part = LESSER(size, 1024 * MiB), crc);
+uint32_t extend_crc32c(uint32_t previous, Slice bytes) {
+    uint32_t crc = ~previous;
+    for (size_t at = 0, part; at < bytes.size; at += part) {
+        part = LESSER(bytes.size - at, 1024 * MiB); /* ISA-L takes an int for the size. */
+        crc = crc32_iscsi((unsigned char *)bytes.data + at, part, crc);
+    }
     return ~crc;
+}
+
+static uint32_t crc32c_of(const unsigned char *data, size_t size) {
+    return extend_crc32c(0, (Slice){(const char *)data, size});
 }
 
 static uint32_t crc32_of(const unsigned char *data, size_t size) {
@@ -64,7 +70,8 @@ static uint32_t adler32_of(const unsigned char *data, size_t size) {
 static bool verify(
     const char *name, Checksum *checksum, bool is_first, Slice stored, Held *made, Fault *fault
 ) {
-    if (stored.size < 4) return fail(fault, DAMAGED, "truncated: too short for its %s checksum", name);
+    if (stored.size < 4)
+        return fail(fault, DAMAGED, "truncated: too short for its %s checksum", name);
     const Slice body = made->bytes = (Slice){stored.data + 4 * is_first, stored.size - 4};
     const uint32_t stated = little_u32(is_first ? stored.data : stored.data + body.size);
     return checksum((const unsigned char *)body.data, body.size) == stated ||

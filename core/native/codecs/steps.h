@@ -40,6 +40,9 @@ bool check_stated(const char *name, uint64_t size, size_t limit, Fault *fault);
 /* Make `held` own its bytes, in a lasting buffer that is not much larger than they are. */
 bool make_lasting(Held *held, Fault *fault);
 
+/* The Castagnoli checksum of some bytes, continued from that of the bytes before them. */
+uint32_t extend_crc32c(uint32_t previous, Slice bytes);
+
 enum { MOST_PLANES = 16 };
 
 /* `count` elements of `width` bytes, whose n-th bytes lie together from `planes[n] + first`. */

@@ -42,7 +42,8 @@ static bool read_swaps(PyObject *swaps, Decoder *decoder) {
     decoder->swaps = allocate_small(decoder->swap_count * sizeof(Swap));
     for (size_t at = 0; at < decoder->swap_count; at++) {
         int offset, width, count;
-        if (!PyArg_Parse(PyTuple_GetItem(swaps, at), "(iii)", &offset, &width, &count)) return false;
+        if (!PyArg_Parse(PyTuple_GetItem(swaps, at), "(iii)", &offset, &width, &count))
+            return false;
         const Swap swap = decoder->swaps[at] = (Swap){offset, width, count};
         const bool fits = offset >= 0 && width > 0 && count > 0 &&
                           swap.offset + swap.width * swap.count <= decoder->itemsize;
@@ -116,7 +117,8 @@ static bool read_extent(const Decoder *decoder, PyObject *given, int64_t *extent
     int rank;
     if (!read_numbers(given, decoder->arrangement == LABELS, extent, &rank)) return false;
     bool fits = rank == decoder->chunk.rank;
-    for (int axis = 0; fits && axis < rank; axis++) fits = extent[axis] <= decoder->chunk.shape[axis];
+    for (int axis = 0; fits && axis < rank; axis++)
+        fits = extent[axis] <= decoder->chunk.shape[axis];
     return require(fits, "the extent does not fit the chunk");
 }
 
@@ -124,7 +126,8 @@ static bool read_selection(PyObject *given, const int64_t *extent, int rank, Sel
     bool fits = PyTuple_Size(given) == rank;
     for (int axis = 0; fits && axis < rank; axis++) {
         long long start, count, step;
-        if (!PyArg_Parse(PyTuple_GetItem(given, axis), "(LLL)", &start, &count, &step)) return false;
+        if (!PyArg_Parse(PyTuple_GetItem(given, axis), "(LLL)", &start, &count, &step))
+            return false;
         fits = 0 <= start && start < extent[axis] && count > 0 && step > 0 &&
                count - 1 <= (extent[axis] - 1 - start) / step;
         wanted->start[axis] = start, wanted->count[axis] = count, wanted->step[axis] = step;
@@ -213,6 +216,18 @@ static PyObject *undo_step(PyObject *module, PyObject *arguments) {
     return raise_fault(&fault);
 }
 
+static PyObject *crc32c(PyObject *module, PyObject *arguments) {
+    Py_buffer data;
+    unsigned int crc = 0;
+    if (!PyArg_ParseTuple(arguments, "y*|I", &data, &crc)) return NULL;
+    /* Getting the GIL back can take far longer than a short checksum. */
+    PyThreadState *state = data.len >= 256 * KiB ? PyEval_SaveThread() : NULL;
+    crc = extend_crc32c(crc, slice_of(&data));
+    if (state) PyEval_RestoreThread(state);
+    PyBuffer_Release(&data);
+    return PyLong_FromUnsignedLong(crc);
+}
+
 static PyObject *n5_header(PyObject *module, PyObject *arguments) {
     Py_buffer stored;
     PyObject *given, *result = NULL;
@@ -242,6 +257,7 @@ int add_codecs(PyObject *module) {
     static PyType_Spec spec = {"arrayfs.core.native.Decoder", sizeof(DecoderObject), 0, 0, slots};
     static PyMethodDef functions[] = {
         {"undo_step", undo_step, METH_VARARGS, NULL},
+        {"crc32c", crc32c, METH_VARARGS, NULL},
         {"read_n5_header", n5_header, METH_VARARGS, NULL},
         {"read_tls", read_tls, METH_VARARGS, NULL},
         {0},

@@ -80,7 +80,7 @@ static PyObject *run(PyObject *self, PyObject *arguments) {
     Fault fault;
     if (!PyArg_ParseTuple(arguments, "OO", &values, &out)) return NULL;
     if (!hold_view(values, false, &source, &from)) return NULL;
-    bool ok = require((size_t)source.itemsize == delivery->input_size, "values of the wrong type") &&
+    bool ok = require((size_t)source.itemsize == delivery->input_size, "the wrong type") &&
               hold_destination(out, delivery, from.shape, from.rank, &target, &to);
     if (ok) {
         Py_BEGIN_ALLOW_THREADS

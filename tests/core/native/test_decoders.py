@@ -4,7 +4,9 @@ import gzip
 import pickle
 import random
 import zlib
+from concurrent.futures import ThreadPoolExecutor
 
+import google_crc32c
 import numcodecs
 import numpy as np
 import pytest
@@ -12,6 +14,7 @@ import tensorstore as ts
 
 from arrayfs.core.base.errors import Damaged
 from arrayfs.core.base.limits import MiB
+from arrayfs.core.codecs.checksums import crc32c
 from arrayfs.core.codecs.chunks import DenseCodec
 from arrayfs.core.codecs.compression import DECOMPRESSORS, zstd
 from arrayfs.core.codecs.delivery import casting, copying, reducing
@@ -64,7 +67,9 @@ def test_a_plain_chunk_is_delivered_from_the_span_that_is_wanted():
     for _ in range(60):
         codec, stored, values = chunks.KINDS["plain"](rng, 5000)
         wanted, expected = random_selection(rng, values)
-        span = codec.layout.span([range(at, at + count * step, step) for at, count, step in wanted])
+        corners = np.array([(at, at + (n - 1) * step) for at, n, step in wanted], int)
+        first, last = (np.array(codec.layout.strides, int) @ corners.reshape(-1, 2)).tolist()
+        span = range(first, last + values.itemsize)
         whole, out = destination(rng, expected.shape, values.dtype)
         rest = values.shape, wanted, copying(values.dtype), out, span.start
         with pytest.raises(Damaged, match="truncated"):
@@ -125,6 +130,34 @@ def test_a_codec_is_pickled_without_its_decoder():
     copy = pickle.loads(pickle.dumps(codec))
     np.testing.assert_array_equal(copy.decode(zlib.compress(values), values.shape), values)
     assert copy.id == codec.id
+
+
+def test_a_structure_of_very_many_big_endian_numbers_is_left_to_numpy():
+    dtype = np.dtype([("a", ">u2,u1", (100_000,))])
+    values = chunks.random_values(random.Random(0), (2,), dtype)
+    codec = dense_codec(values)
+    assert codec.native is None
+    np.testing.assert_array_equal(codec.decode(values.tobytes(), (2,)), values)
+
+
+def test_crc32c_continues():
+    data = random.Random(0).randbytes(300_000)
+    for cut in 0, 1, 1001, len(data):
+        assert crc32c(memoryview(data)[cut:], crc32c(data[:cut])) == google_crc32c.value(data)
+
+
+def test_many_threads_share_a_decoder():
+    rng = random.Random(0)
+    samples = [make(rng, 50_000) for make in chunks.KINDS.values()]
+
+    def decode(sample):
+        codec, stored, values = sample
+        out, wanted = np.empty_like(values), tuple((0, size, 1) for size in values.shape)
+        codec.native.decode_into(stored, values.shape, wanted, copying(values.dtype), out)
+        return out.tobytes() == values.tobytes()
+
+    with ThreadPoolExecutor(8) as threads:
+        assert all(threads.map(decode, samples * 20))
 
 
 def test_a_rare_codec_has_no_decoder():

@@ -113,12 +113,12 @@ def test_reductions_give_what_numpy_and_tensorstore_do(dtype, method, monkeypatc
 
 
 @pytest.mark.parametrize("dtype", NUMBERS[:8])
-@pytest.mark.parametrize("size", [1 << 15, (1 << 15) + 1, 1 << 20])
-def test_the_mean_of_a_large_block_of_extremes_does_not_overflow(dtype, size):
+@pytest.mark.parametrize("shape", [(1, 1 << 15), (1, (1 << 15) + 1), (1000, 1000)])
+def test_the_mean_of_a_large_block_of_extremes_does_not_overflow(dtype, shape):
     for value in np.iinfo(dtype).min, np.iinfo(dtype).max:
-        out = np.empty(1, dtype)
-        reducing(out.dtype, (size,), "mean").deliver(np.full(size, value, dtype), out)
-        assert out[0] == value
+        out = np.empty((1, 1), dtype)
+        reducing(out.dtype, shape, "mean").deliver(np.full(shape, value, dtype), out)
+        assert out[0, 0] == value
 
 
 def test_what_native_code_cannot_do_is_declined():
