@@ -13,7 +13,7 @@ _MOST_SWAPS = 4096  # Only structures nested in large subarrays have more.
 
 
 def make_decoder(
-    arrangement: Literal["n5", "clipped", "labels"],
+    arrangement: Literal["headed", "clipped", "labels"],
     shape: tuple[int, ...],
     stored: DType,
     steps: Sequence[Step],

@@ -11,7 +11,7 @@ try:
         new_cast,
         new_copy,
         new_reduction,
-        read_n5_header,
+        read_block_header,
         read_tls,
         undo_step,
     )
@@ -27,7 +27,7 @@ __all__ = [
     "new_cast",
     "new_copy",
     "new_reduction",
-    "read_n5_header",
+    "read_block_header",
     "read_tls",
     "undo_step",
 ]

@@ -40,7 +40,7 @@ class Decoder:
 
 def undo_step(step: tuple[str, int, int], stored: bytes | memoryview, /) -> memoryview: ...
 def crc32c(data: bytes | memoryview, previous: int = 0, /) -> int: ...
-def read_n5_header(
+def read_block_header(
     stored: bytes | memoryview, block_size: tuple[int, ...], /
 ) -> tuple[tuple[int, ...], int]: ...  # The block's own shape, and where its values start.
 def read_tls(

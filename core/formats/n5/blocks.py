@@ -20,7 +20,7 @@ from arrayfs.core.io.folder import Folder
 from arrayfs.core.io.plan import KeyPattern, Locations
 from arrayfs.core.model.array import Axis
 from arrayfs.core.model.chunked import ChunkedArray
-from arrayfs.core.native import Decoder, read_n5_header
+from arrayfs.core.native import Decoder, read_block_header
 from arrayfs.core.numeric import regions
 from arrayfs.core.numeric.dtypes import DType
 from arrayfs.core.runtime.buffers import Bytes
@@ -68,12 +68,12 @@ class BlockCodec(ChunkCodec):
             return None
         size = math.prod(self.shape) * self.dtype.itemsize
         steps = [] if self.compression == "raw" else [(self.compression, 0, size)]
-        return make_decoder("n5", self.shape, self.dtype.newbyteorder(">"), steps)
+        return make_decoder("headed", self.shape, self.dtype.newbyteorder(">"), steps)
 
     def decode(self, data: Bytes, extent: Shape) -> NDArray[Any]:
         if self.native:
             return decode_natively(self.native, self.dtype, data, extent)
-        shape, start = read_n5_header(data, self.shape)
+        shape, start = read_block_header(data, self.shape)
         size = math.prod(shape) * self.dtype.itemsize
         body = DECOMPRESSORS[self.compression](memoryview(data)[start:], size)
         check_decoded_size(body, size)

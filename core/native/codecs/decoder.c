@@ -59,8 +59,8 @@ static bool open_chunk(
             return fail(fault, DAMAGED, "the strides of the chunk reach past its end");
     } else {
         memcpy(values->shape, extent, values->rank * sizeof *extent);
-        if (decoder->arrangement == N5 &&
-            !read_n5_header(&decoder->chunk, stored, values->shape, &chunk->held.bytes, fault))
+        if (decoder->arrangement == HEADED &&
+            !read_block_header(&decoder->chunk, stored, values->shape, &chunk->held.bytes, fault))
             return false;
         chunk->size = make_fortran(values, decoder->itemsize);
     }

@@ -8,7 +8,7 @@ enum { MOST_STEPS = 16 };
 
 typedef enum {
     DENSE,   /* Every chunk has the full shape, and the same strides. */
-    N5,      /* A header gives the shape. The first axis is the fastest. */
+    HEADED,  /* A header gives the shape, as in N5. The first axis is the fastest. */
     CLIPPED, /* A chunk has the shape of its extent. The first axis is the fastest. */
     LABELS,  /* compressed_segmentation. */
 } Arrangement;
@@ -33,4 +33,4 @@ struct Decoder {
 void swap_bytes(const Decoder *decoder, char *data, size_t size);
 
 /* The block's own shape, and the bytes after its header. */
-bool read_n5_header(const View *full, Slice stored, int64_t *shape, Slice *body, Fault *fault);
+bool read_block_header(const View *full, Slice stored, int64_t *shape, Slice *body, Fault *fault);

@@ -66,7 +66,7 @@ static bool is_addressable(const Decoder *decoder) {
 /* `details` are the strides of a dense chunk, or the shape of a block of labels. */
 static bool read_layout(const char *name, PyObject *shape, PyObject *details, Decoder *decoder) {
     static const char *const names[] = {
-        [DENSE] = "dense", [N5] = "n5", [CLIPPED] = "clipped", [LABELS] = "labels"
+        [DENSE] = "dense", [HEADED] = "headed", [CLIPPED] = "clipped", [LABELS] = "labels"
     };
     while (strcmp(names[decoder->arrangement], name))
         if (!require(decoder->arrangement++ < LABELS, "no such arrangement")) return false;
@@ -228,7 +228,7 @@ static PyObject *crc32c(PyObject *module, PyObject *arguments) {
     return PyLong_FromUnsignedLong(crc);
 }
 
-static PyObject *n5_header(PyObject *module, PyObject *arguments) {
+static PyObject *block_header(PyObject *module, PyObject *arguments) {
     Py_buffer stored;
     PyObject *given, *result = NULL;
     View full;
@@ -237,7 +237,7 @@ static PyObject *n5_header(PyObject *module, PyObject *arguments) {
         int64_t shape[MOST_RANK];
         Slice body;
         Fault fault;
-        result = read_n5_header(&full, slice_of(&stored), shape, &body, &fault)
+        result = read_block_header(&full, slice_of(&stored), shape, &body, &fault)
             ? Py_BuildValue("Nn", tuple_of(shape, full.rank), stored.len - (Py_ssize_t)body.size)
             : raise_fault(&fault);
     }
@@ -258,7 +258,7 @@ int add_codecs(PyObject *module) {
     static PyMethodDef functions[] = {
         {"undo_step", undo_step, METH_VARARGS, NULL},
         {"crc32c", crc32c, METH_VARARGS, NULL},
-        {"read_n5_header", n5_header, METH_VARARGS, NULL},
+        {"read_block_header", block_header, METH_VARARGS, NULL},
         {"read_tls", read_tls, METH_VARARGS, NULL},
         {0},
     };

@@ -20,7 +20,7 @@ static bool fail_truncated(Slice stored, Fault *fault) {
     return fail(fault, DAMAGED, "truncated: %zu bytes cannot hold the block's header", stored.size);
 }
 
-bool read_n5_header(const View *full, Slice stored, int64_t *shape, Slice *body, Fault *fault) {
+bool read_block_header(const View *full, Slice stored, int64_t *shape, Slice *body, Fault *fault) {
     if (!stored.size) return fail(fault, DAMAGED, "the block is empty");
     if (stored.size < 4) return fail_truncated(stored, fault);
     const int mode = big_u32(stored.data) >> 16, rank = big_u32(stored.data) & 0xFFFF;
