@@ -6,10 +6,11 @@ try:
     from arrayfs.core.native._native import (
         Decoder,
         Delivery,
+        crc32c,
         new_cast,
         new_copy,
         new_reduction,
-        read_n5_header,
+        read_block_header,
         undo_step,
     )
 except ModuleNotFoundError as error:
@@ -19,10 +20,11 @@ __all__ = [
     "Decoder",
     "Delivery",
     "Step",
+    "crc32c",
     "new_cast",
     "new_copy",
     "new_reduction",
-    "read_n5_header",
+    "read_block_header",
     "undo_step",
 ]
 

@@ -39,7 +39,8 @@ class Decoder:
     ) -> None: ...
 
 def undo_step(step: tuple[str, int, int], stored: bytes | memoryview, /) -> memoryview: ...
-def read_n5_header(
+def crc32c(data: bytes | memoryview, previous: int = 0, /) -> int: ...
+def read_block_header(
     stored: bytes | memoryview, block_size: tuple[int, ...], /
 ) -> tuple[tuple[int, ...], int]: ...  # The block's own shape, and where its values start.
 

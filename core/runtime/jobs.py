@@ -6,6 +6,7 @@ event loop watches.
 
 import hashlib
 import time
+from array import array
 from collections.abc import Awaitable, Callable, Iterable
 from typing import Any, NamedTuple
 
@@ -62,8 +63,8 @@ class _Port:
     async def _watch(self) -> None:
         while True:
             await trio.lowlevel.wait_readable(self.native.fileno())
-            for token in memoryview(self.native.take_news()).cast("q"):
-                if news := self._waiting.get(token):
+            for token in array("q", self.native.take_news()):
+                if (news := self._waiting.get(token)) is not None:
                     news.set()
 
 

@@ -104,9 +104,11 @@ class Downsampled(View):
         self.factors = tuple(factors)
         self._reducer = method(cf.declared_dtype(base), block_size)
         self._markers = cf.missing_values(base)
-        self._delivery = None
+        self._conversion = None
         if not self._markers.size and not any(blocks.grid.phase for blocks in self._blocks):
-            self._delivery = reducing(self._reducer.dtype, self.factors, name)
+            clipped = tuple(max(1, min(b.grid.size, b.size)) for b in self._blocks)
+            if delivery := reducing(self._reducer.dtype, clipped, name):
+                self._conversion = Conversion(delivery, clipped)
         self.attributes = with_channels(regridded(base.attributes), None)
         channels = channel_axis([axis.label for axis in axes])
         if channels is not None and factors[channels] > 1:
@@ -135,10 +137,9 @@ class Downsampled(View):
         return len(outputs) > 1 and skipped >= max(2, self.base.grids[number].size)
 
     async def read_with(self, region: Region, out: NDArray[Any], context: ReadContext) -> None:
-        if self._delivery and all(len(axis) == 1 or axis.step == 1 for axis in region):
+        if self._conversion and all(len(axis) == 1 or axis.step == 1 for axis in region):
             inputs = tuple(b.inputs(axis) for b, axis in zip(self._blocks, region, strict=True))
-            conversion = Conversion(self._delivery, self.factors)
-            if await self.base.read_converted(inputs, out, context, conversion):
+            if await self.base.read_converted(inputs, out, context, self._conversion):
                 return
         # Tiles are sized by the blocks that they span, those between the wanted ones included.
         spread, cuts = 1, []

@@ -41,7 +41,8 @@ static bool read_swaps(PyObject *swaps, Decoder *decoder) {
     decoder->swaps = allocate_small(decoder->swap_count * sizeof(Swap));
     for (size_t at = 0; at < decoder->swap_count; at++) {
         int offset, width, count;
-        if (!PyArg_Parse(PyTuple_GetItem(swaps, at), "(iii)", &offset, &width, &count)) return false;
+        if (!PyArg_Parse(PyTuple_GetItem(swaps, at), "(iii)", &offset, &width, &count))
+            return false;
         const Swap swap = decoder->swaps[at] = (Swap){offset, width, count};
         const bool fits = offset >= 0 && width > 0 && count > 0 &&
                           swap.offset + swap.width * swap.count <= decoder->itemsize;
@@ -64,7 +65,7 @@ static bool is_addressable(const Decoder *decoder) {
 /* `details` are the strides of a dense chunk, or the shape of a block of labels. */
 static bool read_layout(const char *name, PyObject *shape, PyObject *details, Decoder *decoder) {
     static const char *const names[] = {
-        [DENSE] = "dense", [N5] = "n5", [CLIPPED] = "clipped", [LABELS] = "labels"
+        [DENSE] = "dense", [HEADED] = "headed", [CLIPPED] = "clipped", [LABELS] = "labels"
     };
     while (strcmp(names[decoder->arrangement], name))
         if (!require(decoder->arrangement++ < LABELS, "no such arrangement")) return false;
@@ -115,7 +116,8 @@ static bool read_extent(const Decoder *decoder, PyObject *given, int64_t *extent
     int rank;
     if (!read_numbers(given, decoder->arrangement == LABELS, extent, &rank)) return false;
     bool fits = rank == decoder->chunk.rank;
-    for (int axis = 0; fits && axis < rank; axis++) fits = extent[axis] <= decoder->chunk.shape[axis];
+    for (int axis = 0; fits && axis < rank; axis++)
+        fits = extent[axis] <= decoder->chunk.shape[axis];
     return require(fits, "the extent does not fit the chunk");
 }
 
@@ -123,7 +125,8 @@ static bool read_selection(PyObject *given, const int64_t *extent, int rank, Sel
     bool fits = PyTuple_Size(given) == rank;
     for (int axis = 0; fits && axis < rank; axis++) {
         long long start, count, step;
-        if (!PyArg_Parse(PyTuple_GetItem(given, axis), "(LLL)", &start, &count, &step)) return false;
+        if (!PyArg_Parse(PyTuple_GetItem(given, axis), "(LLL)", &start, &count, &step))
+            return false;
         fits = 0 <= start && start < extent[axis] && count > 0 && step > 0 &&
                count - 1 <= (extent[axis] - 1 - start) / step;
         wanted->start[axis] = start, wanted->count[axis] = count, wanted->step[axis] = step;
@@ -212,7 +215,19 @@ static PyObject *undo_step(PyObject *module, PyObject *arguments) {
     return raise_fault(&fault);
 }
 
-static PyObject *n5_header(PyObject *module, PyObject *arguments) {
+static PyObject *crc32c(PyObject *module, PyObject *arguments) {
+    Py_buffer data;
+    unsigned int crc = 0;
+    if (!PyArg_ParseTuple(arguments, "y*|I", &data, &crc)) return NULL;
+    /* Getting the GIL back can take far longer than a short checksum. */
+    PyThreadState *state = data.len >= 256 * KiB ? PyEval_SaveThread() : NULL;
+    crc = extend_crc32c(crc, slice_of(&data));
+    if (state) PyEval_RestoreThread(state);
+    PyBuffer_Release(&data);
+    return PyLong_FromUnsignedLong(crc);
+}
+
+static PyObject *block_header(PyObject *module, PyObject *arguments) {
     Py_buffer stored;
     PyObject *given, *result = NULL;
     View full;
@@ -221,7 +236,7 @@ static PyObject *n5_header(PyObject *module, PyObject *arguments) {
         int64_t shape[MOST_RANK];
         Slice body;
         Fault fault;
-        result = read_n5_header(&full, slice_of(&stored), shape, &body, &fault)
+        result = read_block_header(&full, slice_of(&stored), shape, &body, &fault)
             ? Py_BuildValue("Nn", tuple_of(shape, full.rank), stored.len - (Py_ssize_t)body.size)
             : raise_fault(&fault);
     }
@@ -241,7 +256,8 @@ int add_codecs(PyObject *module) {
     static PyType_Spec spec = {"arrayfs.core.native.Decoder", sizeof(DecoderObject), 0, 0, slots};
     static PyMethodDef functions[] = {
         {"undo_step", undo_step, METH_VARARGS, NULL},
-        {"read_n5_header", n5_header, METH_VARARGS, NULL},
+        {"crc32c", crc32c, METH_VARARGS, NULL},
+        {"read_block_header", block_header, METH_VARARGS, NULL},
         {0},
     };
     if (!(decoder_type = add_type(module, &spec)) || add_deliveries(module)) return -1;

@@ -1,6 +1,7 @@
 /* What the files that face Python share. All of it needs the interpreter's lock. */
 #pragma once
 
+#define PY_SSIZE_T_CLEAN
 #define Py_LIMITED_API 0x030b0000
 #include <Python.h>
 

@@ -9,7 +9,8 @@ enum { PLAIN, COUNTED, LIST_BYTES = 100 };
 static const char *listed(char *text, const int64_t *shape, int rank) {
     size_t used = *text = 0;
     for (int axis = 0; axis < rank && used < LIST_BYTES; axis++)
-        used += snprintf(text + used, LIST_BYTES - used, "%s%" PRId64, axis ? ", " : "", shape[axis]);
+        used += snprintf(text + used, LIST_BYTES - used, "%s%" PRId64,
+                         axis ? ", " : "", shape[axis]);
     return text;
 }
 
@@ -19,14 +20,15 @@ static bool fail_truncated(Slice stored, Fault *fault) {
     return fail(fault, DAMAGED, "truncated: %zu bytes cannot hold the block's header", stored.size);
 }
 
-bool read_n5_header(const View *full, Slice stored, int64_t *shape, Slice *body, Fault *fault) {
+bool read_block_header(const View *full, Slice stored, int64_t *shape, Slice *body, Fault *fault) {
     if (!stored.size) return fail(fault, DAMAGED, "the block is empty");
     if (stored.size < 4) return fail_truncated(stored, fault);
     const int mode = big_u32(stored.data) >> 16, rank = big_u32(stored.data) & 0xFFFF;
     if (mode != PLAIN && mode != COUNTED)
         return fail(fault, DAMAGED, "the block has mode %d, so it holds no array", mode);
     if (rank != full->rank)
-        return fail(fault, DAMAGED, "the block has %d axes where the array has %d", rank, full->rank);
+        return fail(fault, DAMAGED, "the block has %d axes where the array has %d", rank,
+                    full->rank);
     const size_t size = 4 + 4 * (rank + mode);
     if (stored.size < size) return fail_truncated(stored, fault);
     for (int axis = 0; axis < rank; axis++) shape[axis] = big_u32(stored.data + 4 + 4 * axis);
