@@ -32,7 +32,8 @@ _watched: WeakValueDictionary[Hashable, Activity] = WeakValueDictionary()
 
 def _slot(engine: Engine, source: str, prefix: str) -> Hashable:
     """Only the source's URL counts, as a detached bucket fills the same disk cache."""
-    return engine.cache, source.rpartition("#")[0], prefix
+    # The cache keeps the values alive, so a reference to it here would keep it alive for ever.
+    return id(engine.cache), source.rpartition("#")[0], prefix
 
 
 def watch(engine: Engine, source: str, prefix: str, *ignored: str) -> Activity:

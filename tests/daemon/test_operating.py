@@ -132,7 +132,7 @@ def test_trace_has_the_steps_of_a_read_properly_nested(mnt, tmp_path):
             run("cat", mnt / "traced@/data.npy", text=False)
         recording.result()
     events = json.loads((tmp_path / "t.json").read_text())["traceEvents"]
-    assert {"read", "wait", "fetch", "decode", "assemble"} <= {event["name"] for event in events}
+    assert {"read", "wait", "fetch", "decode"} <= {event["name"] for event in events}
     open_until = {}
     for event in sorted(events, key=lambda event: event["ts"]):
         stack = [end for end in open_until.get(event["tid"], []) if end > event["ts"]]

@@ -36,7 +36,9 @@ typedef struct {
 } Fault;
 
 /* Fills in `fault` and gives false, so that a function can `return fail(...)`. */
-__attribute__((format(printf, 3, 4))) bool fail(Fault *fault, FaultKind kind, const char *format, ...);
+__attribute__((format(printf, 3, 4))) bool fail(
+    Fault *fault, FaultKind kind, const char *format, ...
+);
 
 /* Zeroed memory for bookkeeping. Without that much no error could be reported, so it aborts. */
 void *allocate_small(size_t size);

@@ -26,7 +26,7 @@ typedef struct Segment {
     char *memory;
     bool is_for_large; /* Small buffers live apart, or they would split the room for large ones. */
     size_t first_free; /* No page before this one is free. */
-    size_t too_many;   /* No free run is this long. */
+    size_t too_many; /* No free run is this long. */
     uint64_t taken[PAGES / 64];
     uint16_t users[SEGMENT / BLOCK];
     bool is_idle[SEGMENT / BLOCK]; /* Touched, but without a user. */

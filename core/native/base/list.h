@@ -10,7 +10,7 @@ typedef struct Link {
 #define OWNER(link, type, member) ((type *)((char *)(link) - offsetof(type, member)))
 
 /* The body may take the present link out of the list, but no other. */
-#define EACH(link, list)                                                    \
+#define EACH(link, list)                                                     \
     for (Link *link = (list)->next, *following = link->next; link != (list); \
          link = following, following = link->next)
 

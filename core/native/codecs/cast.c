@@ -5,38 +5,39 @@
 
 enum { SHORTEST_ROW = 16, PART_BYTES = 128 * KiB };
 
-#define IS_SIGNED(type) ((type)-1 < (type)1)
+#define IS_SIGNED(type) ((type) - 1 < (type)1)
 #define MOST(type) ((type)(UINT64_MAX >> (64 - 8 * sizeof(type) + IS_SIGNED(type))))
 #define LEAST(type) ((type)(IS_SIGNED(type) ? -MOST(type) - 1 : 0))
 
-#define PLAINLY(value, Source, Target) (Target)value
+#define PLAINLY(value, Source, Target) (Target) value
 /* The largest integer may be no float, but the power of two after it is. */
-#define SATURATING(value, Source, Target)                            \
-    value >= (Source)(MOST(Target) / 2 + 1) * 2 ? MOST(Target)       \
-    : value > (Source)LEAST(Target) ? (Target)value                  \
-    : value == value ? LEAST(Target) : 0
+#define SATURATING(value, Source, Target)                       \
+    value >= (Source)(MOST(Target) / 2 + 1) * 2 ? MOST(Target)  \
+    : value > (Source)LEAST(Target)             ? (Target)value \
+    : value == value                            ? LEAST(Target) \
+                                                : 0
 
-#define DEFINE(target, Target, source, Source, convert)                                     \
-    WIDE_VECTORS                                                                            \
+#define DEFINE(target, Target, source, Source, convert)                                            \
+    WIDE_VECTORS                                                                                   \
     static void source##_to_##target(char *restrict to, const char *restrict from, size_t count) { \
-        for (size_t at = 0; at < count; at++) {                                             \
-            Source value;                                                                   \
-            memcpy(&value, from + at * sizeof value, sizeof value);                         \
-            const Target result = convert(value, Source, Target);                           \
-            memcpy(to + at * sizeof result, &result, sizeof result);                        \
-        }                                                                                   \
+        for (size_t at = 0; at < count; at++) {                                                    \
+            Source value;                                                                          \
+            memcpy(&value, from + at * sizeof value, sizeof value);                                \
+            const Target result = convert(value, Source, Target);                                  \
+            memcpy(to + at * sizeof result, &result, sizeof result);                               \
+        }                                                                                          \
     }
 #define ENTRY(target, Target, source, Source, convert) \
     {#source, #target, sizeof(Source), sizeof(Target), source##_to_##target},
 
 #define FROM(X, source, Source, to_integer) \
     INTEGERS(X, source, Source, to_integer) FLOATS(X, source, Source, PLAINLY)
-#define ALL_CASTS(X)                                                                       \
-    FROM(X, u1, uint8_t, PLAINLY) FROM(X, i1, int8_t, PLAINLY)                             \
-    FROM(X, u2, uint16_t, PLAINLY) FROM(X, i2, int16_t, PLAINLY)                           \
-    FROM(X, u4, uint32_t, PLAINLY) FROM(X, i4, int32_t, PLAINLY)                           \
-    FROM(X, u8, uint64_t, PLAINLY) FROM(X, i8, int64_t, PLAINLY)                           \
-    FROM(X, f4, float, SATURATING) FROM(X, f8, double, SATURATING)
+#define ALL_CASTS(X)                                                                          \
+    FROM(X, u1, uint8_t, PLAINLY)                                                             \
+    FROM(X, i1, int8_t, PLAINLY) FROM(X, u2, uint16_t, PLAINLY) FROM(X, i2, int16_t, PLAINLY) \
+        FROM(X, u4, uint32_t, PLAINLY) FROM(X, i4, int32_t, PLAINLY)                          \
+            FROM(X, u8, uint64_t, PLAINLY) FROM(X, i8, int64_t, PLAINLY)                      \
+                FROM(X, f4, float, SATURATING) FROM(X, f8, double, SATURATING)
 
 ALL_CASTS(DEFINE)
 
@@ -124,8 +125,10 @@ bool cast_view(
         View made = *from;
         delivery->cast(made.data = element, from->data, 1);
         copy_view(delivery->output_size, &made, to, streams);
-    } else if (last.from == (int64_t)delivery->input_size &&
-               last.to == (int64_t)delivery->output_size && last.count >= SHORTEST_ROW) {
+    } else if (
+        last.from == (int64_t)delivery->input_size && last.to == (int64_t)delivery->output_size &&
+        last.count >= SHORTEST_ROW
+    ) {
         cast_rows(delivery, to->data, from->data, &walk, streams);
     } else {
         return cast_in_parts(delivery, from, to, streams, fault);

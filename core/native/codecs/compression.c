@@ -19,8 +19,10 @@ typedef bool ReadMember(Slice *rest, Output *output, Fault *fault);
 
 static bool add_to(Output *output, size_t size, Fault *fault) {
     return (output->size += size) <= output->limit ||
-           fail(fault, DAMAGED, "wrong size: the %s data holds more than %zu bytes", output->name,
-                output->limit);
+           fail(
+               fault, DAMAGED, "wrong size: the %s data holds more than %zu bytes", output->name,
+               output->limit
+           );
 }
 
 static bool is_padding(Slice rest) {
@@ -81,8 +83,9 @@ static bool inflate_member(int wrapper, Slice *rest, Output *output, Fault *faul
         const uint32_t fed = state->avail_in = LESSER(end - state->next_in, 1024 * MiB);
         const int code = isal_inflate(state);
         if (code != ISAL_DECOMP_OK)
-            return fail(fault, DAMAGED, "the %s data is damaged: %s", output->name,
-                        inflate_problem(code));
+            return fail(
+                fault, DAMAGED, "the %s data is damaged: %s", output->name, inflate_problem(code)
+            );
         if (!add_to(output, room - state->avail_out, fault)) return false;
         const bool is_stuck = state->avail_out == room && state->avail_in == fed;
         if (is_stuck && state->block_state != ISAL_BLOCK_FINISH)
@@ -126,8 +129,9 @@ Blob *gunzip(Slice stored, size_t limit, Slice *content, Fault *fault) {
 static bool fail_zstd(size_t code, Fault *fault) {
     if (ZSTD_getErrorCode(code) == ZSTD_error_memory_allocation)
         return fail(fault, NO_MEMORY, "no memory for the window of a zstd frame");
-    return fail(fault, DAMAGED, "the zstd data is damaged or truncated: %s",
-                ZSTD_getErrorName(code));
+    return fail(
+        fault, DAMAGED, "the zstd data is damaged or truncated: %s", ZSTD_getErrorName(code)
+    );
 }
 
 /* This needs a window of up to 128 MiB, which the thread's own context would keep. */

@@ -71,9 +71,9 @@ typedef uint8_t Vector __attribute__((vector_size(VECTOR)));
  * turns. Every processor with vectors has an instruction for this. */
 #define PICK(at, size, half) \
     ((at) / size % 2 * VECTOR + half * VECTOR / 2 + (at) / size / 2 * size + (at) % size)
-#define PICK4(at, ...) \
+#define PICK4(at, ...)                                                           \
     PICK(at, __VA_ARGS__), PICK(at + 1, __VA_ARGS__), PICK(at + 2, __VA_ARGS__), \
-    PICK(at + 3, __VA_ARGS__)
+        PICK(at + 3, __VA_ARGS__)
 #define PICKS(...) \
     PICK4(0, __VA_ARGS__), PICK4(4, __VA_ARGS__), PICK4(8, __VA_ARGS__), PICK4(12, __VA_ARGS__)
 #ifdef __clang__
@@ -81,9 +81,11 @@ typedef uint8_t Vector __attribute__((vector_size(VECTOR)));
 #else
 #define ZIP(a, b, ...) __builtin_shuffle(a, b, (Vector){PICKS(__VA_ARGS__)})
 #endif
-#define ZIP_ANY(a, b, size, half)                                       \
-    (size == 1 ? ZIP(a, b, 1, half) : size == 2 ? ZIP(a, b, 2, half) :  \
-     size == 4 ? ZIP(a, b, 4, half) : ZIP(a, b, 8, half))
+#define ZIP_ANY(a, b, size, half)     \
+    (size == 1   ? ZIP(a, b, 1, half) \
+     : size == 2 ? ZIP(a, b, 2, half) \
+     : size == 4 ? ZIP(a, b, 4, half) \
+                 : ZIP(a, b, 8, half))
 
 /* A square whose rows are one vector each. */
 INLINE void transpose_square(char *to, const char *from, int64_t stride, int size) {
@@ -114,16 +116,17 @@ INLINE void fill_tile_of(
         const int64_t x = LESSER(column, columns - side);
         for (int64_t row = 0; row < rows; row += side) {
             const int64_t y = LESSER(row, rows - side);
-            transpose_square(tile + y * TILE_BYTES + x * size, from + x * stride + y * size, stride,
-                             size);
+            transpose_square(
+                tile + y * TILE_BYTES + x * size, from + x * stride + y * size, stride, size
+            );
         }
     }
 }
 
 WIDE_VECTORS
 static void fill_tile(char *tile, const char *from, Axis rows, Axis columns, size_t size) {
-    const bool has_squares = rows.from == (int64_t)size &&
-                             LESSER(rows.count, columns.count) * size >= VECTOR;
+    const bool has_squares =
+        rows.from == (int64_t)size && LESSER(rows.count, columns.count) * size >= VECTOR;
     switch (has_squares ? size : 0) {
     case 1: fill_tile_of(tile, from, columns.from, rows.count, columns.count, 1); break;
     case 2: fill_tile_of(tile, from, columns.from, rows.count, columns.count, 2); break;
@@ -131,8 +134,10 @@ static void fill_tile(char *tile, const char *from, Axis rows, Axis columns, siz
     case 8: fill_tile_of(tile, from, columns.from, rows.count, columns.count, 8); break;
     default:
         for (int64_t at = 0; at < columns.count; at++)
-            copy_each(tile + at * size, from + at * columns.from,
-                      (Axis){rows.count, rows.from, TILE_BYTES}, size);
+            copy_each(
+                tile + at * size, from + at * columns.from,
+                (Axis){rows.count, rows.from, TILE_BYTES}, size
+            );
     }
 }
 
@@ -148,8 +153,10 @@ static void transpose(
             const Axis down = {LESSER(TILE_ROWS, rows.count - y), rows.from};
             const Axis across = {LESSER(most_columns, columns.count - x), columns.from};
             fill_tile(tile, from + y * rows.from + x * columns.from, down, across, size);
-            copy_rows(to + y * rows.to + x * size, tile, &(Axis){down.count, TILE_BYTES, rows.to},
-                      1, across.count * size, streams);
+            copy_rows(
+                to + y * rows.to + x * size, tile, &(Axis){down.count, TILE_BYTES, rows.to}, 1,
+                across.count * size, streams
+            );
         }
     }
 }
@@ -162,8 +169,10 @@ static void fill(char *to, const char *element, Axis *axes, int rank, size_t siz
     axes[rank - 1] = (Axis){length / most, 0, most * size};
     copy_rows(to, pattern, axes, rank - (length < 2 * most), most * size, streams);
     if (length % most)
-        copy_rows(to + (length - length % most) * size, pattern, axes, rank - 1,
-                  length % most * size, streams);
+        copy_rows(
+            to + (length - length % most) * size, pattern, axes, rank - 1, length % most * size,
+            streams
+        );
 }
 
 /* Exchange the axis before the last with the one along which the source lies. */

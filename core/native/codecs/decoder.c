@@ -160,8 +160,8 @@ static int64_t band_height(
 
 /* A few planes at a time are decoded and delivered, so that they never leave the caches. */
 static bool deliver_bands(
-    const Decoder *decoder, Frame *frame, size_t offset, const View *from,
-    const Delivery *delivery, const View *to, Fault *fault
+    const Decoder *decoder, Frame *frame, size_t offset, const View *from, const Delivery *delivery,
+    const View *to, Fault *fault
 ) {
     int axis = 0;
     for (int at = 1; at < from->rank; at++)
@@ -240,8 +240,10 @@ static bool place_labels(
     const Decoder *decoder, Chunk *chunk, const Selection *wanted, const View *to, Fault *fault
 ) {
     return run_steps(decoder, decoder->step_count, scratch_new, chunk, fault) &&
-           decode_labels(chunk->held.bytes, decoder->block, decoder->itemsize, chunk->values.shape,
-                         wanted, to, fault);
+           decode_labels(
+               chunk->held.bytes, decoder->block, decoder->itemsize, chunk->values.shape, wanted,
+               to, fault
+           );
 }
 
 /* Replace the chunk with its `wanted` labels. */
@@ -270,8 +272,9 @@ bool decode_into(
     if (decoder->arrangement != LABELS)
         ok = decode_elements(decoder, &chunk, extent, wanted, delivery, to, fault);
     else if (is_copy(delivery)) ok = place_labels(decoder, &chunk, wanted, to, fault);
-    else ok = unpack_labels(decoder, wanted, scratch_new, &chunk, fault) &&
-              deliver(delivery, &chunk.values, to, fault);
+    else
+        ok = unpack_labels(decoder, wanted, scratch_new, &chunk, fault) &&
+             deliver(delivery, &chunk.values, to, fault);
     scratch_release(chunk.held.blob);
     return ok;
 }
@@ -286,8 +289,8 @@ Blob *decode_whole(
         const Selection all = {{0}, {extent[0], extent[1], extent[2], extent[3]}, {1, 1, 1, 1}};
         ok = unpack_labels(decoder, &all, lasting_new, &chunk, fault);
     } else {
-        ok = unpack(decoder, extent, lasting_new, &chunk, fault) &&
-             make_lasting(&chunk.held, fault);
+        ok =
+            unpack(decoder, extent, lasting_new, &chunk, fault) && make_lasting(&chunk.held, fault);
     }
     if (!ok) {
         blob_release(chunk.held.blob);

@@ -7,10 +7,10 @@
 enum { MOST_STEPS = 16 };
 
 typedef enum {
-    DENSE,   /* Every chunk has the full shape, and the same strides. */
-    HEADED,  /* A header gives the shape, as in N5. The first axis is the fastest. */
+    DENSE, /* Every chunk has the full shape, and the same strides. */
+    HEADED, /* A header gives the shape, as in N5. The first axis is the fastest. */
     CLIPPED, /* A chunk has the shape of its extent. The first axis is the fastest. */
-    LABELS,  /* compressed_segmentation. */
+    LABELS, /* compressed_segmentation. */
 } Arrangement;
 
 /* `count` big-endian numbers of `width` bytes, from byte `offset` of each element. */

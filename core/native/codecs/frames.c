@@ -21,13 +21,17 @@ static bool is_usual(const Frame *frame) {
 
 bool frame_open(Frame *frame, Slice stored, size_t limit, Fault *fault) {
     if (stored.size < HEADER)
-        return fail(fault, DAMAGED,
-                    "the blosc frame is truncated: %zu bytes cannot hold its header", stored.size);
+        return fail(
+            fault, DAMAGED, "the blosc frame is truncated: %zu bytes cannot hold its header",
+            stored.size
+        );
     const size_t size = little_u32(stored.data + 4), block = little_u32(stored.data + 8);
     const size_t length = little_u32(stored.data + 12);
     if (length > stored.size)
-        return fail(fault, DAMAGED, "the blosc frame is truncated: it has %zu of %zu bytes",
-                    stored.size, length);
+        return fail(
+            fault, DAMAGED, "the blosc frame is truncated: it has %zu of %zu bytes", stored.size,
+            length
+        );
     if (length < HEADER) return fail(fault, DAMAGED, "the blosc header is damaged");
     if (!check_stated("blosc", size, limit, fault)) return false;
     const unsigned char *header = (const unsigned char *)stored.data;
@@ -60,8 +64,8 @@ static bool decompress(const Frame *frame, Slice packed, char *to, size_t size) 
 static bool load_block(Frame *frame, size_t offset) {
     const size_t number = offset / frame->block, start = number * frame->block;
     const size_t size = LESSER(frame->block, frame->size - start);
-    const bool is_split = !(frame->flags & UNSPLIT) && size == frame->block &&
-                          size / frame->width >= FEWEST_SPLIT;
+    const bool is_split =
+        !(frame->flags & UNSPLIT) && size == frame->block && size / frame->width >= FEWEST_SPLIT;
     const int parts = is_split ? frame->width : 1;
     const size_t each = size / parts;
     frame->start = frame->stop = 0;

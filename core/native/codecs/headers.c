@@ -9,8 +9,8 @@ enum { PLAIN, COUNTED, LIST_BYTES = 100 };
 static const char *listed(char *text, const int64_t *shape, int rank) {
     size_t used = *text = 0;
     for (int axis = 0; axis < rank && used < LIST_BYTES; axis++)
-        used += snprintf(text + used, LIST_BYTES - used, "%s%" PRId64,
-                         axis ? ", " : "", shape[axis]);
+        used +=
+            snprintf(text + used, LIST_BYTES - used, "%s%" PRId64, axis ? ", " : "", shape[axis]);
     return text;
 }
 
@@ -27,8 +27,9 @@ bool read_block_header(const View *full, Slice stored, int64_t *shape, Slice *bo
     if (mode != PLAIN && mode != COUNTED)
         return fail(fault, DAMAGED, "the block has mode %d, so it holds no array", mode);
     if (rank != full->rank)
-        return fail(fault, DAMAGED, "the block has %d axes where the array has %d", rank,
-                    full->rank);
+        return fail(
+            fault, DAMAGED, "the block has %d axes where the array has %d", rank, full->rank
+        );
     const size_t size = 4 + 4 * (rank + mode);
     if (stored.size < size) return fail_truncated(stored, fault);
     for (int axis = 0; axis < rank; axis++) shape[axis] = big_u32(stored.data + 4 + 4 * axis);
@@ -36,12 +37,16 @@ bool read_block_header(const View *full, Slice stored, int64_t *shape, Slice *bo
     int64_t count = 1;
     for (int axis = 0; axis < rank; count *= shape[axis++])
         if (shape[axis] > full->shape[axis])
-            return fail(fault, DAMAGED, "the block's size [%s] is over the blockSize [%s]",
-                        listed(found, shape, rank), listed(most, full->shape, rank));
+            return fail(
+                fault, DAMAGED, "the block's size [%s] is over the blockSize [%s]",
+                listed(found, shape, rank), listed(most, full->shape, rank)
+            );
     const uint32_t stated = big_u32(stored.data + size - 4);
     if (mode == COUNTED && stated != count)
-        return fail(fault, DAMAGED, "the block holds %" PRIu32 " values for a size of [%s]", stated,
-                    listed(found, shape, rank));
+        return fail(
+            fault, DAMAGED, "the block holds %" PRIu32 " values for a size of [%s]", stated,
+            listed(found, shape, rank)
+        );
     *body = (Slice){stored.data + size, stored.size - size};
     return true;
 }

@@ -9,7 +9,7 @@
 
 typedef struct {
     int64_t side, blocks; /* The size of a block, and how many the chunk has. */
-    int64_t start, step;  /* Of the voxels wanted. */
+    int64_t start, step; /* Of the voxels wanted. */
 } Axis;
 
 typedef struct {
@@ -26,8 +26,8 @@ static inline uint64_t word(const Channel *channel, uint64_t at) {
 
 /* One row along z. `size`, that of a label, is a constant once this is inlined. */
 INLINE const char *decode_row(
-    const Channel *channel, int64_t x, int64_t y, char *out, int64_t count,
-    int64_t stride, const int size
+    const Channel *channel, int64_t x, int64_t y, char *out, int64_t count, int64_t stride,
+    const int size
 ) {
     const Channel c = *channel; /* Or each store would make the compiler load it again. */
     const uint64_t first_block = y / c.y.side * c.x.blocks + x / c.x.side;
@@ -66,9 +66,8 @@ static const char *decode_all(const Channel *c, const View *out, char *data, int
             char *row = data + i * strides[0] + j * strides[1];
             for (int64_t at = 0; at < dense && j + 2 < shape[1]; at += LINE)
                 __builtin_prefetch(row + 2 * strides[1] + at, 1);
-            const char *problem = size == 4
-                ? decode_row(c, x, y, row, shape[2], strides[2], 4)
-                : decode_row(c, x, y, row, shape[2], strides[2], 8);
+            const char *problem = size == 4 ? decode_row(c, x, y, row, shape[2], strides[2], 4)
+                                            : decode_row(c, x, y, row, shape[2], strides[2], 8);
             if (problem) return problem;
         }
     }
@@ -80,21 +79,23 @@ bool decode_labels(
     const View *to, Fault *fault
 ) {
     if (stored.size % 4 || stored.size / 4 < (size_t)extent[3])
-        return fail(fault, DAMAGED,
-                    "truncated: %zu bytes are not the words of a segmentation chunk", stored.size);
+        return fail(
+            fault, DAMAGED, "truncated: %zu bytes are not the words of a segmentation chunk",
+            stored.size
+        );
     Axis axes[3];
     for (int at = 0; at < 3; at++) {
         const int64_t step = wanted->count[at] > 1 ? wanted->step[at] : 1;
         axes[at] = (Axis){block[at], (extent[at] - 1) / block[at] + 1, wanted->start[at], step};
     }
-    const Channel whole = {
-        stored.data, stored.size / 4, block[0] * block[1] * block[2], axes[0], axes[1], axes[2]
-    };
+    const Channel whole = {stored.data, stored.size / 4, block[0] * block[1] * block[2],
+                           axes[0],     axes[1],         axes[2]};
     for (int64_t at = 0; at < wanted->count[3]; at++) {
         const uint64_t start = word(&whole, wanted->start[3] + at * wanted->step[3]);
         if (start + 2 * whole.x.blocks * whole.y.blocks * whole.z.blocks > whole.length)
-            return fail(fault, DAMAGED,
-                        "truncated: it cannot hold the headers of its segmentation blocks");
+            return fail(
+                fault, DAMAGED, "truncated: it cannot hold the headers of its segmentation blocks"
+            );
         Channel channel = whole;
         channel.words += 4 * start;
         channel.length -= start;

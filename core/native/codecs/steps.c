@@ -13,8 +13,11 @@ bool reserve(size_t size, Allocate *allocate, Held *made, Fault *fault) {
 
 bool check_stated(const char *name, uint64_t size, size_t limit, Fault *fault) {
     return size <= limit ||
-           fail(fault, DAMAGED, "wrong size: the %s data holds %" PRIu64
-                " bytes where %zu are expected", name, size, limit);
+           fail(
+               fault, DAMAGED,
+               "wrong size: the %s data holds %" PRIu64 " bytes where %zu are expected", name, size,
+               limit
+           );
 }
 
 bool run_step(const Step *step, Allocate *allocate, Held *held, Fault *fault) {
@@ -78,11 +81,11 @@ static bool verify(
            fail(fault, DAMAGED, "the %s checksum does not match", name);
 }
 
-#define UNDO_CHECKSUM(name)                                                             \
-    static bool undo_##name(                                                            \
-        const Step *step, Slice stored, Allocate *allocate, Held *made, Fault *fault    \
-    ) {                                                                                 \
-        return verify(#name, name##_of, step->option, stored, made, fault);             \
+#define UNDO_CHECKSUM(name)                                                          \
+    static bool undo_##name(                                                         \
+        const Step *step, Slice stored, Allocate *allocate, Held *made, Fault *fault \
+    ) {                                                                              \
+        return verify(#name, name##_of, step->option, stored, made, fault);          \
     }
 UNDO_CHECKSUM(adler32)
 UNDO_CHECKSUM(crc32)
@@ -106,8 +109,12 @@ static bool undo_shuffle(
     if (step->option <= 1 || !stored.size) return true;
     const size_t width = step->option, count = stored.size / width;
     if (stored.size % width)
-        return fail(fault, DAMAGED, "it cannot be unshuffled: %zu bytes are no whole number of "
-                    "elements of %zu", stored.size, width);
+        return fail(
+            fault, DAMAGED,
+            "it cannot be unshuffled: %zu bytes are no whole number of "
+            "elements of %zu",
+            stored.size, width
+        );
     if (!check_stated("shuffled", stored.size, step->limit, fault)) return false;
     if (!reserve(stored.size, allocate, made, fault)) return false;
     char *to = made->blob->data;

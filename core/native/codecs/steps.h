@@ -18,8 +18,8 @@ typedef bool Undo(const Step *step, Slice stored, Allocate *allocate, Held *made
 
 struct Step {
     Undo *undo;
-    size_t limit;   /* The most bytes that it may make. */
-    bool is_tight;  /* Whether it is expected to make about that many. */
+    size_t limit; /* The most bytes that it may make. */
+    bool is_tight; /* Whether it is expected to make about that many. */
     int64_t option; /* The width of a shuffle's elements, or whether a checksum comes first. */
 };
 

@@ -1,12 +1,12 @@
 #include "codecs/decoder.h"
 #include "codecs/vectors.h"
 
-#define SWAP_ALL(bits)                                              \
-    for (size_t at = 0; at < count; at++) {                         \
-        uint##bits##_t value;                                       \
-        memcpy(&value, data + at * sizeof value, sizeof value);     \
-        value = __builtin_bswap##bits(value);                       \
-        memcpy(data + at * sizeof value, &value, sizeof value);     \
+#define SWAP_ALL(bits)                                          \
+    for (size_t at = 0; at < count; at++) {                     \
+        uint##bits##_t value;                                   \
+        memcpy(&value, data + at * sizeof value, sizeof value); \
+        value = __builtin_bswap##bits(value);                   \
+        memcpy(data + at * sizeof value, &value, sizeof value); \
     }
 
 WIDE_VECTORS

@@ -133,7 +133,8 @@ void entry_settle(Entry *entry, Value *value) {
     Cache *cache = entry->cache;
     link_remove(&entry->link);
     entry->fetch = NULL;
-    const bool fits = cache && value && (!value->blob || (int64_t)value->blob->size < cache->budget);
+    const bool fits =
+        cache && value && (!value->blob || (int64_t)value->blob->size < cache->budget);
     if (!fits || !entry->is_retained) {
         entry_drop(entry);
         value_release(value);

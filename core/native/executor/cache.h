@@ -15,7 +15,7 @@ typedef struct {
     atomic_int references;
     Presence presence;
     Blob *blob;
-    Slice bytes;   /* They lie in `blob`, which the parts of one reply share. */
+    Slice bytes; /* They lie in `blob`, which the parts of one reply share. */
     View *decoded; /* If this is set, `blob` holds these values instead. */
     int64_t size, mtime_ns;
     bool is_gzipped;
@@ -46,7 +46,7 @@ typedef struct Entry {
     double requested;
     double used;
     Value *value; /* NULL while it is being fetched or decoded. */
-    Link link;    /* Among the cache's values, or else among the parts of its fetch. */
+    Link link; /* Among the cache's values, or else among the parts of its fetch. */
 
     Link waiters;
     struct Fetch *fetch;

@@ -79,7 +79,9 @@ static void add_condition(Download *download, const char *generation, bool must_
     const char *header = must_match ? "If-Match" : "If-None-Match";
     if (!generation || !*generation) return;
     if (download->route->dialect == GCS) {
-        text_add_string(&transfer->url, must_match ? "&ifGenerationMatch=" : "&ifGenerationNotMatch=");
+        text_add_string(
+            &transfer->url, must_match ? "&ifGenerationMatch=" : "&ifGenerationNotMatch="
+        );
         text_add_escaped(&transfer->url, slice_of(generation), "_.-~");
     } else if (download->route->dialect == S3) {
         add_header(transfer, header, generation, "\"");
@@ -94,14 +96,18 @@ static void prepare(Transfer *transfer) {
     const Route *route = download->route;
     transfer_clear_request(transfer);
     text_add_string(&transfer->url, route->prefix);
-    text_add_escaped(&transfer->url, slice_of(download->key), route->dialect == GCS ? "_.-~" : "_.-~/");
+    text_add_escaped(
+        &transfer->url, slice_of(download->key), route->dialect == GCS ? "_.-~" : "_.-~/"
+    );
     text_add_string(&transfer->url, route->suffix);
     for (const struct curl_slist *line = route->headers; line; line = line->next)
         transfer_add_header(transfer, line->data);
     /* Unless we accept gzip, GCS unpacks an object stored so, and ignores the range. Other servers
      * would compress on the fly, and ignore it too. */
     const bool accepts_gzip = download->accepts_gzip || route->dialect == GCS;
-    transfer_add_header(transfer, accepts_gzip ? "Accept-Encoding: gzip" : "Accept-Encoding: identity");
+    transfer_add_header(
+        transfer, accepts_gzip ? "Accept-Encoding: gzip" : "Accept-Encoding: identity"
+    );
     add_range(download);
     add_condition(download, download->value ? download->value->generation : download->pinned, true);
     add_condition(download, download->unless, false);
@@ -164,8 +170,12 @@ static void drop_value(Download *download) {
 
 static bool check_skipped(int64_t size, Fault *fault) {
     return size <= SKIPPED_BYTES ||
-           fail(fault, TOO_LARGE, "the server ignores ranges, so this read would first have to "
-                "fetch more than the limit of %s", human_size(SKIPPED_BYTES).text);
+           fail(
+               fault, TOO_LARGE,
+               "the server ignores ranges, so this read would first have to "
+               "fetch more than the limit of %s",
+               human_size(SKIPPED_BYTES).text
+           );
 }
 
 /* `found` is the version in the reply, without bytes. This takes it over. */
@@ -219,10 +229,12 @@ static Stage read_head(Download *download) {
     }
     if (status != 200) read_content_range(transfer, &first, &size);
     download->asks_for_size = false;
-    if (status == 416 && size < 0 && !asked_for_size) return download->asks_for_size = true, ASK_AGAIN;
+    if (status == 416 && size < 0 && !asked_for_size)
+        return download->asks_for_size = true, ASK_AGAIN;
     if (status == 416) first = size = GREATER(size, 0); /* It lacks even a first byte. */
     if (first < 0 || (status == 206 && size < 0))
-        return fail(&download->fault, STORE_FAILED, "the server sent a part without saying which"), FAULTY;
+        return fail(&download->fault, STORE_FAILED, "the server sent a part without saying which"),
+               FAULTY;
 
     Value *found = value_new(PRESENT, generation_of(download));
     const Slice encoding = transfer_header(transfer, "Content-Encoding");
@@ -236,8 +248,10 @@ static Stage read_head(Download *download) {
     if (stage != RECEIVING || !missing_bytes(download)) return stage;
     const int64_t next = download->wanted.stop - missing_bytes(download);
     if (first <= next) return check_skipped(next - first, &download->fault) ? RECEIVING : FAULTY;
-    fail(&download->fault, STORE_FAILED, "asked for byte %" PRId64 " and was sent byte %" PRId64,
-         next, first);
+    fail(
+        &download->fault, STORE_FAILED, "asked for byte %" PRId64 " and was sent byte %" PRId64,
+        next, first
+    );
     return FAULTY;
 }
 
@@ -308,13 +322,17 @@ static Stage finish_unsized(Download *download) {
     Value *value = download->value;
     const int64_t size = value->size = download->position;
     if (download->pinned && size != download->pinned_size) {
-        fail(&download->fault, STORE_FAILED,
-             "the server sent %" PRId64 " bytes of an object of %" PRId64, size, download->pinned_size);
+        fail(
+            &download->fault, STORE_FAILED,
+            "the server sent %" PRId64 " bytes of an object of %" PRId64, size,
+            download->pinned_size
+        );
         return FAULTY;
     }
     download->wanted = span_within(download->span, size);
     const size_t length = download->wanted.stop - download->wanted.start;
-    value->blob = blob_copy((Slice){text_string(&download->body) + download->body.size - length, length});
+    value->blob =
+        blob_copy((Slice){text_string(&download->body) + download->body.size - length, length});
     if (!value->blob) return fail(&download->fault, NO_MEMORY, " "), FAULTY;
     value->bytes = (Slice){value->blob->data, length};
     return RECEIVING;
@@ -327,7 +345,8 @@ static bool says_absent(const Download *download) {
     const Dialect dialect = download->route->dialect;
     if (transfer->redirects || (transfer->status != 404 && transfer->status != 410)) return false;
     if (dialect == HUB)
-        return transfer->status == 404 && is(transfer_header(transfer, "X-Error-Code"), "EntryNotFound");
+        return transfer->status == 404 &&
+               is(transfer_header(transfer, "X-Error-Code"), "EntryNotFound");
     return dialect == WEB || strstr(text_string(&download->body), words[dialect]);
 }
 
@@ -341,8 +360,11 @@ static void conclude_odd(Download *download) {
         fetch_succeed(fetch, value_new(UNCHANGED, (Slice){0}));
     } else if (status == 408 || status == 429 || status >= 500 || download->link) {
         if (download->link) source_keep_link(download->source, download->key, NULL);
-        fail(&cause, STORE_FAILED, "%sHTTP %.*s", download->link ? "its download link answered " : "",
-             (int)LESSER(words.size, 100), words.data);
+        fail(
+            &cause, STORE_FAILED, "%sHTTP %.*s",
+            download->link ? "its download link answered " : "", (int)LESSER(words.size, 100),
+            words.data
+        );
         fetch_retry(fetch, HAS_FAILED, cause.text, 0);
     } else if (is_gone && download->pinned) {
         fail_as_changed(&cause);
@@ -393,7 +415,9 @@ static void conclude(Download *download, Ending ending) {
         /* Only what is known to be one version, and to be the object, can be resumed. */
         const Value *value = download->value;
         if (value && (!value->blob || !*value->generation)) drop_value(download);
-        const Setback setback = ending == STALLED ? HAS_STALLED : ending == SILENT ? WAS_SILENT : HAS_FAILED;
+        const Setback setback = ending == STALLED  ? HAS_STALLED
+                                : ending == SILENT ? WAS_SILENT
+                                                   : HAS_FAILED;
         const char *cause = ending == COMPLETE ? "the reply was cut off" : transfer->cause.text;
         fetch_retry(fetch, setback, cause, download->progressed);
     }
@@ -425,7 +449,9 @@ static void end(Transfer *transfer, Ending ending) {
     executor_unlock();
 }
 
-static char *copy_or_null(const char *string) { return string ? string_copy(slice_of(string)) : NULL; }
+static char *copy_or_null(const char *string) {
+    return string ? string_copy(slice_of(string)) : NULL;
+}
 
 static Download *download_new(Fetch *fetch) {
     static const TransferHandlers handlers = {prepare, take_head, take_body, NULL, end};

@@ -5,8 +5,11 @@
 #include "executor/local.h"
 #include "executor/scheduler.h"
 
-bool is_pinned_version(const char *pinned, int64_t pinned_size, const char *generation, int64_t size) {
-    return (size < 0 || size == pinned_size) && (!*pinned || !*generation || !strcmp(pinned, generation));
+bool is_pinned_version(
+    const char *pinned, int64_t pinned_size, const char *generation, int64_t size
+) {
+    return (size < 0 || size == pinned_size) &&
+           (!*pinned || !*generation || !strcmp(pinned, generation));
 }
 
 bool fail_as_changed(Fault *fault) {
@@ -14,8 +17,10 @@ bool fail_as_changed(Fault *fault) {
 }
 
 bool check_size(int64_t size, int64_t limit, Fault *fault) {
-    return size <= limit || fail(fault, TOO_LARGE, "its size, %s, is over the limit of %s",
-                                 human_size(size).text, human_size(limit).text);
+    return size <= limit || fail(
+                                fault, TOO_LARGE, "its size, %s, is over the limit of %s",
+                                human_size(size).text, human_size(limit).text
+                            );
 }
 
 Fetch *fetch_new(Source *source, const char *key, Lane lane) {
@@ -56,7 +61,9 @@ void fetch_ask(Fetch *fetch, Call call) {
 static Value *part_of(const Fetch *fetch, Value *value, const Entry *entry) {
     if (entry->name.start == fetch->span.start && entry->name.stop == fetch->span.stop)
         return value_hold(value);
-    const Span wanted = {entry->name.start - fetch->span.start, entry->name.stop - fetch->span.start};
+    const Span wanted = {
+        entry->name.start - fetch->span.start, entry->name.stop - fetch->span.start
+    };
     const Span found = span_within(wanted, value->bytes.size);
     Value *part = value_like(value);
     part->blob = blob_hold(value->blob);
@@ -80,7 +87,8 @@ static void end(Fetch *fetch, Value *value, const Fault *fault) {
         entry_settle(entry, part);
     }
     if (fetch->source) {
-        const bool has_given_up = fault && (fault->kind == TIMED_OUT || fault->kind == STORE_FAILED);
+        const bool has_given_up =
+            fault && (fault->kind == TIMED_OUT || fault->kind == STORE_FAILED);
         retry_end(&fetch->retry, (value || fault) && !has_given_up);
         fetch->source->fetches--;
     }

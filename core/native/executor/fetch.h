@@ -56,7 +56,9 @@ void fetch_again(Fetch *fetch, double pause);
 void fetch_ask(Fetch *fetch, Call call);
 
 /* Whether a reply of that generation and size, or -1, is of the version that is `pinned`. */
-bool is_pinned_version(const char *pinned, int64_t pinned_size, const char *generation, int64_t size);
+bool is_pinned_version(
+    const char *pinned, int64_t pinned_size, const char *generation, int64_t size
+);
 /* These two give false if they fill in `fault`. */
 bool fail_as_changed(Fault *fault);
 bool check_size(int64_t size, int64_t limit, Fault *fault);

@@ -174,8 +174,10 @@ void task_receive(Task *task, const Entry *entry, Value *value) {
     } else if (!job->chunks) {
         task->value = value_hold(value);
         set_done(task);
-    } else if (is_part && !task->object->pinned && value->presence == PRESENT &&
-               (value->is_gzipped || value->size != plain_size(task->codec->decoder))) {
+    } else if (
+        is_part && !task->object->pinned && value->presence == PRESENT &&
+        (value->is_gzipped || value->size != plain_size(task->codec->decoder))
+    ) {
         /* It is damaged or has a content encoding, and only the whole can tell which. */
         task->part = task->span;
         release_room(task);
@@ -184,7 +186,8 @@ void task_receive(Task *task, const Entry *entry, Value *value) {
         if (value->presence == ABSENT) return set_absent(task);
         task->value = value_hold(value);
         /* If the entry cannot be found any more, the object has changed since it was requested. */
-        if (task->keeps_decoded && !value->decoded && entry->cache) decode_once(task, entry->requested);
+        if (task->keeps_decoded && !value->decoded && entry->cache)
+            decode_once(task, entry->requested);
         else set_ready(task);
     }
 }
@@ -293,7 +296,8 @@ void job_fetch_next(Job *job, int64_t size, bool is_bulk) {
     fetch->span = first->part;
     fetch->pinned = object->pinned ? string_copy(slice_of(object->generation)) : NULL;
     fetch->pinned_size = object->size;
-    const bool is_known = old && old->value && old->value->presence == PRESENT && *old->value->generation;
+    const bool is_known =
+        old && old->value && old->value->presence == PRESENT && *old->value->generation;
     fetch->known = value_hold(is_known ? old->value : job->known);
     fetch->limit = task_is_ranged(first) ? INT64_MAX : job->limit;
     first->requested = monotonic();
@@ -367,7 +371,8 @@ static void choose_kept(Job *job, int64_t budget) {
     if (!chunks || !chunks->delivery || job->is_streaming) return;
     for (Task *task = job->tasks; task < job->tasks + job->task_count; task++) {
         const Decoder *decoder = task->codec->decoder;
-        task->keeps_decoded = task->object && !task_is_whole(task) && !(decoder && plain_size(decoder));
+        task->keeps_decoded =
+            task->object && !task_is_whole(task) && !(decoder && plain_size(decoder));
         partial += task->keeps_decoded;
     }
     if (partial * chunks->chunk_bytes <= budget / (job->task_count == 1 ? 2 : 8)) return;
@@ -380,7 +385,8 @@ static bool is_quick(const Job *job) {
         const Task *task = OWNER(link, Task, link);
         const bool decodes = task->value && !task->value->decoded &&
                              (task->value->is_gzipped || !plain_size(task->codec->decoder));
-        cost += TASK_OVERHEAD + task_bytes(task) + decodes * DECODING_COST * job->chunks->chunk_bytes;
+        cost +=
+            TASK_OVERHEAD + task_bytes(task) + decodes * DECODING_COST * job->chunks->chunk_bytes;
         if (cost > QUICK_BYTES) return false;
     }
     return !job->is_streaming;
@@ -395,10 +401,13 @@ void job_start(Job *job, Port *port) {
         task->part = job->chunks && task->object ? task_needed_part(task) : task->span;
         const bool is_open = task->part.start < 0 || task->part.stop == INT64_MAX;
         size += job->chunks ? LESSER(SMALL_BYTES + 1, job->chunks->chunk_bytes)
-                : is_open ? 0 : LESSER(SMALL_BYTES + 1, task->part.stop - task->part.start);
+                : is_open   ? 0
+                            : LESSER(SMALL_BYTES + 1, task->part.stop - task->part.start);
     }
     qsort(order, count, sizeof *order, by_place);
-    job->lane = job->is_streaming ? STREAMING : count > SMALL_TASKS || size > SMALL_BYTES ? BULKY : SMALL;
+    job->lane = job->is_streaming                           ? STREAMING
+                : count > SMALL_TASKS || size > SMALL_BYTES ? BULKY
+                                                            : SMALL;
     job->last_reply = job->last_absence = job->newest_ns = -INFINITY;
     list_init(&job->waiting);
     list_init(&job->ready);

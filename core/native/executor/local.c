@@ -95,16 +95,17 @@ static Outcome read_bytes(LocalRead *read, int descriptor, const struct stat *be
     for (ssize_t count = 1; filled < length && count && !read->is_abandoned; filled += count) {
         const size_t size = LESSER(length - filled, STEP_BYTES);
         if (filled) read->progressed = monotonic();
-        if ((count = pread(descriptor, value->blob->data + filled, size, wanted.start + filled)) < 0)
+        if ((count = pread(descriptor, value->blob->data + filled, size, wanted.start + filled)) <
+            0)
             return fail(&read->fault, STORE_FAILED, "%m"), FAILED;
     }
     value->bytes = (Slice){value->blob->data, filled};
     struct stat after;
     if (fstat(descriptor, &after)) return fail(&read->fault, STORE_FAILED, "%m"), FAILED;
     /* Being replaced changes a file's ctime, but none of its bytes. */
-    const bool is_same = after.st_size == before->st_size &&
-                         nanoseconds(after.st_mtim) == value->mtime_ns &&
-                         (!after.st_nlink || nanoseconds(after.st_ctim) == nanoseconds(before->st_ctim));
+    const bool is_same =
+        after.st_size == before->st_size && nanoseconds(after.st_mtim) == value->mtime_ns &&
+        (!after.st_nlink || nanoseconds(after.st_ctim) == nanoseconds(before->st_ctim));
     if (is_same && filled == length) return FOUND;
     return read->pinned && !is_same ? (fail_as_changed(&read->fault), FAILED) : CHANGING;
 }
@@ -119,9 +120,11 @@ static Outcome read_open_file(LocalRead *read, int descriptor) {
     text_free(&generation);
     value->size = status.st_size;
     value->mtime_ns = nanoseconds(status.st_mtim);
-    if (read->pinned && !is_pinned_version(read->pinned, read->pinned_size, value->generation, value->size))
+    if (read->pinned &&
+        !is_pinned_version(read->pinned, read->pinned_size, value->generation, value->size))
         return fail_as_changed(&read->fault), FAILED;
-    if (read->unless && !strcmp(read->unless, value->generation)) return value->presence = UNCHANGED, FOUND;
+    if (read->unless && !strcmp(read->unless, value->generation))
+        return value->presence = UNCHANGED, FOUND;
     return read_bytes(read, descriptor, &status);
 }
 
@@ -169,7 +172,8 @@ static void *watch(void *nothing) {
             const double progressed = read->progressed;
             Fetch *fetch = read->fetch;
             if (now > read->started + TICK_SECONDS) scheduler_yield(read->has_core);
-            if (!fetch || now < (progressed ? progressed + read->silence : read->started + read->patience))
+            if (!fetch ||
+                now < (progressed ? progressed + read->silence : read->started + read->patience))
                 continue;
             local_detach(read);
             fetch_retry(fetch, WAS_SILENT, "", progressed);

@@ -2,7 +2,7 @@
 
 enum {
     RANGE_BLOCK = 64 * KiB, /* Ranges are rounded to whole blocks, which later reads can reuse. */
-    RANGE_BYTES = 4 * MiB,  /* As in `core/io/plan.py`. */
+    RANGE_BYTES = 4 * MiB, /* As in `core/io/plan.py`. */
 };
 
 const int64_t *task_field(const Task *task, int field) {
@@ -21,11 +21,14 @@ static int64_t factor_along(const Chunks *chunks, int axis) {
 bool task_is_valid(const Task *task) {
     const Chunks *chunks = task->job->chunks;
     for (int axis = 0; axis < chunks->out.rank; axis++) {
-        const int64_t start = task_field(task, START)[axis], extent = task_field(task, EXTENT)[axis];
-        const int64_t low = task_field(task, OUT_START)[axis], high = task_field(task, OUT_STOP)[axis];
+        const int64_t start = task_field(task, START)[axis],
+                      extent = task_field(task, EXTENT)[axis];
+        const int64_t low = task_field(task, OUT_START)[axis],
+                      high = task_field(task, OUT_STOP)[axis];
         const int64_t factor = factor_along(chunks, axis), step = chunks->steps[axis];
         if (start < 0 || start >= extent || low < 0 || high <= low || step < 1 || low % factor ||
-            high - low - 1 > (extent - 1 - start) / step || (high - 1) / factor >= chunks->out.shape[axis])
+            high - low - 1 > (extent - 1 - start) / step ||
+            (high - 1) / factor >= chunks->out.shape[axis])
             return false;
     }
     return true;
@@ -119,7 +122,8 @@ static bool place_stored(const Task *task, Slice stored, Value **decoded, Fault 
     Selection wanted;
     find_selection(task, &wanted);
     find_destination(task, &view);
-    if (!task_is_ranged(task)) return decode_into(decoder, stored, extent, &wanted, delivery, &view, fault);
+    if (!task_is_ranged(task))
+        return decode_into(decoder, stored, extent, &wanted, delivery, &view, fault);
     if ((int64_t)stored.size != task->part.stop - task->part.start)
         return fail(fault, DAMAGED, "the chunk is truncated");
     const int64_t offset = task->part.start - task->span.start;
@@ -128,7 +132,8 @@ static bool place_stored(const Task *task, Slice stored, Value **decoded, Fault 
 
 bool task_place(const Task *task, Value **decoded, Fault *fault) {
     const Value *value = task->value;
-    if (!value || value->decoded) return deliver_selection(task, value ? value->decoded : NULL, fault);
+    if (!value || value->decoded)
+        return deliver_selection(task, value ? value->decoded : NULL, fault);
     /* An upload may have labelled a gzip file with its encoding. It is packed only once. */
     if (!task->job->chunks->is_gzipped && !(value->is_gzipped && !task->object->pinned))
         return place_stored(task, value->bytes, decoded, fault);

@@ -45,14 +45,20 @@ static void give_up(Retry *retry, double now, Fault *fault) {
     if (!is_silent) {
         fail(fault, STORE_FAILED, "the store keeps failing: %.200s", retry->failure.text);
     } else if (retry->limit < health->timeout) {
-        fail(fault, TIMED_OUT, "timed out: no answer from the store for %g s, after none to "
-             "another request for %g s", retry->limit, health->timeout);
+        fail(
+            fault, TIMED_OUT,
+            "timed out: no answer from the store for %g s, after none to "
+            "another request for %g s",
+            retry->limit, health->timeout
+        );
     } else {
         fail(fault, TIMED_OUT, "timed out: no answer from the store for %g s", retry->limit);
     }
 }
 
-double retry_after(Retry *retry, Setback setback, const char *cause, double progressed, Fault *fault) {
+double retry_after(
+    Retry *retry, Setback setback, const char *cause, double progressed, Fault *fault
+) {
     Health *health = retry->health;
     const double now = monotonic();
     if (setback == HAS_FAILED) {

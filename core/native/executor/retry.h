@@ -32,5 +32,7 @@ void retry_begin(Retry *retry, Health *health);
 /* Count an attempt that starts at `start`, and give how long to wait for its first progress. */
 double retry_attempt(Retry *retry, double start);
 /* The pause before the next attempt; or -1 and `fault`. `progressed` is a time, or 0 for none. */
-double retry_after(Retry *retry, Setback setback, const char *cause, double progressed, Fault *fault);
+double retry_after(
+    Retry *retry, Setback setback, const char *cause, double progressed, Fault *fault
+);
 void retry_end(Retry *retry, bool is_answered);

@@ -46,7 +46,9 @@ void scheduler_list(Job *job) {
     const bool waits = job->is_listed && !list_is_empty(&job->waiting);
     may_have_room |= !waits && job->waiting_link.next; /* It may have held up others. */
     list_in_order(&waiting_jobs, job, &job->waiting_link, waits);
-    list_in_order(&ready_jobs, job, &job->ready_link, job->is_listed && !list_is_empty(&job->ready));
+    list_in_order(
+        &ready_jobs, job, &job->ready_link, job->is_listed && !list_is_empty(&job->ready)
+    );
 }
 
 void scheduler_note_room(void) { may_have_room = true; }
@@ -71,9 +73,12 @@ static bool admit(Job *job) {
     size = LESSER(size, bulk_room);
     if (job->is_nested) {
         if (job->charged && job->charged + size > room / 4) return false;
-    } else if (cache->fetching + size > room ||
-               (is_bulk && (cache->full_in_round == round_number || cache->bulk_fetching + size > bulk_room))) {
-        cache->full_in_round = round_number; /* Later jobs must not take the room as it comes free. */
+    } else if (
+        cache->fetching + size > room || (is_bulk && (cache->full_in_round == round_number ||
+                                                      cache->bulk_fetching + size > bulk_room))
+    ) {
+        cache->full_in_round =
+            round_number; /* Later jobs must not take the room as it comes free. */
         return false;
     }
     job_fetch_next(job, size, is_bulk);
@@ -104,7 +109,8 @@ static Work find_work(int busy) {
     const Lane lanes = busy <= core_count ? LANES : busy == core_count + 1 ? SMALL + 1 : 0;
     Link *link = ready_jobs.next;
     for (Lane lane = 0; lane < lanes; lane++) {
-        for (; link != &ready_jobs && OWNER(link, Job, ready_link)->lane == lane; link = link->next) {
+        for (; link != &ready_jobs && OWNER(link, Job, ready_link)->lane == lane;
+             link = link->next) {
             Job *job = OWNER(link, Job, ready_link);
             const int64_t held = job->cache->decoding, size = scheduler_scratch(job);
             if (!size || !held || held + size <= job->cache->budget / 8) return (Work){job};

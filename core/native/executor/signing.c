@@ -40,11 +40,17 @@ void route_sign(const Route *route, Transfer *transfer, int64_t now) {
     text_clear(&request);
     text_format(&request, "AWS4-HMAC-SHA256\n%s\n%s\n", date, route->scope);
     add_hex(&request, digest);
-    HMAC(EVP_sha256(), route->signing_key, sizeof route->signing_key,
-         (const unsigned char *)request.data, request.size, digest, NULL);
+    HMAC(
+        EVP_sha256(), route->signing_key, sizeof route->signing_key,
+        (const unsigned char *)request.data, request.size, digest, NULL
+    );
 
-    text_format(&line, "Authorization: AWS4-HMAC-SHA256 Credential=%s/%s, SignedHeaders=%s, "
-                "Signature=", route->access_key, route->scope, names.data);
+    text_format(
+        &line,
+        "Authorization: AWS4-HMAC-SHA256 Credential=%s/%s, SignedHeaders=%s, "
+        "Signature=",
+        route->access_key, route->scope, names.data
+    );
     add_hex(&line, digest);
     transfer_add_header(transfer, line.data);
     text_free(&request);

@@ -11,7 +11,9 @@ static bool take_head(Transfer *transfer) { return true; }
 
 static bool take_body(Transfer *transfer, Slice bytes, double now) {
     Exchange *exchange = exchange_of(transfer);
-    text_add(&exchange->body, bytes.data, LESSER(bytes.size, exchange->limit - exchange->body.size));
+    text_add(
+        &exchange->body, bytes.data, LESSER(bytes.size, exchange->limit - exchange->body.size)
+    );
     exchange->received += bytes.size;
     if (exchange->body.size < exchange->limit) return true;
     const int64_t length = transfer_length(transfer), received = exchange->received;

@@ -41,7 +41,9 @@ static int watch_socket(CURL *handle, curl_socket_t socket, int what, void *argu
     struct epoll_event event = {
         (what & CURL_POLL_IN ? EPOLLIN : 0) | (what & CURL_POLL_OUT ? EPOLLOUT : 0), {.fd = socket}
     };
-    const int change = what == CURL_POLL_REMOVE ? EPOLL_CTL_DEL : known ? EPOLL_CTL_MOD : EPOLL_CTL_ADD;
+    const int change = what == CURL_POLL_REMOVE ? EPOLL_CTL_DEL
+                       : known                  ? EPOLL_CTL_MOD
+                                                : EPOLL_CTL_ADD;
     epoll_ctl(network->poller, change, socket, &event);
     if (change == EPOLL_CTL_ADD) curl_multi_assign(network->multi, socket, network);
     return 0;
@@ -80,9 +82,11 @@ static void end(Network *network, Transfer *transfer, Ending ending) {
             network->spare[network->spares++] = transfer->handle;
         else curl_easy_cleanup(transfer->handle);
         transfer->handle = NULL;
-        const bool is_answered = (ending == COMPLETE || ending == STOPPED) && transfer->status < 500;
+        const bool is_answered =
+            (ending == COMPLETE || ending == STOPPED) && transfer->status < 500;
         const double after_stall = ending == STALLED ? 0 : transfer->last_stall;
-        if (transfer->stalls) stalls_end(transfer->stalls, &transfer->pace, is_answered, after_stall);
+        if (transfer->stalls)
+            stalls_end(transfer->stalls, &transfer->pace, is_answered, after_stall);
     }
     network->ended++;
     transfer->handlers->ended(transfer, ending);
@@ -102,7 +106,8 @@ static void send_request(Network *network, Transfer *transfer) {
 
 static void collect_finished(Network *network) {
     int left;
-    for (CURLMsg *message; network->multi && (message = curl_multi_info_read(network->multi, &left));) {
+    for (CURLMsg *message;
+         network->multi && (message = curl_multi_info_read(network->multi, &left));) {
         char *owner;
         Ending ending;
         curl_easy_getinfo(message->easy_handle, CURLINFO_PRIVATE, &owner);

@@ -47,7 +47,8 @@ static void find_usual(Stalls *stalls) {
 /* Whether the store has served others meanwhile, and few have been silent as long. */
 static bool is_left_behind(Stalls *stalls, const Pace *pace, double silent_since) {
     int silent = 0, answered = 0;
-    EACH(link, &stalls->suspects) silent += OWNER(link, Pace, suspect)->last_received < silent_since;
+    EACH(link, &stalls->suspects)
+        silent += OWNER(link, Pace, suspect)->last_received < silent_since;
     if (silent <= FEW_SILENT && stalls->newest_answered > pace->last_received + stalls->usual)
         return true;
     /* A reader that awaits a whole batch sends no later request, so count the batch's answers. */
@@ -61,9 +62,9 @@ static bool has_stalled(Stalls *stalls, Pace *pace, int reissues, double now) {
     find_usual(stalls);
     const double silence = now - pace->last_received;
     const bool is_proven = now < stalls->proven_until;
-    const double limit = (1 << reissues) * (is_proven
-        ? GREATER(LEAST_SILENCE, 1.5 * stalls->usual)
-        : GREATER(LEAST_SILENCE_UNPROVEN, 2 * stalls->usual));
+    const double limit =
+        (1 << reissues) * (is_proven ? GREATER(LEAST_SILENCE, 1.5 * stalls->usual)
+                                     : GREATER(LEAST_SILENCE_UNPROVEN, 2 * stalls->usual));
     if (silence < limit) return false;
     if (is_proven && stalls->newest_answered > pace->last_received) return true;
     if (is_left_behind(stalls, pace, now - limit / 2)) return true;

@@ -42,7 +42,8 @@ int64_t transfer_time_ns(const Transfer *transfer, const char *name) {
     const int slot = !strcmp(name, "Date");
     if (strcmp(text, recent[slot].text)) {
         const int64_t seconds = curl_getdate(strcpy(recent[slot].text, text), NULL);
-        recent[slot].ns = seconds > 0 && seconds < INT64_MAX / 1000000000 ? seconds * 1000000000 : 0;
+        recent[slot].ns =
+            seconds > 0 && seconds < INT64_MAX / 1000000000 ? seconds * 1000000000 : 0;
     }
     return recent[slot].ns;
 }
@@ -233,7 +234,9 @@ static Ending explain(Transfer *transfer, CURLcode code) {
         /* libcurl's own words for a bad address would quote it, with its password. */
         const bool is_bad = code == CURLE_URL_MALFORMAT || code == CURLE_UNSUPPORTED_PROTOCOL;
         const bool quotes = is_bad || strchr(why, '@');
-        fail(cause, STORE_FAILED, "cannot connect: %.200s", quotes ? curl_easy_strerror(code) : why);
+        fail(
+            cause, STORE_FAILED, "cannot connect: %.200s", quotes ? curl_easy_strerror(code) : why
+        );
         return is_bad ? REFUSED : UNSENT;
     }
     if (transfer->has_head) fail(cause, STORE_FAILED, "the reply was cut off (%.200s)", why);
@@ -246,7 +249,8 @@ bool transfer_conclude(Transfer *transfer, CURLcode code, Ending *ending) {
     if (transfer->is_stopped) *ending = STOPPED;
     else if (transfer->is_redirected && follow(transfer)) return false;
     else if (transfer->is_redirected) *ending = REFUSED;
-    else if (code || !transfer->has_head) *ending = explain(transfer, code ? code : CURLE_GOT_NOTHING);
+    else if (code || !transfer->has_head)
+        *ending = explain(transfer, code ? code : CURLE_GOT_NOTHING);
     else *ending = COMPLETE;
     return true;
 }

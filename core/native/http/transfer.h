@@ -13,9 +13,9 @@ typedef enum {
     COMPLETE,
     STOPPED, /* By one of its handlers. */
     CANCELLED,
-    SILENT,  /* Its deadline has passed. */
+    SILENT, /* Its deadline has passed. */
     STALLED, /* It is worth sending again at once. */
-    UNSENT,  /* There was no connection, so the server has not acted on it. */
+    UNSENT, /* There was no connection, so the server has not acted on it. */
     BROKEN,
     REFUSED, /* Another attempt would fare no better. */
 } Ending;

@@ -33,7 +33,8 @@ PyObject *view_of_blob(Blob *blob, Slice bytes) {
 }
 
 bool hold_view(PyObject *array, bool is_written, Py_buffer *buffer, View *view) {
-    if (PyObject_GetBuffer(array, buffer, is_written ? PyBUF_STRIDED : PyBUF_STRIDED_RO)) return false;
+    if (PyObject_GetBuffer(array, buffer, is_written ? PyBUF_STRIDED : PyBUF_STRIDED_RO))
+        return false;
     if (buffer->ndim > MOST_RANK) {
         PyBuffer_Release(buffer);
         PyErr_SetString(PyExc_ValueError, "too many axes");
@@ -69,7 +70,9 @@ static PyObject *shrink(PyObject *module, PyObject *given) {
 }
 
 int add_buffers(PyObject *module) {
-    static PyType_Slot slots[] = {{Py_tp_dealloc, buffer_free}, {Py_bf_getbuffer, buffer_export}, {0}};
+    static PyType_Slot slots[] = {
+        {Py_tp_dealloc, buffer_free}, {Py_bf_getbuffer, buffer_export}, {0}
+    };
     static PyType_Spec spec = {
         "arrayfs.core.native.Buffer", sizeof(Buffer), 0, Py_TPFLAGS_DISALLOW_INSTANTIATION, slots
     };

@@ -47,7 +47,9 @@ static PyObject *evict(CacheObject *self, PyObject *arguments) {
     return PyBool_FromLong(has_evicted);
 }
 
-static PyObject *change_key(CacheObject *self, PyObject *arguments, void (*change)(Cache *, uint64_t, const char *)) {
+static PyObject *change_key(
+    CacheObject *self, PyObject *arguments, void (*change)(Cache *, uint64_t, const char *)
+) {
     unsigned long long space;
     const char *key;
     if (!PyArg_ParseTuple(arguments, "Ky", &space, &key)) return NULL;
@@ -146,13 +148,19 @@ int add_caches(PyObject *module) {
         {0},
     };
     static PyType_Slot cache_slots[] = {
-        {Py_tp_new, cache_create},      {Py_tp_dealloc, cache_object_free},
-        {Py_tp_methods, cache_methods}, {Py_tp_getset, counters}, {0},
+        {Py_tp_new, cache_create},
+        {Py_tp_dealloc, cache_object_free},
+        {Py_tp_methods, cache_methods},
+        {Py_tp_getset, counters},
+        {0},
     };
     static PyType_Slot port_slots[] = {
         {Py_tp_new, port_create}, {Py_tp_dealloc, port_free}, {Py_tp_methods, port_methods}, {0}
     };
-    static PyType_Spec cache = {"arrayfs.core.native.Cache", sizeof(CacheObject), 0, 0, cache_slots};
+    static PyType_Spec cache = {
+        "arrayfs.core.native.Cache", sizeof(CacheObject), 0, 0, cache_slots
+    };
     static PyType_Spec port = {"arrayfs.core.native.Port", sizeof(PortObject), 0, 0, port_slots};
-    return (cache_type = add_type(module, &cache)) && (port_type = add_type(module, &port)) ? 0 : -1;
+    return (cache_type = add_type(module, &cache)) && (port_type = add_type(module, &port)) ? 0
+                                                                                            : -1;
 }

@@ -93,8 +93,10 @@ static PyObject *decoder_new(PyTypeObject *type, PyObject *arguments, PyObject *
     const char *arrangement;
     int itemsize;
     PyObject *shape, *details, *swaps, *steps;
-    if (!PyArg_ParseTuple(arguments, "siOOO!O!", &arrangement, &itemsize, &shape, &details,
-                          &PyTuple_Type, &swaps, &PyTuple_Type, &steps))
+    if (!PyArg_ParseTuple(
+            arguments, "siOOO!O!", &arrangement, &itemsize, &shape, &details, &PyTuple_Type, &swaps,
+            &PyTuple_Type, &steps
+        ))
         return NULL;
     DecoderObject *self = PyObject_New(DecoderObject, type);
     if (!self) return NULL;
@@ -156,10 +158,12 @@ static PyObject *decode(PyObject *self, PyObject *arguments) {
         Py_BEGIN_ALLOW_THREADS
         blob = decode_whole(decoder, slice_of(&stored), extent, &values, &fault);
         Py_END_ALLOW_THREADS
-        result = !blob ? raise_fault(&fault) : Py_BuildValue(
-            "NNN", view_of_blob(blob, (Slice){blob->data, blob->size}),
-            tuple_of(values.shape, values.rank), tuple_of(values.strides, values.rank)
-        );
+        result =
+            !blob ? raise_fault(&fault)
+                  : Py_BuildValue(
+                        "NNN", view_of_blob(blob, (Slice){blob->data, blob->size}),
+                        tuple_of(values.shape, values.rank), tuple_of(values.strides, values.rank)
+                    );
     }
     PyBuffer_Release(&stored);
     return result;
@@ -171,8 +175,10 @@ static PyObject *decode_selection(PyObject *self, PyObject *arguments) {
     Py_buffer stored, target;
     PyObject *given, *selection, *delivering, *out;
     long long offset = -1;
-    if (!PyArg_ParseTuple(arguments, "y*OO!OO|L", &stored, &given, &PyTuple_Type, &selection,
-                          &delivering, &out, &offset))
+    if (!PyArg_ParseTuple(
+            arguments, "y*OO!OO|L", &stored, &given, &PyTuple_Type, &selection, &delivering, &out,
+            &offset
+        ))
         return NULL;
     const Delivery *delivery = delivery_of(delivering);
     int64_t extent[MOST_RANK];
@@ -237,8 +243,10 @@ static PyObject *block_header(PyObject *module, PyObject *arguments) {
         Slice body;
         Fault fault;
         result = read_block_header(&full, slice_of(&stored), shape, &body, &fault)
-            ? Py_BuildValue("Nn", tuple_of(shape, full.rank), stored.len - (Py_ssize_t)body.size)
-            : raise_fault(&fault);
+                     ? Py_BuildValue(
+                           "Nn", tuple_of(shape, full.rank), stored.len - (Py_ssize_t)body.size
+                       )
+                     : raise_fault(&fault);
     }
     PyBuffer_Release(&stored);
     return result;

@@ -11,9 +11,10 @@ typedef struct {
 } ExchangeObject;
 
 PyObject *reply_tuple(const Transfer *transfer, Slice body) {
-    return Py_BuildValue("iy#yy#", transfer->status, text_string(&transfer->head),
-                         (Py_ssize_t)transfer->head.size, text_string(&transfer->url), body.data,
-                         (Py_ssize_t)body.size);
+    return Py_BuildValue(
+        "iy#yy#", transfer->status, text_string(&transfer->head), (Py_ssize_t)transfer->head.size,
+        text_string(&transfer->url), body.data, (Py_ssize_t)body.size
+    );
 }
 
 static PyObject *exchange_create(PyTypeObject *type, PyObject *arguments, PyObject *keywords) {
@@ -24,9 +25,11 @@ static PyObject *exchange_create(PyTypeObject *type, PyObject *arguments, PyObje
     Py_ssize_t limit;
     int follows, is_listing;
     double reissue_seconds;
-    if (!PyArg_ParseTuple(arguments, "O!syO!LpnLdp", source_type, &given, &method, &url, &PyList_Type,
-                          &headers, &upload_size, &follows, &limit, &counted, &reissue_seconds,
-                          &is_listing) || !check_own(given))
+    if (!PyArg_ParseTuple(
+            arguments, "O!syO!LpnLdp", source_type, &given, &method, &url, &PyList_Type, &headers,
+            &upload_size, &follows, &limit, &counted, &reissue_seconds, &is_listing
+        ) ||
+        !check_own(given))
         return NULL;
     Source *source = given->source;
     if (!source->client || limit < 0) return PyErr_Format(PyExc_ValueError, "no such exchange");
@@ -37,7 +40,8 @@ static PyObject *exchange_create(PyTypeObject *type, PyObject *arguments, PyObje
     transfer->method = strncpy(self->method, method, sizeof self->method - 1);
     transfer->upload_size = upload_size;
     transfer->follows_redirects = follows;
-    if (reissue_seconds) transfer->stalls = is_listing ? &source->listing_stalls : &source->object_stalls;
+    if (reissue_seconds)
+        transfer->stalls = is_listing ? &source->listing_stalls : &source->object_stalls;
     transfer->reissue_until = monotonic() + reissue_seconds;
     text_add_string(&transfer->url, url);
     for (Py_ssize_t at = 0; at < PyList_Size(headers) && !PyErr_Occurred(); at++) {
@@ -52,7 +56,9 @@ static PyObject *exchange_create(PyTypeObject *type, PyObject *arguments, PyObje
     }
     Py_DECREF(self);
     if (PyErr_Occurred()) return NULL;
-    return raise_fault(&(Fault){STORE_FAILED, "the process has no room for another thread or descriptor"});
+    return raise_fault(
+        &(Fault){STORE_FAILED, "the process has no room for another thread or descriptor"}
+    );
 }
 
 static void exchange_free(ExchangeObject *self) {
@@ -95,8 +101,10 @@ static PyObject *wait_for_end(ExchangeObject *self, PyObject *given) {
     Py_END_ALLOW_THREADS
     if (!has_ended) Py_RETURN_NONE;
     const Slice body = {text_string(&exchange->body), exchange->body.size};
-    return Py_BuildValue("iyN", exchange->ending, exchange->transfer.cause.text,
-                         reply_tuple(&exchange->transfer, body));
+    return Py_BuildValue(
+        "iyN", exchange->ending, exchange->transfer.cause.text,
+        reply_tuple(&exchange->transfer, body)
+    );
 }
 
 static PyObject *cancel(ExchangeObject *self, PyObject *nothing) {
@@ -117,12 +125,16 @@ int add_exchanges(PyObject *module) {
     };
     static PyGetSetDef properties[] = {{"received", (getter)get_received}, {0}};
     static PyType_Slot slots[] = {
-        {Py_tp_new, exchange_create}, {Py_tp_dealloc, exchange_free},
-        {Py_tp_methods, methods},     {Py_tp_getset, properties}, {0},
+        {Py_tp_new, exchange_create},
+        {Py_tp_dealloc, exchange_free},
+        {Py_tp_methods, methods},
+        {Py_tp_getset, properties},
+        {0},
     };
     static PyType_Spec spec = {"arrayfs.core.native.Exchange", sizeof(ExchangeObject), 0, 0, slots};
     const bool failed = !add_type(module, &spec) || PyModule_AddIntMacro(module, COMPLETE) ||
-                        PyModule_AddIntMacro(module, STOPPED) || PyModule_AddIntMacro(module, UNSENT) ||
+                        PyModule_AddIntMacro(module, STOPPED) ||
+                        PyModule_AddIntMacro(module, UNSENT) ||
                         PyModule_AddIntMacro(module, REFUSED);
     return -failed;
 }

@@ -12,7 +12,9 @@ void *new_native(PyTypeObject *type) {
     return object;
 }
 
-bool is_inherited(const void *object) { return ((const NativeObject *)object)->epoch != executor_epoch; }
+bool is_inherited(const void *object) {
+    return ((const NativeObject *)object)->epoch != executor_epoch;
+}
 
 bool check_own(const void *object) {
     if (is_inherited(object)) PyErr_SetString(PyExc_RuntimeError, "it was opened before a fork");

@@ -9,7 +9,9 @@
 #include "executor/scheduler.h"
 
 /* The start of each. One that a forked child has inherited is never used or freed there. */
-#define NATIVE_HEAD PyObject_HEAD int epoch;
+#define NATIVE_HEAD \
+    PyObject_HEAD   \
+    int epoch;
 
 typedef struct {
     NATIVE_HEAD

@@ -5,11 +5,14 @@
 /* The columns of `LocationTable.rows`. */
 enum { OBJECT, SPAN_START, SPAN_STOP, CODEC, COLUMNS };
 
-static PyObject *refuse(const char *problem) { return PyErr_Format(PyExc_ValueError, "%s", problem); }
+static PyObject *refuse(const char *problem) {
+    return PyErr_Format(PyExc_ValueError, "%s", problem);
+}
 
 static bool is_optional(PyObject *given, PyTypeObject *type) {
     if (given == Py_None) return true;
-    if (Py_TYPE(given) != type) PyErr_SetString(PyExc_TypeError, "a source or cache of the wrong type");
+    if (Py_TYPE(given) != type)
+        PyErr_SetString(PyExc_TypeError, "a source or cache of the wrong type");
     return Py_TYPE(given) == type && check_own(given);
 }
 
@@ -20,8 +23,10 @@ PyObject *job_create(PyTypeObject *type, PyObject *arguments, PyObject *keywords
     double since, rank;
     int retains, is_nested, is_streaming;
     const char *unless;
-    if (!PyArg_ParseTuple(arguments, "OOKppdpdLLy", &source, &cache, &space, &retains, &is_nested,
-                          &since, &is_streaming, &rank, &limit, &gap, &unless) ||
+    if (!PyArg_ParseTuple(
+            arguments, "OOKppdpdLLy", &source, &cache, &space, &retains, &is_nested, &since,
+            &is_streaming, &rank, &limit, &gap, &unless
+        ) ||
         !is_optional(source, source_type) || !is_optional(cache, cache_type))
         return NULL;
     JobObject *self = new_native(type);
@@ -29,9 +34,14 @@ PyObject *job_create(PyTypeObject *type, PyObject *arguments, PyObject *keywords
     self->job = (Job){
         .source = source == Py_None ? NULL : ((SourceObject *)source)->source,
         .cache = cache == Py_None ? NULL : ((CacheObject *)cache)->cache,
-        .space = space, .since = since, .rank = rank ? rank : monotonic(),
-        .is_streaming = is_streaming, .retains = retains, .is_nested = is_nested,
-        .limit = limit, .gap = GREATER(gap, 0),
+        .space = space,
+        .since = since,
+        .rank = rank ? rank : monotonic(),
+        .is_streaming = is_streaming,
+        .retains = retains,
+        .is_nested = is_nested,
+        .limit = limit,
+        .gap = GREATER(gap, 0),
         .known = *unless ? value_new(UNCHANGED, slice_of(unless)) : NULL,
     };
     if (!(self->held = Py_BuildValue("[OO]", source, cache))) Py_CLEAR(self);
@@ -52,14 +62,17 @@ static bool read_codecs(JobObject *self, PyObject *given) {
     return count || refuse("no codec");
 }
 
-static bool read_deliveries(JobObject *self, PyObject *delivery, PyObject *copying, Py_ssize_t fill_size) {
+static bool read_deliveries(
+    JobObject *self, PyObject *delivery, PyObject *copying, Py_ssize_t fill_size
+) {
     Chunks *chunks = &self->chunks;
     if (delivery == Py_None) return true;
     if (!(chunks->delivery = delivery_of(delivery)) || !(chunks->copying = delivery_of(copying)))
         return false;
     const size_t size = delivery_input_size(chunks->delivery);
     return ((size_t)self->out.itemsize == delivery_output_size(chunks->delivery) &&
-            size == delivery_input_size(chunks->copying) && (!chunks->fill || (size_t)fill_size == size)) ||
+            size == delivery_input_size(chunks->copying) &&
+            (!chunks->fill || (size_t)fill_size == size)) ||
            refuse("elements of the wrong size");
 }
 
@@ -70,10 +83,13 @@ PyObject *job_set_chunks(JobObject *self, PyObject *arguments) {
     long long chunk_bytes;
     unsigned long long pins;
     int is_gzipped, is_read_once;
-    if (self->job.chunks || self->job.tasks || !self->job.cache) return refuse("it takes no chunks");
-    if (!PyArg_ParseTuple(arguments, "OnO!O!LppOOOz#K", &table, &count, &PyTuple_Type, &steps,
-                          &PyTuple_Type, &codecs, &chunk_bytes, &is_gzipped, &is_read_once,
-                          &delivery, &copying, &out, &chunks->fill, &fill_size, &pins) ||
+    if (self->job.chunks || self->job.tasks || !self->job.cache)
+        return refuse("it takes no chunks");
+    if (!PyArg_ParseTuple(
+            arguments, "OnO!O!LppOOOz#K", &table, &count, &PyTuple_Type, &steps, &PyTuple_Type,
+            &codecs, &chunk_bytes, &is_gzipped, &is_read_once, &delivery, &copying, &out,
+            &chunks->fill, &fill_size, &pins
+        ) ||
         PyList_Append(self->held, arguments))
         return NULL;
     self->job.chunks = chunks;
@@ -96,14 +112,17 @@ PyObject *job_set_chunks(JobObject *self, PyObject *arguments) {
     Task *tasks = self->job.tasks = allocate_small(count * sizeof *tasks);
     for (Py_ssize_t row = 0; row < count; row++) {
         tasks[row] = (Task){&self->job, .codec = chunks->codecs, .span = WHOLE};
-        if (!task_is_valid(&tasks[row])) return refuse("a task lies outside its chunk or destination");
+        if (!task_is_valid(&tasks[row]))
+            return refuse("a task lies outside its chunk or destination");
     }
     self->job.task_count = count;
     Py_RETURN_NONE;
 }
 
 /* As `KeyPattern.key`. `bounds` has the origin and the chunk size of `bounded` axes. */
-static void add_cell(Text *key, const Task *task, const char *separator, const int64_t *bounds, int bounded) {
+static void add_cell(
+    Text *key, const Task *task, const char *separator, const int64_t *bounds, int bounded
+) {
     const int64_t *cell = task_field(task, CELL), *extent = task_field(task, EXTENT);
     for (int axis = 0; axis < (bounded ? bounded : task->job->chunks->out.rank); axis++) {
         if (axis) text_add_string(key, separator);
@@ -123,8 +142,10 @@ PyObject *job_set_pattern(JobObject *self, PyObject *arguments) {
     const char *prefix, *separator, *suffix, *given;
     Py_ssize_t size;
     int64_t bounds[2 * MOST_RANK];
-    if (!PyArg_ParseTuple(arguments, "yyyy#", &prefix, &separator, &suffix, &given, &size)) return NULL;
-    if (!job->chunks || job->objects || size > 16 * job->chunks->out.rank) return refuse("it takes no pattern");
+    if (!PyArg_ParseTuple(arguments, "yyyy#", &prefix, &separator, &suffix, &given, &size))
+        return NULL;
+    if (!job->chunks || job->objects || size > 16 * job->chunks->out.rank)
+        return refuse("it takes no pattern");
     memcpy(bounds, given, size);
     job->objects = allocate_small(job->task_count * sizeof *job->objects);
     job->object_count = job->task_count;
@@ -150,7 +171,8 @@ static bool read_objects(Job *job, PyObject *given) {
         long long size;
         if (!PyArg_ParseTuple(PyList_GetItem(given, at), "yKyL", &key, &pinned, &generation, &size))
             return false;
-        job->objects[at] = (Object){string_copy(slice_of(key)), string_copy(slice_of(generation)), size, pinned};
+        job->objects[at] =
+            (Object){string_copy(slice_of(key)), string_copy(slice_of(generation)), size, pinned};
     }
     return true;
 }
@@ -183,7 +205,8 @@ PyObject *job_set_objects(JobObject *self, PyObject *arguments) {
     Py_buffer rows;
     if (self->job.objects) return refuse("it has its objects");
     if (!PyArg_ParseTuple(arguments, "O!y*", &PyList_Type, &objects, &rows)) return NULL;
-    const bool is_read = read_objects(&self->job, objects) && read_rows(self, (Slice){rows.buf, rows.len});
+    const bool is_read =
+        read_objects(&self->job, objects) && read_rows(self, (Slice){rows.buf, rows.len});
     PyBuffer_Release(&rows);
     if (!is_read) self->job.task_count = 0;
     return is_read ? Py_NewRef(Py_None) : NULL;

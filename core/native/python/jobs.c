@@ -24,7 +24,8 @@ static PyObject *start(JobObject *self, PyObject *arguments) {
     if (!PyArg_ParseTuple(arguments, "O!L", port_type, &port, &token) || !check_own(port) ||
         PyList_Append(self->held, (PyObject *)port))
         return NULL;
-    if (self->has_started || !self->job.objects) return PyErr_Format(PyExc_ValueError, "it cannot start");
+    if (self->has_started || !self->job.objects)
+        return PyErr_Format(PyExc_ValueError, "it cannot start");
     self->has_started = true;
     self->job.token = token;
     job_start(&self->job, &port->port);
@@ -61,29 +62,40 @@ static void job_free(JobObject *self) {
 }
 
 static Task *task_at(JobObject *self, Py_ssize_t row) {
-    if (self->has_started && row >= 0 && (size_t)row < self->job.task_count) return &self->job.tasks[row];
+    if (self->has_started && row >= 0 && (size_t)row < self->job.task_count)
+        return &self->job.tasks[row];
     if (!PyErr_Occurred()) PyErr_SetString(PyExc_IndexError, "no such task");
     return NULL;
 }
 
-static PyObject *bytes_of(const Value *value) { return view_of_blob(blob_hold(value->blob), value->bytes); }
+static PyObject *bytes_of(const Value *value) {
+    return view_of_blob(blob_hold(value->blob), value->bytes);
+}
 
 /* Nothing of a call changes until it is answered, or this job is stopped. */
 static PyObject *describe_call(const Task *task, Call call) {
     const Py_ssize_t row = task - task->job->tasks;
     if (call == CALL_DECODE) {
-        const bool is_gzipped = task->job->chunks->is_gzipped || (task->value->is_gzipped && !task->object->pinned);
-        return Py_BuildValue("in(NN)", call, row, bytes_of(task->value), PyBool_FromLong(is_gzipped));
+        const bool is_gzipped =
+            task->job->chunks->is_gzipped || (task->value->is_gzipped && !task->object->pinned);
+        return Py_BuildValue(
+            "in(NN)", call, row, bytes_of(task->value), PyBool_FromLong(is_gzipped)
+        );
     }
     const Fetch *fetch = task->entry->fetch;
     if (call == CALL_READ)
-        return Py_BuildValue("in(LLLy)", call, row, (long long)fetch->span.start, (long long)fetch->span.stop,
-                             (long long)fetch->limit, fetch->known ? fetch->known->generation : "");
+        return Py_BuildValue(
+            "in(LLLy)", call, row, (long long)fetch->span.start, (long long)fetch->span.stop,
+            (long long)fetch->limit, fetch->known ? fetch->known->generation : ""
+        );
     if (call == CALL_ROUTE) return Py_BuildValue("in()", call, row);
-    if (!fetch->download) return Py_BuildValue("in(iOs)", call, row, fetch->explanations, Py_None, "");
+    if (!fetch->download)
+        return Py_BuildValue("in(iOs)", call, row, fetch->explanations, Py_None, "");
     const OddReply reply = download_reply(fetch->download);
-    return Py_BuildValue("in(iNs)", call, row, fetch->explanations,
-                         reply_tuple(reply.transfer, reply.body), reply.route->label);
+    return Py_BuildValue(
+        "in(iNs)", call, row, fetch->explanations, reply_tuple(reply.transfer, reply.body),
+        reply.route->label
+    );
 }
 
 static PyObject *take_calls(JobObject *self, PyObject *nothing) {
@@ -135,7 +147,9 @@ static PyObject *supply(JobObject *self, PyObject *arguments) {
     long long size, mtime_ns;
     const char *generation;
     int is_gzipped;
-    if (!PyArg_ParseTuple(arguments, "ny*LyLp", &row, &data, &size, &generation, &mtime_ns, &is_gzipped))
+    if (!PyArg_ParseTuple(
+            arguments, "ny*LyLp", &row, &data, &size, &generation, &mtime_ns, &is_gzipped
+        ))
         return NULL;
     Task *task = task_at(self, row);
     Blob *blob = NULL;
@@ -169,7 +183,8 @@ static PyObject *place(JobObject *self, PyObject *arguments) {
     if (!PyArg_ParseTuple(arguments, "nO", &row, &array)) return NULL;
     Task *task = task_at(self, row);
     if (!task || !hold_view(array, false, &buffer, &values)) return NULL;
-    if (!self->decoded) self->decoded = allocate_small(self->job.task_count * sizeof *self->decoded);
+    if (!self->decoded)
+        self->decoded = allocate_small(self->job.task_count * sizeof *self->decoded);
     executor_lock();
     bool is_placed = task->state == CALLING && self->chunks.copying && !self->decoded[row] &&
                      (size_t)buffer.itemsize == delivery_input_size(self->chunks.copying);
@@ -215,8 +230,10 @@ static PyObject *failure(JobObject *self, PyObject *nothing) {
 static PyObject *summary(JobObject *self, PyObject *nothing) {
     const Job *job = &self->job;
     if (!has_ended(self)) return NULL;
-    return Py_BuildValue("Nddd", PyBool_FromLong(job->has_stalled), job->last_reply,
-                         job->last_absence, job->newest_ns);
+    return Py_BuildValue(
+        "Nddd", PyBool_FromLong(job->has_stalled), job->last_reply, job->last_absence,
+        job->newest_ns
+    );
 }
 
 static PyObject *absences(JobObject *self, PyObject *nothing) {
@@ -237,23 +254,32 @@ static PyObject *list_tasks(JobObject *self, PyObject *(*describe)(const Task *)
 }
 
 static PyObject *describe_bytes(const Task *task) {
-    return task->value && task->value->presence == PRESENT ? bytes_of(task->value) : Py_NewRef(Py_None);
+    return task->value && task->value->presence == PRESENT ? bytes_of(task->value)
+                                                           : Py_NewRef(Py_None);
 }
 
 static PyObject *describe_version(const Task *task) {
     const Value *value = task->value;
     if (!value || value->presence == ABSENT) Py_RETURN_NONE;
-    return Py_BuildValue("LyLN", (long long)value->size, value->generation, (long long)value->mtime_ns,
-                         PyBool_FromLong(value->is_gzipped));
+    return Py_BuildValue(
+        "LyLN", (long long)value->size, value->generation, (long long)value->mtime_ns,
+        PyBool_FromLong(value->is_gzipped)
+    );
 }
 
 static PyObject *describe_times(const Task *task) {
     return Py_BuildValue("dddd", task->requested, task->answered, task->began, task->ended);
 }
 
-static PyObject *results(JobObject *self, PyObject *nothing) { return list_tasks(self, describe_bytes); }
-static PyObject *versions(JobObject *self, PyObject *nothing) { return list_tasks(self, describe_version); }
-static PyObject *times(JobObject *self, PyObject *nothing) { return list_tasks(self, describe_times); }
+static PyObject *results(JobObject *self, PyObject *nothing) {
+    return list_tasks(self, describe_bytes);
+}
+static PyObject *versions(JobObject *self, PyObject *nothing) {
+    return list_tasks(self, describe_version);
+}
+static PyObject *times(JobObject *self, PyObject *nothing) {
+    return list_tasks(self, describe_times);
+}
 
 int add_jobs(PyObject *module) {
     static PyMethodDef methods[] = {
@@ -284,10 +310,18 @@ int add_jobs(PyObject *module) {
         const char *name;
         int value;
     } constants[] = {
-        {"CALL_ROUTE", CALL_ROUTE}, {"CALL_EXPLAIN", CALL_EXPLAIN}, {"CALL_READ", CALL_READ},
-        {"CALL_DECODE", CALL_DECODE}, {"AGAIN", AGAIN}, {"RETRY", RETRY}, {"ACCEPT", ACCEPT},
-        {"IS_ABSENT", IS_ABSENT}, {"IS_UNCHANGED", IS_UNCHANGED}, {"IS_RUNNING", IS_RUNNING},
-        {"HAS_CALLS", HAS_CALLS}, {"HAS_ENDED", HAS_ENDED},
+        {"CALL_ROUTE", CALL_ROUTE},
+        {"CALL_EXPLAIN", CALL_EXPLAIN},
+        {"CALL_READ", CALL_READ},
+        {"CALL_DECODE", CALL_DECODE},
+        {"AGAIN", AGAIN},
+        {"RETRY", RETRY},
+        {"ACCEPT", ACCEPT},
+        {"IS_ABSENT", IS_ABSENT},
+        {"IS_UNCHANGED", IS_UNCHANGED},
+        {"IS_RUNNING", IS_RUNNING},
+        {"HAS_CALLS", HAS_CALLS},
+        {"HAS_ENDED", HAS_ENDED},
     };
     for (size_t at = 0; at < sizeof constants / sizeof *constants; at++)
         if (PyModule_AddIntConstant(module, constants[at].name, constants[at].value)) return -1;

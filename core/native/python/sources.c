@@ -29,8 +29,10 @@ static PyObject *use_folder(PyObject *self, PyObject *arguments) {
 
 static PyObject *use_http(PyObject *self, PyObject *arguments) {
     ClientSettings given;
-    if (!PyArg_ParseTuple(arguments, "yyyyyy", &given.user_agent, &given.http_proxy,
-                          &given.https_proxy, &given.no_proxy, &given.ca_file, &given.ca_folder))
+    if (!PyArg_ParseTuple(
+            arguments, "yyyyyy", &given.user_agent, &given.http_proxy, &given.https_proxy,
+            &given.no_proxy, &given.ca_file, &given.ca_folder
+        ))
         return NULL;
     if (!(source_of(self)->client = client_for(&given)))
         return PyErr_Format(PyExc_RuntimeError, "libcurl cannot start");
@@ -44,18 +46,30 @@ static PyObject *set_route(PyObject *self, PyObject *arguments) {
     long long mtime_ns, last_second;
     double seconds;
     int dialect;
-    if (!PyArg_ParseTuple(arguments, "issO!sLd(ssssy#L)", &dialect, &prefix, &suffix, &PyList_Type,
-                          &headers, &label, &mtime_ns, &seconds, &access_key, &scope, &host,
-                          &token, &key, &key_size, &last_second))
+    if (!PyArg_ParseTuple(
+            arguments, "issO!sLd(ssssy#L)", &dialect, &prefix, &suffix, &PyList_Type, &headers,
+            &label, &mtime_ns, &seconds, &access_key, &scope, &host, &token, &key, &key_size,
+            &last_second
+        ))
         return NULL;
     if (dialect < GCS || dialect > HUB || !source_of(self)->client)
         return PyErr_Format(PyExc_ValueError, "no such route");
     Route *route = allocate_small(sizeof *route);
     *route = (Route){
-        1, dialect, string_copy(slice_of(prefix)), string_copy(slice_of(suffix)),
-        string_copy(slice_of(label)), mtime_ns, NULL, monotonic() + seconds,
-        string_copy(slice_of(access_key)), string_copy(slice_of(scope)),
-        string_copy(slice_of(host)), string_copy(slice_of(token)), {0}, last_second,
+        1,
+        dialect,
+        string_copy(slice_of(prefix)),
+        string_copy(slice_of(suffix)),
+        string_copy(slice_of(label)),
+        mtime_ns,
+        NULL,
+        monotonic() + seconds,
+        string_copy(slice_of(access_key)),
+        string_copy(slice_of(scope)),
+        string_copy(slice_of(host)),
+        string_copy(slice_of(token)),
+        {0},
+        last_second,
     };
     memcpy(route->signing_key, key, LESSER((size_t)key_size, sizeof route->signing_key));
     for (Py_ssize_t at = 0; at < PyList_Size(headers) && !PyErr_Occurred(); at++) {
@@ -139,7 +153,8 @@ static PyObject *pause_after(RetryObject *self, PyObject *arguments) {
     Fault fault;
     if (!is_open(self) || !PyArg_ParseTuple(arguments, "zd", &cause, &progressed)) return NULL;
     executor_lock();
-    const double pause = retry_after(&self->retry, cause ? HAS_FAILED : WAS_SILENT, cause, progressed, &fault);
+    const double pause =
+        retry_after(&self->retry, cause ? HAS_FAILED : WAS_SILENT, cause, progressed, &fault);
     executor_unlock();
     return pause < 0 ? raise_fault(&fault) : PyFloat_FromDouble(pause);
 }
@@ -185,13 +200,20 @@ int add_sources(PyObject *module) {
         {0},
     };
     static PyType_Slot source_slots[] = {
-        {Py_tp_new, source_create},      {Py_tp_dealloc, source_free},
-        {Py_tp_methods, source_methods}, {Py_tp_getset, counters}, {0},
+        {Py_tp_new, source_create},
+        {Py_tp_dealloc, source_free},
+        {Py_tp_methods, source_methods},
+        {Py_tp_getset, counters},
+        {0},
     };
     static PyType_Slot retry_slots[] = {
         {Py_tp_new, retry_create}, {Py_tp_dealloc, retry_free}, {Py_tp_methods, retry_methods}, {0}
     };
-    static PyType_Spec source = {"arrayfs.core.native.Source", sizeof(SourceObject), 0, 0, source_slots};
-    static PyType_Spec retry = {"arrayfs.core.native.Retry", sizeof(RetryObject), 0, 0, retry_slots};
+    static PyType_Spec source = {
+        "arrayfs.core.native.Source", sizeof(SourceObject), 0, 0, source_slots
+    };
+    static PyType_Spec retry = {
+        "arrayfs.core.native.Retry", sizeof(RetryObject), 0, 0, retry_slots
+    };
     return (source_type = add_type(module, &source)) && add_type(module, &retry) ? 0 : -1;
 }

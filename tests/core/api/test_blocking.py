@@ -12,7 +12,6 @@ import trio
 from arrayfs.core.api import blocking
 from arrayfs.core.base.errors import NotFound
 from arrayfs.core.stores.backend import Condition
-from arrayfs.core.stores.local import LocalBackend
 from arrayfs.core.stores.sources import Access
 from tests.support.mounts import run, wait_for
 
@@ -68,12 +67,13 @@ def test_a_result_is_freed_without_the_cycle_collector():
         gc.enable()
 
 
-def test_a_bucket_is_closed_once_it_is_neither_held_nor_recent(tmp_path, monkeypatch):
+def test_a_bucket_is_closed_once_it_is_neither_held_nor_recent(tmp_path):
     runtime, closed = blocking.runtime(), []
-    monkeypatch.setattr(LocalBackend, "close", lambda backend: closed.append(backend.root))
 
     async def bucket(name):
-        return runtime.bucket(str(tmp_path / name), Access())
+        found = runtime.bucket(str(tmp_path / name), Access())
+        weakref.finalize(found.store, closed.append, found.store.backend.root)
+        return found
 
     async def overwrite():
         first = await bucket("dropped")

@@ -12,7 +12,7 @@ from arrayfs.core.base.errors import Changed, Damaged
 from arrayfs.core.codecs.chunks import DenseCodec
 from arrayfs.core.codecs.specs import make_codec
 from arrayfs.core.io.executor import execute
-from arrayfs.core.io.plan import CELL, KeyPattern, Location
+from arrayfs.core.io.plan import CELL, KeyPattern, Location, LocationTable
 from arrayfs.core.model.array import Axis
 from arrayfs.core.model.chunked import ChunkedArray
 from arrayfs.core.numeric import regions
@@ -25,6 +25,7 @@ from tests.support.mounts import run
 from tests.support.samples import ramp, zarr_objects
 
 VALUES = ramp((8, 6), "uint16")
+RARE = {"zarr_format": 2, "compressors": numcodecs.BZ2()}
 REGION = (range(1, 8, 2), range(2, 6))
 
 
@@ -68,7 +69,7 @@ class InOneFile(ChunkedArray):
         self.index = index
 
     async def locate(self, cells, context):
-        return [self.index[row] for row, _ in cells.tolist()]
+        return LocationTable.of([self.index[row] for row, _ in cells.tolist()])
 
 
 async def test_an_array_stands_on_a_byte_source_with_a_codec_for_each_chunk():
@@ -96,7 +97,7 @@ async def test_an_array_stands_on_a_byte_source_with_a_codec_for_each_chunk():
 async def test_two_openings_of_an_array_share_its_decoded_chunks(monkeypatch):
     decoded, decode = [], DenseCodec.decode
     monkeypatch.setattr(DenseCodec, "decode", lambda *given: decoded.append(1) or decode(*given))
-    async with open_paths(zarr_objects(VALUES, (2, 3))) as paths:
+    async with open_paths(zarr_objects(VALUES, (2, 3), **RARE)) as paths:
         for _ in range(2):
             assert await paths.load("@/slice=1,1") == VALUES[1, 1]
     assert len(decoded) == 1
@@ -122,4 +123,4 @@ def test_another_process_has_the_same_cache_keys(tmp_path):
     arrays = tmp_path / "a.zarr", tmp_path / "b.npz@/big"
     one, other = (run(sys.executable, "-c", KEYS, *arrays).stdout for _ in range(2))
     assert one == other
-    assert all(f"('{kind}'" in one for kind in ("decoded", "range", "object", "piece", "block"))
+    assert all(f"('{kind}'" in one for kind in ("piece", "block"))

@@ -99,7 +99,8 @@ async def test_a_file_that_has_met_a_stall_is_read_further_ahead(stalls_at, ahea
         file = await (await paths.node("file")).file().open()
         await read_on(file, 0, 16 * MiB)
         await finish_fetching(paths)
-    assert ahead - 1 <= backend.bytes_asked() / MiB - 16 <= ahead + 4
+    asked = max(span.stop for _, span in backend.log)
+    assert ahead - 1 <= asked / MiB - 16 <= ahead + 4
 
 
 async def test_interleaved_streams_are_each_followed_and_nothing_is_fetched_twice():

@@ -69,7 +69,7 @@ def test_a_buffer_that_is_evicted_while_in_use_still_counts(cache, small_mib):
         cache.put(("small", key), b"", 8 * KiB - 600, awaited=True)
     turn_over(cache, MiB)
     assert cache.get("in use") is None
-    assert 256 <= sum(pool_usage()) / MiB + small_mib <= 256 + 26
+    assert 256 <= sum(pool_usage()) / MiB + small_mib <= 256 + 24
 
 
 def test_a_buffer_counts_in_whole_pages(cache):

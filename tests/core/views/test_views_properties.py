@@ -10,7 +10,7 @@ import tensorstore as ts
 from zarr.codecs import BloscCodec
 
 from arrayfs.core.encodings import raw
-from arrayfs.core.io import executor, streams
+from arrayfs.core.io import streams
 from arrayfs.core.model import chunked
 from arrayfs.core.model.array import Array, Axis, Cost
 from arrayfs.core.numeric import regions
@@ -54,10 +54,7 @@ def memory(request, monkeypatch):
     for module in elementwise, downsample:
         monkeypatch.setattr(module, "TILE_BYTES", 64)
     monkeypatch.setattr(elementwise, "STEP_ELEMENTS", 16)
-    monkeypatch.setattr(elementwise, "_VISITED_BYTES", 1)
     monkeypatch.setattr(chunked, "RANGE_BYTES", 56)
-    monkeypatch.setattr(executor, "RANGE_BYTES", 56)
-    monkeypatch.setattr(executor, "_RANGE_BLOCK", 16)
     monkeypatch.setattr(downsample, "_WHOLE_BLOCKS_BYTES", 48)
     monkeypatch.setattr(streams, "_SEQUENTIAL_BYTES", 16)
     monkeypatch.setattr(raw, "_SMALL_BYTES", 0)
