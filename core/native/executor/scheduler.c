@@ -5,8 +5,8 @@
 #include "http/network.h"
 
 enum {
-    REQUESTS = 128, /* For each store. */
-    BULK_REQUESTS = 96,
+    BULK_REQUESTS = 96, /* For each store. */
+    SMALL_REQUESTS = 32, /* Small reads may add these. */
     UNCOUNTED_SCRATCH = 16 * MiB, /* Small chunks are bounded by the number of workers alone. */
     IDLE_SECONDS = 30,
 };
@@ -64,7 +64,8 @@ void scheduler_charge(Job *job, int64_t size, bool is_bulk) {
 /* Start the job's next fetch if there is room for it. One too large for the room goes alone. */
 static bool admit(Job *job) {
     const int fetches = job->source ? job->source->fetches : job->fetches;
-    if (fetches >= (job->lane == SMALL ? REQUESTS : BULK_REQUESTS)) return false;
+    const int most = job->source ? distance_requests(&job->source->distance, core_count, BULK_REQUESTS) : BULK_REQUESTS;
+    if (fetches >= most + (job->lane == SMALL ? SMALL_REQUESTS : 0)) return false;
     int64_t size = job_next_size(job);
     if (!size) return job_fetch_next(job, 0, false), true;
     Cache *cache = job->cache;

@@ -1,6 +1,7 @@
 /* A store, as far as native code must know it to read an object. */
 #pragma once
 
+#include "executor/distance.h"
 #include "executor/retry.h"
 #include "http/transfer.h"
 
@@ -38,6 +39,7 @@ typedef struct {
     Stalls object_stalls, listing_stalls; /* A page may take far longer than an object does. */
     /* Locked. */
     Health health;
+    Distance distance;
     Route *route;
     KeptLink *links;
     int fetches;

@@ -25,6 +25,7 @@ typedef struct Network {
     /* The thread's own, once it runs. */
     int poller, waker;
     CURLM *multi;
+    CURLSH *sessions; /* With these, a further connection skips most of the TLS handshake. */
     Link paused, running;
     double next_tick, curl_timer, idle_since;
     CURL *spare[KEPT_HANDLES];
@@ -56,7 +57,8 @@ static int set_timer(CURLM *multi, long milliseconds, void *argument) {
 }
 
 static void open_pool(Network *network) {
-    if (!(network->multi = curl_multi_init())) abort();
+    if (!(network->multi = curl_multi_init()) || !(network->sessions = curl_share_init())) abort();
+    curl_share_setopt(network->sessions, CURLSHOPT_SHARE, CURL_LOCK_DATA_SSL_SESSION);
     curl_multi_setopt(network->multi, CURLMOPT_SOCKETFUNCTION, watch_socket);
     curl_multi_setopt(network->multi, CURLMOPT_SOCKETDATA, network);
     curl_multi_setopt(network->multi, CURLMOPT_TIMERFUNCTION, set_timer);
@@ -68,6 +70,7 @@ static void open_pool(Network *network) {
 static void close_pool(Network *network) {
     while (network->spares) curl_easy_cleanup(network->spare[--network->spares]);
     curl_multi_cleanup(network->multi);
+    curl_share_cleanup(network->sessions);
     network->multi = NULL;
     network->curl_timer = INFINITY;
 }
@@ -98,8 +101,12 @@ static void send_request(Network *network, Transfer *transfer) {
     if (!network->multi) open_pool(network);
     if (transfer->handlers->prepare) transfer->handlers->prepare(transfer);
     transfer->pace = (Pace){0};
-    transfer->handle = network->spares ? network->spare[--network->spares] : transfer_new_handle();
-    if (!transfer->handle) abort();
+    if (network->spares) {
+        transfer->handle = network->spare[--network->spares];
+    } else {
+        if (!(transfer->handle = transfer_new_handle())) abort();
+        curl_easy_setopt(transfer->handle, CURLOPT_SHARE, network->sessions);
+    }
     transfer_configure(transfer);
     curl_multi_add_handle(network->multi, transfer->handle);
 }
