@@ -63,6 +63,8 @@ class Handle:
     on_change: Callable[[], None]
     direct: bool = False
     """Whether reads bypass the page cache, so that none is the kernel's readahead."""
+    opener: int = 0
+    """The thread that opened it, unless that is unknown or has died."""
     failed_reads: FailedReads = field(default_factory=FailedReads)
     _file: File | None = None
     _failed_spans: Sequence[range] = ()
@@ -75,6 +77,9 @@ class Handle:
             raise pyfuse3.FUSEError(self._record(error, None).errno) from error
         if (earlier := self.failures.unresolved.get(self.path)) and not earlier.span:
             self.failures.unresolved.pop(self.path, None)
+
+    def forget_opener(self) -> None:
+        self.opener = 0
 
     def cached_parts(self) -> list[Bytes] | None:
         assert self._file is not None

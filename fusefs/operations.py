@@ -21,6 +21,7 @@ from arrayfs.core.namespace.plain import Namespace
 from arrayfs.core.namespace.refreshing import depends_on
 from arrayfs.core.runtime.memory_cache import MemoryCache
 from arrayfs.fusefs import page_cache
+from arrayfs.fusefs.callers import Callers
 from arrayfs.fusefs.failures import Failures
 from arrayfs.fusefs.handles import Handle
 from arrayfs.fusefs.inodes import ROOT, Inode, Inodes, LinkNode, path_in
@@ -48,6 +49,7 @@ class Operations(pyfuse3.Operations):
         self._failures = failures
         self.owner = owner
         self.invalidator = EntryInvalidator()
+        self._callers = Callers(tree.bucket.engine)
         self._read_ahead: ReadAhead | None = None
         self._inodes = Inodes(self._root, self.invalidator.soon)
         self._handle_numbers = itertools.count(1)
@@ -120,9 +122,9 @@ class Operations(pyfuse3.Operations):
         found = self._inode(inode)
         if flags & (os.O_WRONLY | os.O_RDWR | os.O_TRUNC):
             raise pyfuse3.FUSEError(errno.EROFS)
-        return await self._open_file(found, flags)
+        return await self._open_file(found, flags, ctx.pid)
 
-    async def _open_file(self, found: Inode, flags: int) -> pyfuse3.FileInfo:
+    async def _open_file(self, found: Inode, flags: int, pid: int = 0) -> pyfuse3.FileInfo:
         if not isinstance(found.node, FileNode):
             raise pyfuse3.FUSEError(errno.EISDIR)
         # Through the page cache, the kernel would end a stream at its stated size.
@@ -131,7 +133,8 @@ class Operations(pyfuse3.Operations):
         handle = Handle(
             found.path, found.node, self._failures, partial(self.invalidator.soon, found), uncached
         )
-        with trace.step("open", path=handle.path):
+        handle.opener = pid
+        with self._callers.serving(pid), trace.step("open", path=handle.path):
             await handle.open()
         if not (found.opened or found.rewritten or uncached) and (parts := handle.cached_parts()):
             page_cache.fill(found.number, parts)
@@ -151,10 +154,13 @@ class Operations(pyfuse3.Operations):
 
     async def read(self, fh: FileHandleT, off: int, size: int) -> bytes:
         handle = self._files[fh]
-        if trace.recorder:
-            with trace.step("read", path=handle.path, offset=off, size=size):
-                data = await handle.read(off, size)
-        else:
+        # We are not told who reads. If it is not the opener, the kernel asks again for what its
+        # readahead did not get, so only that may be given up, and only once.
+        pid = handle.opener if size > mmap.PAGESIZE and not handle.direct else 0
+        with (
+            self._callers.serving(pid, handle.forget_opener),
+            trace.step("read", path=handle.path, offset=off, size=size),
+        ):
             data = await handle.read(off, size)
         self.reads += 1
         self.read_bytes += len(data)

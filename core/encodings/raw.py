@@ -78,7 +78,7 @@ class ArrayFile(PagedFile):
         self._cost(span).check(self.name)
 
     async def load(self, span: range, context: ReadContext) -> Bytes:
-        elements = self._elements(span)
+        elements, context = self._elements(span), context.for_work(self._cost(span).decoded)
         buffer = allocate(len(elements) * self._width)
         jobs, offset = [], 0
         for box in self._boxes(span):

@@ -236,7 +236,7 @@ class PagedFile(File):
         started = trio.current_time() if streaming else 0
         whole = len(piece.span) == self.size
         scan = (streaming or whole) and self._engine.is_scan(self.input_bytes())
-        context = ReadContext(streaming, started, scan, pins=self._pins)
+        context = ReadContext(streaming, started=started, scan=scan, pins=self._pins)
         try:
             async with self.reserve(piece.span, context):
                 data = await self._load_settled(piece.span, context)

@@ -71,9 +71,13 @@ class Cost(NamedTuple):
 class Conversion(NamedTuple):
     """A cast or a reduction that the executor can make as it decodes."""
 
-    delivery: Delivery
-    factors: Sequence[int]
+    delivery_for: Callable[[tuple[int, ...]], Delivery | None]
+    """Takes the factors."""
+    factors: tuple[int, ...]
     """How many values of each axis become one."""
+
+    def with_axis(self, axis: int) -> "Conversion":
+        return self._replace(factors=(*self.factors[:axis], 1, *self.factors[axis:]))
 
 
 FindCoordinate = Callable[[str], Awaitable["Array | None"]]
@@ -116,7 +120,7 @@ class Array(Content):
         The region is within bounds and not empty. After a failure, `out` holds anything.
         A subclass implements either this or `read_with`.
         """
-        await self.read_with(region, out, FOREGROUND)
+        await self.read_with(region, out, FOREGROUND.for_work(self.cost(region).decoded))
 
     async def read_with(self, region: Region, out: NDArray[Any], context: ReadContext) -> None:
         """`read`, with the priority, freshness and pinned versions of `context`."""

@@ -148,11 +148,15 @@ class ChunkedArray(Array):
     async def read_converted(
         self, region: Region, out: NDArray[Any], context: ReadContext, conversion: Conversion
     ) -> bool:
-        delivery, factors = conversion
+        factors = conversion.factors
+        if (delivery := conversion.delivery_for(factors)) is None:
+            return False
         for indices, grid, size, factor in zip(
             region, self.grids, self.chunk_shape, factors, strict=True
         ):
-            is_cut = grid.count(indices) > 1 or indices[0] // size < indices[-1] // size
+            # A large uncompressed chunk is cut further, counting from its own start.
+            first, last = ((at // size, at % size // grid.size) for at in (indices[0], indices[-1]))
+            is_cut = first != last or grid.count(indices) > 1
             is_aligned = grid.size % factor == size % factor == indices.start % factor == 0
             if factor > 1 and not (self.has_even_grid and (is_aligned or not is_cut)):
                 return False  # A block would lie in two chunks.

@@ -160,7 +160,7 @@ class Job:
         retains: bool,
         is_nested: bool,
         since: float,
-        is_streaming: bool,
+        lane: int,  # A job with many tasks is never in the lane for small reads.
         rank: float,
         limit: int,  # For the bytes of one task.
         gap: int,  # Parts of a pinned object that are at most this far apart share a request.

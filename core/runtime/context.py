@@ -3,8 +3,11 @@
 import itertools
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+import trio
+
+_SMALL_BYTES = 32 << 20
 _serials = itertools.count()
 
 
@@ -26,8 +29,10 @@ class VersionPins:
 class ReadContext:
     streaming: bool = False
     """Bulk work for a sequential reader. It yields to other reads, and keeps nothing decoded."""
+    bulky: bool = False
+    """Part of a large read. It yields to small reads, though it may be cut into small parts."""
     started: float = 0
-    """When streaming work began. The oldest is decoded first, as its reader needs it first."""
+    """When bulky or streaming work began. The oldest goes first, as it is needed first."""
     scan: bool = False
     """The data is read once, so it should leave the cache as soon as it is used."""
     since: float = -math.inf
@@ -35,6 +40,12 @@ class ReadContext:
     pins: VersionPins | None = None
     on_download: Callable[[], None] | None = None
     """Called whenever no cache can answer, so that other requests can start beside this one."""
+
+    def for_work(self, decoded_bytes: int) -> "ReadContext":
+        """The context for a read that decodes that much in all."""
+        if decoded_bytes <= _SMALL_BYTES or self.streaming or self.bulky:
+            return self
+        return replace(self, bulky=True, started=trio.current_time())
 
 
 FOREGROUND = ReadContext()

@@ -28,7 +28,7 @@ class Gate:
 
     @asynccontextmanager
     async def hold(self, amount: int = 1, context: ReadContext = FOREGROUND) -> AsyncIterator[None]:
-        lane = _SMALL if amount <= self._small else _BULKY
+        lane = _SMALL if amount <= self._small and not context.bulky else _BULKY
         if context.streaming:
             lane = _STREAMING
         amount = min(amount, self._bulk_capacity)

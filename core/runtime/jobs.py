@@ -21,6 +21,7 @@ from arrayfs.core.runtime.context import ReadContext
 
 END = (1 << 63) - 1
 """The stop of a span that goes on to the end of its object."""
+_SMALL, _BULKY, _STREAMING = range(3)  # The lanes in `native/executor/fetch.h`.
 
 
 class Call(NamedTuple):
@@ -94,7 +95,8 @@ def new_job(
 ) -> Job:
     """The arguments are those of `Job`. `since` is on trio's clock."""
     offset = _port().clock_offset
-    urgency = context.streaming, context.started and context.started - offset
+    lane = _STREAMING if context.streaming else _BULKY if context.bulky else _SMALL
+    urgency = lane, context.started and context.started - offset
     caching = cache, space, retains, is_nested, since - offset
     return Job(source, *caching, *urgency, min(limit, END), gap, unless)
 

@@ -48,8 +48,8 @@ class Cast(Elementwise):
             self._restate(markers)
 
     async def read_with(self, region: Region, out: NDArray[Any], context: ReadContext) -> None:
-        conversion = self._delivery and Conversion(self._delivery, (1,) * len(region))
-        if not (conversion and await self.base.read_converted(region, out, context, conversion)):
+        conversion = Conversion(lambda _: self._delivery, (1,) * len(region))
+        if not await self.base.read_converted(region, out, context, conversion):
             await super().read_with(region, out, context)
 
     def _restate(self, markers: NDArray[Any]) -> None:

@@ -107,8 +107,8 @@ class Downsampled(View):
         self._conversion = None
         if not self._markers.size and not any(blocks.grid.phase for blocks in self._blocks):
             clipped = tuple(max(1, min(b.grid.size, b.size)) for b in self._blocks)
-            if delivery := reducing(self._reducer.dtype, clipped, name):
-                self._conversion = Conversion(delivery, clipped)
+            delivery_for = functools.partial(reducing, self._reducer.dtype, method=name)
+            self._conversion = Conversion(delivery_for, clipped)
         self.attributes = with_channels(regridded(base.attributes), None)
         channels = channel_axis([axis.label for axis in axes])
         if channels is not None and factors[channels] > 1:

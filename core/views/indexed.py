@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
-from arrayfs.core.model.array import Array, Axis, Cost, View
+from arrayfs.core.model.array import Array, Axis, Conversion, Cost, View
 from arrayfs.core.numeric.regions import Grid, Region
 from arrayfs.core.runtime.context import ReadContext
 from arrayfs.core.views.attributes import channel_axis, regridded, with_channels
@@ -66,6 +66,22 @@ class Indexed(View):
         for axis in sorted(self.fixed):
             index.insert(repeats + axis, None)
         await read_scattered(self.base, self._wanted(region), turned[(*index, ...)], context)
+
+    async def read_converted(
+        self, region: Region, out: NDArray[Any], context: ReadContext, conversion: Conversion
+    ) -> bool:
+        """Only for a box of the base whose axes keep their order."""
+        wanted = [compose(pick.indices, at) for pick, at in zip(self.picks, region, strict=True)]
+        is_box = all(isinstance(axis, range) and axis.step == 1 for axis in wanted)
+        if not is_box or self._new or self._kept != sorted(self._kept):
+            return False
+        box: list[Any] = wanted
+        index: list[slice | None] = [slice(None)] * out.ndim
+        for axis, at in sorted(self.fixed.items()):
+            box.insert(axis, range(at, at + 1))
+            index.insert(axis, None)
+            conversion = conversion.with_axis(axis)
+        return await self.base.read_converted(tuple(box), out[(*index, ...)], context, conversion)
 
     def _wanted(self, region: Region) -> list[Indices]:
         """The indices on each axis of the base. Ranges ascend."""

@@ -115,7 +115,7 @@ class FileWrites(Operations):
                 return await self._open_writer(found, flags, ctx.pid)
         if found.outdated or not isinstance(buffer_of(found), ObjectBuffer | None):
             raise pyfuse3.FUSEError(errno.ESTALE)
-        return await self._open_handle(found, flags)
+        return await self._open_handle(found, flags, ctx.pid)
 
     async def create(
         self, parent_inode: InodeT, name: FileNameT, mode: ModeT, flags: FlagT, ctx: RequestContext
@@ -278,10 +278,10 @@ class FileWrites(Operations):
         self._writers[info.fh] = _Writer(inode, buffer, pid, reads=not direct)
         return pyfuse3.FileInfo(info.fh, direct_io=direct, keep_cache=False)
 
-    async def _open_handle(self, inode: Inode, flags: int) -> pyfuse3.FileInfo:
+    async def _open_handle(self, inode: Inode, flags: int, pid: int = 0) -> pyfuse3.FileInfo:
         self._open_count[inode] += 1
         try:
-            info = await self._open_file(inode, flags)
+            info = await self._open_file(inode, flags, pid)
         except BaseException:
             self._count_close(inode)
             raise

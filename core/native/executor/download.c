@@ -446,7 +446,9 @@ static void end(Transfer *transfer, Ending ending) {
     if (transfer->has_head) download->source->date_ns = date_ns;
     if (ending == COMPLETE && transfer->status < 500) {
         const Pace *pace = &transfer->pace;
-        distance_note(&download->source->distance, pace->last_received - pace->sent, pace->longest_wait);
+        distance_note(
+            &download->source->distance, pace->last_received - pace->sent, pace->longest_wait
+        );
     }
     if (download->fetch) conclude(download, ending);
     else download_free(download);

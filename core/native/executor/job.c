@@ -368,7 +368,7 @@ static int by_place(const void *one, const void *other) {
 static void choose_kept(Job *job, int64_t budget) {
     const Chunks *chunks = job->chunks;
     int64_t partial = 0;
-    if (!chunks || !chunks->delivery || job->is_streaming) return;
+    if (!chunks || !chunks->delivery || job->lane == STREAMING) return;
     for (Task *task = job->tasks; task < job->tasks + job->task_count; task++) {
         const Decoder *decoder = task->codec->decoder;
         task->keeps_decoded =
@@ -389,7 +389,7 @@ static bool is_quick(const Job *job) {
             TASK_OVERHEAD + task_bytes(task) + decodes * DECODING_COST * job->chunks->chunk_bytes;
         if (cost > QUICK_BYTES) return false;
     }
-    return !job->is_streaming;
+    return job->lane != STREAMING;
 }
 
 void job_start(Job *job, Port *port) {
@@ -405,9 +405,7 @@ void job_start(Job *job, Port *port) {
                             : LESSER(SMALL_BYTES + 1, task->part.stop - task->part.start);
     }
     qsort(order, count, sizeof *order, by_place);
-    job->lane = job->is_streaming                           ? STREAMING
-                : count > SMALL_TASKS || size > SMALL_BYTES ? BULKY
-                                                            : SMALL;
+    if (count > SMALL_TASKS || size > SMALL_BYTES) job->lane = GREATER(job->lane, BULKY);
     job->last_reply = job->last_absence = job->newest_ns = -INFINITY;
     list_init(&job->waiting);
     list_init(&job->ready);

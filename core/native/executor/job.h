@@ -68,7 +68,7 @@ typedef struct Job {
     Cache *cache;
     uint64_t space;
     double since, rank;
-    bool is_streaming;
+    Lane lane;
     bool retains; /* Whether stored bytes stay in the cache. */
     bool is_nested; /* It reads what other jobs make, so it must not hold room that they need. */
     int64_t limit, gap;
@@ -80,7 +80,6 @@ typedef struct Job {
     int64_t token;
     /* Locked. */
     Port *port;
-    Lane lane;
     Link waiting, ready, calls;
     Link waiting_link, ready_link, news_link;
     size_t unfinished;

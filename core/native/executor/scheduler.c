@@ -64,13 +64,15 @@ void scheduler_charge(Job *job, int64_t size, bool is_bulk) {
 /* Start the job's next fetch if there is room for it. One too large for the room goes alone. */
 static bool admit(Job *job) {
     const int fetches = job->source ? job->source->fetches : job->fetches;
-    const int most = job->source ? distance_requests(&job->source->distance, core_count, BULK_REQUESTS) : BULK_REQUESTS;
+    const int most = job->source
+                         ? distance_requests(&job->source->distance, core_count, BULK_REQUESTS)
+                         : BULK_REQUESTS;
     if (fetches >= most + (job->lane == SMALL ? SMALL_REQUESTS : 0)) return false;
     int64_t size = job_next_size(job);
     if (!size) return job_fetch_next(job, 0, false), true;
     Cache *cache = job->cache;
     const int64_t room = cache->budget / 4, bulk_room = room * 3 / 4;
-    const bool is_bulk = job->is_streaming || size > room / 32;
+    const bool is_bulk = job->lane != SMALL || size > room / 32;
     size = LESSER(size, bulk_room);
     if (job->is_nested) {
         if (job->charged && job->charged + size > room / 4) return false;

@@ -49,8 +49,26 @@ const Client *client_for(const ClientSettings *settings) {
     return clients = client;
 }
 
+/* As browsers do: AES-128 is a quarter quicker. It is offered only if the system allows it. */
+static void prefer_quick_cipher(SSL_CTX *context) {
+    const char *const quick = "TLS_AES_128_GCM_SHA256";
+    STACK_OF(SSL_CIPHER) *allowed = SSL_CTX_get_ciphers(context);
+    Text order = {0};
+    bool is_allowed = false;
+    text_add_string(&order, quick);
+    for (int at = 0; at < sk_SSL_CIPHER_num(allowed); at++) {
+        const char *name = SSL_CIPHER_get_name(sk_SSL_CIPHER_value(allowed, at));
+        if (!strcmp(name, quick)) is_allowed = true;
+        else if (!strncmp(name, "TLS_", 4))
+            text_format(&order, ":%s", name); /* Those of TLS 1.3. */
+    }
+    if (is_allowed) SSL_CTX_set_ciphersuites(context, order.data);
+    text_free(&order);
+}
+
 static CURLcode use_trusted(CURL *handle, void *context, void *store) {
     SSL_CTX_set1_cert_store(context, store);
+    prefer_quick_cipher(context);
 #ifdef SSL_OP_IGNORE_UNEXPECTED_EOF
     /* Many servers hang up without ending TLS. A body of stated length is checked anyway. */
     SSL_CTX_set_options(context, SSL_OP_IGNORE_UNEXPECTED_EOF);

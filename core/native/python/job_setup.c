@@ -21,11 +21,11 @@ PyObject *job_create(PyTypeObject *type, PyObject *arguments, PyObject *keywords
     unsigned long long space;
     long long limit, gap;
     double since, rank;
-    int retains, is_nested, is_streaming;
+    int retains, is_nested, lane;
     const char *unless;
     if (!PyArg_ParseTuple(
-            arguments, "OOKppdpdLLy", &source, &cache, &space, &retains, &is_nested, &since,
-            &is_streaming, &rank, &limit, &gap, &unless
+            arguments, "OOKppdidLLy", &source, &cache, &space, &retains, &is_nested, &since, &lane,
+            &rank, &limit, &gap, &unless
         ) ||
         !is_optional(source, source_type) || !is_optional(cache, cache_type))
         return NULL;
@@ -37,7 +37,7 @@ PyObject *job_create(PyTypeObject *type, PyObject *arguments, PyObject *keywords
         .space = space,
         .since = since,
         .rank = rank ? rank : monotonic(),
-        .is_streaming = is_streaming,
+        .lane = LESSER(GREATER(lane, SMALL), STREAMING),
         .retains = retains,
         .is_nested = is_nested,
         .limit = limit,
