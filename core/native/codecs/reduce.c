@@ -126,10 +126,11 @@ struct Reduction {
     INTEGERS(EXTREMES, X)                                                                        \
     FLOATS(EXTREMES, X)                                                                          \
     SMALL(X, u1, uint8_t, 1 << 23)                                                               \
-    SMALL(X, i1, int8_t, 1 << 23) SMALL(X, u2, uint16_t, 1 << 15) SMALL(X, i2, int16_t, 1 << 15) \
-        X(u2, uint16_t, mean, wide_mean, int64_t, uint16_t, ADD, ROUNDED, INT32_MAX, false) X(   \
-            i2, int16_t, mean, wide_mean, int64_t, int16_t, ADD, ROUNDED, INT32_MAX, false       \
-        ) MEAN(X, u4, uint32_t, int64_t, INT32_MAX) MEAN(X, i4, int32_t, int64_t, INT32_MAX)     \
+    SMALL(X, i1, int8_t, 1 << 23)                                                                \
+    SMALL(X, u2, uint16_t, 1 << 15) SMALL(X, i2, int16_t, 1 << 15) X(                            \
+        u2, uint16_t, mean, wide_mean, int64_t, uint16_t, ADD, ROUNDED, INT32_MAX, false         \
+    ) X(i2, int16_t, mean, wide_mean, int64_t, int16_t, ADD, ROUNDED, INT32_MAX, false)          \
+        MEAN(X, u4, uint32_t, int64_t, INT32_MAX) MEAN(X, i4, int32_t, int64_t, INT32_MAX)       \
             MEAN(X, u8, uint64_t, __int128, INT32_MAX) MEAN(X, i8, int64_t, __int128, INT32_MAX) \
                 X(f4, float, mean, mean, float, float, ADD, DIVIDED, 512, true)                  \
                     X(f4, float, mean, wide_mean, double, float, ADD, DIVIDED, INT32_MAX, true)  \

@@ -134,6 +134,42 @@ async def test_chains_over_stored_chunks_match_the_model(memory):
                 await check_view(random, folder, model, f"seed {seed}: {names}")
 
 
+SLICES = {"": ..., "4:,:,4:": np.s_[4:, :, 4:], "1": 1, ":,2,1:": np.s_[:, 2, 1:]}
+
+
+async def test_casts_and_reductions_made_while_decoding_match_the_model(memory, monkeypatch):
+    made, convert = [], chunked.ChunkedArray.read_converted
+
+    async def note(*arguments):
+        made.append(await convert(*arguments))
+        return made[-1]
+
+    monkeypatch.setattr(chunked.ChunkedArray, "read_converted", note)
+    for seed in range(20 * ROUNDS):
+        random = np.random.default_rng([memory, seed, 3])
+        dtype = np.dtype(pick(random, ["uint8", "int16", "uint32", "float32"]))
+        values = view_model.random_values(random, tuple(random.integers(5, 20, 3)), dtype)
+        values[:4, :4] = 0  # Some chunks are absent.
+        chunks = tuple(pick(random, [4, 8, 12, 32]) for _ in range(3))
+        objects = zarr_objects(values, chunks, compressors=[None, "auto", BloscCodec()][seed % 3])
+        index = pick(random, list(SLICES))
+        selected = values[SLICES[index]]
+        source = Model(selected, (0,) * selected.ndim, ("",) * selected.ndim)
+        factors = [pick(random, [1, 2, 4, 64]) for _ in selected.shape]
+        method = pick(random, ["mean", "min", "max"])
+        views = {
+            f"downsample={','.join(map(str, factors))},{method}": view_model.downsampled(
+                source, factors, method
+            ),
+            "cast=float64": Model(selected.astype("float64"), source.origin, source.labels),
+        }
+        async with open_paths(objects, memory) as paths:
+            for name, model in views.items():
+                folder = await paths.node(f"@/{index and 'slice=' + index}/{name}")
+                await check_view(random, folder, model, f"seed {seed}: {index} {name}")
+    assert made.count(True) > len(made) / 2
+
+
 @pytest.mark.parametrize("method", view_model.METHODS)
 async def test_downsampling_matches_tensorstore(memory, method):
     dtypes = ["bool", "int4", *view_model.INTEGERS[1:5], *view_model.INTEGERS[6:]]
