@@ -8,6 +8,7 @@ A random read touches only the chunks that it needs.
 
 import math
 from contextlib import suppress
+from functools import cached_property
 
 import numpy as np
 
@@ -64,7 +65,17 @@ class ArrayFile(PagedFile):
                 await self.load_whole()
 
     def input_bytes(self) -> int:
+        return self._input_bytes
+
+    @cached_property
+    def _input_bytes(self) -> int:
         return max(self.size, self._cost(range(self.size)).decoded)
+
+    def weigh(self, span: range) -> int:
+        """A view that shrinks its array would otherwise wait for the store after each few bytes."""
+        if self._input_bytes < GROWTH * self.size:
+            return len(span)
+        return self._cost(span).decoded * self.size // self._input_bytes
 
     def reserve(self, span: range, context: ReadContext) -> Reservation:
         cost = self._cost(span)
@@ -102,8 +113,7 @@ class ArrayFile(PagedFile):
             else min(max(slab, min(_PIECE_BYTES, stream.window // 4)), share // 2)
         )
         # A stream may cause a multiple of the work that its reads have needed so far.
-        behind = range(max(0, stream.position - stream.consumed), stream.position)
-        allowance = GROWTH * _weight(self._cost(behind))
+        allowance = GROWTH * _weight(self._cost(stream.behind))
         while True:
             span = self._aligned_span(wanted.start // self._width, max(1, size // self._width))
             cost = self._cost(span)

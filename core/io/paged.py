@@ -73,6 +73,10 @@ class PagedFile(File):
         """How much passes through memory when all of it is read."""
         return self.size
 
+    def weigh(self, span: range) -> int:
+        """How many bytes of the file take as much work, on average, as `span` does."""
+        return len(span)
+
     async def prepare(self) -> None:
         """Work to do when a reader opens the file."""
 
@@ -111,7 +115,7 @@ class PagedFile(File):
         wanted = range(offset, min(offset + size, self.size))
         if not wanted:
             return b""
-        self._streams = self._streams or Streams(self._end_stream)
+        self._streams = self._streams or Streams(self._end_stream, self.weigh)
         stream = self._streams.follow(wanted)
         parts = self._split(wanted, stream)
         if stream.is_sequential and stream.position >= stream.next_review:

@@ -38,6 +38,8 @@ class Stream:
     position: int
     """The end of the furthest read."""
     consumed: int = 0
+    credit: int = 0
+    """What its reads count for, if they took more work than their size suggests."""
     reads: int = 0
     is_sequential: bool = False
     is_eager: bool = False
@@ -50,23 +52,35 @@ class Stream:
     @property
     def readahead_budget(self) -> int:
         """How far ahead it may read, which grows with what it has read."""
-        return self.consumed * GROWTH
+        return max(self.consumed, self.credit) * GROWTH
 
     @property
     def window(self) -> int:
         return min(self.readahead_budget, WIDEST_WINDOW)
 
-    def advance(self, wanted: range) -> None:
+    @property
+    def behind(self) -> range:
+        """About what it has read."""
+        return range(max(0, self.position - self.consumed), self.position)
+
+    def advance(self, wanted: range, weigh: Callable[[range], int]) -> None:
         self.consumed += max(0, min(len(wanted), wanted.stop - self.position))
         self.position = max(self.position, wanted.stop)
         self.reads += 1
-        steady = self.reads >= _SEQUENTIAL_READS and self.consumed >= _SEQUENTIAL_BYTES
+        if self.reads >= _SEQUENTIAL_READS and self.readahead_budget < WIDEST_WINDOW:
+            self.credit = weigh(self.behind)
+        is_long = max(self.consumed, self.credit) >= _SEQUENTIAL_BYTES
+        steady = self.reads >= _SEQUENTIAL_READS and is_long
         self.is_eager |= wanted.start < _SEQUENTIAL_BYTES and len(wanted) >= _OPENING_BYTES
         self.is_sequential |= steady or self.is_eager
 
 
 class Streams:
-    def __init__(self, on_end: Callable[[Stream], None]) -> None:
+    def __init__(
+        self, on_end: Callable[[Stream], None], weigh: Callable[[range], int] = len
+    ) -> None:
+        """`weigh` gives the `credit` for a span."""
+        self._weigh = weigh
         self._on_end = on_end
         self._candidates: dict[int, Stream] = {}
         self._sequential: list[Stream] = []
@@ -74,13 +88,13 @@ class Streams:
     def follow(self, wanted: range) -> Stream:
         """The stream that this read continues, or a new one."""
         if self._sequential and (last := self._sequential[-1]).position == wanted.start:
-            last.advance(wanted)
+            last.advance(wanted, self._weigh)
             return last
         candidate = self._candidates.pop(wanted.start, None)
         # memcpy touches the end of a mapped tensor first, and the stream then skips that stretch.
         began = wanted.start - (candidate.consumed if candidate else 0)
         stream = self._take_sequential(began) or candidate or Stream(wanted.start)
-        stream.advance(wanted)
+        stream.advance(wanted, self._weigh)
         if stream.is_sequential:
             self._sequential.append(stream)
             if len(self._sequential) > _STREAMS:

@@ -127,7 +127,8 @@ struct Reduction {
     FLOATS(EXTREMES, X)                                                                          \
     SMALL(X, u1, uint8_t, 1 << 23)                                                               \
     SMALL(X, i1, int8_t, 1 << 23)                                                                \
-    SMALL(X, u2, uint16_t, 1 << 15) SMALL(X, i2, int16_t, 1 << 15) X(                            \
+    SMALL(X, u2, uint16_t, 1 << 15)                                                              \
+    SMALL(X, i2, int16_t, 1 << 15) X(                                                            \
         u2, uint16_t, mean, wide_mean, int64_t, uint16_t, ADD, ROUNDED, INT32_MAX, false         \
     ) X(i2, int16_t, mean, wide_mean, int64_t, int16_t, ADD, ROUNDED, INT32_MAX, false)          \
         MEAN(X, u4, uint32_t, int64_t, INT32_MAX) MEAN(X, i4, int32_t, int64_t, INT32_MAX)       \
