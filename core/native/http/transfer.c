@@ -226,7 +226,9 @@ void transfer_configure(Transfer *transfer) {
 static Ending explain(Transfer *transfer, CURLcode code) {
     const char *why = *transfer->error ? transfer->error : curl_easy_strerror(code);
     Fault *cause = &transfer->cause;
-    if (code == CURLE_PEER_FAILED_VERIFICATION || code == CURLE_SSL_CACERT_BADFILE) {
+    /* Before libcurl 7.62, an unknown issuer has a code of its own. */
+    const bool is_unknown = code == CURLE_SSL_CACERT;
+    if (is_unknown || code == CURLE_PEER_FAILED_VERIFICATION || code == CURLE_SSL_CACERT_BADFILE) {
         fail(cause, STORE_FAILED, "bad certificate: %.200s", why);
         return REFUSED;
     }
