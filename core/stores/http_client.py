@@ -65,10 +65,12 @@ def configure(source: _native.Source, url: str) -> None:
     unproxied, server = proxies.get("no", ""), urlsplit(url)
     if urllib.request.proxy_bypass(server.netloc.rpartition("@")[2]):  # libcurl knows no ports.
         unproxied = unproxied if unproxied == "*" else f"{server.hostname},{unproxied}"
+    # `trusted.capath` is None if the variable lists several folders, which OpenSSL allows.
+    folders = os.environ.get(trusted.openssl_capath_env, trusted.openssl_capath)
     settings = (
         f"arrayfs/{__version__}",
         *(proxies.get("http", ""), proxies.get("https", ""), unproxied),
-        *(trusted.cafile or "", trusted.capath or ""),
+        *(trusted.cafile or "", folders),
     )
     source.use_http(*map(os.fsencode, settings))
 

@@ -29,6 +29,8 @@ static X509_STORE *load_trusted(const ClientSettings *settings) {
     X509_STORE *store = X509_STORE_new();
     if (store && *settings->ca_file) X509_STORE_load_locations(store, settings->ca_file, NULL);
     if (store && *settings->ca_folder) X509_STORE_load_locations(store, NULL, settings->ca_folder);
+    /* A trusted certificate need not be a root. libcurl's own store has this flag too. */
+    if (store) X509_STORE_set_flags(store, X509_V_FLAG_PARTIAL_CHAIN);
     ERR_clear_error(); /* A file that cannot be read shows as a certificate that is not trusted. */
     return store;
 }
