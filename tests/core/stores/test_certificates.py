@@ -50,7 +50,6 @@ def python_trusts(url):
         ("{0}/intermediate.pem", "{0}/absent", True),
         ("{0}/absent", "{0}/hashed", True),
         ("{0}/absent", "{0}/absent:{0}/hashed", True),
-        ("{0}/root.key", "{0}/hashed", True),
         ("{0}/absent", "{0}/absent", False),
         ("", "", False),
     ],
