@@ -2,6 +2,7 @@
 
 import ast
 import os
+import re
 import shutil
 import sys
 import sysconfig
@@ -12,6 +13,7 @@ from pathlib import Path
 import pytest
 from packaging.requirements import Requirement
 
+from arrayfs.core.native import _native
 from tests.support.environment import CHECKOUT, for_pip
 from tests.support.mounts import run
 from tests.support.samples import assert_holds, ramp, zarr_objects
@@ -19,6 +21,12 @@ from tests.support.samples import assert_holds, ramp, zarr_objects
 pytestmark = pytest.mark.timeout(400)
 NAMESPACES = ("google", "backports")  # Shared by several distributions.
 NEWER_STDLIB = {"compression"}
+BLIND_COMPILER = """#!/bin/sh
+for word; do
+  case $word in *.c) grep -qE '<(blosc|sqlite3).h>' "$word" && exit 1 ;; esac
+done
+exec cc "$@"
+"""
 
 
 def pip(*args):
@@ -41,15 +49,15 @@ def repository(tmp_path_factory):
     return root
 
 
-@pytest.fixture(scope="module", params=["wheel", "git"])
+@pytest.fixture(scope="module", params=["sdist", "git"])
 def prefix(request, repository, tmp_path_factory):
     """A fresh environment that has arrayfs installed, and borrows its dependencies from ours."""
     root = tmp_path_factory.mktemp("venv")
     venv.create(root, symlinks=True)
     target = f"git+{repository.as_uri()}"
-    if request.param == "wheel":
-        pip("wheel", "--no-deps", "--wheel-dir", root, repository)
-        (target,) = root.glob("*.whl")
+    if request.param == "sdist":  # `build` makes an sdist, and the wheel from that.
+        run(sys.executable, "-m", "build", "-o", root, repository, env=for_pip(), timeout=300)
+        (target,) = root.glob("*-cp311-abi3-*.whl")
     pip("--python", root / "bin/python", "install", "--no-deps", "--no-compile", target)
     # Python reads no .pth files in a folder added this way, so our editable install stays out.
     (site_packages(root) / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
@@ -86,6 +94,43 @@ def test_the_installed_command_mounts(prefix, gcs, mount, tmp_path, monkeypatch)
     mnt = mount(gcs, program=prefix / "bin/arrayfs")
     assert str(prefix) in Path(f"/proc/{mnt.pid}/cmdline").read_text()
     assert_holds(mnt / "vol.zarr@/slice=1:", values[1:])
+
+
+def failed_build(repository, folder, **variables):
+    command = sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", folder, repository
+    result = run(*command, env={**for_pip(), **variables}, timeout=300, check=False)
+    assert result.returncode
+    return result.stderr
+
+
+def test_missing_headers_name_their_packages(repository, tmp_path):
+    compiler = tmp_path / "cc"
+    compiler.write_text(BLIND_COMPILER)
+    compiler.chmod(0o755)
+    message = failed_build(repository, tmp_path, CC=str(compiler))
+    assert "without blosc.h, sqlite3.h" in message
+    assert "apt-get install libblosc-dev libsqlite3-dev\n" in message
+
+
+def test_a_missing_compiler_names_its_package(repository, tmp_path):
+    assert "apt-get install gcc" in failed_build(repository, tmp_path, CC=str(tmp_path / "absent"))
+
+
+@pytest.mark.parametrize("command", ["ls", "mount", "doctor"])
+def test_a_missing_library_names_the_packages(repository, tmp_path, command):
+    copy = shutil.copytree(repository / "arrayfs", tmp_path / "arrayfs")
+    built = Path(_native.__file__)
+    needing_another = built.read_bytes().replace(b"libblosc.so", b"libblosx.so")
+    (copy / "core/native" / built.name).write_bytes(needing_another)
+    (tmp_path / "empty").mkdir()
+    arguments = [copy, "empty"] if command == "mount" else [copy]
+    result = run(sys.executable, "-m", "arrayfs", command, *arguments, cwd=tmp_path, check=False)
+    assert result.returncode == 1
+    (line,) = result.stderr.splitlines()
+    assert "libblosx.so" in line
+    packages = re.search(r"apt-get install ([^`]*libblosc-dev[^`]*)", line)[1]
+    for file in "README.md", "scripts/setup":
+        assert packages in (CHECKOUT / file).read_text()
 
 
 def imported_names(package):
