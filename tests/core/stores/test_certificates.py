@@ -34,7 +34,7 @@ def authorities(tmp_path_factory):
 
 def python_trusts(url):
     context, server = ssl.create_default_context(), urlsplit(url)
-    context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN  # The default from Python 3.13 on.
+    context.verify_flags = ssl.VERIFY_X509_PARTIAL_CHAIN  # The defaults vary with Python's version.
     with socket.create_connection((server.hostname, server.port)) as connection:
         try:
             context.wrap_socket(connection, server_hostname=server.hostname).close()
