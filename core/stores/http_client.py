@@ -19,6 +19,8 @@ from arrayfs.core.stores.uploads import Bytes
 _DOCUMENT_BYTES = 64 * MiB  # No listing page or description of an object is this large.
 _POLL_SECONDS = 0.1
 _LINE_BREAK = re.compile(r"[\r\n\0]")
+# SOCKS sends its password in clear, and in libcurl before 7.69 its handshake blocks the thread.
+_OTHER_PROXY = re.compile(r"(?!https?://)\w+://", re.IGNORECASE)
 
 
 class Body(NamedTuple):
@@ -65,6 +67,8 @@ def configure(source: _native.Source, url: str) -> None:
     unproxied, server = proxies.get("no", ""), urlsplit(url)
     if urllib.request.proxy_bypass(server.netloc.rpartition("@")[2]):  # libcurl knows no ports.
         unproxied = unproxied if unproxied == "*" else f"{server.hostname},{unproxied}"
+    elif kind := _OTHER_PROXY.match(proxies.get(server.scheme, "")):
+        raise StoreFailed(f"{server.scheme}_proxy must be http:// or https://, not {kind[0]}")
     # `trusted.capath` is None if the variable lists several folders, which OpenSSL allows.
     folders = os.environ.get(trusted.openssl_capath_env, trusted.openssl_capath)
     settings = (

@@ -282,6 +282,7 @@ async def test_a_password_is_never_sent_in_clear_to_another_kind_of_proxy(monkey
         with pytest.raises((StoreFailed, TimedOut)) as failure:
             await read(f"https://{nowhere}", timeout=0.3)
     assert "Proxy-Authorization" not in "".join(requests) and "secret" not in str(failure.value)
+    assert scheme == "https" or "not socks5://" in str(failure.value)
 
 
 LONG = noise(3_000_000)
