@@ -25,7 +25,9 @@ try:
         undo_step,
     )
 except ModuleNotFoundError as error:
-    raise BrokenInstall("the C extension is not built: run scripts/setup, or pip install") from error
+    raise BrokenInstall(
+        "the C extension is not built: run scripts/setup, or pip install"
+    ) from error
 except ImportError as error:
     raise BrokenInstall(
         f"the C extension cannot be loaded ({error}). On Debian or Ubuntu, run "
