@@ -1,9 +1,9 @@
 """What all reads of a process share: the memory budget, worker threads and background tasks.
 
 Memory is admitted in layers. A read reserves room for a piece of a file, then for each view's
-scratch space, then for a fetch, then for decoding, and never in another order. Each layer
-has a gate of its own, so waiting cannot form a cycle. What lies behind a nested `@` reads a file
-that is itself made through these gates, so it gets another set.
+scratch space, then for a shard's index, then for a fetch, then for decoding, and never in another
+order. Each layer has a gate of its own, so waiting cannot form a cycle. What lies behind a nested
+`@` reads a file that is itself made through these gates, so it gets another set.
 """
 
 import copy
@@ -72,6 +72,7 @@ class Engine:
         self.fetching = Gate(budget // 4)
         self._pieces = Gate(budget * 5 // 8, budget // 2)
         self._scratch: dict[int, Gate] = {}
+        self._indexes = Gate(budget // 8)
         self._decoding = Gate(budget // 8)
 
     def reserve_piece(self, size: int, context: ReadContext = FOREGROUND) -> Reservation:
@@ -83,6 +84,10 @@ class Engine:
         if depth not in self._scratch:
             self._scratch[depth] = Gate(max(1, self.budget // 8 >> depth // 2))
         return self._reserve(self._scratch[depth], size, context)
+
+    def reserve_index(self, size: int, context: ReadContext) -> Reservation:
+        """Room for a shard's index while it is read, which in an archive may take other fetches."""
+        return self._reserve(self._indexes, size, context)
 
     def reserve_fetch(self, size: int, context: ReadContext) -> Reservation:
         """Room for stored bytes while they are fetched."""
