@@ -6,6 +6,9 @@ from contextlib import ExitStack
 from functools import partial
 from typing import NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 from arrayfs.core.base.errors import NotFound, naming
 from arrayfs.core.base.limits import CHUNK_BYTES, KiB
 from arrayfs.core.codecs import compression
@@ -67,7 +70,7 @@ class Objects:
     ) -> Fetched | None:
         """`span` as it was at `since` or later. An older copy is kept if the store confirms it."""
         job = self.new_job(context, since, limit)
-        await self._read(job, Target(key), [span], since, context)
+        await self._read(job, Target(key), span_rows([span]), since, context)
         fetched = fetched_by(job)
         if not (fetched and fetched.gzipped):
             return fetched
@@ -89,8 +92,16 @@ class Objects:
     ) -> list[memoryview]:
         """Ranges of a pinned version, each cached by itself. Neighbours share a request."""
         job = self.new_job(context, 0, END, gap=gap)
-        await self._read(job, target, parts, 0, context)
+        await self._read(job, target, span_rows(parts), 0, context)
         return job.results()
+
+    async def cache_parts(
+        self, target: Target, spans: NDArray[np.int64], context: ReadContext
+    ) -> None:
+        """As `read_parts`, but only into the cache. `spans` has a start and a stop in each row."""
+        rows = np.zeros((len(spans), 4), np.int64)  # As `span_rows` makes them.
+        rows[:, 1:3] = spans
+        await self._read(self.new_job(context, 0, END), target, rows.tobytes(), 0, context)
 
     def has_part(self, target: Target, part: range) -> bool:
         key = self._encode(target.key)
@@ -156,11 +167,11 @@ class Objects:
         self,
         job: Job,
         target: Target,
-        spans: Sequence[Span | range],
+        rows: bytes,
         since: float,
         context: ReadContext,
     ) -> None:
-        job.set_objects([self.store.reader.describe(*target)], span_rows(spans))
+        job.set_objects([self.store.reader.describe(*target)], rows)
         await self.run(job, lambda row: target, since, context, (0, 0))
         jobs.raise_failure(job, lambda row: self.store.locate(target.key))
 
