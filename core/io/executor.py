@@ -228,7 +228,9 @@ class _Run:
         )
         bounds = np.array(pattern.bounds, np.int64).tobytes()
         suffix = self.batch.suffix.encode()
-        self.job.set_pattern(prefix + name.encode(), pattern.separator.encode(), suffix, bounds)
+        codecs = b"" if self.batch.codec_numbers is None else self.batch.codec_numbers.tobytes()
+        separator = pattern.separator.encode()
+        self.job.set_pattern(prefix + name.encode(), separator, suffix, bounds, codecs)
 
     def _decoding_steps(self, calls: list[Call]) -> list[Step]:
         count = max(1, _GROUP_BYTES // max(1, self.batch.chunk_bytes))

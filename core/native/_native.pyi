@@ -184,8 +184,9 @@ class Job:
         /,
     ) -> None: ...
     def set_pattern(
-        self, prefix: bytes, separator: bytes, suffix: bytes, bounds: bytes, /
-    ) -> None: ...
+        self, prefix: bytes, separator: bytes, suffix: bytes, bounds: bytes, codecs: bytes = ..., /
+    ) -> None:
+        """`codecs` has the number of each task's codec as an int64, unless all have the first."""
     def set_objects(self, objects: list[tuple[bytes, int, bytes, int]], rows: bytes, /) -> None:
         """`rows` is as in a `LocationTable`.
 

@@ -137,15 +137,31 @@ static void add_cell(
     }
 }
 
+static bool choose_codecs(JobObject *self, const char *numbers, size_t size) {
+    Job *job = &self->job;
+    int64_t number;
+    if (size != job->task_count * sizeof number) return refuse("a codec is needed for each task");
+    for (size_t row = 0; row < job->task_count; row++) {
+        memcpy(&number, numbers + row * sizeof number, sizeof number);
+        if (number < 0 || number >= self->codec_count) return refuse("a codec is out of range");
+        job->tasks[row].codec = &job->chunks->codecs[number];
+    }
+    return true;
+}
+
 PyObject *job_set_pattern(JobObject *self, PyObject *arguments) {
     Job *job = &self->job;
-    const char *prefix, *separator, *suffix, *given;
-    Py_ssize_t size;
+    const char *prefix, *separator, *suffix, *given, *codecs = NULL;
+    Py_ssize_t size, codecs_size = 0;
     int64_t bounds[2 * MOST_RANK];
-    if (!PyArg_ParseTuple(arguments, "yyyy#", &prefix, &separator, &suffix, &given, &size))
+    if (!PyArg_ParseTuple(
+            arguments, "yyyy#|y#", &prefix, &separator, &suffix, &given, &size, &codecs,
+            &codecs_size
+        ))
         return NULL;
     if (!job->chunks || job->objects || size > 16 * job->chunks->out.rank)
         return refuse("it takes no pattern");
+    if (codecs_size && !choose_codecs(self, codecs, codecs_size)) return NULL;
     memcpy(bounds, given, size);
     job->objects = allocate_small(job->task_count * sizeof *job->objects);
     job->object_count = job->task_count;
