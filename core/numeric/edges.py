@@ -1,24 +1,35 @@
 """An axis that is cut into chunks of unequal sizes."""
 
-import bisect
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+_LARGEST = np.iinfo(np.int64).max
 
 
 @dataclass(frozen=True)
 class Edges:
+    """Its methods take a number or an array of them, and give the same."""
+
     runs: tuple[tuple[int, int], ...]
     """A size, and how many chunks in a row have it. Both are positive."""
 
     @cached_property
-    def _starts(self) -> list[int]:
-        return [0, *itertools.accumulate(size * count for size, count in self.runs)]
+    def _starts(self) -> NDArray[np.int64]:
+        return _offsets(size * count for size, count in self.runs)
 
     @cached_property
-    def _cells(self) -> list[int]:
-        return [0, *itertools.accumulate(count for _, count in self.runs)]
+    def _cells(self) -> NDArray[np.int64]:
+        return _offsets(count for _, count in self.runs)
+
+    @cached_property
+    def _sizes(self) -> NDArray[np.int64]:
+        return np.array([size for size, _ in self.runs], np.int64)
 
     @cached_property
     def sizes(self) -> frozenset[int]:
@@ -30,23 +41,22 @@ class Edges:
 
     @property
     def length(self) -> int:
-        return self._starts[-1]
+        return int(self._starts[-1])
 
-    def cell(self, index: int) -> int:
-        run = bisect.bisect_right(self._starts, index) - 1
-        return self._cells[run] + (index - self._starts[run]) // self.runs[run][0]
+    def cell(self, index: Any) -> Any:
+        run = self._starts.searchsorted(index, "right") - 1
+        return self._cells[run] + (index - self._starts[run]) // self._sizes[run]
 
-    def span(self, cell: int) -> range:
-        run = bisect.bisect_right(self._cells, cell) - 1
-        size = self.runs[run][0]
-        start = self._starts[run] + (cell - self._cells[run]) * size
-        return range(start, start + size)
+    def start(self, cell: Any) -> Any:
+        run = self._cells.searchsorted(cell, "right") - 1
+        return self._starts[run] + (cell - self._cells[run]) * self._sizes[run]
 
-    def split(self, indices: range) -> Iterator[tuple[int, slice]]:
-        """As `Grid.split`."""
-        position = 0
-        while position < len(indices):
-            cell = self.cell(indices[position])
-            end = min(len(indices), -((indices.start - self.span(cell).stop) // indices.step))
-            yield cell, slice(position, end)
-            position = end
+    def size(self, cell: Any) -> Any:
+        return self._sizes[self._cells.searchsorted(cell, "right") - 1]
+
+
+def _offsets(lengths: Iterable[int]) -> NDArray[np.int64]:
+    """Runs may go on past the largest index that any array has. Those are never looked up."""
+    return np.array(
+        [min(at, _LARGEST) for at in itertools.accumulate(lengths, initial=0)], np.int64
+    )
