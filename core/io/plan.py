@@ -60,9 +60,9 @@ class Location(NamedTuple):
 
 
 class LocationTable(NamedTuple):
-    """Where each task's chunk lies. A format with an index should fill it with NumPy."""
+    """Where each task's chunk lies. A format with an index fills it a shard at a time."""
 
-    objects: Sequence[tuple[str, ObjectInfo | None]]
+    objects: list[tuple[str, ObjectInfo | None]]
     """The key and the pinned version of each. One is read either whole or in parts."""
     rows: NDArray[np.int64]
     """The `COLUMNS` of each task."""
@@ -77,6 +77,22 @@ class LocationTable(NamedTuple):
             number = numbers.setdefault((key, pinned), len(numbers)) if found else NO_OBJECT
             rows.append((number, *((0, END) if part is None else (part.start, part.stop)), codec))
         return cls(list(numbers), np.array(rows, np.int64).reshape(-1, len(COLUMNS)))
+
+    @classmethod
+    def absent(cls, count: int) -> "LocationTable":
+        """A table for `add` to fill in."""
+        rows = np.zeros((count, len(COLUMNS)), np.int64)
+        rows[:, OBJECT] = NO_OBJECT
+        return cls([], rows)
+
+    def add(
+        self, key: str, pinned: ObjectInfo, rows: NDArray[np.intp], spans: NDArray[np.int64]
+    ) -> None:
+        """Put the chunks of `rows` in one object. Each has a start and a stop in `spans`."""
+        if len(rows):
+            self.rows[rows, OBJECT] = len(self.objects)
+            self.rows[rows, SPAN_START : SPAN_STOP + 1] = spans
+            self.objects.append((key, pinned))
 
     def location(self, row: int) -> Location | None:
         number, start, stop, codec = self.rows[row].tolist()
@@ -119,6 +135,8 @@ class Batch(NamedTuple):
     packing: Packing | None = None
     read_once: bool = False
     """Chunks that are read whole need not stay in the cache."""
+    codec_numbers: NDArray[np.int64] | None = None
+    """With a `KeyPattern`: which of `codecs` each task has, unless all have the first."""
 
     @property
     def suffix(self) -> str:
@@ -126,7 +144,9 @@ class Batch(NamedTuple):
 
     def location(self, row: int) -> Location | None:
         if isinstance(found := self.locations, KeyPattern):
-            return Location(found.key(*self.tasks[row, [CELL, EXTENT]].tolist()) + self.suffix)
+            key = found.key(*self.tasks[row, [CELL, EXTENT]].tolist()) + self.suffix
+            numbers = self.codec_numbers
+            return Location(key, codec=0 if numbers is None else int(numbers[row]))
         location = found.location(row)
         return location and location._replace(key=location.key + self.suffix)
 
@@ -141,4 +161,5 @@ class Batch(NamedTuple):
     def take(self, rows: NDArray[np.intp]) -> "Batch":
         if isinstance(found := self.locations, LocationTable):
             found = found._replace(rows=found.rows[rows])
-        return self._replace(tasks=self.tasks[rows], locations=found)
+        numbers = None if self.codec_numbers is None else self.codec_numbers[rows]
+        return self._replace(tasks=self.tasks[rows], locations=found, codec_numbers=numbers)

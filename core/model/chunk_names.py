@@ -12,13 +12,15 @@ from contextlib import aclosing, suppress
 from functools import cached_property, partial
 from typing import NamedTuple, TypeAlias
 
+import numpy as np
 import trio
+from numpy.typing import NDArray
 
 from arrayfs.core.base.errors import Denied, ReadOnly
 from arrayfs.core.base.limits import CHUNK_BYTES
 from arrayfs.core.base.tasks import gather
 from arrayfs.core.io.folder import Folder
-from arrayfs.core.io.plan import CELL, EXTENT, Batch, KeyPattern, LocationTable, Packing
+from arrayfs.core.io.plan import CELL, EXTENT, Batch, KeyPattern, Packing
 from arrayfs.core.runtime.context import FOREGROUND, ReadContext
 from arrayfs.core.stores.backend import Span
 
@@ -30,6 +32,8 @@ _NUMBER = re.compile(r"(?<![0-9])-?[0-9]+")
 
 Chunk: TypeAlias = Sequence[Sequence[int]]
 """The cell of a stored object, which may be a shard, and its extent."""
+Chunks: TypeAlias = NDArray[np.int64]
+"""A `Chunk` in each row."""
 
 
 class Naming(NamedTuple):
@@ -83,13 +87,14 @@ class ChunkNames:
         """`run` a batch of whole objects that has the declared names, and give its absent tasks."""
         left: Batch | None = batch
 
-        async def read(naming: Naming, is_last: bool) -> Sequence[Chunk]:
+        async def read(naming: Naming, is_last: bool) -> Chunks:
             nonlocal left
             assert left
-            is_named = left is batch and naming == self.declared
-            renamed = left if is_named else _renamed(left, naming)
-            left = await run(renamed._replace(fill=batch.fill if is_last else None))
-            return left.tasks[:, [CELL, EXTENT]].tolist() if left else []
+            fill = batch.fill if is_last else None
+            left = await run(
+                left._replace(locations=naming.pattern, packing=naming.compressed, fill=fill)
+            )
+            return (left.tasks if left else batch.tasks[:0])[:, [CELL, EXTENT]]
 
         if not await self.search(len(batch.tasks), read, context) and left:
             await read(self.declared, True)  # The cache knows that they are absent.
@@ -98,7 +103,7 @@ class ChunkNames:
     async def search(
         self,
         count: int,
-        read: Callable[[Naming, bool], Awaitable[Sequence[Chunk]]],
+        read: Callable[[Naming, bool], Awaitable[Chunks]],
         context: ReadContext,
     ) -> bool:
         """Look for `count` chunks under each naming that may be in use, until all are found.
@@ -108,7 +113,7 @@ class ChunkNames:
         """
         untried = list(self._namings)
 
-        async def attempt(naming: Naming, is_last: bool = False) -> Sequence[Chunk]:
+        async def attempt(naming: Naming, is_last: bool = False) -> Chunks:
             nonlocal count
             untried.remove(naming)
             if len(absent := await read(naming, is_last)) < count:
@@ -126,7 +131,7 @@ class ChunkNames:
             first = listed[0]  # It spares a request for each chunk if none has its declared name.
         else:
             first = self.declared
-        if not (absent := await attempt(first)):
+        if not len(absent := await attempt(first)):
             return False
         self._misses += len(absent)
         # Listing a local folder reads all of it, while asking it for a name is cheap.
@@ -139,7 +144,7 @@ class ChunkNames:
         # shows how they are named, no naming is less likely than another.
         is_open = survey.is_refused or survey.names >= _MOST_NAMES
         tries_all = not (self._folder.is_remote and is_open and (listed or self._found))
-        while absent:
+        while len(absent):
             likely = [
                 each
                 for each in untried
@@ -147,7 +152,7 @@ class ChunkNames:
                 or (not survey.is_complete and (tries_all or each.is_common or each in self._found))
             ]
             if not likely and not survey.is_complete:
-                likely = await self._holding(absent[len(absent) // 2], untried, context)
+                likely = await self._holding(absent[len(absent) // 2].tolist(), untried, context)
             if not likely:
                 break
             if likely[0].owner and await self._exists(likely[0].owner, context):
@@ -261,13 +266,3 @@ class ChunkNames:
         survey = _Survey(frozenset(outlines), names, is_complete, is_refused, now)
         self._folder.engine.cache.put(self._slot, survey, 100 * len(outlines))
         return survey
-
-
-def _renamed(batch: Batch, naming: Naming) -> Batch:
-    batch = batch._replace(packing=naming.compressed)
-    if isinstance(table := batch.locations, KeyPattern):
-        return batch._replace(locations=naming.pattern)
-    chunks = batch.tasks[:, [CELL, EXTENT]].tolist()
-    found = [(table.location(row), naming.pattern.key(*chunk)) for row, chunk in enumerate(chunks)]
-    renamed = [old and old._replace(key=key) for old, key in found]
-    return batch._replace(locations=LocationTable.of(renamed))

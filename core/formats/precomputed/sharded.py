@@ -1,15 +1,13 @@
 """A scale whose chunks lie in shards: behind a shard index, then a minishard index."""
 
-import math
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from arrayfs.core.base import limits
 from arrayfs.core.base.errors import Changed, Damaged, Denied, TooLarge, brief, naming
@@ -18,10 +16,12 @@ from arrayfs.core.base.tasks import for_each
 from arrayfs.core.codecs import compression
 from arrayfs.core.codecs.metadata import expect
 from arrayfs.core.formats.precomputed.chunks import Scale, ScaleCodec
+from arrayfs.core.formats.precomputed.murmur import Ids, murmur_hash
 from arrayfs.core.io.folder import Folder
-from arrayfs.core.io.plan import Location, Locations, LocationTable
+from arrayfs.core.io.plan import Locations, LocationTable
 from arrayfs.core.io.source import ByteSource
 from arrayfs.core.model.array import Axis
+from arrayfs.core.model.planner import group_rows
 from arrayfs.core.numeric.regions import Cell
 from arrayfs.core.runtime.buffers import Bytes
 from arrayfs.core.runtime.context import ReadContext
@@ -32,7 +32,7 @@ _ID_BITS = 64
 _ENTRY_BYTES = 16
 _PAGE_ENTRIES = 256  # A shard index can be huge, so it is read 4 KiB at a time.
 _ROW_BYTES = 24
-_INDEX_GROWTH = 16  # A guess at what unpacking and parsing a minishard index takes.
+_PARSE_GROWTH = 4  # Parsing a minishard index takes this many times its unpacked size.
 _CONCURRENT_INDEXES = 64
 _SMALL_CHUNK = 32 * KiB  # Its request costs more than its bytes.
 _SCAN_GROWTH = 8
@@ -58,9 +58,8 @@ class Sharding:
         # The compressed Morton code: the axes take turns, each while it has bits left.
         turns = [axis for bit in range(max(widths)) for axis in range(3) if bit < widths[axis]]
         self._turns = turns
-        self._places = [
-            tuple(place for place, turn in enumerate(turns) if turn == axis) for axis in range(3)
-        ]
+        self._bits = np.array([turns[:at].count(axis) for at, axis in enumerate(turns)], np.uint64)
+        self._weights = np.uint64(1) << np.arange(len(turns), dtype=np.uint64)
 
     def box(self) -> tuple[int, ...] | None:
         """The chunks on each axis of the box that a shard holds; None if it holds no box."""
@@ -69,24 +68,29 @@ class Sharding:
             return None
         return tuple(1 << self._turns[:low].count(axis) for axis in range(3))
 
+    def chunk_ids(self, cells: ArrayLike) -> NDArray[np.uint64]:
+        """`cells` has a row for each chunk."""
+        bits = np.asarray(cells, np.uint64)[:, self._turns] >> self._bits & 1
+        return bits @ self._weights
+
     def chunk_id(self, cell: Cell) -> int:
-        return sum(map(_spread, cell, self._places))
+        return int(self.chunk_ids([cell])[0])
+
+    def numbers(self, ids: Ids) -> tuple[Ids, Ids]:
+        """Those of the shard and the minishard."""
+        codes = ids >> self._preshift_bits
+        if self._hashed:
+            codes = murmur_hash(codes)
+        shards = codes >> self._minishard_bits & (1 << self._shard_bits) - 1
+        return shards, codes & (1 << self._minishard_bits) - 1
+
+    def name(self, shard: int) -> str:
+        return f"{shard:0{-(-self._shard_bits // 4)}x}.shard"
 
     def place(self, chunk_id: int) -> tuple[str, int]:
         """The shard's name and the minishard's number."""
-        code = chunk_id >> self._preshift_bits
-        if self._hashed:
-            import mmh3
-
-            code = mmh3.mmh3_x86_128_utupledigest(code.to_bytes(8, "little"), 0)[0]
-        shard, minishard = divmod(code, 1 << self._minishard_bits)
-        digits = -(-self._shard_bits // 4)
-        return f"{shard % (1 << self._shard_bits):0{digits}x}.shard", minishard
-
-
-@lru_cache(4096)
-def _spread(index: int, places: tuple[int, ...]) -> int:
-    return sum((index >> bit & 1) << place for bit, place in enumerate(places))
+        shard, minishard = self.numbers(chunk_id)
+        return self.name(shard), minishard
 
 
 def _choice(
@@ -127,11 +131,20 @@ class Minishard(NamedTuple):
             raise Damaged("it lists a chunk twice")
         return cls(ids, starts[order], sizes[order])
 
-    def find(self, chunk_id: int) -> tuple[int, int] | None:
-        at = self.ids.searchsorted(np.uint64(chunk_id))
-        if at == len(self.ids) or int(self.ids[at]) != chunk_id:
-            return None
-        return int(self.starts[at]), int(self.sizes[at])
+    def find(self, ids: NDArray[np.uint64]) -> tuple[NDArray[np.bool_], NDArray[np.intp]]:
+        """Which of `ids` it lists, and where it lists those."""
+        at = self.ids.searchsorted(ids)
+        listed = self.ids.searchsorted(ids, "right") > at
+        return listed, at[listed]
+
+
+class _Page(NamedTuple):
+    """What a read wants of one page of a shard index."""
+
+    name: str
+    number: int
+    minishards: dict[int, NDArray[np.intp]]
+    """The rows of the read whose chunks belong in each."""
 
 
 class ShardedScale(Scale):
@@ -149,37 +162,36 @@ class ShardedScale(Scale):
         super().__init__(volume, info, settings, axes, codec)
 
     async def locate(self, cells: NDArray[np.int64], context: ReadContext) -> Locations:
-        wanted = list(map(tuple, cells.tolist()))
-        ids = list(map(self.sharding.chunk_id, wanted))
-        pages: defaultdict[tuple[str, int], dict[int, list[int]]] = defaultdict(dict)
-        for chunk_id in ids:
-            name, minishard = self.sharding.place(chunk_id)
-            pages[name, minishard // _PAGE_ENTRIES].setdefault(minishard, []).append(chunk_id)
-        found: dict[int, Location] = {}
-        section = math.prod(axis.grid.count(range(axis.size)) for axis in self.axes[1:])
-        scanning = context.streaming and len({cell[1:] for cell in wanted}) == section
+        ids, table = self.sharding.chunk_ids(cells), LocationTable.absent(len(cells))
+        pages: dict[tuple[int, int], _Page] = {}
+        for (shard, minishard), rows in group_rows(np.stack(self.sharding.numbers(ids), axis=1)):
+            if (place := (shard, minishard // _PAGE_ENTRIES)) not in pages:
+                pages[place] = _Page(self.sharding.name(shard), place[1], {})
+            pages[place].minishards[minishard] = rows
+        section = [axis.grid.count(range(axis.size)) for axis in self.axes[1:]]
+        # The cells of a read are a product of those that it has on each axis.
+        scanning = context.streaming and [len(np.unique(on)) for on in cells.T[1:]] == section
 
-        async def search(page: tuple[str, int]) -> None:
+        async def search(page: _Page) -> None:
             try:
-                await self._search(*page, pages[page], found, scanning, context)
+                await self._search(page, ids, table, scanning, context)
             except (Changed, Damaged):
-                self.folder.forget(page[0])
+                self.folder.forget(page.name)
                 raise
 
-        await for_each(search, list(pages), _CONCURRENT_INDEXES)
-        return LocationTable.of([found.get(chunk_id) for chunk_id in ids])
+        await for_each(search, list(pages.values()), _CONCURRENT_INDEXES)
+        return table
 
     async def _search(
         self,
-        name: str,
-        page: int,
-        wanted: Mapping[int, list[int]],
-        found: dict[int, Location],
+        page: _Page,
+        ids: NDArray[np.uint64],
+        table: LocationTable,
         scanning: bool,
         context: ReadContext,
     ) -> None:
-        """Add to `found` the chunks that are `wanted`, by minishard, of a page of a shard index."""
-        index_size, first = self.sharding.index_size, page * _PAGE_ENTRIES
+        """Enter in `table` the chunks that `page` leads to. `ids` has one for each row."""
+        name, index_size, first = page.name, self.sharding.index_size, page.number * _PAGE_ENTRIES
         span = Span(first * _ENTRY_BYTES, min(index_size, (first + _PAGE_ENTRIES) * _ENTRY_BYTES))
         fetched = await self.folder.read(
             name, span, limit=limits.SHARD_INDEX_BYTES, context=context
@@ -194,6 +206,7 @@ class ShardedScale(Scale):
             )
         shard = await self.folder.pinned(name, pinned, context)
         entries = np.frombuffer(fetched.data, "<u8").reshape(-1, 2)
+        found: list[tuple[NDArray[Any], ...]] = []
 
         async def search_minishard(number: int) -> None:
             start, stop = entries[number - first].tolist()
@@ -207,15 +220,21 @@ class ShardedScale(Scale):
                 partial(self._read_minishard, shard, part, where, context),
                 lambda loaded: _ROW_BYTES * len(loaded.ids),
             )
-            for chunk_id in wanted[number]:
-                if entry := minishard.find(chunk_id):
-                    with naming(f"{subject}, chunk {chunk_id}"):
-                        part = self._part(*entry, pinned, 2 * self.stored_limit)
-                    found[chunk_id] = Location(name, part, pinned)
+            rows = page.minishards[number]
+            listed, at = minishard.find(ids[rows])
+            found.append((rows[listed], minishard.starts[at], minishard.sizes[at]))
             if scanning:
-                await self._fetch_together(shard, minishard, len(wanted[number]), context)
+                await self._fetch_together(shard, minishard, len(rows), context)
 
-        await for_each(search_minishard, list(wanted), _CONCURRENT_INDEXES)
+        await for_each(search_minishard, list(page.minishards), _CONCURRENT_INDEXES)
+        if found:
+            rows, starts, sizes = map(np.concatenate, zip(*found, strict=True))
+            most = 2 * self.stored_limit
+            if (wrong := self._misplaced(starts, sizes, pinned.size) | (sizes > most)).any():
+                at = wrong.argmax()
+                with naming(f"{subject}, chunk {ids[rows[at]]}"):  # This raises, with the cause.
+                    self._part(int(starts[at]), int(sizes[at]), pinned, most)
+            table.add(name, pinned, rows, self._spans(starts, sizes))
 
     async def _refuse_early_layout(self, name: str) -> None:
         """The shards of the format's first layout would seem to be absent, and read as zeros."""
@@ -234,14 +253,24 @@ class ShardedScale(Scale):
 
         Neighbours in x alternate in a shard, so a slab would otherwise make a request a chunk.
         """
-        if not 1 < len(minishard.ids) <= _SCAN_GROWTH * wanted:
+        _, starts, sizes = minishard
+        if not (1 < len(sizes) <= _SCAN_GROWTH * wanted and (stored := shard.stored())):
             return
-        starts = [start + self.sharding.index_size for start in minishard.starts.tolist()]
-        parts = [range(at, at + n) for at, n in zip(starts, minishard.sizes.tolist(), strict=True)]
-        size = sum(minishard.sizes.tolist())
-        if size <= _SMALL_CHUNK * len(parts) and all(p and p.stop <= shard.size for p in parts):
-            async with self.engine.reserve_fetch(size, context):
-                await shard.read_ranges(parts, context)
+        if self._misplaced(starts, sizes, shard.size).any() or sizes.mean() > _SMALL_CHUNK:
+            return
+        spans = stored.offset + self._spans(starts, sizes)
+        async with self.engine.reserve_fetch(int(sizes.sum()), context):
+            await stored.objects.cache_parts(stored.target, spans, context)
+
+    def _misplaced(
+        self, starts: NDArray[np.uint64], sizes: NDArray[np.uint64], shard_size: int
+    ) -> NDArray[np.bool_]:
+        """Which chunks are empty, or go past the shard's end."""
+        room = shard_size - self.sharding.index_size
+        return np.asarray((sizes == 0) | (starts > room) | (sizes > room - starts))
+
+    def _spans(self, starts: NDArray[np.uint64], sizes: NDArray[np.uint64]) -> NDArray[np.int64]:
+        return np.array([starts, starts + sizes], np.int64).T + self.sharding.index_size
 
     def _part(self, start: int, size: int, shard: ObjectInfo, most: int) -> range:
         start += self.sharding.index_size
@@ -259,8 +288,16 @@ class ShardedScale(Scale):
     async def _read_minishard(
         self, shard: ByteSource, part: range, subject: str, context: ReadContext
     ) -> Minishard:
-        async with self.engine.reserve_fetch(len(part), context):
+        async with self.engine.reserve_index(len(part), context):
             (data,) = await shard.read_ranges([part], context)
             with naming(subject):
-                parse = partial(Minishard.parse, data, self.sharding.gzipped_indexes)
-                return await self.engine.compute(parse, _INDEX_GROWTH * len(data), context)
+                gzipped = self.sharding.gzipped_indexes
+                size = _unpacked_size(data) if gzipped else len(data)
+                parse = partial(Minishard.parse, data, gzipped)
+                return await self.engine.compute(parse, _PARSE_GROWTH * size, context)
+
+
+def _unpacked_size(data: Bytes) -> int:
+    """A guess. The end of a gzip stream states the size of its last member only."""
+    stated = int.from_bytes(data[-4:], "little")
+    return min(max(stated, 4 * len(data)), limits.SHARD_INDEX_BYTES)

@@ -61,28 +61,37 @@ class ShardCodec(ChunkCodec):
             index = self.index.decode(data, self.index.shape)
         return index.transpose([*np.argsort(self.order), len(self.order)])
 
-    def find(self, index: NDArray[np.uint64], cell: Cell, shard_size: int) -> range | None:
-        """The bytes of an inner chunk within the shard; None if it is absent."""
-        offset, length = index[cell].tolist()
-        if offset == length == ABSENT:
-            return None
-        if offset + length > shard_size:
-            raise Damaged(
-                f"the shard index puts inner chunk {cell} at bytes {offset} to {offset + length}, "
-                f"past the shard's end at {shard_size}"
-            )
-        if not 0 < length <= 2 * self.inner.stored_size + MiB:
+    def find(
+        self, index: NDArray[np.uint64], cells: NDArray[np.int64], shard_size: int
+    ) -> NDArray[np.int64]:
+        """The start and stop of each inner chunk within the shard. An absent one is empty."""
+        entries = np.empty((len(cells), 2), np.uint64)
+        entries[...] = index[tuple(cells.T)]
+        offsets, lengths = entries.T
+        absent = (offsets & lengths) == ABSENT
+        entries[absent] = 0
+        outside = (offsets > shard_size) | (lengths > shard_size - offsets)
+        wrong = outside | (lengths > 2 * self.inner.stored_size + MiB) | ((lengths == 0) & ~absent)
+        if wrong.any():
+            row = wrong.argmax()
+            cell, (offset, length) = tuple(cells[row].tolist()), entries[row].tolist()
+            if outside[row]:
+                raise Damaged(
+                    f"the shard index puts inner chunk {cell} at bytes {offset} to "
+                    f"{offset + length}, past the shard's end at {shard_size}"
+                )
             raise Damaged(f"the shard index gives inner chunk {cell} a size of {length} bytes")
-        return range(offset, offset + length)
+        lengths += offsets
+        return entries.view(np.int64)
 
     def unpack(self, data: Bytes) -> dict[Cell, Bytes]:
         """The encoded inner chunks that a whole shard holds."""
         shard = memoryview(self.pipeline.decode(data))
         at = self.index_range(len(shard))
         index = self.decode_index(shard[at.start : at.stop])
-        listed = np.argwhere(np.asarray((index != ABSENT).any(axis=-1))).tolist()
-        parts = {cell: self.find(index, cell, len(shard)) for cell in map(tuple, listed)}
-        return {cell: shard[part.start : part.stop] for cell, part in parts.items() if part}
+        listed = np.argwhere(np.asarray((index != ABSENT).any(axis=-1)))
+        spans = zip(listed.tolist(), self.find(index, listed, len(shard)).tolist(), strict=True)
+        return {tuple(cell): shard[start:stop] for cell, (start, stop) in spans}
 
     def inner_chunk(self, values: NDArray[Any], cell: Cell) -> NDArray[Any]:
         """The view of a decoded shard that is the inner chunk `cell`."""
@@ -101,3 +110,8 @@ class ShardCodec(ChunkCodec):
                     values = np.ndarray((), self.dtype, self.fill)
                 self.inner_chunk(out, cell)[...] = values
         return out
+
+
+def read_by_range(codec: ChunkCodec) -> ShardCodec | None:
+    """`codec`, if it is that of a shard whose inner chunks can be fetched one by one."""
+    return codec if isinstance(codec, ShardCodec) and not codec.pipeline.codecs else None
