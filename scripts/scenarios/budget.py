@@ -1,6 +1,8 @@
 """Metadata and listings that are each a good part of the budget, many at once."""
 
+import json
 import os
+import struct
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from itertools import islice
@@ -55,6 +57,30 @@ def shard_indexes(trial: Trial) -> Iterator[Check]:
 
     with serve(trial, fill) as store, mounted(trial, store, memory_mib=MEMORY_MIB) as mount:
         path = mount.path / "a@/slice=:,0/data.raw"
+        yield from in_threads(mount, "reads", 1, lambda _: path.read_bytes() == b"\x07" * shards)
+
+
+@scenario
+def minishard_indexes(trial: Trial) -> Iterator[Check]:
+    """A read of 200 bytes across 200 precomputed shards, each with a minishard index of 16 MiB."""
+    shards, chunks = trial.size((200, 700_000), (4, 1000))
+    sharding = {"@type": "neuroglancer_uint64_sharded_v1", "hash": "identity", "shard_bits": 8}
+    sharding |= {"preshift_bits": 20, "minishard_bits": 0}
+    scale = {"key": "s", "encoding": "raw", "resolution": [1, 1, 1], "sharding": sharding}
+    scale |= {"size": [shards << 20, 1, 1], "chunk_sizes": [[1, 1, 1]]}
+    info = {"type": "image", "data_type": "uint8", "num_channels": 1, "scales": [scale]}
+    # Each chunk starts one byte before the end of the last, so that all are the same byte.
+    index = np.repeat(np.array([[1], [-1], [1]], "<i8"), chunks, axis=1)
+
+    def fill(put: Put) -> None:
+        put("a/info", json.dumps(info).encode())
+        for number in range(shards):
+            index[:2, 0] = number << 20, 0
+            head = struct.pack("<QQB", 1, 1 + index.nbytes, 7)
+            put(f"a/s/{number:02x}.shard", head + index.tobytes())
+
+    with serve(trial, fill) as store, mounted(trial, store, memory_mib=MEMORY_MIB) as mount:
+        path = mount.path / f"a@/slice=::{1 << 20}/data.raw"
         yield from in_threads(mount, "reads", 1, lambda _: path.read_bytes() == b"\x07" * shards)
 
 

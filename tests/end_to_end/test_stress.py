@@ -14,7 +14,7 @@ from tests.support.mounts import run
 
 GROUPS = {
     "load": ["soak", "open-files", "walk", "view-paths"],
-    "budget": ["checkpoint-headers", "shard-indexes", "open-listings"],
+    "budget": ["checkpoint-headers", "shard-indexes", "minishard-indexes", "open-listings"],
     "unmounted": ["library-memory", "viewer-memory"],
     "crashes": ["kill-mount", "kill-readers", "full-cache-disk", "unmount"],
     "bombs": ["bombs"],
