@@ -1,10 +1,9 @@
 """The hash that scatters chunks over shards, for a whole array of chunk ids at once."""
 
-from typing import Any, TypeVar
+from typing import Any, TypeAlias
 
-from numpy.typing import NDArray
-
-Ids = TypeVar("Ids", int, NDArray[Any])
+Ids: TypeAlias = Any
+"""An int, or an array of uint64. The same arithmetic serves both."""
 
 _WORD = 0xFFFFFFFF
 _KEY_BYTES = 8
