@@ -4,7 +4,7 @@ import errno
 import os
 import stat
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 
 from arrayfs.core.base.errors import (
@@ -96,15 +96,9 @@ class LocalBackend(Backend):
         now = time.monotonic()
         start = cursor if isinstance(cursor, Cursor) else None
         page = next_page(lambda: self._scan(prefix, stem, attempt), start, limit, now)
-        objects, folders = {}, []
-        for name in page.names:
-            # This skips files deleted since the scan, devices and pipes.
-            with suppress(NotFound, Denied):
-                if not name.endswith("/"):
-                    objects[name] = self.stat(prefix + name, attempt)
-                elif self.is_folder(prefix + name, attempt):
-                    folders.append(name[:-1])
-            attempt.progress()
+        found = dict(self._examine(prefix, page.names, attempt))
+        objects = {name: info for name, info in found.items() if info}
+        folders = [name[:-1] for name, info in found.items() if not info]
         working_memory = page.next.working_memory if page.next else 0
         return Listing(objects, folders, page.next, now - page.time, page.scan, working_memory)
 
@@ -239,6 +233,26 @@ class LocalBackend(Backend):
             self._check_inside(folder, prefix)
         return folder
 
+    def _examine(
+        self, prefix: str, names: Sequence[str], attempt: Attempt
+    ) -> Iterator[tuple[str, ObjectInfo | None]]:
+        """None stands for a folder. It skips what was deleted since the scan, devices and pipes."""
+        with (
+            suppress(NotFound, Denied),
+            self._open(prefix, os.O_PATH | os.O_DIRECTORY, attempt) as folder,
+        ):
+            for name in names:
+                attempt.progress()
+                # Only a link can lead out of a checked folder, so one call is enough for the rest.
+                if status := _plain_status(name, folder):
+                    yield name, None if name[-1] == "/" else self._describe(status, prefix + name)
+                    continue
+                with suppress(NotFound, Denied):
+                    if name[-1] != "/":
+                        yield name, self.stat(prefix + name, attempt)
+                    elif self.is_folder(prefix + name, attempt):
+                        yield name, None
+
     def _scan(self, prefix: str, stem: str, attempt: Attempt) -> Iterator[str]:
         try:
             with (
@@ -303,6 +317,16 @@ class LocalBackend(Backend):
         # Inode numbers are reused at once and mtime can be set, so ctime is needed too.
         generation = f"{status.st_ino}-{status.st_size}-{status.st_mtime_ns}-{status.st_ctime_ns}"
         return ObjectInfo(status.st_size, generation, status.st_mtime_ns)
+
+
+def _plain_status(name: str, folder: int) -> os.stat_result | None:
+    """None unless it is a regular file, or a folder if `name` ends in a slash."""
+    try:
+        status = os.lstat(name.rstrip("/"), dir_fd=folder)
+    except OSError:
+        return None
+    is_plain = stat.S_ISDIR if name[-1] == "/" else stat.S_ISREG
+    return status if is_plain(status.st_mode) else None
 
 
 def _is_dir(entry: os.DirEntry[str]) -> bool:
