@@ -52,14 +52,9 @@ class ObjectFile(PagedFile):
         self, ranges: Sequence[range], context: ReadContext, hint: FetchHint = EXACT
     ) -> list[Bytes]:
         """The caller of an exact read has reserved the memory. Other reads reserve their own."""
-        store = self._objects.store
         if hint.keep and not hint.nearby:
             return await self._read_exact(list(map(self._stored, ranges)), hint.gap, context)
-        if hint.keep or store.backend.remote or len(ranges) == 1:
-            return await gather(partial(self._read_pieces, context, hint.keep), ranges)
-        async with self._engine.reserve_fetch(sum(map(len, ranges)), context):
-            parts = list(map(self._stored, ranges))
-            return list(await store.reader.read_spans(self._object.key, parts, self.info, context))
+        return await gather(partial(self._read_pieces, context, hint.keep), ranges)
 
     def is_cached(self, part: range) -> bool:
         return self._objects.has_part(self._target, self._stored(part))
@@ -112,7 +107,7 @@ class ObjectFile(PagedFile):
         if self.info.unpacked:
             content = await self._unpacked(context)
             return [content[part.start : part.stop] for part in parts]
-        return list(await self._objects.read_parts(self._target, parts, gap, context))
+        return list(await self._objects.read_parts([(self._target, parts)], gap, context))
 
     async def _unpacked(self, context: ReadContext) -> memoryview:
         """The content of an object with a `Content-Encoding`, which can only be fetched whole."""

@@ -32,6 +32,10 @@ class Target(NamedTuple):
     """Stands for `pinned` in the cache, even if the store gives no generation."""
 
 
+Parts = tuple[Target, Sequence[range]]
+"""Ranges of a pinned version."""
+
+
 def supply(job: Job, row: int, fetched: Fetched | None) -> None:
     """Answer a call to read."""
     if fetched is None:
@@ -67,7 +71,7 @@ class Objects:
     ) -> Fetched | None:
         """`span` as it was at `since` or later. An older copy is kept if the store confirms it."""
         job = self.new_job(context, since, limit)
-        await self._read(job, Target(key), [span], since, context)
+        await self._read(job, [(Target(key), [span])], since, context)
         fetched = fetched_by(job)
         if not (fetched and fetched.gzipped):
             return fetched
@@ -85,11 +89,11 @@ class Objects:
         return Fetched(data, dataclasses.replace(fetched.info, size=len(data), unpacked=True))
 
     async def read_parts(
-        self, target: Target, parts: Sequence[range], gap: int, context: ReadContext
+        self, wanted: Sequence[Parts], gap: int, context: ReadContext, retains: bool = True
     ) -> list[memoryview]:
-        """Ranges of a pinned version, each cached by itself. Neighbours share a request."""
-        job = self.new_job(context, 0, END, gap=gap)
-        await self._read(job, target, parts, 0, context)
+        """All the ranges in one job, each cached by itself. Neighbours share a request."""
+        job = self.new_job(context, 0, END, gap, retains)
+        await self._read(job, wanted, 0, context)
         return job.results()
 
     def has_part(self, target: Target, part: range) -> bool:
@@ -155,14 +159,17 @@ class Objects:
     async def _read(
         self,
         job: Job,
-        target: Target,
-        spans: Sequence[Span | range],
+        wanted: Sequence[tuple[Target, Sequence[Span | range]]],
         since: float,
         context: ReadContext,
     ) -> None:
-        job.set_objects([self.store.reader.describe(*target)], span_rows(spans))
-        await self.run(job, lambda row: target, since, context, (0, 0))
-        jobs.raise_failure(job, lambda row: self.store.locate(target.key))
+        job.set_objects(
+            [self.store.reader.describe(*target) for target, _ in wanted],
+            b"".join([span_rows(spans, number) for number, (_, spans) in enumerate(wanted)]),
+        )
+        targets = [target for target, spans in wanted for _ in spans]
+        await self.run(job, targets.__getitem__, since, context, (0, 0))
+        jobs.raise_failure(job, lambda row: self.store.locate(targets[row].key))
 
     async def _answer(
         self, job: Job, call: Call, target: Target, since: float, context: ReadContext

@@ -37,11 +37,11 @@ class ReadRequest(NamedTuple):
     limit: int
 
 
-def span_rows(spans: Sequence[Span | range]) -> bytes:
-    """The rows of `Job.set_objects`, for spans of its one object."""
-    pack = _ROW.pack
+def span_rows(spans: Sequence[Span | range], number: int = 0) -> bytes:
+    """The rows of `Job.set_objects`, for spans of its object of that `number`."""
+    pack = partial(_ROW.pack, number)
     return b"".join(
-        [pack(0, min(s.start, END), END if s.stop is None else min(s.stop, END), 0) for s in spans]
+        [pack(min(s.start, END), END if s.stop is None else min(s.stop, END), 0) for s in spans]
     )
 
 
@@ -85,14 +85,6 @@ class Reader:
         if (fetched := fetched_by(job)) is None:
             raise NotFound(f"{self._backend.locate(key)}: no such object")
         return Fetched(fetched.data, pinned, fetched.gzipped) if pinned else fetched
-
-    async def read_spans(
-        self, key: str, spans: Sequence[range], pinned: ObjectInfo, context: ReadContext
-    ) -> list[memoryview]:
-        """Many spans of one version, with no cache."""
-        job = jobs.new_job(self.source, context, END, gap=0)
-        await self._run(job, key, spans, pinned, context)
-        return job.results()
 
     async def _run(
         self,

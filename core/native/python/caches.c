@@ -83,7 +83,7 @@ static PyObject *has_part(CacheObject *self, PyObject *arguments) {
     if (!PyArg_ParseTuple(arguments, "KyKLL", &space, &key, &pinned, &start, &stop)) return NULL;
     executor_lock();
     const Entry *entry = cache_find(self->cache, &(Name){space, key, pinned, start, stop});
-    const bool has = entry && entry->value;
+    const bool has = entry && (entry->value || entry->fetch);
     executor_unlock();
     return PyBool_FromLong(has);
 }
