@@ -1,20 +1,20 @@
 """Reading the many small values of a dataset's file in few requests."""
 
-from collections.abc import Sequence
-from functools import partial
+from collections import defaultdict
+from collections.abc import Hashable, Mapping, Sequence
 
 from arrayfs.core.base.errors import Changed
 from arrayfs.core.base.limits import KiB, MiB
-from arrayfs.core.base.tasks import gather
+from arrayfs.core.base.tasks import for_each
 from arrayfs.core.io.file import File
 from arrayfs.core.io.folder import Folder
-from arrayfs.core.io.source import EXACT, ONCE, FetchHint
+from arrayfs.core.io.source import EXACT, FetchHint
 from arrayfs.core.runtime.buffers import Bytes
 from arrayfs.core.runtime.context import ReadContext
 
 _PAGE = 32 * KiB  # A page of 4,096 index entries takes no longer to fetch than one.
 _PART = 4 * MiB
-_LOCAL_READS = 32  # This many spans of a local file are read in one call on one thread.
+_GROUPS_AT_ONCE = 128
 
 
 class BufferedSource(File):
@@ -29,6 +29,7 @@ class BufferedSource(File):
         self._folder = folder
         self._key = name
         self._paged = paged
+        self._place = file.stored()
 
     @classmethod
     async def of(cls, folder: Folder, name: str) -> "BufferedSource | None":
@@ -47,41 +48,111 @@ class BufferedSource(File):
     async def read_ranges(
         self, ranges: Sequence[range], context: ReadContext, hint: FetchHint = EXACT
     ) -> list[Bytes]:
-        try:
-            return await self._read(ranges, context, hint.bulk)
-        except Changed:
-            self._folder.forget(self._key)  # So that opening the dataset again finds the new one.
-            raise
+        if self._paged and (found := self._from_pages(ranges)) is not None:
+            return found
+        return (await self._read_group({self: ranges}, context, hint.bulk))[self]
 
-    async def _read(self, spans: Sequence[range], context: ReadContext, bulk: bool) -> list[Bytes]:
-        is_direct = not (self._folder.is_remote or self._paged) and len(spans) > 1
-        if is_direct and max(map(len, spans)) <= _PART:  # The kernel caches a local file.
-            runs = [spans[at : at + _LOCAL_READS] for at in range(0, len(spans), _LOCAL_READS)]
-            read = partial(self.file.read_ranges, context=context, hint=ONCE)
-            return [data for run in await gather(read, runs) for data in run]
-        covers = [self._cover(span, bulk) for span in spans]
-        parts = list(dict.fromkeys(part for cover in covers for part in cover))
-        if missing := [len(part) for part in parts if not self.file.is_cached(part)]:
-            # Joining neighbours wastes at most a quarter again of what is wanted.
-            async with self._folder.engine.reserve_fetch(sum(missing), context):
-                fetched = await self.file.read_ranges(
-                    parts, context, FetchHint(gap=min(missing) // 4)
-                )
-        else:
-            fetched = await self.file.read_ranges(parts, context)
-        found = {part: memoryview(data) for part, data in zip(parts, fetched, strict=True)}
-        results: list[Bytes] = []
-        for span, cover in zip(spans, covers, strict=True):
-            if len(cover) == 1:
-                start = cover[0].start
-                results.append(found[cover[0]][span.start - start : span.stop - start])
-                continue
-            pieces = [
-                found[part][max(0, span.start - part.start) : span.stop - part.start]
-                for part in cover
-            ]
-            results.append(b"".join(pieces))
+    def _from_pages(self, spans: Sequence[range]) -> list[Bytes] | None:
+        """None unless all are at hand. A shuffle asks each shard's index for only a few entries,
+        which is too little work for a job.
+        """
+        pages: dict[range, memoryview] = {}
+        results = []
+        for span in spans:
+            if len(span) > _PAGE:
+                return None
+            for part in (cover := self._cover(span, False)):
+                if part not in pages:
+                    if (page := self._folder.engine.cache.get(self._page_key(part))) is None:
+                        return None
+                    pages[part] = page
+            results.append(_cut(span, cover, pages))
         return results
+
+    def has_page(self, offset: int) -> bool:
+        (part,) = self._blocks(range(offset, offset + 1), _PAGE)
+        return self._folder.engine.cache.get(self._page_key(part)) is not None
+
+    def _keep_pages(self, found: Mapping[range, memoryview]) -> None:
+        cache = self._folder.engine.cache
+        for part, data in found.items():
+            if len(part) <= _PAGE and cache.get(key := self._page_key(part)) is None:
+                # A copy, since a view would keep its neighbours in the same reply alive.
+                cache.put(key, memoryview(bytes(data)), len(part))
+
+    def _page_key(self, part: range) -> Hashable:
+        return "buffered", *self.id, part
+
+    @staticmethod
+    async def read_together(
+        wanted: Mapping[File, Sequence[range]], context: ReadContext, bulk: bool
+    ) -> dict[File, list[Bytes]]:
+        """Ranges of any files. The buffered ones of a store take one job, however many they are."""
+        groups: dict[Hashable, dict[BufferedSource, Sequence[range]]] = defaultdict(dict)
+        others, results = list[File](), dict[File, list[Bytes]]()
+        for file, spans in wanted.items():
+            if isinstance(file, BufferedSource) and file._place:
+                groups[file._place.objects, file._folder.engine, file._paged][file] = spans
+            else:
+                others.append(file)
+
+        async def read(each: File | dict[BufferedSource, Sequence[range]]) -> None:
+            if isinstance(each, File):
+                results[each] = await each.read_ranges(wanted[each], context, FetchHint(bulk=bulk))
+            else:
+                results.update(await next(iter(each))._read_group(each, context, bulk))
+
+        await for_each(read, [*groups.values(), *others], _GROUPS_AT_ONCE)
+        return results
+
+    async def _read_group(
+        self, wanted: Mapping["BufferedSource", Sequence[range]], context: ReadContext, bulk: bool
+    ) -> dict[File, list[Bytes]]:
+        """`wanted` names this source, and any that share its store, its engine and its paging."""
+        covers = {each: [each._cover(span, bulk) for span in wanted[each]] for each in wanted}
+        parts = {
+            each: list(dict.fromkeys(part for cover in covers[each] for part in cover))
+            for each in wanted
+        }
+        missing = [
+            len(part) for each in parts for part in parts[each] if not each.file.is_cached(part)
+        ]
+        # The kernel caches a local file. A value that is read alone is a file, which is reread.
+        keep = self._folder.is_remote or self._paged or sum(map(len, wanted.values())) == 1
+        try:
+            if missing:
+                async with self._folder.engine.reserve_fetch(sum(missing), context):
+                    # Joining neighbours wastes at most a quarter again of what is wanted.
+                    fetched = iter(await self._fetch(parts, min(missing) // 4, keep, context))
+            else:
+                fetched = iter(await self._fetch(parts, EXACT.gap, keep, context))
+        except Changed:
+            for each in wanted:  # So that opening the dataset again finds the new version.
+                each._folder.forget(each._key)
+            raise
+        results: dict[File, list[Bytes]] = {}
+        for each, spans in wanted.items():
+            found = {part: memoryview(next(fetched)) for part in parts[each]}
+            if self._paged:
+                each._keep_pages(found)
+            results[each] = [_cut(*pair, found) for pair in zip(spans, covers[each], strict=True)]
+        return results
+
+    async def _fetch(
+        self,
+        parts: Mapping["BufferedSource", Sequence[range]],
+        gap: int,
+        keep: bool,
+        context: ReadContext,
+    ) -> Sequence[Bytes]:
+        if not self._place:  # Such a source is in a group of its own.
+            return await self.file.read_ranges(parts[self], context, FetchHint(gap=gap))
+        stored = [
+            (place.target, [range(place.offset + r.start, place.offset + r.stop) for r in ranges])
+            for each, ranges in parts.items()
+            if ranges and (place := each._place)
+        ]
+        return await self._place.objects.read_parts(stored, gap, context, keep) if stored else []
 
     def _cover(self, span: range, bulk: bool) -> list[range]:
         """The ranges to fetch, or to find in the cache, for `span`."""
@@ -102,3 +173,12 @@ class BufferedSource(File):
         if span.stop <= first + size:
             return [range(first, min(first + size, self.size))]
         return [range(at, min(at + size, self.size)) for at in range(first, span.stop, size)]
+
+
+def _cut(span: range, cover: Sequence[range], found: Mapping[range, memoryview]) -> Bytes:
+    if len(cover) == 1:
+        start = cover[0].start
+        return found[cover[0]][span.start - start : span.stop - start]
+    return b"".join(
+        [found[part][max(0, span.start - part.start) : span.stop - part.start] for part in cover]
+    )

@@ -78,6 +78,11 @@ class Bag:
         runs = [range(number, number + 1) for number in numbers]
         return [range(*ends) for ends in await self.bounds(runs, context)]
 
+    def has_entries(self, numbers: Sequence[int]) -> bool:
+        """Whether the index is in memory for those records."""
+        starts = (self._start + ENTRY * number for number in numbers)
+        return all(self._index.has_page(start) for start in starts)
+
     async def sizes(self, run: range) -> NDArray[np.int64]:
         """The size of each record of a long run."""
         first = self._start + ENTRY * max(0, run.start - 1)

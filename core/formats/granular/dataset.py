@@ -8,6 +8,7 @@ import logging
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import aclosing, suppress
+from functools import partial
 from typing import Any
 
 from arrayfs.core.base import limits
@@ -40,6 +41,7 @@ SPEC = "spec.json"
 REFS = "refs"
 SHARD_NAME = re.compile("[0-9]{6,}")
 _REFS_BYTES_PER_KEY = 32
+_FEW_RECORDS = 4
 
 
 async def _has(folder: Folder, name: str) -> bool:
@@ -184,10 +186,18 @@ class Granular(Dataset):
             kind = self._types[key]
             return [[Value(key, None, kind, bag.source, span)] for span in spans]
 
-        for found in await gather(column, keys):
+        # A shuffle wants few records of each shard. A task for each column would cost more than
+        # they do, and is of use only if requests must be awaited.
+        is_at_hand = len(numbers) <= _FEW_RECORDS and not refs and self._has_indexes(keys, numbers)
+        for found in (
+            [await column(key) for key in keys] if is_at_hand else await gather(column, keys)
+        ):
             for record, values in zip(records, found, strict=True):
                 record.values += values
         return records
+
+    def _has_indexes(self, keys: Sequence[str], numbers: Numbers) -> bool:
+        return all((bag := self._bags.get(key)) and bag.has_entries(numbers) for key in keys)
 
     async def sizes(self, key: str, run: range) -> Sizes | None:
         if self._refs:
@@ -275,6 +285,8 @@ async def _shard_names(folder: Folder) -> list[str]:
 
 async def _open_shard(folder: Folder) -> Granular | None:
     """Opens a shard; None if its writer stopped before the first record, or wrote none."""
+    if folder.is_remote:  # The spec is fetched while the folder is listed.
+        folder.engine.start_background(partial(folder.read, SPEC, limit=limits.METADATA_BYTES))
     if await folder.has(SPEC) and (shard := await Granular.open(folder)):
         is_bare = not shard.length and shard.warnings and not await _has_bags(folder)
         return None if is_bare else shard

@@ -1,16 +1,15 @@
 """A dataset in the order, and with the columns, that a view gives it."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
+from contextlib import asynccontextmanager, contextmanager
 from typing import TypeAlias
 
 from arrayfs.core.base import limits
 from arrayfs.core.base.errors import Damaged, TooLarge, brief, naming
 from arrayfs.core.base.limits import human_size
-from arrayfs.core.base.tasks import for_each
+from arrayfs.core.io.buffered import BufferedSource
 from arrayfs.core.io.file import File
-from arrayfs.core.io.source import FetchHint
 from arrayfs.core.model.records.dataset import Column, Dataset, Mask, Record, Value
 from arrayfs.core.model.records.order import Order
 from arrayfs.core.runtime.context import FOREGROUND, ReadContext
@@ -21,10 +20,21 @@ ValueFilter: TypeAlias = Callable[[Record], Sequence[Value]]
 _LEAST_DIGITS = 6
 _DENSE = 0.75  # Fetching all around this share of the records costs a third more bytes.
 _WORTH_BULK_BYTES = 32 * limits.MiB  # For a slice, whose ends also fetch records beside it.
+_COPIES = 3  # A value that is shown exists as stored, as decoded and as its file.
+_PRESUMED_RATIO = 4  # No index tells the size of a compressed value.
 
 
 def all_values(record: Record) -> Sequence[Value]:
     return record.values
+
+
+def no_values(record: Record) -> Sequence[Value]:
+    return ()
+
+
+def _working_bytes(value: Value) -> int:
+    is_compressed = value.unpack and value.framing is None
+    return _COPIES * len(value.span) * (_PRESUMED_RATIO if is_compressed else 1)
 
 
 def padded(number: int, length: int) -> str:
@@ -133,13 +143,10 @@ class RecordReader:
         for value in values:
             by_source[value.source].append(value)
 
-        async def fetch_from(source: File) -> None:
-            spans = [value.span for value in by_source[source]]
-            found = await source.read_ranges(spans, context, FetchHint(bulk=bulk))
+        spans = {source: [value.span for value in its] for source, its in by_source.items()}
+        for source, found in (await BufferedSource.read_together(spans, context, bulk)).items():
             for value, data in zip(by_source[source], found, strict=True):
                 value.data = data
-
-        await for_each(fetch_from, list(by_source), 128)
 
     async def read(
         self,
@@ -154,9 +161,27 @@ class RecordReader:
         await self.load(records, mask, to_load, bulk=bulk, context=context)
         return records
 
+    @asynccontextmanager
+    async def holding(
+        self, position: int, mask: Mask, to_load: ValueFilter = all_values
+    ) -> AsyncIterator[Record]:
+        """One record, with room in the budget to load and to show it.
+
+        Whoever holds a record that has loaded values must not wait for another.
+        """
+        (record,) = await self.locate([position], mask)
+        if not (size := sum(map(_working_bytes, self.values_to_load(record, to_load)))):
+            await self.load([record], mask, to_load)
+            yield record
+            return
+        async with self.engine.reserve_scratch(min(size, self.engine.budget), 0, FOREGROUND):
+            await self.load([record], mask, to_load)
+            yield record
+
     async def outline(self, position: int, mask: Mask) -> Record:
         """The keys, types and lengths of a record, loading as little as the format allows."""
-        return (await self.read([position], mask, lambda record: ()))[0]
+        async with self.holding(position, mask, no_values) as record:
+            return record
 
     def suits_bulk(self, record_bytes: float) -> bool:
         """Whether a reader of the whole view should fetch large parts and keep them."""

@@ -3,7 +3,8 @@
 import dataclasses
 import logging
 import re
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Sequence
+from contextlib import asynccontextmanager
 from typing import Any
 
 import trio
@@ -16,7 +17,7 @@ from arrayfs.core.model.content import Content, Item, Member
 from arrayfs.core.model.records.columns import ColumnsFolder
 from arrayfs.core.model.records.dataset import Mask, Record, Value
 from arrayfs.core.model.records.prefetch import SMALL_VALUE_BYTES, Prefetcher
-from arrayfs.core.model.records.reader import RecordReader, naming_value, padded
+from arrayfs.core.model.records.reader import RecordReader, naming_value, no_values, padded
 from arrayfs.core.model.records.values import BYTES
 from arrayfs.core.runtime.buffers import Bytes
 from arrayfs.core.runtime.context import FOREGROUND
@@ -103,12 +104,14 @@ class _RecordPart(Content):
         self._records = parent.records
         self._position = position
 
-    async def _outline(self, mask: Mask) -> Record:
+    @asynccontextmanager
+    async def _outline(self, mask: Mask) -> AsyncIterator[Record]:
         if self._records.dataset.parses_values:  # Even an outline loads the record.
             located = await self._records.locate([self._position], mask)
             for value in located[0].values:
                 self._parent.prefetcher.notice(self._position, value)
-        return await self._records.outline(self._position, mask)
+        async with self._records.holding(self._position, mask, no_values) as record:
+            yield record
 
     async def _file(self, record: Record, value: Value, extension: str) -> File | None:
         if extension == BYTES.extension:
@@ -143,25 +146,36 @@ class _RecordFolder(_RecordPart):
         whole = "/".join([*self._path, name])
         key, dot, extension = whole.rpartition(".")
         if dot and self._records.may_have(key):
-            record = await self._outline({key: _NO_ITEMS})
-            if record.values and (file := await self._file(record, record.values[0], extension)):
-                return file
+            async with self._outline({key: _NO_ITEMS}) as record:
+                for value in record.values[:1]:
+                    if file := await self._file(record, value, extension):
+                        return file
         if self._records.may_have(whole):
-            lengths = (await self._outline({whole: _NO_ITEMS})).lengths
-            if whole in lengths:
-                return _SequenceFolder(self._parent, self._position, whole, lengths[whole])
+            async with self._outline({whole: _NO_ITEMS}) as record:
+                if (length := record.lengths.get(whole)) is not None:
+                    return _SequenceFolder(self._parent, self._position, whole, length)
         path = [*self._path, name]
         keys = list(self._records.columns)
         if self._records.dataset.parses_values:
-            record = await self._outline(None)
-            keys = [*record.lengths, *(value.key for value in record.values)]
+            async with self._outline(None) as record:
+                keys = [*record.lengths, *(value.key for value in record.values)]
         if any(_components(key)[:-1][: len(path)] == path for key in keys):
             return _RecordFolder(self._parent, self._position, path)
         return None
 
     async def members(self) -> AsyncGenerator[Member]:
+        for line in await self._lines():
+            yield line
+
+    async def _lines(self) -> list[Member]:
         mask = dict.fromkeys(self._records.columns, _NO_ITEMS)
-        record = await self._outline(None if self._records.dataset.parses_values else mask)
+        async with self._outline(None if self._records.dataset.parses_values else mask) as record:
+            stems, folders = self._children(record)
+            lines = folders | {line.name: line for line in await self._listed(record, stems)}
+        return [lines[name] for name in sorted(lines)]
+
+    def _children(self, record: Record) -> tuple[list[tuple[str, Value]], dict[str, Member]]:
+        """The values that are files here, each with the stem of its name, and the folders."""
         plain = {value.key: value for value in record.values if value.item is None}
         stems, folders = [], {}
         for key in [*plain, *record.lengths]:
@@ -171,9 +185,7 @@ class _RecordFolder(_RecordPart):
                     stems.append((parts[depth], plain[key]))
                 else:
                     folders[parts[depth]] = Member(parts[depth])
-        lines = folders | {line.name: line for line in await self._listed(record, stems)}
-        for name in sorted(lines):
-            yield lines[name]
+        return stems, folders
 
 
 class _SequenceFolder(_RecordPart):
@@ -186,14 +198,17 @@ class _SequenceFolder(_RecordPart):
         stem, _, extension = name.partition(".")
         if not _NUMBER.fullmatch(stem) or int(stem) >= self._length:
             return None
-        record = await self._outline({self._key: range(int(stem), int(stem) + 1)})
-        return await self._file(record, record.values[0], extension)
+        async with self._outline({self._key: range(int(stem), int(stem) + 1)}) as record:
+            return await self._file(record, record.values[0], extension)
 
     async def members(self) -> AsyncGenerator[Member]:
         for start in range(0, self._length, _LISTED_ITEMS):
-            record = await self._outline({self._key: range(start, start + _LISTED_ITEMS)})
-            for line in await self._listed(record, [(str(v.item), v) for v in record.values]):
+            for line in await self._lines(range(start, start + _LISTED_ITEMS)):
                 yield line
+
+    async def _lines(self, items: range) -> list[Member]:
+        async with self._outline({self._key: items}) as record:
+            return await self._listed(record, [(str(v.item), v) for v in record.values])
 
 
 class _ValueFile(File):
@@ -239,8 +254,8 @@ class _ValueFile(File):
     async def _make(self) -> Bytes:
         key, item = self._value.key, self._value.item
         mask = {key: None if item is None else range(item, item + 1)}
-        (record,) = await self._parent.records.read([self._position], mask)
-        return await self._show(record, record.values[0])
+        async with self._parent.records.holding(self._position, mask) as record:
+            return await self._show(record, record.values[0])
 
     async def _show(self, record: Record, value: Value) -> bytes:
         def show() -> bytes:  # A copy, since a view would keep all that lies around it alive.
