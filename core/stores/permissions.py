@@ -1,7 +1,8 @@
 """A mode with its owner and group, and what two of them allow together."""
 
 import os
-from typing import NamedTuple, Self
+from functools import lru_cache
+from typing import NamedTuple
 
 READ, WRITE, ENTER = 0o444, 0o222, 0o111
 
@@ -11,9 +12,9 @@ class Permissions(NamedTuple):
     uid: int
     gid: int
 
-    @classmethod
-    def of(cls, status: os.stat_result) -> Self:
-        return cls(status.st_mode & 0o7777, status.st_uid, status.st_gid)
+    @staticmethod
+    def of(status: os.stat_result) -> "Permissions":
+        return _shared(status.st_mode & 0o7777, status.st_uid, status.st_gid)
 
     @property
     def is_public(self) -> bool:
@@ -43,3 +44,7 @@ class Permissions(NamedTuple):
             uid = os.geteuid()
         mode = self.for_owners(uid, gid).mode & other.for_owners(uid, gid).mode
         return Permissions(mode, uid, gid)
+
+
+_shared = lru_cache(256)(Permissions)
+"""The files of a large folder have few different ones, and each inode keeps its own."""
