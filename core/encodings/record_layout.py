@@ -21,6 +21,7 @@ from arrayfs.core.model.records.scanner import Scanner
 
 _UNKNOWN = -1  # The cache takes None for a miss.
 _FEW_RECORDS = 1000
+_SMALL_INDEX_RECORDS = 1 << 14  # Reading so many sizes is as quick as trying one first.
 _RUN_RECORDS = 1 << 18
 _RUNS_AT_ONCE = 4
 _SEEK_RECORDS = 16
@@ -134,7 +135,9 @@ async def _indexed_sizes(encoder: Encoder, order: Order) -> NDArray[np.int64] | 
     ends = step if not isinstance(step := order.steps[0], range) else [step[0], step[-1]]
     assert not isinstance(ends, Shuffle)
     extent = range(min(ends), max(ends) + 1)
-    if len(extent) > most or await encoder.indexed_sizes(extent[:1]) is None:
+    if len(extent) > most:
+        return None
+    if len(extent) > _SMALL_INDEX_RECORDS and await encoder.indexed_sizes(extent[:1]) is None:
         return None
 
     async def of_run(start: int) -> NDArray[np.int64] | None:

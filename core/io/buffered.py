@@ -16,6 +16,9 @@ _PAGE = 32 * KiB  # A page of 4,096 index entries takes no longer to fetch than 
 _PART = 4 * MiB
 _GROUPS_AT_ONCE = 128
 
+_Group = dict["BufferedSource", Sequence[range]]
+"""Ranges of sources that share a store, an engine and their paging, and so can share a job."""
+
 
 class BufferedSource(File):
     """Widens ranges to whole blocks where their neighbours are likely to be wanted."""
@@ -53,8 +56,9 @@ class BufferedSource(File):
         return (await self._read_group({self: ranges}, context, hint.bulk))[self]
 
     def _from_pages(self, spans: Sequence[range]) -> list[Bytes] | None:
-        """None unless all are at hand. A shuffle asks each shard's index for only a few entries,
-        which is too little work for a job.
+        """None unless all their pages are in memory.
+
+        A shuffle asks each shard's index for only a few entries, which is too little for a job.
         """
         pages: dict[range, memoryview] = {}
         results = []
@@ -88,7 +92,7 @@ class BufferedSource(File):
         wanted: Mapping[File, Sequence[range]], context: ReadContext, bulk: bool
     ) -> dict[File, list[Bytes]]:
         """Ranges of any files. The buffered ones of a store take one job, however many they are."""
-        groups: dict[Hashable, dict[BufferedSource, Sequence[range]]] = defaultdict(dict)
+        groups: dict[Hashable, _Group] = defaultdict(dict)
         others, results = list[File](), dict[File, list[Bytes]]()
         for file, spans in wanted.items():
             if isinstance(file, BufferedSource) and file._place:
@@ -96,21 +100,22 @@ class BufferedSource(File):
             else:
                 others.append(file)
 
-        async def read(each: File | dict[BufferedSource, Sequence[range]]) -> None:
+        async def read(each: File | _Group) -> None:
             if isinstance(each, File):
                 results[each] = await each.read_ranges(wanted[each], context, FetchHint(bulk=bulk))
             else:
                 results.update(await next(iter(each))._read_group(each, context, bulk))
 
-        await for_each(read, [*groups.values(), *others], _GROUPS_AT_ONCE)
+        work: list[File | _Group] = [*groups.values(), *others]
+        await for_each(read, work, _GROUPS_AT_ONCE)
         return results
 
     async def _read_group(
-        self, wanted: Mapping["BufferedSource", Sequence[range]], context: ReadContext, bulk: bool
+        self, wanted: _Group, context: ReadContext, bulk: bool
     ) -> dict[File, list[Bytes]]:
-        """`wanted` names this source, and any that share its store, its engine and its paging."""
+        """This source is one of the group."""
         covers = {each: [each._cover(span, bulk) for span in wanted[each]] for each in wanted}
-        parts = {
+        parts: _Group = {
             each: list(dict.fromkeys(part for cover in covers[each] for part in cover))
             for each in wanted
         }
@@ -140,7 +145,7 @@ class BufferedSource(File):
 
     async def _fetch(
         self,
-        parts: Mapping["BufferedSource", Sequence[range]],
+        parts: _Group,
         gap: int,
         keep: bool,
         context: ReadContext,

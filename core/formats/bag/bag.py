@@ -27,7 +27,6 @@ class Bag:
         self.lists_starts = index is data and start > data_size
         """Whether it is of Granular's oldest layout, in which the table begins with a 0."""
         self._index = index.paged()
-        self._unpaged_index = index
         self._start = start
 
     @classmethod
@@ -87,7 +86,7 @@ class Bag:
         """The size of each record of a long run."""
         first = self._start + ENTRY * max(0, run.start - 1)
         entries = range(first, self._start + ENTRY * run.stop)
-        (data,) = await self._unpaged_index.read_ranges([entries], FOREGROUND)
+        (data,) = await self._index.read_ranges([entries], FOREGROUND)
         ends = np.frombuffer(data, "<i8")
         sizes = np.diff(ends, prepend=0)
         if min(ends.min(), sizes.min()) < 0 or ends[-1] > self.data_size:

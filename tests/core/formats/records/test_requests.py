@@ -4,19 +4,26 @@ import gzip
 from collections import Counter
 from contextlib import closing
 
+import numpy as np
 import pytest
 import trio
+import trio.testing
 
 import arrayfs
 from arrayfs.core.base.errors import Changed, Denied
+from arrayfs.core.base.tasks import gather
 from arrayfs.core.io.buffered import BufferedSource
+from arrayfs.core.model.records.reader import RecordReader
+from arrayfs.core.runtime import jobs
 from arrayfs.core.stores.web import WebBackend
 from tests.core.formats.records.support import (
     FIXTURES,
+    example,
     frame,
     numbers_in,
     objects_of,
     permutation,
+    point,
     write_granular,
 )
 from tests.support.inprocess import open_paths
@@ -200,3 +207,55 @@ async def test_a_stream_reads_its_indexes_at_its_own_priority(tmp_path, monkeypa
         monkeypatch.setattr(BufferedSource, "read_ranges", recorded)
         assert numbers_in(await paths.read("d@/stream.tar")) == list(range(50))
     assert priorities and all(priorities)
+
+
+@pytest.mark.parametrize("is_local", [False, True])
+async def test_a_shuffled_batch_takes_one_job_for_all_shards(tmp_path, monkeypatch, is_local):
+    write_granular(tmp_path / "d", 200, size=2000, shardlen=10)
+    async with open_paths(tmp_path if is_local else objects_of(tmp_path / "d")) as paths:
+        records, mask = (await paths.node("d@")).content, {"blob": None}
+        await records.locate(range(200), mask)
+        run, started = jobs.run_job, []
+        monkeypatch.setattr(jobs, "run_job", lambda *given: started.append(1) or run(*given))
+        numbers = permutation(200, 1)[:50]
+        found = await records.read(numbers, mask)
+    assert [bytes(each.values[0].data) for each in found] == [
+        point(number, 2000)["blob"] for number in numbers
+    ]
+    assert len(started) == 1
+
+
+async def test_a_batch_names_the_shard_that_has_changed(tmp_path):
+    write_granular(tmp_path / "d", 30, size=2000, shardlen=10)
+    async with open_paths(tmp_path) as paths:
+        records, mask = (await paths.node("d@")).content, {"blob": None}
+        located = await records.locate([25, 5, 15], mask)
+        (tmp_path / "d/000001/blob.bag").write_bytes(b"other")
+        with pytest.raises(Changed, match=r"000001/blob\.bag"):
+            await records.load(located, mask)
+
+
+@pytest.mark.parametrize("name", ["t.tfrecord@/records/{}/blob.bin", "d@/records/{}/x.npy"])
+async def test_values_that_are_opened_at_once_take_turns(tmp_path, monkeypatch, name):
+    count, size, memory = 24, 1 << 20, 64 << 20
+    blobs = [bytes([number]) * size for number in range(count)]
+    frames = [frame(example({"blob": [b"\xff" + blob]})) for blob in blobs]
+    (tmp_path / "t.tfrecord").write_bytes(b"".join(frames))
+    with arrayfs.DatasetWriter(tmp_path / "d", {"x": "array"}) as writer:
+        for blob in blobs:
+            writer.append({"x": np.frombuffer(blob, np.uint8)})
+    load, loading = RecordReader.load, [0]
+
+    async def counted(self, records, *rest, **options):
+        loading.append(loading[-1] + 1)
+        await load(self, records, *rest, **options)
+        if any(value.data for value in records[0].values):
+            await trio.testing.wait_all_tasks_blocked()  # Whoever else has room starts meanwhile.
+        loading.append(loading[-1] - 1)
+
+    async with open_paths(tmp_path, memory=memory) as paths:
+        paths.root = await paths.node(name.partition("/")[0])
+        monkeypatch.setattr(RecordReader, "load", counted)
+        read = await gather(paths.read, [name.partition("/")[2].format(n) for n in range(count)])
+    assert [data[-size:] for data in read] == blobs
+    assert 1 <= max(loading) <= memory // 8 // size
