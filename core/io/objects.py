@@ -35,6 +35,10 @@ class Target(NamedTuple):
     """Stands for `pinned` in the cache, even if the store gives no generation."""
 
 
+Parts = tuple[Target, Sequence[range]]
+"""Ranges of a pinned version."""
+
+
 def supply(job: Job, row: int, fetched: Fetched | None) -> None:
     """Answer a call to read."""
     if fetched is None:
@@ -70,7 +74,7 @@ class Objects:
     ) -> Fetched | None:
         """`span` as it was at `since` or later. An older copy is kept if the store confirms it."""
         job = self.new_job(context, since, limit)
-        await self._read(job, Target(key), span_rows([span]), since, context)
+        await self._read(job, [Target(key)], span_rows([span]), since, context)
         fetched = fetched_by(job)
         if not (fetched and fetched.gzipped):
             return fetched
@@ -88,11 +92,12 @@ class Objects:
         return Fetched(data, dataclasses.replace(fetched.info, size=len(data), unpacked=True))
 
     async def read_parts(
-        self, target: Target, parts: Sequence[range], gap: int, context: ReadContext
+        self, wanted: Sequence[Parts], gap: int, context: ReadContext, retains: bool = True
     ) -> list[memoryview]:
-        """Ranges of a pinned version, each cached by itself. Neighbours share a request."""
-        job = self.new_job(context, 0, END, gap=gap)
-        await self._read(job, target, span_rows(parts), 0, context)
+        """All the ranges in one job, each cached by itself. Neighbours share a request."""
+        job = self.new_job(context, 0, END, gap, retains)
+        rows = b"".join([span_rows(spans, number) for number, (_, spans) in enumerate(wanted)])
+        await self._read(job, [target for target, _ in wanted], rows, 0, context)
         return job.results()
 
     async def cache_parts(
@@ -101,7 +106,7 @@ class Objects:
         """As `read_parts`, but only into the cache. `spans` has a start and a stop in each row."""
         rows = np.zeros((len(spans), 4), np.int64)  # As `span_rows` makes them.
         rows[:, 1:3] = spans
-        await self._read(self.new_job(context, 0, END), target, rows.tobytes(), 0, context)
+        await self._read(self.new_job(context, 0, END), [target], rows.tobytes(), 0, context)
 
     def has_part(self, target: Target, part: range) -> bool:
         key = self._encode(target.key)
@@ -166,14 +171,17 @@ class Objects:
     async def _read(
         self,
         job: Job,
-        target: Target,
+        targets: Sequence[Target],
         rows: bytes,
         since: float,
         context: ReadContext,
     ) -> None:
-        job.set_objects([self.store.reader.describe(*target)], rows)
-        await self.run(job, lambda row: target, since, context, (0, 0))
-        jobs.raise_failure(job, lambda row: self.store.locate(target.key))
+        def target_of(row: int) -> Target:
+            return targets[memoryview(rows).cast("q")[4 * row]]
+
+        job.set_objects([self.store.reader.describe(*target) for target in targets], rows)
+        await self.run(job, target_of, since, context, (0, 0))
+        jobs.raise_failure(job, lambda row: self.store.locate(target_of(row).key))
 
     async def _answer(
         self, job: Job, call: Call, target: Target, since: float, context: ReadContext
