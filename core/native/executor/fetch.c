@@ -42,9 +42,12 @@ void fetch_start(Fetch *fetch) {
 
 void fetch_again(Fetch *fetch, double pause) {
     Source *source = fetch->source;
+    const double now = monotonic();
+    if (pause) fetch->not_before = now + pause;
+    else pause = GREATER(0, fetch->not_before - now);
     if (!source) fetch_ask(fetch, CALL_READ);
     else if (source->root) local_start(fetch, pause);
-    else if (source->route && monotonic() < source->route->expires) download_start(fetch, pause);
+    else if (source->route && now < source->route->expires) download_start(fetch, pause);
     else fetch_ask(fetch, CALL_ROUTE);
 }
 

@@ -37,6 +37,7 @@ typedef struct Fetch {
     int waiters;
     bool has_stalled;
     Retry retry;
+    double not_before; /* The end of its pause, which goes on while Python finds a route. */
     int explanations;
     struct Download *download;
     struct LocalRead *local;
