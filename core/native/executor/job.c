@@ -227,11 +227,19 @@ static void wait_for(Task *task, Entry *entry) {
     list_append(&entry->waiters, &task->link);
 }
 
+/* Whether the fetch of `entry` could fail for a size that `job` allows. */
+static bool is_too_strict(const Job *job, const Entry *entry) {
+    const Name *name = &entry->name;
+    const int64_t most = name->start < 0 ? -name->start : name->stop - name->start;
+    return entry->fetch && entry->fetch->limit < LESSER(job->limit, most);
+}
+
 /* Serve `task` from what the cache has or awaits under `name`. */
 static bool take(Task *task, Name name) {
     Job *job = task->job;
     Entry *entry = cache_find(job->cache, &name);
-    if (!is_fresh(job, entry) || (name.decoding && !entry->value)) return false;
+    if (!is_fresh(job, entry) || (name.decoding && !entry->value) || is_too_strict(job, entry))
+        return false;
     if (!name.decoding) task->part = (Span){name.start, name.stop};
     link_remove(&task->link);
     job->cache->hits++;
