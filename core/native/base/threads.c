@@ -29,6 +29,7 @@ void condition_init(pthread_cond_t *condition) {
 }
 
 void wait_until(pthread_cond_t *condition, double deadline) {
+    deadline = LESSER(deadline, INT32_MAX); /* Infinity is no `time_t`. */
     const struct timespec moment = {(time_t)deadline, (deadline - (time_t)deadline) * 1e9};
     pthread_cond_timedwait(condition, &shared_lock, &moment);
 }

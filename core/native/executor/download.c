@@ -190,8 +190,11 @@ static Stage choose_version(Download *download, Value *found) {
         return download->pinned ? FAULTY : START_OVER;
     }
     if (resumed && found->size >= 0) {
+        /* Without a generation, the rest may be of another version of the same size. */
+        const bool is_same = *found->generation;
         value_release(found);
-        return RECEIVING;
+        if (!is_same) drop_value(download);
+        return is_same ? RECEIVING : ASK_AGAIN;
     }
     drop_value(download);
     download->value = found;
@@ -412,9 +415,6 @@ static void conclude(Download *download, Ending ending) {
         const Fault fault = transfer->cause;
         fetch_fail(fetch, &fault);
     } else {
-        /* Only what is known to be one version, and to be the object, can be resumed. */
-        const Value *value = download->value;
-        if (value && (!value->blob || !*value->generation)) drop_value(download);
         const Setback setback = ending == STALLED  ? HAS_STALLED
                                 : ending == SILENT ? WAS_SILENT
                                                    : HAS_FAILED;
@@ -476,6 +476,10 @@ void download_start(Fetch *fetch, double pause) {
     if (!fetch->download) fetch->download = download_new(fetch);
     Download *download = fetch->download;
     Transfer *transfer = &download->transfer;
+    /* Only a part of a known version can be resumed. A whole one is left if Python doubted it. */
+    const Value *value = download->value;
+    if (value && (!value->blob || !*value->generation || !missing_bytes(download)))
+        drop_value(download);
     route_release(download->route);
     download->route = route_hold(fetch->source->route);
     free(download->link);

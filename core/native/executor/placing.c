@@ -73,7 +73,8 @@ Span task_needed_part(const Task *task) {
     const int64_t size = decoder && !task->job->chunks->is_gzipped ? plain_size(decoder) : 0;
     const Span span = task->span;
     /* Decoding a part of the wrong size whole gives the error. */
-    if (!size || (span.stop < INT64_MAX && span.stop - span.start != size)) return span;
+    const bool is_whole_object = span.start == WHOLE.start && span.stop == WHOLE.stop;
+    if (!size || (!is_whole_object && span.stop - span.start != size)) return span;
     Selection wanted;
     int64_t start, stop;
     find_selection(task, &wanted);

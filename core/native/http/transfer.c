@@ -14,12 +14,38 @@ static Slice trimmed(const char *start, const char *end) {
     return (Slice){start, end - start};
 }
 
-Slice transfer_header(const Transfer *transfer, const char *name) {
+/* The first header of that name after the line in which `line` points. */
+static Slice header_after(const char *line, const char *name) {
     const size_t size = strlen(name);
-    for (const char *line = text_string(&transfer->head); (line = strchr(line, '\n'));)
+    while ((line = strchr(line, '\n')))
         if (!strncasecmp(++line, name, size) && line[size] == ':')
             return trimmed(line + size + 1, strchrnul(line, '\n'));
     return (Slice){0};
+}
+
+Slice transfer_header(const Transfer *transfer, const char *name) {
+    return header_after(text_string(&transfer->head), name);
+}
+
+/* libcurl makes a guess at any other framing, so a part of a body could pass for all of it. */
+static bool has_clear_length(const Transfer *transfer) {
+    const Slice coding = transfer_header(transfer, "Transfer-Encoding");
+    if (coding.data)
+        return coding.size == 7 && !strncasecmp(coding.data, "chunked", 7) &&
+               !header_after(coding.data, "Transfer-Encoding").data;
+    const Slice first = transfer_header(transfer, "Content-Length");
+    const size_t digits = first.data ? strspn(first.data, "0123456789") : 0;
+    /* The number may be repeated, in a list or in further headers. */
+    for (Slice each = first; each.data; each = header_after(each.data, "Content-Length")) {
+        const char *at = each.data;
+        do {
+            if (!digits || digits > 18 || strspn(at, "0123456789") != digits ||
+                memcmp(at, first.data, digits))
+                return false;
+            at += digits + strspn(at + digits, ", \t");
+        } while (at < each.data + each.size);
+    }
+    return true;
 }
 
 int64_t transfer_length(const Transfer *transfer) {
@@ -140,6 +166,7 @@ static size_t take_head(char *line, size_t one, size_t size, void *argument) {
         text_clear(&transfer->head);
         return size;
     }
+    if (!has_clear_length(transfer)) return 0;
     transfer->has_head = true;
     if ((transfer->is_redirected = is_redirect(transfer))) return size;
     transfer->is_stopped = !transfer->handlers->head(transfer);
@@ -240,6 +267,7 @@ static Ending explain(Transfer *transfer, CURLcode code) {
         return is_bad ? REFUSED : UNSENT;
     }
     if (transfer->has_head) fail(cause, STORE_FAILED, "the reply was cut off (%.200s)", why);
+    else if (transfer->status >= 200) fail(cause, STORE_FAILED, "the reply's length is unclear");
     else if (transfer->sends > 1) fail(cause, STORE_FAILED, "the server sent no HTTP reply");
     else fail(cause, STORE_FAILED, "the server sent no HTTP reply (%.200s)", why);
     return BROKEN;

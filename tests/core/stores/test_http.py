@@ -16,7 +16,7 @@ import pytest
 from arrayfs.core.base.errors import StoreFailed, TimedOut
 from arrayfs.core.io.connect import connect
 from arrayfs.core.runtime.engine import open_engine
-from arrayfs.core.stores.backend import Span
+from arrayfs.core.stores.backend import Span, Transient
 from arrayfs.core.stores.sources import Access, open_backend
 from arrayfs.core.stores.store import Store
 from tests.support.environment import refusing_address
@@ -36,7 +36,7 @@ def scripted(*replies, tls=None):
 
     class Handler(socketserver.StreamRequestHandler):
         def handle(self):
-            while head := b"".join(iter(lambda: self.rfile.readline().rstrip(b"\r\n"), b"")):
+            while head := b"".join(iter(lambda: self.rfile.readline().lstrip(), b"")):
                 requests.append(head.decode())
                 for step in replies[min(len(requests), len(replies)) - 1]:
                     if step is HANG_UP:
@@ -54,6 +54,7 @@ def scripted(*replies, tls=None):
 def serving(handler, tls):
     with socketserver.ThreadingTCPServer(("127.0.0.1", 0), handler) as server:
         server.daemon_threads, server.handle_error = True, lambda *_: None
+        server.socket.listen(256)
         if tls:
             server.socket = tls.wrap_socket(server.socket, server_side=True)
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
@@ -83,9 +84,10 @@ async def read(url, span=(0, None), timeout=10):
         [CHUNKED + b"2\r\nab\r\n", 0.01, b"4\r\ncd", 0.01, b"ef\r\n0\r\n\r\n"],
         [b"HTTP/1.0 200 OK\r\n\r\nabc", 0.01, b"def", HANG_UP],
         [head(103, "Link: </a>"), *OK],
+        [head(200, "Content-Length: 6, 6", "content-length: 6"), b"abcdef"],
         [bytes([byte]) for byte in b"".join(OK)],
     ],
-    ids=["sized", "chunked", "until-closed", "early-hints", "byte-by-byte"],
+    ids=["sized", "chunked", "until-closed", "early-hints", "repeated-length", "byte-by-byte"],
 )
 async def test_every_framing_gives_the_range_asked_for(reply):
     with scripted(reply) as (url, _):
@@ -100,8 +102,9 @@ async def test_a_cut_reply_is_resumed_where_it_ended():
     assert "Range: bytes=2-5" in requests[1]
 
 
-async def test_a_read_starts_again_if_the_object_changed_meanwhile():
-    rest = [head(206, "Content-Length: 4", "Content-Range: bytes 2-5/6", 'ETag: "2"'), b"CDEF"]
+@pytest.mark.parametrize("tags", [['ETag: "2"'], []])
+async def test_a_read_starts_again_if_the_object_may_have_changed_meanwhile(tags):
+    rest = [head(206, "Content-Length: 4", "Content-Range: bytes 2-5/6", *tags), b"CDEF"]
     new = [head(200, "Content-Length: 6", 'ETag: "2"'), b"ABCDEF"]
     with scripted([OK[0], b"ab", HANG_UP], rest, new) as (url, _):
         assert await read(url) == b"ABCDEF"
@@ -113,6 +116,10 @@ async def test_a_read_starts_again_if_the_object_changed_meanwhile():
         ([head(503, "Content-Length: 0")], "HTTP 503"),
         ([CHUNKED, b"2\r\nab\r\n", HANG_UP], "cut off"),
         ([head(200, "Content-Length: 6"), b"ab", HANG_UP], "cut off"),
+        ([head(200, "Content-Length: 2", "Content-Length: 6"), b"abcdef"], "length"),
+        ([head(200, "Content-Length: 2, 6"), b"abcdef"], "length"),
+        ([head(200, f"Content-Length: {10**20}"), b"ab", HANG_UP], "length"),
+        ([head(200, "Transfer-Encoding: identity", "Content-Length: 6"), b"ab", HANG_UP], "length"),
         ([b"SSH-2.0\r\n\r\n", HANG_UP], "keeps failing"),
         ([head(206, "Content-Length: 2", "Content-Range: bytes 4-5/6"), b"ef"], "sent byte 4"),
         ([head(302, "Location: /again", "Content-Length: 0")], "redirects"),
@@ -122,6 +129,30 @@ async def test_a_read_starts_again_if_the_object_changed_meanwhile():
 async def test_a_bad_reply_is_never_taken_for_data(reply, cause):
     with scripted(reply) as (url, _), pytest.raises(StoreFailed, match=cause):
         await read(url, timeout=0.5)
+
+
+@pytest.mark.parametrize("page", [b"log in", b"far too long"])
+async def test_a_reply_that_the_backend_doubts_is_not_resumed(page, monkeypatch):
+    def explain(*_):
+        raise Transient("ask again")
+
+    moved = [head(302, "Location: /login", "Content-Length: 0")]
+    doubted = [head(200, f"Content-Length: {len(page)}", 'ETag: "1"'), page]
+    with scripted(moved, doubted, [OK[0], b"abcdef"]) as (url, requests):
+        backend = open_backend(url, Access())
+        monkeypatch.setattr(backend, "explain", explain)
+        assert (await Store(backend, 20).read("key", limit=6)).data == b"abcdef"
+    assert len(requests) == 3 and "Range" not in requests[-1]
+
+
+async def test_attempts_are_spaced_out_though_each_needs_a_new_route():
+    slow_down = b"<Error><Code>SlowDown</Code></Error>"
+    with scripted([head(400, f"Content-Length: {len(slow_down)}") + slow_down]) as (url, requests):
+        store = Store(open_backend("s3://b", Access(endpoint=url, anonymous=True)), 20)
+        store.source.limit_failures(2.5)
+        with pytest.raises(StoreFailed, match="keeps failing"):
+            await store.read("key")
+    assert len(requests) < 25
 
 
 async def test_the_timeout_is_on_progress_not_on_the_whole():
