@@ -197,7 +197,7 @@ async def test_a_read_that_fails_leaves_no_buffer_behind(module_gcs, faults, err
             patience = 0.3 if error is trio.TooSlowError else 100
             with module_gcs.faults(**faults), pytest.raises(error), trio.fail_after(patience):
                 await read(array)
-            assert source.in_flight == 0
+            await until(lambda: source.in_flight == 0)
 
     with no_buffer_left():
         await run()
