@@ -15,6 +15,9 @@ struct Client {
         const char *strings[SETTINGS];
     };
     X509_STORE *trusted; /* NULL if libcurl uses another TLS library than OpenSSL. */
+    /* libcurl cannot see `trusted`, and would hand a connection that one client has verified to
+     * another. It does compare their folders, so each lists one of its own that cannot exist. */
+    Text folders;
 };
 
 static Client *clients;
@@ -22,13 +25,13 @@ static Client *clients;
 static const char *unless_empty(const char *string) { return *string ? string : NULL; }
 
 /* libcurl would parse the certificates again for each connection, which takes 30 ms. */
-static X509_STORE *load_trusted(const ClientSettings *settings) {
+static X509_STORE *load_trusted(const char *file, const char *folders) {
     const char *library = curl_version_info(CURLVERSION_NOW)->ssl_version;
     if (!library || strncmp(library, "OpenSSL/", 8)) return NULL;
     if (strtoul(library + 8, NULL, 10) != OpenSSL_version_num() >> 28) return NULL;
     X509_STORE *store = X509_STORE_new();
-    if (store && *settings->ca_file) X509_STORE_load_locations(store, settings->ca_file, NULL);
-    if (store && *settings->ca_folder) X509_STORE_load_locations(store, NULL, settings->ca_folder);
+    if (store && *file) X509_STORE_load_locations(store, file, NULL);
+    if (store) X509_STORE_load_locations(store, NULL, folders);
     ERR_clear_error(); /* A file that cannot be read shows as a certificate that is not trusted. */
     return store;
 }
@@ -44,7 +47,8 @@ const Client *client_for(const ClientSettings *settings) {
     Client *client = allocate_small(sizeof *client);
     for (int at = 0; at < SETTINGS; at++)
         client->strings[at] = string_copy(slice_of(wanted.strings[at]));
-    client->trusted = load_trusted(settings);
+    text_format(&client->folders, "/dev/null/%p:%s", (void *)client, settings->ca_folder);
+    client->trusted = load_trusted(settings->ca_file, client->folders.data);
     client->next = clients;
     return clients = client;
 }
@@ -70,7 +74,7 @@ void client_configure(const Client *client, CURL *handle, const char *url) {
     curl_easy_setopt(handle, CURLOPT_PROXY_CAINFO, *proxy ? file : NULL);
     curl_easy_setopt(handle, CURLOPT_PROXY_CAPATH, *proxy ? folder : NULL);
     curl_easy_setopt(handle, CURLOPT_CAINFO, client->trusted ? NULL : file);
-    curl_easy_setopt(handle, CURLOPT_CAPATH, client->trusted ? NULL : folder);
+    curl_easy_setopt(handle, CURLOPT_CAPATH, client->trusted ? client->folders.data : folder);
     curl_easy_setopt(handle, CURLOPT_SSL_CTX_FUNCTION, client->trusted ? use_trusted : NULL);
     curl_easy_setopt(handle, CURLOPT_SSL_CTX_DATA, client->trusted);
 #if LIBCURL_VERSION_NUM >= 0x075700

@@ -21,6 +21,7 @@ from arrayfs.core.stores.sources import Access, open_backend
 from arrayfs.core.stores.store import Store
 from tests.support.environment import refusing_address
 from tests.support.inprocess import open_paths
+from tests.support.mounts import run
 from tests.support.samples import noise
 
 HANG_UP, FORGED_RECORD = object(), object()
@@ -249,6 +250,12 @@ async def test_https_checks_the_certificate(certificate, monkeypatch):
         with pytest.raises(StoreFailed, match="bad certificate"):
             await read(url)
         monkeypatch.setenv("SSL_CERT_FILE", str(certificate))
+        assert await read(url) == body
+        monkeypatch.delenv("SSL_CERT_FILE")  # The connection that was verified is still open.
+        with pytest.raises(StoreFailed, match="bad certificate"):
+            await read(url)
+        monkeypatch.setenv("SSL_CERT_DIR", str(certificate.parent))
+        run("openssl", "rehash", certificate.parent)
         assert await read(url) == body
 
 
