@@ -122,6 +122,7 @@ struct Reduction {
     MEAN(X, type, Input, int32_t, largest) \
     X(type, Input, sum, sum, int32_t, int32_t, ADD, AS_IS, largest, false)
 /* Of two that fit, the first is chosen. */
+/* clang-format off */
 #define ALL_REDUCTIONS(X)                                                                        \
     INTEGERS(EXTREMES, X)                                                                        \
     FLOATS(EXTREMES, X) SMALL(X, u1, uint8_t, 1 << 23) SMALL(X, i1, int8_t, 1 << 23) SMALL(      \
@@ -134,6 +135,7 @@ struct Reduction {
                 X(f4, float, mean, mean, float, float, ADD, DIVIDED, 512, true)                  \
                     X(f4, float, mean, wide_mean, double, float, ADD, DIVIDED, INT32_MAX, true)  \
                         X(f8, double, mean, mean, double, double, ADD, DIVIDED, INT32_MAX, true)
+/* clang-format on */
 
 ALL_REDUCTIONS(DEFINE)
 
