@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from functools import partial
 from typing import NamedTuple
 
-from arrayfs.core.base.errors import NotFound, naming
+from arrayfs.core.base.errors import naming
 from arrayfs.core.base.limits import CHUNK_BYTES, KiB
 from arrayfs.core.codecs import compression
 from arrayfs.core.io.activity import note_replies
@@ -16,7 +16,7 @@ from arrayfs.core.runtime import jobs
 from arrayfs.core.runtime.context import ReadContext
 from arrayfs.core.runtime.engine import Engine
 from arrayfs.core.runtime.jobs import END, Call
-from arrayfs.core.stores.backend import WHOLE, Fetched, ObjectInfo, Span, Unchanged
+from arrayfs.core.stores.backend import WHOLE, Fetched, ObjectInfo, Span
 from arrayfs.core.stores.reads import fetched_by, generation_bytes, span_rows
 from arrayfs.core.stores.store import Store
 
@@ -43,22 +43,18 @@ def supply(job: Job, row: int, fetched: Fetched | None) -> None:
 
 
 def span_of(call: Call) -> Span:
-    start, stop, *_ = call.details
+    start, stop = call.details
     return Span(start, None if stop == END else stop)
 
 
 class Objects:
     """`Content-Encoding: gzip` is undone here, as the formats' own libraries undo it."""
 
-    def __init__(
-        self, engine: Engine, store: Store, source: str, trusted: Callable[[str, float], float]
-    ) -> None:
-        """`trusted` is `Bucket.trusted_since`."""
+    def __init__(self, engine: Engine, store: Store, source: str) -> None:
         self.engine = engine
         self.store = store
         self._source = source
         self._space = jobs.digest(source)
-        self._trusted = trusted
         self._cache = engine.cache.native
         self._encode = store.reader.encode
 
@@ -67,7 +63,7 @@ class Objects:
     ) -> Fetched | None:
         """`span` as it was at `since` or later. An older copy is kept if the store confirms it."""
         job = self.new_job(context, since, limit)
-        await self._read(job, Target(key), [span], since, context)
+        await self._read(job, Target(key), [span], context)
         fetched = fetched_by(job)
         if not (fetched and fetched.gzipped):
             return fetched
@@ -89,7 +85,7 @@ class Objects:
     ) -> list[memoryview]:
         """Ranges of a pinned version, each cached by itself. Neighbours share a request."""
         job = self.new_job(context, 0, END, gap=gap)
-        await self._read(job, target, parts, 0, context)
+        await self._read(job, target, parts, context)
         return job.results()
 
     def has_part(self, target: Target, part: range) -> bool:
@@ -101,6 +97,7 @@ class Objects:
 
     def forget(self, key: str) -> None:
         self._cache.forget(self._space, self._encode(key))
+        self.store.reader.forget(key)
 
     def drop_below(self, key: str) -> None:
         self._cache.drop_below(self._space, self._encode(key))
@@ -108,8 +105,7 @@ class Objects:
     def new_job(
         self, context: ReadContext, since: float, limit: int, gap: int = KiB, retains: bool = True
     ) -> Job:
-        source = None if self.store.disk else self.store.reader.source
-        cache, space = self._cache, self._space
+        source, cache, space = self.store.source, self._cache, self._space
         return jobs.new_job(
             source, context, limit, cache=cache, space=space, since=since, retains=retains, gap=gap
         )
@@ -118,7 +114,6 @@ class Objects:
         self,
         job: Job,
         target_of: Callable[[int], Target],
-        since: float,
         context: ReadContext,
         expected: tuple[int, int],
         decode: Callable[[list[Call]], list[Step]] = lambda calls: [],
@@ -131,61 +126,29 @@ class Objects:
         def serve(calls: list[Call]) -> list[Step]:
             steps = decode([call for call in calls if call.kind == _native.CALL_DECODE])
             return steps + [
-                partial(self._answer, job, call, target_of(call.row), since, context)
+                partial(self.store.reader.answer, job, call, target_of(call.row).key)
                 for call in calls
                 if call.kind != _native.CALL_DECODE
             ]
 
-        def on_download() -> None:
+        def on_fetch() -> None:
             fetching.enter_context(self.engine.cache.expect(*expected))
-            if context.on_download and not self.store.disk:
-                context.on_download()
 
         with ExitStack() as fetching:
             try:
-                await jobs.run_job(job, serve, context, on_download)
+                await jobs.run_job(job, serve, context, on_fetch, context.on_download)
             finally:
                 summary = jobs.summary_of(job)
                 note_replies(self.engine, self._source, summary, lambda: target_of(0).key)
-        if self.store.disk:
-            jobs.record_steps(job, str, fetches=False)
-        else:
-            self.store.reader.note_end(job, lambda row: self.store.locate(target_of(row).key))
+        self.store.reader.note_end(job, lambda row: self.store.locate(target_of(row).key))
 
     async def _read(
         self,
         job: Job,
         target: Target,
         spans: Sequence[Span | range],
-        since: float,
         context: ReadContext,
     ) -> None:
         job.set_objects([self.store.reader.describe(*target)], span_rows(spans))
-        await self.run(job, lambda row: target, since, context, (0, 0))
+        await self.run(job, lambda row: target, context, (0, 0))
         jobs.raise_failure(job, lambda row: self.store.locate(target.key))
-
-    async def _answer(
-        self, job: Job, call: Call, target: Target, since: float, context: ReadContext
-    ) -> None:
-        key, pinned, _ = target
-        if call.kind != _native.CALL_READ:
-            await self.store.reader.answer(job, call, key)
-            return
-        limit, unless = call.details[2], call.details[3].decode("latin-1")
-        since = self._trusted(key, since)
-        try:
-            fetched = await self.store.read(
-                key,
-                span_of(call),
-                pinned=pinned,
-                unless=unless,
-                limit=limit,
-                context=context,
-                since=since,
-            )
-        except Unchanged:
-            job.answer(call.row, _native.IS_UNCHANGED)
-        except NotFound:
-            supply(job, call.row, None)
-        else:
-            supply(job, call.row, fetched)

@@ -1,12 +1,11 @@
 """Reading the objects of one store with the native executor, and answering what it asks."""
 
-import os
 import struct
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
-from arrayfs.core.base.errors import NotFound
+from arrayfs.core.base.errors import Denied, NotFound
 from arrayfs.core.native import _native
 from arrayfs.core.native._native import Job
 from arrayfs.core.runtime import jobs
@@ -22,6 +21,7 @@ from arrayfs.core.stores.backend import (
     Transient,
     Unchanged,
 )
+from arrayfs.core.stores.disk.cache import DiskCache
 from arrayfs.core.stores.retry import Retrier
 
 _ROW = struct.Struct("4q")
@@ -35,6 +35,7 @@ class ReadRequest(NamedTuple):
     pinned: ObjectInfo | None
     unless: str
     limit: int
+    since: float
 
 
 def span_rows(spans: Sequence[Span | range]) -> bytes:
@@ -57,14 +58,16 @@ def fetched_by(job: Job) -> Fetched | None:
         return None
     if data is None:
         raise Unchanged
-    size, generation, mtime_ns, gzipped = version
-    return Fetched(data, ObjectInfo(size, generation.decode("latin-1"), mtime_ns), gzipped)
+    size, generation, mtime_ns, gzipped, from_disk = version
+    info = ObjectInfo(size, generation.decode("latin-1"), mtime_ns)
+    return Fetched(data, info, gzipped, from_disk)
 
 
 class Reader:
-    def __init__(self, backend: Backend, source: _native.Source, retrier: Retrier) -> None:
+    def __init__(self, backend: Backend, source: _native.Source, retrier: Retrier, disk: DiskCache | None) -> None:
         self.source = source
-        self.encode: Callable[[str], bytes] = _encode_key if backend.remote else os.fsencode
+        self.encode = backend.encode_key
+        self._disk = disk
         self._backend = backend
         self._retrier = retrier
         self._flights = Flights()
@@ -78,18 +81,18 @@ class Reader:
         return self.encode(key), version, generation_bytes(pinned.generation), pinned.size
 
     async def read(self, context: ReadContext, request: ReadRequest) -> Fetched:
-        """As `Store.read`, with no cache."""
-        key, span, pinned, unless, limit = request
-        job = jobs.new_job(self.source, context, limit, unless=generation_bytes(unless))
+        """As `Store.read`, without the memory cache."""
+        key, span, pinned, unless, limit, since = request
+        job = jobs.new_job(self.source, context, limit, since=since, unless=generation_bytes(unless))
         await self._run(job, key, [span], pinned, context)
         if (fetched := fetched_by(job)) is None:
             raise NotFound(f"{self._backend.locate(key)}: no such object")
-        return Fetched(fetched.data, pinned, fetched.gzipped) if pinned else fetched
+        return Fetched(fetched.data, pinned, fetched.gzipped, fetched.from_disk) if pinned else fetched
 
     async def read_spans(
         self, key: str, spans: Sequence[range], pinned: ObjectInfo, context: ReadContext
     ) -> list[memoryview]:
-        """Many spans of one version, with no cache."""
+        """Many spans of one version, without the memory cache."""
         job = jobs.new_job(self.source, context, END, gap=0)
         await self._run(job, key, spans, pinned, context)
         return job.results()
@@ -109,13 +112,15 @@ class Reader:
             return self._backend.locate(key)
 
         job.set_objects([self.describe(key, pinned, 1)], span_rows(spans))
-        await jobs.run_job(job, serve, context, context.on_download)
+        await jobs.run_job(job, serve, context, on_download=context.on_download)
         self.note_end(job, describe)
         jobs.raise_failure(job, describe)
 
     def note_end(self, job: Job, describe: Callable[[int], str]) -> None:
         self._backend.note_date(self.source.date_ns)
         jobs.record_steps(job, describe, fetches=True)
+        if self._disk:
+            self._disk.report()
 
     async def answer(self, job: Job, call: Call, key: str) -> None:
         """Answer a call for a route, or for the meaning of a reply about `key`."""
@@ -135,13 +140,18 @@ class Reader:
                 return _native.RETRY, ascii(str(error))[1:-1]
             return _native.ACCEPT, ""
 
-        job.answer(call.row, *await self._retrier.run(key, explain, is_request=False))
+        try:
+            job.answer(call.row, *await self._retrier.run(key, explain, is_request=False))
+        except Denied:
+            self.forget(key)
+            raise
+
+    def forget(self, key: str) -> None:
+        """Let the disk cache serve `key` only after the store has confirmed it again."""
+        if self._disk:
+            self._disk.forget(key)
 
     async def _find_route(self, key: str) -> None:
         if not self.source.has_route():
             find = self._backend.route
             self.source.set_route(*await self._retrier.run(key, find, is_request=False))
-
-
-def _encode_key(key: str) -> bytes:
-    return key.encode(errors="surrogateescape")

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Container
 from functools import partial
-from typing import TYPE_CHECKING
 
 from arrayfs.core.base import limits
 from arrayfs.core.base.errors import BadRequest, StoreFailed, brief
@@ -23,28 +22,28 @@ from arrayfs.core.stores.backend import (
     Span,
 )
 from arrayfs.core.stores.cloud import CloudBackend, CloudChange
+from arrayfs.core.stores.disk.cache import DiskCache
 from arrayfs.core.stores.folder_moves import Moved, move_objects
 from arrayfs.core.stores.permissions import Permissions
 from arrayfs.core.stores.reads import Reader, ReadRequest
 from arrayfs.core.stores.retry import Retrier
 from arrayfs.core.stores.uploads import Data, as_upload
 
-if TYPE_CHECKING:  # Importing SQLite would slow the start of mounts that have no disk cache.
-    from arrayfs.core.stores.disk.cache import DiskCache
-
 _PAGE_NAMES = 1000
 
 
 class Store:
-    def __init__(self, backend: Backend, timeout: float, disk: "DiskCache | None" = None) -> None:
+    def __init__(self, backend: Backend, timeout: float, disk: DiskCache | None = None) -> None:
         self.backend = backend
         self.disk = disk
         self.locate = backend.locate
         self.timeout = timeout
         self.source = Source(timeout)
         backend.configure(self.source)
+        if disk:
+            disk.native.serve(self.source)
         self.retrier = Retrier(self.source, backend.locate)
-        self.reader = Reader(backend, self.source, self.retrier)
+        self.reader = Reader(backend, self.source, self.retrier, disk)
         self.written_bytes = 0
 
     async def stat(self, key: str) -> ObjectInfo:
@@ -108,10 +107,7 @@ class Store:
         `unless`, and TooLarge, before fetching, if there are more than `limit` bytes. A cache
         may answer with a version that the store confirmed at `since` or later.
         """
-        request = ReadRequest(key, span, pinned, unless, limit)
-        if self.disk:
-            return await self.disk.read(request, since, partial(self.reader.read, context), context)
-        return await self.reader.read(context, request)
+        return await self.reader.read(context, ReadRequest(key, span, pinned, unless, limit, since))
 
     async def write(
         self, key: str, data: Data, *, replaces: Expected, context: ReadContext = FOREGROUND
@@ -179,9 +175,10 @@ class Store:
                 await self.retrier.run(
                     change.key, partial(self.backend.apply, change), context=change.context
                 )
-        finally:
-            if self.disk:
-                self.disk.note_change(change)
+        finally:  # Even a change that has failed may have been applied.
+            self.reader.forget(change.key)
+            if change.origin:
+                self.reader.forget(change.origin[0])
 
     def _check_key(self, key: str) -> None:
         self.backend.check_writable()

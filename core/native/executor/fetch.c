@@ -1,5 +1,6 @@
 #include "executor/fetch.h"
 
+#include "disk/stage.h"
 #include "executor/download.h"
 #include "executor/job.h"
 #include "executor/local.h"
@@ -23,6 +24,18 @@ bool check_size(int64_t size, int64_t limit, Fault *fault) {
                             );
 }
 
+Request request_copy(const Request *request) {
+    Request copy = *request;
+    if (copy.pinned) copy.pinned = string_copy(slice_of(copy.pinned));
+    value_hold(copy.known);
+    return copy;
+}
+
+void request_free(Request *request) {
+    free(request->pinned);
+    value_release(request->known);
+}
+
 Fetch *fetch_new(Source *source, const char *key, Lane lane) {
     Fetch *fetch = allocate_small(sizeof *fetch + strlen(key) + 1);
     strcpy(fetch->key, key);
@@ -33,11 +46,47 @@ Fetch *fetch_new(Source *source, const char *key, Lane lane) {
 }
 
 void fetch_start(Fetch *fetch) {
-    if (fetch->source) {
-        fetch->source->fetches++;
-        retry_begin(&fetch->retry, &fetch->source->health);
+    if (fetch->source) fetch->source->fetches++;
+    if (fetch->source && fetch->source->disk) stage_start(fetch);
+    else fetch_ask_store(fetch);
+}
+
+void fetch_set_request(Fetch *fetch, const Request *request) {
+    request_free(&fetch->request);
+    fetch->request = request_copy(request);
+}
+
+static Job *job_of(Link *waiter) { return OWNER(waiter, Task, link)->job; }
+
+void fetch_ask_store(Fetch *fetch) {
+    EACH(link, &fetch->parts) {
+        EACH(waiter, &OWNER(link, Entry, link)->waiters) job_note_request(job_of(waiter));
     }
+    fetch->has_asked_store = true;
+    if (fetch->source) retry_begin(&fetch->retry, &fetch->source->health);
     fetch_again(fetch, 0);
+}
+
+static void stop_asking(Fetch *fetch, bool is_answered) {
+    if (fetch->retry.health) retry_end(&fetch->retry, is_answered);
+    if (fetch->download) download_detach(fetch->download);
+    if (fetch->local) local_detach(fetch->local);
+    fetch->retry = (Retry){0};
+    fetch->download = NULL;
+    fetch->explanations = 0;
+}
+
+bool fetch_accept_age(Fetch *fetch, double confirmed) {
+    EACH(link, &fetch->parts) {
+        EACH(waiter, &OWNER(link, Entry, link)->waiters) {
+            if (confirmed < job_of(waiter)->since) return false;
+        }
+    }
+    EACH(link, &fetch->parts) {
+        Entry *entry = OWNER(link, Entry, link);
+        if (confirmed < entry->requested) entry->requested = confirmed;
+    }
+    return true;
 }
 
 void fetch_again(Fetch *fetch, double pause) {
@@ -59,10 +108,11 @@ void fetch_ask(Fetch *fetch, Call call) {
 
 /* The part of the fetch's `value` that `entry` names. */
 static Value *part_of(const Fetch *fetch, Value *value, const Entry *entry) {
-    if (entry->name.start == fetch->span.start && entry->name.stop == fetch->span.stop)
+    if (entry->name.start == fetch->request.span.start &&
+        entry->name.stop == fetch->request.span.stop)
         return value_hold(value);
     const Span wanted = {
-        entry->name.start - fetch->span.start, entry->name.stop - fetch->span.start
+        entry->name.start - fetch->request.span.start, entry->name.stop - fetch->request.span.start
     };
     const Span found = span_within(wanted, value->bytes.size);
     Value *part = value_like(value);
@@ -79,6 +129,7 @@ static void end(Fetch *fetch, Value *value, const Fault *fault) {
         for (Link *waiter; (waiter = list_pop(&entry->waiters));) {
             Task *task = OWNER(waiter, Task, link);
             task->job->has_stalled |= fetch->has_stalled;
+            if (!fetch->has_asked_store) task->requested = 0; /* The trace shows no fetch. */
             if (part) task_receive(task, entry, part);
             else task_fail(task, fault);
         }
@@ -86,35 +137,40 @@ static void end(Fetch *fetch, Value *value, const Fault *fault) {
         entry->is_retained |= part && part->presence == ABSENT;
         entry_settle(entry, part);
     }
-    if (fetch->source) {
-        const bool has_given_up =
-            fault && (fault->kind == TIMED_OUT || fault->kind == STORE_FAILED);
-        retry_end(&fetch->retry, (value || fault) && !has_given_up);
-        fetch->source->fetches--;
-    }
-    if (fetch->download) download_detach(fetch->download);
-    if (fetch->local) local_detach(fetch->local);
+    stop_asking(fetch, false);
+    if (fetch->stage) stage_detach(fetch->stage);
+    if (fetch->source) fetch->source->fetches--;
     scheduler_note_room();
     source_release(fetch->source);
-    value_release(fetch->known);
     value_release(value);
-    free(fetch->pinned);
+    request_free(&fetch->request);
     free(fetch);
 }
 
 void fetch_abandon(Fetch *fetch) { end(fetch, NULL, NULL); }
-void fetch_fail(Fetch *fetch, const Fault *fault) { end(fetch, NULL, fault); }
+
+void fetch_fail(Fetch *fetch, const Fault *given) {
+    const Fault fault = *given; /* It may lie in the attempt, which is freed first. */
+    stop_asking(fetch, fault.kind != TIMED_OUT && fault.kind != STORE_FAILED);
+    if (!fetch->stage || !stage_recover(fetch->stage, &fault)) end(fetch, NULL, &fault);
+}
 
 void fetch_succeed(Fetch *fetch, Value *value) {
-    const Value *known = fetch->known;
-    if (value->presence == ABSENT && fetch->pinned) {
+    if (fetch->source) fetch->source->fetched_bytes += value->bytes.size;
+    stop_asking(fetch, true);
+    if (fetch->stage) stage_take_reply(fetch->stage, value);
+    else fetch_deliver(fetch, value);
+}
+
+void fetch_deliver(Fetch *fetch, Value *value) {
+    const Value *known = fetch->request.known;
+    if (value->presence == ABSENT && fetch->request.pinned) {
         Fault fault;
         fail_as_changed(&fault);
         value_release(value);
-        fetch_fail(fetch, &fault);
+        end(fetch, NULL, &fault);
         return;
     }
-    if (fetch->source) fetch->source->fetched_bytes += value->bytes.size;
     if (value->presence == UNCHANGED && known) {
         value_release(value);
         value = value_like(known);

@@ -25,25 +25,34 @@ static inline Span span_within(Span span, int64_t size) {
     return (Span){start, GREATER(start, LESSER(span.stop, size))};
 }
 
-typedef struct Fetch {
-    Source *source; /* NULL if Python reads the object. */
+/* It owns `pinned` and a reference to `known`, unless it is only passed to be copied. */
+typedef struct {
     Span span;
     int64_t limit;
     char *pinned; /* The generation that it must have, or NULL. It is empty if none is known. */
     int64_t pinned_size;
     Value *known; /* A version that need not be sent again. */
+} Request;
+
+Request request_copy(const Request *request);
+void request_free(Request *request);
+
+typedef struct Fetch {
+    Source *source; /* NULL if Python reads the object. */
+    Request request; /* While the store is being asked, the disk cache may have narrowed it. */
     Lane lane;
     Link parts; /* Of entries, which hold the waiting tasks. */
     int waiters;
-    bool has_stalled;
-    Retry retry;
+    bool has_stalled, has_asked_store;
+    Retry retry; /* Its health is NULL unless the store is being asked. */
     int explanations;
     struct Download *download;
     struct LocalRead *local;
+    struct DiskStage *stage;
     char key[];
 } Fetch;
 
-/* The caller sets the span, the versions and the parts, and then starts it. */
+/* The caller sets the request and the parts, and then starts it. */
 Fetch *fetch_new(Source *source, const char *key, Lane lane);
 void fetch_start(Fetch *fetch);
 void fetch_abandon(Fetch *fetch);
@@ -54,6 +63,15 @@ void fetch_fail(Fetch *fetch, const Fault *fault);
 void fetch_retry(Fetch *fetch, Setback setback, const char *cause, double progressed);
 void fetch_again(Fetch *fetch, double pause);
 void fetch_ask(Fetch *fetch, Call call);
+
+/* For the disk cache, which stands between a fetch and its attempts. */
+void fetch_set_request(Fetch *fetch, const Request *request);
+void fetch_ask_store(Fetch *fetch);
+/* Whether all who wait can use a version that was current at `confirmed`. If so, they must get it,
+ * and it is cached as being that old. */
+bool fetch_accept_age(Fetch *fetch, double confirmed);
+/* End the fetch with `value`, which it takes over. */
+void fetch_deliver(Fetch *fetch, Value *value);
 
 /* Whether a reply of that generation and size, or -1, is of the version that is `pinned`. */
 bool is_pinned_version(

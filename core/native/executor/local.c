@@ -10,19 +10,17 @@
 #include <time.h>
 #include <unistd.h>
 
-#include "base/threads.h"
+#include "executor/blocking.h"
 #include "executor/scheduler.h"
 
-enum { STEP_BYTES = 16 * MiB, SAMPLED_READS = 4, QUIET_TICKS = 100 };
-static const double TICK_SECONDS = 0.02;
+enum { STEP_BYTES = 16 * MiB, SAMPLED_READS = 4 };
 
 typedef enum { FOUND, FAILED, CHANGING, UNEXPLAINED } Outcome;
 
 struct LocalRead {
     /* Locked. */
-    Link link;
+    BlockingCall call;
     Fetch *fetch;
-    bool *has_core; /* NULL until a worker has it. */
     double started, patience, silence;
     /* The worker's own. */
     Source *source;
@@ -36,15 +34,6 @@ struct LocalRead {
     Value *value;
     Fault fault;
 };
-
-static Link queues[LANES], running;
-static bool has_watcher, was_busy;
-
-void local_reset(void) {
-    for (int lane = 0; lane < LANES; lane++) list_init(&queues[lane]);
-    list_init(&running);
-    has_watcher = false;
-}
 
 static int64_t nanoseconds(struct timespec time) {
     return (uint64_t)time.tv_sec * 1000000000 + time.tv_nsec;
@@ -143,7 +132,7 @@ static Outcome read_file(LocalRead *read) {
 }
 
 static void local_free(LocalRead *read) {
-    link_remove(&read->link);
+    link_remove(&read->call.link);
     source_release(read->source);
     value_release(read->value);
     text_free(&read->path);
@@ -156,66 +145,36 @@ void local_detach(LocalRead *read) {
     read->fetch->local = NULL;
     read->fetch = NULL;
     read->is_abandoned = true;
-    if (!read->has_core) local_free(read);
+    if (!read->call.has_core) local_free(read);
 }
 
-static void *watch(void *nothing) {
-    executor_lock();
-    for (int quiet = 0; quiet < QUIET_TICKS; quiet = was_busy ? 0 : quiet + 1) {
-        was_busy = !list_is_empty(&running);
-        executor_unlock();
-        usleep(TICK_SECONDS * 1e6);
-        executor_lock();
-        const double now = monotonic();
-        EACH(link, &running) {
-            LocalRead *read = OWNER(link, LocalRead, link);
-            const double progressed = read->progressed;
-            Fetch *fetch = read->fetch;
-            if (now > read->started + TICK_SECONDS) scheduler_yield(read->has_core);
-            if (!fetch ||
-                now < (progressed ? progressed + read->silence : read->started + read->patience))
-                continue;
-            local_detach(read);
-            fetch_retry(fetch, WAS_SILENT, "", progressed);
-        }
-    }
-    has_watcher = false;
-    executor_unlock();
-    return NULL;
+static void watch(BlockingCall *call, double now) {
+    LocalRead *read = OWNER(call, LocalRead, call);
+    const double progressed = read->progressed;
+    Fetch *fetch = read->fetch;
+    if (!fetch || now < (progressed ? progressed + read->silence : read->started + read->patience))
+        return;
+    local_detach(read);
+    fetch_retry(fetch, WAS_SILENT, "", progressed);
 }
 
-void local_start(Fetch *fetch, double pause) {
-    LocalRead *read = fetch->local = allocate_small(sizeof *read);
-    read->fetch = fetch;
-    read->pause = pause;
-    list_append(&queues[fetch->lane], &read->link);
-}
-
-LocalRead *local_next(Lane lane) {
-    return list_is_empty(&queues[lane]) ? NULL : OWNER(queues[lane].next, LocalRead, link);
-}
-
-static void begin(LocalRead *read, bool *has_core) {
+static void begin(LocalRead *read) {
     Fetch *fetch = read->fetch;
     read->source = source_hold(fetch->source);
     text_add_string(&read->path, fetch->source->root);
     text_add(&read->path, "/", 1);
     text_add_string(&read->path, fetch->key);
-    read->pinned = fetch->pinned ? string_copy(slice_of(fetch->pinned)) : NULL;
-    read->unless = fetch->known ? string_copy(slice_of(fetch->known->generation)) : NULL;
-    read->span = fetch->span;
-    read->limit = fetch->limit;
-    read->pinned_size = fetch->pinned_size;
-    read->has_core = has_core;
+    read->pinned = fetch->request.pinned ? string_copy(slice_of(fetch->request.pinned)) : NULL;
+    read->unless =
+        fetch->request.known ? string_copy(slice_of(fetch->request.known->generation)) : NULL;
+    read->span = fetch->request.span;
+    read->limit = fetch->request.limit;
+    read->pinned_size = fetch->request.pinned_size;
     read->started = monotonic() + read->pause;
     /* Waiting for a worker is not the store's silence. */
     if (!fetch->retry.left) fetch->retry.progressed = read->started;
     read->patience = retry_attempt(&fetch->retry, read->started);
     read->silence = fetch->retry.silence;
-    link_remove(&read->link);
-    list_append(&running, &read->link);
-    was_busy = true;
-    if (!has_watcher) has_watcher = start_thread("arrayfs-watch", watch, NULL);
 }
 
 static long times_blocked(void) {
@@ -223,12 +182,13 @@ static long times_blocked(void) {
     return getrusage(RUSAGE_THREAD, &usage) ? 0 : usage.ru_nvcsw;
 }
 
-void local_run(LocalRead *read, bool *has_core) {
-    begin(read, has_core);
+static void run(BlockingCall *call) {
+    LocalRead *read = OWNER(call, LocalRead, call);
+    begin(read);
     Source *source = read->source;
     const bool is_sampled = source->health.requests % SAMPLED_READS == 0;
     /* From the page cache, a read is work for a core. From a disk, many should wait at once. */
-    if (source->blocking > 0.5 || read->pause) scheduler_yield(has_core);
+    if (source->blocking > 0.5 || read->pause) scheduler_yield(call->has_core);
     executor_unlock();
     const long blocked = is_sampled ? times_blocked() : 0;
     const Outcome outcome = read_file(read);
@@ -244,4 +204,11 @@ void local_run(LocalRead *read, bool *has_core) {
         else fetch_ask(fetch, CALL_EXPLAIN);
     }
     local_free(read);
+}
+
+void local_start(Fetch *fetch, double pause) {
+    LocalRead *read = fetch->local = allocate_small(sizeof *read);
+    read->fetch = fetch;
+    read->pause = pause;
+    blocking_start(&read->call, fetch->lane, run, watch);
 }

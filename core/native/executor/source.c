@@ -1,5 +1,7 @@
 #include "executor/source.h"
 
+#include "disk/disk.h"
+
 enum { LINK_SECONDS = 300 }; /* Signed links last for an hour or so. */
 
 Source *source_new(double timeout) {
@@ -26,6 +28,7 @@ void source_release(Source *source) {
     if (!source || --source->references) return;
     for (int at = 0; source->links && at < KEPT_LINKS; at++) forget_link(&source->links[at]);
     route_release(source->route);
+    disk_release(source->disk);
     free(source->links);
     free(source->root);
     free(source);

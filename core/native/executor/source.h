@@ -35,6 +35,7 @@ typedef struct {
     char *root; /* Of a local folder, or else NULL. */
     bool is_confined;
     const Client *client;
+    struct Disk *disk; /* Its disk cache, or NULL. It is set before the first fetch. */
     Stalls object_stalls, listing_stalls; /* A page may take far longer than an object does. */
     /* Locked. */
     Health health;

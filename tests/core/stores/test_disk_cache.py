@@ -8,8 +8,14 @@ import sqlite3
 import stat
 import subprocess
 import sys
-import threading
+import struct
+import zlib
+import hashlib
+import os
+import math
 from contextlib import asynccontextmanager, closing
+
+from functools import partial
 
 import numpy as np
 import pytest
@@ -18,9 +24,10 @@ import trio
 from arrayfs.core.base.errors import BadRequest, Changed, Denied, NotFound, TooLarge
 from arrayfs.core.base.limits import KiB, MiB
 from arrayfs.core.stores.backend import Span
-from arrayfs.core.stores.disk import cache
+from arrayfs.core.stores.disk import index
 from arrayfs.core.stores.disk.cache import DiskCache
-from arrayfs.core.stores.disk.extents import Extents
+from arrayfs.core.base import trace
+from arrayfs.core.runtime.context import ReadContext
 from arrayfs.core.stores.gcs import GcsBackend
 from arrayfs.core.stores.store import Store
 from tests.support.inprocess import open_paths
@@ -68,8 +75,8 @@ async def test_random_reads_of_changing_objects_match_a_model(tmp_path):
                 fetched = await store.read(key, span, pinned=pinned)
                 assert bytes(fetched.data) == model[key][span.start : span.stop]
                 assert fetched.info == await store.stat(key)
-            assert store.disk.errors == store.disk.extents.damaged == 0
-            hits += store.disk.hit_bytes
+            assert store.disk.status().errors == store.disk.status().damaged == 0
+            hits += store.disk.status().hit_bytes
         assert disk_bytes(tmp_path) <= 3 * MiB
     assert hits > 5 * MiB
 
@@ -135,7 +142,7 @@ async def test_the_same_url_at_another_endpoint_is_another_source(tmp_path):
     for backend.realm in ("http://one?secret", "http://two"):
         async with cached(backend, tmp_path) as store:
             await store.read("a", pinned=await store.stat("a"))
-            assert store.disk.hit_bytes == 0
+            assert store.disk.status().hit_bytes == 0
     assert not any(b"secret" in path.read_bytes() for path in tmp_path.glob("*/index*"))
 
 
@@ -162,7 +169,7 @@ DAMAGE = {
 
 
 @pytest.mark.parametrize("damage", DAMAGE)
-async def test_damage_is_fetched_again_and_mended(tmp_path, damage):
+async def test_damage_is_fetched_again_and_mended(tmp_path, damage, caplog):
     objects = {"a": noise(300_000, 1), "b": noise(300_000, 2)}
     backend = MemoryBackend(objects)
     for round in range(4):
@@ -173,14 +180,15 @@ async def test_damage_is_fetched_again_and_mended(tmp_path, damage):
             DAMAGE[damage](extent_files(tmp_path))
         if round in (1, 3):
             assert bool(store.source.fetched_bytes) == (round == 1)
+    assert ("is damaged" in caplog.text) == (damage not in ("deleted", "folder"))
 
 
 async def test_clearing_under_a_running_store(tmp_path):
     async with cached(MemoryBackend({"a": b"abc"}), tmp_path) as store:
         await store.read("a")
-        Extents(str(tmp_path), MiB).index.clear()
+        index.open_disk(str(tmp_path)).clear()
         assert [(await store.read("a")).data for _ in range(2)] == [b"abc"] * 2
-        assert (store.source.fetched_bytes, store.disk.hit_bytes, store.disk.errors) == (6, 3, 0)
+        assert (store.source.fetched_bytes, store.disk.status().hit_bytes, store.disk.status().errors) == (6, 3, 0)
 
 
 async def test_the_least_recently_used_goes_first_and_files_are_private(tmp_path):
@@ -196,14 +204,25 @@ async def test_the_least_recently_used_goes_first_and_files_are_private(tmp_path
         assert disk_bytes(tmp_path) <= 2 * MiB
 
 
-async def test_a_disk_that_hangs_is_left_alone(tmp_path, monkeypatch):
-    monkeypatch.setattr(cache, "_TIMEOUT_SECONDS", 0.1)
-    release = threading.Event()
-    async with cached(MemoryBackend({"a": b"abc"}), tmp_path) as store:
-        monkeypatch.setattr(store.disk.extents, "read", lambda *_: release.wait(30))
-        assert [(await store.read("a")).data for _ in range(20)] == [b"abc"] * 20
-        assert store.disk.errors == 1
-        release.set()
+@pytest.mark.parametrize("action", ["read", "write"])
+async def test_a_disk_that_hangs_is_left_alone(tmp_path, monkeypatch, caplog, action):
+    backend = MemoryBackend({"a": b"abc", "b": b"abc"})
+    async with cached(backend, tmp_path) as store:
+        await store.read("a")
+    # Opening a named pipe waits for its other end.
+    key, pipe = ("a", "01/1") if action == "read" else ("b", "02/2")
+    pipe = tmp_path / "arrayfs-v1" / pipe
+    pipe.parent.mkdir(exist_ok=True)
+    pipe.unlink(missing_ok=True)
+    os.mkfifo(pipe)
+    monkeypatch.setattr(index, "TIMEOUT_SECONDS", 0.1)
+    async with cached(backend, tmp_path) as store:
+        try:
+            assert [(await store.read(key)).data for _ in range(20)] == [b"abc"] * 20
+            assert store.disk.status().errors == 1 and store.disk.status().is_suspended
+            assert "it does not answer; reads go to the store" in caplog.text
+        finally:
+            os.close(os.open(pipe, os.O_RDWR))
 
 
 def test_a_full_disk_fails_no_read(tmp_path):
@@ -220,7 +239,7 @@ def test_a_wrong_folder_is_refused(tmp_path):
     (tmp_path / "arrayfs-v1").symlink_to("/")
     for folder in (tmp_path / "file", tmp_path / "file/below", tmp_path):
         with pytest.raises(BadRequest, match=r"cannot use the cache .*[Nn]ot a"):
-            Extents(str(folder), MiB)
+            index.open_disk(str(folder))
 
 
 CHURN = """
@@ -239,7 +258,7 @@ async def churn():
         fetched = await store.read("big", Span(start, start + 200_000))
         assert fetched.data == data[start : start + 200_000]
         if turn == 60:
-            print(store.disk.hit_bytes > 0, store.disk.errors, flush=True)
+            print(store.disk.status().hit_bytes > 0, store.disk.status().errors, flush=True)
 
 trio.run(churn)
 """
@@ -259,15 +278,15 @@ def test_several_processes_that_are_killed_leave_a_sound_cache(tmp_path):
             process.communicate()
     assert [process.returncode for process in processes] == [-signal.SIGKILL] * 3
     assert disk_bytes(tmp_path / "cache") <= 4 * MiB
-    with closing(sqlite3.connect(tmp_path / "cache/arrayfs-v1/index.sqlite")) as index:
-        counted = {str(extent) for (extent,) in index.execute("SELECT id FROM extents")}
+    with closing(sqlite3.connect(tmp_path / "cache/arrayfs-v1/index.sqlite")) as rows:
+        counted = {str(extent) for (extent,) in rows.execute("SELECT id FROM extents")}
     assert {f.name for f in extent_files(tmp_path / "cache") if f.stat().st_size} <= counted
 
     async def reread():
         async with open_paths(tmp_path, cache_dir=str(tmp_path / "cache")) as paths:
             assert await paths.read("big") == data
             assert paths.bucket.store.source.fetched_bytes <= len(data)
-            assert paths.bucket.store.disk.errors == 0
+            assert paths.bucket.store.disk.status().errors == 0
 
     trio.run(reread)
 
@@ -280,7 +299,7 @@ async def test_a_slab_too_large_for_memory_spills_and_survives_a_restart(module_
     gcs.log()
     async with open_paths(gcs_backend(gcs), **options) as paths:
         assert await paths.read("spill/v@/data.raw", MiB) == values.tobytes()
-        assert paths.bucket.store.disk.hit_bytes > 0
+        assert paths.bucket.store.disk.status().hit_bytes > 0
     assert list(gcs.reads("spill/v/c/").values()) == [1] * 48
     async with open_paths(gcs_backend(gcs, "spill/"), **options) as paths:
         assert await paths.read("v@/data.raw", MiB) == values.tobytes()
@@ -295,3 +314,129 @@ async def test_a_content_encoding_is_remembered(module_gcs, tmp_path):
         async with open_paths(gcs_backend(module_gcs), cache_dir=str(tmp_path)) as paths:
             np.testing.assert_array_equal(await paths.load("packed@"), values)
     assert paths.bucket.store.source.fetched_bytes == 0
+
+
+async def test_a_confirmation_lasts_as_long_as_the_reader_allows(tmp_path):
+    backend = MemoryBackend({"a": b"old"})
+    async with cached(backend, tmp_path) as store:
+        before = trio.current_time() - 1
+        assert not (await store.read("a")).from_disk
+        backend.put("a", b"new")
+        fetched = await store.read("a", since=before)
+        assert (fetched.data, fetched.from_disk, store.source.requests) == (b"old", True, 1)
+        assert (await store.read("a")).data == b"new"
+        backend.put("a", b"newer")
+        store.reader.forget("a")
+        assert (await store.read("a", since=before)).data == b"newer"
+
+
+async def test_memory_does_not_make_what_the_disk_served_any_younger(tmp_path):
+    backend = MemoryBackend({"a": b"old"})
+    async with open_paths(backend, cache_dir=str(tmp_path)) as paths:
+        await paths.bucket.store.read("a")
+        backend.put("a", b"new")
+        await trio.sleep(0.01)
+        for since, data in [(-math.inf, b"old"), (trio.current_time(), b"new")]:
+            fetched = await paths.bucket.objects.read("a", Span(), MiB, since, ReadContext())
+            assert fetched.data == data
+
+
+async def test_only_a_request_counts_as_a_download_and_the_trace_shows_each_step(tmp_path):
+    async with cached(MemoryBackend({"a": b"abc"}), tmp_path) as store:
+        for expected in ({"disk read", "fetch", "disk write"}, {"disk read"}):
+            downloads = []
+            context = ReadContext(on_download=partial(downloads.append, True))
+            with trace.recording() as recorder:
+                await store.read("a", since=-math.inf, context=context)
+            names = {event["name"] for event in recorder.document()["traceEvents"]}
+            assert names & {"disk read", "fetch", "disk write"} == expected
+            assert len(downloads) == ("fetch" in expected)
+
+
+async def test_many_chunks_are_all_on_the_disk_when_their_read_returns(tmp_path):
+    values = np.arange(1, 601)
+    backend = MemoryBackend({f"v/{k}": data for k, data in zarr_objects(values, (2,)).items()})
+    for _ in range(2):
+        async with open_paths(backend, cache_dir=str(tmp_path)) as paths:
+            np.testing.assert_array_equal(await paths.load("v@"), values)
+            assert sum(bool(path.stat().st_size) for path in extent_files(tmp_path)) == 301
+    assert paths.bucket.store.source.fetched_bytes == 0
+
+
+VERSION_1 = """
+PRAGMA journal_mode = WAL;
+CREATE TABLE extents (
+    id INTEGER PRIMARY KEY AUTOINCREMENT, name BLOB, realm TEXT, start INTEGER, stop INTEGER,
+    generation BLOB, size INTEGER, mtime_ns INTEGER, gzipped INTEGER,
+    checksums BLOB, charged INTEGER, used REAL
+);
+CREATE TABLE totals (charged INTEGER, capacity INTEGER);
+INSERT INTO totals VALUES (0, NULL);
+PRAGMA user_version = 1;
+"""
+
+
+@pytest.mark.parametrize("key", ["plain", "it's", "'both\"", "a\\b\t\n\r\x7f", "größe/日本"])
+async def test_the_released_format_is_read_and_written(tmp_path, key):
+    data = noise(700_000)
+    backend = MemoryBackend({key: data})
+    info = await Store(backend, 20).stat(key)
+    name = backend.locate(key).encode()
+    realm = hashlib.sha256(ascii(backend.realm).encode()).hexdigest()[:32]
+    seed = zlib.crc32(ascii((name, realm, info.generation, info.size, False)).encode())
+
+    def row(start, stop):
+        sums = b""
+        for at in range(start, stop, 256 * KiB):
+            block = struct.pack("<Q", at) + data[at : min(stop, at + 256 * KiB)]
+            sums += struct.pack("<I", zlib.crc32(block, seed))
+        return name, realm, start, stop, info.generation.encode(), info.size, 0, sums
+
+    columns = "name, realm, start, stop, generation, size, gzipped, checksums"
+    (folder := tmp_path / "arrayfs-v1/3f").mkdir(parents=True)
+    (folder / "127").write_bytes(data[5:600_000])
+    with closing(sqlite3.connect(folder.parent / "index.sqlite", isolation_level=None)) as rows:
+        rows.executescript(VERSION_1)
+        rows.execute(f"INSERT INTO extents (id, {columns}) VALUES (127{', ?' * 8})", row(5, 600_000))
+    async with cached(backend, tmp_path) as store:
+        assert (await store.read(key, Span(300_000))).data == data[300_000:]
+        assert store.source.fetched_bytes == 100_000
+    with closing(sqlite3.connect(folder.parent / "index.sqlite")) as rows:
+        found = rows.execute(f"SELECT {columns} FROM extents ORDER BY id").fetchall()
+    assert found == [row(5, 600_000), row(600_000, 700_000)]
+    assert (folder.parent / "00/128").read_bytes() == data[600_000:]
+
+
+FORKING = """
+import os, trio
+from arrayfs.core.stores.disk.cache import DiskCache
+from arrayfs.core.stores.local import LocalBackend
+from arrayfs.core.stores.store import Store
+
+def new_store():
+    backend = LocalBackend("data")
+    return Store(backend, 20, DiskCache(backend, "cache", 4 << 20))
+
+store = new_store()
+trio.run(store.read, "a")
+(to_parent, to_child) = os.pipe(), os.pipe()
+if not os.fork():
+    store = new_store()
+    trio.run(store.read, "b")
+    os.write(to_parent[1], b"x")
+    os.read(to_child[0], 1)
+    trio.run(store.read, "c")
+    os._exit(store.disk.status().errors)
+os.read(to_parent[0], 1)
+trio.run(store.disk.close)
+print(os.path.exists("cache/arrayfs-v1/index.sqlite-wal"))
+os.write(to_child[1], b"x")
+print(os.wait()[1], store.disk.native.usage()[2])
+"""
+
+
+def test_a_forked_child_holds_its_own_locks_on_the_index(tmp_path):
+    (tmp_path / "data").mkdir()
+    for name in "abc":
+        (tmp_path / "data" / name).write_text(name)
+    assert run(sys.executable, "-c", FORKING, cwd=tmp_path).stdout.split() == ["True", "0", "3"]
