@@ -12,7 +12,7 @@ setup(
             depends=sorted(glob("core/native/**/*.h", recursive=True)),
             include_dirs=["core/native"],
             define_macros=[("_GNU_SOURCE", "1")],
-            libraries=["curl", "ssl", "crypto", "blosc", "zstd", "lz4", "isal"],
+            libraries=["curl", "ssl", "crypto", "blosc", "zstd", "lz4", "isal", "sqlite3"],
             extra_compile_args=["-O3", "-std=gnu11", "-fvisibility=hidden"],
             py_limited_api=True,
         )
