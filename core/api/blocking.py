@@ -75,8 +75,6 @@ class Runtime:
         """The garbage collector calls this, on any thread and under any lock."""
         if os.getpid() == self._pid:
             self.token.run_sync_soon(self.engine.start_background, disk.close)
-        else:
-            _inherited.append(disk)
 
     def trusted_since(self, ttl: float) -> float:
         """What is cached from before then is older than `ttl`, or than a write of this process.

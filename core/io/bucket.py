@@ -37,7 +37,7 @@ class Bucket:
         backend = store.backend
         # Readers with other credentials, or another disk cache, must not find this one's entries.
         login = backend.realm, backend.variant, backend.access
-        disk = store.disk and store.disk.extents.index.directory
+        disk = store.disk and store.disk.directory
         digest = hashlib.sha256(ascii((*login, disk, salt)).encode()).hexdigest()[:32]
         self.source = f"{backend.url}#{digest}"
         """Stands for the bucket in cache keys, which are (kind, source, key, ...)."""
@@ -45,7 +45,7 @@ class Bucket:
         self.store = store
         self.ttl = ttl
         self.catalog = Catalog(engine, store, self.source, ttl, markers)
-        self.objects = Objects(engine, store, self.source, self.trusted_since)
+        self.objects = Objects(engine, store, self.source)
         self._markers = markers
         self._files: WeakValueDictionary[tuple[ObjectId, ObjectInfo], ObjectFile] = (
             WeakValueDictionary()

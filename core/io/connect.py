@@ -9,6 +9,7 @@ from arrayfs.core.io.catalog import Markers
 from arrayfs.core.runtime.budget import DEFAULT_CACHE_SIZE
 from arrayfs.core.runtime.engine import Engine, open_engine
 from arrayfs.core.stores.backend import Backend
+from arrayfs.core.stores.disk.cache import DiskCache
 from arrayfs.core.stores.store import Store
 
 
@@ -23,11 +24,7 @@ def connect(
     cache_size: int = DEFAULT_CACHE_SIZE,
 ) -> Bucket:
     """Makes no request. Where nothing can be listed, a folder is known by one of `markers`."""
-    disk = None
-    if cache_dir is not None:
-        from arrayfs.core.stores.disk.cache import DiskCache
-
-        disk = DiskCache(backend, cache_dir, cache_size)
+    disk = None if cache_dir is None else DiskCache(backend, cache_dir, cache_size)
     return Bucket(engine, Store(backend, timeout, disk), ttl, markers)
 
 

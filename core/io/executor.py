@@ -139,7 +139,7 @@ class _Run:
         in_flight = min(count, _CONCURRENT_FETCHES if retains else self.engine.cores)
         kept = count * (retains and not batch.read_once)
         expected = in_flight * batch.chunk_bytes, kept * batch.chunk_bytes
-        await objects.run(job, target_of, since, self.context, expected, self._decoding_steps)
+        await objects.run(job, target_of, self.context, expected, self._decoding_steps)
 
     async def _run_nested(self) -> None:
         """Python reads the bytes, and what it reads from caches them."""

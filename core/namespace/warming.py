@@ -34,7 +34,7 @@ class Warming:
         store, disk = bucket.store, bucket.store.disk
         if disk:  # Memory may hold what the disk has lost, and would hide that.
             bucket = bucket.detached()
-        before = (store.source.fetched_bytes, disk.errors if disk else 0)
+        before = (store.source.fetched_bytes, disk.status().errors if disk else 0)
         self.progress.update(files=0, done=0, total=0)
         found, waiting = trio.open_memory_channel[FileNode](_FOUND_AHEAD)
         large = trio.Semaphore(_LARGE_READERS)
@@ -43,13 +43,13 @@ class Warming:
                 nursery.start_soon(self._read_all, waiting, large)
             with found:
                 await self._find(await walk(Namespace(bucket).root(), path), found)
-        if disk and (disk.errors > before[1] or disk.is_suspended()):
-            raise StoreFailed(disk.last_error)
+        if disk and (disk.status().errors > before[1] or disk.status().is_suspended):
+            raise StoreFailed(disk.last_error())
         return {
             **self.progress,
             "fetched": store.source.fetched_bytes - before[0],
             "on_disk": disk is not None,
-            "room": disk.extents.capacity if disk else bucket.engine.budget,
+            "room": disk.status().capacity if disk else bucket.engine.budget,
         }
 
     async def _find(self, node: Node, found: trio.MemorySendChannel[FileNode]) -> None:

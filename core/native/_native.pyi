@@ -129,6 +129,35 @@ class Cache:
     def discard(self, space: int, key: bytes, /) -> None: ...
     def has_part(self, space: int, key: bytes, pinned: int, start: int, stop: int, /) -> bool: ...
 
+DISK_FOLDER: str
+
+@final
+class Disk:
+    """As in `disk/disk.h`."""
+
+    def __new__(
+        cls, directory: bytes, realm: str, url: bytes, prefix: bytes, size: int, timeout: float, /
+    ) -> Disk: ...
+    def serve(self, source: Source, /) -> None:
+        """Become a stage of all its fetches."""
+    def forget(self, key: bytes, /) -> None: ...
+    def set_capacity(self, size: int, /) -> None: ...
+    def note_silence(self) -> None: ...
+    def status(self) -> tuple[int, int, int, int, int, bool, str, str]:
+        """The fields of a `DiskStatus`."""
+    def take_news(self) -> tuple[int, bytes, bytes]:
+        """The number of errors so far, new warnings that each end in a null, and `DiskStep`s."""
+
+    # These wait for the disk. The last three raise StoreFailed if it fails.
+    def claim(self) -> str:
+        """Make the folder, and say what is wrong with its path, if anything is."""
+    def trim(self) -> None: ...
+    def close(self) -> None: ...
+    def drop_below(self, key: bytes, /) -> None: ...
+    def usage(self) -> tuple[int, int, int]:
+        """The bytes used, the last writer's capacity or else -1, and the number of objects."""
+    def clear(self) -> None: ...
+
 @final
 class Port:
     def fileno(self) -> int: ...
@@ -146,7 +175,6 @@ AGAIN: int
 RETRY: int
 ACCEPT: int
 IS_ABSENT: int
-IS_UNCHANGED: int
 
 @final
 class Job:
@@ -195,6 +223,8 @@ class Job:
     def start(self, port: Port, token: int, /) -> bool:
         """Whether it must fetch something."""
     def state(self) -> int: ...
+    def asks_store(self) -> bool:
+        """Whether it has turned out to need more than the caches have, in memory and on disk."""
     def stop(self) -> bool:
         """False while a worker still runs one of its tasks."""
     def take_calls(self) -> list[tuple[int, int, tuple[Any, ...]]]:
@@ -202,7 +232,7 @@ class Job:
 
         CALL_ROUTE: set the source's route, and `answer` AGAIN.
         CALL_EXPLAIN has the middle arguments of `Backend.explain`: `answer` with its verdict.
-        CALL_READ has a start, stop, limit and known generation: `supply` the bytes, or `answer`.
+        CALL_READ has a start and a stop: `supply` the bytes, or `answer`.
         CALL_DECODE has the bytes and whether they are gzipped: `place` the chunk, and `finish`.
         """
     def answer(self, row: int, verdict: int, cause: str = ..., /) -> None: ...
@@ -227,7 +257,7 @@ class Job:
     def absences(self) -> bytes: ...
     def results(self) -> list[Any]:
         """The bytes of each task; None if the object is absent or unchanged."""
-    def versions(self) -> list[tuple[int, bytes, int, bool] | None]:
-        """The size, generation and time of each object, and whether it is gzipped."""
+    def versions(self) -> list[tuple[int, bytes, int, bool, bool] | None]:
+        """The size, generation and time of each object; whether it is gzipped, and from disk."""
     def times(self) -> list[tuple[float, float, float, float]]:
         """When each task's fetch began and ended, and when its placing did; or 0."""

@@ -103,22 +103,32 @@ async def run_job(
     job: Job,
     serve: Callable[[list[Call]], Iterable[Callable[[], Awaitable[None]]]],
     context: ReadContext,
+    on_fetch: Callable[[], object] | None = None,
     on_download: Callable[[], None] | None = None,
 ) -> None:
     """Run `job` until it has ended or failed. If cancelled, wait for the tasks that are running.
 
-    `serve` gives the steps that answer some calls, which run side by side. `on_download` is called
-    if the job cannot be served from the cache alone.
+    `serve` gives the steps that answer some calls, which run side by side. `on_fetch` is called if
+    the job cannot be served from memory alone, and `on_download` once it needs the store itself.
     """
+
+    def poll() -> int:
+        nonlocal on_download
+        state = job.state()
+        if on_download and job.asks_store():
+            on_download()
+            on_download = None
+        return state
+
     port = _port()
     try:
-        if job.start(port.native, id(job)) and on_download:
-            on_download()
-        while (state := job.state()) == IS_RUNNING:
+        if job.start(port.native, id(job)) and on_fetch:
+            on_fetch()
+        while (state := poll()) == IS_RUNNING:
             await port.news_of(job)
         if state == HAS_CALLS:
             async with task_group() as nursery:
-                while job.state() in (IS_RUNNING, HAS_CALLS):
+                while poll() in (IS_RUNNING, HAS_CALLS):
                     for step in serve(list(map(Call._make, job.take_calls()))):
                         nursery.start_soon(step)
                     await port.news_of(job)

@@ -3,6 +3,7 @@
 import math
 import threading
 import time
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -282,6 +283,10 @@ class Backend(ABC):
 
     def check(self, attempt: Attempt) -> None:  # noqa: B027 - optional
         """Raise if the source is unusable in a way that listing it would not show."""
+
+    def encode_key(self, key: str) -> bytes:
+        """`key` as native code takes it."""
+        return key.encode(errors="surrogateescape") if self.remote else os.fsencode(key)
 
     def locate(self, key: str) -> str:
         """The name of `key` in a message."""

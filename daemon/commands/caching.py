@@ -2,7 +2,6 @@
 
 import json
 import os
-import sqlite3
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from typing import Any
@@ -122,7 +121,7 @@ def _in_use() -> list[str]:
 
 
 def _usage(directory: str, clear: bool) -> dict[str, Any]:
-    from arrayfs.core.stores.disk.index import FOLDER, Index
+    from arrayfs.core.stores.disk.index import FOLDER, open_disk
 
     try:
         owner = os.lstat(os.path.join(directory, FOLDER))
@@ -137,13 +136,16 @@ def _usage(directory: str, clear: bool) -> dict[str, Any]:
             stack.callback(os.setegid, os.getgid())
             os.seteuid(owner.st_uid)
             stack.callback(os.seteuid, 0)
-        index = stack.enter_context(closing(Index(directory)))
-        usage = {"used_bytes": 0, "size_bytes": None, "objects": 0}
+        disk = stack.enter_context(closing(open_disk(directory)))
+        used, size, objects = 0, -1, 0
         try:
-            usage = index.usage()
-        except sqlite3.Error as error:
+            used, size, objects = disk.usage()
+        except StoreFailed as error:
             if not clear:
                 raise StoreFailed(f"cannot read the cache {directory}: {error}") from error
-        if clear:
-            index.clear()
-        return usage
+        try:
+            if clear:
+                disk.clear()
+        except StoreFailed as error:
+            raise StoreFailed(f"cannot clear the cache {directory}: {error}") from error
+        return {"used_bytes": used, "size_bytes": None if size < 0 else size, "objects": objects}

@@ -76,13 +76,14 @@ class Service:
             "memory_budget_bytes": engine.budget,
             "resident_bytes": _resident_bytes(),
         }
-        if disk := store.disk:
+        if store.disk:
+            disk = store.disk.status()
             figures |= {
                 "disk_hit_bytes": disk.hit_bytes,
                 "disk_errors": disk.errors,
-                "disk_damaged": disk.extents.damaged,
-                "disk_used_bytes": disk.extents.used,
-                "disk_size_bytes": disk.extents.capacity,
+                "disk_damaged": disk.damaged,
+                "disk_used_bytes": disk.used,
+                "disk_size_bytes": disk.capacity,
             }
         return figures
 

@@ -32,12 +32,12 @@ enum { SHORTEST_ROW = 16, PART_BYTES = 128 * KiB };
 
 #define FROM(X, source, Source, to_integer) \
     INTEGERS(X, source, Source, to_integer) FLOATS(X, source, Source, PLAINLY)
-#define ALL_CASTS(X)                                                                          \
-    FROM(X, u1, uint8_t, PLAINLY)                                                             \
-    FROM(X, i1, int8_t, PLAINLY) FROM(X, u2, uint16_t, PLAINLY) FROM(X, i2, int16_t, PLAINLY) \
-        FROM(X, u4, uint32_t, PLAINLY) FROM(X, i4, int32_t, PLAINLY)                          \
-            FROM(X, u8, uint64_t, PLAINLY) FROM(X, i8, int64_t, PLAINLY)                      \
-                FROM(X, f4, float, SATURATING) FROM(X, f8, double, SATURATING)
+#define ALL_CASTS(X)                                                                               \
+    FROM(X, u1, uint8_t, PLAINLY)                                                                  \
+    FROM(X, i1, int8_t, PLAINLY)                                                                   \
+    FROM(X, u2, uint16_t, PLAINLY) FROM(X, i2, int16_t, PLAINLY) FROM(X, u4, uint32_t, PLAINLY)    \
+        FROM(X, i4, int32_t, PLAINLY) FROM(X, u8, uint64_t, PLAINLY) FROM(X, i8, int64_t, PLAINLY) \
+            FROM(X, f4, float, SATURATING) FROM(X, f8, double, SATURATING)
 
 ALL_CASTS(DEFINE)
 

@@ -4,11 +4,11 @@
 #include "codecs/views.h"
 
 /* Each number's name in NumPy, and its type. */
-#define INTEGERS(X, ...)                                                                      \
-    X(u1, uint8_t, __VA_ARGS__)                                                               \
-    X(i1, int8_t, __VA_ARGS__) X(u2, uint16_t, __VA_ARGS__) X(i2, int16_t, __VA_ARGS__)       \
-        X(u4, uint32_t, __VA_ARGS__) X(i4, int32_t, __VA_ARGS__) X(u8, uint64_t, __VA_ARGS__) \
-            X(i8, int64_t, __VA_ARGS__)
+#define INTEGERS(X, ...)                                                                  \
+    X(u1, uint8_t, __VA_ARGS__)                                                           \
+    X(i1, int8_t, __VA_ARGS__)                                                            \
+    X(u2, uint16_t, __VA_ARGS__) X(i2, int16_t, __VA_ARGS__) X(u4, uint32_t, __VA_ARGS__) \
+        X(i4, int32_t, __VA_ARGS__) X(u8, uint64_t, __VA_ARGS__) X(i8, int64_t, __VA_ARGS__)
 #define FLOATS(X, ...) X(f4, float, __VA_ARGS__) X(f8, double, __VA_ARGS__)
 
 /* Converts `count` elements that lie side by side. */

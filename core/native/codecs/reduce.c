@@ -124,7 +124,8 @@ struct Reduction {
 /* Of two that fit, the first is chosen. */
 #define ALL_REDUCTIONS(X)                                                                        \
     INTEGERS(EXTREMES, X)                                                                        \
-    FLOATS(EXTREMES, X) SMALL(X, u1, uint8_t, 1 << 23) SMALL(X, i1, int8_t, 1 << 23) SMALL(      \
+    FLOATS(EXTREMES, X)                                                                          \
+    SMALL(X, u1, uint8_t, 1 << 23) SMALL(X, i1, int8_t, 1 << 23) SMALL(                          \
         X, u2, uint16_t, 1 << 15                                                                 \
     ) SMALL(X, i2, int16_t, 1 << 15)                                                             \
         X(u2, uint16_t, mean, wide_mean, int64_t, uint16_t, ADD, ROUNDED, INT32_MAX, false) X(   \

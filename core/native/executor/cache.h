@@ -18,7 +18,7 @@ typedef struct {
     Slice bytes; /* They lie in `blob`, which the parts of one reply share. */
     View *decoded; /* If this is set, `blob` holds these values instead. */
     int64_t size, mtime_ns;
-    bool is_gzipped;
+    bool is_gzipped, is_from_disk;
     double answered;
     char generation[];
 } Value;

@@ -459,11 +459,11 @@ static Download *download_new(Fetch *fetch) {
     Source *source = download->source = source_hold(fetch->source);
     download->fetch = fetch;
     download->key = copy_or_null(fetch->key);
-    download->pinned = copy_or_null(fetch->pinned);
-    download->unless = copy_or_null(fetch->known ? fetch->known->generation : NULL);
-    download->span = fetch->span;
-    download->limit = fetch->limit;
-    download->pinned_size = fetch->pinned_size;
+    download->pinned = copy_or_null(fetch->request.pinned);
+    download->unless = copy_or_null(fetch->request.known ? fetch->request.known->generation : NULL);
+    download->span = fetch->request.span;
+    download->limit = fetch->request.limit;
+    download->pinned_size = fetch->request.pinned_size;
     download->transfer.handlers = &handlers;
     download->transfer.client = source->client;
     download->transfer.method = "GET";

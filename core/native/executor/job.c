@@ -22,6 +22,12 @@ static void tell(Job *job) {
     list_append(&port->jobs, &job->news_link);
 }
 
+void job_note_request(Job *job) {
+    /* Without a disk cache, Python has known this since the start. */
+    if (!job->asks_store && job->source && job->source->disk) tell(job);
+    job->asks_store = true;
+}
+
 static Name stored_name(const Task *task, Span span) {
     return (Name){task->job->space, task->object->key, task->object->pinned, span.start, span.stop};
 }
@@ -280,7 +286,7 @@ static void add_part(Fetch *fetch, Task *task, double now) {
     Entry *entry = cache_add(task->job->cache, &name, now);
     entry->fetch = fetch;
     list_append(&fetch->parts, &entry->link);
-    fetch->span.stop = GREATER(fetch->span.stop, task->part.stop);
+    fetch->request.span.stop = GREATER(fetch->request.span.stop, task->part.stop);
     link_remove(&task->link);
     wait_for(task, entry);
     if (task->job->cache) task->job->cache->misses++;
@@ -293,23 +299,24 @@ void job_fetch_next(Job *job, int64_t size, bool is_bulk) {
     const Name name = stored_name(first, first->part);
     const Entry *old = cache_find(job->cache, &name);
     Fetch *fetch = fetch_new(job->source, object->key, job->lane);
-    fetch->span = first->part;
-    fetch->pinned = object->pinned ? string_copy(slice_of(object->generation)) : NULL;
-    fetch->pinned_size = object->size;
+    fetch->request.span = first->part;
+    fetch->request.pinned = object->pinned ? string_copy(slice_of(object->generation)) : NULL;
+    fetch->request.pinned_size = object->size;
     const bool is_known =
         old && old->value && old->value->presence == PRESENT && *old->value->generation;
-    fetch->known = value_hold(is_known ? old->value : job->known);
-    fetch->limit = task_is_ranged(first) ? INT64_MAX : job->limit;
+    fetch->request.known = value_hold(is_known ? old->value : job->known);
+    fetch->request.limit = task_is_ranged(first) ? INT64_MAX : job->limit;
     first->requested = monotonic();
     first->leads_fetch = true;
     first->is_bulk = is_bulk;
     job->fetches++;
     scheduler_charge(job, first->charge = size, is_bulk);
     add_part(fetch, first, first->requested);
-    for (Task *next; (next = first_of(&job->waiting)) && is_neighbour(first, fetch->span, next);) {
+    for (Task *next;
+         (next = first_of(&job->waiting)) && is_neighbour(first, fetch->request.span, next);) {
         if (take_cached(next)) continue;
         add_part(fetch, next, first->requested);
-        fetch->limit = INT64_MAX; /* Each part is checked by itself. */
+        fetch->request.limit = INT64_MAX; /* Each part is checked by itself. */
     }
     fetch_start(fetch);
 }

@@ -90,6 +90,7 @@ typedef struct Job {
     Fault fault;
     Task *failed;
     bool downloads, has_stalled;
+    bool asks_store; /* Whether a fetch that it waits for has made a request. */
     double last_reply, last_absence, newest_ns; /* Of the current versions that it has used. */
 } Job;
 
@@ -102,6 +103,9 @@ void job_fetch_next(Job *job, int64_t size, bool is_bulk);
 int64_t job_next_size(const Job *job);
 /* Run the first ready task, releasing the lock meanwhile. */
 void job_run_next(Job *job);
+
+/* A fetch that it waits for is making a request. */
+void job_note_request(Job *job);
 
 void task_receive(Task *task, const Entry *entry, Value *value);
 void task_fail(Task *task, const Fault *fault);

@@ -1,7 +1,7 @@
 #include "executor/scheduler.h"
 
 #include "base/threads.h"
-#include "executor/local.h"
+#include "executor/blocking.h"
 #include "http/network.h"
 
 enum {
@@ -19,7 +19,7 @@ typedef struct {
 
 typedef struct {
     Job *job;
-    LocalRead *read;
+    BlockingCall *call;
 } Work;
 
 int executor_epoch;
@@ -115,7 +115,7 @@ static Work find_work(int busy) {
             const int64_t held = job->cache->decoding, size = scheduler_scratch(job);
             if (!size || !held || held + size <= job->cache->budget / 8) return (Work){job};
         }
-        if (local_next(lane)) return (Work){.read = local_next(lane)};
+        if (blocking_next(lane)) return (Work){.call = blocking_next(lane)};
     }
     return (Work){0};
 }
@@ -126,7 +126,7 @@ static void *work(void *argument);
 static void wake_worker(void) {
     if (is_waking) return;
     const Work found = find_work(busy_cores + 1);
-    if (!found.job && !found.read) return;
+    if (!found.job && !found.call) return;
     if (!list_is_empty(&idle_workers)) {
         Worker *worker = OWNER(idle_workers.previous, Worker, link); /* Its caches are warmest. */
         link_remove(&worker->link);
@@ -166,11 +166,11 @@ static void *work(void *argument) {
         for (;;) {
             start_fetches();
             const Work found = find_work(busy_cores + !worker.has_core);
-            if (!found.job && !found.read) break;
+            if (!found.job && !found.call) break;
             busy_cores += !worker.has_core;
             worker.has_core = true;
             if (found.job) job_run_next(found.job);
-            else local_run(found.read, &worker.has_core);
+            else blocking_run(found.call, &worker.has_core);
         }
     } while (rest(&worker));
     worker_count--;
@@ -193,7 +193,7 @@ static void reset(void) {
     list_init(&idle_workers);
     busy_cores = worker_count = 0;
     is_waking = false;
-    local_reset();
+    blocking_reset();
 }
 
 static void before_fork(void) {

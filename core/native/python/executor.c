@@ -34,6 +34,7 @@ int add_executor(PyObject *module) {
     static PyMethodDef functions[] = {{"use_cores", use_cores, METH_O, NULL}, {0}};
     executor_init();
     const bool failed = PyModule_AddFunctions(module, functions) || add_sources(module) ||
-                        add_exchanges(module) || add_caches(module) || add_jobs(module);
+                        add_exchanges(module) || add_caches(module) || add_disks(module) ||
+                        add_jobs(module);
     return -failed;
 }

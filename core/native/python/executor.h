@@ -42,4 +42,5 @@ PyObject *reply_tuple(const Transfer *transfer, Slice body);
 int add_sources(PyObject *module);
 int add_exchanges(PyObject *module);
 int add_caches(PyObject *module);
+int add_disks(PyObject *module);
 int add_jobs(PyObject *module);

@@ -5,7 +5,7 @@
 #include "executor/download.h"
 #include "executor/placing.h"
 
-typedef enum { AGAIN, RETRY, ACCEPT, IS_ABSENT, IS_UNCHANGED } Verdict;
+typedef enum { AGAIN, RETRY, ACCEPT, IS_ABSENT } Verdict;
 enum { IS_RUNNING, HAS_CALLS, HAS_FAILED_TASK, HAS_ENDED };
 
 static int state_of(const Job *job) {
@@ -38,6 +38,14 @@ static PyObject *state(JobObject *self, PyObject *nothing) {
     const int found = state_of(&self->job);
     executor_unlock();
     return PyLong_FromLong(found);
+}
+
+static PyObject *asks_store(JobObject *self, PyObject *nothing) {
+    const Job *job = &self->job;
+    executor_lock();
+    const bool asks = job->source && job->source->disk ? job->asks_store : job->downloads;
+    executor_unlock();
+    return PyBool_FromLong(asks);
 }
 
 static bool stop_job(Job *job) {
@@ -85,8 +93,8 @@ static PyObject *describe_call(const Task *task, Call call) {
     const Fetch *fetch = task->entry->fetch;
     if (call == CALL_READ)
         return Py_BuildValue(
-            "in(LLLy)", call, row, (long long)fetch->span.start, (long long)fetch->span.stop,
-            (long long)fetch->limit, fetch->known ? fetch->known->generation : ""
+            "in(LL)", call, row, (long long)fetch->request.span.start,
+            (long long)fetch->request.span.stop
         );
     if (call == CALL_ROUTE) return Py_BuildValue("in()", call, row);
     if (!fetch->download)
@@ -132,8 +140,7 @@ static PyObject *answer(JobObject *self, PyObject *arguments) {
     if (!task) return NULL;
     executor_lock();
     Fetch *fetch = end_fetch_call(task);
-    if (fetch && (verdict == IS_ABSENT || verdict == IS_UNCHANGED))
-        fetch_succeed(fetch, value_new(verdict == IS_ABSENT ? ABSENT : UNCHANGED, (Slice){0}));
+    if (fetch && verdict == IS_ABSENT) fetch_succeed(fetch, value_new(ABSENT, (Slice){0}));
     else if (fetch && verdict == ACCEPT && fetch->download) download_accept(fetch->download);
     else if (fetch && verdict != AGAIN && fetch->source) fetch_retry(fetch, HAS_FAILED, cause, 0);
     else if (fetch) fetch_again(fetch, 0);
@@ -262,8 +269,8 @@ static PyObject *describe_version(const Task *task) {
     const Value *value = task->value;
     if (!value || value->presence == ABSENT) Py_RETURN_NONE;
     return Py_BuildValue(
-        "LyLN", (long long)value->size, value->generation, (long long)value->mtime_ns,
-        PyBool_FromLong(value->is_gzipped)
+        "LyLNN", (long long)value->size, value->generation, (long long)value->mtime_ns,
+        PyBool_FromLong(value->is_gzipped), PyBool_FromLong(value->is_from_disk)
     );
 }
 
@@ -288,6 +295,7 @@ int add_jobs(PyObject *module) {
         {"set_objects", (PyCFunction)job_set_objects, METH_VARARGS, NULL},
         {"start", (PyCFunction)start, METH_VARARGS, NULL},
         {"state", (PyCFunction)state, METH_NOARGS, NULL},
+        {"asks_store", (PyCFunction)asks_store, METH_NOARGS, NULL},
         {"stop", (PyCFunction)stop, METH_NOARGS, NULL},
         {"take_calls", (PyCFunction)take_calls, METH_NOARGS, NULL},
         {"answer", (PyCFunction)answer, METH_VARARGS, NULL},
@@ -310,17 +318,11 @@ int add_jobs(PyObject *module) {
         const char *name;
         int value;
     } constants[] = {
-        {"CALL_ROUTE", CALL_ROUTE},
-        {"CALL_EXPLAIN", CALL_EXPLAIN},
-        {"CALL_READ", CALL_READ},
-        {"CALL_DECODE", CALL_DECODE},
-        {"AGAIN", AGAIN},
-        {"RETRY", RETRY},
-        {"ACCEPT", ACCEPT},
-        {"IS_ABSENT", IS_ABSENT},
-        {"IS_UNCHANGED", IS_UNCHANGED},
-        {"IS_RUNNING", IS_RUNNING},
-        {"HAS_CALLS", HAS_CALLS},
+        {"CALL_ROUTE", CALL_ROUTE}, {"CALL_EXPLAIN", CALL_EXPLAIN},
+        {"CALL_READ", CALL_READ},   {"CALL_DECODE", CALL_DECODE},
+        {"AGAIN", AGAIN},           {"RETRY", RETRY},
+        {"ACCEPT", ACCEPT},         {"IS_ABSENT", IS_ABSENT},
+        {"IS_RUNNING", IS_RUNNING}, {"HAS_CALLS", HAS_CALLS},
         {"HAS_ENDED", HAS_ENDED},
     };
     for (size_t at = 0; at < sizeof constants / sizeof *constants; at++)
