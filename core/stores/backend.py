@@ -1,9 +1,9 @@
 """The interface of a kind of store: blocking calls that try once. `Store` adds the retries."""
 
 import math
+import os
 import threading
 import time
-import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
