@@ -64,7 +64,9 @@ def fetched_by(job: Job) -> Fetched | None:
 
 
 class Reader:
-    def __init__(self, backend: Backend, source: _native.Source, retrier: Retrier, disk: DiskCache | None) -> None:
+    def __init__(
+        self, backend: Backend, source: _native.Source, retrier: Retrier, disk: DiskCache | None
+    ) -> None:
         self.source = source
         self.encode = backend.encode_key
         self._disk = disk
@@ -83,11 +85,15 @@ class Reader:
     async def read(self, context: ReadContext, request: ReadRequest) -> Fetched:
         """As `Store.read`, without the memory cache."""
         key, span, pinned, unless, limit, since = request
-        job = jobs.new_job(self.source, context, limit, since=since, unless=generation_bytes(unless))
+        job = jobs.new_job(
+            self.source, context, limit, since=since, unless=generation_bytes(unless)
+        )
         await self._run(job, key, [span], pinned, context)
         if (fetched := fetched_by(job)) is None:
             raise NotFound(f"{self._backend.locate(key)}: no such object")
-        return Fetched(fetched.data, pinned, fetched.gzipped, fetched.from_disk) if pinned else fetched
+        return (
+            Fetched(fetched.data, pinned, fetched.gzipped, fetched.from_disk) if pinned else fetched
+        )
 
     async def read_spans(
         self, key: str, spans: Sequence[range], pinned: ObjectInfo, context: ReadContext

@@ -1,4 +1,4 @@
-"""Looking after the disk cache of one store. The executor reads and fills it: see `native/disk/`."""
+"""Looking after the disk cache of one store, which the executor reads and fills (`native/disk`)."""
 
 import logging
 import math

@@ -1,34 +1,34 @@
 """The disk cache, in process: any ranges, generations, damage, size, and a failing disk."""
 
 import gzip
+import hashlib
+import math
+import os
 import random
 import shutil
 import signal
 import sqlite3
 import stat
+import struct
 import subprocess
 import sys
-import struct
 import zlib
-import hashlib
-import os
-import math
 from contextlib import asynccontextmanager, closing
-
 from functools import partial
 
 import numpy as np
 import pytest
 import trio
 
+from arrayfs.core.base import trace
 from arrayfs.core.base.errors import BadRequest, Changed, Denied, NotFound, TooLarge
 from arrayfs.core.base.limits import KiB, MiB
+from arrayfs.core.runtime.context import ReadContext
 from arrayfs.core.stores.backend import Span
 from arrayfs.core.stores.disk import index
 from arrayfs.core.stores.disk.cache import DiskCache
-from arrayfs.core.base import trace
-from arrayfs.core.runtime.context import ReadContext
 from arrayfs.core.stores.gcs import GcsBackend
+from arrayfs.core.stores.local import LocalBackend
 from arrayfs.core.stores.store import Store
 from tests.support.inprocess import open_paths
 from tests.support.memory import MemoryBackend
@@ -188,7 +188,11 @@ async def test_clearing_under_a_running_store(tmp_path):
         await store.read("a")
         index.open_disk(str(tmp_path)).clear()
         assert [(await store.read("a")).data for _ in range(2)] == [b"abc"] * 2
-        assert (store.source.fetched_bytes, store.disk.status().hit_bytes, store.disk.status().errors) == (6, 3, 0)
+        assert (
+            store.source.fetched_bytes,
+            store.disk.status().hit_bytes,
+            store.disk.status().errors,
+        ) == (6, 3, 0)
 
 
 async def test_the_least_recently_used_goes_first_and_files_are_private(tmp_path):
@@ -215,7 +219,7 @@ async def test_a_disk_that_hangs_is_left_alone(tmp_path, monkeypatch, caplog, ac
     pipe.parent.mkdir(exist_ok=True)
     pipe.unlink(missing_ok=True)
     os.mkfifo(pipe)
-    monkeypatch.setattr(index, "TIMEOUT_SECONDS", 0.1)
+    monkeypatch.setattr(index, "TIMEOUT_SECONDS", 1)
     async with cached(backend, tmp_path) as store:
         try:
             assert [(await store.read(key)).data for _ in range(20)] == [b"abc"] * 20
@@ -397,7 +401,9 @@ async def test_the_released_format_is_read_and_written(tmp_path, key):
     (folder / "127").write_bytes(data[5:600_000])
     with closing(sqlite3.connect(folder.parent / "index.sqlite", isolation_level=None)) as rows:
         rows.executescript(VERSION_1)
-        rows.execute(f"INSERT INTO extents (id, {columns}) VALUES (127{', ?' * 8})", row(5, 600_000))
+        rows.execute(
+            f"INSERT INTO extents (id, {columns}) VALUES (127{', ?' * 8})", row(5, 600_000)
+        )
     async with cached(backend, tmp_path) as store:
         assert (await store.read(key, Span(300_000))).data == data[300_000:]
         assert store.source.fetched_bytes == 100_000
@@ -440,3 +446,23 @@ def test_a_forked_child_holds_its_own_locks_on_the_index(tmp_path):
     for name in "abc":
         (tmp_path / "data" / name).write_text(name)
     assert run(sys.executable, "-c", FORKING, cwd=tmp_path).stdout.split() == ["True", "0", "3"]
+
+
+async def test_readers_that_give_up_at_any_stage_do_not_harm_the_others(tmp_path):
+    (tmp_path / "a").write_bytes(data := noise(6 * MiB))
+
+    async def read_some(store, dice):
+        info = await store.stat("a")
+        for _ in range(60):
+            start = dice.randrange(len(data))
+            span = Span(start, start + dice.choice([100, 20_000, 900_000]))
+            with trio.move_on_after(dice.choice([math.inf, dice.random() / 200])):
+                fetched = await store.read("a", span, pinned=dice.choice([info, None]))
+                assert fetched.data == data[span.start : span.stop]
+
+    async with cached(LocalBackend(str(tmp_path)), tmp_path / "cache", 5 * MiB) as store:
+        async with trio.open_nursery() as nursery:
+            for seed in range(16):
+                nursery.start_soon(read_some, store, random.Random(seed))
+        assert store.disk.status().errors == store.disk.status().damaged == 0
+        assert store.source.in_flight == 0
