@@ -22,13 +22,13 @@ from arrayfs.core.io.folder import Folder
 from arrayfs.core.io.plan import CELL, RANGE_BYTES, Batch, Locations
 from arrayfs.core.io.source import ByteSource
 from arrayfs.core.model.array import Array, Axis, Conversion, Cost
-from arrayfs.core.model.marker import Marker, MarkerCheck, Reach
+from arrayfs.core.model.marker import Marker, MarkerCheck, Reach, StaleArray
 from arrayfs.core.model.planner import plan_tasks
 from arrayfs.core.native import Delivery
 from arrayfs.core.numeric import regions
 from arrayfs.core.numeric.dtypes import DType
 from arrayfs.core.numeric.regions import Cell, Grid, Region
-from arrayfs.core.runtime.context import ReadContext
+from arrayfs.core.runtime.context import ReadContext, VersionPins
 from arrayfs.core.runtime.engine import Engine
 
 _REREADS = 3
@@ -180,6 +180,15 @@ class ChunkedArray(Array):
             )
             await self._read(regions.select(region, tile), out[place], context, delivery)
 
+        if self._cell_bytes != self.chunk_bytes and not context.pins:
+            # Such a chunk takes several requests, which must all get the same version of it.
+            for rereads in range(_REREADS, -1, -1):
+                pinned = dataclasses.replace(context, pins=VersionPins())
+                try:
+                    return await self._read_tiles(region, out, pinned, delivery, factors)
+                except Changed as error:
+                    if isinstance(error, StaleArray) or not rereads:
+                        raise
         if (chunks := self.cost(region).chunks) <= _BATCH_CHUNKS:
             await self._read(region, out, context, delivery)
         else:

@@ -85,8 +85,9 @@ static void end(Network *network, Transfer *transfer, Ending ending) {
             network->spare[network->spares++] = transfer->handle;
         else curl_easy_cleanup(transfer->handle);
         transfer->handle = NULL;
-        const bool is_answered =
-            (ending == COMPLETE || ending == STOPPED) && transfer->status < 500;
+        const bool is_answered = (ending == COMPLETE || ending == STOPPED) &&
+                                 transfer->status < 500 && transfer->status != 408 &&
+                                 transfer->status != 429;
         const double after_stall = ending == STALLED ? 0 : transfer->last_stall;
         if (transfer->stalls)
             stalls_end(transfer->stalls, &transfer->pace, is_answered, after_stall);
