@@ -185,7 +185,8 @@ class ChunkedArray(Array):
             for rereads in range(_REREADS, -1, -1):
                 pinned = dataclasses.replace(context, pins=VersionPins())
                 try:
-                    return await self._read_tiles(region, out, pinned, delivery, factors)
+                    await self._read_tiles(region, out, pinned, delivery, factors)
+                    return
                 except Changed as error:
                     if isinstance(error, StaleArray) or not rereads:
                         raise

@@ -237,7 +237,7 @@ static void wait_for(Task *task, Entry *entry) {
 static bool is_too_strict(const Job *job, const Entry *entry) {
     const Name *name = &entry->name;
     const int64_t most = name->start < 0 ? -name->start : name->stop - name->start;
-    return entry->fetch && entry->fetch->limit < LESSER(job->limit, most);
+    return entry->fetch && entry->fetch->request.limit < LESSER(job->limit, most);
 }
 
 /* Serve `task` from what the cache has or awaits under `name`. */
