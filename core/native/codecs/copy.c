@@ -48,6 +48,31 @@ static void copy_rows(
     else copy_rows_of(to, from, axes, rank, size, false);
 }
 
+/* The other way, from a slab into a chunk: here it is the source that is in no cache. */
+WIDE_VECTORS
+static void gather_rows(char *to, const char *from, const Axis *axes, int rank, size_t size) {
+    const Axis rows = axes[rank - 1];
+    const int64_t lead = LESSER(rows.count, AHEAD);
+    const size_t fetched = LESSER(size, 8 * LINE);
+    Cursor at, next;
+    start_walk(&at, rank - 1);
+    start_walk(&next, rank - 1);
+    do {
+        advance(&next, axes, rank - 1);
+        char *target = to + at.to;
+        const char *source = from + at.from, *coming = source + lead * rows.from;
+        for (int64_t left = rows.count; left; left--) {
+            if (left == lead) coming = from + next.from;
+            for (size_t byte = 0; byte < fetched; byte += LINE)
+                __builtin_prefetch(coming + byte, 0, 2);
+            __builtin_prefetch(coming + fetched - 1, 0, 2);
+            if (size > 2 * LINE) memcpy(target, source, size);
+            else copy_bytes(target, source, size);
+            target += rows.to, coming += rows.from, source += rows.from;
+        }
+    } while (advance(&at, axes, rank - 1));
+}
+
 INLINE void copy_each_of(char *to, const char *from, Axis along, size_t size) {
     for (int64_t at = 0; at < along.count; at++)
         memcpy(to + at * along.to, from + at * along.from, size);
@@ -215,7 +240,9 @@ void copy_view(size_t size, const View *from, const View *to, bool streams) {
         fill(to->data, from->data, walk.axes, walk.rank, size, streams);
     } else {
         if (is_dense && last.from == last.to) size *= last.count, walk.rank--;
-        if (size > VECTOR) copy_rows(to->data, from->data, walk.axes, walk.rank, size, streams);
+        if (size > VECTOR && !streams && is_far_flung(from))
+            gather_rows(to->data, from->data, walk.axes, walk.rank, size);
+        else if (size > VECTOR) copy_rows(to->data, from->data, walk.axes, walk.rank, size, streams);
         else copy_elements(to->data, from->data, walk.axes, walk.rank, size, streams);
     }
     if (streams) finish_streaming();
