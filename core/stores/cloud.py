@@ -34,13 +34,14 @@ from arrayfs.core.stores.backend import (
     check_expected,
     conflict,
 )
+from arrayfs.core.stores.http_client import Body
 from arrayfs.core.stores.retry import Retrier
 from arrayfs.core.stores.uploads import Bytes, FileUpload, Upload, as_upload
 
 HISTORY = "arrayfs-writes"
 """The name under which an object's metadata holds the tokens of its recent writes."""
 
-_STEP_BYTES = 256 * KiB
+_QUICK_BYTES = 256 * KiB  # So few go into the socket's buffer, whether or not the store listens.
 _SENDS_AS_PROGRESS = 3
 T = TypeVar("T")
 log = logging.getLogger(__name__)
@@ -86,15 +87,21 @@ class Payload:
         self.span = span
         self._sends = 0
 
-    def stream(self, attempt: Attempt, skip: int = 0) -> Iterator[Bytes]:
+    def to_send(self, skip: int = 0, head: bytes = b"", tail: bytes = b"") -> Body:
+        """The span without its first `skip` bytes, between `head` and `tail`."""
+        span = self.span[skip:]
+
+        def batches() -> Iterator[tuple[Bytes, ...]]:
+            left, before = len(span), head
+            for batch in self.body.batches(span) if span else [()]:
+                left -= sum(map(len, batch))
+                yield before, *batch, b"" if left else tail
+                before = b""
+
         # Only the first sends count as progress, or a store that always fails would never time out.
         self._sends += 1
-        is_progress = self._sends <= _SENDS_AS_PROGRESS and len(self.span) > _STEP_BYTES
-        for piece in self.body.pieces(self.span[skip:]):
-            for start in range(0, len(piece), _STEP_BYTES):
-                yield memoryview(piece)[start : start + _STEP_BYTES]
-                if is_progress:
-                    attempt.progress()
+        is_progress = self._sends <= _SENDS_AS_PROGRESS and len(self.span) > _QUICK_BYTES
+        return Body(len(head) + len(span) + len(tail), batches(), is_progress)
 
 
 class UploadSession(ABC):

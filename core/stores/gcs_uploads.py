@@ -1,7 +1,6 @@
 """The three ways to store an object in GCS: in one request, in parts, or as a copy."""
 
 import base64
-import itertools
 import json
 import os
 from contextlib import suppress
@@ -99,8 +98,7 @@ class SingleUpload(_GcsSession):
             f"\r\n--{boundary}\r\nContent-Type: {self._content_type}\r\n\r\n".encode(),
         )
         tail = f"\r\n--{boundary}--".encode()
-        pieces = itertools.chain([head], self._payload.stream(attempt), [tail])
-        body = Body(len(head) + self._put.size + len(tail), pieces)
+        body = self._payload.to_send(head=head, tail=tail)
         url = self._upload_url("multipart")
         headers = {"Content-Type": f"multipart/related; boundary={boundary}"}
         reply = self._backend.request("POST", url, headers, self._put.key, attempt, body)
@@ -154,7 +152,7 @@ class ResumableUpload(_GcsSession):
         while isinstance(answer, int) and answer < span.stop:
             if answer < span.start:
                 raise StoreFailed(f"{self._name}: GCS lost a part")
-            body = Body(span.stop - answer, payload.stream(attempt, answer - span.start))
+            body = payload.to_send(answer - span.start)
             where, before = f"{answer}-{span.stop - 1}/{size}", answer
             answer = self._ask(where, body, attempt)
             if answer == before:

@@ -5,7 +5,7 @@ import os
 import re
 import ssl
 import urllib.request
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 from urllib.parse import SplitResult, unquote, urlsplit
 
@@ -25,11 +25,14 @@ class Body(NamedTuple):
     """The body of a request. It can be sent only once."""
 
     size: int
-    pieces: Iterable[Bytes]
+    batches: Iterator[tuple[Bytes, ...]]
+    """The pieces that are handed to libcurl at once. Each batch is made when the last has gone."""
+    is_progress: bool = False
+    """Whether sending some of it counts as progress of the attempt."""
 
     @classmethod
     def of(cls, data: bytes) -> "Body":
-        return cls(len(data), [data])
+        return cls(len(data), iter([(data,)]))
 
 
 class Headers(dict[str, str]):
@@ -100,17 +103,27 @@ def request(
     """
     lines = [*header_lines({"Accept-Encoding": "identity", **headers}), b"Expect:"]
     reissues = attempt.reissue is not Reissue.NEVER and method in ("GET", "HEAD")
+    size, batches, is_progress = body or Body(-1, iter(()))
+    given = sum(map(len, batch := next(batches, ())))
+    if attempt.abandoned:  # The request goes out as soon as it is made.
+        raise Transient("abandoned")
     exchange = _native.Exchange(
         attempt.source,
-        *(method, url.encode(errors="surrogateescape"), lines, body.size if body else -1, follow),
+        *(method, url.encode(errors="surrogateescape"), lines, size, batch, follow),
         *(limit, counted, reissues * attempt.reissue_seconds, attempt.reissue is Reissue.LISTING),
     )
     try:
         with attempt.interruptible(exchange.cancel):
-            all(map(exchange.send, body.pieces if body else ()))
-            received = 0
-            while not (result := exchange.wait(_POLL_SECONDS if is_slow else 3600)):
-                if is_slow and received < (received := exchange.received):
+            result, sent, received = None, 0, 0
+            while not result:
+                if sent == given < size:
+                    exchange.send(batch := next(batches, ()))
+                    given += sum(map(len, batch))
+                polls = is_slow or (is_progress and sent < size)
+                result = exchange.wait(_POLL_SECONDS if polls else 3600)
+                if sent < (sent := exchange.sent) and is_progress:
+                    attempt.progress()
+                if is_slow and not result and received < (received := exchange.received):
                     attempt.progress()
     finally:
         exchange.cancel()

@@ -326,7 +326,7 @@ class _S3Session(UploadSession):
             digest.update(piece)
         headers["Content-MD5"] = base64.b64encode(digest.digest()).decode()
         payload = self._payloads.setdefault(span, Payload(source, span))
-        return self._store("PUT", query, headers, Body(len(span), payload.stream(attempt)), attempt)
+        return self._store("PUT", query, headers, payload.to_send(), attempt)
 
     def _store(
         self,

@@ -35,6 +35,10 @@ class Upload(ABC):
             position += len(piece)
             yield piece
 
+    def batches(self, span: range) -> Iterator[tuple[Bytes, ...]]:
+        """The pieces of `span`, as many at a time as cost no memory to hold."""
+        return ((piece,) for piece in self.pieces(span))
+
 
 class FileUpload(Upload):
     """The first `size` bytes of an open file, or all of it. The caller closes the file."""
@@ -59,6 +63,9 @@ class _Buffers(Upload):
     def read(self, offset: int, size: int) -> Bytes:
         index = bisect.bisect_right(self._starts, offset) - 1
         return self._views[index][offset - self._starts[index] :][:size]
+
+    def batches(self, span: range) -> Iterator[tuple[Bytes, ...]]:
+        yield tuple(self.pieces(span))
 
 
 Data = Bytes | Sequence[Bytes] | Upload

@@ -20,19 +20,30 @@ static bool take_body(Transfer *transfer, Slice bytes, double now) {
     return length < 0 ? received <= exchange->counted : length <= received + DRAINED_BYTES;
 }
 
+static bool needs_more(const Exchange *exchange) {
+    return exchange->sent == exchange->given && exchange->given < exchange->transfer.upload_size;
+}
+
 static size_t fill(Transfer *transfer, char *buffer, size_t room) {
     Exchange *exchange = exchange_of(transfer);
     pthread_mutex_lock(&shared_lock);
-    const Slice next = {exchange->unsent.data, LESSER(room, exchange->unsent.size)};
-    exchange->is_starved = !next.size;
+    const size_t size = LESSER((int64_t)room, exchange->given - exchange->sent);
+    exchange->is_starved = !size;
     pthread_mutex_unlock(&shared_lock);
-    if (!next.size) return 0;
-    memcpy(buffer, next.data, next.size);
+    if (!size) return 0;
+    /* No lock is needed, since `exchange_send` is not called while anything is unsent. */
+    for (size_t filled = 0; filled < size;) {
+        while (exchange->piece_sent == exchange->piece->size)
+            exchange->piece++, exchange->piece_sent = 0;
+        const size_t part = LESSER(size - filled, exchange->piece->size - exchange->piece_sent);
+        memcpy(buffer + filled, exchange->piece->data + exchange->piece_sent, part);
+        filled += part, exchange->piece_sent += part;
+    }
     pthread_mutex_lock(&shared_lock);
-    exchange->unsent.data += next.size;
-    if (!(exchange->unsent.size -= next.size)) pthread_cond_signal(&exchange->changed);
+    exchange->sent += size;
+    if (needs_more(exchange)) pthread_cond_signal(&exchange->changed);
     pthread_mutex_unlock(&shared_lock);
-    return next.size;
+    return size;
 }
 
 static void end(Transfer *transfer, Ending ending) {
@@ -61,19 +72,20 @@ bool exchange_start(Exchange *exchange) {
     return started;
 }
 
-void exchange_send(Exchange *exchange, Slice bytes) {
+void exchange_send(Exchange *exchange, const Slice *pieces, int64_t size) {
     pthread_mutex_lock(&shared_lock);
-    exchange->unsent = bytes;
+    exchange->piece = pieces;
+    exchange->piece_sent = 0;
+    exchange->given += size;
     if (exchange->is_running && exchange->is_starved) network_resume(&exchange->transfer);
-    while (exchange->is_running && exchange->unsent.size)
-        pthread_cond_wait(&exchange->changed, &shared_lock);
     pthread_mutex_unlock(&shared_lock);
 }
 
-bool exchange_wait(Exchange *exchange, double seconds) {
+bool exchange_wait(Exchange *exchange, double seconds, bool can_send) {
     const double deadline = monotonic() + seconds;
     pthread_mutex_lock(&shared_lock);
-    while (exchange->is_running && monotonic() < deadline) wait_until(&exchange->changed, deadline);
+    while (exchange->is_running && !(can_send && needs_more(exchange)) && monotonic() < deadline)
+        wait_until(&exchange->changed, deadline);
     const bool has_ended = !exchange->is_running;
     pthread_mutex_unlock(&shared_lock);
     return has_ended;
