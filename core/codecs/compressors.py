@@ -8,17 +8,17 @@ from functools import partial
 from typing import Any
 
 from isal import isal_zlib
-from numcodecs import blosc, lz4, zstd
+from numcodecs import lz4
 
 from arrayfs.core.base.errors import ReadOnly, brief
+from arrayfs.core.native import compress_blosc, compress_zstd
 from arrayfs.core.runtime.buffers import Bytes
 
 Settings = Mapping[str, Any]
 Encode = Callable[[Bytes], Bytes]
 
-blosc.use_threads = False  # We encode many chunks at once instead.
-
 _SHUFFLES = {"noshuffle": 0, "shuffle": 1, "bitshuffle": 2}
+_AUTOMATIC_SHUFFLE = -1
 _GZIP_WINDOW, _ZLIB_WINDOW = 31, 15
 
 
@@ -40,16 +40,28 @@ def _deflate(window: int, settings: Settings, data: Bytes) -> Bytes:
 
 
 def _blosc(settings: Settings, data: Bytes) -> Bytes:
-    shuffle = settings.get("shuffle", 1)
-    compressed: bytes = blosc.compress(
+    shuffle, width = settings.get("shuffle", 1), settings["typesize"] or 1
+    if shuffle == _AUTOMATIC_SHUFFLE:
+        shuffle = "bitshuffle" if width == 1 else "shuffle"
+    return compress_blosc(
         data,
-        str(settings.get("cname", "lz4")).encode(),
+        str(settings.get("cname", "lz4")),
         settings.get("clevel", 5),
         _SHUFFLES.get(shuffle, shuffle),
         settings.get("blocksize") or 0,
-        settings["typesize"] or 1,
+        width,
     )
-    return compressed
+
+
+def shuffled_lz4_level(settings: Settings, itemsize: int) -> int:
+    """The level of a Blosc with these settings if `compress_rows` can stand in for it, or 0."""
+    is_usual = (
+        settings.get("cname", "lz4") == "lz4"
+        and settings.get("shuffle", 1) in (1, "shuffle")
+        and settings.get("typesize", itemsize) == itemsize
+        and not settings.get("blocksize")
+    )
+    return int(settings.get("clevel", 5)) if is_usual else 0
 
 
 def _lzma(settings: Settings, data: Bytes) -> Bytes:
@@ -67,7 +79,7 @@ COMPRESSORS: dict[str, Callable[[Settings, Bytes], Bytes]] = {
     "lz4": lambda settings, data: lz4.compress(data, settings.get("acceleration", 1)),
     "lzma": _lzma,
     "zlib": partial(_deflate, _ZLIB_WINDOW),
-    "zstd": lambda settings, data: zstd.compress(
+    "zstd": lambda settings, data: compress_zstd(
         data, settings.get("level", 0), bool(settings.get("checksum"))
     ),
 }

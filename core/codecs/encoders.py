@@ -2,19 +2,38 @@
 
 import base64
 import inspect
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import numcodecs
 import numpy as np
+from numpy.typing import NDArray
 
 from arrayfs.core.base.errors import BadRequest, ReadOnly, brief
 from arrayfs.core.codecs.checksums import crc32c
-from arrayfs.core.codecs.compressors import COMPRESSORS, Encode, compressor
+from arrayfs.core.codecs.compressors import COMPRESSORS, Encode, compressor, shuffled_lz4_level
 from arrayfs.core.codecs.specs import BYTESWAP, Codec, filter_dtype, pcodec_dtype
+from arrayfs.core.native import compress_rows
 from arrayfs.core.numeric.dtypes import DType
+from arrayfs.core.numeric.layout import Layout
+from arrayfs.core.numeric.placing import laid_out
 from arrayfs.core.runtime.buffers import Bytes, bytes_of
+
+
+def dense_encoder(codecs: Sequence[Codec], layout: Layout) -> Callable[[NDArray[Any]], Bytes]:
+    """Puts a chunk of any strides in `layout`, and applies `codecs`."""
+    encode, level = pipeline(codecs, layout.dtype), 0
+    if [codec.name for codec in codecs] == ["blosc"]:
+        level = shuffled_lz4_level(codecs[0].settings, layout.dtype.itemsize)
+    order = sorted(range(len(layout.shape)), key=lambda axis: -layout.strides[axis])
+
+    def encode_chunk(chunk: NDArray[Any]) -> Bytes:
+        is_as_stored = level and chunk.dtype == layout.dtype and chunk.shape == layout.shape
+        frame = compress_rows(chunk.transpose(order), level) if is_as_stored else None
+        return frame or encode(laid_out(chunk, layout))
+
+    return encode_chunk
 
 
 def pipeline(codecs: Sequence[Codec], dtype: DType) -> Encode:

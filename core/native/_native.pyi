@@ -39,6 +39,13 @@ class Decoder:
     ) -> None: ...
 
 def undo_step(step: tuple[str, int, int], stored: bytes | memoryview, /) -> memoryview: ...
+def compress_blosc(
+    plain: bytes | memoryview, codec: str, level: int, shuffle: int, block_size: int, width: int, /
+) -> memoryview: ...
+def compress_rows(values: NDArray[Any], level: int, /) -> memoryview | None:
+    """As in `codecs/frame_writer.h`. None if the values do not suit."""
+
+def compress_zstd(plain: bytes | memoryview, level: int, has_checksum: bool, /) -> memoryview: ...
 def crc32c(data: bytes | memoryview, previous: int = 0, /) -> int: ...
 def read_block_header(
     stored: bytes | memoryview, block_size: tuple[int, ...], /
@@ -93,6 +100,7 @@ REFUSED: int
 class Exchange:
     """As in `http/exchange.h`. It starts when it is made."""
 
+    sent: int
     received: int
     def __new__(
         cls,
@@ -101,6 +109,7 @@ class Exchange:
         url: bytes,
         headers: list[bytes],
         upload_size: int,
+        first_pieces: tuple[bytes | memoryview, ...],
         follows_redirects: bool,
         limit: int,
         counted: int,
@@ -108,10 +117,13 @@ class Exchange:
         is_listing: bool,
         /,
     ) -> Exchange: ...
-    def send(self, piece: bytes | memoryview, /) -> bool:
-        """False if it has ended, so that the rest is not wanted."""
+    def send(self, pieces: tuple[bytes | memoryview, ...], /) -> None:
+        """The next part of the body, once all that was given before has been `sent`."""
     def wait(self, seconds: float, /) -> tuple[int, bytes, tuple[int, bytes, bytes, bytes]] | None:
-        """How it has ended, the cause of that, and a `RawReply`."""
+        """How it has ended, the cause of that, and a `RawReply`.
+
+        None after `seconds`, or as soon as it needs more of the body.
+        """
     def cancel(self) -> None: ...
 
 @final

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from arrayfs.core.base.errors import ReadOnly
 from arrayfs.core.codecs.chunks import ChunkCodec, DenseCodec, FilterCodec
-from arrayfs.core.codecs.encoders import pipeline
+from arrayfs.core.codecs.encoders import dense_encoder, pipeline
 from arrayfs.core.codecs.strings import StringCodec
 from arrayfs.core.formats.zarr import ome, v2, v3
 from arrayfs.core.formats.zarr.array import ZarrArray
@@ -30,7 +30,6 @@ from arrayfs.core.model.array import Array, View
 from arrayfs.core.numeric import regions
 from arrayfs.core.numeric.dtypes import DType, little_endian
 from arrayfs.core.numeric.layout import Layout
-from arrayfs.core.numeric.placing import laid_out
 from arrayfs.core.numeric.regions import Cell
 from arrayfs.core.runtime.buffers import Bytes
 from arrayfs.core.runtime.context import ReadContext
@@ -264,8 +263,7 @@ def _packer(codec: ShardCodec) -> Callable[[Mapping[Cell, Bytes]], Sequence[Byte
 
 def _encoder(codec: ChunkCodec) -> Encoder:
     if isinstance(codec, DenseCodec):
-        encode = pipeline(codec.pipeline.codecs, codec.layout.dtype)
-        return lambda chunk: encode(laid_out(chunk, codec.layout))
+        return dense_encoder(codec.pipeline.codecs, codec.layout)
     if isinstance(codec, FilterCodec):
         return _filter_encoder(codec)
     assert isinstance(codec, ShardCodec)

@@ -10,6 +10,7 @@
 /* Each adds its functions and types to the module, and gives -1 after an exception. */
 int add_buffers(PyObject *module);
 int add_codecs(PyObject *module);
+int add_compressors(PyObject *module);
 int add_executor(PyObject *module);
 
 /* Make the type and add it to the module, which keeps it alive. NULL after an exception. */
