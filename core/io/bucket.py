@@ -5,7 +5,7 @@ import math
 import os
 import posixpath
 from collections import OrderedDict
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Mapping
 from contextlib import aclosing
 from typing import Any
 from weakref import WeakValueDictionary
@@ -106,6 +106,13 @@ class Bucket:
             return await self.store.write(key, data, replaces=replaces, context=context)
         finally:
             self.note_change(key)
+
+    async def write_all(self, objects: Mapping[str, Data], context: ReadContext) -> None:
+        try:
+            await self.store.write_all(objects, context)
+        finally:
+            for key in objects:
+                self.note_change(key)
 
     async def delete(self, key: str, *, expected: Expected = Condition.ANY) -> None:
         try:
@@ -210,6 +217,10 @@ class BucketFolder(Folder):
         self, name: str, data: Data, *, replaces: Expected, context: ReadContext = FOREGROUND
     ) -> ObjectInfo:
         return await self.bucket.write(self._key(name), data, replaces=replaces, context=context)
+
+    async def write_all(self, objects: Mapping[str, Data], context: ReadContext) -> None:
+        keyed = {self._key(name): data for name, data in objects.items()}
+        await self.bucket.write_all(keyed, context)
 
     async def delete(self, name: str, *, expected: Expected = Condition.ANY) -> None:
         await self.bucket.delete(self._key(name), expected=expected)

@@ -4,7 +4,7 @@ import math
 import threading
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from enum import Enum, IntEnum, auto
@@ -275,6 +275,12 @@ class Backend(ABC):
         Every `writable` backend implements this, except a `CloudBackend`.
         """
         raise NotImplementedError
+
+    def apply_all(self, changes: Sequence[Change], attempt: Attempt) -> None:
+        """As `apply` for each, for writes of objects in one folder."""
+        for change in changes:
+            self.apply(change, attempt)
+            attempt.progress()
 
     def check_writable(self) -> None:
         if not self.writable:

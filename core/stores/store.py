@@ -1,7 +1,8 @@
 """A store as the engine uses it: asynchronous, retried, and checked against what was asked."""
 
 import math
-from collections.abc import Callable, Container
+from collections import defaultdict
+from collections.abc import Callable, Container, Mapping
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -127,6 +128,20 @@ class Store:
         assert change.result
         return change.result
 
+    async def write_all(self, objects: Mapping[str, Data], context: ReadContext) -> None:
+        """As a `write` of each, whatever its key holds. After a failure any may be written."""
+        is_cloud = isinstance(self.backend, CloudBackend)
+        together: defaultdict[str, list[Change]] = defaultdict(list)
+        size = 0
+        for key, data in objects.items():
+            self._check_key(key)
+            change = Change(key, body := as_upload(data), Condition.ANY, context=context)
+            # The files of one local folder share a thread, the folder's lock and its sync.
+            together[key if is_cloud else key.rpartition("/")[0]].append(change)
+            size += body.size
+        await for_each(lambda some: self._send(*some), list(together.values()), len(together))
+        self.written_bytes += size
+
     async def delete(self, key: str, *, expected: Expected = Condition.ANY) -> None:
         """Raises Changed if the key does not hold what is `expected`."""
         await self._apply(Change(key, None, expected))
@@ -171,17 +186,23 @@ class Store:
         self._check_key(change.key[:-1] if folder else change.key)
         await self._send(change)
 
-    async def _send(self, change: Change) -> None:
+    async def _send(self, change: Change, *others: Change) -> None:
+        backend, changes = self.backend, (change, *others)
         try:
-            if isinstance(self.backend, CloudBackend):
-                await CloudChange(self.backend, self.retrier, change).apply()
+            if isinstance(backend, CloudBackend):
+                for each in changes:
+                    await CloudChange(backend, self.retrier, each).apply()
             else:
-                await self.retrier.run(
-                    change.key, partial(self.backend.apply, change), context=change.context
+                call = (
+                    partial(backend.apply_all, changes)
+                    if others
+                    else partial(backend.apply, change)
                 )
+                await self.retrier.run(change.key, call, context=change.context)
         finally:
             if self.disk:
-                self.disk.note_change(change)
+                for each in changes:
+                    self.disk.note_change(each)
 
     def _check_key(self, key: str) -> None:
         self.backend.check_writable()
