@@ -4,7 +4,7 @@ import errno
 import os
 import stat
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 
 from arrayfs.core.base.errors import (
@@ -111,14 +111,13 @@ class LocalBackend(Backend):
     def apply(self, change: Change, attempt: Attempt) -> None:
         key, body = change.key, change.body
         prefix, _, name = key.rpartition("/")
-        if TEMPORARY in key.split("/"):
-            raise BadRequest(f"{self.locate(key)}: the name {TEMPORARY} is reserved")
+        self._check_unreserved(key)
         if change.origin:
             self._move(change, *change.origin, attempt)
         elif not body and not self.is_folder(prefix, attempt):
             check_expected(self.locate(key), None, change.expected)
         elif name:
-            self._change_file(change, attempt)
+            self.apply_all([change], attempt)
         elif body and body.permissions:
             self._make_folder_with(prefix, body.permissions, attempt)
         else:
@@ -128,6 +127,23 @@ class LocalBackend(Backend):
                     os.rmdir(name, dir_fd=folder)
                     os.fsync(folder)
 
+    def apply_all(self, changes: Sequence[Change], attempt: Attempt) -> None:
+        first = changes[0].key
+        for change in changes:
+            self._check_unreserved(change.key)
+        with (
+            self._writing_in(first.rpartition("/")[0], first, attempt) as folder,
+            ExitStack() as stack,
+        ):
+            filled = [self._filled(change, folder, stack, attempt) for change in changes]
+            with locked(folder):
+                for change, pending in zip(changes, filled, strict=True):
+                    with self._explaining(change.key), attempt.interruptible(lambda: None):
+                        if not change.applied:
+                            self._change_file(change, pending, folder, attempt)
+                            change.applied = True
+            os.fsync(folder)
+
     def change_mode(self, key: str, mode: int, attempt: Attempt) -> None:
         with (
             self._writing_in(key.rpartition("/")[0], key, attempt),
@@ -136,6 +152,10 @@ class LocalBackend(Backend):
             if stat.S_ISLNK(os.fstat(descriptor).st_mode):
                 raise Denied(f"{self.locate(key)}: it is a link; change the mode of its target")
             os.chmod(f"/proc/self/fd/{descriptor}", mode)
+
+    def _check_unreserved(self, key: str) -> None:
+        if TEMPORARY in key.split("/"):
+            raise BadRequest(f"{self.locate(key)}: the name {TEMPORARY} is reserved")
 
     def _make_folder_with(self, key: str, permissions: Permissions, attempt: Attempt) -> None:
         above, _, name = key.rpartition("/")
@@ -176,27 +196,37 @@ class LocalBackend(Backend):
             os.fsync(target)
             os.fsync(source)
 
-    def _change_file(self, change: Change, attempt: Attempt) -> None:
-        key, body = change.key, change.body
-        prefix, _, name = key.rpartition("/")
-        with self._writing_in(prefix, key, attempt) as folder, ExitStack() as stack:
-            pending = None
-            if body and not change.applied:
-                # It may have a name while it is filled, so it starts no more open than it ends.
-                mode = 0o666
-                with suppress(OSError):
-                    mode = os.stat(name, dir_fd=folder).st_mode & 0o666
-                pending = stack.enter_context(closing(PendingFile(folder, mode)))
-                pending.fill(body, attempt)
-            with locked(folder), attempt.interruptible(lambda: None):
-                if not change.applied:
-                    if pending:
-                        old = self._expect(key, change.expected, attempt)
-                        change.result = self._describe(pending.publish(name, old), key)
-                    elif self._expect_name(key, change.expected, attempt):
-                        os.unlink(name, dir_fd=folder)
-                    change.applied = True
-            os.fsync(folder)
+    def _filled(
+        self, change: Change, folder: int, stack: ExitStack, attempt: Attempt
+    ) -> PendingFile | None:
+        if not change.body or change.applied:
+            return None
+        with self._explaining(change.key):
+            # It may have a name while it is filled, so it starts no more open than it ends.
+            mode = 0o666
+            with suppress(OSError):
+                mode = os.stat(change.key.rpartition("/")[2], dir_fd=folder).st_mode & 0o666
+            pending = stack.enter_context(closing(PendingFile(folder, mode)))
+            pending.fill(change.body, attempt)
+        return pending
+
+    def _change_file(
+        self, change: Change, pending: PendingFile | None, folder: int, attempt: Attempt
+    ) -> None:
+        """The caller has locked the folder."""
+        key, name = change.key, change.key.rpartition("/")[2]
+        if not pending:
+            if self._expect_name(key, change.expected, attempt):
+                os.unlink(name, dir_fd=folder)
+            return
+        try:  # Most files are new, and `_expect` takes many calls to be sure of an absence.
+            os.lstat(name, dir_fd=folder)
+        except FileNotFoundError:
+            check_expected(self.locate(key), None, change.expected)
+            old = None
+        else:
+            old = self._expect(key, change.expected, attempt)
+        change.result = self._describe(pending.publish(name, old), key)
 
     def _expect_name(self, key: str, expected: Expected, attempt: Attempt) -> bool:
         """Whether there is a name to remove or rename. A link is one, wherever it leads."""
@@ -214,9 +244,13 @@ class LocalBackend(Backend):
     @contextmanager
     def _writing_in(self, prefix: str, key: str, attempt: Attempt) -> Iterator[int]:
         """The open folder `prefix`, made if need be, in which to change `key`."""
+        with self._explaining(key), ExitStack() as stack:
+            yield self._make_folder(prefix, stack, attempt)
+
+    @contextmanager
+    def _explaining(self, key: str) -> Iterator[None]:
         try:
-            with ExitStack() as stack:
-                yield self._make_folder(prefix, stack, attempt)
+            yield
         except OSError as error:
             kind = _WRITE_ERRORS.get(error.errno, StoreFailed)
             raise kind(f"{self.locate(key)}: cannot write: {error.strerror}") from error

@@ -3,8 +3,16 @@
 import itertools
 import math
 import random
-from collections.abc import AsyncIterator, Awaitable, Callable, Hashable, Mapping, Sequence
-from contextlib import asynccontextmanager, suppress
+from collections.abc import (
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Hashable,
+    Iterable,
+    Mapping,
+    Sequence,
+)
+from contextlib import ExitStack, asynccontextmanager, suppress
 from functools import partial
 from typing import Any, TypeVar
 from weakref import WeakValueDictionary
@@ -64,13 +72,22 @@ async def retry_on_conflict(attempt: Callable[[], Awaitable[T]]) -> T:
 
 
 @asynccontextmanager
-async def lock_object(encoder: ChunkEncoder, name: str, size: int) -> AsyncIterator[ReadContext]:
-    """Reserve `size` bytes, and keep this process's other writers of the object waiting."""
+async def lock_objects(
+    encoder: ChunkEncoder, names: Iterable[str], size: int
+) -> AsyncIterator[ReadContext]:
+    """Reserve `size` bytes, and keep this process's other writers of the objects waiting."""
     engine = encoder.array.engine
-    lock = _locks.setdefault((engine, encoder.folder.locate(name)), trio.Lock())
     context = ReadContext(streaming=True, started=trio.current_time())
-    async with lock, engine.reserve_fetch(size, context):
-        yield context
+    with ExitStack() as held:
+        for place in sorted(map(encoder.folder.locate, names)):  # One order prevents deadlocks.
+            lock = _locks.setdefault((engine, place), trio.Lock())
+            try:
+                lock.acquire_nowait()  # This spares a turn of the event loop.
+            except trio.WouldBlock:
+                await lock.acquire()
+            held.callback(lock.release)
+        async with engine.reserve_fetch(size, context):
+            yield context
 
 
 async def read_latest(folder: Folder, name: str, context: ReadContext) -> Fetched | None:
@@ -110,7 +127,7 @@ async def rewrite(change: ObjectEdit, guard: Guard, seen: Expected = Condition.A
             await put({}, found)
 
     held_chunks = beside if whole else beside + len(edits)
-    async with lock_object(encoder, name, held_chunks * encoder.chunk_bytes) as context:
+    async with lock_objects(encoder, [name], held_chunks * encoder.chunk_bytes) as context:
         if whole and not encoder.overhangs(first):
             return await put({}, seen)
         if seen is not Condition.ANY:

@@ -33,7 +33,7 @@ from arrayfs.core.writing.objects import (
     CONCURRENT_OBJECTS,
     Guard,
     edited,
-    lock_object,
+    lock_objects,
     read_latest,
     retry_on_conflict,
     unpacked,
@@ -158,7 +158,7 @@ async def _trim(encoder: ChunkEncoder, guard: Guard, shard: Cell) -> None:
             kept[slot] = data
         return encoder.pack(kept) if changed else None
 
-    async with lock_object(encoder, name, encoder.object_bytes) as context:
+    async with lock_objects(encoder, [name], encoder.object_bytes) as context:
         while stored := await read_latest(encoder.folder, name, context):
             trim = partial(trimmed, await unpacked(encoder, name, stored, context))
             with naming(encoder.folder.locate(name)):
@@ -189,7 +189,7 @@ async def _rename_edges(
             return new.pack({(): new.encode(chunk)})
 
         size = 2 * old.chunk_bytes
-        async with lock_object(old, source, size) as context:
+        async with lock_objects(old, [source], size) as context:
             stored = await read_latest(old.folder, source, context)
             if chunks := await unpacked(old, source, stored, context):
                 with naming(old.folder.locate(source)):

@@ -23,6 +23,7 @@ from arrayfs.core.numeric.regions import Region
 from arrayfs.core.runtime.context import ReadContext
 from arrayfs.core.stores.backend import Condition, Expected, Span
 from arrayfs.core.writing.encoder import ChunkEncoder
+from arrayfs.core.writing.groups import store_all
 from arrayfs.core.writing.objects import CONCURRENT_OBJECTS, Guard, rewrite, same_version
 from arrayfs.core.writing.patches import (
     ObjectEdit,
@@ -279,4 +280,4 @@ async def write_region(
         guard = _guard(encoder.array, cache(lambda: _reach(lower(array, region, values, mask))))
         async with task_group() as nursery:
             nursery.start_soon(guard)  # Its request runs beside the reading and encoding.
-            await for_each(partial(rewrite, guard=guard), changes, CONCURRENT_OBJECTS)
+            await store_all(changes, guard)
