@@ -109,7 +109,7 @@ class Bench:
         size: int,
         ours: Callable[[], Run],
         peers: Mapping[str, Callable[[], Run]],
-        at_least: float,
+        at_least: float | None,
         chunks: int = 0,
     ) -> Row:
         """Compare our speed over `size` bytes with that of the fastest of `peers`."""

@@ -10,12 +10,13 @@ from math import prod
 from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorstore as ts
 
 import arrayfs
+from scripts.benchmarks import small_chunks
 from scripts.benchmarks.harness import Bench, Bucket, case
 from scripts.benchmarks.mount import CHUNKS, GIB, SHAPE, zarr_bucket
 from scripts.benchmarks.peers import REQUEST_LIMITS, tensorstore_name, tensorstore_spec
@@ -30,69 +31,114 @@ SLOW_LATENCY_MS = 300
 BLOCKS_A_WORKER, BLOCK, SMALL_CHUNKS = 10, (128, 256), (128, 128)
 
 
-def measure_write(bucket: Bucket, target: Source, write: Callable[[Any], object]) -> Reading:
+class Volume(NamedTuple):
+    """A zarr that is read into memory from a bucket, and written again in the same form."""
+
+    title: str
+    bucket: Callable[[Bench], Bucket]
+    key: str
+    size: int
+    shape: tuple[int, ...]
+    chunks: tuple[int, ...]
+    codec: str
+    at_least: float | None
+
+
+LARGE = Volume("1 GiB zarr", zarr_bucket, "vol.zarr", GIB, SHAPE, CHUNKS, "blosc:lz4:5", 1.0)
+SMALL = Volume(
+    "256 MiB zarr in 32 KiB chunks",
+    small_chunks.zarr_bucket,
+    "vol",
+    prod(small_chunks.SHAPE),
+    small_chunks.SHAPE,
+    small_chunks.CHUNKS,
+    "zstd:1",
+    None,
+)
+
+
+def measure_write(
+    volume: Volume, bucket: Bucket, target: Source, write: Callable[[Any], object]
+) -> Reading:
     """The checksum is that of what TensorStore reads back. Then the array is deleted."""
     stored = tensorstore_spec(target, "zarr3", WRITTEN, limit=128)
-    local = tensorstore_spec(Source(bucket.path.as_uri()), "zarr3", "vol.zarr")
-    volume = ts.open(local).result().read().result()
-    seconds, _ = timed(partial(write, volume), touch=2 * GIB)
-    del volume
+    local = tensorstore_spec(Source(bucket.path.as_uri()), "zarr3", volume.key)
+    values = ts.open(local).result().read().result()
+    seconds, _ = timed(partial(write, values), touch=2 * GIB)
+    del values
     written = ts.open(stored).result()
     found = checksum(written.read().result())
     written.kvstore.delete_range(ts.KvStore.KeyRange()).result()
     return Reading(seconds, found)
 
 
-def write_with_arrayfs(bucket: Bucket, target: Source) -> Reading:
+def write_with_arrayfs(volume: Volume, bucket: Bucket, target: Source) -> Reading:
     create = partial(arrayfs.create, f"{target.url}/{WRITTEN}", **target.options)
 
-    def write(volume: Any) -> None:
-        array = create(shape=volume.shape, dtype=volume.dtype, chunks=CHUNKS, codec="blosc:lz4:5")
-        array.write(volume)
+    def write(values: Any) -> None:
+        array = create(
+            shape=values.shape, dtype=values.dtype, chunks=volume.chunks, codec=volume.codec
+        )
+        array.write(values)
 
-    return measure_write(bucket, target, write)
+    return measure_write(volume, bucket, target, write)
 
 
-def write_with_tensorstore(bucket: Bucket, target: Source, limit: int | None) -> Reading:
-    metadata = json.loads((bucket.path / "vol.zarr/zarr.json").read_text())
+def write_with_tensorstore(
+    volume: Volume, bucket: Bucket, target: Source, limit: int | None
+) -> Reading:
+    metadata = json.loads((bucket.path / volume.key / "zarr.json").read_text())
     spec = tensorstore_spec(target, "zarr3", WRITTEN, limit) | {"metadata": metadata}
 
-    def write(volume: Any) -> None:
+    def write(values: Any) -> None:
         array = ts.open(spec, create=True).result()
-        array.write(volume, can_reference_source_data_indefinitely=True).result()
+        array.write(values, can_reference_source_data_indefinitely=True).result()
 
-    return measure_write(bucket, target, write)
+    return measure_write(volume, bucket, target, write)
 
 
-def race(bench: Bench, place: Place) -> Row:
-    bucket = zarr_bucket(bench)
+def race(bench: Bench, volume: Volume, place: Place) -> Row:
+    bucket = volume.bucket(bench)
     measure = partial(bench.measure, expected=bucket.facts["all"])
     with (
         # The name of a bucket must end in a letter or a digit.
         TemporaryDirectory(dir=bench.root, suffix="-written") as folder,
         bench.served(Path(folder).name, place) as target,
     ):
-        ours = partial(measure, partial(write_with_arrayfs, bucket, target))
+        ours = partial(measure, partial(write_with_arrayfs, volume, bucket, target))
         peers = {
             tensorstore_name(limit): partial(
-                measure, partial(write_with_tensorstore, bucket, target, limit)
+                measure, partial(write_with_tensorstore, volume, bucket, target, limit)
             )
             for limit in REQUEST_LIMITS[place]
         }
-        work = f"1 GiB zarr, written from NumPy, {place.value}"
-        return bench.race(work, GIB, ours, peers, at_least=1.0, chunks=prod(SHAPE) // prod(CHUNKS))
+        work = f"{volume.title}, written from NumPy, {place.value}"
+        chunks = prod(volume.shape) // prod(volume.chunks)
+        return bench.race(work, volume.size, ours, peers, volume.at_least, chunks)
 
 
 @case
 def write_zarr(bench: Bench) -> Iterator[Row]:
     """The 1 GiB zarr, written from NumPy to the store, beside TensorStore."""
-    yield race(bench, Place.STORE)
+    yield race(bench, LARGE, Place.STORE)
 
 
 @case
 def write_zarr_local(bench: Bench) -> Iterator[Row]:
     """The 1 GiB zarr, written from NumPy to a local folder, beside TensorStore."""
-    yield race(bench, Place.LOCAL)
+    yield race(bench, LARGE, Place.LOCAL)
+
+
+@case
+def write_small_chunks(bench: Bench) -> Iterator[Row]:
+    """256 MiB in 32 KiB chunks, written from NumPy to the store, beside TensorStore."""
+    yield race(bench, SMALL, Place.STORE)
+
+
+@case
+def write_small_chunks_local(bench: Bench) -> Iterator[Row]:
+    """256 MiB in 32 KiB chunks, written from NumPy to a local folder, beside TensorStore."""
+    yield race(bench, SMALL, Place.LOCAL)
 
 
 def build_nothing(folder: Path) -> dict[str, Any]:
