@@ -111,8 +111,7 @@ class Bucket:
         try:
             await self.store.write_all(objects, context)
         finally:
-            for key in objects:
-                self.note_change(key)
+            self.note_change(*objects)
 
     async def delete(self, key: str, *, expected: Expected = Condition.ANY) -> None:
         try:
@@ -131,13 +130,18 @@ class Bucket:
         """Whether anything under `prefix` may have been changed through us after `since`."""
         return self._last_write > since and self.trusted_since(prefix, since) > since
 
-    def note_change(self, key: str) -> None:
-        """Forget `key`, and the folders above it, which may have come or gone with it."""
+    def note_change(self, *keys: str) -> None:
+        """Forget `keys`, and the folders above them, which may have come or gone with them."""
         self.engine.last_write = trio.current_time()
-        while key:
-            self.forget(key)
-            key, slash, _ = key.rpartition("/")
-            self.forget(key + slash)
+        names: list[str] = []
+        for key in keys:
+            while key:
+                above, slash, _ = key.rpartition("/")
+                names += key, above + slash
+                key = above
+        # Each is forgotten once, in its last place, so that a folder comes after all that it holds.
+        for name in reversed(dict.fromkeys(reversed(names))):
+            self.forget(name)
         self._last_write = trio.current_time()
 
     def drop(self, key: str) -> None:
