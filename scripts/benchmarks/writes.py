@@ -52,7 +52,7 @@ SMALL = Volume(
     prod(small_chunks.SHAPE),
     small_chunks.SHAPE,
     small_chunks.CHUNKS,
-    "zstd:1",
+    "zstd:3",
     None,
 )
 
