@@ -17,7 +17,7 @@ from arrayfs.core.runtime.buffers import Bytes
 Settings = Mapping[str, Any]
 Encode = Callable[[Bytes], Bytes]
 
-_SHUFFLES = {"noshuffle": 0, "shuffle": 1, "bitshuffle": 2}
+_SHUFFLES: Mapping[Any, Any] = {"noshuffle": 0, "shuffle": 1, "bitshuffle": 2}
 _AUTOMATIC_SHUFFLE = -1
 _GZIP_WINDOW, _ZLIB_WINDOW = 31, 15
 

@@ -7,7 +7,7 @@ that are replaced whole, and need nothing from the store, share those in groups.
 from collections.abc import Iterable, Iterator, Sequence
 
 from arrayfs.core.base.errors import naming
-from arrayfs.core.base.limits import MiB
+from arrayfs.core.base.limits import KiB, MiB
 from arrayfs.core.base.tasks import for_each
 from arrayfs.core.runtime.buffers import Bytes
 from arrayfs.core.runtime.gate import Gate
@@ -15,18 +15,21 @@ from arrayfs.core.writing.objects import CONCURRENT_OBJECTS, Guard, edited, lock
 from arrayfs.core.writing.patches import ObjectEdit
 
 _GROUP_OBJECTS = 8
-_GROUP_BYTES = 16 * MiB
+_GROUP_BYTES = 8 * MiB
 _GROUPS_IN_BUDGET = 128  # Enough must fit the memory budget for every core to have one.
 _GROWTH = 8  # A group is at most this fraction of what came before, so a short write has none.
-_OBJECTS_IN_GROUPS = 192  # In a local folder, each of them holds a descriptor.
+_SMALL_BYTES = 256 * KiB
 
 
 async def store_all(changes: Iterable[ObjectEdit], guard: Guard) -> None:
     """As `rewrite` for each. They are of one array, and of different objects."""
-    room = Gate(_OBJECTS_IN_GROUPS, _OBJECTS_IN_GROUPS)
+    # A group waits for its slowest member, so twice as many small objects are kept under way.
+    # More large ones would only fill memory. In a local folder, each holds a descriptor.
+    room = Gate(2 * CONCURRENT_OBJECTS, 2 * CONCURRENT_OBJECTS)
 
     async def store(group: Sequence[ObjectEdit]) -> None:
-        async with room.hold(len(group)):
+        weight = 1 if group[0].encoder.chunk_bytes <= _SMALL_BYTES else 2
+        async with room.hold(weight * len(group)):
             await (_replace(group, guard) if len(group) > 1 else rewrite(group[0], guard))
 
     await for_each(store, _groups(changes), CONCURRENT_OBJECTS)

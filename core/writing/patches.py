@@ -74,7 +74,7 @@ class ObjectEdit(NamedTuple):
 
 def outer_index(indices: Sequence[Indices]) -> Any:
     """For indexing an ndarray by the product of `indices`."""
-    ranges = tuple(axis for axis in indices if isinstance(axis, range))
+    ranges = tuple([axis for axis in indices if isinstance(axis, range)])
     return regions.as_index(ranges) if len(ranges) == len(indices) else np.ix_(*indices)
 
 
@@ -218,8 +218,8 @@ def split(encoder: ChunkEncoder, patch: Patch) -> Iterator[ObjectEdit]:
     for shard in itertools.product(*by_shard):
         objects: defaultdict[str, Edits] = defaultdict(dict)
         for cuts in itertools.product(*shard):
-            cell, inside = tuple(cut[0] for cut in cuts), tuple(cut[1] for cut in cuts)
-            index = outer_index([cut[2] for cut in cuts])
+            cell, inside, positions = zip(*cuts, strict=True) if cuts else ((), (), ())
+            index = outer_index(positions)
             mask = None if patch.mask is None else patch.mask[index]
             if mask is None or mask.any():
                 mask = None if mask is None or mask.all() else mask

@@ -2,6 +2,7 @@
 
 import base64
 import math
+import operator
 import struct
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
@@ -219,8 +220,7 @@ class ZarrEncoder(ChunkEncoder):
         await self._names.check_absent(self._naming, (self.shard_named(name) or (), ()), context)
 
     def name_of(self, cell: Cell) -> str:
-        position = tuple(i // n for i, n in zip(cell, self.counts, strict=True))
-        return self._naming.key(position)
+        return self._naming.key(tuple(map(operator.floordiv, cell, self.counts)))
 
     def decode(self, data: Bytes, cell: Cell) -> NDArray[Any]:
         return self._codec.decode(data, self.chunk_shape)

@@ -1,5 +1,6 @@
 """The bodies of single requests, and that libcurl never repeats a change by itself."""
 
+import itertools
 import threading
 from contextlib import contextmanager
 
@@ -33,8 +34,7 @@ def server(handle):
 
 @pytest.mark.parametrize(
     ("method", "data"),
-    [("PUT", b"data"), ("POST", b"data"), ("PUT", b""), ("POST", b""), ("DELETE", b"")]
-    + [("DELETE", None)],
+    [*itertools.product(["PUT", "POST", "DELETE"], [b"data", b""]), ("DELETE", None)],
 )
 def test_a_change_is_not_sent_again_when_a_reused_connection_dies(method, data):
     seen = []
