@@ -242,7 +242,8 @@ void copy_view(size_t size, const View *from, const View *to, bool streams) {
         if (is_dense && last.from == last.to) size *= last.count, walk.rank--;
         if (size > VECTOR && !streams && is_far_flung(from))
             gather_rows(to->data, from->data, walk.axes, walk.rank, size);
-        else if (size > VECTOR) copy_rows(to->data, from->data, walk.axes, walk.rank, size, streams);
+        else if (size > VECTOR)
+            copy_rows(to->data, from->data, walk.axes, walk.rank, size, streams);
         else copy_elements(to->data, from->data, walk.axes, walk.rank, size, streams);
     }
     if (streams) finish_streaming();
