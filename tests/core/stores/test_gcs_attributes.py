@@ -1,5 +1,6 @@
 """The loopback server keeps no storage class or KMS key, so this looks at the requests."""
 
+import itertools
 import json
 from urllib.parse import parse_qs, urlsplit
 
@@ -26,7 +27,7 @@ class Sent(Exception):
 @pytest.mark.parametrize("parameter", SOURCES)
 def test_uploads_and_copies_name_the_storage_class_and_the_key(parameter, monkeypatch):
     def request(method, url, headers, key, attempt, body):
-        raise Sent(url, b"".join(body.pieces))
+        raise Sent(url, b"".join(itertools.chain(*body.batches)))
 
     backend = GcsBackend("bucket", "", "http://127.0.0.1:1", True, None)
     monkeypatch.setattr(backend, "request", request)
