@@ -5,7 +5,7 @@ import math
 import os
 import posixpath
 from collections import OrderedDict
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Mapping
 from contextlib import aclosing
 from typing import Any
 from weakref import WeakValueDictionary
@@ -107,6 +107,12 @@ class Bucket:
         finally:
             self.note_change(key)
 
+    async def write_all(self, objects: Mapping[str, Data], context: ReadContext) -> None:
+        try:
+            await self.store.write_all(objects, context)
+        finally:
+            self.note_change(*objects)
+
     async def delete(self, key: str, *, expected: Expected = Condition.ANY) -> None:
         try:
             await self.store.delete(key, expected=expected)
@@ -124,13 +130,18 @@ class Bucket:
         """Whether anything under `prefix` may have been changed through us after `since`."""
         return self._last_write > since and self.trusted_since(prefix, since) > since
 
-    def note_change(self, key: str) -> None:
-        """Forget `key`, and the folders above it, which may have come or gone with it."""
+    def note_change(self, *keys: str) -> None:
+        """Forget `keys`, and the folders above them, which may have come or gone with them."""
         self.engine.last_write = trio.current_time()
-        while key:
-            self.forget(key)
-            key, slash, _ = key.rpartition("/")
-            self.forget(key + slash)
+        names: list[str] = []
+        for key in keys:
+            while key:
+                above, slash, _ = key.rpartition("/")
+                names += key, above + slash
+                key = above
+        # Each is forgotten once, in its last place, so that a folder comes after all that it holds.
+        for name in reversed(dict.fromkeys(reversed(names))):
+            self.forget(name)
         self._last_write = trio.current_time()
 
     def drop(self, key: str) -> None:
@@ -210,6 +221,10 @@ class BucketFolder(Folder):
         self, name: str, data: Data, *, replaces: Expected, context: ReadContext = FOREGROUND
     ) -> ObjectInfo:
         return await self.bucket.write(self._key(name), data, replaces=replaces, context=context)
+
+    async def write_all(self, objects: Mapping[str, Data], context: ReadContext) -> None:
+        keyed = {self._key(name): data for name, data in objects.items()}
+        await self.bucket.write_all(keyed, context)
 
     async def delete(self, name: str, *, expected: Expected = Condition.ANY) -> None:
         await self.bucket.delete(self._key(name), expected=expected)

@@ -103,11 +103,15 @@ def test_an_array_with_encoded_chunks_survives_mv(gcs, mount, tmp_path):
     for name in "c/0", "c/1":
         gcs.put(f"a.zarr/{name}", gzip.compress((tmp_path / name).read_bytes()), encoding="gzip")
     mounted = mount(gcs, "--allow-writes")
-    with gcs.faults(deny_writes=True), raises_errno(errno.EACCES):
-        os.rename(mounted / "a.zarr", mounted / "b.zarr")
     shell(mounted, "mv a.zarr b.zarr; printf '\\x09' | dd of=b.zarr@/data.raw conv=notrunc")
     assert np.load(mounted / "b.zarr@/data.npy").tolist() == [9, 2, 3, 4]
     assert os.listdir(mounted) == ["b.zarr"]
+    # The store keeps refusing, since a copy that is cancelled may reach it late.
+    with gcs.faults(deny_writes=True):
+        with raises_errno(errno.EACCES):
+            os.rename(mounted / "b.zarr", mounted / "c.zarr")
+        assert np.load(mounted / "b.zarr@/data.npy").tolist() == [9, 2, 3, 4]
+        assert os.listdir(mounted) == ["b.zarr"]
 
 
 async def test_metadata_is_copied_last_and_deleted_first():

@@ -2,6 +2,7 @@
 
 import base64
 import math
+import operator
 import struct
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
@@ -13,7 +14,7 @@ from numpy.typing import NDArray
 
 from arrayfs.core.base.errors import ReadOnly
 from arrayfs.core.codecs.chunks import ChunkCodec, DenseCodec, FilterCodec
-from arrayfs.core.codecs.encoders import pipeline
+from arrayfs.core.codecs.encoders import dense_encoder, pipeline
 from arrayfs.core.codecs.strings import StringCodec
 from arrayfs.core.formats.zarr import ome, v2, v3
 from arrayfs.core.formats.zarr.array import ZarrArray
@@ -30,7 +31,6 @@ from arrayfs.core.model.array import Array, View
 from arrayfs.core.numeric import regions
 from arrayfs.core.numeric.dtypes import DType, little_endian
 from arrayfs.core.numeric.layout import Layout
-from arrayfs.core.numeric.placing import laid_out
 from arrayfs.core.numeric.regions import Cell
 from arrayfs.core.runtime.buffers import Bytes
 from arrayfs.core.runtime.context import ReadContext
@@ -220,8 +220,7 @@ class ZarrEncoder(ChunkEncoder):
         await self._names.check_absent(self._naming, (self.shard_named(name) or (), ()), context)
 
     def name_of(self, cell: Cell) -> str:
-        position = tuple(i // n for i, n in zip(cell, self.counts, strict=True))
-        return self._naming.key(position)
+        return self._naming.key(tuple(map(operator.floordiv, cell, self.counts)))
 
     def decode(self, data: Bytes, cell: Cell) -> NDArray[Any]:
         return self._codec.decode(data, self.chunk_shape)
@@ -264,8 +263,7 @@ def _packer(codec: ShardCodec) -> Callable[[Mapping[Cell, Bytes]], Sequence[Byte
 
 def _encoder(codec: ChunkCodec) -> Encoder:
     if isinstance(codec, DenseCodec):
-        encode = pipeline(codec.pipeline.codecs, codec.layout.dtype)
-        return lambda chunk: encode(laid_out(chunk, codec.layout))
+        return dense_encoder(codec.pipeline.codecs, codec.layout)
     if isinstance(codec, FilterCodec):
         return _filter_encoder(codec)
     assert isinstance(codec, ShardCodec)
