@@ -444,14 +444,17 @@ static void end(Transfer *transfer, Ending ending) {
     executor_lock();
     download->is_running = false;
     if (transfer->has_head) download->source->date_ns = date_ns;
-    if (ending == COMPLETE && transfer->status < 500) {
-        const Pace *pace = &transfer->pace;
-        distance_note(
-            &download->source->distance, pace->last_received - pace->sent, pace->longest_wait
-        );
-    }
+    if (ending == COMPLETE && transfer->status < 500)
+        distance_note(&download->source->distance, transfer->pace.longest_wait, transfer->idle);
     if (download->fetch) conclude(download, ending);
     else download_free(download);
+    executor_unlock();
+}
+
+static void note_overdue(Transfer *transfer) {
+    executor_lock();
+    distance_note_overdue(&download_of(transfer)->source->distance);
+    scheduler_note_room();
     executor_unlock();
 }
 
@@ -460,7 +463,7 @@ static char *copy_or_null(const char *string) {
 }
 
 static Download *download_new(Fetch *fetch) {
-    static const TransferHandlers handlers = {prepare, take_head, take_body, NULL, end};
+    static const TransferHandlers handlers = {prepare, take_head, take_body, NULL, end, note_overdue};
     Download *download = allocate_small(sizeof *download);
     Source *source = download->source = source_hold(fetch->source);
     download->fetch = fetch;

@@ -5,8 +5,7 @@
 #include "http/network.h"
 
 enum {
-    BULK_REQUESTS = 96, /* For each store. */
-    SMALL_REQUESTS = 32, /* Small reads may add these. */
+    BULK_REQUESTS = 96, /* For each store. Small reads may add a third. */
     UNCOUNTED_SCRATCH = 16 * MiB, /* Small chunks are bounded by the number of workers alone. */
     IDLE_SECONDS = 30,
 };
@@ -67,7 +66,7 @@ static bool admit(Job *job) {
     const int most = job->source
                          ? distance_requests(&job->source->distance, core_count, BULK_REQUESTS)
                          : BULK_REQUESTS;
-    if (fetches >= most + (job->lane == SMALL ? SMALL_REQUESTS : 0)) return false;
+    if (fetches >= most + (job->lane == SMALL ? most / 3 : 0)) return false;
     int64_t size = job_next_size(job);
     if (!size) return job_fetch_next(job, 0, false), true;
     Cache *cache = job->cache;

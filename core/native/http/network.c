@@ -15,7 +15,7 @@ enum {
     EVENTS = 256,
     IDLE_SECONDS = 15,
 };
-static const double TICK_SECONDS = 0.02;
+static const double TICK_SECONDS = 0.02, OVERDUE_SECONDS = 0.05;
 
 typedef struct Network {
     /* Locked. */
@@ -27,7 +27,7 @@ typedef struct Network {
     CURLM *multi;
     CURLSH *sessions; /* With these, a further connection skips most of the TLS handshake. */
     Link paused, running;
-    double next_tick, curl_timer, idle_since;
+    double next_tick, curl_timer, idle_since, slept;
     CURL *spare[KEPT_HANDLES];
     int spares, ended;
 } Network;
@@ -85,6 +85,7 @@ static void end(Network *network, Transfer *transfer, Ending ending) {
             network->spare[network->spares++] = transfer->handle;
         else curl_easy_cleanup(transfer->handle);
         transfer->handle = NULL;
+        transfer->idle = network->slept - transfer->slept_before;
         const bool is_answered = (ending == COMPLETE || ending == STOPPED) &&
                                  transfer->status < 500 && transfer->status != 408 &&
                                  transfer->status != 429;
@@ -102,6 +103,7 @@ static void send_request(Network *network, Transfer *transfer) {
     if (!network->multi) open_pool(network);
     if (transfer->handlers->prepare) transfer->handlers->prepare(transfer);
     transfer->pace = (Pace){0};
+    transfer->slept_before = network->slept;
     if (network->spares) {
         transfer->handle = network->spare[--network->spares];
     } else {
@@ -143,6 +145,8 @@ static void check_clocks(Network *network, double polled) {
             end(network, transfer, STALLED);
         } else if (polled > transfer->deadline) {
             end(network, transfer, SILENT);
+        } else if (transfer->handlers->overdue && network->slept - transfer->slept_before > OVERDUE_SECONDS) {
+            transfer->handlers->overdue(transfer);
         }
     }
 }
@@ -211,6 +215,7 @@ static void *serve(void *argument) {
         pthread_rwlock_unlock(&in_libraries);
         const double polled = monotonic();
         const int count = epoll_wait(network->poller, events, EVENTS, patience);
+        network->slept += monotonic() - polled;
         pthread_rwlock_rdlock(&in_libraries);
         for (int at = 0, active; at < count; at++) {
             const uint32_t ready = events[at].events;

@@ -33,6 +33,8 @@ typedef struct {
     /* Gives how much it has put in `buffer`. After 0, the transfer waits for `network_resume`. */
     size_t (*fill)(Transfer *transfer, char *buffer, size_t room);
     void (*ended)(Transfer *transfer, Ending ending);
+    /* Again and again, once it has left its thread idle for long. It may be NULL. */
+    void (*overdue)(Transfer *transfer);
 } TransferHandlers;
 
 struct Transfer {
@@ -52,6 +54,7 @@ struct Transfer {
     Fault cause; /* Its text says why it is UNSENT, BROKEN or REFUSED. */
     int reissues;
     double last_stall;
+    double idle; /* How long its thread has had nothing to do, since it was started. */
 
     /* The network thread's own. */
     Link link;
@@ -59,6 +62,7 @@ struct Transfer {
     atomic_bool is_cancelled, is_resumed;
     CURL *handle;
     Pace pace;
+    double slept_before;
     int sends;
     bool has_head, is_redirected, is_stopped;
     char error[CURL_ERROR_SIZE];
