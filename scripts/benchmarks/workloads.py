@@ -133,7 +133,7 @@ def of_volume(
     name: str,
     volume: Volume,
     place: Place,
-    at_least: float,
+    at_least: float | None,
     view: str = "",
     *,
     zarrs: float | None = None,
@@ -166,11 +166,22 @@ def of_volume(
     )
 
 
-def in_python(name: str, volume: Volume, at_least: float, **targets: float) -> Workload:
+def in_python(
+    name: str,
+    volume: Volume,
+    at_least: float | None,
+    place: Place = Place.LOCAL,
+    view: str = "",
+    **targets: float,
+) -> Workload:
     return replace(
-        of_volume(name, volume, Place.LOCAL, at_least, **targets),
-        work=f"{volume.title}, local, from Python",
-        reader=partial(peers.read_with_arrayfs, volume.key, room_for(volume.size)),
+        of_volume(name, volume, place, at_least, view, **targets),
+        work=f"{volume.title}, {place.value}, from Python",
+        reader=partial(
+            peers.read_with_arrayfs,
+            f"{volume.key}@/{view}" if view else volume.key,
+            room_for(volume.size),
+        ),
         mounted=False,
     )
 
@@ -232,6 +243,9 @@ _ALL = [
     of_volume("segmentation", SEGMENTATION, Place.STORE, 0.7),
     in_python("python-large", LARGE, 1.5),
     in_python("python-small", SMALL, 1.2, loop_seconds=SMALL_LOOP_SECONDS),
+    # Beside `shards-tls` and `precomputed-tls`, these show what the mount itself costs.
+    in_python("python-shards-tls", SHARDS, None, Place.TLS),
+    in_python("python-precomputed-tls", PRECOMPUTED, None, Place.TLS, small.AS_STORED),
     of_volume("downsample", LARGE, Place.STORE, 1.2, "downsample=4,4,4"),
     of_volume("cast", LARGE, Place.STORE, 1.0, "cast=float32"),
     of_large("zarr-8k", "`dd bs=8K`", partial(mount.read_dd, block="8K"), "data.raw"),

@@ -463,7 +463,8 @@ static char *copy_or_null(const char *string) {
 }
 
 static Download *download_new(Fetch *fetch) {
-    static const TransferHandlers handlers = {prepare, take_head, take_body, NULL, end, note_overdue};
+    static const TransferHandlers handlers = {prepare, take_head, take_body,
+                                              NULL,    end,       note_overdue};
     Download *download = allocate_small(sizeof *download);
     Source *source = download->source = source_hold(fetch->source);
     download->fetch = fetch;

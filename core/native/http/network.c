@@ -145,7 +145,9 @@ static void check_clocks(Network *network, double polled) {
             end(network, transfer, STALLED);
         } else if (polled > transfer->deadline) {
             end(network, transfer, SILENT);
-        } else if (transfer->handlers->overdue && network->slept - transfer->slept_before > OVERDUE_SECONDS) {
+        } else if (
+            transfer->handlers->overdue && network->slept - transfer->slept_before > OVERDUE_SECONDS
+        ) {
             transfer->handlers->overdue(transfer);
         }
     }
