@@ -40,7 +40,7 @@ from arrayfs.core.runtime.engine import Engine
 from arrayfs.core.runtime.jobs import Call
 from arrayfs.core.stores.backend import WHOLE, Fetched, ObjectInfo
 
-_CONCURRENT_FETCHES = 96  # As `BULK_REQUESTS` in the scheduler.
+_CONCURRENT_FETCHES = 128  # As `BULK_REQUESTS` in the scheduler.
 _GROUP_BYTES = 512 * KiB  # Python decodes about this much for each hop to a thread.
 
 

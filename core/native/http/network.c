@@ -10,7 +10,7 @@
 enum {
     MOST_NETWORKS = 32,
     CROWD = 8, /* With this many transfers on each thread, another one is started. */
-    KEPT_CONNECTIONS = 128,
+    KEPT_CONNECTIONS = 176, /* As many as one store may use. */
     KEPT_HANDLES = 128,
     EVENTS = 256,
     IDLE_SECONDS = 15,
