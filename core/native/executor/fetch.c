@@ -100,14 +100,13 @@ void fetch_again(Fetch *fetch, double pause) {
     else fetch_ask(fetch, CALL_ROUTE);
 }
 
-void fetch_ask(Fetch *fetch, Call call) {
-    EACH(link, &fetch->parts) {
-        Link *waiters = &OWNER(link, Entry, link)->waiters;
-        if (list_is_empty(waiters)) continue;
-        task_call(OWNER(waiters->next, Task, link), call);
-        return;
-    }
+Task *fetch_first_waiter(Fetch *fetch) {
+    Link *part = fetch->parts.next;
+    while (list_is_empty(&OWNER(part, Entry, link)->waiters)) part = part->next;
+    return OWNER(OWNER(part, Entry, link)->waiters.next, Task, link);
 }
+
+void fetch_ask(Fetch *fetch, Call call) { task_call(fetch_first_waiter(fetch), call); }
 
 /* The part of the fetch's `value` that `entry` names. */
 static Value *part_of(const Fetch *fetch, Value *value, const Entry *entry) {

@@ -57,6 +57,8 @@ typedef struct Fetch {
 Fetch *fetch_new(Source *source, const char *key, Lane lane);
 void fetch_start(Fetch *fetch);
 void fetch_abandon(Fetch *fetch);
+/* There always is one, since the last to leave abandons the fetch. */
+struct Task *fetch_first_waiter(Fetch *fetch);
 
 /* What an attempt, or Python, has come to. The fetch may be gone afterwards. */
 void fetch_succeed(Fetch *fetch, Value *value); /* It takes over `value`. */

@@ -48,6 +48,13 @@ static uint64_t version_of(const Value *value) {
     return hash_bytes(value->presence, value->generation, strlen(value->generation));
 }
 
+static void hold_room(Task *task, int64_t size, bool is_bulk) {
+    task->leads_fetch = true;
+    task->is_bulk = is_bulk;
+    task->job->fetches++;
+    scheduler_charge(task->job, task->charge = size, is_bulk);
+}
+
 static void release_room(Task *task) {
     Job *job = task->job;
     job->fetches -= task->leads_fetch;
@@ -315,10 +322,7 @@ void job_fetch_next(Job *job, int64_t size, bool is_bulk) {
     fetch->request.known = value_hold(is_known ? old->value : job->known);
     fetch->request.limit = task_is_ranged(first) ? INT64_MAX : job->limit;
     first->requested = monotonic();
-    first->leads_fetch = true;
-    first->is_bulk = is_bulk;
-    job->fetches++;
-    scheduler_charge(job, first->charge = size, is_bulk);
+    hold_room(first, size, is_bulk);
     add_part(fetch, first, first->requested);
     for (Task *next;
          (next = first_of(&job->waiting)) && is_neighbour(first, fetch->request.span, next);) {
@@ -354,10 +358,13 @@ void job_run_next(Job *job) {
     else task_fail(task, &fault);
 }
 
+/* If others wait for the fetch, one of them takes over the task's call and its room. */
 static void leave_fetch(Task *task) {
     Fetch *fetch = task->entry->fetch;
-    if (!--fetch->waiters) fetch_abandon(fetch);
-    else if (task->call) fetch_ask(fetch, task->call); /* Another waiter takes over. */
+    if (!--fetch->waiters) return fetch_abandon(fetch);
+    Task *heir = fetch_first_waiter(fetch);
+    if (task->call) task_call(heir, task->call);
+    if (task->leads_fetch) hold_room(heir, task->charge, task->is_bulk);
 }
 
 void job_stop(Job *job) {

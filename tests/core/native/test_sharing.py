@@ -7,6 +7,7 @@ import numcodecs
 import numpy as np
 import pytest
 import trio
+import trio.testing
 
 from arrayfs.core.base.errors import Changed, Damaged, StoreFailed, TimedOut, TooLarge
 from arrayfs.core.numeric import regions
@@ -139,6 +140,30 @@ async def test_readers_share_one_fetch_though_the_first_is_cancelled(moment):
             await until(backend.chunk_requests)
     assert results == [noise(50_000)] * (6 if moment == "never" else 5)
     assert backend.chunk_requests() == 1
+
+
+async def test_a_fetch_keeps_its_room_when_its_first_reader_is_cancelled():
+    values, first = random_values((2, 400_000)), trio.CancelScope()
+    backend = Held(zarr_objects(values, (1, 400_000)))
+    # A quarter of the budget is for fetches, which is room for one chunk.
+    async with open_paths(backend, 4 << 20) as paths, trio.open_nursery() as nursery:
+        array, source = (await paths.node("@")).content, paths.bucket.store.source
+
+        async def reader(row, scope):
+            with scope:
+                out = await read(array, (range(row, row + 1), range(400_000)))
+                np.testing.assert_array_equal(out[0], values[row])
+
+        nursery.start_soon(reader, 0, first)
+        await until(backend.chunk_requests)
+        for row in 0, 1:
+            nursery.start_soon(reader, row, trio.CancelScope())
+        await trio.testing.wait_all_tasks_blocked()
+        first.cancel()
+        await until(lambda: first.cancelled_caught)
+        in_flight = source.in_flight
+        backend.released.set()
+    assert in_flight == 1
 
 
 async def test_the_limit_of_one_reader_does_not_fail_another():
