@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include "base/threads.h"
+#include "http/sockets.h"
 
 enum {
     MOST_NETWORKS = 32,
@@ -107,6 +108,7 @@ static void send_request(Network *network, Transfer *transfer) {
     } else {
         if (!(transfer->handle = transfer_new_handle())) abort();
         curl_easy_setopt(transfer->handle, CURLOPT_SHARE, network->sessions);
+        sockets_track(transfer->handle);
     }
     transfer_configure(transfer);
     curl_multi_add_handle(network->multi, transfer->handle);
@@ -289,7 +291,7 @@ void network_unpause(void) { pthread_rwlock_unlock(&in_libraries); }
 
 void network_forget(void) {
     in_libraries = (pthread_rwlock_t)PTHREAD_RWLOCK_WRITER_NONRECURSIVE_INITIALIZER_NP;
-    /* Closing the connections through libcurl would end the parent's TLS sessions. */
+    sockets_close_inherited();
     while (network_count) {
         close(networks[--network_count]->poller);
         close(networks[network_count]->waker);

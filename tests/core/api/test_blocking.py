@@ -16,7 +16,8 @@ from arrayfs.core.stores.sources import Access
 from tests.support.mounts import run, wait_for
 
 FORKING = """
-import os, sys
+import os, socket, sys
+from contextlib import suppress
 from arrayfs.core.api import blocking
 from arrayfs.core.stores.sources import Access
 
@@ -24,9 +25,19 @@ def read():
     runtime = blocking.runtime()
     return bytes(runtime.run(lambda: runtime.bucket(sys.argv[1], Access()).store.read("a")).data)
 
+def connections():
+    count = 0
+    for descriptor in os.listdir("/proc/self/fd"):
+        with suppress(OSError):
+            found = socket.socket(fileno=int(descriptor))
+            count += found.family == socket.AF_INET
+            found.detach()
+    return count
+
 assert read() == b"abc"
+assert connections() == sys.argv[1].startswith("http")
 if not os.fork():
-    os._exit(0 if read() == b"abc" else 1)
+    os._exit(0 if not connections() and read() == b"abc" else 1)
 assert os.wait()[1] == 0 and read() == b"abc"
 """
 
@@ -53,6 +64,11 @@ def test_cancelling_a_future_stops_its_work():
 def test_a_forked_child_reads_too(tmp_path):
     (tmp_path / "a").write_bytes(b"abc")
     assert run(sys.executable, "-c", FORKING, tmp_path).returncode == 0
+
+
+def test_a_forked_child_keeps_none_of_the_connections_of_its_parent(module_gcs):
+    module_gcs.put("a", b"abc", updated=1)
+    assert run(sys.executable, "-c", FORKING, module_gcs.http_source).returncode == 0
 
 
 def test_a_result_is_freed_without_the_cycle_collector():
