@@ -72,11 +72,14 @@ def configure(source: _native.Source, url: str) -> None:
         unproxied = unproxied if unproxied == "*" else f"{server.hostname},{unproxied}"
     elif kind := _OTHER_PROXY.match(proxies.get(server.scheme, "")):
         raise StoreFailed(f"{server.scheme}_proxy must be http:// or https://, not {kind[0]}")
+    # A redirect may still lead to such a proxy. libcurl refuses a scheme that it does not know.
+    given = [proxies.get(scheme, "") for scheme in ("http", "https")]
+    allowed = ["unsupported://proxy" if _OTHER_PROXY.match(each) else each for each in given]
     # `trusted.capath` is None if the variable lists several folders, which OpenSSL allows.
     folders = os.environ.get(trusted.openssl_capath_env, trusted.openssl_capath)
     settings = (
         f"arrayfs/{__version__}",
-        *(proxies.get("http", ""), proxies.get("https", ""), unproxied),
+        *(*allowed, unproxied),
         *(trusted.cafile or "", folders),
     )
     source.use_http(*map(os.fsencode, settings))

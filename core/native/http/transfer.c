@@ -259,6 +259,10 @@ static Ending explain(Transfer *transfer, CURLcode code) {
         fail(cause, STORE_FAILED, "bad certificate: %.200s", why);
         return REFUSED;
     }
+    if (!strncmp(why, "Unsupported proxy", 17)) {
+        fail(cause, STORE_FAILED, "http_proxy and https_proxy must be http:// or https:// URLs");
+        return REFUSED;
+    }
     if (!transfer->sends) {
         /* libcurl's own words for a bad address would quote it, with its password. */
         const bool is_bad = code == CURLE_URL_MALFORMAT || code == CURLE_UNSUPPORTED_PROTOCOL;

@@ -323,6 +323,17 @@ async def test_a_password_is_never_sent_in_clear_to_another_kind_of_proxy(monkey
     assert scheme == "https" or "not socks5://" in str(failure.value)
 
 
+async def test_a_redirect_never_leads_to_another_kind_of_proxy(trusted, monkeypatch):
+    with refusing_address() as nowhere:
+        moved = [head(302, "Content-Length: 0", f"Location: https://{nowhere}/key")]
+        monkeypatch.setenv("https_proxy", f"socks5://ann:secret@{nowhere}")
+        with scripted(OK, moved) as (url, requests):
+            assert await read(url) == b"abcdef"
+            with pytest.raises(StoreFailed, match="https_proxy must be http:// or https://"):
+                await read(url)
+    assert len(requests) == 2
+
+
 LONG = noise(3_000_000)
 LONG_HEAD = head(200, f"Content-Length: {len(LONG)}", 'ETag: "1"')
 
