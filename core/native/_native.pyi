@@ -178,7 +178,6 @@ class Port:
 
 IS_RUNNING: int
 HAS_CALLS: int
-HAS_ENDED: int
 CALL_ROUTE: int
 CALL_EXPLAIN: int
 CALL_READ: int
@@ -204,7 +203,6 @@ class Job:
         rank: float,
         limit: int,  # For the bytes of one task.
         gap: int,  # Parts of a pinned object that are at most this far apart share a request.
-        unless: bytes,  # A generation that need not be sent.
         /,
     ) -> Job: ...
     def set_chunks(
@@ -269,7 +267,7 @@ class Job:
         """Whether a reply has stalled, and the fields of a `Summary`."""
     def absences(self) -> bytes: ...
     def results(self) -> list[Any]:
-        """The bytes of each task; None if the object is absent or unchanged."""
+        """The bytes of each task; None if the object is absent."""
     def versions(self) -> list[tuple[int, bytes, int, bool, bool] | None]:
         """The size, generation and time of each object; whether it is gzipped, and from disk."""
     def times(self) -> list[tuple[float, float, float, float]]:

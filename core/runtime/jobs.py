@@ -91,14 +91,13 @@ def new_job(
     retains: bool = True,
     is_nested: bool = False,
     gap: int = 1024,
-    unless: bytes = b"",
 ) -> Job:
     """The arguments are those of `Job`. `since` is on trio's clock."""
     offset = _port().clock_offset
     lane = _STREAMING if context.streaming else _BULKY if context.bulky else _SMALL
     urgency = lane, context.started and context.started - offset
     caching = cache, space, retains, is_nested, since - offset
-    return Job(source, *caching, *urgency, min(limit, END), gap, unless)
+    return Job(source, *caching, *urgency, min(limit, END), gap)
 
 
 async def run_job(

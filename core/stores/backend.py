@@ -158,10 +158,6 @@ class NotApplied(Transient):
     """The store has certainly not acted on the request, so even a write is safe to repeat."""
 
 
-class Unchanged(Exception):
-    """The object is still at the generation that the caller has."""
-
-
 class Reissue(Enum):
     """Whether a request that stalls is sent again, and with which others it is compared."""
 

@@ -6,11 +6,7 @@ from email.utils import parsedate_to_datetime
 from urllib.parse import urlsplit
 
 from arrayfs.core.base.errors import Changed, Denied, NotFound, StoreFailed
-from arrayfs.core.stores.backend import (
-    NotApplied,
-    Transient,
-    Unchanged,
-)
+from arrayfs.core.stores.backend import NotApplied, Transient
 from arrayfs.core.stores.http_client import Reply
 
 
@@ -20,8 +16,6 @@ def error_for(reply: Reply, subject: str, detail: str = "") -> Exception:
     if detail:
         status += f" ({' '.join(detail.split())[:300]})"
     match reply.status:
-        case 304:
-            return Unchanged()
         case 401 | 403:
             return Denied(f"{subject}: permission denied: {status}")
         case 404 | 410:

@@ -1,9 +1,9 @@
 """Reading the objects of one store with the native executor, and answering what it asks."""
 
+import math
 import struct
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
-from typing import NamedTuple
 
 from arrayfs.core.base.errors import Denied, NotFound
 from arrayfs.core.native import _native
@@ -12,30 +12,11 @@ from arrayfs.core.runtime import jobs
 from arrayfs.core.runtime.context import ReadContext
 from arrayfs.core.runtime.flights import Flights
 from arrayfs.core.runtime.jobs import END, Call
-from arrayfs.core.stores.backend import (
-    Attempt,
-    Backend,
-    Fetched,
-    ObjectInfo,
-    Span,
-    Transient,
-    Unchanged,
-)
+from arrayfs.core.stores.backend import Attempt, Backend, Fetched, ObjectInfo, Span, Transient
 from arrayfs.core.stores.disk.cache import DiskCache
 from arrayfs.core.stores.retry import Retrier
 
 _ROW = struct.Struct("4q")
-
-
-class ReadRequest(NamedTuple):
-    """The arguments of `Store.read`."""
-
-    key: str
-    span: Span
-    pinned: ObjectInfo | None
-    unless: str
-    limit: int
-    since: float
 
 
 def span_rows(spans: Sequence[Span | range], number: int = 0) -> bytes:
@@ -56,8 +37,6 @@ def fetched_by(job: Job) -> Fetched | None:
     (data,), (version,) = job.results(), job.versions()
     if version is None:
         return None
-    if data is None:
-        raise Unchanged
     size, generation, mtime_ns, gzipped, from_disk = version
     info = ObjectInfo(size, generation.decode("latin-1"), mtime_ns)
     return Fetched(data, info, gzipped, from_disk)
@@ -82,37 +61,27 @@ class Reader:
             return self.encode(key), 0, b"", 0
         return self.encode(key), version, generation_bytes(pinned.generation), pinned.size
 
-    async def read(self, context: ReadContext, request: ReadRequest) -> Fetched:
+    async def read(
+        self, key: str, span: Span, pinned: ObjectInfo | None, limit: int, context: ReadContext
+    ) -> Fetched:
         """As `Store.read`, without the memory cache."""
-        key, span, pinned, unless, limit, since = request
-        job = jobs.new_job(
-            self.source, context, limit, since=since, unless=generation_bytes(unless)
-        )
-        await self._run(job, key, [span], pinned, context)
-        if (fetched := fetched_by(job)) is None:
-            raise NotFound(f"{self._backend.locate(key)}: no such object")
-        return (
-            Fetched(fetched.data, pinned, fetched.gzipped, fetched.from_disk) if pinned else fetched
-        )
 
-    async def _run(
-        self,
-        job: Job,
-        key: str,
-        spans: Sequence[Span | range],
-        pinned: ObjectInfo | None,
-        context: ReadContext,
-    ) -> None:
         def serve(calls: list[Call]) -> list[Callable[[], Awaitable[None]]]:
             return [partial(self.answer, job, call, key) for call in calls]
 
         def describe(row: int) -> str:
             return self._backend.locate(key)
 
-        job.set_objects([self.describe(key, pinned, 1)], span_rows(spans))
+        job = jobs.new_job(self.source, context, limit, since=math.inf)
+        job.set_objects([self.describe(key, pinned, 1)], span_rows([span]))
         await jobs.run_job(job, serve, context, on_download=context.on_download)
         self.note_end(job, describe)
         jobs.raise_failure(job, describe)
+        if (fetched := fetched_by(job)) is None:
+            raise NotFound(f"{self._backend.locate(key)}: no such object")
+        return (
+            Fetched(fetched.data, pinned, fetched.gzipped, fetched.from_disk) if pinned else fetched
+        )
 
     def note_end(self, job: Job, describe: Callable[[int], str]) -> None:
         self._backend.note_date(self.source.date_ns)

@@ -1,6 +1,5 @@
 """A store as the engine uses it: asynchronous, retried, and checked against what was asked."""
 
-import math
 from collections import defaultdict
 from collections.abc import Callable, Container, Mapping
 from functools import partial
@@ -26,7 +25,7 @@ from arrayfs.core.stores.cloud import CloudBackend, CloudChange
 from arrayfs.core.stores.disk.cache import DiskCache
 from arrayfs.core.stores.folder_moves import Moved, move_objects
 from arrayfs.core.stores.permissions import Permissions
-from arrayfs.core.stores.reads import Reader, ReadRequest
+from arrayfs.core.stores.reads import Reader
 from arrayfs.core.stores.retry import Retrier
 from arrayfs.core.stores.uploads import Data, as_upload
 
@@ -97,18 +96,15 @@ class Store:
         span: Span = WHOLE,
         *,
         pinned: ObjectInfo | None = None,
-        unless: str = "",
         limit: int = limits.FILE_BYTES,
         context: ReadContext = FOREGROUND,
-        since: float = math.inf,
     ) -> Fetched:
         """All of `span` that exists, from one version of the object.
 
-        Raises Changed if that version would not be `pinned`, Unchanged if its generation would be
-        `unless`, and TooLarge, before fetching, if there are more than `limit` bytes. A cache
-        may answer with a version that the store confirmed at `since` or later.
+        Raises Changed if that version would not be `pinned`, and TooLarge, before fetching, if
+        there are more than `limit` bytes.
         """
-        return await self.reader.read(context, ReadRequest(key, span, pinned, unless, limit, since))
+        return await self.reader.read(key, span, pinned, limit, context)
 
     async def write(
         self, key: str, data: Data, *, replaces: Expected, context: ReadContext = FOREGROUND

@@ -319,7 +319,7 @@ void job_fetch_next(Job *job, int64_t size, bool is_bulk) {
     fetch->request.pinned_size = object->size;
     const bool is_known =
         old && old->value && old->value->presence == PRESENT && *old->value->generation;
-    fetch->request.known = value_hold(is_known ? old->value : job->known);
+    fetch->request.known = is_known ? value_hold(old->value) : NULL;
     fetch->request.limit = task_is_ranged(first) ? INT64_MAX : job->limit;
     first->requested = monotonic();
     hold_room(first, size, is_bulk);

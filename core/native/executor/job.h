@@ -72,7 +72,6 @@ typedef struct Job {
     bool retains; /* Whether stored bytes stay in the cache. */
     bool is_nested; /* It reads what other jobs make, so it must not hold room that they need. */
     int64_t limit, gap;
-    Value *known;
     Object *objects;
     Task *tasks;
     size_t object_count, task_count;

@@ -22,10 +22,9 @@ PyObject *job_create(PyTypeObject *type, PyObject *arguments, PyObject *keywords
     long long limit, gap;
     double since, rank;
     int retains, is_nested, lane;
-    const char *unless;
     if (!PyArg_ParseTuple(
-            arguments, "OOKppdidLLy", &source, &cache, &space, &retains, &is_nested, &since, &lane,
-            &rank, &limit, &gap, &unless
+            arguments, "OOKppdidLL", &source, &cache, &space, &retains, &is_nested, &since, &lane,
+            &rank, &limit, &gap
         ) ||
         !is_optional(source, source_type) || !is_optional(cache, cache_type))
         return NULL;
@@ -42,7 +41,6 @@ PyObject *job_create(PyTypeObject *type, PyObject *arguments, PyObject *keywords
         .is_nested = is_nested,
         .limit = limit,
         .gap = GREATER(gap, 0),
-        .known = *unless ? value_new(UNCHANGED, slice_of(unless)) : NULL,
     };
     if (!(self->held = Py_BuildValue("[OO]", source, cache))) Py_CLEAR(self);
     return (PyObject *)self;
@@ -238,7 +236,6 @@ void job_clear(JobObject *self) {
         free(job->objects[at].key);
         free(job->objects[at].generation);
     }
-    value_release(job->known);
     free(job->objects);
     free(job->tasks);
     free(self->chunks.codecs);

@@ -323,7 +323,6 @@ int add_jobs(PyObject *module) {
         {"AGAIN", AGAIN},           {"RETRY", RETRY},
         {"ACCEPT", ACCEPT},         {"IS_ABSENT", IS_ABSENT},
         {"IS_RUNNING", IS_RUNNING}, {"HAS_CALLS", HAS_CALLS},
-        {"HAS_ENDED", HAS_ENDED},
     };
     for (size_t at = 0; at < sizeof constants / sizeof *constants; at++)
         if (PyModule_AddIntConstant(module, constants[at].name, constants[at].value)) return -1;

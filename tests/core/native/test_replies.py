@@ -9,7 +9,7 @@ import pytest
 import trio
 
 from arrayfs.core.base.errors import Changed, Denied, NotFound, StoreFailed, TooLarge
-from arrayfs.core.stores.backend import ObjectInfo, Span, Unchanged
+from arrayfs.core.stores.backend import ObjectInfo, Span
 from arrayfs.core.stores.sources import Access, open_backend
 from arrayfs.core.stores.store import Store
 from tests.core.native.support import no_buffer_left
@@ -117,7 +117,7 @@ async def check_read(store, key, stored):
     pinned = ObjectInfo(size, stored.generation(), 0) if stored.is_pinned else None
     try:
         fetched = await store.read(key, span, pinned=pinned, limit=1 << 30)
-    except (Changed, Denied, NotFound, StoreFailed, TooLarge, Unchanged):
+    except (Changed, Denied, NotFound, StoreFailed, TooLarge):
         assert not set(stored.faults) <= set(HARMLESS), (key, stored.faults)
         return
     if "noise" not in stored.faults:  # Such a head may tell a lie that nobody could see through.

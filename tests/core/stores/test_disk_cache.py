@@ -21,9 +21,11 @@ import pytest
 import trio
 
 from arrayfs.core.base import trace
-from arrayfs.core.base.errors import BadRequest, Changed, Denied, NotFound, TooLarge
+from arrayfs.core.base.errors import BadRequest, Changed, Denied, TooLarge
 from arrayfs.core.base.limits import KiB, MiB
-from arrayfs.core.runtime.context import ReadContext
+from arrayfs.core.io.objects import Objects
+from arrayfs.core.runtime.context import FOREGROUND, ReadContext
+from arrayfs.core.runtime.engine import open_engine
 from arrayfs.core.stores.backend import Span
 from arrayfs.core.stores.disk import index
 from arrayfs.core.stores.disk.cache import DiskCache
@@ -43,6 +45,12 @@ async def cached(backend, folder, size=64 * MiB):
         yield store
     finally:
         await store.disk.close()
+
+
+async def read_since(store, key, since, context=FOREGROUND):
+    """The disk may answer with a version that the store confirmed at `since` or later."""
+    async with open_engine(MiB) as engine:
+        return await Objects(engine, store, "test").read(key, Span(), MiB, since, context)
 
 
 def extent_files(folder):
@@ -107,9 +115,8 @@ async def test_a_changed_or_deleted_object_is_not_served(tmp_path):
     async with cached(backend, tmp_path) as store:
         with pytest.raises(Changed):
             await store.read("a", pinned=old)
-        assert (await store.read("a", since=-np.inf)).data == b"new bytes"
-        with pytest.raises(NotFound):
-            await store.read("b", since=-np.inf)
+        assert (await read_since(store, "a", -np.inf)).data == b"new bytes"
+        assert await read_since(store, "b", -np.inf) is None
     assert len(extent_files(tmp_path)) == 1
 
 
@@ -326,12 +333,12 @@ async def test_a_confirmation_lasts_as_long_as_the_reader_allows(tmp_path):
         before = trio.current_time() - 1
         assert not (await store.read("a")).from_disk
         backend.put("a", b"new")
-        fetched = await store.read("a", since=before)
+        fetched = await read_since(store, "a", before)
         assert (fetched.data, fetched.from_disk, store.source.requests) == (b"old", True, 1)
         assert (await store.read("a")).data == b"new"
         backend.put("a", b"newer")
         store.reader.forget("a")
-        assert (await store.read("a", since=before)).data == b"newer"
+        assert (await read_since(store, "a", before)).data == b"newer"
 
 
 async def test_memory_does_not_make_what_the_disk_served_any_younger(tmp_path):
@@ -351,7 +358,7 @@ async def test_only_a_request_counts_as_a_download_and_the_trace_shows_each_step
             downloads = []
             context = ReadContext(on_download=partial(downloads.append, True))
             with trace.recording() as recorder:
-                await store.read("a", since=-math.inf, context=context)
+                await read_since(store, "a", -math.inf, context)
             names = {event["name"] for event in recorder.document()["traceEvents"]}
             assert names & {"disk read", "fetch", "disk write"} == expected
             assert len(downloads) == ("fetch" in expected)

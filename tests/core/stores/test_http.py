@@ -323,6 +323,11 @@ async def test_a_password_is_never_sent_in_clear_to_another_kind_of_proxy(monkey
     assert scheme == "https" or "not socks5://" in str(failure.value)
 
 
+async def test_not_modified_is_no_answer_to_a_request_without_a_condition():
+    with scripted([head(304)]) as (url, _), pytest.raises(StoreFailed, match="HTTP 304"):
+        await read(url)
+
+
 async def test_a_redirect_never_leads_to_another_kind_of_proxy(trusted, monkeypatch):
     with refusing_address() as nowhere:
         moved = [head(302, "Content-Length: 0", f"Location: https://{nowhere}/key")]

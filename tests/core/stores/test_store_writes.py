@@ -122,7 +122,8 @@ async def test_no_cache_serves_what_was_overwritten(subject, disk, tmp_path):
         assert await seen() == (None, False, None, False)
         for data in b"1", b"22":
             await root.child("a").write("b", data, replaces=ANY)
-            assert (await bucket.store.read("a/b", since=-math.inf)).data == data
+            unshared = bucket.detached().folder("", -math.inf)  # It has only the disk cache.
+            assert (await unshared.read("a/b", limit=10)).data == data
             assert await seen() == (data, True, len(data), True)
         subject.put("a/b", b"333")
         assert (await root.fresh().read("a/b", limit=10)).data == b"333"

@@ -1,12 +1,16 @@
 """One suite for every kind of store, each against a real server or folder."""
 
+import math
 import os
 
 import pytest
 import trio
 
 from arrayfs.core.base.errors import CannotList, Changed, NotFound, TooLarge
-from arrayfs.core.stores.backend import Span, Unchanged
+from arrayfs.core.io.objects import Objects
+from arrayfs.core.runtime.context import FOREGROUND
+from arrayfs.core.runtime.engine import open_engine
+from arrayfs.core.stores.backend import Span
 from arrayfs.core.stores.sources import Access, open_backend
 from arrayfs.core.stores.store import Store
 from tests.support.memory import MemoryBackend
@@ -91,10 +95,17 @@ async def test_an_unchanged_object_is_not_sent_again(subject):
     subject.put("key", b"old")
     generation = (await subject.store.read("key")).info.generation
     assert generation == (await subject.store.stat("key")).generation
-    with pytest.raises(Unchanged):
-        await subject.store.read("key", unless=generation)
-    subject.put("key", b"newer")
-    assert (await subject.store.read("key", unless=generation)).data == b"newer"
+    async with open_engine(1 << 20) as engine:
+        objects, source = Objects(engine, subject.store, "test"), subject.store.source
+
+        async def read():
+            return (await objects.read("key", Span(), 100, math.inf, FOREGROUND)).data
+
+        assert await read() == b"old"
+        fetched = source.fetched_bytes
+        assert (await read(), source.fetched_bytes) == (b"old", fetched)
+        subject.put("key", b"newer")
+        assert await read() == b"newer"
 
 
 async def test_a_read_past_its_limit_is_refused(subject):
