@@ -101,9 +101,12 @@ void fetch_again(Fetch *fetch, double pause) {
 }
 
 Task *fetch_first_waiter(Fetch *fetch) {
-    Link *part = fetch->parts.next;
-    while (list_is_empty(&OWNER(part, Entry, link)->waiters)) part = part->next;
-    return OWNER(OWNER(part, Entry, link)->waiters.next, Task, link);
+    for (;;) {
+        Link *waiters = &OWNER(fetch->parts.next, Entry, link)->waiters;
+        if (!list_is_empty(waiters)) return OWNER(waiters->next, Task, link);
+        /* A deserted part goes last, or stopping a job of many would take quadratic time. */
+        list_append(&fetch->parts, list_pop(&fetch->parts));
+    }
 }
 
 void fetch_ask(Fetch *fetch, Call call) { task_call(fetch_first_waiter(fetch), call); }
