@@ -208,6 +208,7 @@ class _Run:
             len(batch.tasks),
             batch.steps,
             tuple(codecs),
+            b"" if batch.codec_numbers is None else batch.codec_numbers.tobytes(),
             batch.chunk_bytes,
             packing == "gzip",
             batch.read_once,
@@ -219,18 +220,16 @@ class _Run:
         )
 
     def _set_pattern(self, pattern: KeyPattern, prefix: bytes) -> None:
-        cell = [0] * self.out.ndim
         # All that comes before the numbers. An array without axes has no numbers, but has a name.
         name = (
             "".join(part + pattern.separator for part in pattern.prefix)
-            if cell
+            if self.out.ndim
             else pattern.key(())
         )
         bounds = np.array(pattern.bounds, np.int64).tobytes()
         suffix = self.batch.suffix.encode()
-        codecs = b"" if self.batch.codec_numbers is None else self.batch.codec_numbers.tobytes()
         separator = pattern.separator.encode()
-        self.job.set_pattern(prefix + name.encode(), separator, suffix, bounds, codecs)
+        self.job.set_pattern(prefix + name.encode(), separator, suffix, bounds)
 
     def _decoding_steps(self, calls: list[Call]) -> list[Step]:
         count = max(1, _GROUP_BYTES // max(1, self.batch.chunk_bytes))
@@ -261,7 +260,7 @@ class _Run:
         if batch.packing and batch.packing.compression != "gzip":
             data = DECOMPRESSORS[batch.packing.compression](data, batch.stored_limit)
         extent = tuple(batch.tasks[row, EXTENT].tolist())
-        values = batch.codecs[self._location(row).codec].decode(data, extent)
+        values = batch.codec(row).decode(data, extent)
         if batch.dtype.hasobject:
             self.out[batch.destination(row)] = values[as_index(batch.selection(row))]
         else:

@@ -100,8 +100,8 @@ class Objects:
         self, target: Target, spans: NDArray[np.int64], context: ReadContext
     ) -> None:
         """As `read_parts`, but only into the cache. `spans` has a start and a stop in each row."""
-        rows = np.zeros((len(spans), 4), np.int64)  # As `span_rows` makes them.
-        rows[:, 1:3] = spans
+        rows = np.zeros((len(spans), 3), np.int64)  # As `span_rows` makes them.
+        rows[:, 1:] = spans
         await self._read(self.new_job(context, 0, END), [target], rows.tobytes(), context)
 
     def has_part(self, target: Target, part: range) -> bool:
@@ -166,7 +166,7 @@ class Objects:
         context: ReadContext,
     ) -> None:
         def target_of(row: int) -> Target:
-            return targets[memoryview(rows).cast("q")[4 * row]]
+            return targets[memoryview(rows).cast("q")[3 * row]]
 
         job.set_objects([self.store.reader.describe(*target) for target in targets], rows)
         await self.run(job, target_of, context, (0, 0))

@@ -22,7 +22,7 @@ CELL, START, STOP, OUT_START, OUT_STOP, EXTENT = FIELDS = range(6)
 """What a task says of each axis: which chunk, the indices that are wanted within it, where those
 go in the destination, and how much of the chunk lies within the array."""
 
-OBJECT, SPAN_START, SPAN_STOP, CODEC = COLUMNS = range(4)
+OBJECT, SPAN_START, SPAN_STOP = COLUMNS = range(3)
 """Of a `LocationTable`. A whole object spans from 0 to `END`."""
 NO_OBJECT = -1
 """For a chunk that an index calls absent."""
@@ -55,8 +55,6 @@ class Location(NamedTuple):
     key: str = ""
     part: range | None = None
     pinned: ObjectInfo | None = None
-    codec: int = 0
-    """Which of the batch's codecs decodes the chunk."""
 
 
 class LocationTable(NamedTuple):
@@ -73,9 +71,9 @@ class LocationTable(NamedTuple):
         numbers: dict[tuple[str, ObjectInfo | None], int] = {}
         rows = []
         for found in locations:
-            key, part, pinned, codec = found or Location()
+            key, part, pinned = found or Location()
             number = numbers.setdefault((key, pinned), len(numbers)) if found else NO_OBJECT
-            rows.append((number, *((0, END) if part is None else (part.start, part.stop)), codec))
+            rows.append((number, *((0, END) if part is None else (part.start, part.stop))))
         return cls(list(numbers), np.array(rows, np.int64).reshape(-1, len(COLUMNS)))
 
     @classmethod
@@ -95,11 +93,11 @@ class LocationTable(NamedTuple):
             self.objects.append((key, pinned))
 
     def location(self, row: int) -> Location | None:
-        number, start, stop, codec = self.rows[row].tolist()
+        number, start, stop = self.rows[row].tolist()
         if number == NO_OBJECT:
             return None
         key, pinned = self.objects[number]
-        return Location(key, None if stop == END else range(start, stop), pinned, codec)
+        return Location(key, None if stop == END else range(start, stop), pinned)
 
     def objects_with_parts(self) -> list[tuple[str, ObjectInfo | None, bool]]:
         """Each of `objects`, and whether it is read in parts."""
@@ -136,7 +134,7 @@ class Batch(NamedTuple):
     read_once: bool = False
     """Chunks that are read whole need not stay in the cache."""
     codec_numbers: NDArray[np.int64] | None = None
-    """With a `KeyPattern`: which of `codecs` each task has, unless all have the first."""
+    """Which of `codecs` each task has, unless all have the first."""
 
     @property
     def suffix(self) -> str:
@@ -144,11 +142,12 @@ class Batch(NamedTuple):
 
     def location(self, row: int) -> Location | None:
         if isinstance(found := self.locations, KeyPattern):
-            key = found.key(*self.tasks[row, [CELL, EXTENT]].tolist()) + self.suffix
-            numbers = self.codec_numbers
-            return Location(key, codec=0 if numbers is None else int(numbers[row]))
+            return Location(found.key(*self.tasks[row, [CELL, EXTENT]].tolist()) + self.suffix)
         location = found.location(row)
         return location and location._replace(key=location.key + self.suffix)
+
+    def codec(self, row: int) -> ChunkCodec:
+        return self.codecs[0 if self.codec_numbers is None else self.codec_numbers[row]]
 
     def selection(self, row: int) -> Region:
         """What a task wants of its chunk."""

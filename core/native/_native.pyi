@@ -211,6 +211,7 @@ class Job:
         count: int,
         steps: tuple[int, ...],
         codecs: tuple[tuple[Decoder | None, int], ...],  # Each with a number for cache keys.
+        codec_numbers: bytes,  # An int64 for each task, or none if all have the first.
         chunk_bytes: int,
         is_gzipped: bool,
         is_read_once: bool,
@@ -221,10 +222,8 @@ class Job:
         pins: int,
         /,
     ) -> None: ...
-    def set_pattern(
-        self, prefix: bytes, separator: bytes, suffix: bytes, bounds: bytes, codecs: bytes = ..., /
-    ) -> None:
-        """`codecs` has the number of each task's codec as an int64, unless all have the first."""
+    def set_pattern(self, prefix: bytes, separator: bytes, suffix: bytes, bounds: bytes, /) -> None:
+        """As in a `KeyPattern`."""
     def set_objects(self, objects: list[tuple[bytes, int, bytes, int]], rows: bytes, /) -> None:
         """`rows` is as in a `LocationTable`.
 

@@ -16,14 +16,14 @@ from arrayfs.core.stores.backend import Attempt, Backend, Fetched, ObjectInfo, S
 from arrayfs.core.stores.disk.cache import DiskCache
 from arrayfs.core.stores.retry import Retrier
 
-_ROW = struct.Struct("4q")
+_ROW = struct.Struct("3q")
 
 
 def span_rows(spans: Sequence[Span | range], number: int = 0) -> bytes:
     """The rows of `Job.set_objects`, for spans of its object of that `number`."""
     pack = partial(_ROW.pack, number)
     return b"".join(
-        [pack(min(s.start, END), END if s.stop is None else min(s.stop, END), 0) for s in spans]
+        [pack(min(s.start, END), END if s.stop is None else min(s.stop, END)) for s in spans]
     )
 
 

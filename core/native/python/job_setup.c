@@ -3,7 +3,7 @@
 #include "executor/placing.h"
 
 /* The columns of `LocationTable.rows`. */
-enum { OBJECT, SPAN_START, SPAN_STOP, CODEC, COLUMNS };
+enum { OBJECT, SPAN_START, SPAN_STOP, COLUMNS };
 
 static PyObject *refuse(const char *problem) {
     return PyErr_Format(PyExc_ValueError, "%s", problem);
@@ -74,19 +74,32 @@ static bool read_deliveries(
            refuse("elements of the wrong size");
 }
 
+static bool choose_codecs(JobObject *self, const char *numbers, size_t size) {
+    Job *job = &self->job;
+    int64_t number;
+    if (size != job->task_count * sizeof number) return refuse("a codec is needed for each task");
+    for (size_t row = 0; row < job->task_count; row++) {
+        memcpy(&number, numbers + row * sizeof number, sizeof number);
+        if (number < 0 || number >= self->codec_count) return refuse("a codec is out of range");
+        job->tasks[row].codec = &job->chunks->codecs[number];
+    }
+    return true;
+}
+
 PyObject *job_set_chunks(JobObject *self, PyObject *arguments) {
     Chunks *chunks = &self->chunks;
     PyObject *table, *steps, *codecs, *delivery, *copying, *out;
-    Py_ssize_t count, fill_size;
+    Py_ssize_t count, fill_size, numbers_size;
+    const char *numbers;
     long long chunk_bytes;
     unsigned long long pins;
     int is_gzipped, is_read_once;
     if (self->job.chunks || self->job.tasks || !self->job.cache)
         return refuse("it takes no chunks");
     if (!PyArg_ParseTuple(
-            arguments, "OnO!O!LppOOOz#K", &table, &count, &PyTuple_Type, &steps, &PyTuple_Type,
-            &codecs, &chunk_bytes, &is_gzipped, &is_read_once, &delivery, &copying, &out,
-            &chunks->fill, &fill_size, &pins
+            arguments, "OnO!O!y#LppOOOz#K", &table, &count, &PyTuple_Type, &steps, &PyTuple_Type,
+            &codecs, &numbers, &numbers_size, &chunk_bytes, &is_gzipped, &is_read_once, &delivery,
+            &copying, &out, &chunks->fill, &fill_size, &pins
         ) ||
         PyList_Append(self->held, arguments))
         return NULL;
@@ -114,6 +127,7 @@ PyObject *job_set_chunks(JobObject *self, PyObject *arguments) {
             return refuse("a task lies outside its chunk or destination");
     }
     self->job.task_count = count;
+    if (numbers_size && !choose_codecs(self, numbers, numbers_size)) return NULL;
     Py_RETURN_NONE;
 }
 
@@ -135,31 +149,15 @@ static void add_cell(
     }
 }
 
-static bool choose_codecs(JobObject *self, const char *numbers, size_t size) {
-    Job *job = &self->job;
-    int64_t number;
-    if (size != job->task_count * sizeof number) return refuse("a codec is needed for each task");
-    for (size_t row = 0; row < job->task_count; row++) {
-        memcpy(&number, numbers + row * sizeof number, sizeof number);
-        if (number < 0 || number >= self->codec_count) return refuse("a codec is out of range");
-        job->tasks[row].codec = &job->chunks->codecs[number];
-    }
-    return true;
-}
-
 PyObject *job_set_pattern(JobObject *self, PyObject *arguments) {
     Job *job = &self->job;
-    const char *prefix, *separator, *suffix, *given, *codecs = NULL;
-    Py_ssize_t size, codecs_size = 0;
+    const char *prefix, *separator, *suffix, *given;
+    Py_ssize_t size;
     int64_t bounds[2 * MOST_RANK];
-    if (!PyArg_ParseTuple(
-            arguments, "yyyy#|y#", &prefix, &separator, &suffix, &given, &size, &codecs,
-            &codecs_size
-        ))
+    if (!PyArg_ParseTuple(arguments, "yyyy#", &prefix, &separator, &suffix, &given, &size))
         return NULL;
     if (!job->chunks || job->objects || size > 16 * job->chunks->out.rank)
         return refuse("it takes no pattern");
-    if (codecs_size && !choose_codecs(self, codecs, codecs_size)) return NULL;
     memcpy(bounds, given, size);
     job->objects = allocate_small(job->task_count * sizeof *job->objects);
     job->object_count = job->task_count;
@@ -204,12 +202,10 @@ static bool read_rows(JobObject *self, Slice rows) {
         if (job->chunks && row[OBJECT] < 0) continue;
         const int64_t least = job->chunks ? 0 : -INT64_MAX;
         if ((uint64_t)row[OBJECT] >= job->object_count || row[SPAN_START] < least ||
-            row[SPAN_STOP] < GREATER(0, row[SPAN_START]) ||
-            (job->chunks && (row[CODEC] < 0 || row[CODEC] >= self->codec_count)))
+            row[SPAN_STOP] < GREATER(0, row[SPAN_START]))
             return refuse("a location is out of range");
         task->object = &job->objects[row[OBJECT]];
         task->span = (Span){row[SPAN_START], row[SPAN_STOP]};
-        if (job->chunks) task->codec = &job->chunks->codecs[row[CODEC]];
     }
     return true;
 }

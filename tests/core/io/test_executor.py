@@ -71,12 +71,16 @@ class InOneFile(ChunkedArray):
     async def locate(self, cells, context):
         return LocationTable.of([self.index[row] for row, _ in cells.tolist()])
 
+    async def plan(self, region, context):
+        batch = await super().plan(region, context)
+        return batch._replace(codec_numbers=batch.tasks[:, CELL, 0] % len(self.codecs))
+
 
 async def test_an_array_stands_on_a_byte_source_with_a_codec_for_each_chunk():
     first, second, third = (VALUES[at : at + 2].tobytes() for at in (0, 2, 4))
     chunks = [zlib.compress(numcodecs.Shuffle(2).encode(first)), zlib.compress(second), third]
     ends = np.cumsum([0, *map(len, chunks)]).tolist()
-    index = [*(Location(part=range(*ends[n : n + 2]), codec=n) for n in range(3)), None]
+    index = [*(Location(part=range(*ends[n : n + 2])) for n in range(3)), None]
     expected = np.concatenate([VALUES[:6], np.full((2, 6), 7, VALUES.dtype)])
     backend = CountingBackend({"file": b"".join(chunks), "other": b"".join(chunks)})
     async with open_paths(backend) as paths:
