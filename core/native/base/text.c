@@ -32,12 +32,13 @@ void text_add_number(Text *text, int64_t number) {
 
 void text_format(Text *text, const char *format, ...) {
     va_list arguments;
-    va_start(arguments, format);
-    const int size = vsnprintf(NULL, 0, format, arguments);
-    va_end(arguments);
-    va_start(arguments, format);
-    vsnprintf(make_room(text, size), size + 1, format, arguments);
-    va_end(arguments);
+    size_t size = 0;
+    do { /* It usually fits at the first try, which otherwise tells its size. */
+        char *end = make_room(text, size);
+        va_start(arguments, format);
+        size = vsnprintf(end, text->room - text->size, format, arguments);
+        va_end(arguments);
+    } while (text->size + size >= text->room);
     text->size += size;
 }
 
