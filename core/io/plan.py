@@ -146,6 +146,14 @@ class Batch(NamedTuple):
         location = found.location(row)
         return location and location._replace(key=location.key + self.suffix)
 
+    def keys(self) -> list[str]:
+        """The key of each task's `location`, or "" if it has none. It is far quicker."""
+        if isinstance(found := self.locations, KeyPattern):
+            names = map(found.key, self.tasks[:, CELL].tolist(), self.tasks[:, EXTENT].tolist())
+            return [name + self.suffix for name in names]
+        keys = np.array([*(key + self.suffix for key, _ in found.objects), ""], object)
+        return list(keys[found.rows[:, OBJECT]])  # `NO_OBJECT` picks the last.
+
     def codec(self, row: int) -> ChunkCodec:
         return self.codecs[0 if self.codec_numbers is None else self.codec_numbers[row]]
 

@@ -42,9 +42,7 @@ class Census:
             observers.remove(self._observe)
 
     def _observe(self, batch: Batch, absent: Batch | None) -> None:
-        for row, cell in enumerate(batch.tasks[:, CELL].tolist()):
-            location = batch.location(row)
-            self._keys[tuple(cell)] = location.key if location else ""
+        self._keys.update(zip(map(tuple, batch.tasks[:, CELL].tolist()), batch.keys(), strict=True))
         if absent:
             self._absent.update(map(tuple, absent.tasks[:, CELL].tolist()))
 

@@ -45,6 +45,15 @@ async def test_a_plan_survives_pickling_and_tells_what_is_absent(options):
     assert absent.tasks[:, CELL].tolist() == [[3, 1]]
 
 
+@pytest.mark.parametrize("options", [{}, {"shards": (4, 6)}])
+async def test_a_batch_gives_the_key_of_each_task(options):
+    values = VALUES.copy()
+    values[6:, 3:] = 0
+    async with open_paths(zarr_objects(values, (2, 3), **options)) as paths:
+        batch = await (await paths.node("@")).content.plan(REGION, FOREGROUND)
+    assert batch.keys() == [(batch.location(row) or Location()).key for row in range(8)]
+
+
 async def test_planning_fetches_no_chunk_and_names_none():
     backend = CountingBackend(zarr_objects(VALUES, (2, 3)))
     async with open_paths(backend) as paths:
