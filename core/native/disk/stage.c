@@ -170,10 +170,10 @@ static void write_and_deliver(DiskStage *stage, Value *result) {
 static void ask(DiskStage *stage, Question question) {
     const Found *found = &stage->found;
     Request request = stage->wanted;
+    const int64_t limit = request.limit; /* Other readers join the fetch only if it suits them. */
     if (question == THE_REST)
-        request =
-            (Request){found->missing, INT64_MAX, found->value->generation, found->value->size};
-    else if (question == ACCESS) request = (Request){{0, 1}, 1, .known = found->value};
+        request = (Request){found->missing, limit, found->value->generation, found->value->size};
+    else if (question == ACCESS) request = (Request){{0, 1}, limit, .known = found->value};
     else if (question == FRESHNESS) request.known = found->value;
     stage->question = question;
     stage->asked = monotonic();

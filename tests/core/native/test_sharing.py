@@ -184,6 +184,27 @@ async def test_the_limit_of_one_reader_does_not_fail_another():
         assert (await folder.read("c/0", limit=1 << 20)).data == noise(50_000)
 
 
+async def test_readers_share_the_request_that_confirms_the_disk_cache(tmp_path):
+    backend, part = Held({"c/0": noise(50_000)}), [range(100, 900)]
+    backend.released.set()
+    async with open_paths(backend, cache_dir=str(tmp_path)) as paths:
+        await (await paths.bucket.folder("", 0).file("c/0")).read_ranges(part, FOREGROUND)
+    async with open_paths(backend, cache_dir=str(tmp_path)) as paths:
+        file = await paths.bucket.folder("", 0).file("c/0")
+        source = paths.bucket.store.source
+        before = source.requests
+        backend.asked.clear()
+        backend.routed.clear()
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(file.read_ranges, part, FOREGROUND)
+            await until(backend.asked.is_set)
+            hits = paths.bucket.engine.cache.native.hits
+            nursery.start_soon(file.read_ranges, part, FOREGROUND)
+            await trio.testing.wait_all_tasks_blocked()
+            backend.routed.set()
+        assert (paths.bucket.engine.cache.native.hits - hits, source.requests - before) == (1, 1)
+
+
 async def test_work_that_nobody_waits_for_stops():
     backend = Held(zarr_objects(random_values((300, 2)), (1, 2)))
     async with open_paths(backend) as paths:
