@@ -160,10 +160,9 @@ async def test_a_fetch_keeps_its_room_when_its_first_reader_is_cancelled():
             nursery.start_soon(reader, row, trio.CancelScope())
         await trio.testing.wait_all_tasks_blocked()
         first.cancel()
-        await until(lambda: first.cancelled_caught)
-        in_flight = source.in_flight
+        await until(lambda: first.cancelled_caught and source.in_flight == 1)
+        assert backend.chunk_requests() == 1
         backend.released.set()
-    assert in_flight == 1
 
 
 async def test_the_limit_of_one_reader_does_not_fail_another():
