@@ -7,6 +7,7 @@ import numcodecs
 import numpy as np
 import pytest
 import trio
+import trio.testing
 
 from arrayfs.core.base.errors import Changed, Damaged, StoreFailed, TimedOut, TooLarge
 from arrayfs.core.numeric import regions
@@ -141,6 +142,29 @@ async def test_readers_share_one_fetch_though_the_first_is_cancelled(moment):
     assert backend.chunk_requests() == 1
 
 
+async def test_a_fetch_keeps_its_room_when_its_first_reader_is_cancelled():
+    values, first = random_values((2, 400_000)), trio.CancelScope()
+    backend = Held(zarr_objects(values, (1, 400_000)))
+    # A quarter of the budget is for fetches, which is room for one chunk.
+    async with open_paths(backend, 4 << 20) as paths, trio.open_nursery() as nursery:
+        array, source = (await paths.node("@")).content, paths.bucket.store.source
+
+        async def reader(row, scope):
+            with scope:
+                out = await read(array, (range(row, row + 1), range(400_000)))
+                np.testing.assert_array_equal(out[0], values[row])
+
+        nursery.start_soon(reader, 0, first)
+        await until(backend.chunk_requests)
+        for row in 0, 1:
+            nursery.start_soon(reader, row, trio.CancelScope())
+        await trio.testing.wait_all_tasks_blocked()
+        first.cancel()
+        await until(lambda: first.cancelled_caught and source.in_flight == 1)
+        assert backend.chunk_requests() == 1
+        backend.released.set()
+
+
 async def test_the_limit_of_one_reader_does_not_fail_another():
     backend = Held({"c/0": noise(50_000)})
     async with open_paths(backend) as paths, trio.open_nursery() as nursery:
@@ -157,6 +181,27 @@ async def test_the_limit_of_one_reader_does_not_fail_another():
         await until(backend.chunk_requests)
         nursery.start_soon(release)
         assert (await folder.read("c/0", limit=1 << 20)).data == noise(50_000)
+
+
+async def test_readers_share_the_request_that_confirms_the_disk_cache(tmp_path):
+    backend, part = Held({"c/0": noise(50_000)}), [range(100, 900)]
+    backend.released.set()
+    async with open_paths(backend, cache_dir=str(tmp_path)) as paths:
+        await (await paths.bucket.folder("", 0).file("c/0")).read_ranges(part, FOREGROUND)
+    async with open_paths(backend, cache_dir=str(tmp_path)) as paths:
+        file = await paths.bucket.folder("", 0).file("c/0")
+        source = paths.bucket.store.source
+        before = source.requests
+        backend.asked.clear()
+        backend.routed.clear()
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(file.read_ranges, part, FOREGROUND)
+            await until(backend.asked.is_set)
+            hits = paths.bucket.engine.cache.native.hits
+            nursery.start_soon(file.read_ranges, part, FOREGROUND)
+            await trio.testing.wait_all_tasks_blocked()
+            backend.routed.set()
+        assert (paths.bucket.engine.cache.native.hits - hits, source.requests - before) == (1, 1)
 
 
 async def test_work_that_nobody_waits_for_stops():
