@@ -81,7 +81,7 @@ def library_memory(trial: Trial) -> Iterator[Check]:
             wrong = [str(total) for total in set(totals) - {sum(data)}]
             yield Check.none("wrong sums", wrong).of(what)
             yield memory_check(peak, MEMORY_MIB).of(what)
-            yield Check.under("descriptors", descriptors, 1000).of(what)
+            yield Check.under("descriptors", descriptors, 200).of(what)
 
 
 @scenario
