@@ -41,6 +41,8 @@ class Cast(Elementwise):
     def __init__(self, base: Array, dtype: DType) -> None:
         self._delivery = casting(cf.declared_dtype(base), dtype)
         super().__init__(base, dtype, convert, in_steps=not self._delivery)
+        if base.dtype.hasobject and dtype.kind in "SU":
+            self._convert = _convert_uncut
         if cf.declared_dtype(base) != base.dtype:
             self._convert = lambda values, out: convert(values.view(cf.declared_dtype(base)), out)
             self.attributes = without(base.attributes, ["_Unsigned"])
@@ -93,6 +95,17 @@ def convert(values: NDArray[Any], out: NDArray[Any]) -> None:
             np.copyto(out, values, casting="unsafe")
         except (ValueError, TypeError, OverflowError, RuntimeError) as error:
             raise Damaged(f"a value cannot be cast to {out.dtype}: {error}") from error
+
+
+def _convert_uncut(strings: NDArray[Any], out: NDArray[Any]) -> None:
+    """Nothing declares how long strings of variable length are, so a width is only a guess."""
+    width = out.dtype.itemsize // np.dtype((out.dtype.type, 1)).itemsize
+    if (longest := max(map(len, strings.flat), default=0)) > width:
+        raise BadRequest(
+            f"cast={out.dtype.kind}{width} would cut a string of length {longest:,}; "
+            "give a width that holds the longest"
+        )
+    convert(strings, out)
 
 
 def convert_checked(values: NDArray[Any], dtype: DType) -> tuple[NDArray[Any], NDArray[np.bool_]]:

@@ -52,8 +52,8 @@ async def spec_for(
     if source.dtype.hasobject:
         raise BadRequest(
             f"{source.name}: strings of variable length cannot be copied. Add /cast=U64 to the "
-            "source, or /cast=S64 for bytes, with a width that holds the longest, since longer "
-            "ones are cut; or save its data.json"
+            "source, or /cast=S64 for bytes, with a width that holds the longest; or save its "
+            "data.json"
         )
     format, stored, source = writer.name, _unchanged(source), with_channels(source, writer.name)
     chunks, shards = (_per_axis(each, source, writer) for each in (options.chunks, options.shards))

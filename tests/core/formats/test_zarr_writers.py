@@ -268,6 +268,19 @@ async def test_strings_of_variable_length(options):
             await paths.read("@/data.raw")
 
 
+@pytest.mark.parametrize(
+    ("dtype", "values", "kind"),
+    [(str, ["a", "öst"], "U"), (zarr.dtype.VariableLengthBytes(), [b"a", b"\xff\0b"], "S")],
+)
+def test_a_cast_does_not_cut_strings_of_variable_length(tmp_path, dtype, values, kind):
+    zarr.create_array(tmp_path, shape=(2,), dtype=dtype)[:] = np.array(values, object)
+    array = arrayfs.open(tmp_path)
+    assert array.cast(f"{kind}3").read().tolist() == values
+    assert array.cast(f"{kind}2")[0].item() == values[0]
+    with pytest.raises(BadRequest, match=f"cast={kind}2 would cut a string of length 3"):
+        array.cast(f"{kind}2").read()
+
+
 async def test_many_strings_and_damaged_ones():
     words = np.arange(40_000).astype(np.dtypes.StringDType()).reshape(-1, 8)
     objects = zarr_objects(words, (3000, 8), compressors=None)
