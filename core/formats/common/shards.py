@@ -14,7 +14,7 @@ from arrayfs.core.model.records.dataset import Dataset
 from arrayfs.core.model.records.records import Records
 from arrayfs.core.model.records.splits import SPLIT_WORD, Splits, named_splits
 
-_NUMBERED = re.compile(r"(.*)-([0-9]+)-of-([0-9]+)(.*)", re.DOTALL)
+_NUMBERED = re.compile(r"(.*[-._])([0-9]+)-of-([0-9]+)(.*)", re.DOTALL)
 _DIGITS = re.compile("[0-9]+")
 _NAMED_GAPS = 5
 _UNNAMED_SPLIT = "other"
@@ -62,7 +62,7 @@ async def open_shards(
     """The shards as one dataset, or as a choice of splits if their names tell several."""
 
     async def open_split(shards: Sequence[str]) -> Records:
-        _refuse_gaps(folder, shards)
+        refuse_gaps(folder.locate(), shards)
         return Records(await join(shards))
 
     splits = named_splits(names)
@@ -75,20 +75,23 @@ async def open_shards(
     return records
 
 
-def _refuse_gaps(folder: Folder, names: Sequence[str]) -> None:
+def refuse_gaps(where: str, names: Sequence[str], others: Sequence[str] = ()) -> None:
+    """Raise Damaged if a series in `names` lacks a shard that is not among `others` either."""
     # What follows the total is left out, since it may be a hash that differs for each shard.
     series: dict[tuple[str, str], dict[int, str]] = defaultdict(dict)
     for found in filter(None, map(_NUMBERED.fullmatch, names)):
         series[found[1], found[3]][int(found[2])] = found[2]
+    for found in filter(None, map(_NUMBERED.fullmatch, others)):
+        series.get((found[1], found[3]), {})[int(found[2])] = found[2]
     for (stem, total), present in series.items():
         count, width = int(total), min(map(len, present.values()))
         first = int(count in present and 0 not in present)  # Some writers count from 1.
         expected = range(first, first + count)
         if absent := count - sum(number in expected for number in present):
             gaps = itertools.islice((n for n in expected if n not in present), _NAMED_GAPS)
-            listed = ", ".join(f"{stem}-{number:0{width}}-of-{total}" for number in gaps)
+            listed = ", ".join(f"{stem}{number:0{width}}-of-{total}" for number in gaps)
             more = f" and {absent - _NAMED_GAPS:,} more" if absent > _NAMED_GAPS else ""
             raise Damaged(
-                f"{folder.locate()}: it lacks {absent:,} of {count:,} shards: {listed}{more}; to "
-                f"read only some, enter one shard, or drop -of-{total} from their names"
+                f"{where}: it lacks {absent:,} of {count:,} shards: {listed}{more}; to "
+                f"read only some, name one shard, or drop -of-{total} from their names"
             )

@@ -20,6 +20,7 @@ from arrayfs.core.api.datasets.sources.tables import format_by_name, keyed, tabl
 from arrayfs.core.api.datasets.sources.text import plain_text
 from arrayfs.core.base.errors import BadRequest, Damaged, brief
 from arrayfs.core.datasets.values import KeyedRow
+from arrayfs.core.formats.common.shards import refuse_gaps
 from arrayfs.core.model.records.splits import ALL, SPLIT_WORD, find_split, named_splits
 
 _CARD = re.compile(r"\s*---[ \t]*\n(.*?\n)---", re.DOTALL)
@@ -110,6 +111,7 @@ def open_splits(
         there = f", only {brief_list(files)}" if files else ""
         script = " (a loading script is never run)" * any(path.endswith(".py") for path in paths)
         raise BadRequest(f"{root.locate()}: no media, Parquet, JSON or CSV files{there}{script}")
+    refuse_gaps(root.locate(), files, paths)  # A card may choose only some shards of a series.
     if subset.left_out:
         state.warn(f"{root.locate()}: left out what is in no split: {brief_list(subset.left_out)}")
     if all(map(format_by_name, files)):

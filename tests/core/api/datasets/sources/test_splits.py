@@ -89,6 +89,25 @@ def test_one_split_fetches_no_other(from_hub, hub):  # noqa: F811
     assert not [path for path, _ in hub.log if "data/a-" in path]
 
 
+@pytest.mark.parametrize("name", ["data/{}-{:05}-of-00003", "{}.{}-of-3", "{}/part_{:02}-of-03"])
+def test_a_split_that_lacks_a_shard_is_refused(tmp_path, name):
+    shards = {"train": (0, 2), "test": (0, 1, 2)}
+    fill(
+        tmp_path,
+        {f"{name.format(split, n)}.csv": f"x\n{n}\n" for split in shards for n in shards[split]},
+    )
+    assert [row["x"] for row in Read(tmp_path, split="test").rows] == ["0", "1", "2"]
+    for split in "train", "all":
+        with pytest.raises(ArrayfsError, match=f"lacks 1 of 3 shards: {name.format('train', 1)};"):
+            Read(tmp_path, split=split)
+
+
+def test_a_card_may_choose_some_shards_of_a_series(tmp_path):
+    card = "---\nconfigs:\n- data_files: a-1-of-2.csv\n---\n"
+    fill(tmp_path, {"README.md": card, "a-0-of-2.csv": "x\n0\n", "a-1-of-2.csv": "x\n1\n"})
+    assert [row["x"] for row in Read(tmp_path).rows] == ["1"]
+
+
 def test_subsets(tmp_path):
     fill(tmp_path, SUBSETS)
     english = Read(tmp_path, subset="en", split="all")
