@@ -163,7 +163,8 @@ static void decode_once(Task *task, double requested) {
 static void note_reply(Job *job, const Value *value) {
     job->last_reply = fmax(job->last_reply, value->answered);
     if (value->presence == ABSENT) job->last_absence = fmax(job->last_absence, value->answered);
-    else job->newest_ns = fmax(job->newest_ns, value->mtime_ns ? value->mtime_ns : INFINITY);
+    else if (!value->mtime_ns) job->newest_ns = INFINITY;
+    else job->newest_ns = fmax(job->newest_ns, value->mtime_ns);
 }
 
 void task_receive(Task *task, const Entry *entry, Value *value) {
