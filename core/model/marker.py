@@ -95,7 +95,8 @@ class MarkerCheck:
                 self._activity.last_reply > started and array.engine.flights.get(self)
             ):
                 await check_once()
-            await self.confirm(array, reach, started)
+            # Once the folder has held another array, even old chunks in a cache may be that one's.
+            await self.confirm(array, reach, started, self._activity.trusted_since)
         except BaseException:
             # A later check would say nothing about the chunks that this read found absent.
             if self._activity.last_absence > self._confirmed:

@@ -9,8 +9,11 @@ import pytest
 import zarr
 
 import arrayfs
+from arrayfs.core.io.activity import watch
+from arrayfs.core.stores.sources import Access, open_backend
 from tests.core.writing.support import DRIVERS
 from tests.support import servers
+from tests.support.inprocess import open_paths
 from tests.support.mounts import open_while_changing, raises_errno
 
 SHAPE = (512, 512, 17, 1)  # Too large to be read at `open`.
@@ -94,3 +97,33 @@ def test_opening_for_writing_finds_the_new_array(paths):
     create(stored, 2, dtype="f4")
     np.save(raw.with_suffix(".npy"), np.full(SHAPE, 9, "f4"))
     assert (np.fromfile(raw, "f4") == 9).all()
+
+
+def put_array(gcs, folder, value, updated):
+    create(folder, value, "precomputed", shape=(128, 512, 17, 1), dtype=value.dtype)
+    for file in filter(os.path.isfile, folder.rglob("*")):
+        gcs.put(f"a/{file.relative_to(folder)}", file.read_bytes(), updated=updated)
+
+
+def test_cached_chunks_with_old_times_are_not_read_with_other_metadata(gcs, mount, tmp_path):
+    """A store that can rename a folder keeps the times of its objects."""
+    put_array(gcs, tmp_path, np.int32(7), updated=1e9)
+    mnt = mount(gcs, "--ttl", "3600")
+    with (
+        open_while_changing(mnt / "a@/data.raw") as first,
+        open_while_changing(mnt / "a@/cast=float64/data.raw") as second,
+    ):
+        put_array(gcs, tmp_path, np.float32(1.5), updated=1e9)
+        for file in first, second:
+            with raises_errno(errno.ESTALE):
+                os.pread(file.fileno(), 1 << 23, 0)
+            assert np.load(mnt / "a@/data.npy").flat[0] == 1.5
+
+
+async def test_the_time_of_a_chunk_is_known_to_the_second(module_gcs, tmp_path):
+    """It decides whether the metadata must be checked after the chunk has arrived."""
+    put_array(module_gcs, tmp_path, np.int32(7), updated=1_700_000_001)
+    async with open_paths(open_backend(module_gcs.source, Access(True, module_gcs.url))) as paths:
+        activity = watch(paths.bucket.engine, paths.bucket.source, "a/", "a/info")
+        await paths.read("a@/data.raw")
+        assert activity.newest_ns == 1_700_000_001e9
