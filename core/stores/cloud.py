@@ -34,9 +34,8 @@ from arrayfs.core.stores.backend import (
     check_expected,
     conflict,
 )
-from arrayfs.core.stores.http_client import Body
 from arrayfs.core.stores.retry import Retrier
-from arrayfs.core.stores.uploads import Bytes, FileUpload, Upload, as_upload
+from arrayfs.core.stores.uploads import Body, Bytes, FileUpload, Upload, as_upload
 
 HISTORY = "arrayfs-writes"
 """The name under which an object's metadata holds the tokens of its recent writes."""

@@ -20,12 +20,13 @@ from arrayfs.core.stores.backend import (
     Route,
 )
 from arrayfs.core.stores.gcs_login import GoogleLogin
-from arrayfs.core.stores.http_client import Body, Reply, header_lines
+from arrayfs.core.stores.http_client import Reply, header_lines
 from arrayfs.core.stores.http_objects import (
     error_for,
     header_time_ns,
     iso_time_ns,
 )
+from arrayfs.core.stores.uploads import Body
 
 _DEFAULT_ENDPOINT = "https://storage.googleapis.com"
 _PLAIN = re.compile(r"[A-Za-z0-9_./-]*")

@@ -23,8 +23,8 @@ from arrayfs.core.stores.cloud import (
     split,
 )
 from arrayfs.core.stores.gcs_client import GcsClient
-from arrayfs.core.stores.http_client import Body, Reply
-from arrayfs.core.stores.uploads import Upload
+from arrayfs.core.stores.http_client import Reply
+from arrayfs.core.stores.uploads import Body, Upload
 
 _JSON = "application/json; charset=UTF-8"
 _INCOMPLETE = 308

@@ -5,8 +5,8 @@ import os
 import re
 import ssl
 import urllib.request
-from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import Any
 from urllib.parse import SplitResult, unquote, urlsplit
 
 from arrayfs.core.base import __version__
@@ -14,27 +14,13 @@ from arrayfs.core.base.errors import StoreFailed
 from arrayfs.core.base.limits import MiB
 from arrayfs.core.native import _native
 from arrayfs.core.stores.backend import Attempt, NotApplied, RawReply, Reissue, Transient
-from arrayfs.core.stores.uploads import Bytes
+from arrayfs.core.stores.uploads import Body
 
 _DOCUMENT_BYTES = 64 * MiB  # No listing page or description of an object is this large.
 _POLL_SECONDS = 0.1
 _LINE_BREAK = re.compile(r"[\r\n\0]")
 # SOCKS sends its password in clear, and in libcurl before 7.69 its handshake blocks the thread.
 _OTHER_PROXY = re.compile(r"(?!https?://)\w+://", re.IGNORECASE)
-
-
-class Body(NamedTuple):
-    """The body of a request. It can be sent only once."""
-
-    size: int
-    batches: Iterator[tuple[Bytes, ...]]
-    """The pieces that are handed to libcurl at once. Each batch is made when the last has gone."""
-    is_progress: bool = False
-    """Whether sending some of it counts as progress of the attempt."""
-
-    @classmethod
-    def of(cls, data: bytes) -> "Body":
-        return cls(len(data), iter([(data,)]))
 
 
 class Headers(dict[str, str]):

@@ -35,7 +35,7 @@ from arrayfs.core.stores.cloud import (
     UploadSession,
     split,
 )
-from arrayfs.core.stores.http_client import Body, Reply
+from arrayfs.core.stores.http_client import Reply
 from arrayfs.core.stores.http_objects import (
     error_for,
     foreign_reply,
@@ -43,6 +43,7 @@ from arrayfs.core.stores.http_objects import (
     iso_time_ns,
 )
 from arrayfs.core.stores.s3_login import AwsLogin
+from arrayfs.core.stores.uploads import Body
 
 _REGION = re.compile(r"[a-z0-9-]+")
 _HOST_LABEL = re.compile(r"[a-z0-9][a-z0-9-]*")

@@ -5,6 +5,7 @@ import itertools
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from arrayfs.core.base.errors import StoreFailed
 from arrayfs.core.base.limits import MiB
@@ -13,6 +14,20 @@ from arrayfs.core.stores.permissions import Permissions
 Bytes = bytes | memoryview  # `runtime.buffers` has this too, but it imports NumPy.
 
 _PIECE_BYTES = 1 * MiB
+
+
+class Body(NamedTuple):
+    """The body of a request. It can be sent only once."""
+
+    size: int
+    batches: Iterator[tuple[Bytes, ...]]
+    """The pieces that are handed to libcurl at once. Each batch is made when the last has gone."""
+    is_progress: bool = False
+    """Whether sending some of it counts as progress of the attempt."""
+
+    @classmethod
+    def of(cls, data: bytes) -> "Body":
+        return cls(len(data), iter([(data,)]))
 
 
 class Upload(ABC):
