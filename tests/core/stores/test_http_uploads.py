@@ -11,8 +11,7 @@ from arrayfs.core.native._native import Source
 from arrayfs.core.stores import http_client
 from arrayfs.core.stores.backend import Attempt, NotApplied, Transient
 from arrayfs.core.stores.cloud import Payload
-from arrayfs.core.stores.http_client import Body
-from arrayfs.core.stores.uploads import FileUpload, as_upload
+from arrayfs.core.stores.uploads import Body, FileUpload, as_upload
 from tests.support.proxy import proxying, status
 from tests.support.samples import noise
 
