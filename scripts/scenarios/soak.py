@@ -13,7 +13,7 @@ from scripts.scenarios.rig import Mount, mounted, serve
 
 TIMEOUT = 60
 RSS_GROWTH = 24
-KEPT_THREADS = 4 + (os.cpu_count() or 1)  # Those that decode, which start at need.
+KEPT_THREADS = 2 + 2 * (os.cpu_count() or 1)  # For the network and Python's own work; they stay.
 POOLED = 170 + 16 + KEPT_THREADS  # The most requests in flight, and some that are just ending.
 IDLE_SECONDS = 15  # An idle thread ends after 10.
 
