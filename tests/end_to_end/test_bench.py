@@ -20,7 +20,6 @@ from tests.support.environment import CHECKOUT
 from tests.support.mounts import run
 
 VALUES = np.arange(64 * 64, dtype=np.uint16).reshape(64, 64)
-needs_nginx = pytest.mark.skipif(not tls.find_nginx(), reason="nginx-light is not installed")
 
 
 def tiny(expected=VALUES):
@@ -49,9 +48,7 @@ def bench(tmp_path, monkeypatch):
     [
         (partial(workloads.of_volume, place=Place.LOCAL), ["TensorStore", "zarr-python"]),
         (workloads.in_python, ["TensorStore", "zarr-python"]),
-        pytest.param(
-            partial(workloads.of_volume, place=Place.TLS), ["TensorStore"], marks=needs_nginx
-        ),
+        pytest.param(partial(workloads.of_volume, place=Place.TLS), ["TensorStore"]),
     ],
     ids=["local", "python", "tls"],
 )
