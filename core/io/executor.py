@@ -17,7 +17,7 @@ from arrayfs.core.base.limits import CHUNK_BYTES, KiB, human_size
 from arrayfs.core.codecs.compression import DECOMPRESSORS
 from arrayfs.core.codecs.delivery import copying
 from arrayfs.core.io.folder import Folder, StoredFolder
-from arrayfs.core.io.objects import Objects, Step, Target, span_of, supply
+from arrayfs.core.io.objects import Objects, Step, Target
 from arrayfs.core.io.plan import (
     CELL,
     EXTENT,
@@ -37,8 +37,9 @@ from arrayfs.core.runtime import jobs
 from arrayfs.core.runtime.buffers import Bytes
 from arrayfs.core.runtime.context import ReadContext
 from arrayfs.core.runtime.engine import Engine
-from arrayfs.core.runtime.jobs import Call
-from arrayfs.core.stores.backend import WHOLE, Fetched, ObjectInfo
+from arrayfs.core.runtime.jobs import END, Call
+from arrayfs.core.stores.backend import WHOLE, Fetched, ObjectInfo, Span
+from arrayfs.core.stores.reads import generation_bytes
 
 _CONCURRENT_FETCHES = 128  # As `BULK_REQUESTS` in the scheduler.
 _GROUP_BYTES = 512 * KiB  # Python decodes about this much for each hop to a thread.
@@ -98,7 +99,9 @@ class _Run:
                 self.out[batch.destination(row)] = batch.fill
         return batch.take(absent) if len(absent) else None
 
-    async def _source(self, key: str, pinned: ObjectInfo | None, has_parts: bool) -> Any:
+    async def _source(
+        self, key: str, pinned: ObjectInfo | None, has_parts: bool
+    ) -> ByteSource | None:
         if not isinstance(self.storage, Folder):
             return self.storage
         return await self.storage.pinned(key, pinned, self.context) if has_parts else None
@@ -177,7 +180,8 @@ class _Run:
         jobs.record_steps(job, str, fetches=False)
 
     async def _read(self, call: Call) -> None:
-        found, span, context = self.batch.locations, span_of(call), self.context
+        found, context, (start, stop) = self.batch.locations, self.context, call.details
+        span = Span(start, None if stop == END else stop)
         source = (
             None if isinstance(found, KeyPattern) else self.sources[found.rows[call.row, OBJECT]]
         )
@@ -194,7 +198,15 @@ class _Run:
                     fetched = await self.storage.read(key, span, limit=limit, context=context)
                 except TooLarge as error:
                     raise self._too_large(error) from error
-            supply(self.job, call.row, fetched)
+            self._supply(call.row, fetched)
+
+    def _supply(self, row: int, fetched: Fetched | None) -> None:
+        if fetched is None:
+            self.job.answer(row, _native.IS_ABSENT)
+            return
+        info = fetched.info
+        generation = generation_bytes(info.generation)
+        self.job.supply(row, fetched.data, info.size, generation, info.mtime_ns, fetched.gzipped)
 
     def _set_chunks(self) -> None:
         batch, pins = self.batch, self.context.pins

@@ -20,7 +20,7 @@ from arrayfs.core.runtime.context import ReadContext
 from arrayfs.core.runtime.engine import Engine
 from arrayfs.core.runtime.jobs import END, Call
 from arrayfs.core.stores.backend import WHOLE, Fetched, ObjectInfo, Span
-from arrayfs.core.stores.reads import fetched_by, generation_bytes, span_rows
+from arrayfs.core.stores.reads import array_rows, fetched_by, object_of, span_rows
 from arrayfs.core.stores.store import Store
 
 Step = Callable[[], Awaitable[None]]
@@ -37,21 +37,6 @@ class Target(NamedTuple):
 
 Parts = tuple[Target, Sequence[range]]
 """Ranges of a pinned version."""
-
-
-def supply(job: Job, row: int, fetched: Fetched | None) -> None:
-    """Answer a call to read."""
-    if fetched is None:
-        job.answer(row, _native.IS_ABSENT)
-        return
-    info = fetched.info
-    generation = generation_bytes(info.generation)
-    job.supply(row, fetched.data, info.size, generation, info.mtime_ns, fetched.gzipped)
-
-
-def span_of(call: Call) -> Span:
-    start, stop = call.details
-    return Span(start, None if stop == END else stop)
 
 
 class Objects:
@@ -100,9 +85,7 @@ class Objects:
         self, target: Target, spans: NDArray[np.int64], context: ReadContext
     ) -> None:
         """As `read_parts`, but only into the cache. `spans` has a start and a stop in each row."""
-        rows = np.zeros((len(spans), 3), np.int64)  # As `span_rows` makes them.
-        rows[:, 1:] = spans
-        await self._read(self.new_job(context, 0, END), [target], rows.tobytes(), context)
+        await self._read(self.new_job(context, 0, END), [target], array_rows(spans), context)
 
     def has_part(self, target: Target, part: range) -> bool:
         key = self._encode(target.key)
@@ -166,7 +149,7 @@ class Objects:
         context: ReadContext,
     ) -> None:
         def target_of(row: int) -> Target:
-            return targets[memoryview(rows).cast("q")[3 * row]]
+            return targets[object_of(rows, row)]
 
         job.set_objects([self.store.reader.describe(*target) for target in targets], rows)
         await self.run(job, target_of, context, (0, 0))

@@ -5,6 +5,9 @@ import struct
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 
+import numpy as np
+from numpy.typing import NDArray
+
 from arrayfs.core.base.errors import Denied, NotFound
 from arrayfs.core.native import _native
 from arrayfs.core.native._native import Job
@@ -25,6 +28,16 @@ def span_rows(spans: Sequence[Span | range], number: int = 0) -> bytes:
     return b"".join(
         [pack(min(s.start, END), END if s.stop is None else min(s.stop, END)) for s in spans]
     )
+
+
+def array_rows(spans: NDArray[np.int64]) -> bytes:
+    """As `span_rows`, for the first object, from a start and a stop in each row of `spans`."""
+    return np.insert(spans.astype(np.int64, copy=False), 0, 0, axis=1).tobytes()
+
+
+def object_of(rows: bytes, row: int) -> int:
+    """The number of the object that one of the `rows` names."""
+    return int(_ROW.unpack_from(rows, row * _ROW.size)[0])
 
 
 def generation_bytes(generation: str) -> bytes:
